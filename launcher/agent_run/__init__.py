@@ -1,0 +1,1 @@
+"""Run AI agents with exactly the powers they were granted, and always be able to stop them."""

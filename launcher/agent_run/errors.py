@@ -1,0 +1,42 @@
+"""Failures that a user can act on. Each message names the cause and the fix, on one line."""
+
+STOPPED_BY_OPERATOR = 123
+LIMIT_EXCEEDED = 124
+LAUNCHER_FAILED = 125
+NOT_EXECUTABLE = 126
+NOT_FOUND = 127
+
+
+class Error(Exception):
+    exit_status = LAUNCHER_FAILED
+    code = "launcher-failed"
+
+
+class LaunchError(Error):
+    """The launch did not happen."""
+
+
+class PolicyError(LaunchError):
+    """An option, grant or profile is wrong."""
+
+    code = "policy"
+
+
+class Unenforceable(LaunchError):
+    """This host cannot enforce what was asked for."""
+
+    code = "unenforceable"
+
+
+class SwitchedOff(LaunchError):
+    """The master switch blocks this launch."""
+
+    exit_status = STOPPED_BY_OPERATOR
+    code = "switch"
+
+
+def describe(error: BaseException) -> str:
+    """One line for an error of any kind."""
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"

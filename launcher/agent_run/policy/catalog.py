@@ -1,0 +1,71 @@
+"""Which paths are system, toolchain, secret or run by the host. docs/sandbox.md lists them for users."""
+
+SYSTEM_TREES = (
+    "/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/etc", "/opt",
+    "/nix/store", "/gnu/store", "/snap", "/home/linuxbrew/.linuxbrew",
+    "/var/cache/fontconfig", "/var/lib/ca-certificates", "/var/lib/dpkg",
+    "/sys/devices/system/cpu", "/sys/devices/system/node", "/sys/kernel/mm/transparent_hugepage",
+)  # fmt: skip
+SYSTEM_SECRETS = ("/etc/shadow", "/etc/shadow-", "/etc/gshadow", "/etc/gshadow-", "/etc/ssl/private")
+# The run gets its own, even where the workspace is the root directory.
+PRIVATE_TOP_DIRECTORIES = ("proc", "sys", "dev", "run", "tmp")
+SCRATCH = ("/tmp", "/var/tmp", "/dev/shm")
+DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty")
+DEVICE_LINKS = {
+    "/dev/fd": "/proc/self/fd",
+    "/dev/stdin": "/proc/self/fd/0",
+    "/dev/stdout": "/proc/self/fd/1",
+    "/dev/stderr": "/proc/self/fd/2",
+    "/dev/ptmx": "pts/ptmx",
+}
+# Readable by uid 0 without any capability, and about the host rather than the run.
+ROOT_ONLY_PROC = (
+    "kcore", "keys", "kmsg", "kpagecgroup", "kpagecount", "kpageflags", "pagetypeinfo", "slabinfo",
+    "timer_list", "vmallocinfo",
+)  # fmt: skip
+
+HOME_TOOLCHAINS = (
+    ".pyenv", ".python-version", ".local/bin", ".local/lib", ".local/share/uv/python",
+    ".local/share/uv/tools", ".local/share/pipx/venvs", ".local/pipx/venvs",
+    ".nvm", ".volta", ".local/share/fnm", ".bun/bin", ".deno/bin",
+    ".rustup", ".cargo/bin", ".cargo/env", "go/bin", ".rbenv", ".sdkman/candidates",
+    ".asdf", ".tool-versions", ".local/share/mise/installs", ".local/share/mise/shims",
+)  # fmt: skip
+TOOLCHAIN_CREDENTIALS = (
+    "pip.conf", ".npmrc", "etc/npmrc", ".condarc", ".netrc", ".env", "credentials", "credentials.toml",
+)  # fmt: skip
+
+# A home directory is private, so these matter only when a grant opens a directory above them.
+HOME_SECRETS = (
+    ".ssh", ".gnupg", ".aws", ".azure", ".kube", ".docker", ".netrc", ".npmrc", ".pypirc", ".pgpass",
+    ".git-credentials", ".password-store", ".vault-token", ".cargo/credentials", ".cargo/credentials.toml",
+    ".m2/settings.xml", ".gradle/gradle.properties", ".gem/credentials", ".terraform.d/credentials.tfrc.json",
+    ".config/gh", ".config/gcloud", ".config/git/credentials", ".config/op", ".config/rclone", ".config/pip",
+    ".config/google-chrome", ".config/chromium", ".mozilla", ".local/share/keyrings",
+    ".local/share/uv/credentials", ".cache/huggingface/token", ".claude/.credentials.json",
+    ".codex/auth.json",
+)  # fmt: skip
+HOME_PROTECTED = (
+    ".config/autostart", ".config/systemd", ".config/environment.d", ".config/git", ".config/fish",
+    ".local/bin", ".local/share/applications", ".local/share/systemd", ".cargo/bin", ".cargo/config.toml",
+)  # fmt: skip
+
+# The workspace is searched this many directories down, for the names below.
+SEARCH_DEPTH = 3
+NOT_SEARCHED = frozenset({
+    "node_modules", ".venv", "venv", "site-packages", "__pycache__", ".tox", ".nox", ".cache",
+    ".mypy_cache", ".pytest_cache", ".ruff_cache", ".hypothesis",
+})  # fmt: skip
+PROTECTED_NAMES = frozenset({
+    ".envrc", ".vscode", ".idea", ".zed", ".devcontainer", ".claude", ".codex", ".cursor", ".gemini",
+    ".mcp.json", ".aider.conf.yml", ".husky", ".pre-commit-config.yaml", "sitecustomize.py",
+    "usercustomize.py",
+})  # fmt: skip
+PROTECTED_IN_GIT = ("hooks", "config", "config.worktree", "commondir", "modules")
+PROTECTED_IN_WORKTREE_ADMIN = ("commondir", "gitdir", "config.worktree")
+_SECRET_NAMES = frozenset({".env", ".netrc", ".pypirc", ".git-credentials"})
+_TEMPLATE_SUFFIXES = (".example", ".sample", ".template", ".dist")
+
+
+def is_secret_name(name: str) -> bool:
+    return name in _SECRET_NAMES or (name.startswith(".env.") and not name.endswith(_TEMPLATE_SUFFIXES))

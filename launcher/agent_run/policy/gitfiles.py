@@ -1,0 +1,36 @@
+"""The git configuration that a run gets in place of the caller's, which may hold credentials."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from agent_run.policy import paths
+
+CARRIED_SETTINGS = (
+    "user.name", "user.email", "init.defaultbranch", "core.autocrlf", "pull.rebase", "pull.ff",
+)  # fmt: skip
+
+
+def config_text(settings: Mapping[str, str]) -> str:
+    lines = []
+    for key, value in settings.items():
+        section, _, name = key.partition(".")
+        escaped = value.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+        lines.append(f'[{section}]\n\t{name} = "{escaped}"\n')
+    return "".join(lines)
+
+
+def ignore_text(callers_own: str, hidden: Iterable[str], repositories: Iterable[str]) -> str:
+    """Without these patterns, `git add -A` would stop at the first unreadable stand-in."""
+    lines = callers_own.splitlines()
+    for path in hidden:
+        if tops := [top for top in repositories if paths.within(path, top)]:
+            name = paths.relative(path, max(tops, key=len))
+            lines.append("/" + "".join(_literal(character) for character in name))
+    return "".join(line + "\n" for line in lines)
+
+
+def _literal(character: str) -> str:
+    if character in "\r\n":
+        return "?"
+    return "\\" + character if character in "\\*?[ " else character

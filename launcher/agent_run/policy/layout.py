@@ -1,0 +1,174 @@
+"""Decides what a run sees of the file system: nothing, then what is allowed, less what is guarded."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from agent_run.errors import PolicyError
+from agent_run.policy import catalog, gitfiles, paths
+from agent_run.policy.facts import Facts, Guarded
+from agent_run.policy.policy import Policy
+from agent_run.policy.view import FROM_HOST, Mount, View
+
+# For the private home and temp directory when a grant has taken their usual places.
+OWN_DIRECTORY = "/.agent-run"
+
+
+class Layout(Struct, frozen=True):
+    mounts: tuple[Mount, ...]
+    home: str
+    tmp: str
+
+
+def lay_out(policy: Policy, facts: Facts) -> Layout:
+    _refuse_dangerous_grants(policy, facts)
+    view = _base(facts)
+    _add_grants(view, policy, facts)
+    for path in facts.toolchains:
+        if not view.shows(path):
+            view.put(path, "read", "a toolchain")
+    fixed = _protect(view, policy, facts)
+    hidden = _hide(view, policy, facts)
+    if not view.shows(policy.cwd):
+        raise PolicyError(f"--hide covers the working directory {policy.cwd}. Use a narrower pattern")
+    fixed += [path for guarded in (*hidden, *facts.state) for path in _route(guarded)]
+    for link in (*facts.links, *policy.links):
+        view.put_new(link.path, "link", "a link of the host's", link.target)
+    home = _private(view, facts.homes[0] if facts.homes else None, "home")
+    tmp = _private(view, "/tmp", "tmp")
+    _furnish_home(view, home, facts, hidden)
+    return Layout(view.finish(fixed), home, tmp)
+
+
+def _refuse_dangerous_grants(policy: Policy, facts: Facts) -> None:
+    for path in policy.writable:
+        if path == "/" or any(paths.within(home, path) for home in facts.homes):
+            raise PolicyError(
+                f"{path} is the home directory or above it, so it cannot be made writable. "
+                "Work in a project's directory, or name one with --workspace DIR"
+            )
+        for code in facts.launcher:
+            if paths.within(path, code.path):
+                raise PolicyError(
+                    f"{path} is part of the launcher's own installation, so it cannot be made writable. "
+                    "Install agent-run in a virtual environment of its own"
+                )
+        if paths.within(path, "/sys"):
+            raise PolicyError(f"{path} controls the kernel, so it cannot be made writable. Remove the grant")
+    for path in (*policy.readable, *policy.granted("socket")):
+        for state in facts.state:
+            if paths.within(path, state.path):
+                raise PolicyError(f"{path} is {state.why}, which no run may see. Use another path")
+        if path == "/dev" or paths.within_any(path, ("/proc", "/dev/pts", OWN_DIRECTORY)):
+            raise PolicyError(f"a run has its own {path}, so the host's cannot be granted. Use another path")
+
+
+def _base(facts: Facts) -> View:
+    view = View([Mount("/", "empty", "not granted")])
+    for path in facts.system:
+        view.put(path, "read", "the system")
+    # uid 0 owns /proc/sys and can change modes in /proc, with no capability at all.
+    view.put("/proc", "proc-read" if facts.is_root else "proc", "the run's own processes")
+    for name in catalog.ROOT_ONLY_PROC if facts.is_root else ():
+        view.put(f"/proc/{name}", "hidden", "the host's kernel state")
+    view.put("/dev/pts", "devpts", "the run's own terminals")
+    for path in catalog.DEVICES:
+        view.put(path, "device", "a harmless device")
+    for path, target in catalog.DEVICE_LINKS.items():
+        view.put(path, "link", "a harmless device", target)
+    for path in catalog.SCRATCH:
+        view.put(path, "scratch", "a private temp directory")
+    for index, home in enumerate(facts.homes):
+        view.put(home, "empty" if index else "scratch", "the private home")
+    return view
+
+
+def _add_grants(view: View, policy: Policy, facts: Facts) -> None:
+    def why(path: str) -> str:
+        return "the workspace" if path == policy.workspace else "granted"
+
+    for path in sorted(policy.writable):
+        if view.covering(path).kind != "write":
+            view.remove(mount for mount in view.beneath(path) if mount.kind == "read")
+            view.put(path, "device" if path in facts.devices else "write", why(path))
+    for path in sorted(policy.readable):
+        _add_readable(view, path, why(path), facts)
+    for path in policy.granted("socket"):
+        view.put(path, "socket", "granted")
+    if facts.worktree and not view.shows(facts.worktree.common):
+        # Read-only, or `git pack-refs` would move refs into a file that is thrown away.
+        view.put(facts.worktree.common, "empty", "the worktree's repository")
+    if facts.worktree:
+        for path in facts.worktree.changed if policy.workspace in policy.writable else ():
+            view.put(path, "write", "the worktree's repository")
+        for path in (*facts.worktree.changed, *facts.worktree.consulted):
+            _add_readable(view, path, "the worktree's repository", facts)
+
+
+def _add_readable(view: View, path: str, why: str, facts: Facts) -> None:
+    if path not in facts.entries and not view.shows(path) and view.covering(path).kind != "device":
+        view.put(path, "read", why)
+    for directory, entries in facts.entries.items():
+        if paths.within(directory, path):
+            if directory != "/":
+                view.put(directory, "empty", "dot files in a home directory need a grant of their own")
+            for entry in entries:
+                if view.covering(entry).path != entry:
+                    view.put(entry, "read", why)
+
+
+def _route(guarded: Guarded) -> list[str]:
+    return [guarded.path, *(link.path for link in guarded.links)]
+
+
+def _protect(view: View, policy: Policy, facts: Facts) -> list[str]:
+    """Returns the paths that must stay where they are."""
+    opened = policy.writable  # naming a protected path itself opens it
+    guards = [*facts.launcher, *(g for g in facts.protected if g.path not in opened)]
+    for guarded in sorted(guards, key=lambda guarded: guarded.path):
+        if view.covering(guarded.path).kind == "write":
+            view.put(guarded.path, "read", guarded.why)
+            for path in policy.granted("write"):
+                if paths.within(path, guarded.path):
+                    view.put(path, "write", "granted")
+    return [path for guarded in guards for path in _route(guarded)]
+
+
+def _hide(view: View, policy: Policy, facts: Facts) -> list[Guarded]:
+    """Returns what had to be hidden; the rest was out of sight anyway."""
+    named = [*policy.readable, *policy.granted("socket")]
+    hidden = []
+    for secret in facts.secrets:
+        if secret.path not in named and view.shows(secret.path):
+            opened = [path for path in named if paths.within(path, secret.path)]
+            for path in opened:
+                view.put(path, view.covering(path).kind, "granted")
+            view.remove(m for m in view.beneath(secret.path) if not paths.within_any(m.path, opened))
+            view.put(secret.path, "empty" if opened or secret.as_empty else "hidden", secret.why)
+            hidden.append(secret)
+    for guarded in (*facts.hidden, *facts.state):
+        view.remove(m for m in view.beneath(guarded.path) if m.kind in (*FROM_HOST, "socket", "hidden"))
+        if view.covering(guarded.path).kind in (*FROM_HOST, "socket"):
+            view.put(guarded.path, "empty" if guarded.as_empty else "hidden", guarded.why)
+            hidden.append(guarded)
+    return hidden
+
+
+def _private(view: View, usual: str | None, name: str) -> str:
+    if usual and view.covering(usual).kind == "scratch":
+        return usual
+    spare = f"{OWN_DIRECTORY}/{name}"
+    view.put(spare, "scratch", f"the private {name} directory")
+    return spare
+
+
+def _furnish_home(view: View, home: str, facts: Facts, hidden: list[Guarded]) -> None:
+    if facts.homes and home != facts.homes[0]:
+        for name in catalog.HOME_TOOLCHAINS:
+            if (path := paths.join(facts.homes[0], name)) in facts.toolchains:
+                view.put_new(paths.join(home, name), "link", "a toolchain", path)
+    ignore_file = f"{OWN_DIRECTORY}/gitignore"
+    ignore = gitfiles.ignore_text(facts.git_ignore, [g.path for g in hidden], facts.repositories)
+    view.put_new(ignore_file, "file", "keeps hidden files out of commits", ignore)
+    config = gitfiles.config_text({**facts.git_settings, "core.excludesfile": ignore_file})
+    view.put_new(paths.join(home, ".gitconfig"), "file", "the caller's git identity", config)

@@ -1,0 +1,104 @@
+"""The Policy: everything that a launch asked for, with paths resolved. Frozen at launch."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from agent_run.errors import PolicyError, Unenforceable
+from agent_run.policy import paths
+from agent_run.policy.grants import Grant
+from agent_run.policy.settings import MAX_LABEL_LENGTH, Settings
+from agent_run.text import printable
+
+
+class Limits(Struct, frozen=True):
+    memory: int | None = None
+    pids: int | None = None
+    cpus: float | None = None
+
+    def requested(self) -> list[str]:
+        return [name for name in self.__struct_fields__ if getattr(self, name) is not None]
+
+
+class Link(Struct, frozen=True):
+    """A symbolic link on the host."""
+
+    path: str
+    target: str
+
+
+class Policy(Struct, frozen=True):
+    command: tuple[str, ...]
+    workspace: str
+    cwd: str
+    grants: tuple[Grant, ...]
+    hide: tuple[str, ...]
+    env: tuple[tuple[str, str | None], ...]
+    name: str | None
+    agent: str
+    tenant: str | None
+    limits: Limits
+    timeout: float | None
+    grace: float
+    restart: bool
+    max_restarts: int
+    backoff: float
+    detach: bool
+    strict: bool
+    profile_files: tuple[str, ...]
+    links: tuple[Link, ...]  # on the way to the workspace and the granted paths, as they were typed
+
+    def has(self, kind: str) -> bool:
+        return any(grant.kind == kind for grant in self.grants)
+
+    def granted(self, *kinds: str) -> list[str]:
+        return [grant.path for grant in self.grants if grant.kind in kinds and grant.path]
+
+    @property
+    def writable(self) -> list[str]:
+        return [*([self.workspace] if self.has("workspace_rw") else []), *self.granted("write")]
+
+    @property
+    def readable(self) -> list[str]:
+        return [self.workspace, *self.granted("read", "write")]
+
+
+def build_policy(
+    settings: Settings,
+    command: tuple[str, ...],
+    *,
+    cwd: str,
+    profile_name: str | None = None,
+    profile_files: tuple[str, ...] = (),
+    links: tuple[Link, ...] = (),
+) -> Policy:
+    """Fill in the defaults. The paths in `settings` are already resolved."""
+    if not command or not command[0]:
+        raise PolicyError("there is no command to run. Write: agent-run [OPTIONS] -- COMMAND...")
+    if any("\0" in word for word in command):
+        raise PolicyError("the command holds a NUL character. Remove it")
+    if settings.isolation in ("landlock", "seatbelt"):
+        raise Unenforceable(f"this version has no {settings.isolation} backend. Use: --isolation namespaces")
+    workspace = settings.workspace or cwd
+    default_agent = printable(profile_name or paths.basename(command[0]) or command[0]).strip()
+    return Policy(
+        command=command,
+        workspace=workspace,
+        cwd=cwd if paths.within(cwd, workspace) else workspace,
+        grants=tuple(dict.fromkeys(settings.grants)),
+        hide=tuple(dict.fromkeys(settings.hide)),
+        env=settings.env,
+        name=settings.name,
+        agent=settings.agent or default_agent[:MAX_LABEL_LENGTH],
+        tenant=settings.tenant,
+        limits=Limits(settings.memory, settings.pids, settings.cpus),
+        timeout=settings.timeout,
+        grace=5.0 if settings.grace is None else settings.grace,
+        restart=settings.restart == "on-crash",
+        max_restarts=5 if settings.max_restarts is None else settings.max_restarts,
+        backoff=1.0 if settings.backoff is None else settings.backoff,
+        detach=bool(settings.detach),
+        strict=bool(settings.strict),
+        profile_files=profile_files,
+        links=links,
+    )

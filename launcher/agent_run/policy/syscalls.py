@@ -1,0 +1,77 @@
+"""The seccomp rules. Whatever is not named here is allowed."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct
+
+# "explain" is EPERM too, but by way of the supervisor, which logs it. Only calls that are denied anyway
+# take that detour, so it costs ordinary work nothing.
+Verdict = Literal["explain", "EPERM", "ENOSYS", "EAFNOSUPPORT"]
+
+CLONE_THREAD = 0x10000
+NAMESPACE_FLAGS = (0x80, 0x20000, 0x2000000, 0x4000000, 0x8000000, 0x10000000, 0x20000000, 0x40000000)
+_TIOCSTI, _TIOCLINUX = 0x5412, 0x541C
+_LOW_32_BITS = 0xFFFFFFFF
+_AF_UNIX, _AF_INET, _AF_INET6, _AF_NETLINK = 1, 2, 10, 16
+
+_NESTING = ("mount", "umount2", "pivot_root", "chroot", "setns")
+_ADMINISTRATION = (
+    "open_tree", "open_tree_attr", "move_mount", "fsopen", "fsconfig", "fsmount", "fspick", "mount_setattr",
+    "bpf", "perf_event_open", "userfaultfd", "keyctl", "add_key", "request_key", "open_by_handle_at",
+    "init_module", "finit_module", "delete_module", "kexec_load", "kexec_file_load", "reboot", "syslog",
+    "swapon", "swapoff", "acct", "quotactl", "quotactl_fd", "fanotify_init",
+)  # fmt: skip
+# Their arguments are out of seccomp's sight. ENOSYS makes callers fall back to calls that it can check.
+_OPAQUE = ("clone3", "io_uring_setup", "io_uring_enter", "io_uring_register")
+
+
+class Condition(Struct, frozen=True):
+    """`argument & mask == value`; with no mask, `argument >= value`."""
+
+    argument: int
+    mask: int | None
+    value: int
+
+
+class Rule(Struct, frozen=True, omit_defaults=True):
+    syscall: str
+    verdict: Verdict
+    when: Condition | None = None
+
+
+def syscall_rules(*, subprocess: bool) -> tuple[Rule, ...]:
+    rules = [Rule(name, "explain") for name in _NESTING]
+    rules += [Rule(name, "EPERM") for name in _ADMINISTRATION]
+    rules += [Rule(name, "ENOSYS") for name in _OPAQUE]
+    for flag in NAMESPACE_FLAGS:
+        rules += [Rule(name, "explain", Condition(0, flag, flag)) for name in ("clone", "unshare")]
+    rules += [Rule("ioctl", "EPERM", Condition(1, _LOW_32_BITS, code)) for code in (_TIOCSTI, _TIOCLINUX)]
+    # A network namespace does not contain every family: vsock, for one, reaches the hypervisor.
+    for family in range(_AF_NETLINK):
+        if family not in (_AF_UNIX, _AF_INET, _AF_INET6):
+            rules.append(Rule("socket", "EAFNOSUPPORT", Condition(0, _LOW_32_BITS, family)))
+    rules.append(Rule("socket", "EAFNOSUPPORT", Condition(0, None, _AF_NETLINK + 1)))
+    if not subprocess:
+        rules += [Rule("fork", "explain"), Rule("vfork", "explain")]
+        rules.append(Rule("clone", "explain", Condition(0, CLONE_THREAD, 0)))
+    return tuple(rules)
+
+
+class Denial(Struct, frozen=True):
+    code: str
+    reason: str
+    grant: str | None
+
+
+def explain_denial(program: str, syscall: str, first_argument: int) -> Denial:
+    wants_namespace = syscall == "clone" and first_argument & sum(NAMESPACE_FLAGS[1:])
+    if syscall in ("fork", "vfork", "clone") and not wants_namespace:
+        reason = f"{program} tried to start a process, which this run may not. Add: --grant subprocess"
+        return Denial("subprocess", reason, "subprocess")
+    reason = (
+        f"{program} tried to build a sandbox of its own ({syscall}), but namespaces and mounts cannot be "
+        "nested in a run. Turn that program's own sandbox off: this run already confines it"
+    )
+    return Denial("nesting", reason, None)

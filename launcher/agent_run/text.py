@@ -1,0 +1,55 @@
+"""Words for people. Text from users and agents passes through here before a terminal sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+def printable(text: str) -> str:
+    """Spell out whatever a terminal would act on: control characters, bidi overrides, stray bytes."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def storable(text: str) -> str:
+    """Spell out bytes that are not UTF-8, which JSON cannot hold."""
+    return text if text.isascii() else text.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+def shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def quoted(value: object) -> str:
+    return shorten(repr(value), 80)
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The nearest of the known words."""
+    import difflib
+
+    return difflib.get_close_matches(word[:80], list(known), n=1, cutoff=0)[0]
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{round(seconds, 2):g}s"
+    parts, rest = [], round(seconds)
+    for unit, length in (("d", 86400), ("h", 3600), ("m", 60), ("s", 1)):
+        count, rest = divmod(rest, length)
+        if count:
+            parts.append(f"{count}{unit}")
+    return "".join(parts[:2])
+
+
+def size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.4g} {unit}"
+        count /= 1024
+    return f"{count:.4g} TiB"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
