@@ -1,0 +1,125 @@
+"""The lifecycle's vocabulary: its state, what can happen to it, and what it can ask for."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+# When several causes apply to one attempt, the earliest in this list is its ending.
+ENDINGS = ("user-killed", "revoked", "toggle-killed", "limit-exceeded", "lost", "crashed", "exited")
+
+Phase = Literal["starting", "running", "grace", "killing", "backoff", "ended"]
+
+
+class Cause(Struct, frozen=True, omit_defaults=True):
+    """Why an attempt or a run ends."""
+
+    outcome: str
+    code: str
+    reason: str
+    exit_status: int  # the wrapper's
+    actor: str | None = None
+    mode: str | None = None
+    toggle_id: str | None = None
+
+
+class Rules(Struct, frozen=True):
+    timeout: float | None = None
+    grace: float = 5.0
+    restart: bool = False
+    max_restarts: int = 5
+    backoff: float = 1.0
+
+
+class Lifecycle(Struct, frozen=True, omit_defaults=True):
+    """Times are on the monotonic clock, which all processes of a host share."""
+
+    rules: Rules
+    phase: Phase = "starting"
+    attempt: int = 0  # how many have been let start
+    released: bool = False  # the current sandbox's command has been let start, and has no ending yet
+    at_gate: bool = False  # ready to start, but held by a pause
+    cause: Cause | None = None  # the wanted ending; once set, it is never cleared
+    exit_code: int | None = None
+    failures: int = 0  # crashes since the last healthy stretch
+    released_at: float = 0.0
+    paused_at: float | None = None
+    timeout_at: float | None = None
+    kill_at: float | None = None
+    restart_at: float | None = None
+
+
+# What can happen.
+
+
+class Ready(Struct, frozen=True):
+    """The sandbox is built and its command waits at the gate."""
+
+
+class Stop(Struct, frozen=True, omit_defaults=True):
+    cause: Cause
+    kill_at: float | None = None  # None: at once
+    signal: int | None = None  # None: whoever asks sends it
+
+
+class Drain(Struct, frozen=True):
+    """Nothing new may start, but what runs may finish."""
+
+    cause: Cause
+
+
+class Pause(Struct, frozen=True):
+    pass
+
+
+class Unpause(Struct, frozen=True):
+    pass
+
+
+class Tick(Struct, frozen=True):
+    """Time has passed."""
+
+
+class Gone(Struct, frozen=True):
+    """The kernel says that no process of the attempt is left."""
+
+    exit_code: int | None = None
+    signal: int | None = None
+    out_of_memory: bool = False
+    interrupted: bool = False  # a Ctrl-C was relayed to it
+    failure: Cause | None = None  # the command could not be started, and trying again would not help
+    blocked: Cause | None = None  # what the switch says about a restart
+    jitter: float = 0.5  # from 0 to 1
+
+
+Input = Ready | Stop | Drain | Pause | Unpause | Tick | Gone
+
+
+# What it can ask for, in the order given.
+
+
+class Spawn(Struct, frozen=True):
+    attempt: int
+
+
+class Release(Struct, frozen=True):
+    pass
+
+
+class Signal(Struct, frozen=True):
+    number: int
+
+
+class Kill(Struct, frozen=True):
+    pass
+
+
+class Log(Struct, frozen=True):
+    type: str
+    code: str | None
+    reason: str
+    fields: dict[str, Any]
+
+
+Action = Spawn | Release | Signal | Kill | Log
