@@ -1,0 +1,50 @@
+"""Where the launcher's own code lives. A run that could change it would be running outside next time."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+import msgspec
+
+from agent_run.policy import paths
+
+_CHECKOUT_PARTS = ("launcher", "profiles", "scripts", "pyproject.toml", "constraints.txt")
+
+
+def launcher_paths() -> list[str]:
+    package = paths.parent(paths.parent(os.path.abspath(__file__)))
+    standard_library = paths.parent(os.__file__)
+    found = [package, standard_library, sys.executable, paths.parent(msgspec.__path__[0])]
+    found += [path for path in sys.path if path.endswith(("-packages", "lib-dynload"))]
+    if sys.prefix != sys.base_prefix:
+        found += [f"{sys.prefix}/{part}" for part in ("bin", "lib", "lib64", "pyvenv.cfg")]
+    found.append(f"{sys.base_prefix}/lib")
+    if paths.basename(program := os.path.abspath(sys.argv[0])) in ("agent-run", "agent-ctl"):
+        found += [f"{paths.parent(program)}/{name}" for name in ("agent-run", "agent-ctl")]
+    if paths.basename(paths.parent(package)) == "launcher":
+        checkout = paths.parent(paths.parent(package))
+        found += [f"{checkout}/{part}" for part in _CHECKOUT_PARTS]
+    return [path for path in dict.fromkeys(found) if os.access(path, os.F_OK)]
+
+
+def environment_root() -> list[str]:
+    """The launcher's virtual environment as a whole, where a new file can redirect the interpreter."""
+    return [sys.prefix] if sys.prefix != sys.base_prefix else []
+
+
+def import_path() -> tuple[str, ...]:
+    listed = os.environ.get("PYTHONPATH") if not sys.flags.ignore_environment else None
+    return tuple(os.path.realpath(path) for path in listed.split(":")) if listed else ()
+
+
+def forget_importing_from(writable: list[str]) -> None:
+    """Keep this process's later imports away from directories that its run can write."""
+    own = [os.path.realpath(path) for path in launcher_paths()]
+
+    def is_safe(path: str) -> bool:
+        real = os.path.realpath(path)
+        return paths.within_any(real, own) or not paths.within_any(real, writable)
+
+    if writable:
+        sys.path[:] = filter(is_safe, sys.path)

@@ -1,0 +1,180 @@
+"""Gathers the facts about this host that a Policy's Plan depends on."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Mapping, Sequence
+
+from msgspec import structs
+
+from agent_run.host import account, git_config, installation
+from agent_run.host.files import entries, guard, guard_existing, trace
+from agent_run.host.toolchains import Toolchains
+from agent_run.host.workspace import Search, match_hide_patterns
+from agent_run.linux import landlock
+from agent_run.linux.cgroups import hierarchy
+from agent_run.linux.mount_table import HostMount, aliases
+from agent_run.policy import catalog, paths
+from agent_run.policy.environment import inherited_environment
+from agent_run.policy.facts import Facts, Guarded
+from agent_run.policy.gitfiles import CARRIED_SETTINGS
+from agent_run.policy.plan import LANDLOCK_ABI_WITH_SOCKET_PATHS
+from agent_run.policy.policy import Link, Policy
+
+_EXECUTED = "the host may execute it later"
+_NOT_HOMES = ("/usr", "/bin", "/sbin", "/etc", "/dev", "/proc")
+_KERNEL_CONTROLS = ("cgroup", "cgroup2", "proc", "debugfs", "tracefs", "securityfs", "bpf", "efivarfs")
+
+
+def search_trees(trees: Sequence[str]) -> Search:
+    return Search(trees, skipped=[f"/{name}" for name in ("proc", "sys", "dev", "usr")])
+
+
+def survey(
+    policy: Policy,
+    caller: Mapping[str, str],
+    state_directories: Sequence[str],
+    table: list[HostMount],
+    cgroups: hierarchy.Hierarchy,
+) -> tuple[Facts, Search]:
+    homes, links = _homes(caller)
+    system = _system(policy, links)
+    toolchains = Toolchains(policy, inherited_environment(policy, caller), homes)
+    search = search_trees([policy.workspace, *policy.granted("write")])
+    top = next((found for found in search.repositories if found.top == policy.workspace), None)
+    git_settings, git_ignore = git_config.callers_settings(caller, top.directory if top else None)
+    abi = landlock.abi()
+    secrets = _secrets(homes, search, toolchains)
+    if abi < LANDLOCK_ABI_WITH_SOCKET_PATHS:
+        secrets += _listening_sockets()
+    hidden = match_hide_patterns(policy.hide, policy.workspace) if policy.hide else []
+    facts = Facts(
+        is_root=os.geteuid() == 0,
+        homes=tuple(homes),
+        system=system,
+        toolchains=tuple(toolchains.trees),
+        entries=_shown_one_by_one(policy, homes, links),
+        links=tuple(dict.fromkeys([*links, *toolchains.links])),
+        devices=tuple(path for path in policy.granted("write") if _is(stat.S_IFCHR, path)),
+        state=_state(state_directories, table),
+        launcher=tuple(guard(path, "the launcher's own code") for path in installation.launcher_paths()),
+        hidden=tuple(_hidden(path, search) for path in hidden),
+        secrets=tuple(secrets),
+        protected=_protected(policy, homes, search),
+        repositories=tuple(repository.top for repository in search.repositories),
+        worktree=top.linked_worktree() if top else None,
+        git_settings={key: git_settings[key] for key in CARRIED_SETTINGS if key in git_settings},
+        git_ignore=git_ignore,
+        import_path=installation.import_path(),
+        landlock_abi=abi,
+        cgroup_problem=hierarchy.problem(cgroups),
+    )
+    return facts, search
+
+
+def _is(kind: int, path: str) -> bool:
+    try:
+        return stat.S_IFMT(os.stat(path).st_mode) == kind
+    except OSError:
+        return False
+
+
+def _homes(caller: Mapping[str, str]) -> tuple[list[str], list[Link]]:
+    """Service accounts have homes such as / or /usr/sbin, which must not be covered."""
+    homes, links = [], list[Link]()
+    for home, route in map(trace, account.homes(caller)):
+        is_shared = home == "/" or home in catalog.SCRATCH or paths.within_any(home, _NOT_HOMES)
+        if not is_shared and home not in homes and os.path.isdir(home):
+            homes.append(home)
+            links += route
+    return homes, links
+
+
+def _system(policy: Policy, links: list[Link]) -> tuple[str, ...]:
+    trees: list[str] = []
+    resolver = ["/etc/resolv.conf"] if policy.has("network") else []  # often a link into /run
+    for path in (*catalog.SYSTEM_TREES, *resolver):
+        if os.access(path, os.F_OK):
+            real, route = trace(path)
+            links += route
+            if not paths.within_any(real, trees):
+                trees.append(real)
+    return tuple(trees)
+
+
+def _shown_one_by_one(policy: Policy, homes: list[str], links: list[Link]) -> dict[str, tuple[str, ...]]:
+    """A readable root or home directory is shown without the entries that would give too much away."""
+    shown = {}
+    for directory in sorted(["/", *homes]):
+        if paths.within_any(directory, policy.readable):
+            private = catalog.PRIVATE_TOP_DIRECTORIES if directory == "/" else ()
+            wanted = [e for e in entries(directory) if e.name[0] != "." and e.name not in private]
+            links += [Link(entry.path, os.readlink(entry)) for entry in wanted if entry.is_symlink()]
+            shown[directory] = tuple(e.path for e in wanted if not e.is_symlink() and e.path not in homes)
+    return shown
+
+
+def _state(directories: Sequence[str], table: list[HostMount]) -> tuple[Guarded, ...]:
+    state = [guard(path, "the launcher's state") for path in directories if os.path.isdir(path)]
+    others = [alias for guarded in state for alias in aliases(guarded.path, table)]
+    state += [guard(alias, "the launcher's state") for alias in others if os.path.exists(alias)]
+    controls = {
+        m.point for m in table if m.filesystem in _KERNEL_CONTROLS and not m.point.startswith("/proc")
+    }
+    return (*state, *(Guarded(point, "a control of the host's kernel") for point in sorted(controls)))
+
+
+def _hidden(path: str, search: Search) -> Guarded:
+    guarded = guard(path, "hidden by --hide")
+    repository = search.repository_of(guarded.path)
+    # In an empty directory git would see tracked files as deleted, and commit that.
+    if guarded.as_empty and repository and repository.tracks_files_in(guarded.path):
+        return structs.replace(guarded, as_empty=False)
+    return guarded
+
+
+def _secrets(homes: list[str], search: Search, toolchains: Toolchains) -> list[Guarded]:
+    found = [guard(path, "a secret in the workspace") for path in search.secrets()]
+    found += [guard(path, "a credential beside a toolchain") for path in toolchains.credentials()]
+    for home in homes:
+        found += guard_existing(home, catalog.HOME_SECRETS, "a secret in the home directory")
+    found += guard_existing("/", catalog.SYSTEM_SECRETS, "a secret of the system")
+    if os.geteuid() == 0:
+        found += _private_files("/etc")
+    return found
+
+
+def _private_files(directory: str) -> list[Guarded]:
+    """Root owns these, so it could read them without any capability."""
+    found = []
+    for entry in entries(directory):
+        if entry.is_symlink():
+            continue
+        try:
+            mode = entry.stat().st_mode
+        except OSError:
+            continue
+        if not mode & stat.S_IROTH:
+            found.append(Guarded(entry.path, "a secret of the system", as_empty=stat.S_ISDIR(mode)))
+        elif stat.S_ISDIR(mode):
+            found += _private_files(entry.path)
+    return found
+
+
+def _listening_sockets() -> list[Guarded]:
+    """Where Landlock cannot refuse host sockets, those that can be found now are covered."""
+    with open("/proc/net/unix", "rb") as file:
+        rows = [os.fsdecode(line).rstrip("\n").split(None, 7) for line in file]
+    bound = {row[7] for row in rows if len(row) == 8 and row[7].startswith("/")}
+    return [guard(path, "a socket of the host's") for path in sorted(bound) if _is(stat.S_IFSOCK, path)]
+
+
+def _protected(policy: Policy, homes: list[str], search: Search) -> tuple[Guarded, ...]:
+    found = [guard(path, _EXECUTED) for path in search.executed]
+    found += [guard(path, "the launcher's own environment") for path in installation.environment_root()]
+    found += [guard(path, "the run's own profile") for path in policy.profile_files]
+    if policy.writable:
+        for home in homes:
+            found += guard_existing(home, catalog.HOME_PROTECTED, _EXECUTED)
+    return tuple(guarded for guarded in found if os.path.exists(guarded.path))

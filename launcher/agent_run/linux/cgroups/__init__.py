@@ -1,0 +1,1 @@
+"""A cgroup for each attempt, on pure v2 and hybrid hosts."""

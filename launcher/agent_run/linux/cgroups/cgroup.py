@@ -1,0 +1,116 @@
+"""One attempt's cgroup: `init`, and `work` with the command beneath it.
+
+Only `work` is limited or frozen. Init must stay awake to end the run if its supervisor dies in a pause.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import time
+
+from msgspec import Struct
+
+from agent_run.linux.cgroups import files
+
+_RECHECK_SECONDS = 0.001
+
+
+class Usage(Struct, frozen=True):
+    """None where the host gives no figure."""
+
+    wall_seconds: float | None = None
+    cpu_seconds: float | None = None
+    peak_memory_bytes: int | None = None
+    peak_pids: int | None = None
+
+    def plus(self, later: Usage) -> Usage:
+        def both(name: str) -> list[int]:
+            return [value for usage in (self, later) if (value := getattr(usage, name)) is not None]
+
+        return Usage(
+            round(sum(both("wall_seconds")), 3) if both("wall_seconds") else None,
+            round(sum(both("cpu_seconds")), 3) if both("cpu_seconds") else None,
+            max(both("peak_memory_bytes"), default=None),
+            max(both("peak_pids"), default=None),
+        )
+
+
+class Cgroup(Struct, frozen=True):
+    """Every method takes a cgroup that is already gone in its stride."""
+
+    path: str
+    legacy: dict[str, str]  # v1 directories on a hybrid host, by controller
+
+    @property
+    def init(self) -> str:
+        return f"{self.path}/init"
+
+    @property
+    def work(self) -> str:
+        return f"{self.path}/work"
+
+    @property
+    def main(self) -> str:
+        return f"{self.path}/work/main"
+
+    def directory_of(self, controller: str) -> str:
+        return self.legacy.get(controller, self.work)
+
+    def freeze(self, frozen: bool) -> None:
+        _write_if_there(f"{self.work}/cgroup.freeze", int(frozen))
+
+    def wait_frozen(self, deadline: float) -> bool:
+        while files.read_counters(f"{self.work}/cgroup.events").get("frozen", 1) == 0:
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(_RECHECK_SECONDS)
+        return True
+
+    def kill(self) -> None:
+        _write_if_there(f"{self.path}/cgroup.kill", 1)
+
+    def is_populated(self) -> bool:
+        return files.read_counters(f"{self.path}/cgroup.events").get("populated", 0) == 1
+
+    def pids(self) -> list[int]:
+        listings = (files.read(f"{directory}/cgroup.procs") for directory, _, _ in os.walk(self.path))
+        return [int(pid) for listing in listings for pid in listing.split()]
+
+    def ran_out_of_memory(self) -> bool:
+        name = "memory.oom_control" if "memory" in self.legacy else "memory.events"
+        return files.read_counters(f"{self.directory_of('memory')}/{name}").get("oom_kill", 0) > 0
+
+    def usage(self) -> Usage:
+        microseconds = files.read_counters(f"{self.work}/cpu.stat").get("usage_usec")
+        peak = "memory.max_usage_in_bytes" if "memory" in self.legacy else "memory.peak"
+        return Usage(
+            cpu_seconds=None if microseconds is None else microseconds / 1e6,
+            peak_memory_bytes=files.read_number(f"{self.directory_of('memory')}/{peak}"),
+            peak_pids=files.read_number(f"{self.directory_of('pids')}/pids.peak"),
+        )
+
+    def remove(self, patience: float = 2.0) -> None:
+        deadline = time.monotonic() + patience
+        for directory in (self.main, self.work, self.init, self.path, *self.legacy.values()):
+            # The last process leaves its cgroups a moment after it can be seen to have exited.
+            while not _remove(directory) and time.monotonic() < deadline:
+                time.sleep(_RECHECK_SECONDS)
+
+
+def _remove(directory: str) -> bool:
+    try:
+        os.rmdir(directory)
+    except OSError as error:
+        return error.errno != errno.EBUSY
+    return True
+
+
+def _write_if_there(path: str, value: int) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        try:
+            files.write(path, value)
+        except OSError as error:
+            if error.errno != errno.ENODEV:  # removed between the open and the write
+                raise

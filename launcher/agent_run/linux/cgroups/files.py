@@ -1,0 +1,36 @@
+"""Reading and writing cgroup files."""
+
+from __future__ import annotations
+
+import os
+
+
+def write(path: str, value: object) -> None:
+    descriptor = os.open(path, os.O_WRONLY | os.O_CLOEXEC)
+    try:
+        os.write(descriptor, str(value).encode())
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+    finally:
+        os.close(descriptor)
+
+
+def read(path: str) -> str:
+    """Empty if the file or its cgroup does not exist."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read().decode()
+    except OSError as error:
+        if isinstance(error, PermissionError):
+            raise
+        return ""
+
+
+def read_number(path: str) -> int | None:
+    text = read(path).strip()
+    return int(text) if text.isdigit() else None
+
+
+def read_counters(path: str) -> dict[str, int]:
+    words = read(path).split()
+    return {key: int(value) for key, value in zip(words[::2], words[1::2], strict=True)}

@@ -1,0 +1,79 @@
+"""System calls that Python does not wrap. They keep the kernel's names and raise OSError."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import struct
+
+# PyDLL keeps the interpreter lock across a call, so the child of clone3 wakes up holding it.
+_libc = ctypes.PyDLL(None, use_errno=True)
+_libc.syscall.restype = ctypes.c_long
+
+# From 424 up, numbers are the same on every architecture.
+_NUMBERS = {
+    "open_tree": 428, "move_mount": 429, "fsopen": 430, "fsconfig": 431, "fsmount": 432, "clone3": 435,
+    "openat2": 437, "mount_setattr": 442,
+    "landlock_create_ruleset": 444, "landlock_add_rule": 445, "landlock_restrict_self": 446,
+}  # fmt: skip
+_NUMBERS_BY_MACHINE = {
+    "x86_64": {"pivot_root": 155, "umount2": 166, "prctl": 157, "capget": 125, "capset": 126, "seccomp": 317},
+    "aarch64": {"pivot_root": 41, "umount2": 39, "prctl": 167, "capget": 90, "capset": 91, "seccomp": 277},
+}
+MACHINE = os.uname().machine
+SUPPORTED_MACHINES = tuple(_NUMBERS_BY_MACHINE)
+_NUMBERS.update(_NUMBERS_BY_MACHINE.get(MACHINE, {}))
+
+AT_FDCWD = -100
+AT_EMPTY_PATH = 0x1000
+AT_RECURSIVE = 0x8000
+CLONE_PARENT = 0x8000
+_CLONE_INTO_CGROUP = 1 << 33
+_RESOLVE_NO_SYMLINKS = 0x04
+
+Buffer = ctypes.Array[ctypes.c_char]
+
+
+def syscall(name: str, *arguments: int | bytes | Buffer | None) -> int:
+    words = [ctypes.c_long(value) if isinstance(value, int) else value for value in arguments]
+    result: int = _libc.syscall(ctypes.c_long(_NUMBERS[name]), *words)
+    if result < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number), name)
+    return result
+
+
+def buffer(content: bytes) -> Buffer:
+    return ctypes.create_string_buffer(content, len(content))
+
+
+def address(memory: Buffer) -> int:
+    return ctypes.addressof(memory)
+
+
+def prctl(option: int, value: int = 0) -> int:
+    return syscall("prctl", option, value, 0, 0, 0)
+
+
+def clone3(flags: int, *, exit_signal: int, cgroup: int | None) -> int:
+    """Like fork, but the child is born in its namespaces and cgroup. For single-threaded callers only."""
+    if cgroup is not None:
+        flags |= _CLONE_INTO_CGROUP
+    arguments = struct.pack("11Q", flags, 0, 0, 0, exit_signal, 0, 0, 0, 0, 0, cgroup or 0)
+    return syscall("clone3", arguments, len(arguments))
+
+
+def open_path(path: str, directory: int = AT_FDCWD) -> int:
+    """A handle on exactly this path. A link on the way is an error, and a last one is not followed."""
+    how = struct.pack("3Q", os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC, 0, _RESOLVE_NO_SYMLINKS)
+    return syscall("openat2", directory, os.fsencode(path), how, len(how))
+
+
+def close_all_but(*kept: int) -> None:
+    """Close every descriptor above standard error that is not named."""
+    low = 3
+    for descriptor in sorted(kept):
+        if descriptor > low:
+            os.closerange(low, descriptor)
+        low = max(low, descriptor + 1)
+    os.closerange(low, 2**31 - 1)

@@ -1,0 +1,48 @@
+"""Making a run's namespaces usable."""
+
+from __future__ import annotations
+
+import _socket
+import fcntl
+import os
+import struct
+
+CLONE_FLAGS = {
+    "mount": 0x20000,
+    "uts": 0x4000000,
+    "ipc": 0x8000000,
+    "user": 0x10000000,
+    "pid": 0x20000000,
+    "network": 0x40000000,
+}
+_SIOCSIFFLAGS = 0x8914
+_IFF_UP = 1
+
+
+def map_ids(pid: int) -> None:
+    """Let the process keep the caller's ids, so that files have the owners they have outside."""
+    _write(f"/proc/{pid}/setgroups", "deny")
+    for name, own in (("uid_map", os.geteuid()), ("gid_map", os.getegid())):
+        if os.geteuid() == 0:
+            # With every id mapped, init can pass through other users' directories to mount a workspace.
+            with open(f"/proc/self/{name}") as file:
+                ranges = [line.split() for line in file]
+            try:
+                _write(f"/proc/{pid}/{name}", "".join(f"{low} {low} {count}\n" for low, _, count in ranges))
+                continue
+            except PermissionError:
+                pass
+        _write(f"/proc/{pid}/{name}", f"{own} {own} 1\n")
+
+
+def _write(path: str, text: str) -> None:
+    with open(path, "wb", buffering=0) as file:
+        file.write(text.encode())
+
+
+def bring_up_loopback() -> None:
+    handle = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
+    try:
+        fcntl.ioctl(handle.fileno(), _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+    finally:
+        handle.close()

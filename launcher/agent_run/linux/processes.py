@@ -1,0 +1,116 @@
+"""Naming a process so that the name cannot come to mean another one, and looking at processes."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import select
+import signal
+
+from msgspec import Struct
+
+
+class ProcessId(Struct, frozen=True):
+    pid: int
+    started: int  # clock ticks since boot
+    boot: str
+    namespace: int  # the PID namespace in which `pid` means this process
+
+
+class Status(Struct, frozen=True):
+    name: str
+    state: str
+    parent: int
+    started: int
+
+
+@functools.cache
+def boot_id() -> str:
+    with open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read().strip()
+
+
+@functools.cache
+def _namespace() -> int:
+    return os.stat("/proc/self/ns/pid").st_ino
+
+
+def status(pid: int) -> Status | None:
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            head, _, tail = file.read().rpartition(b")")
+    except OSError:
+        return None
+    fields = tail.split()
+    if not fields:
+        return None
+    name = head.partition(b"(")[2].decode(errors="backslashreplace")
+    return Status(name, fields[0].decode(), int(fields[1]), int(fields[19]))
+
+
+def identify(pid: int) -> ProcessId:
+    """For this process and its unreaped children, whose pids cannot have been reused."""
+    found = status(pid)
+    if found is None:
+        raise ProcessLookupError(f"/proc does not show process {pid}")
+    return ProcessId(pid, found.started, boot_id(), _namespace())
+
+
+def is_out_of_sight(process: ProcessId) -> bool:
+    """It may be alive, but in another container, where its pid means something else."""
+    return process.boot == boot_id() and process.namespace != _namespace()
+
+
+def open_pidfd(process: ProcessId) -> int | None:
+    """None if it is gone, or out of sight."""
+    if (process.boot, process.namespace) != (boot_id(), _namespace()):
+        return None
+    try:
+        descriptor = os.pidfd_open(process.pid)
+    except (ProcessLookupError, FileNotFoundError):
+        return None
+    except OSError:
+        if (found := status(process.pid)) and found.started == process.started:
+            raise
+        return None  # the pid now belongs to a thread
+    # Checked after opening, so the descriptor cannot be for a later holder of the pid.
+    found = status(process.pid)
+    if found and found.started == process.started:
+        return descriptor
+    os.close(descriptor)
+    return None
+
+
+def send_signal(process: ProcessId, number: int) -> None:
+    descriptor = open_pidfd(process)
+    if descriptor is not None:
+        with contextlib.suppress(ProcessLookupError):
+            signal.pidfd_send_signal(descriptor, number)
+        os.close(descriptor)
+
+
+def wait_for_exit(process: ProcessId, seconds: float) -> bool:
+    descriptor = open_pidfd(process)
+    if descriptor is None:
+        return True
+    poller = select.poll()
+    poller.register(descriptor, select.POLLIN)
+    exited = bool(poller.poll(max(0.0, seconds) * 1000))
+    os.close(descriptor)
+    return exited
+
+
+def descendants(ancestor: int) -> dict[int, Status]:
+    everyone = {int(name): status(int(name)) for name in os.listdir("/proc") if name.isdigit()}
+    children: dict[int, dict[int, Status]] = {}
+    for pid, found in everyone.items():
+        if found:
+            children.setdefault(found.parent, {})[pid] = found
+    result: dict[int, Status] = {}
+    parents = [ancestor]
+    while parents:
+        generation = children.pop(parents.pop(), {})
+        result |= generation
+        parents += generation
+    return result
