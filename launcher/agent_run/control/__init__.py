@@ -1,0 +1,1 @@
+"""The control plane: plain files and the kernel. Stopping needs nothing else."""

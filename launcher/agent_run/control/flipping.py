@@ -1,0 +1,103 @@
+"""Pulling the master switch: set it, then scan, then kill, then log."""
+
+from __future__ import annotations
+
+import time
+
+from msgspec.structs import replace
+
+from agent_run.control.record import Record
+from agent_run.control.registry import LiveRun, live_runs
+from agent_run.control.settling import KILL_PATIENCE_SECONDS, settle
+from agent_run.control.state_directory import StateDirectory
+from agent_run.control.stopping import Left, Report, kill_runs, wait_for_own_ending
+from agent_run.control.switch import Flip, Switch
+from agent_run.errors import Error, describe
+from agent_run.history.journal import Journal
+from agent_run.lifecycle.model import Drain
+
+
+def turn_off(state: StateDirectory, journal: Journal, wanted: Flip) -> tuple[Flip | None, Report]:
+    """Returns the flip that stands, or None if launches could not be blocked. It kills in either case."""
+    switch, problems = Switch(state.switch), []
+    standing: Flip | None
+    try:
+        state.create()
+        standing = switch.set(wanted)
+    except (OSError, Error) as error:
+        scope = wanted.scope
+        blocks = (
+            f for f in switch.flips() if f.state == "off" and (f.scope == scope or f.scope.value is None)
+        )
+        standing = wanted if next(blocks, None) else None
+        result = "it counts as off, for every scope" if standing else "NEW LAUNCHES ARE NOT BLOCKED"
+        problems.append(f"the switch could not be written ({describe(error)}), so {result}")
+    flip = standing or wanted
+    records, unreadable = _scan(state, flip)
+    if flip.state == "off":
+        report = kill_runs(state, records, flip.cause())
+        _stop_through_supervisors(unreadable, report)
+    else:
+        report = _park(state, records, flip)
+    report.problems += problems
+    if standing:
+        _sync(switch, report.problems)
+        journal.append([standing.entry()] if standing is wanted else [])
+    settle(state, journal, report.stopped)
+    return standing, report
+
+
+def turn_on(state: StateDirectory, journal: Journal, wanted: Flip) -> bool:
+    """False if the scope was on already."""
+    switch = Switch(state.switch)
+    try:
+        if switch.set(wanted) is None:
+            return False
+        switch.sync()
+    except OSError as error:
+        raise state.unwritable(error) from None
+    journal.append([wanted.entry()])
+    return True
+
+
+def _scan(state: StateDirectory, flip: Flip) -> tuple[list[Record], list[LiveRun]]:
+    records, unreadable = [], []
+    for run in live_runs(state):
+        if (record := run.read()) is None:
+            unreadable.append(run)
+        elif flip.scope.covers(record.identity.agent, record.identity.tenant):
+            records.append(record)
+    return records, unreadable
+
+
+def _stop_through_supervisors(runs: list[LiveRun], report: Report) -> None:
+    """A damaged record names no process. Its supervisor, woken, finds the damage and ends the run."""
+    runs = [run for run in runs if run.is_supervised()]
+    for run in runs:
+        run.wake()
+    deadline = time.monotonic() + KILL_PATIENCE_SECONDS
+    for run in runs:
+        if not wait_for_own_ending(run, deadline):
+            report.left.append(Left(run.id, [f"unknown, as {run.path} is damaged; kill its supervisor"]))
+
+
+def _park(state: StateDirectory, records: list[Record], flip: Flip) -> Report:
+    """End the runs that wait out a backoff. Those that start later read the switch themselves."""
+    report, drain = Report(), Drain(flip.cause())
+    for record in records:
+        run = LiveRun(state, record.identity.id)
+        if record.status.lifecycle.phase == "backoff":
+            try:
+                run.write("drain", drain)
+                report.stopped.append(replace(record, drain=drain))
+            except OSError as error:
+                report.problems.append(f"{run.id} could not be parked at once: {describe(error)}")
+        run.wake()
+    return report
+
+
+def _sync(switch: Switch, problems: list[str]) -> None:
+    try:
+        switch.sync()
+    except OSError as error:
+        problems.append(f"the switch may not survive a power cut ({describe(error)})")

@@ -1,0 +1,89 @@
+"""Finding the runs that an operator means."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from agent_run.control.record import Record, view_of
+from agent_run.control.registry import LiveRun, live_records
+from agent_run.control.state_directory import StateDirectory
+from agent_run.errors import Error
+from agent_run.history.events import RunView
+from agent_run.history.journal import Journal
+from agent_run.policy.grants import Grant
+from agent_run.text import quoted, storable
+
+
+class Selection(Struct, frozen=True):
+    """Every part that is given must match."""
+
+    runs: Sequence[str] = ()
+    agent: str | None = None
+    tenant: str | None = None
+    grants: Sequence[Grant] = ()
+
+    def admits(self, record: Record) -> bool:
+        identity = record.identity
+        return (
+            self.agent in (None, identity.agent)
+            and self.tenant in (None, identity.tenant)
+            and all(storable(str(grant)) in identity.grants for grant in self.grants)
+        )
+
+
+def find_live(reference: str, records: Sequence[Record]) -> Record | None:
+    """By id, else by name, else by the start of an id."""
+    for matches in (
+        [record for record in records if record.identity.id == reference],
+        [record for record in records if record.identity.name == reference][-1:],
+        [record for record in records if reference and record.identity.id.startswith(reference)],
+    ):
+        if len(matches) > 1:
+            raise _ambiguous(reference)
+        if matches:
+            return matches[0]
+    return None
+
+
+def find_ended(reference: str, journal: Journal) -> RunView:
+    reference = storable(reference)
+    with journal.reading() as database:
+        by_prefix = database.runs_with_prefix(reference) if reference else []
+        by_name = database.latest_run_named(reference)
+    if by_name and not (by_prefix and by_prefix[0].id == reference):
+        return by_name
+    if len(by_prefix) > 1:
+        raise _ambiguous(reference)
+    if not by_prefix:
+        raise Error(f"there is no run {quoted(reference)}. List them with: agent-ctl ps -a")
+    return by_prefix[0]
+
+
+def find(reference: str, state: StateDirectory, journal: Journal) -> RunView:
+    record = LiveRun(state, reference).read() if reference.isalnum() else None
+    record = record or find_live(reference, live_records(state))
+    return view_of(record) if record else find_ended(reference, journal)
+
+
+def select(
+    selection: Selection, state: StateDirectory, journal: Journal
+) -> tuple[list[Record], list[RunView]]:
+    """The live runs, and those that were named but have ended. History is read only for the latter."""
+    records, ended = live_records(state), []
+    if selection.runs:
+        named = {}
+        for reference in selection.runs:
+            if record := find_live(reference, records):
+                named[record.identity.id] = record
+            elif (view := find_ended(reference, journal)).ended:
+                ended.append(view)
+            else:
+                raise Error(f"the record of run {view.id} is gone. Stop it with: kill {view.supervisor_pid}")
+        records = list(named.values())
+    return [record for record in records if selection.admits(record)], ended
+
+
+def _ambiguous(reference: str) -> Error:
+    return Error(f"more than one run's id starts with {quoted(reference)}. Give more of the id")

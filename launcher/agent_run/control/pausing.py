@@ -1,0 +1,46 @@
+"""Freezing and thawing a run from outside."""
+
+from __future__ import annotations
+
+import time
+
+from agent_run.control.record import PauseNote, Record
+from agent_run.control.registry import LiveRun
+from agent_run.history.events import Entry, event, new_id
+from agent_run.history.journal import Journal
+from agent_run.linux import processes
+
+FREEZE_PATIENCE_SECONDS = 5.0
+
+
+def pause(run: LiveRun, journal: Journal, actor: str, code: str = "operator") -> bool:
+    """False if some process has not come to rest in time."""
+    before = run.read()
+    run.write("pause", PauseNote(actor))
+    record = run.read()  # after the note, so that an attempt that is just starting is held either way
+    if before is None or record is None:
+        return not run.exists()
+    tree = record.status.tree
+    tree.pause()
+    run.wake()
+    is_at_rest = tree.wait_until_paused(time.monotonic() + FREEZE_PATIENCE_SECONDS)
+    if not before.pause:
+        _log(journal, record, "paused", actor, code)
+    return is_at_rest and not (tree.init and processes.is_out_of_sight(tree.init))
+
+
+def unpause(run: LiveRun, journal: Journal, actor: str, code: str = "operator") -> None:
+    record = run.read()
+    if record is None or not record.pause:
+        return
+    # Logged first: once thawed the run may end at once, and nothing is logged after its end.
+    _log(journal, record, "unpaused", actor, code)
+    record.status.tree.unpause()
+    run.write("pause", None)
+    run.wake()
+
+
+def _log(journal: Journal, record: Record, kind: str, actor: str, code: str) -> None:
+    run_id = record.identity.id
+    reason = f"{kind} by an operator" if code == "operator" else f"{kind} along with its wrapper"
+    journal.append([Entry(new_id() + new_id(), event(kind, run_id, code, reason, actor=actor), run_id)])

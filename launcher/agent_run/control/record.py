@@ -1,0 +1,157 @@
+"""A live run's record: what it is, how far it has got, and what operators want of it.
+
+Each slot has one purpose, so that nobody needs a lock. A stop writes its slot and then reads the status;
+a launch writes the status and then reads those slots. Whichever comes second sees the other.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from agent_run.control import slots
+from agent_run.control.tree import Tree
+from agent_run.history.events import RunView, timestamp
+from agent_run.lifecycle.model import Cause, Drain, Lifecycle, Stop
+from agent_run.linux.cgroups.cgroup import Usage
+from agent_run.linux.processes import ProcessId
+
+SLOT_BYTES = 4096
+_FORMAT_VERSION = 1
+
+
+class Identity(Struct, frozen=True, kw_only=True):
+    """The part that never changes. It holds no environment value."""
+
+    version: int = _FORMAT_VERSION
+    id: str
+    name: str | None
+    agent: str
+    tenant: str | None
+    command: tuple[str, ...]
+    grants: tuple[str, ...]
+    workspace: str
+    isolation: str
+    detached: bool
+    started: str
+    supervisor: ProcessId
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} ({self.id})" if self.name else self.id
+
+
+class Status(Struct, frozen=True):
+    """Written by the supervisor alone."""
+
+    lifecycle: Lifecycle
+    tree: Tree = Tree()
+    usage: Usage = Usage()  # of the attempts that are over
+
+
+class PauseNote(Struct, frozen=True):
+    actor: str
+
+
+class Record(Struct, frozen=True):
+    identity: Identity
+    status: Status
+    stop: Stop | None = None
+    kill: Stop | None = None
+    switch: Stop | None = None
+    drain: Drain | None = None
+    pause: PauseNote | None = None
+
+    @property
+    def stops(self) -> list[Stop]:
+        """Strongest first."""
+        return [stop for stop in (self.kill, self.stop, self.switch) if stop]
+
+    @property
+    def is_stopping(self) -> bool:
+        return bool(self.stops or self.status.lifecycle.cause)
+
+
+_SLOT_TYPES: dict[str, Any] = {
+    "status": Status,
+    "stop": Stop,
+    "kill": Stop,
+    "switch": Stop,
+    "drain": Drain,
+    "pause": PauseNote,
+}
+_SLOT_INDEXES = {name: index for index, name in enumerate(_SLOT_TYPES)}
+_IDENTITY_OFFSET = SLOT_BYTES * len(_SLOT_TYPES)
+
+
+def initial_content(identity: Identity, status: Status) -> bytes:
+    lines = [slots.encode(status if name == "status" else None, SLOT_BYTES) for name in _SLOT_TYPES]
+    return b"".join(lines) + msgspec.json.encode(identity) + b"\n"
+
+
+def write_slot(descriptor: int, name: str, value: object) -> None:
+    slots.write(descriptor, _SLOT_INDEXES[name], SLOT_BYTES, value)
+
+
+def read_record(descriptor: int) -> Record:
+    return slots.read_steadily(lambda: _parse(os.pread(descriptor, os.fstat(descriptor).st_size, 0)))
+
+
+def _parse(data: bytes) -> Record:
+    values = {
+        name: slots.decode(data[index * SLOT_BYTES : (index + 1) * SLOT_BYTES], SLOT_BYTES, _SLOT_TYPES[name])
+        for name, index in _SLOT_INDEXES.items()
+    }
+    try:
+        identity = msgspec.json.decode(data[_IDENTITY_OFFSET:], type=Identity)
+    except msgspec.DecodeError:
+        raise slots.Damaged from None
+    status = values.pop("status")
+    if status is None:
+        raise slots.Damaged
+    return Record(identity, status, **values)
+
+
+def view_of(record: Record) -> RunView:
+    """Reads what operators asked for too, so that it is true even while the supervisor is wedged."""
+    identity, lifecycle = record.identity, record.status.lifecycle
+    cgroup = record.status.tree.cgroup
+    view = RunView(
+        **{name: getattr(identity, name) for name in Identity.__struct_fields__ if name in _VIEW_FIELDS},
+        state="running",
+        attempt=max(1, lifecycle.attempt),
+        supervisor_pid=identity.supervisor.pid,
+        cgroup=cgroup.path if cgroup else None,
+        exit_code=lifecycle.exit_code,
+    )
+    if lifecycle.phase == "ended" and lifecycle.cause:
+        return ended_view(view, lifecycle.cause, record.status.usage)
+    if record.is_stopping:
+        deadlines = [stop.kill_at or 0.0 for stop in record.stops]
+        remaining = min(deadlines + [lifecycle.kill_at or 0.0] * bool(lifecycle.cause)) - time.monotonic()
+        if remaining > 0:
+            return msgspec.structs.replace(view, state="grace", grace_remaining=round(remaining, 1))
+        return msgspec.structs.replace(view, state="stop-requested")
+    if record.pause:
+        return msgspec.structs.replace(view, state="paused")
+    return msgspec.structs.replace(view, state="backoff") if lifecycle.phase == "backoff" else view
+
+
+_VIEW_FIELDS = frozenset(RunView.__struct_fields__)
+
+
+def ended_view(view: RunView, cause: Cause, usage: Usage | None) -> RunView:
+    return msgspec.structs.replace(
+        view,
+        state="ended",
+        cgroup=None,
+        outcome=cause.outcome,
+        reason=cause.reason,
+        exit_status=cause.exit_status,
+        ended=timestamp(),
+        usage=usage,
+    )

@@ -1,0 +1,100 @@
+"""Closes the books on runs whose supervisor cannot: it is dead, or wedged after a stop."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from agent_run.control.entries import entries_for
+from agent_run.control.record import Record, ended_view
+from agent_run.control.registry import LiveRun, live_runs
+from agent_run.control.state_directory import StateDirectory
+from agent_run.control.switch import Switch
+from agent_run.errors import LAUNCHER_FAILED, Error
+from agent_run.history.events import Entry, closing_key, event
+from agent_run.history.journal import PATIENCE_SECONDS, Journal
+from agent_run.lifecycle.machine import step
+from agent_run.lifecycle.model import Cause, Gone, Input, Log, Stop
+from agent_run.linux import processes
+
+KILL_PATIENCE_SECONDS = 10.0
+_LOST = Cause("lost", "supervisor-died", "its supervisor or the machine died", LAUNCHER_FAILED)
+
+
+def reap_orphans(state: StateDirectory, journal: Journal) -> list[str]:
+    """End the runs whose supervisor has died. One is reported lost only once it is empty."""
+    reaped = []
+    for run in live_runs(state):
+        if run.is_supervised():
+            continue
+        if record := run.read():
+            record.status.tree.kill()
+            if not record.status.tree.kill_until_gone(time.monotonic() + KILL_PATIENCE_SECONDS):
+                continue
+            conclude(state, journal, record)
+        elif run.exists():
+            _conclude_unreadable(journal, run)
+        else:
+            continue
+        reaped.append(run.id)
+    return reaped
+
+
+def settle(state: StateDirectory, journal: Journal, records: Sequence[Record]) -> None:
+    """For runs that were stopped and are empty. Their supervisors know the exit code, so they go first."""
+    deadline = time.monotonic() + PATIENCE_SECONDS + 1
+    for record in records:
+        run = LiveRun(state, record.identity.id)
+        while run.is_supervised() and not _is_stopped(record) and time.monotonic() < deadline:
+            time.sleep(0.002)
+        if latest := run.read():
+            latest = replace(record, status=latest.status)
+            if latest.status.tree.is_gone():
+                conclude(state, journal, latest)
+
+
+def _is_stopped(record: Record) -> bool:
+    supervisor = record.identity.supervisor
+    found = None if processes.is_out_of_sight(supervisor) else processes.status(supervisor.pid)
+    return found is not None and found.state in "Tt"
+
+
+def conclude(state: StateDirectory, journal: Journal, record: Record) -> None:
+    """Run the lifecycle to its end, as the supervisor would have. The record's tree must be empty."""
+    status, logs = record.status, list[Log]()
+    lifecycle = status.lifecycle
+    drain = [record.drain] if record.drain else []
+    inputs: list[Input] = [*record.stops, *drain, Stop(_LOST), Gone()]
+    for happened in inputs:
+        lifecycle, actions = step(lifecycle, happened, time.monotonic())
+        logs += [action for action in actions if isinstance(action, Log)]
+    cgroup = status.tree.cgroup
+    usage = status.usage.plus(cgroup.usage()) if cgroup else status.usage
+    concluded = replace(record, status=replace(status, lifecycle=lifecycle, usage=usage))
+    journal.append(entries_for(logs, concluded, Switch(state.switch)))
+    if cgroup:
+        cgroup.remove()
+    with contextlib.suppress(OSError):  # on a read-only disk; it is concluded again later, to no effect
+        LiveRun(state, record.identity.id).remove()
+
+
+def _conclude_unreadable(journal: Journal, run: LiveRun) -> None:
+    """A power cut can leave a record unwritten. History may still know the run."""
+    try:
+        with journal.reading() as database:
+            known = database.runs_with_prefix(run.id)
+    except Error:
+        return
+    for view in known:
+        lost = event("lost", run.id, _LOST.code, _LOST.reason, attempt=view.attempt, exit_code=None)
+        ended = lost | {"type": "ended", "outcome": "lost"}
+        journal.append(
+            [
+                Entry(f"{run.id}:{view.attempt}:ending", lost, run.id),
+                Entry(closing_key(run.id), ended, run.id, ended_view(view, _LOST, None)),
+            ]
+        )
+    run.remove()

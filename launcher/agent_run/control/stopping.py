@@ -1,0 +1,157 @@
+"""Stopping runs from outside: record the intent, signal, see that they are gone, and only then log."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import time
+from collections.abc import Callable, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from agent_run.control import slots
+from agent_run.control.entries import entries_for
+from agent_run.control.record import Record
+from agent_run.control.registry import LiveRun
+from agent_run.control.settling import KILL_PATIENCE_SECONDS
+from agent_run.control.state_directory import StateDirectory
+from agent_run.control.switch import Switch
+from agent_run.errors import STOPPED_BY_OPERATOR, describe
+from agent_run.history.journal import Journal
+from agent_run.lifecycle.machine import stop_requested
+from agent_run.lifecycle.model import Cause, Stop
+from agent_run.linux import processes
+
+# Called about once a second with the runs that are still in their grace, and the seconds left.
+Countdown = Callable[[Sequence[Record], float], None]
+
+
+class Left(Struct, frozen=True):
+    run: str
+    processes: list[str]
+
+
+class Report(Struct):
+    stopped: list[Record] = []
+    left: list[Left] = []
+    problems: list[str] = []
+
+
+def user_cause(mode: str, actor: str, reason: str | None) -> Cause:
+    code, default = (
+        ("stop", "stopped by an operator") if mode == "clean" else ("kill", "killed by an operator")
+    )
+    return Cause("user-killed", code, slots.clip(reason or default), STOPPED_BY_OPERATOR, actor, mode)
+
+
+def kill_runs(state: StateDirectory, records: Sequence[Record], cause: Cause) -> Report:
+    """The emergency stop. It touches neither history nor a supervisor."""
+    report = Report()
+    slot = "switch" if cause.outcome == "toggle-killed" else "kill"
+    marked = []
+    for record in records:
+        marked.append(_record_intent(state, record, slot, Stop(cause), report))
+        marked[-1].status.tree.kill()
+    for record in marked:
+        LiveRun(state, record.identity.id).wake()
+    _verify(state, marked, report)
+    return report
+
+
+def stop_runs(
+    state: StateDirectory,
+    journal: Journal,
+    records: Sequence[Record],
+    cause: Cause,
+    grace: float | None,
+    countdown: Countdown,
+) -> Report:
+    """The clean stop. The supervisors keep the same deadlines, in case this process does not last."""
+    report, marked, now = Report(), [], time.monotonic()
+    for record in records:
+        seconds = record.status.lifecycle.rules.grace if grace is None else grace
+        kill_at = min(now + seconds, (record.stop and record.stop.kill_at) or float("inf"))
+        marked.append(_record_intent(state, record, "stop", Stop(cause, kill_at), report))
+        if not record.is_stopping:
+            with contextlib.suppress(OSError):  # the kill at the deadline does not depend on it
+                marked[-1].status.tree.ask_to_stop(signal.SIGTERM)
+        LiveRun(state, record.identity.id).wake()
+    _wait_out_grace(marked, countdown, lambda: _log_requests(state, journal, marked))
+    _verify(state, marked, report)
+    return report
+
+
+def _log_requests(state: StateDirectory, journal: Journal, records: Sequence[Record]) -> None:
+    """On behalf of any supervisor that is wedged."""
+    switch, now = Switch(state.switch), time.monotonic()
+    requests = [(stop_requested(record.stop, now), record) for record in records if record.stop]
+    journal.append([entry for log, record in requests for entry in entries_for([log], record, switch)])
+
+
+def _wait_out_grace(
+    records: Sequence[Record], countdown: Countdown, log_requests: Callable[[], None]
+) -> None:
+    def kill_at(record: Record) -> float:
+        is_running = record.status.lifecycle.released
+        return (record.stop.kill_at or 0.0) if record.stop and is_running else 0.0
+
+    waiting = sorted(records, key=kill_at)
+    next_tick, is_logged = time.monotonic(), False
+    while waiting:
+        now, first = time.monotonic(), waiting[0]
+        if now >= kill_at(first):
+            waiting.pop(0).status.tree.kill()
+            continue
+        if now >= next_tick:
+            countdown(waiting, kill_at(waiting[-1]) - now)
+            next_tick = now + 1
+        if not is_logged and kill_at(first) - now > 2:  # only where a locked history cannot delay the kill
+            log_requests()
+            is_logged = True
+        elif first.status.tree.is_gone(wait=min(next_tick, kill_at(first)) - now):
+            waiting.pop(0)
+        else:
+            time.sleep(0.001)
+
+
+def _record_intent(state: StateDirectory, record: Record, slot: str, stop: Stop, report: Report) -> Record:
+    """Returns the record as it is after the intent, which is the one to act on."""
+    run = LiveRun(state, record.identity.id)
+    if not run.is_supervised():
+        return run.read() or record  # lost already, and to be reported as that
+    try:
+        run.write(slot, stop)
+    except OSError as error:
+        # Without the intent, its supervisor would take the kill for a crash and restart it.
+        supervisor = record.identity.supervisor
+        processes.send_signal(supervisor, signal.SIGKILL)
+        processes.wait_for_exit(supervisor, 1)
+        report.problems.append(
+            f"the stop of {record.identity.label} could not be recorded ({describe(error)}), "
+            "so its supervisor was killed too"
+        )
+    return replace(run.read() or record, **{slot: stop})
+
+
+def _verify(state: StateDirectory, records: Sequence[Record], report: Report) -> None:
+    deadline = time.monotonic() + KILL_PATIENCE_SECONDS
+    for record in records:
+        tree, run = record.status.tree, LiveRun(state, record.identity.id)
+        if tree.init and processes.is_out_of_sight(tree.init):
+            is_gone = wait_for_own_ending(run, deadline)
+        else:
+            is_gone = tree.kill_until_gone(deadline)
+        if is_gone:
+            report.stopped.append(record)
+        else:
+            report.left.append(Left(record.identity.id, tree.survivors()))
+
+
+def wait_for_own_ending(run: LiveRun, deadline: float) -> bool:
+    """For a run that only its supervisor can reach. That removes the record once it has seen it empty."""
+    while run.exists():
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.005)
+    return True

@@ -1,0 +1,1 @@
+"""The audit log and ended runs. Nothing on the kill path waits for it."""

@@ -1,0 +1,138 @@
+"""The SQLite file: events, and the runs that they are about."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sqlite3
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+
+from agent_run.errors import Error
+from agent_run.history.events import Entry, RunView, closing_key, new_id
+
+SCHEMA_VERSION = 1
+_SCHEMA = f"""
+CREATE TABLE events (
+    seq INTEGER PRIMARY KEY AUTOINCREMENT,
+    key TEXT NOT NULL UNIQUE,
+    time TEXT NOT NULL,
+    type TEXT NOT NULL,
+    run TEXT,
+    body TEXT NOT NULL
+);
+CREATE INDEX events_by_run ON events (run);
+CREATE TABLE runs (id TEXT PRIMARY KEY, name TEXT, started TEXT NOT NULL, ended TEXT, body TEXT NOT NULL);
+CREATE INDEX runs_by_name ON runs (name, started) WHERE name IS NOT NULL;
+PRAGMA user_version = {SCHEMA_VERSION};
+"""
+# A process that finds no other one connected reads the whole write-ahead log, so that is kept short.
+_CHECKPOINT_PAGES = 128
+
+
+class Database:
+    def __init__(self, path: str, patience: float) -> None:
+        if not os.path.exists(path):
+            _create(path)
+        self._connection = sqlite3.connect(path, timeout=patience, isolation_level=None)
+        try:
+            (version,) = self._connection.execute("PRAGMA user_version").fetchone()
+            if version > SCHEMA_VERSION:
+                raise Error(f"{path} was written by a newer agent-run. Upgrade this one")
+            if version != SCHEMA_VERSION:
+                raise sqlite3.DatabaseError("file is not a history database")
+            self._connection.execute("PRAGMA synchronous = NORMAL")
+            self._connection.execute(f"PRAGMA wal_autocheckpoint = {_CHECKPOINT_PAGES}")
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._connection.close()
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        self._connection.execute("BEGIN IMMEDIATE")
+        with self._connection:
+            yield
+
+    def insert(self, entry: Entry) -> None:
+        execute, event, view = self._connection.execute, entry.event, entry.view
+        keys = (entry.key, closing_key(entry.run_id) if entry.run_id else None)
+        if execute("SELECT 1 FROM events WHERE key IN (?, ?)", keys).fetchone():
+            return
+        execute(
+            "INSERT INTO events (key, time, type, run, body) VALUES (?, ?, ?, ?, ?)",
+            (entry.key, event["time"], event["type"], event["run"], _encode(event)),
+        )
+        if view:
+            row = (view.id, view.name, view.started, view.ended, _encode(view))
+            execute("INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?, ?)", row)
+
+    def events(
+        self, *, run: str | None = None, types: Sequence[str] = (), since: str = "", after: int = 0
+    ) -> Iterator[dict[str, Any]]:
+        """In pages, so that a slow reader holds no transaction open."""
+        query = "SELECT seq, body FROM events WHERE seq > ? AND time >= ?"
+        query += " AND run = ?" if run else ""
+        query += f" AND type IN ({', '.join('?' * len(types))})" if types else ""
+        values = (since, *([run] if run else []), *types)
+        while rows := self._connection.execute(
+            f"{query} ORDER BY seq LIMIT 500", (after, *values)
+        ).fetchall():
+            for seq, body in rows:
+                yield {"seq": seq, **msgspec.json.decode(body)}
+            after = rows[-1][0]
+
+    def ended_runs(self) -> list[RunView]:
+        return self._runs("ended IS NOT NULL ORDER BY started")
+
+    def runs_with_prefix(self, prefix: str) -> list[RunView]:
+        """Two at most: enough to tell whether the prefix is unique."""
+        return self._runs("id >= ? AND id < ? LIMIT 2", prefix, prefix + "~")
+
+    def latest_run_named(self, name: str) -> RunView | None:
+        return next(iter(self._runs("name = ? ORDER BY started DESC LIMIT 1", name)), None)
+
+    def _runs(self, condition: str, *values: str) -> list[RunView]:
+        rows = self._connection.execute(f"SELECT body FROM runs WHERE {condition}", values)
+        return [msgspec.json.decode(body, type=RunView) for (body,) in rows]
+
+    def forget_before(self, time: str) -> list[str]:
+        """Delete the runs that ended before then, and older events about no run. Returns the runs' ids."""
+        execute = self._connection.execute
+        with self.transaction():
+            ids = [run_id for (run_id,) in execute("SELECT id FROM runs WHERE ended < ?", (time,))]
+            execute("DELETE FROM events WHERE run IN (SELECT id FROM runs WHERE ended < ?)", (time,))
+            execute("DELETE FROM events WHERE run IS NULL AND time < ?", (time,))
+            execute("DELETE FROM runs WHERE ended < ?", (time,))
+        return ids
+
+    def check(self) -> None:
+        (verdict,) = self._connection.execute("PRAGMA quick_check(1)").fetchone()
+        if verdict != "ok":
+            raise sqlite3.DatabaseError(verdict)
+
+
+def is_damage(error: BaseException) -> bool:
+    """As opposed to a lock or a full disk, which pass."""
+    return type(error) is sqlite3.DatabaseError
+
+
+def _encode(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def _create(path: str) -> None:
+    """Built aside and linked into place, so that racing launches all find it whole."""
+    draft = f"{path}.{new_id()}.tmp"
+    try:
+        with contextlib.closing(sqlite3.connect(draft, isolation_level=None)) as connection:
+            connection.executescript(f"BEGIN; {_SCHEMA} COMMIT; PRAGMA journal_mode = WAL;")
+        with contextlib.suppress(FileExistsError):
+            os.link(draft, path)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(draft)

@@ -1,0 +1,91 @@
+"""A detached run's output: two files of bounded size, so that the newest is always kept."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterator
+
+SEGMENT_BYTES = 5 << 20
+_FOLLOW_SECONDS = 0.05
+
+
+def segments(path: str) -> tuple[str, str]:
+    """Older first."""
+    return f"{path}.1", path
+
+
+class OutputLog:
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._descriptor = self._create()
+        self._size = 0
+        self._dropped = 0
+
+    def _create(self) -> int:
+        return os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+
+    def write(self, data: bytes) -> None:
+        """Never fails: a full disk must not take the supervisor down."""
+        try:
+            if self._size + len(data) > SEGMENT_BYTES:
+                self._rotate()
+            if self._dropped:
+                note = f"\nagent-run: {self._dropped} bytes of output could not be written here\n"
+                self._size += os.write(self._descriptor, note.encode())
+                self._dropped = 0
+            written = os.write(self._descriptor, data)
+        except OSError:
+            written = 0
+        self._size += written
+        self._dropped += len(data) - written
+
+    def _rotate(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.rename(self._path, segments(self._path)[0])
+        full, self._descriptor, self._size = self._descriptor, self._create(), 0
+        os.close(full)
+
+    def discard(self) -> None:
+        os.close(self._descriptor)
+        remove(self._path)
+
+
+def remove(path: str) -> None:
+    for segment in segments(path):
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(segment)
+
+
+def read(path: str, is_still_running: Callable[[], bool]) -> Iterator[bytes]:
+    """What is there, then what comes, for as long as the run lasts."""
+    offsets: dict[int, int] = {}  # by inode, which a rotation keeps
+    held: list[int] = []  # keeps those inode numbers from being used again
+    try:
+        while True:
+            is_last_pass = not is_still_running()
+            earlier, held = held, _open_segments(path)
+            offsets = {(inode := os.fstat(file).st_ino): offsets.get(inode, 0) for file in held}
+            for descriptor in earlier:
+                os.close(descriptor)
+            for descriptor in held:
+                inode = os.fstat(descriptor).st_ino
+                while chunk := os.pread(descriptor, 1 << 16, offsets[inode]):
+                    offsets[inode] += len(chunk)
+                    yield chunk
+            if is_last_pass:
+                return
+            time.sleep(_FOLLOW_SECONDS)
+    finally:
+        for descriptor in held:
+            os.close(descriptor)
+
+
+def _open_segments(path: str) -> list[int]:
+    """Older first. The newer is opened first, so that a rotation in between cannot skip one."""
+    opened: list[int] = []
+    for segment in reversed(segments(path)):
+        with contextlib.suppress(FileNotFoundError):
+            opened.insert(0, os.open(segment, os.O_RDONLY))
+    return opened
