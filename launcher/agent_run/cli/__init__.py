@@ -1,0 +1,1 @@
+"""The agent-run and agent-ctl commands."""

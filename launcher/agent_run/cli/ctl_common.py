@@ -1,0 +1,83 @@
+"""What the agent-ctl commands share."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from agent_run.cli import output
+from agent_run.cli.entry import complain
+from agent_run.control.registry import live_records
+from agent_run.control.settling import reap_orphans
+from agent_run.control.state_directory import StateDirectory
+from agent_run.control.stopping import Report
+from agent_run.errors import Error
+from agent_run.history.journal import Journal
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def warn(text: str) -> None:
+    complain("agent-ctl", text)
+
+
+def open_state() -> tuple[StateDirectory, Journal]:
+    """Touches no file, so that it cannot stand in the way of a stop."""
+    state = StateDirectory()
+    return state, Journal(state.path, warn)
+
+
+def open_settled_state() -> tuple[StateDirectory, Journal]:
+    """For commands that look: a run whose supervisor has died is first ended and logged."""
+    state, journal = open_state()
+    state.create()
+    reap_orphans(state, journal)
+    return state, journal
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """A dropped ssh connection or a second Ctrl-C must not leave a kill half done."""
+    held = (signal.SIGINT, signal.SIGHUP, signal.SIGTERM, signal.SIGTSTP)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, held)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def report_fields(report: Report, journal: Journal) -> dict[str, Any]:
+    problems = [*report.problems, *filter(None, [journal.problem])]
+    return {"stopped": [r.identity.id for r in report.stopped], "left": report.left, "problems": problems}
+
+
+def print_report(report: Report, verb: str, *, as_json: bool) -> int:
+    if not as_json:
+        for record in report.stopped:
+            output.line(f"{verb} {record.identity.label}")
+    for problem in report.problems:
+        warn(problem)
+    for left in report.left:
+        warn(f"run {left.run} is NOT gone. Left: {', '.join(left.processes) or 'its init'}")
+    return 1 if report.left else 0
+
+
+def completer(*fields: str) -> Any:
+    """Completes from the live runs."""
+
+    def complete(_context: click.Context, _parameter: click.Parameter, start: str) -> list[str]:
+        try:
+            identities = [record.identity for record in live_records(StateDirectory())]
+        except Error:
+            return []
+        words = {getattr(identity, field) for identity in identities for field in fields}
+        return sorted(word for word in words if word and word.startswith(start))
+
+    return complete
+
+
+complete_run = completer("id", "name")

@@ -1,0 +1,193 @@
+"""agent-ctl stop, kill, pause and unpause."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import click
+
+from agent_run.cli import output
+from agent_run.cli.ctl_common import (
+    complete_run,
+    completer,
+    json_option,
+    open_settled_state,
+    open_state,
+    print_report,
+    report_fields,
+    uninterrupted,
+    warn,
+)
+from agent_run.control import lookup, pausing, stopping
+from agent_run.control.record import Record
+from agent_run.control.registry import LiveRun
+from agent_run.control.settling import settle
+from agent_run.control.state_directory import StateDirectory
+from agent_run.errors import PolicyError
+from agent_run.history.journal import Journal
+from agent_run.host.account import actor
+from agent_run.host.files import trace
+from agent_run.host.resolve import absolute, current_directory
+from agent_run.policy.grants import Grant, parse_grants
+from agent_run.policy.settings import parse_label
+from agent_run.policy.units import parse_duration
+from agent_run.text import duration, plural
+
+_SELECTORS = (
+    click.argument("runs", nargs=-1, metavar="[RUN]...", shell_complete=complete_run),
+    click.option(
+        "--agent", metavar="TYPE", help="Runs of this agent type.", shell_complete=completer("agent")
+    ),
+    click.option("--tenant", metavar="T", help="Runs of this tenant.", shell_complete=completer("tenant")),
+    click.option("--grant", "grants", metavar="GRANT", multiple=True, help="Runs that hold this grant."),
+    click.option("--all", "everything", is_flag=True, help="Every run."),
+    json_option,
+)
+_reason = click.option("--reason", metavar="TEXT", help="Why, for the log.")
+
+
+def _selecting(function: Callable[..., int]) -> Callable[..., int]:
+    for decorate in reversed(_SELECTORS):
+        function = decorate(function)
+    return function
+
+
+def _selection(
+    runs: Sequence[str], agent: str | None, tenant: str | None, grants: Sequence[str], everything: bool
+) -> lookup.Selection:
+    if bool(runs or grants or agent is not None or tenant is not None) == everything:
+        raise PolicyError("say which runs, with either RUN..., --agent, --tenant and --grant, or --all")
+    wanted = [
+        Grant(grant.kind, grant.path and trace(absolute(grant.path, current_directory()))[0])
+        for text in grants
+        for grant in parse_grants(text)
+    ]
+    agent = agent if agent is None else parse_label(agent, "--agent")
+    return lookup.Selection(
+        runs, agent, tenant if tenant is None else parse_label(tenant, "--tenant"), wanted
+    )
+
+
+def _choose(state: StateDirectory, journal: Journal, selectors: dict[str, Any]) -> list[Record]:
+    records, ended = lookup.select(_selection(**selectors), state, journal)
+    for view in ended:
+        warn(f"run {view.id} has already ended: {view.outcome}")
+    if not records and not ended:
+        warn("no live run matches")
+    return records
+
+
+def _conclude(
+    state: StateDirectory, journal: Journal, report: stopping.Report, verb: str, as_json: bool
+) -> int:
+    settle(state, journal, report.stopped)
+    if as_json:
+        output.document(report_fields(report, journal))
+    return print_report(report, verb, as_json=as_json)
+
+
+def _countdown(waiting: Sequence[Record], seconds: float) -> None:
+    who = waiting[0].identity.label if len(waiting) == 1 else plural(len(waiting), "run")
+    warn(f"SIGTERM sent; killing {who} in {duration(math.ceil(seconds - 0.05))}")
+
+
+@click.command(short_help="Stop runs cleanly: SIGTERM, a countdown, then the kill.")
+@_selecting
+@click.option("--grace", metavar="DURATION", help="How long they get. Default: each run's own --grace.")
+@_reason
+def stop(grace: str | None, reason: str | None, as_json: bool, **selectors: Any) -> int:
+    """Send SIGTERM to every process of the runs, count down, then kill what is left.
+
+    Exits 0 only once every process is seen to be gone. A stopped run is never restarted.
+
+    \b
+    Examples:
+      agent-ctl stop nightly
+      agent-ctl stop --agent crawler --grace 30s --reason "deploying"
+    """
+    seconds = None if grace is None else parse_duration(grace, "--grace", allow_zero=True)
+    state, journal = open_state()
+    cause = stopping.user_cause("clean", actor(), reason)
+    report = stopping.stop_runs(
+        state, journal, _choose(state, journal, selectors), cause, seconds, _countdown
+    )
+    return _conclude(state, journal, report, "stopped", as_json)
+
+
+@click.command(short_help="Freeze and kill runs at once.")
+@_selecting
+@_reason
+def kill(reason: str | None, as_json: bool, **selectors: Any) -> int:
+    """Freeze and kill runs at once. New launches are still allowed; `off` blocks those too.
+
+    Exits 0 only once every process is seen to be gone.
+
+    \b
+    Examples:
+      agent-ctl kill 3f9c
+      agent-ctl kill --grant network --reason "leak suspected"
+    """
+    state, journal = open_state()
+    records = _choose(state, journal, selectors)
+    with uninterrupted():
+        report = stopping.kill_runs(state, records, stopping.user_cause("emergency", actor(), reason))
+        return _conclude(state, journal, report, "killed", as_json)
+
+
+@click.command(short_help="Freeze runs where they are.")
+@_selecting
+def pause(as_json: bool, **selectors: Any) -> int:
+    """Freeze runs where they are. Their timeouts stand still, and they are not restarted meanwhile.
+
+    \b
+    Example:
+      agent-ctl pause --tenant acme
+    """
+    state, journal = open_state()
+    paused, left = [], []
+    for record in _choose(state, journal, selectors):
+        label, tree = record.identity.label, record.status.tree
+        if record.is_stopping:
+            warn(f"{label} is being stopped, so it was not paused")
+            left.append(record)
+        elif pausing.pause(LiveRun(state, record.identity.id), journal, actor()):
+            paused.append(record)
+            if tree.init and not tree.cgroup:
+                warn(f"{label} has no cgroup, so it is held by SIGSTOP, which a hostile program can undo")
+        else:
+            warn(
+                f"{label} has not wholly come to rest. To end it: agent-ctl kill {record.identity.id}"
+            )
+            left.append(record)
+    _print_changed("paused", paused, left, as_json)
+    return 1 if left else 0
+
+
+@click.command(short_help="Let paused runs go on.")
+@_selecting
+def unpause(as_json: bool, **selectors: Any) -> int:
+    """Let paused runs go on.
+
+    \b
+    Example:
+      agent-ctl unpause --all
+    """
+    state, journal = open_settled_state()
+    records = [record for record in _choose(state, journal, selectors) if record.pause]
+    for record in records:
+        pausing.unpause(LiveRun(state, record.identity.id), journal, actor())
+    _print_changed("unpaused", records, [], as_json)
+    return 0
+
+
+def _print_changed(verb: str, changed: list[Record], left: list[Record], as_json: bool) -> None:
+    if as_json:
+        output.document({verb: [r.identity.id for r in changed], "failed": [r.identity.id for r in left]})
+        return
+    for record in changed:
+        output.line(f"{verb} {record.identity.label}")
+
+
+COMMANDS = (stop, kill, pause, unpause)

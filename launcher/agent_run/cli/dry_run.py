@@ -1,0 +1,81 @@
+"""`--dry-run`: the Plan, for a person or as JSON. Variables are named, never shown."""
+
+from __future__ import annotations
+
+import os
+import shlex
+
+import msgspec
+
+from agent_run import text
+from agent_run.cli import output
+from agent_run.control.state_directory import StateDirectory
+from agent_run.linux.cgroups.hierarchy import check_limits
+from agent_run.policy.plan import Plan
+from agent_run.policy.policy import Policy
+from agent_run.supervisor.preparation import prepare
+
+
+def print_plan(policy: Policy, state: StateDirectory, *, as_json: bool) -> None:
+    prepared = prepare(policy, os.environ, state)
+    check_limits(prepared.hierarchy, policy.limits, [os.getpid()])
+    plan = prepared.plan
+    variables = sorted([*prepared.environment, "AGENT_RUN_ID", "AGENT_RUN_ATTEMPT"])
+    if not as_json:
+        _print_text(policy, plan, variables)
+        return
+    settings = (
+        "command",
+        "workspace",
+        "name",
+        "agent",
+        "tenant",
+        "timeout",
+        "grace",
+        "max_restarts",
+        "backoff",
+    )
+    output.document(
+        {name: getattr(policy, name) for name in settings}
+        | {"restart": "on-crash" if policy.restart else "no", "environment": variables}
+        | {"grants": [str(grant) for grant in policy.grants]}
+        | msgspec.structs.asdict(plan)
+    )
+
+
+def _print_text(policy: Policy, plan: Plan, variables: list[str]) -> None:
+    limits = plan.limits
+    set_limits = [
+        *([f"timeout {text.duration(policy.timeout)}"] if policy.timeout else []),
+        *([f"memory {text.size(limits.memory)}"] if limits.memory else []),
+        *([f"pids {limits.pids}"] if limits.pids else []),
+        *([f"cpus {limits.cpus:g}"] if limits.cpus else []),
+    ]
+    restart = f"on a crash, {policy.max_restarts} times at most, first after {text.duration(policy.backoff)}"
+    is_offline = "network" in plan.namespaces
+    output.table(
+        [
+            ("command", shlex.join(policy.command)),
+            ("agent", policy.agent),
+            ("workspace", policy.workspace),
+            ("grants", ", ".join(map(str, policy.grants)) or "none"),
+            ("processes", "allowed" if policy.has("subprocess") else "denied; add --grant subprocess"),
+            (
+                "network",
+                "a private loopback; add --grant network" if is_offline else "the host's, unfiltered",
+            ),
+            ("limits", ", ".join(set_limits) or "none"),
+            ("restart", restart if policy.restart else "no"),
+            ("namespaces", ", ".join(plan.namespaces)),
+            ("landlock", f"ABI {plan.landlock_abi}" if plan.landlock_abi else "not on this kernel"),
+            ("seccomp", f"{len(plan.syscalls)} rules; --json lists them"),
+            ("cgroup", "one for each attempt" if plan.cgroup else "none; stops use the PID namespace"),
+            ("missing", ", ".join(plan.missing) or "nothing"),
+            *(("warning", warning) for warning in plan.warnings),
+            ("environment", " ".join(variables)),
+        ]
+    )
+    output.line()
+    output.line("Files. The longest matching path decides:")
+    shown = [mount for mount in plan.mounts if mount.kind not in ("link", "file")]
+    output.table(((mount.kind, mount.path, mount.why) for mount in shown), indent="  ")

@@ -1,0 +1,96 @@
+"""What agent-run does with its options."""
+
+from __future__ import annotations
+
+import os
+import signal
+
+from agent_run.cli.entry import complain
+from agent_run.cli.options import Values, spell
+from agent_run.control.state_directory import StateDirectory
+from agent_run.errors import LAUNCHER_FAILED, PolicyError, Unenforceable
+from agent_run.history.journal import Journal
+from agent_run.host import installation
+from agent_run.host.resolve import current_directory, resolve_policy
+from agent_run.linux import libc
+from agent_run.linux.spawning import Spawner
+from agent_run.policy.policy import Policy
+from agent_run.policy.settings import KEYS, parse_settings, parse_text
+from agent_run.supervisor.foreground import Foreground
+from agent_run.supervisor.frontend import Frontend
+from agent_run.supervisor.launch import admitted
+from agent_run.supervisor.signals import WrapperSignals
+from agent_run.text import quoted
+
+
+def policy_from(values: Values, command: list[str]) -> Policy:
+    flags = parse_settings({key: value for key, value in values.items() if key in KEYS}, spell)
+    profile = parse_text(values["profile"], "--profile") if "profile" in values else None
+    return resolve_policy(flags, profile, command, current_directory())
+
+
+def launch(values: Values, command: list[str], spawner: Spawner | None) -> int:
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if inherited as ignored, children could not be waited for
+    _check_mode(values)
+    policy, state = policy_from(values, command), StateDirectory()
+    installation.forget_importing_from(policy.writable)
+    if "dry_run" in values:
+        from agent_run.cli.dry_run import print_plan
+
+        print_plan(policy, state, as_json="json" in values)
+        return 0
+    asked_for = values.get("env")
+    for name in asked_for if isinstance(asked_for, tuple) else ():
+        if "=" not in name and name not in os.environ:
+            complain("agent-run", f"--env {name}: it is not set here, so the run will not have it either")
+    if not policy.detach:
+        return _supervise(policy, state, spawner or Spawner(), Foreground())
+    if spawner:
+        spawner.close()  # it must be the child of the process that supervises
+    return _detach(policy, state)
+
+
+def _check_mode(values: Values) -> None:
+    if os.environ.get("AGENT_RUN_TOKEN"):
+        raise Unenforceable("AGENT_RUN_TOKEN is set, but this version cannot enforce tokens. Unset it")
+    for key in ("json", "platform"):
+        if key in values and "dry_run" not in values:
+            raise PolicyError(f"{spell(key)} only changes what --dry-run prints. Add: --dry-run")
+    if (platform := values.get("platform", "linux")) != "linux":
+        raise Unenforceable(f"this version cannot plan for {quoted(platform)}. Use: --platform linux")
+
+
+def _supervise(policy: Policy, state: StateDirectory, spawner: Spawner, frontend: Frontend) -> int:
+    signals = WrapperSignals()
+    journal = Journal(state.path, frontend.say)
+    try:
+        with admitted(policy, dict(os.environ), state, journal, spawner, frontend) as supervisor:
+            signals.connect(supervisor, frontend)
+            if policy.detach:
+                os.chdir("/")
+            return supervisor.run().exit_status
+    finally:
+        spawner.close()
+        signals.release()
+        frontend.close()
+
+
+def _detach(policy: Policy, state: StateDirectory) -> int:
+    """The child supervises. The parent stays until the command has started, or has been refused."""
+    from agent_run.supervisor.detached import Detached
+
+    reader, writer = os.pipe()
+    child = os.fork()
+    if child == 0:
+        os.setsid()
+        libc.close_all_but(writer)
+        return _supervise(policy, state, Spawner(), Detached(state, writer))
+    os.close(writer)
+    if run_id := os.read(reader, 64):
+        print(run_id.decode())
+        return 0
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    if status > 0:
+        return status
+    complain("agent-run", "the supervisor died before the command started. See: agent-ctl events")
+    return LAUNCHER_FAILED

@@ -1,0 +1,33 @@
+"""The entry point of agent-run. It imports little, so that the spawner can start first."""
+
+from __future__ import annotations
+
+import gc
+import os
+import sys
+
+from agent_run.cli.entry import run_and_exit
+from agent_run.cli.options import quick_parse
+
+
+def main() -> None:
+    run_and_exit("agent-run", _main)
+
+
+def _main() -> int:
+    gc.disable()  # imports make no garbage worth looking for
+    parsed = None if "_AGENT_RUN_COMPLETE" in os.environ else quick_parse(sys.argv[1:])
+    if parsed is None:
+        from agent_run.cli.run_parser import parse
+
+        if (parsed := parse(sys.argv[1:])) is None:
+            return 0
+    values, command = parsed
+    from agent_run.linux.spawning import Spawner
+
+    spawner = None if "dry_run" in values or "detach" in values else Spawner()
+    from agent_run.cli.launching import launch
+
+    gc.freeze()
+    gc.enable()
+    return launch(values, command, spawner)

@@ -1,0 +1,1 @@
+"""Carries out what the lifecycle decides, for one run."""

@@ -1,0 +1,90 @@
+"""From a Policy to a supervised run: the checks that can refuse it, in order."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterator, Mapping
+
+from agent_run.control.entries import description
+from agent_run.control.record import Identity
+from agent_run.control.state_directory import StateDirectory
+from agent_run.control.switch import Switch
+from agent_run.errors import Error, LaunchError, PolicyError, SwitchedOff
+from agent_run.history.events import Entry, closing_key, event, new_id, timestamp
+from agent_run.history.journal import Journal
+from agent_run.linux import processes
+from agent_run.linux.cgroups import hierarchy
+from agent_run.linux.seccomp_compiler import compiled_filter
+from agent_run.linux.spawning import Spawner
+from agent_run.policy.policy import Policy
+from agent_run.supervisor.frontend import Frontend
+from agent_run.supervisor.preparation import prepare
+from agent_run.supervisor.supervisor import Supervisor
+from agent_run.text import storable
+
+
+@contextlib.contextmanager
+def admitted(
+    policy: Policy,
+    caller: Mapping[str, str],
+    state: StateDirectory,
+    journal: Journal,
+    spawner: Spawner,
+    frontend: Frontend,
+) -> Iterator[Supervisor]:
+    """A registered supervisor that is ready to run. A refusal is logged, then raised."""
+    identity = _identify(policy)
+    state.create()
+    switch = Switch(state.switch)
+    with contextlib.ExitStack() as stack:
+        # Only a shortcut: the reading that counts comes after the run is registered.
+        flip = switch.blocking(policy.agent, policy.tenant)
+        try:
+            if flip:
+                raise SwitchedOff(flip.refusal())
+            _refuse_directories(frontend.streams)
+            prepared = prepare(policy, caller, state)
+            own_pids = (os.getpid(), spawner.pid)
+            hierarchy.check_limits(prepared.hierarchy, policy.limits, own_pids)
+            compiled = compiled_filter(prepared.plan.syscalls, state.cache)
+            try:
+                switch.create()
+            except OSError as error:
+                raise state.unwritable(error) from None
+            stack.enter_context(hierarchy.controllers_enabled(prepared.hierarchy, policy.limits, own_pids))
+            supervisor = Supervisor(identity, prepared, compiled, caller, state, journal, spawner, frontend)
+        except LaunchError as error:
+            _log_refusal(journal, identity, error, flip.toggle_id if flip else None)
+            raise
+        for warning in prepared.plan.warnings:
+            frontend.say(warning)
+        yield supervisor
+
+
+def _identify(policy: Policy) -> Identity:
+    return Identity(
+        id=new_id(),
+        name=policy.name,
+        agent=policy.agent,
+        tenant=policy.tenant,
+        command=tuple(map(storable, policy.command)),
+        grants=tuple(storable(str(grant)) for grant in policy.grants),
+        workspace=storable(policy.workspace),
+        isolation="namespaces",
+        detached=policy.detach,
+        started=timestamp(),
+        supervisor=processes.identify(os.getpid()),
+    )
+
+
+def _refuse_directories(streams: tuple[int, int, int]) -> None:
+    if any(stat.S_ISDIR(os.fstat(stream).st_mode) for stream in streams):
+        raise PolicyError("a standard stream is a directory, which leads out of the run. Redirect a file")
+
+
+def _log_refusal(journal: Journal, identity: Identity, error: Error, toggle_id: str | None) -> None:
+    fields = description(identity) | ({"toggle_id": toggle_id} if toggle_id else {})
+    refusal = event("launch-refused", None, error.code, storable(str(error)), **fields)
+    journal.append([Entry(closing_key(identity.id), refusal)])

@@ -1,0 +1,55 @@
+"""Everything that can be worked out before anything starts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from agent_run.control.state_directory import StateDirectory
+from agent_run.errors import Unenforceable
+from agent_run.host.survey import search_trees, survey
+from agent_run.host.workspace import identities
+from agent_run.linux import libc
+from agent_run.linux.cgroups.hierarchy import Hierarchy, own_hierarchy
+from agent_run.linux.mount_table import read_mount_table
+from agent_run.policy import paths
+from agent_run.policy.environment import inherited_environment
+from agent_run.policy.facts import Facts
+from agent_run.policy.plan import Plan, compile_plan
+from agent_run.policy.policy import Policy
+
+
+class Prepared(Struct, frozen=True):
+    policy: Policy
+    facts: Facts
+    plan: Plan
+    hierarchy: Hierarchy
+    environment: dict[str, str]
+    executed: dict[str, int]  # the files that the host may execute, as they are now
+
+    def changed_protected_paths(self) -> dict[str, str]:
+        """What a mount could not protect: paths that are `new`, or were `replaced` from outside."""
+        if not self.policy.writable:
+            return {}
+        found = search_trees([self.policy.workspace, *self.policy.granted("write")]).executed
+        return {
+            path: "replaced" if self.executed.get(path) else "new"
+            for path, inode in identities(found).items()
+            if self.executed.get(path) != inode and paths.within_any(path, self.policy.writable)
+        }
+
+
+def prepare(
+    policy: Policy, caller: Mapping[str, str], state: StateDirectory, hierarchy: Hierarchy | None = None
+) -> Prepared:
+    """Done again for each attempt: the Policy is frozen, but the workspace has moved on."""
+    if libc.MACHINE not in libc.SUPPORTED_MACHINES:
+        raise Unenforceable(f"{libc.MACHINE} is not supported. Use {' or '.join(libc.SUPPORTED_MACHINES)}")
+    table = read_mount_table()
+    hierarchy = hierarchy or own_hierarchy(table)
+    facts, search = survey(policy, caller, state.to_hide(), table, hierarchy)
+    plan = compile_plan(policy, facts)
+    private = {"HOME": plan.home, "TMPDIR": plan.tmp, "PWD": plan.cwd}
+    environment = private | inherited_environment(policy, caller)
+    return Prepared(policy, facts, plan, hierarchy, environment, identities(search.executed))

@@ -1,0 +1,40 @@
+"""One poll loop. With nothing due it sleeps without a timeout, so an idle supervisor never wakes."""
+
+from __future__ import annotations
+
+import select
+import time
+from collections.abc import Callable
+
+_LONGEST_SLEEP_SECONDS = 86400  # poll takes a 32-bit count of milliseconds
+
+
+class Reactor:
+    def __init__(self) -> None:
+        self._poller = select.poll()
+        self._handlers: dict[int, Callable[[int], object]] = {}
+
+    def watch(self, descriptor: int, handler: Callable[[int], object], events: int = select.POLLIN) -> None:
+        """The handler gets poll's event bits."""
+        self._handlers[descriptor] = handler
+        self._poller.register(descriptor, events)
+
+    def forget(self, descriptor: int) -> None:
+        if self._handlers.pop(descriptor, None):
+            self._poller.unregister(descriptor)
+
+    def turn(self, deadline: float | None) -> None:
+        seconds = (
+            None if deadline is None else min(max(0, deadline - time.monotonic()), _LONGEST_SLEEP_SECONDS)
+        )
+        ready = self._poller.poll(None if seconds is None else seconds * 1000)
+        # An earlier handler may have closed a descriptor, and its number may be in use again.
+        for descriptor, events, handler in [(fd, events, self._handlers[fd]) for fd, events in ready]:
+            if self._handlers.get(descriptor) is handler:
+                handler(events)
+
+
+def is_readable(descriptor: int) -> bool:
+    poller = select.poll()
+    poller.register(descriptor, select.POLLIN)
+    return bool(poller.poll(0))

@@ -1,0 +1,226 @@
+"""The supervisor's loop: tell the lifecycle what happened, and carry out what it answers."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections import deque
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from agent_run.control import slots
+from agent_run.control.entries import entries_for
+from agent_run.control.record import Identity, Record, Status
+from agent_run.control.registry import Registration
+from agent_run.control.state_directory import StateDirectory
+from agent_run.control.switch import Switch
+from agent_run.control.tree import Tree
+from agent_run.errors import LAUNCHER_FAILED, Error, describe
+from agent_run.history.journal import Journal
+from agent_run.lifecycle import machine
+from agent_run.lifecycle import model as m
+from agent_run.linux.cgroups.creation import name_cgroup
+from agent_run.linux.seccomp_compiler import Filter
+from agent_run.linux.spawning import Spawner
+from agent_run.supervisor.attempt import Attempt, launch_failure
+from agent_run.supervisor.denials import Denials
+from agent_run.supervisor.frontend import Frontend
+from agent_run.supervisor.narration import narrate
+from agent_run.supervisor.preparation import Prepared, prepare
+from agent_run.supervisor.reactor import Reactor
+from agent_run.text import plural, storable
+
+_MAX_PATHS_REPORTED = 50
+
+
+class Supervisor:
+    def __init__(
+        self,
+        identity: Identity,
+        prepared: Prepared,
+        compiled: Filter,
+        caller: Mapping[str, str],
+        state: StateDirectory,
+        journal: Journal,
+        spawner: Spawner,
+        frontend: Frontend,
+    ) -> None:
+        """Registers the run. From here on, `off` can find it."""
+        policy = prepared.policy
+        rules = m.Rules(policy.timeout, policy.grace, policy.restart, policy.max_restarts, policy.backoff)
+        self.identity, self.journal, self.reactor = identity, journal, Reactor()
+        self.status = Status(m.Lifecycle(rules))
+        self.attempt: Attempt | None = None
+        self._prepared, self._filter, self._caller = prepared, compiled, caller
+        self._state, self._spawner, self._frontend = state, spawner, frontend
+        self._switch = Switch(state.switch)
+        self._denials = Denials(lambda log: self._record([log]))
+        self._inputs: deque[m.Input] = deque()
+        self._is_stepping = False
+        self.registration = Registration(state, identity, self.status)
+
+    def run(self) -> m.Cause:
+        """Returns why the run ended, once it is empty and in history."""
+        try:
+            self.reactor.watch(self.registration.wakeups, self._on_wakeup)
+            self._frontend.connect(self)
+            self._spawn(1)
+            self.journal.warm_up()
+            while (lifecycle := self.status.lifecycle).phase != "ended":
+                self.reactor.turn(machine.next_deadline(lifecycle))
+                deadline = machine.next_deadline(self.status.lifecycle)
+                if deadline is not None and time.monotonic() >= deadline:
+                    self.consult()
+                    self.feed(m.Tick())
+            with contextlib.suppress(OSError):
+                self.registration.run.remove()
+        finally:
+            # After a fault of ours the record stays, and agent-ctl reports the run as lost.
+            self.status.tree.kill()
+            self.registration.close()
+        assert lifecycle.cause is not None
+        return lifecycle.cause
+
+    def feed(self, happened: m.Input) -> None:
+        """An input that an action gives rise to waits until that step is complete."""
+        self._inputs.append(happened)
+        if self._is_stepping:
+            return
+        self._is_stepping = True
+        while self._inputs:
+            lifecycle, actions = machine.step(self.status.lifecycle, self._inputs.popleft(), time.monotonic())
+            if actions or lifecycle != self.status.lifecycle:
+                self.status = replace(self.status, lifecycle=lifecycle)
+                self._carry_out(actions)
+        self._is_stepping = False
+
+    def _carry_out(self, actions: list[m.Action]) -> None:
+        logs = [action for action in actions if isinstance(action, m.Log)]
+        tree = self.status.tree
+        for action in actions:
+            match action:
+                case m.Kill():
+                    tree.kill()
+                case m.Signal(number):
+                    tree.ask_to_stop(number)
+                case m.Spawn(number):
+                    self._spawn(number)
+        if m.Release() in actions and self.attempt:
+            # The command starts only when the record and history both say that it has.
+            if self._publish():
+                self._record(logs)
+                self.attempt.release()
+            return
+        self._record(logs)
+        if self.status.lifecycle.phase != "ended":
+            self._publish()
+
+    def _publish(self) -> bool:
+        try:
+            self.registration.publish(self.status)
+        except OSError as error:
+            self._abandon(f"its record cannot be written ({error.strerror})")
+            return False
+        return True
+
+    def _abandon(self, why: str) -> None:
+        """A run that operators can no longer find or mark must not go on."""
+        if self.status.lifecycle.cause is None:
+            self.feed(
+                m.Stop(m.Cause("lost", "record-damaged", f"the run was ended as {why}", LAUNCHER_FAILED))
+            )
+
+    def _record(self, logs: list[m.Log]) -> None:
+        plan = self._prepared.plan
+        extra = {"missing": plan.missing, "warnings": list(map(storable, plan.warnings))}
+        logs = [replace(log, fields=log.fields | extra) if log.type == "launched" else log for log in logs]
+        self.journal.append(entries_for(logs, Record(self.identity, self.status), self._switch))
+        for line in narrate(logs):
+            self._frontend.say(line)
+
+    def _spawn(self, number: int) -> None:
+        prepared, attempt = self._prepared, None
+        try:
+            if number > 1:
+                prepared = prepare(prepared.policy, self._caller, self._state, prepared.hierarchy)
+                self._prepared = prepared
+            plan, run_id = prepared.plan, self.identity.id
+            cgroup = name_cgroup(prepared.hierarchy, plan.limits, run_id, number) if plan.cgroup else None
+            attempt = self.attempt = Attempt(prepared, cgroup, self.reactor, self._frontend, self)
+            self._set_tree(attempt.tree)
+            variables = {"AGENT_RUN_ID": run_id, "AGENT_RUN_ATTEMPT": str(number)}
+            attempt.start(self._spawner, self._filter, self._denials, variables)
+            self._set_tree(attempt.tree)
+        except (Error, OSError) as error:
+            failure = launch_failure(getattr(error, "code", Error.code), describe(error))
+            if attempt is None:
+                self.feed(m.Gone(failure=failure))
+                return
+            attempt.fail(failure)
+            attempt.tree.kill()
+            self.on_gone()
+
+    def _set_tree(self, tree: Tree) -> None:
+        self.status = replace(self.status, tree=tree)
+        self.registration.publish(self.status)
+
+    def consult(self) -> m.Cause | None:
+        """Take in what operators want. Returns what, if anything, forbids a new attempt."""
+        flip = self._switch.blocking(self.identity.agent, self.identity.tenant)
+        try:
+            record = self.registration.read()
+        except (OSError, slots.Damaged):
+            record = None
+        for stop in record.stops if record else ():
+            self.feed(stop)
+        if flip:
+            self.feed(m.Stop(flip.cause()) if flip.state == "off" else m.Drain(flip.cause()))
+        if record is None:
+            self._abandon("its record is damaged")
+        else:
+            if record.drain:
+                self.feed(record.drain)
+            self.feed(m.Pause() if record.pause else m.Unpause())
+        return flip.cause() if flip else None
+
+    def _on_wakeup(self, _: int) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.read(self.registration.wakeups, 4096)
+        self.consult()
+
+    def on_ready(self) -> None:
+        if self.attempt:
+            self.consult()
+            self.feed(m.Ready())
+
+    def on_command_exit(self) -> None:
+        """Init ends the rest by itself, unless it was told that this is a clean stop."""
+        if self.attempt:
+            self.consult()
+            if self.status.lifecycle.phase != "grace":
+                self.status.tree.kill()
+
+    def on_gone(self) -> None:
+        attempt, self.attempt = self.attempt, None
+        assert attempt is not None
+        gone, usage = attempt.finish()
+        interrupted = self._frontend.on_attempt_over()
+        self.status = replace(self.status, tree=Tree(), usage=self.status.usage.plus(usage))
+        if self.status.lifecycle.released:
+            self._report_changes(attempt.prepared.changed_protected_paths())
+        blocked = self.consult()
+        jitter = int.from_bytes(os.urandom(2)) / 0xFFFF
+        self.feed(replace(gone, interrupted=interrupted, blocked=blocked, jitter=jitter))
+
+    def _report_changes(self, changes: dict[str, str]) -> None:
+        for change in sorted(set(changes.values())):
+            found = sorted(storable(path) for path in changes if changes[path] == change)
+            listed = found[:_MAX_PATHS_REPORTED]
+            verb = "appeared" if change == "new" else "changed"
+            reason = (
+                f"{plural(len(found), 'path')} that the host may execute {verb} during the run. "
+                f"Review before use: {', '.join(listed)}"
+            )
+            self._record([m.Log("protected-path-changed", change, reason, {"paths": listed})])

@@ -1,0 +1,51 @@
+"""Writes that may block for ever happen in a thread: a stalled reader must not hold up a timeout."""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from threading import Thread
+
+
+def write_all(descriptor: int, data: bytes) -> bool:
+    """False if the reader has gone."""
+    while data:
+        try:
+            data = data[os.write(descriptor, data) :]
+        except BlockingIOError:
+            select.select([], [descriptor], [])
+        except OSError:
+            return False
+    return True
+
+
+class Writer:
+    """Does its jobs in order."""
+
+    def __init__(self) -> None:
+        self._last: Thread | None = None
+
+    def submit(self, job: Callable[[], object]) -> None:
+        import threading
+
+        def work(before: Thread | None) -> None:
+            if before:
+                before.join()
+            job()
+
+        self._last = threading.Thread(target=work, args=(self._last,), daemon=True)
+        # The thread inherits this mask, which leaves every signal to the main thread.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            self._last.start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def wait(self, seconds: float | None = None) -> None:
+        if self._last:
+            self._last.join(seconds)
