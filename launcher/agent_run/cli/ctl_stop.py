@@ -157,9 +157,7 @@ def pause(as_json: bool, **selectors: Any) -> int:
             if tree.init and not tree.cgroup:
                 warn(f"{label} has no cgroup, so it is held by SIGSTOP, which a hostile program can undo")
         else:
-            warn(
-                f"{label} has not wholly come to rest. To end it: agent-ctl kill {record.identity.id}"
-            )
+            warn(f"{label} has not wholly come to rest. To end it: agent-ctl kill {record.identity.id}")
             left.append(record)
     _print_changed("paused", paused, left, as_json)
     return 1 if left else 0

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from agent_run.linux.wire import Channel, SandboxSpec
 
 _UNCATCHABLE = (signal.SIGKILL, signal.SIGSTOP)
-_SIGNALS = [number for number in signal.valid_signals() if number not in _UNCATCHABLE]
+_SIGNALS = [number for number in range(1, signal.NSIG) if number not in _UNCATCHABLE]
 _MEMORY_DEVICES = {os.makedev(1, minor): f"/dev/{name}" for minor, name in (
     (3, "null"), (5, "zero"), (7, "full"), (8, "random"), (9, "urandom"),
 )}  # fmt: skip
@@ -65,10 +65,8 @@ def _take_streams(spec: SandboxSpec, streams: list[int], terminal: int | None) -
 
 def _reset_signals() -> None:
     """Ignored signals stay ignored across exec, and Python ignores some of its own accord."""
-    signal.set_wakeup_fd(-1)
     for number in _SIGNALS:
-        if signal.getsignal(number) != signal.SIG_DFL:
-            signal.signal(number, signal.SIG_DFL)
+        libc.reset_signal(number)
 
 
 def _confine(spec: SandboxSpec) -> int | None:

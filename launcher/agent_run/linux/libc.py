@@ -16,13 +16,19 @@ _NUMBERS = {
     "openat2": 437, "mount_setattr": 442,
     "landlock_create_ruleset": 444, "landlock_add_rule": 445, "landlock_restrict_self": 446,
 }  # fmt: skip
+SUPPORTED_MACHINES = ("x86_64", "aarch64")
 _NUMBERS_BY_MACHINE = {
-    "x86_64": {"pivot_root": 155, "umount2": 166, "prctl": 157, "capget": 125, "capset": 126, "seccomp": 317},
-    "aarch64": {"pivot_root": 41, "umount2": 39, "prctl": 167, "capget": 90, "capset": 91, "seccomp": 277},
+    "rt_sigaction": (13, 134),
+    "capget": (125, 90),
+    "capset": (126, 91),
+    "pivot_root": (155, 41),
+    "prctl": (157, 167),
+    "umount2": (166, 39),
+    "seccomp": (317, 277),
 }
 MACHINE = os.uname().machine
-SUPPORTED_MACHINES = tuple(_NUMBERS_BY_MACHINE)
-_NUMBERS.update(_NUMBERS_BY_MACHINE.get(MACHINE, {}))
+if MACHINE in SUPPORTED_MACHINES:
+    _NUMBERS |= {name: pair[SUPPORTED_MACHINES.index(MACHINE)] for name, pair in _NUMBERS_BY_MACHINE.items()}
 
 AT_FDCWD = -100
 AT_EMPTY_PATH = 0x1000
@@ -61,6 +67,11 @@ def clone3(flags: int, *, exit_signal: int, cgroup: int | None) -> int:
         flags |= _CLONE_INTO_CGROUP
     arguments = struct.pack("11Q", flags, 0, 0, 0, exit_signal, 0, 0, 0, 0, 0, cgroup or 0)
     return syscall("clone3", arguments, len(arguments))
+
+
+def reset_signal(number: int) -> None:
+    """Unlike the C library, this also reaches the two signals that it reserves and posix_spawn ignores."""
+    syscall("rt_sigaction", number, bytes(32), None, 8)
 
 
 def open_path(path: str, directory: int = AT_FDCWD) -> int:

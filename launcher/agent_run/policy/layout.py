@@ -16,6 +16,7 @@ OWN_DIRECTORY = "/.agent-run"
 
 class Layout(Struct, frozen=True):
     mounts: tuple[Mount, ...]
+    cwd: str
     home: str
     tmp: str
 
@@ -29,15 +30,16 @@ def lay_out(policy: Policy, facts: Facts) -> Layout:
             view.put(path, "read", "a toolchain")
     fixed = _protect(view, policy, facts)
     hidden = _hide(view, policy, facts)
-    if not view.shows(policy.cwd):
+    if paths.within_any(policy.cwd, [guarded.path for guarded in facts.hidden]):
         raise PolicyError(f"--hide covers the working directory {policy.cwd}. Use a narrower pattern")
     fixed += [path for guarded in (*hidden, *facts.state) for path in _route(guarded)]
+    cwd = policy.cwd if view.shows(policy.cwd) else policy.workspace
     for link in (*facts.links, *policy.links):
         view.put_new(link.path, "link", "a link of the host's", link.target)
     home = _private(view, facts.homes[0] if facts.homes else None, "home")
     tmp = _private(view, "/tmp", "tmp")
     _furnish_home(view, home, facts, hidden)
-    return Layout(view.finish(fixed), home, tmp)
+    return Layout(view.finish(fixed), cwd, home, tmp)
 
 
 def _refuse_dangerous_grants(policy: Policy, facts: Facts) -> None:

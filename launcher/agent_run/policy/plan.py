@@ -48,7 +48,7 @@ def compile_plan(policy: Policy, facts: Facts) -> Plan:
         mounts=layout.mounts,
         landlock_abi=facts.landlock_abi if facts.landlock_abi >= FIRST_USABLE_LANDLOCK_ABI else 0,
         syscalls=syscall_rules(subprocess=policy.has("subprocess")),
-        cwd=policy.cwd,
+        cwd=layout.cwd,
         home=layout.home,
         tmp=layout.tmp,
         cgroup=facts.cgroup_problem is None,

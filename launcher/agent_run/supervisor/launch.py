@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
-import stat
 from collections.abc import Iterator, Mapping
 
 from agent_run.control.entries import description
 from agent_run.control.record import Identity
 from agent_run.control.state_directory import StateDirectory
 from agent_run.control.switch import Switch
-from agent_run.errors import Error, LaunchError, PolicyError, SwitchedOff
+from agent_run.errors import Error, LaunchError, SwitchedOff
 from agent_run.history.events import Entry, closing_key, event, new_id, timestamp
 from agent_run.history.journal import Journal
 from agent_run.linux import processes
@@ -44,7 +43,6 @@ def admitted(
         try:
             if flip:
                 raise SwitchedOff(flip.refusal())
-            _refuse_directories(frontend.streams)
             prepared = prepare(policy, caller, state)
             own_pids = (os.getpid(), spawner.pid)
             hierarchy.check_limits(prepared.hierarchy, policy.limits, own_pids)
@@ -77,11 +75,6 @@ def _identify(policy: Policy) -> Identity:
         started=timestamp(),
         supervisor=processes.identify(os.getpid()),
     )
-
-
-def _refuse_directories(streams: tuple[int, int, int]) -> None:
-    if any(stat.S_ISDIR(os.fstat(stream).st_mode) for stream in streams):
-        raise PolicyError("a standard stream is a directory, which leads out of the run. Redirect a file")
 
 
 def _log_refusal(journal: Journal, identity: Identity, error: Error, toggle_id: str | None) -> None:

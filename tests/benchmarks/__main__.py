@@ -1,0 +1,24 @@
+"""scripts/benchmark [NAME...]: measures the installed wheel beside its baselines, in one run."""
+
+import os
+import platform
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import core
+from support.account import Account
+from support.installation import install
+
+benchmarks = {benchmark.__name__: benchmark for benchmark in core.BENCHMARKS}
+if unknown := set(sys.argv[1:]) - set(benchmarks):
+    sys.exit(f"There is no benchmark {unknown.pop()}. Choose from: {' '.join(benchmarks)}")
+with tempfile.TemporaryDirectory(prefix="agent-run-benchmark-") as base:
+    venv = install(Path(base))
+    print(f"Linux {platform.release()}, {os.cpu_count()} cores, uid {os.geteuid()}")
+    for name in sys.argv[1:] or benchmarks:
+        account = Account(os.geteuid(), venv, Path(base, name))
+        try:
+            benchmarks[name](account)
+        finally:
+            account.close()

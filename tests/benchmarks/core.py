@@ -1,0 +1,103 @@
+"""Launching, working inside a run, killing, and memory."""
+
+import os
+import select
+import subprocess
+import time
+from pathlib import Path
+
+from agent_run.control import stopping
+from agent_run.control.registry import live_records
+from agent_run.control.state_directory import StateDirectory
+from benchmarks.measure import interleave, report, timed, verdict
+from support.account import CODING, succeeded, wait_until
+
+TREE = "for i in $(seq 99); do sleep 60 & done; echo up; wait"
+WORK = {
+    "computing": "sum(i * i for i in range(2_000_000))",
+    "compiling the standard library's email package": (
+        "[compile(path.read_bytes(), '', 'exec') for path in Path(os.__file__).parent.glob('email/**/*.py')]"
+    ),
+    "git status and diff, 10 times": (
+        "[subprocess.run(['git', word, '--short' + 'stat' * (word == 'diff')], stdout=-3, check=True)"
+        " for word in ('status', 'diff') * 10]"
+    ),
+    "opening and reading 20,000 small files": "[open(f'src/{i % 500}', 'rb').read() for i in range(20_000)]",
+}
+
+
+def launch(account):
+    def command(*words):
+        return timed(lambda: succeeded(account.call(*words)))
+
+    measurements = {
+        'python -c "import click, msgspec, sqlite3"': command(
+            "python", "-c", "import click, msgspec, sqlite3"
+        ),
+        "agent-run -- /bin/true": command("agent-run", "--", "/bin/true"),
+    }
+    report("Launch", interleave(measurements, 60), {"agent-run -- /bin/true": 1.4})
+
+
+def work(account):
+    account.shell("git init -q; mkdir src; for i in $(seq 0 499); do echo $i >src/$i; done; git add -A")
+    account.shell("git -c user.name=b -c user.email=b@example.com commit -qm files")
+    for title, statement in WORK.items():
+        code = "import os, subprocess, time; from pathlib import Path; start = time.perf_counter()"
+        words = ("python", "-c", f"{code}; {statement}; print(time.perf_counter() - start)")
+        measurements = {
+            "outside": lambda words=words: float(succeeded(account.call(*words))),
+            "inside": lambda words=words: float(succeeded(account.run(*CODING, *words))),
+        }
+        report(f"Work: {title}", interleave(measurements, 40), {"inside": 1.05})
+
+
+def kill(account):
+    os.environ["AGENT_RUN_HOME"] = str(account.state)
+    state, cause = StateDirectory(), stopping.user_cause("emergency", "benchmark", None)
+    wrapper, run = account.start_sleeper()
+    succeeded(account.ctl("kill", "--all"))
+    wrapper.wait()
+    if not run["cgroup"]:
+        print("\nKill: not measured, as this account can have no cgroup")
+        return
+    cgroup = Path(run["cgroup"]).with_name(f"benchmark-{os.getpid()}")
+
+    def raw():
+        cgroup.mkdir()
+        tree = account.spawn("sh", "-c", f"echo 0 >{cgroup}/cgroup.procs; {TREE}", stderr=subprocess.DEVNULL)
+        try:
+            tree.stdout.readline()
+            time.sleep(0.2)
+            start = time.perf_counter()
+        finally:
+            (cgroup / "cgroup.kill").write_text("1")
+        while "populated 1" in (cgroup / "cgroup.events").read_text():
+            select.select([], [], [], 0.0002)
+        seconds = time.perf_counter() - start
+        tree.wait()
+        cgroup.rmdir()
+        return seconds
+
+    def ours():
+        wrapper, _ = account.start(*CODING, "sh", "-c", TREE)
+        time.sleep(0.1)
+        seconds = timed(lambda: stopping.kill_runs(state, live_records(state), cause))()
+        assert wrapper.wait() == 123
+        return seconds
+
+    samples = interleave({"a write to cgroup.kill": raw, "the kill call, verified": ours}, 20)
+    report("Kill: 100 processes, until the cgroup is empty", samples, {"the kill call, verified": 2})
+
+
+def memory(account):
+    wrapper, _ = account.start_sleeper()
+    pids = [wrapper.pid, *Path(f"/proc/{wrapper.pid}/task/{wrapper.pid}/children").read_text().split()]
+    rollups = [Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in pids]
+    megabytes = sum(int(text.split("Pss:")[1].split()[0]) for text in rollups) * 1024 / 1e6
+    print(f"\nMemory\n  supervisor, spawner and init: {megabytes:.1f} MB (PSS){verdict(megabytes, 30)}")
+    succeeded(account.ctl("kill", "--all"))
+    wait_until(lambda: wrapper.poll() is not None)
+
+
+BENCHMARKS = (launch, work, kill, memory)

@@ -1,0 +1,82 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+from support.account import Account  # noqa: E402
+from support.installation import NOBODY, can_run, install  # noqa: E402
+
+_BASE = "AGENT_RUN_TEST_BASE"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail any test that would be skipped")
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):
+        # Not pytest's own temp directory, which only its owner can enter.
+        base = os.environ[_BASE] = os.path.realpath(tempfile.mkdtemp(prefix="agent-run-tests-"))
+        os.chmod(base, 0o755)
+        config.add_cleanup(lambda: shutil.rmtree(base, ignore_errors=True))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and not hasattr(report, "wasxfail") and item.config.getoption("--no-skips"):
+        report.outcome, report.longrepr = "failed", f"skipped under --no-skips: {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def _own_state_directory(tmp_path, monkeypatch):
+    monkeypatch.setenv("AGENT_RUN_HOME", str(tmp_path / "state"))
+
+
+@pytest.fixture(scope="session")
+def venv():
+    return install(Path(os.environ[_BASE]))
+
+
+@pytest.fixture(scope="session")
+def _nobody_can_run_it(venv):
+    return can_run(venv / "bin/python", NOBODY)
+
+
+def _account(uid, venv):
+    directory = Path(tempfile.mkdtemp(dir=os.environ[_BASE]))
+    account = Account(uid, venv, directory)
+    yield account
+    account.close()
+    shutil.rmtree(directory, ignore_errors=True)
+
+
+@pytest.fixture
+def me(venv):
+    """The account that runs the tests."""
+    yield from _account(os.geteuid(), venv)
+
+
+@pytest.fixture(params=["root", "user"] if os.geteuid() == 0 else ["user"])
+def account(request, venv):
+    """Root, and an ordinary user, who on most hosts can have no cgroup."""
+    if request.param == "root" or os.geteuid() != 0:
+        yield from _account(os.geteuid(), venv)
+    elif request.getfixturevalue("_nobody_can_run_it"):
+        yield from _account(NOBODY, venv)
+    else:
+        pytest.skip("no Python 3.11 that an ordinary user can run")
+
+
+@pytest.fixture
+def needs():
+    def check(program):
+        if not shutil.which(program, path="/usr/local/bin:/usr/bin:/bin"):
+            pytest.skip(f"{program} is not installed")
+
+    return check

@@ -1,0 +1,48 @@
+"""The wheel, installed outside the checkout where any account can run it. Kernel tests use nothing else."""
+
+import fcntl
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+CHECKOUT = Path(__file__).parents[2]
+NOBODY = 65534
+
+
+def as_account(uid):
+    """Arguments for subprocess."""
+    return {} if uid == os.geteuid() else {"user": uid, "group": uid, "extra_groups": []}
+
+
+def can_run(python, uid):
+    check = [python, "-I", "-c", "import sys, venv; sys.exit(sys.version_info < (3, 11))"]
+    try:
+        return subprocess.run(check, cwd="/", capture_output=True, **as_account(uid)).returncode == 0
+    except OSError:
+        return False
+
+
+def pip_install(venv, *arguments):
+    pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python", "install"]
+    command = [*pip, "-c", CHECKOUT / "constraints.txt", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, umask=0o022)
+
+
+def install(base):
+    """Returns the virtual environment. Parallel workers share one."""
+    if ready_made := os.environ.get("AGENT_RUN_TEST_VENV"):
+        return Path(ready_made)
+    venv = base / "venv"
+    with open(base / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (venv / "bin/agent-run").exists():
+            uid = NOBODY if os.geteuid() == 0 else os.geteuid()
+            candidates = [os.path.realpath(sys.executable), "/usr/bin/python3"]
+            python = next((python for python in candidates if can_run(python, uid)), sys.executable)
+            subprocess.run([python, "-m", "venv", "--without-pip", venv], check=True, umask=0o022)
+            build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", base]
+            subprocess.run(build, cwd=CHECKOUT, check=True, capture_output=True)
+            done = pip_install(venv, "--only-binary", ":all:", *base.glob("*.whl"), "pytest")
+            assert done.returncode == 0, done.stderr
+    return venv
