@@ -16,7 +16,7 @@ if unknown := set(sys.argv[1:]) - set(benchmarks):
 with tempfile.TemporaryDirectory(prefix="agent-run-benchmark-") as base:
     venv = install(Path(base))
     print(f"Linux {platform.release()}, {os.cpu_count()} cores, uid {os.geteuid()}")
-    for name in sys.argv[1:] or benchmarks:
+    for name in dict.fromkeys(sys.argv[1:] or benchmarks):
         account = Account(os.geteuid(), venv, Path(base, name))
         try:
             benchmarks[name](account)

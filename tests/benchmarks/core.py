@@ -91,7 +91,7 @@ def kill(account):
 
 
 def memory(account):
-    wrapper, _ = account.start_sleeper()
+    wrapper, _ = account.start_sleeper("--restart", "on-crash")
     pids = [wrapper.pid, *Path(f"/proc/{wrapper.pid}/task/{wrapper.pid}/children").read_text().split()]
     rollups = [Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in pids]
     megabytes = sum(int(text.split("Pss:")[1].split()[0]) for text in rollups) * 1024 / 1e6

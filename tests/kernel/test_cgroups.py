@@ -77,7 +77,7 @@ def test_what_cannot_be_enforced_is_refused_or_recorded(account):
 
 
 def test_an_idle_run_wakes_none_of_the_launchers_processes(account):
-    wrapper, _ = account.start_sleeper("--timeout", "1h")
+    wrapper, _ = account.start_sleeper("--timeout", "1h", "--restart", "on-crash")
     pids = [wrapper.pid, *Path(f"/proc/{wrapper.pid}/task/{wrapper.pid}/children").read_text().split()]
 
     def switches():

@@ -54,11 +54,11 @@ def test_the_first_report_stands_and_nothing_follows_the_end(tmp_path):
     journal = Journal(str(tmp_path), pytest.fail)
     for key, kind in (("e", "crashed"), ("e", "lost"), (closing_key("r"), "ended"), ("late", "paused")):
         journal.append([Entry(key, event(kind, "r", None, ""), "r")])
-    with journal.reading() as database:
-        assert [(found["seq"], found["type"]) for found in database.events()] == [
-            (1, "crashed"),
-            (2, "ended"),
-        ]
+    database = journal.for_reading()
+    assert [(found["seq"], found["type"]) for found in database.events()] == [
+        (1, "crashed"),
+        (2, "ended"),
+    ]
 
 
 def test_a_newer_history_is_left_alone(tmp_path):

@@ -47,8 +47,8 @@ def ps(everything: bool, as_json: bool) -> None:
     state, journal = open_settled_state()
     views = {record.identity.id: view_of(record) for record in live_records(state)}
     if everything:
-        with journal.reading() as database:
-            views |= {view.id: view for view in database.ended_runs()}
+        database = journal.for_reading()
+        views |= {view.id: view for view in database.ended_runs()}
     ordered = sorted(views.values(), key=lambda view: view.started)
     if as_json:
         output.document(ordered)
@@ -178,13 +178,13 @@ def events(run: str | None, types: tuple[str, ...], since: str | None, follow: b
     state, journal = open_settled_state()
     run_id, last = None if run is None else lookup.find(run, state, journal).id, 0
     while True:
-        with journal.reading() as database:
-            for event in database.events(run=run_id, types=types, since=start, after=last):
-                last = event["seq"]
-                if as_json:
-                    output.document(event, indent=None)
-                else:
-                    output.line(_event_line(event))
+        database = journal.for_reading()
+        for event in database.events(run=run_id, types=types, since=start, after=last):
+            last = event["seq"]
+            if as_json:
+                output.document(event, indent=None)
+            else:
+                output.line(_event_line(event))
         if not follow:
             return
         sys.stdout.flush()

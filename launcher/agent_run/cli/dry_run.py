@@ -10,6 +10,7 @@ import msgspec
 from agent_run import text
 from agent_run.cli import output
 from agent_run.control.state_directory import StateDirectory
+from agent_run.linux import libc
 from agent_run.linux.cgroups.hierarchy import check_limits
 from agent_run.policy.plan import Plan
 from agent_run.policy.policy import Policy
@@ -17,6 +18,7 @@ from agent_run.supervisor.preparation import prepare
 
 
 def print_plan(policy: Policy, state: StateDirectory, *, as_json: bool) -> None:
+    libc.check_machine()
     prepared = prepare(policy, os.environ, state)
     check_limits(prepared.hierarchy, policy.limits, [os.getpid()])
     plan = prepared.plan

@@ -66,8 +66,6 @@ def _supervise(policy: Policy, state: StateDirectory, spawner: Spawner, frontend
     try:
         with admitted(policy, dict(os.environ), state, journal, spawner, frontend) as supervisor:
             signals.connect(supervisor, frontend)
-            if policy.detach:
-                os.chdir("/")
             return supervisor.run().exit_status
     finally:
         spawner.close()

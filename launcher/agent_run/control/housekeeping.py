@@ -30,8 +30,8 @@ class Tidied(Struct, frozen=True):
 def collect_garbage(state: StateDirectory, journal: Journal, older_than: float | None) -> Tidied:
     damaged = journal.set_aside_if_damaged()
     lost = reap_orphans(state, journal)
-    with journal.reading() as database:
-        forgotten = [] if older_than is None else database.forget_before(timestamp(time.time() - older_than))
+    database = journal.for_reading()
+    forgotten = [] if older_than is None else database.forget_before(timestamp(time.time() - older_than))
     for run_id in forgotten:
         output_log.remove(state.output_log(run_id))
     return Tidied(lost, len(forgotten), _remove_strays(state), damaged)

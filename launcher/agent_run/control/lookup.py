@@ -49,9 +49,9 @@ def find_live(reference: str, records: Sequence[Record]) -> Record | None:
 
 def find_ended(reference: str, journal: Journal) -> RunView:
     reference = storable(reference)
-    with journal.reading() as database:
-        by_prefix = database.runs_with_prefix(reference) if reference else []
-        by_name = database.latest_run_named(reference)
+    database = journal.for_reading()
+    by_prefix = database.runs_with_prefix(reference) if reference else []
+    by_name = database.latest_run_named(reference)
     if by_name and not (by_prefix and by_prefix[0].id == reference):
         return by_name
     if len(by_prefix) > 1:

@@ -84,8 +84,8 @@ def conclude(state: StateDirectory, journal: Journal, record: Record) -> None:
 def _conclude_unreadable(journal: Journal, run: LiveRun) -> None:
     """A power cut can leave a record unwritten. History may still know the run."""
     try:
-        with journal.reading() as database:
-            known = database.runs_with_prefix(run.id)
+        database = journal.for_reading()
+        known = database.runs_with_prefix(run.id)
     except Error:
         return
     for view in known:

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from agent_run.errors import Error
-from agent_run.history.events import Entry, RunView, closing_key, new_id
+from agent_run.history.events import Entry, HistoryDamaged, HistoryUnavailable, RunView, closing_key, new_id
 
 SCHEMA_VERSION = 1
 _SCHEMA = f"""
@@ -29,47 +29,57 @@ CREATE INDEX runs_by_name ON runs (name, started) WHERE name IS NOT NULL;
 PRAGMA user_version = {SCHEMA_VERSION};
 """
 # A process that finds no other one connected reads the whole write-ahead log, so that is kept short.
-_CHECKPOINT_PAGES = 128
+_CHECKPOINT_PAGES = 256
 
 
 class Database:
     def __init__(self, path: str, patience: float) -> None:
-        if not os.path.exists(path):
-            _create(path)
-        self._connection = sqlite3.connect(path, timeout=patience, isolation_level=None)
+        self._path = path
         try:
-            (version,) = self._connection.execute("PRAGMA user_version").fetchone()
-            if version > SCHEMA_VERSION:
-                raise Error(f"{path} was written by a newer agent-run. Upgrade this one")
-            if version != SCHEMA_VERSION:
-                raise sqlite3.DatabaseError("file is not a history database")
-            self._connection.execute("PRAGMA synchronous = NORMAL")
-            self._connection.execute(f"PRAGMA wal_autocheckpoint = {_CHECKPOINT_PAGES}")
-        except BaseException:
-            self.close()
-            raise
+            if not os.path.exists(path):
+                _create(path)
+            self._connection = sqlite3.connect(path, timeout=patience, isolation_level=None)
+        except (sqlite3.Error, OSError) as error:
+            raise self._failure(error) from None
+        ((version,),) = self._execute("PRAGMA user_version")
+        if version > SCHEMA_VERSION:
+            raise Error(f"{path} was written by a newer agent-run. Upgrade this one")
+        if version != SCHEMA_VERSION:
+            raise self._failure(sqlite3.DatabaseError("file is not a history database"))
+        self._execute("PRAGMA synchronous = NORMAL")
+        self._execute(f"PRAGMA wal_autocheckpoint = {_CHECKPOINT_PAGES}")
 
-    def close(self) -> None:
-        self._connection.close()
+    def _execute(self, statement: str, *values: object) -> list[Any]:
+        try:
+            return self._connection.execute(statement, values).fetchall()
+        except sqlite3.Error as error:
+            raise self._failure(error) from None
+
+    def _failure(self, error: Exception) -> Error:
+        if type(error) is sqlite3.DatabaseError:  # its subclasses are locks, full disks and the like
+            return HistoryDamaged(f"the history in {self._path} is damaged ({error}). Run: agent-ctl gc")
+        return HistoryUnavailable(f"the history in {self._path} is unavailable ({error})")
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
-        self._connection.execute("BEGIN IMMEDIATE")
-        with self._connection:
+        self._execute("BEGIN IMMEDIATE")
+        try:
             yield
+            self._execute("COMMIT")
+        finally:
+            with contextlib.suppress(sqlite3.Error):
+                self._connection.rollback()
 
     def insert(self, entry: Entry) -> None:
-        execute, event, view = self._connection.execute, entry.event, entry.view
-        keys = (entry.key, closing_key(entry.run_id) if entry.run_id else None)
-        if execute("SELECT 1 FROM events WHERE key IN (?, ?)", keys).fetchone():
+        event, view = entry.event, entry.view
+        closing = closing_key(entry.run_id) if entry.run_id else None
+        if self._execute("SELECT 1 FROM events WHERE key IN (?, ?)", entry.key, closing):
             return
-        execute(
-            "INSERT INTO events (key, time, type, run, body) VALUES (?, ?, ?, ?, ?)",
-            (entry.key, event["time"], event["type"], event["run"], _encode(event)),
-        )
+        values = (entry.key, event["time"], event["type"], event["run"], _encode(event))
+        self._execute("INSERT INTO events (key, time, type, run, body) VALUES (?, ?, ?, ?, ?)", *values)
         if view:
             row = (view.id, view.name, view.started, view.ended, _encode(view))
-            execute("INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?, ?)", row)
+            self._execute("INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?, ?)", *row)
 
     def events(
         self, *, run: str | None = None, types: Sequence[str] = (), since: str = "", after: int = 0
@@ -79,9 +89,7 @@ class Database:
         query += " AND run = ?" if run else ""
         query += f" AND type IN ({', '.join('?' * len(types))})" if types else ""
         values = (since, *([run] if run else []), *types)
-        while rows := self._connection.execute(
-            f"{query} ORDER BY seq LIMIT 500", (after, *values)
-        ).fetchall():
+        while rows := self._execute(f"{query} ORDER BY seq LIMIT 500", after, *values):
             for seq, body in rows:
                 yield {"seq": seq, **msgspec.json.decode(body)}
             after = rows[-1][0]
@@ -97,28 +105,22 @@ class Database:
         return next(iter(self._runs("name = ? ORDER BY started DESC LIMIT 1", name)), None)
 
     def _runs(self, condition: str, *values: str) -> list[RunView]:
-        rows = self._connection.execute(f"SELECT body FROM runs WHERE {condition}", values)
+        rows = self._execute(f"SELECT body FROM runs WHERE {condition}", *values)
         return [msgspec.json.decode(body, type=RunView) for (body,) in rows]
 
     def forget_before(self, time: str) -> list[str]:
         """Delete the runs that ended before then, and older events about no run. Returns the runs' ids."""
-        execute = self._connection.execute
         with self.transaction():
-            ids = [run_id for (run_id,) in execute("SELECT id FROM runs WHERE ended < ?", (time,))]
-            execute("DELETE FROM events WHERE run IN (SELECT id FROM runs WHERE ended < ?)", (time,))
-            execute("DELETE FROM events WHERE run IS NULL AND time < ?", (time,))
-            execute("DELETE FROM runs WHERE ended < ?", (time,))
+            ids = [run_id for (run_id,) in self._execute("SELECT id FROM runs WHERE ended < ?", time)]
+            self._execute("DELETE FROM events WHERE run IN (SELECT id FROM runs WHERE ended < ?)", time)
+            self._execute("DELETE FROM events WHERE run IS NULL AND time < ?", time)
+            self._execute("DELETE FROM runs WHERE ended < ?", time)
         return ids
 
     def check(self) -> None:
-        (verdict,) = self._connection.execute("PRAGMA quick_check(1)").fetchone()
+        ((verdict,),) = self._execute("PRAGMA quick_check(1)")
         if verdict != "ok":
-            raise sqlite3.DatabaseError(verdict)
-
-
-def is_damage(error: BaseException) -> bool:
-    """As opposed to a lock or a full disk, which pass."""
-    return type(error) is sqlite3.DatabaseError
+            raise self._failure(sqlite3.DatabaseError(verdict))
 
 
 def _encode(value: object) -> str:

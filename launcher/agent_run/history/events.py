@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from agent_run.errors import Error
 from agent_run.lifecycle.model import ENDINGS
 from agent_run.linux.cgroups.cgroup import Usage
 
@@ -16,6 +17,14 @@ EVENT_TYPES = (
     "launched", "launch-refused", "stop-requested", "paused", "unpaused", "denied", "restart-scheduled",
     "gave-up", "parked", "protected-path-changed", "sandbox-toggled", "ended",
 )  # fmt: skip
+
+
+class HistoryUnavailable(Error):
+    """For now: it is locked, say, or the disk is full."""
+
+
+class HistoryDamaged(Error):
+    pass
 
 
 class RunView(Struct, frozen=True, kw_only=True):

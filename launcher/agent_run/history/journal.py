@@ -8,20 +8,22 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sqlite3
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from agent_run.errors import Error, describe
-from agent_run.history.database import Database, is_damage
-from agent_run.history.events import Entry, new_id
+from agent_run.history.events import Entry, HistoryDamaged, HistoryUnavailable, new_id
+
+if TYPE_CHECKING:
+    from agent_run.history.database import Database
 
 PATIENCE_SECONDS = 1.0
 # After a failure the database is left alone for this long, so that one stop waits for it only once.
 _RETRY_SECONDS = 3.0
-_FAILURES = (sqlite3.Error, OSError, Error)
+_FAILURES = (OSError, Error)
 
 
 class Journal:
@@ -37,6 +39,9 @@ class Journal:
 
     def open(self) -> Database:
         """Opens it anew if `gc` has put another file in its place."""
+        # Imported late: a launch does it while the sandbox is being built, and a stop after the kill.
+        from agent_run.history.database import Database
+
         if self._database is None or self._inode != _inode(self.path):
             self._database = Database(self.path, PATIENCE_SECONDS)
             self._inode = _inode(self.path)
@@ -55,37 +60,29 @@ class Journal:
                 self._insert(entries)
                 return
             except _FAILURES as error:
-                self.problem = self._explain(error)
+                self.problem = describe(error)
                 self._retry_at = time.monotonic() + _RETRY_SECONDS
         try:
             self._write_to_spool(entries)
-            self._report_once(f"{self.problem}. Events are kept in {self._spool} until it can be written")
+            self._report_once(f"events wait in {self._spool}, as {self.problem}")
         except OSError as error:
-            self._report_once(f"{self.problem}, and the spool cannot be written either ({error.strerror})")
+            self._report_once(f"events cannot be spooled ({error.strerror}), and {self.problem}")
             for entry in entries:
                 self._report_once(f"not logged: {msgspec.json.encode(entry.event).decode()}")
 
-    @contextlib.contextmanager
-    def reading(self) -> Iterator[Database]:
-        try:
-            database = self.open()
-            if self._spooled():
-                try:
-                    self._insert(())
-                except sqlite3.OperationalError as error:
-                    self._report_once(f"some events still wait in {self._spool}: {self._explain(error)}")
-            yield database
-        except sqlite3.Error as error:
-            raise Error(self._explain(error)) from None
+    def for_reading(self) -> Database:
+        database = self.open()
+        if self._spooled():
+            try:
+                self._insert(())
+            except HistoryUnavailable as error:
+                self._report_once(f"some events still wait in {self._spool}, as {error}")
+        return database
 
     def set_aside_if_damaged(self) -> str | None:
         """Returns where the damaged file now is. The next write starts a new one."""
-        try:
+        with contextlib.suppress(HistoryDamaged):
             self.open().check()
-        except sqlite3.Error as error:
-            if not is_damage(error):
-                raise Error(self._explain(error)) from None
-        else:
             return None
         kept = f"{self.path}.damaged-{new_id()}"
         for suffix in ("-wal", "-shm", ""):
@@ -132,12 +129,6 @@ class Journal:
             with contextlib.suppress(OSError):
                 os.unlink(f"{name}.tmp")
             raise
-
-    def _explain(self, error: BaseException) -> str:
-        if is_damage(error):
-            return f"the history in {self.path} is damaged ({error}); `agent-ctl gc` sets it aside"
-        detail = error if isinstance(error, sqlite3.Error) else describe(error)
-        return f"the history in {self.path} is unavailable ({detail})"
 
     def _report_once(self, text: str) -> None:
         if text not in self._reported:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 
 import msgspec
 
+from agent_run.host.files import trace
 from agent_run.policy import paths
 
 _CHECKOUT_PARTS = ("launcher", "profiles", "scripts", "pyproject.toml", "constraints.txt")
 
 
-def launcher_paths() -> list[str]:
+@functools.cache
+def launcher_paths() -> tuple[str, ...]:
     package = paths.parent(paths.parent(os.path.abspath(__file__)))
     standard_library = paths.parent(os.__file__)
     found = [package, standard_library, sys.executable, paths.parent(msgspec.__path__[0])]
@@ -25,7 +28,7 @@ def launcher_paths() -> list[str]:
     if paths.basename(paths.parent(package)) == "launcher":
         checkout = paths.parent(paths.parent(package))
         found += [f"{checkout}/{part}" for part in _CHECKOUT_PARTS]
-    return [path for path in dict.fromkeys(found) if os.access(path, os.F_OK)]
+    return tuple(path for path in dict.fromkeys(found) if os.access(path, os.F_OK))
 
 
 def environment_root() -> list[str]:
@@ -33,6 +36,7 @@ def environment_root() -> list[str]:
     return [sys.prefix] if sys.prefix != sys.base_prefix else []
 
 
+@functools.cache
 def import_path() -> tuple[str, ...]:
     listed = os.environ.get("PYTHONPATH") if not sys.flags.ignore_environment else None
     return tuple(os.path.realpath(path) for path in listed.split(":")) if listed else ()
@@ -40,11 +44,11 @@ def import_path() -> tuple[str, ...]:
 
 def forget_importing_from(writable: list[str]) -> None:
     """Keep this process's later imports away from directories that its run can write."""
-    own = [os.path.realpath(path) for path in launcher_paths()]
-
-    def is_safe(path: str) -> bool:
-        real = os.path.realpath(path)
-        return paths.within_any(real, own) or not paths.within_any(real, writable)
-
     if writable:
-        sys.path[:] = filter(is_safe, sys.path)
+        own = [trace(path)[0] for path in launcher_paths()]
+        real = {path: trace(os.path.abspath(path))[0] for path in sys.path}
+        sys.path[:] = [
+            path
+            for path in real
+            if paths.within_any(real[path], own) or not paths.within_any(real[path], writable)
+        ]

@@ -6,6 +6,8 @@ import ctypes
 import os
 import struct
 
+from agent_run.errors import Unenforceable
+
 # PyDLL keeps the interpreter lock across a call, so the child of clone3 wakes up holding it.
 _libc = ctypes.PyDLL(None, use_errno=True)
 _libc.syscall.restype = ctypes.c_long
@@ -38,6 +40,11 @@ _CLONE_INTO_CGROUP = 1 << 33
 _RESOLVE_NO_SYMLINKS = 0x04
 
 Buffer = ctypes.Array[ctypes.c_char]
+
+
+def check_machine() -> None:
+    if MACHINE not in SUPPORTED_MACHINES:
+        raise Unenforceable(f"{MACHINE} is not supported. Use {' or '.join(SUPPORTED_MACHINES)}")
 
 
 def syscall(name: str, *arguments: int | bytes | Buffer | None) -> int:

@@ -34,12 +34,15 @@ class Spawner:
         )
         os.close(theirs)
 
-    def spawn(self, namespaces: tuple[str, ...], channel: int, cgroup: int | None) -> int:
-        """Create an init, as a child of this process. It waits on `channel` for its specification."""
+    def request(self, namespaces: tuple[str, ...], channel: int, cgroup: int | None) -> None:
+        """Ask for an init, as a child of this process. It will wait on `channel` for its specification."""
         ourselves = os.pidfd_open(os.getpid())
         descriptors = [channel, ourselves, *([] if cgroup is None else [cgroup])]
         self._channel.send("spawn " + " ".join(namespaces), descriptors)
         os.close(ourselves)
+
+    def collect(self) -> int:
+        """The pid of the init that was asked for."""
         word, rest, _ = self._channel.receive()
         if not word:
             raise Unenforceable("the launcher's helper process died. Check that its Python has ctypes")
@@ -50,9 +53,14 @@ class Spawner:
             _end_child(int(pid))
         raise Unenforceable(f"this host will not create the run's namespaces ({problem}). {namespace_fix()}")
 
+    def retire(self) -> None:
+        """This run needs no more inits. Ending it now overlaps the building of the sandbox."""
+        self.close()
+
     def close(self) -> None:
-        self._channel.close()
-        _end_child(self.pid)
+        if self._channel.fileno() >= 0:
+            self._channel.close()
+            _end_child(self.pid)
 
 
 def _end_child(pid: int) -> None:

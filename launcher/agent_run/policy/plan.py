@@ -33,18 +33,25 @@ class Plan(Struct, frozen=True):
     warnings: tuple[str, ...]
 
 
+def namespaces_for(policy: Policy) -> tuple[str, ...]:
+    return ("user", "mount", "pid", "ipc", "uts", *(() if policy.has("network") else ("network",)))
+
+
+def check_cgroup(policy: Policy, problem: str | None) -> None:
+    needed_by = [*policy.limits.requested(), *(["strict"] if policy.strict else [])]
+    if problem and needed_by:
+        raise Unenforceable(f"--{needed_by[0]} needs a cgroup, but {problem}")
+
+
 def compile_plan(policy: Policy, facts: Facts) -> Plan:
     layout = lay_out(policy, facts)
     warnings = _warnings(policy, facts)
-    if facts.cgroup_problem and (limits := policy.limits.requested()):
-        raise Unenforceable(f"--{limits[0]} needs a cgroup, but {facts.cgroup_problem}")
-    if policy.strict and facts.cgroup_problem:
-        raise Unenforceable(f"--strict needs a cgroup, but {facts.cgroup_problem}")
+    check_cgroup(policy, facts.cgroup_problem)
     if policy.strict and warnings:
         raise Unenforceable(f"--strict refuses this launch: {warnings[0]}")
     return Plan(
         isolation="namespaces",
-        namespaces=("user", "mount", "pid", "ipc", "uts", *(() if policy.has("network") else ("network",))),
+        namespaces=namespaces_for(policy),
         mounts=layout.mounts,
         landlock_abi=facts.landlock_abi if facts.landlock_abi >= FIRST_USABLE_LANDLOCK_ABI else 0,
         syscalls=syscall_rules(subprocess=policy.has("subprocess")),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Literal
 
 from msgspec import Struct
@@ -41,6 +42,7 @@ class Rule(Struct, frozen=True, omit_defaults=True):
     when: Condition | None = None
 
 
+@functools.cache
 def syscall_rules(*, subprocess: bool) -> tuple[Rule, ...]:
     rules = [Rule(name, "explain") for name in _NESTING]
     rules += [Rule(name, "EPERM") for name in _ADMINISTRATION]

@@ -53,7 +53,8 @@ class View:
         return self.covering(path).kind in FROM_HOST
 
     def beneath(self, tree: str) -> list[Mount]:
-        return [m for path, m in self._mounts.items() if path != tree and paths.within(path, tree)]
+        prefix = paths.join(tree, "")
+        return [mount for path, mount in self._mounts.items() if path.startswith(prefix) and path != tree]
 
     def remove(self, mounts: Iterable[Mount]) -> None:
         for mount in mounts:

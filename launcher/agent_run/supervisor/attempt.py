@@ -9,7 +9,7 @@ import os
 import select
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Protocol
 
 import msgspec
@@ -23,6 +23,8 @@ from agent_run.linux.cgroups import creation
 from agent_run.linux.cgroups.cgroup import Cgroup, Usage
 from agent_run.linux.seccomp_compiler import Filter
 from agent_run.linux.spawning import Spawner, namespace_fix
+from agent_run.policy.plan import namespaces_for
+from agent_run.policy.policy import Policy
 from agent_run.supervisor.denials import Denials
 from agent_run.supervisor.preparation import Prepared
 from agent_run.supervisor.reactor import Reactor, is_readable
@@ -44,15 +46,13 @@ def launch_failure(code: str, reason: str, exit_status: int = errors.LAUNCHER_FA
 
 
 class Attempt:
+    """It starts in two steps, so that the kernel makes the namespaces while the Plan is worked out."""
+
+    prepared: Prepared
+
     def __init__(
-        self,
-        prepared: Prepared,
-        cgroup: Cgroup | None,
-        reactor: Reactor,
-        frontend: Frontend,
-        observer: Observer,
+        self, cgroup: Cgroup | None, reactor: Reactor, frontend: Frontend, observer: Observer
     ) -> None:
-        self.prepared = prepared
         self.tree = Tree(cgroup)
         self._reactor, self._frontend, self._observer = reactor, frontend, observer
         self._cleanup = contextlib.ExitStack()
@@ -62,28 +62,38 @@ class Attempt:
         self._wait_status: int | None = None
         self._failure: Cause | None = None
 
-    def start(self, spawner: Spawner, compiled: Filter, denials: Denials, variables: dict[str, str]) -> None:
-        """Returns once init exists. The observer hears when the sandbox is ready, or gone."""
-        plan, cgroup = self.prepared.plan, self.tree.cgroup
-        self._answer_denial = functools.partial(denials.answer, syscall_names=compiled.explained)
-        with contextlib.ExitStack() as lent:
-
-            def lend(descriptor: int) -> int:
-                lent.callback(os.close, descriptor)
-                return descriptor
-
-            if cgroup:
-                creation.create(cgroup, plan.limits)
-            cgroups = [lend(descriptor) for descriptor in creation.open_for_command(cgroup)] if cgroup else []
-            init_cgroup = lend(os.open(cgroup.init, os.O_PATH)) if cgroup else None
-            spec = lend(wire.pack(self._specification(compiled, variables)))
-            self._init, inits_end = self._open_channel(self._hear_init)
-            self._gate, commands_end = self._open_channel(self._hear_command)
-            lend(commands_end)
-            pid = spawner.spawn(plan.namespaces, lend(inits_end), init_cgroup)
+    @contextlib.contextmanager
+    def creating_init(self, spawner: Spawner, policy: Policy) -> Iterator[None]:
+        cgroup = self.tree.cgroup
+        if cgroup:
+            creation.create(cgroup, policy.limits)
+        self._init, inits_end = self._open_channel(self._hear_init)
+        with (
+            _closing([inits_end]),
+            _closing([os.open(cgroup.init, os.O_PATH)] if cgroup else []) as birthplace,
+        ):
+            spawner.request(namespaces_for(policy), inits_end, next(iter(birthplace), None))
+        try:
+            yield
+        finally:
+            pid = spawner.collect()
             self.tree = Tree(cgroup, processes.identify(pid))
             self._watch(os.pidfd_open(pid), lambda _: self._observer.on_gone())
-            self._init.send("start", [spec, commands_end, *self._frontend.streams, *cgroups])
+
+    def build(
+        self, prepared: Prepared, compiled: Filter, denials: Denials, variables: dict[str, str]
+    ) -> None:
+        """The observer hears when the sandbox is ready, or gone."""
+        assert self._init is not None
+        self.prepared, cgroup = prepared, self.tree.cgroup
+        self._answer_denial = functools.partial(denials.answer, syscall_names=compiled.explained)
+        self._gate, commands_end = self._open_channel(self._hear_command)
+        with (
+            _closing([commands_end]),
+            _closing([wire.pack(self._specification(compiled, variables))]) as spec,
+            _closing(creation.open_for_command(cgroup) if cgroup else []) as cgroups,
+        ):
+            self._init.send("start", [*spec, commands_end, *self._frontend.streams, *cgroups])
 
     def _specification(self, compiled: Filter, variables: dict[str, str]) -> SandboxSpec:
         plan = self.prepared.plan
@@ -199,6 +209,15 @@ class Attempt:
             return Gone(failure=self._failure, out_of_memory=out_of_memory), usage
         died_of = -status if status < 0 else None
         return Gone(128 + died_of if died_of else status, died_of, out_of_memory), usage
+
+
+@contextlib.contextmanager
+def _closing(descriptors: list[int]) -> Iterator[list[int]]:
+    try:
+        yield descriptors
+    finally:
+        for descriptor in descriptors:
+            os.close(descriptor)
 
 
 def _exec_failure(program: str, number: int) -> Cause:

@@ -52,6 +52,7 @@ class Detached(Frontend):
             for stream in (0, 1, 2):
                 os.dup2(quiet, stream)
             os.close(quiet)
+            os.chdir("/")
             write_all(self._announcement, self.supervisor.identity.id.encode())
             os.close(self._announcement)
             self._announcement = None

@@ -13,14 +13,14 @@ from agent_run.control.switch import Switch
 from agent_run.errors import Error, LaunchError, SwitchedOff
 from agent_run.history.events import Entry, closing_key, event, new_id, timestamp
 from agent_run.history.journal import Journal
-from agent_run.linux import processes
+from agent_run.linux import libc, processes
 from agent_run.linux.cgroups import hierarchy
-from agent_run.linux.seccomp_compiler import compiled_filter
+from agent_run.linux.mount_table import read_mount_table
 from agent_run.linux.spawning import Spawner
+from agent_run.policy.plan import check_cgroup
 from agent_run.policy.policy import Policy
 from agent_run.supervisor.frontend import Frontend
-from agent_run.supervisor.preparation import prepare
-from agent_run.supervisor.supervisor import Supervisor
+from agent_run.supervisor.supervisor import Launch, Supervisor
 from agent_run.text import storable
 
 
@@ -43,21 +43,21 @@ def admitted(
         try:
             if flip:
                 raise SwitchedOff(flip.refusal())
-            prepared = prepare(policy, caller, state)
-            own_pids = (os.getpid(), spawner.pid)
-            hierarchy.check_limits(prepared.hierarchy, policy.limits, own_pids)
-            compiled = compiled_filter(prepared.plan.syscalls, state.cache)
+            libc.check_machine()
+            cgroups, own_pids = hierarchy.own_hierarchy(read_mount_table()), (os.getpid(), spawner.pid)
+            problem = hierarchy.problem(cgroups)
+            check_cgroup(policy, problem)
+            hierarchy.check_limits(cgroups, policy.limits, own_pids)
             try:
                 switch.create()
             except OSError as error:
                 raise state.unwritable(error) from None
-            stack.enter_context(hierarchy.controllers_enabled(prepared.hierarchy, policy.limits, own_pids))
-            supervisor = Supervisor(identity, prepared, compiled, caller, state, journal, spawner, frontend)
+            stack.enter_context(hierarchy.controllers_enabled(cgroups, policy.limits, own_pids))
+            launch = Launch(identity, policy, caller, cgroups, has_cgroup=problem is None)
+            supervisor = Supervisor(launch, state, journal, spawner, frontend)
         except LaunchError as error:
             _log_refusal(journal, identity, error, flip.toggle_id if flip else None)
             raise
-        for warning in prepared.plan.warnings:
-            frontend.say(warning)
         yield supervisor
 
 

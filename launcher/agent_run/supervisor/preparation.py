@@ -7,10 +7,8 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 from agent_run.control.state_directory import StateDirectory
-from agent_run.errors import Unenforceable
 from agent_run.host.survey import search_trees, survey
 from agent_run.host.workspace import identities
-from agent_run.linux import libc
 from agent_run.linux.cgroups.hierarchy import Hierarchy, own_hierarchy
 from agent_run.linux.mount_table import read_mount_table
 from agent_run.policy import paths
@@ -44,8 +42,6 @@ def prepare(
     policy: Policy, caller: Mapping[str, str], state: StateDirectory, hierarchy: Hierarchy | None = None
 ) -> Prepared:
     """Done again for each attempt: the Policy is frozen, but the workspace has moved on."""
-    if libc.MACHINE not in libc.SUPPORTED_MACHINES:
-        raise Unenforceable(f"{libc.MACHINE} is not supported. Use {' or '.join(libc.SUPPORTED_MACHINES)}")
     table = read_mount_table()
     hierarchy = hierarchy or own_hierarchy(table)
     facts, search = survey(policy, caller, state.to_hide(), table, hierarchy)

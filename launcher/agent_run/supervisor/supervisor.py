@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Mapping
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from agent_run.control import slots
@@ -22,39 +23,42 @@ from agent_run.history.journal import Journal
 from agent_run.lifecycle import machine
 from agent_run.lifecycle import model as m
 from agent_run.linux.cgroups.creation import name_cgroup
-from agent_run.linux.seccomp_compiler import Filter
+from agent_run.linux.cgroups.hierarchy import Hierarchy
+from agent_run.linux.seccomp_compiler import compiled_filter
 from agent_run.linux.spawning import Spawner
+from agent_run.policy.policy import Policy
 from agent_run.supervisor.attempt import Attempt, launch_failure
 from agent_run.supervisor.denials import Denials
 from agent_run.supervisor.frontend import Frontend
 from agent_run.supervisor.narration import narrate
-from agent_run.supervisor.preparation import Prepared, prepare
+from agent_run.supervisor.preparation import prepare
 from agent_run.supervisor.reactor import Reactor
 from agent_run.text import plural, storable
 
 _MAX_PATHS_REPORTED = 50
 
 
+class Launch(Struct, frozen=True):
+    """What stays the same for every attempt of a run."""
+
+    identity: Identity
+    policy: Policy
+    caller: Mapping[str, str]  # the caller's environment
+    hierarchy: Hierarchy
+    has_cgroup: bool
+
+
 class Supervisor:
     def __init__(
-        self,
-        identity: Identity,
-        prepared: Prepared,
-        compiled: Filter,
-        caller: Mapping[str, str],
-        state: StateDirectory,
-        journal: Journal,
-        spawner: Spawner,
-        frontend: Frontend,
+        self, launch: Launch, state: StateDirectory, journal: Journal, spawner: Spawner, frontend: Frontend
     ) -> None:
         """Registers the run. From here on, `off` can find it."""
-        policy = prepared.policy
+        policy, identity = launch.policy, launch.identity
         rules = m.Rules(policy.timeout, policy.grace, policy.restart, policy.max_restarts, policy.backoff)
         self.identity, self.journal, self.reactor = identity, journal, Reactor()
         self.status = Status(m.Lifecycle(rules))
         self.attempt: Attempt | None = None
-        self._prepared, self._filter, self._caller = prepared, compiled, caller
-        self._state, self._spawner, self._frontend = state, spawner, frontend
+        self._launch, self._state, self._spawner, self._frontend = launch, state, spawner, frontend
         self._switch = Switch(state.switch)
         self._denials = Denials(lambda log: self._record([log]))
         self._inputs: deque[m.Input] = deque()
@@ -67,6 +71,8 @@ class Supervisor:
             self.reactor.watch(self.registration.wakeups, self._on_wakeup)
             self._frontend.connect(self)
             self._spawn(1)
+            if not self._launch.policy.restart:
+                self._spawner.retire()
             self.journal.warm_up()
             while (lifecycle := self.status.lifecycle).phase != "ended":
                 self.reactor.turn(machine.next_deadline(lifecycle))
@@ -110,7 +116,9 @@ class Supervisor:
         if m.Release() in actions and self.attempt:
             # The command starts only when the record and history both say that it has.
             if self._publish():
-                self._record(logs)
+                plan = self.attempt.prepared.plan
+                extra = {"missing": plan.missing, "warnings": list(map(storable, plan.warnings))}
+                self._record([replace(log, fields=log.fields | extra) for log in logs])
                 self.attempt.release()
             return
         self._record(logs)
@@ -133,34 +141,30 @@ class Supervisor:
             )
 
     def _record(self, logs: list[m.Log]) -> None:
-        plan = self._prepared.plan
-        extra = {"missing": plan.missing, "warnings": list(map(storable, plan.warnings))}
-        logs = [replace(log, fields=log.fields | extra) if log.type == "launched" else log for log in logs]
         self.journal.append(entries_for(logs, Record(self.identity, self.status), self._switch))
         for line in narrate(logs):
             self._frontend.say(line)
 
     def _spawn(self, number: int) -> None:
-        prepared, attempt = self._prepared, None
+        launch, run_id = self._launch, self.identity.id
+        policy = launch.policy
+        cgroup = name_cgroup(launch.hierarchy, policy.limits, run_id, number) if launch.has_cgroup else None
+        attempt = self.attempt = Attempt(cgroup, self.reactor, self._frontend, self)
         try:
-            if number > 1:
-                prepared = prepare(prepared.policy, self._caller, self._state, prepared.hierarchy)
-                self._prepared = prepared
-            plan, run_id = prepared.plan, self.identity.id
-            cgroup = name_cgroup(prepared.hierarchy, plan.limits, run_id, number) if plan.cgroup else None
-            attempt = self.attempt = Attempt(prepared, cgroup, self.reactor, self._frontend, self)
+            self._set_tree(attempt.tree)
+            with attempt.creating_init(self._spawner, policy):
+                prepared = prepare(policy, launch.caller, self._state, launch.hierarchy)
+                compiled = compiled_filter(prepared.plan.syscalls, self._state.cache)
             self._set_tree(attempt.tree)
             variables = {"AGENT_RUN_ID": run_id, "AGENT_RUN_ATTEMPT": str(number)}
-            attempt.start(self._spawner, self._filter, self._denials, variables)
-            self._set_tree(attempt.tree)
+            attempt.build(prepared, compiled, self._denials, variables)
         except (Error, OSError) as error:
-            failure = launch_failure(getattr(error, "code", Error.code), describe(error))
-            if attempt is None:
-                self.feed(m.Gone(failure=failure))
-                return
-            attempt.fail(failure)
+            attempt.fail(launch_failure(getattr(error, "code", Error.code), describe(error)))
             attempt.tree.kill()
             self.on_gone()
+            return
+        for warning in prepared.plan.warnings if number == 1 else ():
+            self._frontend.say(warning)
 
     def _set_tree(self, tree: Tree) -> None:
         self.status = replace(self.status, tree=tree)
