@@ -49,7 +49,7 @@ def work(account):
             "outside": lambda words=words: float(succeeded(account.call(*words))),
             "inside": lambda words=words: float(succeeded(account.run(*CODING, *words))),
         }
-        report(f"Work: {title}", interleave(measurements, 40), {"inside": 1.05})
+        report(f"Work: {title}", interleave(measurements, 100), {"inside": 1.05})
 
 
 def kill(account):

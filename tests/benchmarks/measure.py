@@ -25,14 +25,13 @@ def interleave(measurements, rounds):
 def report(title, samples, targets):
     """The first is the baseline. `targets` gives the highest ratio to it that is acceptable, by name."""
     print(f"\n{title}")
-    baseline = statistics.median(next(iter(samples.values())))
+    baseline = next(iter(samples.values()))
     for name, values in samples.items():
         median, p99 = statistics.median(values), sorted(values)[int(0.99 * len(values))]
-        print(
-            f"  {name:46} median {median * 1e3:8.2f} ms  p99 {p99 * 1e3:8.2f} ms  {median / baseline:5.2f}x",
-            end="",
-        )
-        print(verdict(median / baseline, targets[name]) if name in targets else "")
+        # Taken round by round, which cancels a machine's drift.
+        ratio = statistics.median(value / base for value, base in zip(values, baseline, strict=True))
+        figures = f"median {median * 1e3:8.2f} ms  p99 {p99 * 1e3:8.2f} ms  {ratio:5.2f}x"
+        print(f"  {name:46} {figures}{verdict(ratio, targets[name]) if name in targets else ''}")
 
 
 def verdict(value, target):

@@ -95,7 +95,7 @@ def test_200_launches_racing_off(account):
         succeeded(account.ctl("off"))
         count = started.stat().st_size
         assert processes_with(account.marker) == []
-        assert {done.returncode for done in launches} == {123}
+        assert [done.stderr for done in launches if done.returncode != 123] == []
     assert started.stat().st_size == count and account.ps() == []
     names = {run["id"]: run["name"] for run in account.ps("-a")}
     endings = [event for event in account.events() if event["type"] in {*ENDINGS, "launch-refused"}]

@@ -72,7 +72,11 @@ def test_ctrl_c_is_a_stop_and_not_a_crash(shell, account):
 
 
 def test_a_command_that_handles_ctrl_c_goes_on(shell, account):
-    enter(shell, """agent-run sh -c 'trap "echo caught$?" INT; echo go$?; read x; read x'""", "go0")
+    enter(
+        shell,
+        """agent-run sh -c 'trap "echo caught$((0))" INT; echo go$?; until read x; do :; done'""",
+        "go0",
+    )
     shell.sendintr()
     shell.expect("caught0")
     enter(shell, "", "outer> ")

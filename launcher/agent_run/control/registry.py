@@ -6,9 +6,11 @@ of its pid since, and across reboots.
 
 from __future__ import annotations
 
+import binascii
 import contextlib
 import errno
 import os
+from collections.abc import Iterator
 
 from agent_run.control import slots
 from agent_run.control.record import Identity, Record, Status, initial_content, read_record, write_slot
@@ -84,8 +86,7 @@ class Registration:
                 os.mkfifo(self.run.fifo, 0o600)
                 self.wakeups = os.open(self.run.fifo, os.O_RDWR | os.O_NONBLOCK)
                 undo.callback(os.close, self.wakeups)
-                with slots.opened(state.live, os.O_RDONLY) as directory:
-                    _claim_name(state, directory, identity.name)
+                with _name_claimed(state, identity.name):
                     slots.create(self.run.path, initial_content(identity, status))
                 self._descriptor = os.open(self.run.path, os.O_RDWR)
             except OSError as error:
@@ -103,15 +104,19 @@ class Registration:
         os.close(self.wakeups)
 
 
-def _claim_name(state: StateDirectory, directory: int, name: str | None) -> None:
+@contextlib.contextmanager
+def _name_claimed(state: StateDirectory, name: str | None) -> Iterator[None]:
+    """Each name has a byte of its own to lock, so that only launches of one name wait for each other."""
     if name is None:
+        yield
         return
-    if not slots.try_lock(directory, _NAME_LOCK_SECONDS):
-        raise Error("another launch is stuck while claiming a name. Try again, or launch without --name")
-    for record in live_records(state):
-        holder = record.identity
-        if holder.name == name and LiveRun(state, holder.id).is_supervised():
-            raise PolicyError(
-                f"the name {name!r} belongs to the live run {holder.id}. "
-                f"Choose another, or stop that one: agent-ctl stop {holder.id}"
-            )
+    with slots.opened(f"{state.path}/names.lock", os.O_RDWR | os.O_CREAT) as lock:
+        if not slots.try_lock(lock, _NAME_LOCK_SECONDS, byte=binascii.crc32(name.encode())):
+            raise Error(f"another launch is stuck while claiming the name {name!r}. Try again")
+        for holder in (record.identity for record in live_records(state)):
+            if holder.name == name and LiveRun(state, holder.id).is_supervised():
+                raise PolicyError(
+                    f"the name {name!r} belongs to the live run {holder.id}. "
+                    f"Choose another, or stop that one: agent-ctl stop {holder.id}"
+                )
+        yield

@@ -10,6 +10,7 @@ import contextlib
 import errno
 import fcntl
 import os
+import struct
 import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -91,19 +92,19 @@ def create(path: str, content: bytes, *, durable: bool = False) -> None:
 
 @contextlib.contextmanager
 def opened(path: str, flags: int) -> Iterator[int]:
-    descriptor = os.open(path, flags | os.O_NONBLOCK)
+    descriptor = os.open(path, flags | os.O_NONBLOCK, 0o600)
     try:
         yield descriptor
     finally:
         os.close(descriptor)
 
 
-def try_lock(descriptor: int, seconds: float) -> bool:
+def try_lock(descriptor: int, seconds: float, *, byte: int = 0) -> bool:
     """Held until the descriptor is closed. The wait is bounded, since the holder may be stopped."""
     deadline = time.monotonic() + seconds
     while True:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, byte, 1, 0))
             return True
         except OSError as error:
             if not isinstance(error, BlockingIOError) or time.monotonic() >= deadline:
