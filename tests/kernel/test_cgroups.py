@@ -52,6 +52,7 @@ def test_pids_counts_threads(me):
         """
     assert succeeded(me.run_python(code, "--pids", "5")) == "4\n"
     assert succeeded(me.run_python(code)) == ""
+    assert [event["code"] for event in me.events("--type", "denied")] == ["pids"]
 
 
 def test_cpus_throttles(me):

@@ -221,3 +221,15 @@ def test_help_has_examples_and_completion_knows_live_runs(me):
 
     assert complete("agent-ctl", "stop", "nig") == ["nightly"]
     assert complete("agent-run", "--profile", "cod") == ["coding", "coding-online"]
+
+
+def test_an_ended_runs_name_is_not_taken_for_a_live_runs_id(me):
+    bystander = me.detach("sleep", "100")
+    succeeded(me.run("--name", bystander[:2], "true"))
+    assert "already ended" in me.ctl("kill", bystander[:2]).stderr
+    assert "--agent sleep" in me.ctl("kill", "--agent", "slep").stderr
+    assert me.show(bystander)["state"] == "running"
+
+
+def test_a_relative_state_directory_is_refused(me):
+    assert "relative" in refusal(me.ctl("off", env={"AGENT_RUN_HOME": "state"}))

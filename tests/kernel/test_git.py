@@ -29,7 +29,7 @@ def test_commit_with_the_callers_name_and_only_the_users_files(repository):
 
 
 def test_a_new_repository_works_and_is_reported(repository):
-    repository.shell("rm -rf .git")
+    repository.shell("rm -rf .git; touch .env")
     done = repository.run_shell(f"git init -q; {COMMIT}")
     succeeded(done)
     assert last_commit(repository)[1] == "a\nsrc/new\n"

@@ -101,7 +101,7 @@ def test_a_signal_to_the_wrapper(account, number):
 def test_a_second_signal_to_the_wrapper_ends_the_grace(account):
     wrapper, _ = start_stubborn(account, "--grace", "10m")
     wrapper.terminate()
-    assert "stopping" in wrapper.stderr.readline()
+    assert "asked to stop" in wrapper.stderr.readline()
     time.sleep(0.3)
     wrapper.terminate()
     assert wrapper.wait(20) == 143 and processes_with(account.marker) == []
@@ -185,3 +185,22 @@ def test_selectors(account):
     for count, selector in enumerate(selectors, 1):
         succeeded(account.ctl("kill", *selector))
         assert [run["name"] for run in account.ps()] == list(options)[count:]
+
+
+def test_continuing_the_wrapper_does_not_undo_an_operators_pause(account):
+    wrapper, run = account.start_sleeper(start_new_session=False, process_group=0)
+    wrapper.send_signal(signal.SIGTSTP)
+    os.waitpid(wrapper.pid, os.WUNTRACED)
+    succeeded(account.ctl("pause", "--all"))
+    wrapper.send_signal(signal.SIGCONT)
+    assert [event["code"] for event in account.events("--type", "paused")] == ["job-control", "operator"]
+    assert account.show(run["id"])["state"] == "paused"
+
+
+def test_a_kill_during_a_grace_is_the_one_logged(account):
+    wrapper, run = start_stubborn(account)
+    wrapper.send_signal(signal.SIGSTOP)
+    stopping = account.spawn("agent-ctl", "stop", "--all", "--grace", "60")
+    stopping.stderr.readline()
+    succeeded(account.ctl("kill", "--all", "--reason", "now"))
+    assert stopping.wait(30) == 0 and account.show(run["id"])["reason"] == "now"

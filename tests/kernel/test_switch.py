@@ -198,11 +198,13 @@ def test_a_switch_that_cannot_be_read_is_off(account, damage):
     succeeded(account.run("true"))
 
 
-def test_off_reaches_a_run_whose_record_is_damaged(account):
+@pytest.mark.parametrize("command", [("off",), ("kill", "--all")])
+def test_a_stop_reaches_a_run_whose_record_is_damaged(account, command):
     wrapper, _ = start_stubborn(account)
     account.state_file("live/*.run").write_bytes(b"garbage")
-    succeeded(account.ctl("off"))
-    assert processes_with(account.marker) == [] and wrapper.wait(30) == 123
+    succeeded(account.ctl(*command))
+    assert processes_with(account.marker) == []
+    assert wrapper.wait(30) == (123 if command == ("off",) else 125)
 
 
 def test_the_switch_is_found_whatever_the_environment_says(account):

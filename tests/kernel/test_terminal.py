@@ -65,9 +65,10 @@ def test_the_terminal_is_restored_after_a_kill(shell, account):
 
 
 def test_ctrl_c_is_a_stop_and_not_a_crash(shell, account):
-    enter(shell, "agent-run --restart on-crash sh -c 'echo go$?; exec sleep 99'; echo status $?", "go0")
+    enter(shell, "agent-run --restart on-crash sh -c 'echo go$?; exec sleep 99'", "go0")
     shell.sendintr()
-    shell.expect("status 130")
+    shell.expect("outer> ")
+    enter(shell, "echo status $?", "status 130")
     assert account.types() == ["launched", "user-killed", "ended"]
 
 
@@ -129,3 +130,16 @@ def test_logs_reach_a_terminal_as_text(shell, account):
     account.ctl("wait", run)
     shell.sendline(f"agent-ctl logs {run}")
     shell.expect_exact("\\x1b]0;title\\x07\x1b[31mred")
+
+
+def test_a_command_cannot_suspend_its_way_past_the_timeout(shell, account):
+    shell.sendline("agent-run --timeout 1 sh -c 'kill -STOP $$; exec sleep 99'; echo status $?")
+    if shell.expect(["status 124", "Stopped"]) == 1:
+        assert account.ps()[0]["cgroup"], "only a frozen run may leave its supervisor asleep"
+
+
+def test_ctrl_c_ends_a_shell_loop(shell, account):
+    enter(shell, "for i in 1 2; do agent-run sh -c 'echo go$?; exec sleep 99'; done", "go0")
+    shell.sendintr()
+    shell.expect("outer> ")
+    assert len(account.ps("-a")) == 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 
+from agent_run import __version__
 from agent_run.cli.entry import run_and_exit
 
 _HELP = """See, stop and switch off the runs that agent-run started.
@@ -41,5 +42,5 @@ def _main() -> int:
         command for module in (ctl_switch, ctl_stop, ctl_look, ctl_host) for command in module.COMMANDS
     ]
     group = click.Group("agent-ctl", commands, help=_HELP, epilog=_EPILOG, context_settings=CONTEXT)
-    click.version_option(package_name="agent-run", prog_name="agent-ctl")(group)
+    click.version_option(__version__, prog_name="agent-ctl")(group)
     return invoke(group, "agent-ctl", sys.argv[1:] or ["--help"]) or 0

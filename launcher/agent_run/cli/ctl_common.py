@@ -17,6 +17,7 @@ from agent_run.control.state_directory import StateDirectory
 from agent_run.control.stopping import Report
 from agent_run.errors import Error
 from agent_run.history.journal import Journal
+from agent_run.text import shorten
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -26,8 +27,9 @@ def warn(text: str) -> None:
 
 
 def open_state() -> tuple[StateDirectory, Journal]:
-    """Touches no file, so that it cannot stand in the way of a stop."""
+    """Needs no file, so that it cannot stand in the way of a stop."""
     state = StateDirectory()
+    state.hold()
     return state, Journal(state.path, warn)
 
 
@@ -58,12 +60,25 @@ def report_fields(report: Report, journal: Journal) -> dict[str, Any]:
 def print_report(report: Report, verb: str, *, as_json: bool) -> int:
     if not as_json:
         for record in report.stopped:
-            output.line(f"{verb} {record.identity.label}")
+            is_parked = record.status.lifecycle.phase == "backoff" and not (record.stop or record.kill)
+            output.line(f"{'parked' if is_parked else verb} {record.identity.label}")
     for problem in report.problems:
         warn(problem)
     for left in report.left:
         warn(f"run {left.run} is NOT gone. Left: {', '.join(left.processes) or 'its init'}")
     return 1 if report.left else 0
+
+
+def others_note(state: StateDirectory) -> str:
+    """So that a mistyped selector does not pass for a quiet machine."""
+    identities = [record.identity for record in live_records(state)]
+    labels = {
+        f"--{field} {value}"
+        for one in identities
+        for field in ("agent", "tenant")
+        if (value := getattr(one, field))
+    }
+    return f"; still live: {shorten(', '.join(sorted(labels)), 300)}" if labels else ""
 
 
 def completer(*fields: str) -> Any:

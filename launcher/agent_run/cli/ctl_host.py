@@ -22,6 +22,9 @@ from agent_run.policy.units import parse_duration
 from agent_run.text import plural
 
 _HOST = r"(?i)[a-z][a-z0-9+.-]*://.*|(localhost|\[[0-9a-f:.]+\]|[a-z0-9][a-z0-9-]*(\.[a-z0-9-]+)+\.?)(:\d+)?"
+_FILE_NAME = (
+    r"(?i)[^:]*\.([a-z]|txt|md|py|rs|go|sh|[jt]sx?|json|toml|ya?ml|ini|cfg|log|lock|csv|html|pem|key|db)"
+)
 
 
 @click.command(
@@ -46,7 +49,7 @@ def why(target: str, as_json: bool, **options: Any) -> None:
 
     path = trace(absolute(parse_text(target, "the path or host"), current_directory()))[0]
     prepared = prepare(policy_from(given(options), ["true"]), os.environ, StateDirectory())
-    if re.fullmatch(_HOST, target) and not os.path.exists(path):
+    if re.fullmatch(_HOST, target) and not re.fullmatch(_FILE_NAME, target) and not os.path.exists(path):
         kind, answers = "host", explain_host(prepared.plan)
     else:
         is_socket = os.path.exists(path) and stat.S_ISSOCK(os.stat(path).st_mode)
@@ -55,7 +58,10 @@ def why(target: str, as_json: bool, **options: Any) -> None:
     if as_json:
         output.document({"target": target, "kind": kind, "answers": answers})
         return
-    output.line(target)
+    is_absent = kind == "path" and not os.path.exists(path)
+    output.line(
+        target + (" (does not exist; only what exists can be granted or protected)" if is_absent else "")
+    )
     for answer in answers:
         fix = f". Add: {answer.fix}" if answer.fix else ""
         output.line(f"  {answer.access}: {'allowed' if answer.allowed else 'denied'} ({answer.reason}){fix}")

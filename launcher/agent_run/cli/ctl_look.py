@@ -73,6 +73,7 @@ def show(run: str, as_json: bool) -> None:
         return
     fields = asdict(replace(view, usage=None)) | (asdict(view.usage) if view.usage else {})
     fields |= {"command": shlex.join(view.command), "grants": ", ".join(view.grants) or "none"}
+    fields["detached"] = "yes" if view.detached else "no"
     output.table((name, value) for name, value in fields.items() if value is not None)
 
 
@@ -172,8 +173,8 @@ def events(run: str | None, types: tuple[str, ...], since: str | None, follow: b
     """
     for kind in types:
         if kind not in EVENT_TYPES:
-            nearest = text.suggestion(kind, EVENT_TYPES)
-            raise PolicyError(f"--type: there is no event type {text.quoted(kind)}. Did you mean {nearest}?")
+            known = ", ".join(sorted(EVENT_TYPES))
+            raise PolicyError(f"--type: there is no event type {text.quoted(kind)}. Write one of: {known}")
     start = "" if since is None else timestamp(time.time() - parse_duration(since, "--since"))
     state, journal = open_settled_state()
     run_id, last = None if run is None else lookup.find(run, state, journal).id, 0

@@ -15,6 +15,7 @@ from agent_run.cli.ctl_common import (
     json_option,
     open_settled_state,
     open_state,
+    others_note,
     print_report,
     report_fields,
     uninterrupted,
@@ -22,7 +23,7 @@ from agent_run.cli.ctl_common import (
 )
 from agent_run.control import lookup, pausing, stopping
 from agent_run.control.record import Record
-from agent_run.control.registry import LiveRun
+from agent_run.control.registry import LiveRun, scan
 from agent_run.control.settling import settle
 from agent_run.control.state_directory import StateDirectory
 from agent_run.errors import PolicyError
@@ -75,13 +76,14 @@ def _choose(state: StateDirectory, journal: Journal, selectors: dict[str, Any]) 
     for view in ended:
         warn(f"run {view.id} has already ended: {view.outcome}")
     if not records and not ended:
-        warn("no live run matches")
+        warn(f"no live run matches{others_note(state)}")
     return records
 
 
 def _conclude(
     state: StateDirectory, journal: Journal, report: stopping.Report, verb: str, as_json: bool
 ) -> int:
+    stopping.end_damaged(scan(state)[1], report)
     settle(state, journal, report.stopped)
     if as_json:
         output.document(report_fields(report, journal))

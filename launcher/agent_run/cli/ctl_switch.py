@@ -12,6 +12,7 @@ from agent_run.cli.ctl_common import (
     completer,
     json_option,
     open_state,
+    others_note,
     print_report,
     report_fields,
     uninterrupted,
@@ -84,12 +85,12 @@ def off(agent: str | None, tenant: str | None, drain: bool, reason: str | None, 
     if as_json:
         flip = _flip_fields(standing) if standing else {"scope": str(wanted.scope), "state": "on"}
         output.document(flip | {"reach": _reach(state)} | report_fields(report, journal))
-    verb = "killed" if (standing or wanted).state == "off" else "parked"
-    status = print_report(report, verb, as_json=as_json)
+    status = print_report(report, "killed", as_json=as_json)
     if standing and not as_json:
         already = "" if standing is wanted else "already "
         count = plural(len(report.stopped), "run")
-        output.line(f"{standing.scope.title} is {already}{standing.state}: {count} {verb}, launches blocked.")
+        result = f"launches blocked, {count} ended{others_note(state)}"
+        output.line(f"{standing.scope.title} is {already}{standing.state}: {result}.")
         output.line(_reach_line(state))
     return status if standing else 1
 

@@ -39,6 +39,8 @@ def launch(values: Values, command: list[str], spawner: Spawner | None) -> int:
 
         print_plan(policy, state, as_json="json" in values)
         return 0
+    if not policy.restart and ("max_restarts" in values or "backoff" in values):
+        complain("agent-run", "--max-restarts and --backoff do nothing without: --restart on-crash")
     asked_for = values.get("env")
     for name in asked_for if isinstance(asked_for, tuple) else ():
         if "=" not in name and name not in os.environ:
@@ -66,11 +68,14 @@ def _supervise(policy: Policy, state: StateDirectory, spawner: Spawner, frontend
     try:
         with admitted(policy, dict(os.environ), state, journal, spawner, frontend) as supervisor:
             signals.connect(supervisor, frontend)
-            return supervisor.run().exit_status
+            cause = supervisor.run()
     finally:
         spawner.close()
         signals.release()
         frontend.close()
+    if cause.outcome == "user-killed" and cause.exit_status == 128 + signal.SIGINT:
+        signals.pass_interrupt_to_shell()
+    return cause.exit_status
 
 
 def _detach(policy: Policy, state: StateDirectory) -> int:

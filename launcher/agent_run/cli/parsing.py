@@ -48,7 +48,9 @@ def invoke(command: click.Command, program: str, words: Sequence[str]) -> Any:
     except click.ClickException as error:
         used = getattr(error, "ctx", None)
         message = " ".join(error.format_message().split("\n"))
-        message += "" if message.endswith((".", "?", ")")) else "."
+        message += "" if message.endswith((".", "?", "?)")) else "."
+        if "extra argument" in message and used and "reason" in (param.name for param in used.command.params):
+            message += ' A reason goes in --reason "...".'
         raise PolicyError(f"{message} See: {used.command_path if used else program} --help") from None
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from agent_run import __version__
 from agent_run.cli.options import OPTIONS, Values
 from agent_run.cli.parsing import CONTEXT, as_click, given, invoke
 
@@ -41,7 +42,7 @@ To see and stop runs: agent-ctl --help
     options_metavar="[OPTIONS] [--]",
     epilog=_EPILOG,
 )
-@click.version_option(package_name="agent-run", prog_name="agent-run")
+@click.version_option(__version__, prog_name="agent-run")
 @click.argument("command", nargs=-1, metavar="COMMAND...")
 def _command(command: tuple[str, ...], **parameters: Any) -> tuple[Values, list[str]]:
     """Run COMMAND with exactly the powers that you grant it.

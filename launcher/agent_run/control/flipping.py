@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import time
-
 from msgspec.structs import replace
 
 from agent_run.control.record import Record
-from agent_run.control.registry import LiveRun, live_runs
-from agent_run.control.settling import KILL_PATIENCE_SECONDS, settle
+from agent_run.control.registry import LiveRun, scan
+from agent_run.control.settling import settle
 from agent_run.control.state_directory import StateDirectory
-from agent_run.control.stopping import Left, Report, kill_runs, wait_for_own_ending
+from agent_run.control.stopping import Report, end_damaged, kill_runs
 from agent_run.control.switch import Flip, Switch
 from agent_run.errors import Error, describe
 from agent_run.history.journal import Journal
@@ -33,10 +31,11 @@ def turn_off(state: StateDirectory, journal: Journal, wanted: Flip) -> tuple[Fli
         result = "it counts as off, for every scope" if standing else "NEW LAUNCHES ARE NOT BLOCKED"
         problems.append(f"the switch could not be written ({describe(error)}), so {result}")
     flip = standing or wanted
-    records, unreadable = _scan(state, flip)
+    found, damaged = scan(state)
+    records = [r for r in found if flip.scope.covers(r.identity.agent, r.identity.tenant)]
     if flip.state == "off":
         report = kill_runs(state, records, flip.cause())
-        _stop_through_supervisors(unreadable, report)
+        end_damaged(damaged, report)
     else:
         report = _park(state, records, flip)
     report.problems += problems
@@ -60,33 +59,12 @@ def turn_on(state: StateDirectory, journal: Journal, wanted: Flip) -> bool:
     return True
 
 
-def _scan(state: StateDirectory, flip: Flip) -> tuple[list[Record], list[LiveRun]]:
-    records, unreadable = [], []
-    for run in live_runs(state):
-        if (record := run.read()) is None:
-            unreadable.append(run)
-        elif flip.scope.covers(record.identity.agent, record.identity.tenant):
-            records.append(record)
-    return records, unreadable
-
-
-def _stop_through_supervisors(runs: list[LiveRun], report: Report) -> None:
-    """A damaged record names no process. Its supervisor, woken, finds the damage and ends the run."""
-    runs = [run for run in runs if run.is_supervised()]
-    for run in runs:
-        run.wake()
-    deadline = time.monotonic() + KILL_PATIENCE_SECONDS
-    for run in runs:
-        if not wait_for_own_ending(run, deadline):
-            report.left.append(Left(run.id, [f"unknown, as {run.path} is damaged; kill its supervisor"]))
-
-
 def _park(state: StateDirectory, records: list[Record], flip: Flip) -> Report:
     """End the runs that wait out a backoff. Those that start later read the switch themselves."""
     report, drain = Report(), Drain(flip.cause())
     for record in records:
         run = LiveRun(state, record.identity.id)
-        if record.status.lifecycle.phase == "backoff":
+        if record.status.lifecycle.phase == "backoff" and run.is_supervised():
             try:
                 run.write("drain", drain)
                 report.stopped.append(replace(record, drain=drain))

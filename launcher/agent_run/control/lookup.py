@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -33,18 +34,18 @@ class Selection(Struct, frozen=True):
         )
 
 
-def find_live(reference: str, records: Sequence[Record]) -> Record | None:
-    """By id, else by name, else by the start of an id."""
-    for matches in (
-        [record for record in records if record.identity.id == reference],
-        [record for record in records if record.identity.name == reference][-1:],
-        [record for record in records if reference and record.identity.id.startswith(reference)],
-    ):
-        if len(matches) > 1:
-            raise _ambiguous(reference)
-        if matches:
-            return matches[0]
-    return None
+def find_live(reference: str, records: Sequence[Record], journal: Journal) -> Record | None:
+    """By id, else by name, else by the start of an id, unless that is the name of a run that has ended."""
+    for field in ("id", "name"):
+        if exact := [record for record in records if getattr(record.identity, field) == reference]:
+            return exact[-1]
+    matches = [record for record in records if reference and record.identity.id.startswith(reference)]
+    with contextlib.suppress(Error):  # a stop must not depend on history
+        if matches and journal.for_reading().latest_run_named(reference):
+            return None
+    if len(matches) > 1:
+        raise _ambiguous(reference)
+    return matches[0] if matches else None
 
 
 def find_ended(reference: str, journal: Journal) -> RunView:
@@ -57,13 +58,15 @@ def find_ended(reference: str, journal: Journal) -> RunView:
     if len(by_prefix) > 1:
         raise _ambiguous(reference)
     if not by_prefix:
-        raise Error(f"there is no run {quoted(reference)}. List them with: agent-ctl ps -a")
+        raise Error(
+            f"there is no run {quoted(reference)}, so nothing was done. List them with: agent-ctl ps -a"
+        )
     return by_prefix[0]
 
 
 def find(reference: str, state: StateDirectory, journal: Journal) -> RunView:
     record = LiveRun(state, reference).read() if reference.isalnum() else None
-    record = record or find_live(reference, live_records(state))
+    record = record or find_live(reference, live_records(state), journal)
     return view_of(record) if record else find_ended(reference, journal)
 
 
@@ -75,7 +78,7 @@ def select(
     if selection.runs:
         named = {}
         for reference in selection.runs:
-            if record := find_live(reference, records):
+            if record := find_live(reference, records, journal):
                 named[record.identity.id] = record
             elif (view := find_ended(reference, journal)).ended:
                 ended.append(view)

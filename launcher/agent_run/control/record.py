@@ -55,6 +55,7 @@ class Status(Struct, frozen=True):
 
 class PauseNote(Struct, frozen=True):
     actor: str
+    code: str  # operator, or job-control
 
 
 class Record(Struct, frozen=True):

@@ -70,9 +70,15 @@ def live_runs(state: StateDirectory) -> list[LiveRun]:
     return [LiveRun(state, name.removesuffix(".run")) for name in sorted(names) if name.endswith(".run")]
 
 
+def scan(state: StateDirectory) -> tuple[list[Record], list[LiveRun]]:
+    """The records, oldest first, and the runs whose record is damaged."""
+    found = [(run, run.read()) for run in live_runs(state)]
+    records = sorted((record for _, record in found if record), key=lambda record: record.identity.started)
+    return records, [run for run, record in found if record is None and run.exists()]
+
+
 def live_records(state: StateDirectory) -> list[Record]:
-    records = (run.read() for run in live_runs(state))
-    return sorted(filter(None, records), key=lambda record: record.identity.started)
+    return scan(state)[0]
 
 
 class Registration:

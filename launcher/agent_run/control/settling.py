@@ -21,6 +21,7 @@ from agent_run.lifecycle.model import Cause, Gone, Input, Log, Stop
 from agent_run.linux import processes
 
 KILL_PATIENCE_SECONDS = 10.0
+_INTENTS = ("stop", "kill", "switch", "drain")
 _LOST = Cause("lost", "supervisor-died", "its supervisor or the machine died", LAUNCHER_FAILED)
 
 
@@ -51,7 +52,8 @@ def settle(state: StateDirectory, journal: Journal, records: Sequence[Record]) -
         while run.is_supervised() and not _is_stopped(record) and time.monotonic() < deadline:
             time.sleep(0.002)
         if latest := run.read():
-            latest = replace(record, status=latest.status)
+            # An intent that could not be written is only in the caller's copy.
+            latest = replace(latest, **{s: getattr(latest, s) or getattr(record, s) for s in _INTENTS})
             if latest.status.tree.is_gone():
                 conclude(state, journal, latest)
 

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import stat
 
 from agent_run.errors import Error
 from agent_run.host.account import account_home
-from agent_run.host.files import read_text
+from agent_run.host.files import read_text, trace
+from agent_run.policy.paths import ancestors, within_any
 
 FORMAT = "v1"
+_TRIES_TO_GET_THROUGH = 10_000
 
 
 def default_root() -> str | None:
@@ -22,12 +26,28 @@ def _machine() -> str:
     return machine_id if machine_id.isalnum() else "host-" + os.uname().nodename.replace("/", "_")
 
 
+def _reopen_way_to(path: str) -> bool:
+    """False if it is someone else's directory that bars the way."""
+    for directory in reversed(list(ancestors(path))):
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            status = os.stat(directory)
+            if status.st_uid == os.geteuid() and not status.st_mode & stat.S_IXUSR:
+                os.chmod(directory, stat.S_IMODE(status.st_mode) | stat.S_IXUSR)
+            elif status.st_uid != os.geteuid() and not os.access(directory, os.X_OK):
+                return False
+    return True
+
+
 class StateDirectory:
     def __init__(self) -> None:
         root = os.environ.get("AGENT_RUN_HOME") or default_root()
         if root is None:
             raise Error(f"uid {os.geteuid()} has no home directory for its state. Set AGENT_RUN_HOME")
-        self.root = os.path.abspath(os.path.expanduser(root))
+        self.root = os.path.normpath(os.path.expanduser(root))
+        if not self.root.startswith("/"):
+            raise Error(
+                f"AGENT_RUN_HOME is relative, so `off` could miss runs. Set it to {os.path.abspath(root)}"
+            )
         self.path = f"{self.root}/{FORMAT}/{_machine()}"
         self.switch = f"{self.path}/switch"
         self.live = f"{self.path}/live"
@@ -48,9 +68,33 @@ class StateDirectory:
     def output_log(self, run_id: str) -> str:
         return f"{self.logs}/{run_id}.log"
 
-    def to_hide(self) -> list[str]:
+    def to_hide(self, writable: list[str]) -> list[str]:
         """The default directory too: moving one run's state must not open the other runs' to it."""
-        return list(dict.fromkeys(root for root in (self.root, default_root()) if root))
+        roots = list(dict.fromkeys(root for root in (self.root, default_root()) if root))
+        for root in roots:
+            if not os.path.isdir(root) and within_any(trace(root)[0], writable):
+                # Or the run could make it, and fill it. If we cannot, neither can the run.
+                with contextlib.suppress(OSError):
+                    os.makedirs(root, 0o700, exist_ok=True)
+        return roots
+
+    def hold(self) -> None:
+        """Reach the switch and the runs by descriptor from now on, for the rest of this process's life.
+
+        A run whose workspace holds this directory can close the way to it with chmod, again and again.
+        The owner can open it too, and needs to get through only once.
+        """
+        for _ in range(_TRIES_TO_GET_THROUGH):
+            try:
+                held = f"/proc/self/fd/{os.open(self.path, os.O_PATH)}"
+            except PermissionError:
+                if not _reopen_way_to(trace(self.path)[0]):
+                    return
+            except OSError:
+                return
+            else:
+                self.switch, self.live = f"{held}/switch", f"{held}/live"
+                return
 
     def create(self) -> None:
         if os.path.isdir(self.live):
@@ -64,7 +108,8 @@ class StateDirectory:
             raise self.unwritable(error) from None
 
     def unwritable(self, error: OSError) -> Error:
+        is_blocked = isinstance(error, FileExistsError | NotADirectoryError)
+        problem = "a file is in its way" if is_blocked else error.strerror
         return Error(
-            f"the state directory {self.root} cannot be written: {error.strerror}. "
-            "Make room or mend its permissions, or set AGENT_RUN_HOME"
+            f"the state directory {self.root} cannot be written: {problem}. Mend that, or set AGENT_RUN_HOME"
         )

@@ -16,7 +16,7 @@ from agent_run.control.record import Record
 from agent_run.control.registry import LiveRun
 from agent_run.control.settling import KILL_PATIENCE_SECONDS
 from agent_run.control.state_directory import StateDirectory
-from agent_run.control.switch import Switch
+from agent_run.control.switch import NO_REASON, Switch
 from agent_run.errors import STOPPED_BY_OPERATOR, describe
 from agent_run.history.journal import Journal
 from agent_run.lifecycle.machine import stop_requested
@@ -39,10 +39,8 @@ class Report(Struct):
 
 
 def user_cause(mode: str, actor: str, reason: str | None) -> Cause:
-    code, default = (
-        ("stop", "stopped by an operator") if mode == "clean" else ("kill", "killed by an operator")
-    )
-    return Cause("user-killed", code, slots.clip(reason or default), STOPPED_BY_OPERATOR, actor, mode)
+    code = "stop" if mode == "clean" else "kill"
+    return Cause("user-killed", code, slots.clip(reason or NO_REASON), STOPPED_BY_OPERATOR, actor, mode)
 
 
 def kill_runs(state: StateDirectory, records: Sequence[Record], cause: Cause) -> Report:
@@ -139,7 +137,7 @@ def _verify(state: StateDirectory, records: Sequence[Record], report: Report) ->
     for record in records:
         tree, run = record.status.tree, LiveRun(state, record.identity.id)
         if tree.init and processes.is_out_of_sight(tree.init):
-            is_gone = wait_for_own_ending(run, deadline)
+            is_gone = _wait_for_own_ending(run, deadline)
         else:
             is_gone = tree.kill_until_gone(deadline)
         if is_gone:
@@ -148,7 +146,20 @@ def _verify(state: StateDirectory, records: Sequence[Record], report: Report) ->
             report.left.append(Left(record.identity.id, tree.survivors()))
 
 
-def wait_for_own_ending(run: LiveRun, deadline: float) -> bool:
+def end_damaged(runs: Sequence[LiveRun], report: Report) -> None:
+    """A damaged record names no process. Its supervisor, woken, finds the damage and ends the run."""
+    runs = [run for run in runs if run.is_supervised()]
+    for run in runs:
+        run.wake()
+    deadline = time.monotonic() + KILL_PATIENCE_SECONDS
+    for run in runs:
+        if _wait_for_own_ending(run, deadline):
+            report.problems.append(f"the record of run {run.id} was damaged; its supervisor has ended it")
+        else:
+            report.left.append(Left(run.id, ["unknown, as its record is damaged; kill its supervisor"]))
+
+
+def _wait_for_own_ending(run: LiveRun, deadline: float) -> bool:
     """For a run that only its supervisor can reach. That removes the record once it has seen it empty."""
     while run.exists():
         if time.monotonic() >= deadline:

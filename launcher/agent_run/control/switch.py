@@ -62,20 +62,17 @@ class Flip(Struct, frozen=True):
         return Entry(f"toggle:{self.toggle_id}", logged | {"time": self.time})
 
     def refusal(self) -> str:
-        by = f" by {self.actor} at {self.time[:19]}Z" if self.actor else ""
-        return (
-            f"{self.scope.title} is {self.state} (set{by or ' by a fault'}: {self.reason}). "
-            f"To allow launches again: agent-ctl on{self.scope.option}"
-        )
+        by = f"is {self.state}, set by {self.actor} at {self.time[:19]}Z" if self.actor else "counts as off"
+        fix = f"To allow launches again: agent-ctl on{self.scope.option}"
+        return f"{self.scope.title} {by}: {self.reason}. {fix}"
 
 
 UNREADABLE_ID = "unreadable"
+NO_REASON = "no reason given"
 
 
 def new_flip(scope: Scope, state: str, actor: str, reason: str | None) -> Flip:
-    default = "set to drain" if state == "draining" else f"turned {state}"
-    reason = slots.clip(reason or f"{scope.title} was {default}")
-    return Flip(scope, state, new_id(), timestamp(), actor, reason)
+    return Flip(scope, state, new_id(), timestamp(), actor, slots.clip(reason or NO_REASON))
 
 
 class Switch:
@@ -92,12 +89,12 @@ class Switch:
             with slots.opened(self.path, os.O_RDONLY) as descriptor:
                 return slots.read_steadily(lambda: _read(descriptor))
         except slots.Damaged:
-            problem = f"{self.path} is damaged"
+            problem = "its file is damaged"
         except OSError as error:
             if isinstance(error, FileNotFoundError) and not os.path.lexists(self.path):
                 return []
             problem = describe(error)
-        reason = slots.clip(f"the switch cannot be read, so it counts as off: {problem}")
+        reason = slots.clip(f"the switch cannot be read ({problem})")
         with contextlib.suppress(OSError), slots.opened(self.path, os.O_RDONLY) as descriptor:
             intact = [flip for flip in _salvage(descriptor)[0] if flip]
             return [*intact, Flip(GLOBAL, "off", UNREADABLE_ID, timestamp(), None, reason)]

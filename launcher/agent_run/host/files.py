@@ -4,12 +4,31 @@ from __future__ import annotations
 
 import os
 import stat
+import time
 
+from agent_run.errors import PolicyError
 from agent_run.policy import paths
 from agent_run.policy.facts import Guarded
 from agent_run.policy.policy import Link
 
 _MAX_LINKS = 40
+MAX_SEARCH_SECONDS = 10
+
+
+class Budget:
+    """Bounds a search, in processor time, so that no tree can keep a supervisor busy."""
+
+    def __init__(self, fix: str) -> None:
+        self._fix, self._ends = fix, time.thread_time() + MAX_SEARCH_SECONDS
+
+    def check(self) -> None:
+        if time.thread_time() > self._ends:
+            raise PolicyError(f"searching the workspace took over {MAX_SEARCH_SECONDS} seconds. {self._fix}")
+
+
+def is_closed(path: str) -> bool:
+    """A directory that cannot be searched. If the caller owns it, a run could still open it with chmod."""
+    return not os.access(path, os.R_OK | os.X_OK) and os.path.isdir(path)
 
 
 def trace(path: str) -> tuple[str, tuple[Link, ...]]:
@@ -37,7 +56,7 @@ def trace(path: str) -> tuple[str, tuple[Link, ...]]:
 
 def guard(path: str, why: str) -> Guarded:
     real, links = trace(path)
-    return Guarded(real, why, links, as_empty=os.path.isdir(real))
+    return Guarded(real, why, links, as_empty=os.path.isdir(real) and not is_closed(real))
 
 
 def guard_existing(directory: str, names: tuple[str, ...], why: str) -> list[Guarded]:

@@ -6,12 +6,16 @@ import functools
 import os
 
 from agent_run.host import git_config, git_index
-from agent_run.host.files import entries, read_text, trace
+from agent_run.host.files import entries, is_closed, read_text, trace
 from agent_run.policy import catalog, paths
 from agent_run.policy.facts import Worktree
 
 _CHANGED_BY_A_COMMIT = ("objects", "refs", "logs", "reftable")
 _CONSULTED = ("HEAD", "config", "packed-refs", "shallow", "info", "hooks")
+
+
+def _is_out_of_reach(path: str) -> bool:
+    return any(map(is_closed, paths.ancestors(os.path.normpath(path))))
 
 
 class Repository:
@@ -24,11 +28,15 @@ class Repository:
             target = read_text(self._dot_git).removeprefix("gitdir:").strip()
             self.directory = trace(os.path.join(top, target))[0] if target else self._dot_git
 
+    def directories(self) -> list[str]:
+        worktrees = f"{self.directory}/worktrees"
+        return [self.directory, worktrees, *(entry.path for entry in entries(worktrees))]
+
     def executed_paths(self) -> list[str]:
         """Those that exist, of the paths that decide what git runs."""
         found = [self._dot_git] if self._is_pointer else []
         found += [f"{self.directory}/{name}" for name in catalog.PROTECTED_IN_GIT]
-        admins = [self.directory, *(entry.path for entry in entries(f"{self.directory}/worktrees"))]
+        admins = self.directories()
         found += [f"{admin}/{name}" for admin in admins for name in catalog.PROTECTED_IN_WORKTREE_ADMIN]
         common = os.path.join(self.directory, read_text(f"{self.directory}/commondir").strip())
         settings, included = git_config.read([f"{common}/config"], self.directory)
@@ -37,7 +45,8 @@ class Repository:
             hooks = os.path.join(self.top, os.path.expanduser(elsewhere))
             found.append(hooks)
         found += included + [entry.path for entry in entries(hooks) if entry.is_symlink()]
-        return [path for path in dict.fromkeys(found) if os.path.lexists(path)]
+        kept = {path for path in (hooks, *included) if _is_out_of_reach(path)}
+        return [path for path in dict.fromkeys(found) if path in kept or os.path.lexists(path)]
 
     def linked_worktree(self) -> Worktree | None:
         """An agent can write the pointer, so it counts only if the repository points back."""
@@ -54,6 +63,8 @@ class Repository:
         ):
             return None
         present = {entry.name for entry in entries(common) if not entry.is_symlink()}
+        if not present >= {"HEAD", "objects", "refs"}:
+            return None
         changed, consulted = (
             tuple(f"{common}/{name}" for name in names if name in present)
             for names in (_CHANGED_BY_A_COMMIT, _CONSULTED)

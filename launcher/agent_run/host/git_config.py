@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from agent_run.host.files import read_text
 
 _MAX_FILES = 20
+_MAX_LINE = 4096
 _SECTION = r'\s*\[\s*([\w.-]+)(?:\s+"((?:[^"\\]|\\.)*)")?\s*\]'
 _ESCAPES = {"n": "\n", "t": "\t", "b": "\b"}
 
@@ -18,6 +19,7 @@ def parse(text: str) -> Iterator[tuple[str, str]]:
     """(key, value) in file order, with keys like `user.name` and `includeif.gitdir:~/work/.path`."""
     section = ""
     for line in text.lstrip("\ufeff").replace("\r\n", "\n").replace("\\\n", "").split("\n"):
+        line = line[:_MAX_LINE]
         if "[" in line and (header := re.match(_SECTION, line)):
             section = header[1].lower() + ("" if header[2] is None else f".{header[2]}")
             line = line[header.end() :]

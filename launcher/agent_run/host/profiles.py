@@ -40,7 +40,8 @@ def load_profile(reference: str, directory: str, extended_by: tuple[str, ...] = 
             f"profile {path}: extends goes in a circle, or over {MAX_EXTENDS_DEPTH} deep. Remove an extends"
         )
     profile = _read(path)
-    name = os.path.basename(path).removesuffix(".toml")
+    name = os.path.basename(path)
+    name = name[:-5] if name.lower().endswith(".toml") else name
     if profile.extends is None:
         return Loaded(name, profile.description, profile.settings, (path,))
     base = load_profile(profile.extends, os.path.dirname(path), (*extended_by, path))

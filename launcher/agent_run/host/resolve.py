@@ -11,7 +11,7 @@ from msgspec import structs
 from agent_run.errors import PolicyError
 from agent_run.host import account
 from agent_run.host.files import trace
-from agent_run.policy import paths
+from agent_run.policy import catalog, paths
 from agent_run.policy.grants import Grant
 from agent_run.policy.policy import Link, Policy, build_policy
 from agent_run.policy.settings import Settings, merge
@@ -40,12 +40,16 @@ def resolve_policy(flags: Settings, profile: str | None, command: Sequence[str],
     workspace, links = trace(absolute(settings.workspace or cwd, cwd))
     if not os.path.isdir(workspace):
         raise PolicyError(f"the workspace {workspace} is not a directory. Create it, or change --workspace")
-    grants = []
-    for layer, directory in ((base, workspace), (flags, cwd)):
-        for grant in layer.grants:
-            resolved, route = _resolve_grant(grant, directory, workspace)
-            grants.append(resolved)
-            links += route
+    layers = ((base, workspace), (flags, cwd))
+    routes = [(grant, *_resolve_grant(grant, start)) for layer, start in layers for grant in layer.grants]
+    grants = [resolved for _, resolved, _ in routes]
+    written = [grant.path for grant in grants if grant.kind == "write" and grant.path]
+    # From a repository's top, its own packages are fair workspaces; its dot directories are not.
+    if not paths.within(workspace, cwd) or "/." in "/" + paths.relative(workspace, cwd):
+        _refuse_planted(links, [cwd, *written], "the workspace", f"--workspace {workspace}")
+    for grant, resolved, route in routes:
+        _refuse_planted(route, [workspace, cwd, *written], str(grant), str(resolved))
+        links += route
     hide = tuple(os.path.expanduser(pattern) for pattern in settings.hide)
     settings = structs.replace(settings, workspace=workspace, grants=tuple(grants), hide=hide)
     return build_policy(
@@ -53,22 +57,33 @@ def resolve_policy(flags: Settings, profile: str | None, command: Sequence[str],
     )
 
 
-def _resolve_grant(grant: Grant, directory: str, workspace: str) -> tuple[Grant, tuple[Link, ...]]:
+def _refuse_planted(links: tuple[Link, ...], trees: list[str], what: str, real: str) -> None:
+    """An earlier run could have made a link in these trees, to steer this launch."""
+    if not links:
+        return
+    shared = [*(trace(home)[0] for home in account.homes(os.environ)), *catalog.SCRATCH]
+    plantable = [tree for tree in trees if not any(paths.within(path, tree) for path in shared)]
+    for link in links:
+        if paths.within_any(link.path, plantable):
+            raise PolicyError(
+                f"{what} leads through the link {link.path}, which an agent could have made. "
+                f"If you mean its target, write: {real}"
+            )
+
+
+def _resolve_grant(grant: Grant, directory: str) -> tuple[Grant, tuple[Link, ...]]:
     if grant.path is None:
         return grant, ()
     path, links = trace(absolute(grant.path, directory))
-    # An earlier run could have planted the link, to steer this grant. None can write to a home or above.
-    was_writable = not any(paths.within(trace(home)[0], workspace) for home in account.homes(os.environ))
-    planted = [link for link in links if was_writable and paths.within(link.path, workspace)]
-    if planted and not paths.within(path, workspace):
-        raise PolicyError(
-            f"{grant} leads out of the workspace through the link {planted[0].path}, which an agent could "
-            f"have made. If you mean its target, write: {grant.kind}:{path}"
-        )
     try:
         mode = os.stat(path).st_mode
     except OSError as error:
-        raise PolicyError(f"{grant}: {path}: {error.strerror}. Create it, or correct the path") from None
+        fix = "Create it, or correct the path"
+        if isinstance(error, PermissionError):
+            fix = "A run can have no more access than its caller"
+        elif "," in grant.path:
+            fix = "A path takes the rest of its --grant, commas too: give other grants their own"
+        raise PolicyError(f"{grant}: {path}: {error.strerror}. {fix}") from None
     if grant.kind == "socket" and not stat.S_ISSOCK(mode):
         raise PolicyError(f"{grant}: {path} is not a Unix socket. For a file, write: read:{path}")
     if grant.kind != "socket" and stat.S_ISSOCK(mode):

@@ -8,10 +8,11 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import structs
 
+from agent_run.errors import PolicyError
 from agent_run.host import account, git_config, installation
 from agent_run.host.files import entries, guard, guard_existing, trace
 from agent_run.host.toolchains import Toolchains
-from agent_run.host.workspace import Search, match_hide_patterns
+from agent_run.host.workspace import Search
 from agent_run.linux import landlock
 from agent_run.linux.cgroups import hierarchy
 from agent_run.linux.mount_table import HostMount, aliases
@@ -27,8 +28,16 @@ _NOT_HOMES = ("/usr", "/bin", "/sbin", "/etc", "/dev", "/proc")
 _KERNEL_CONTROLS = ("cgroup", "cgroup2", "proc", "debugfs", "tracefs", "securityfs", "bpf", "efivarfs")
 
 
-def search_trees(trees: Sequence[str]) -> Search:
+def search_trees(policy: Policy) -> Search:
+    trees = [policy.workspace, *policy.granted("write")]
     return Search(trees, skipped=[f"/{name}" for name in ("proc", "sys", "dev", "usr")])
+
+
+def executed_paths(policy: Policy, homes: Sequence[str], search: Search) -> list[str]:
+    """What the host may execute, or launch the next run from."""
+    in_homes = [paths.join(home, name) for home in homes for name in catalog.HOME_PROTECTED]
+    in_homes = [path for path in in_homes if paths.within_any(path, policy.writable)]
+    return [*search.executed, *filter(os.path.lexists, in_homes), *policy.profile_files]
 
 
 def survey(
@@ -41,14 +50,20 @@ def survey(
     homes, links = _homes(caller)
     system = _system(policy, links)
     toolchains = Toolchains(policy, inherited_environment(policy, caller), homes)
-    search = search_trees([policy.workspace, *policy.granted("write")])
+    search = search_trees(policy)
+    for path in set(search.closed).intersection(policy.readable):
+        raise PolicyError(f"{path} cannot be searched for secrets. Make it readable: chmod u+rx {path}")
     top = next((found for found in search.repositories if found.top == policy.workspace), None)
     git_settings, git_ignore = git_config.callers_settings(caller, top.directory if top else None)
     abi = landlock.abi()
     secrets = _secrets(homes, search, toolchains)
     if abi < LANDLOCK_ABI_WITH_SOCKET_PATHS:
         secrets += _listening_sockets()
-    hidden = match_hide_patterns(policy.hide, policy.workspace) if policy.hide else []
+    hidden = []
+    if policy.hide:
+        from agent_run.host.hide_patterns import match_hide_patterns
+
+        hidden = match_hide_patterns(policy.hide, policy.workspace)
     facts = Facts(
         is_root=os.geteuid() == 0,
         homes=tuple(homes),
@@ -136,6 +151,7 @@ def _hidden(path: str, search: Search) -> Guarded:
 
 def _secrets(homes: list[str], search: Search, toolchains: Toolchains) -> list[Guarded]:
     found = [guard(path, "a secret in the workspace") for path in search.secrets()]
+    found += [guard(path, "it cannot be searched for secrets") for path in search.closed]
     found += [guard(path, "a credential beside a toolchain") for path in toolchains.credentials()]
     for home in homes:
         found += guard_existing(home, catalog.HOME_SECRETS, "a secret in the home directory")
@@ -171,10 +187,6 @@ def _listening_sockets() -> list[Guarded]:
 
 
 def _protected(policy: Policy, homes: list[str], search: Search) -> tuple[Guarded, ...]:
-    found = [guard(path, _EXECUTED) for path in search.executed]
+    found = [guard(path, _EXECUTED) for path in executed_paths(policy, homes, search)]
     found += [guard(path, "the launcher's own environment") for path in installation.environment_root()]
-    found += [guard(path, "the run's own profile") for path in policy.profile_files]
-    if policy.writable:
-        for home in homes:
-            found += guard_existing(home, catalog.HOME_PROTECTED, _EXECUTED)
     return tuple(guarded for guarded in found if os.path.exists(guarded.path))

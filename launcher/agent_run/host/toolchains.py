@@ -13,7 +13,8 @@ from agent_run.host.files import entries, read_text, trace
 from agent_run.policy import catalog, paths
 from agent_run.policy.policy import Link, Policy
 
-_INSTALLATION_PARTS = ("bin", "lib", "lib64", "libexec", "include", "share", "ssl", "pyvenv.cfg")
+_ENVIRONMENT_PARTS = ("bin", "lib", "lib64", "pyvenv.cfg")
+_FURTHER_PARTS = ("libexec", "include", "share", "ssl")
 _ROOT_VARIABLES = ("PYENV_ROOT", "NVM_DIR", "VOLTA_HOME", "RUSTUP_HOME", "GOROOT", "JAVA_HOME")
 
 
@@ -65,7 +66,8 @@ class Toolchains:
         if any(paths.within(wide, real) for wide in self._too_wide) or real.endswith("/.local"):
             return
         self.links += links
-        for part in _INSTALLATION_PARTS:
+        was_steered = any(paths.within_any(link.path, self._untrusted) for link in links)
+        for part in (*_ENVIRONMENT_PARTS, *(() if config and was_steered else _FURTHER_PARTS)):
             # A part that is a link could lead anywhere, so it is shown as the link that it is.
             path = paths.join(real, part)
             if os.path.islink(path):
@@ -77,13 +79,16 @@ class Toolchains:
 
     def _add_owner_of(self, program: str) -> None:
         real, links = trace(program)
-        if _is_python(prefix := paths.parent(paths.parent(real))):
+        is_python = _is_python(prefix := paths.parent(paths.parent(real)))
+        if is_python:
             self.links += links
-        self._add_installation(prefix)
+        if is_python or not any(paths.within_any(link.path, self._untrusted) for link in links):
+            self._add_installation(prefix)
         for line in read_text(f"{paths.parent(paths.parent(program))}/pyvenv.cfg").splitlines():
             key, _, value = line.partition("=")
-            if key.strip() == "home" and value.strip().startswith("/"):
-                self._add_installation(paths.parent(value.strip()))
+            base = paths.parent(value.strip())
+            if key.strip() == "home" and base.startswith("/") and _is_python(base):
+                self._add_installation(base)
 
     def _add_command(self, policy: Policy, search_path: Sequence[str]) -> None:
         word = policy.command[0]

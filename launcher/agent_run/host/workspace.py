@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 
-from agent_run.host.files import entries
+from agent_run.host.files import Budget, entries, is_closed, trace
 from agent_run.host.git import Repository
 from agent_run.policy import catalog, paths
 
@@ -14,25 +14,36 @@ class Search:
     def __init__(self, trees: Iterable[str], *, skipped: Iterable[str] = ()) -> None:
         self.repositories: list[Repository] = []
         self.executed: list[str] = []
+        self.closed: list[str] = []  # directories that could hold anything
+        self._budget = Budget("Choose a smaller one with --workspace")
         self._secret_files: list[str] = []
         self._seen = set(skipped)
         # Deepest first, so that a tree inside another is searched to its own full depth.
         for tree in sorted(trees, reverse=True):
             self._visit(tree, catalog.SEARCH_DEPTH)
         for repository in self.repositories:
+            self._budget.check()
             self.executed += repository.executed_paths()
+            self.closed += filter(is_closed, repository.directories())
+        for path in (*self.executed, *self._secret_files):
+            if not os.access(path, os.F_OK):  # a link, perhaps through a directory that was closed
+                self.closed += filter(is_closed, paths.ancestors(trace(path)[0]))
 
     def _visit(self, directory: str, depth: int) -> None:
         if directory in self._seen:
             return
         self._seen.add(directory)
+        self._budget.check()
+        if is_closed(directory):
+            self.closed.append(directory)
+            return
         for entry in entries(directory):
             name = entry.name
+            if name in catalog.PROTECTED_NAMES:
+                self.executed.append(entry.path)
             if name == ".git":
                 self.repositories.append(Repository(directory))
-            elif name in catalog.PROTECTED_NAMES:
-                self.executed.append(entry.path)
-            elif name[0] == "." and catalog.is_secret_name(name) and os.path.isfile(entry.path):
+            elif name[0] == "." and catalog.is_secret_name(name) and not os.path.isdir(entry.path):
                 self._secret_files.append(entry.path)
             elif depth and entry.is_dir(follow_symlinks=False) and name not in catalog.NOT_SEARCHED:
                 self._visit(entry.path, depth - 1)
@@ -45,7 +56,8 @@ class Search:
         return [
             path
             for path in self._secret_files
-            if not ((repository := self.repository_of(path)) and repository.has_committed(path))
+            if os.path.isfile(path)
+            and not ((repository := self.repository_of(path)) and repository.has_committed(path))
         ]
 
 
@@ -58,24 +70,3 @@ def identities(executed: Iterable[str]) -> dict[str, int]:
         except OSError:
             found[path] = 0  # a link to nothing, so far
     return found
-
-
-def match_hide_patterns(patterns: Iterable[str], workspace: str) -> list[str]:
-    """As in .gitignore: a pattern with no slash matches at any depth; others start at the workspace."""
-    import fnmatch
-    import glob
-
-    found, names = [], []
-    for pattern in (pattern.rstrip("/") or "/" for pattern in patterns):
-        if "/" in pattern:
-            matches = glob.glob(pattern, root_dir=workspace, recursive=True, include_hidden=True)
-            found += [os.path.join(workspace, match) for match in (*matches, pattern)]
-        else:
-            names.append(pattern)
-    for directory, subdirectories, files in os.walk(workspace) if names else ():
-        everything = subdirectories + files
-        matched = {match for name in names for match in fnmatch.filter(everything, name)}
-        matched.update(name for name in names if name in everything)
-        found += [paths.join(directory, name) for name in matched]
-        subdirectories[:] = [name for name in subdirectories if name not in matched]
-    return sorted({path for path in found if os.path.exists(path)})

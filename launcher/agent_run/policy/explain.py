@@ -45,7 +45,8 @@ def _guard(path: str, guards: tuple[Guarded, ...]) -> Guarded | None:
 
 
 def _grant(kind: str, path: str) -> str | None:
-    return None if paths.within(path, "/proc") else "--grant " + shlex.quote(f"{kind}:{path}")
+    refused = ("/proc", "/sys") if kind == "write" else ("/proc",)
+    return None if paths.within_any(path, refused) else "--grant " + shlex.quote(f"{kind}:{path}")
 
 
 def _reading(path: str, mount: Mount, facts: Facts) -> Answer:

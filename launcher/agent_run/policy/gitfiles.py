@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from agent_run.policy import paths
 
@@ -20,12 +20,11 @@ def config_text(settings: Mapping[str, str]) -> str:
     return "".join(lines)
 
 
-def ignore_text(callers_own: str, hidden: Iterable[str], repositories: Iterable[str]) -> str:
+def ignore_text(callers_own: str, hidden: Iterable[str], repositories: Sequence[str]) -> str:
     """Without these patterns, `git add -A` would stop at the first unreadable stand-in."""
     lines = callers_own.splitlines()
     for path in hidden:
-        if tops := [top for top in repositories if paths.within(path, top)]:
-            name = paths.relative(path, max(tops, key=len))
+        for name in (paths.relative(path, top) for top in set(repositories) if paths.within(path, top)):
             lines.append("/" + "".join(_literal(character) for character in name))
     return "".join(line + "\n" for line in lines)
 

@@ -38,7 +38,7 @@ def lay_out(policy: Policy, facts: Facts) -> Layout:
         view.put_new(link.path, "link", "a link of the host's", link.target)
     home = _private(view, facts.homes[0] if facts.homes else None, "home")
     tmp = _private(view, "/tmp", "tmp")
-    _furnish_home(view, home, facts, hidden)
+    _furnish_home(view, home, policy.workspace, facts, hidden)
     return Layout(view.finish(fixed), cwd, home, tmp)
 
 
@@ -130,7 +130,7 @@ def _protect(view: View, policy: Policy, facts: Facts) -> list[str]:
     for guarded in sorted(guards, key=lambda guarded: guarded.path):
         if view.covering(guarded.path).kind == "write":
             view.put(guarded.path, "read", guarded.why)
-            for path in policy.granted("write"):
+            for path in opened:
                 if paths.within(path, guarded.path):
                     view.put(path, "write", "granted")
     return [path for guarded in guards for path in _route(guarded)]
@@ -164,13 +164,15 @@ def _private(view: View, usual: str | None, name: str) -> str:
     return spare
 
 
-def _furnish_home(view: View, home: str, facts: Facts, hidden: list[Guarded]) -> None:
+def _furnish_home(view: View, home: str, workspace: str, facts: Facts, hidden: list[Guarded]) -> None:
     if facts.homes and home != facts.homes[0]:
         for name in catalog.HOME_TOOLCHAINS:
             if (path := paths.join(facts.homes[0], name)) in facts.toolchains:
                 view.put_new(paths.join(home, name), "link", "a toolchain", path)
     ignore_file = f"{OWN_DIRECTORY}/gitignore"
-    ignore = gitfiles.ignore_text(facts.git_ignore, [g.path for g in hidden], facts.repositories)
+    ignore = gitfiles.ignore_text(
+        facts.git_ignore, [g.path for g in hidden], (workspace, *facts.repositories)
+    )
     view.put_new(ignore_file, "file", "keeps hidden files out of commits", ignore)
     config = gitfiles.config_text({**facts.git_settings, "core.excludesfile": ignore_file})
     view.put_new(paths.join(home, ".gitconfig"), "file", "the caller's git identity", config)

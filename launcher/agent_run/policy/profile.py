@@ -35,6 +35,8 @@ def parse_profile(data: bytes) -> Profile:
     version = values.pop("version", FORMAT_VERSION)
     if str(version) != str(FORMAT_VERSION):
         raise PolicyError(f"version {quoted(version)} is not known. Write version = 1, or upgrade agent-run")
+    if values.get("description") == "":
+        del values["description"]
     for key in values:
         if key not in KEYS and key not in _OWN_KEYS:
             raise unknown_key(key, *_OWN_KEYS)
@@ -60,6 +62,4 @@ def _parse_toml(text: str) -> dict[str, object]:
     except RecursionError:
         raise PolicyError("it nests too deeply. A profile needs only flat lists") from None
     except ValueError as error:
-        raise PolicyError(
-            f'it is not valid TOML: {error}. Text goes in straight quotes, like timeout = "10m"'
-        ) from None
+        raise PolicyError(f'it is not valid TOML: {error}. A line looks like: timeout = "10m"') from None

@@ -77,7 +77,9 @@ def parse_label(value: object, what: str) -> str:
     """A name, agent type or tenant: something that an operator must be able to type."""
     label = parse_text(value, what).strip()
     if not label.isprintable():
-        raise PolicyError(f"{what}: {quoted(value)} holds a control character. Use printable text")
+        raise PolicyError(
+            f"{what}: {quoted(value)} holds a control character or is not UTF-8. Use printable text"
+        )
     if len(label) > MAX_LABEL_LENGTH:
         raise PolicyError(f"{what} is over the limit of {MAX_LABEL_LENGTH} characters. Shorten it")
     return label

@@ -23,6 +23,7 @@ from agent_run.linux.cgroups import creation
 from agent_run.linux.cgroups.cgroup import Cgroup, Usage
 from agent_run.linux.seccomp_compiler import Filter
 from agent_run.linux.spawning import Spawner, namespace_fix
+from agent_run.policy.grants import PLAIN
 from agent_run.policy.plan import namespaces_for
 from agent_run.policy.policy import Policy
 from agent_run.supervisor.denials import Denials
@@ -61,6 +62,7 @@ class Attempt:
         self._released_at: float | None = None
         self._wait_status: int | None = None
         self._failure: Cause | None = None
+        self.was_refused_pids = False
 
     @contextlib.contextmanager
     def creating_init(self, spawner: Spawner, policy: Policy) -> Iterator[None]:
@@ -161,8 +163,8 @@ class Attempt:
             self.fail(_exec_failure(self.prepared.policy.command[0], int(detail)))
         elif word == "no-entry":
             reason = (
-                f"the run may not enter {self.prepared.plan.cwd}: it has no privileges, even as root. "
-                "Run as that directory's owner"
+                f"the mode of {self.prepared.plan.cwd} keeps the run out, and no run has root's privileges. "
+                "Launch as that directory's owner"
             )
             self.fail(launch_failure("policy", reason))
         elif word == "failed":
@@ -197,6 +199,7 @@ class Attempt:
         if cgroup := self.tree.cgroup:
             Tree(cgroup).kill_until_gone(float("inf"))
             out_of_memory, usage = cgroup.ran_out_of_memory(), cgroup.usage()
+            self.was_refused_pids = cgroup.refused_pids()
             cgroup.remove()
         self._cleanup.close()
         self._init = self._gate = None
@@ -222,10 +225,12 @@ def _closing(descriptors: list[int]) -> Iterator[list[int]]:
 
 def _exec_failure(program: str, number: int) -> Cause:
     if number in (errno.ENOENT, errno.ENOTDIR):
-        reason = (
-            f"{quoted(program)}, or the interpreter that it names, was not found in the run. "
-            "Check the spelling and PATH, or add: --grant read:DIRECTORY"
-        )
+        fix = "Check the spelling and PATH, or add: --grant read:DIRECTORY"
+        if "/" not in program and ("=" in program or " " in program):
+            fix = "It is not read by a shell: use --env NAME=VALUE, or sh -c '...'"
+        elif program.lower().replace("-", "_") in PLAIN:
+            fix = f"For the grant, write: --grant {program}"
+        reason = f"{quoted(program)}, or the interpreter on its #! line, was not found in the run. {fix}"
         return launch_failure("not-found", reason, errors.NOT_FOUND)
     fix = "Give it a #! line" if number == errno.ENOEXEC else "Check that it is a program, and its mode"
     reason = f"{quoted(program)} cannot be executed: {os.strerror(number)}. {fix}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+import time
 from typing import TYPE_CHECKING
 
 from agent_run.control import pausing
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from agent_run.supervisor.supervisor import Supervisor
     from agent_run.supervisor.terminal import Terminal
 
+_RECHECK_SECONDS = 0.2
 _WANTS_THE_TERMINAL = (signal.SIGTTIN, signal.SIGTTOU)
 
 
@@ -74,15 +76,29 @@ class Foreground(Frontend):
             self._terminal.resize()
 
     def on_command_suspended(self, number: int) -> None:
-        if self._terminal is None or self.supervisor.attempt is None:
+        terminal, attempt = self._terminal, self.supervisor.attempt
+        if terminal is None or attempt is None:
             return
+        # A command can stop itself, and wake itself again unless it is frozen. It must not thereby put
+        # to sleep the supervisor that enforces its timeout.
+        is_safe = attempt.tree.cgroup is not None or self.supervisor.status.lifecycle.rules.timeout is None
         if number not in _WANTS_THE_TERMINAL:
-            self._suspend(signal.SIGTSTP)
+            if is_safe or terminal.was_told_to_suspend:
+                self._suspend(signal.SIGTSTP)
+            terminal.was_told_to_suspend = False
         else:
             self._has_asked_for_terminal = True
-            if not self._terminal.is_foreground() and not self._suspend(number):
-                return  # no shell will ever give it the terminal, so it stays stopped
+            if not terminal.is_foreground() and not (is_safe and self._suspend(number)):
+                self._wait_for_terminal()
+                return
         self._resume()
+
+    def _wait_for_terminal(self) -> None:
+        """A shell tells a job that it is in the foreground again only if that job had stopped."""
+        if self._terminal and self._terminal.is_foreground():
+            self._resume()
+        else:
+            self.supervisor.reactor.call_at(time.monotonic() + _RECHECK_SECONDS, self._wait_for_terminal)
 
     def _suspend(self, number: int) -> bool:
         """Stop as a job would, with the run paused, as nobody will watch its limits. False if we cannot."""
@@ -92,12 +108,10 @@ class Foreground(Frontend):
         if self._terminal:
             self._terminal.give_back()
         run = supervisor.registration.run
-        was_paused = supervisor.status.lifecycle.paused_at is not None
         pausing.pause(run, supervisor.journal, actor(), "job-control")
         supervisor.consult()
         self._can_suspend = _stop_ourselves(number)
-        if not was_paused:
-            pausing.unpause(run, supervisor.journal, actor(), "job-control")
+        pausing.unpause(run, supervisor.journal, actor(), "job-control")
         supervisor.consult()
         return self._can_suspend
 

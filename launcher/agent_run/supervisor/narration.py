@@ -12,6 +12,8 @@ _AS_THEY_ARE = ("denied", "restart-scheduled", "gave-up", "protected-path-change
 def narrate(logs: list[Log]) -> list[str]:
     """A run that ends by itself, with a status of its own, needs no word from us."""
     is_retold = any(log.type in ("restart-scheduled", "gave-up") for log in logs)
+    if logs and logs[-1].type == "ended":
+        logs = [log for log in logs if log.type != "stop-requested"]
     return [line for log in logs if (line := _line(log, is_retold))]
 
 
@@ -22,7 +24,7 @@ def _line(log: Log, is_retold: bool) -> str | None:
     if log.type in _AS_THEY_ARE:
         return log.reason
     if log.type == "stop-requested" and log.fields["grace"]:
-        return f"stopping: {log.reason}. Whatever is left in {duration(log.fields['grace'])} will be killed"
+        return f"asked to stop{by} ({log.reason}). The kill follows in {duration(log.fields['grace'])}"
     if log.type == "crashed" and not is_retold and log.code != "exit":
         return None if log.fields["signal"] in (_SIGINT, _SIGPIPE) else log.reason
     if log.type != "ended" or log.code in ("interrupt", "wrapper-signal"):

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 from agent_run.control.state_directory import StateDirectory
-from agent_run.host.survey import search_trees, survey
+from agent_run.host.survey import executed_paths, search_trees, survey
 from agent_run.host.workspace import identities
 from agent_run.linux.cgroups.hierarchy import Hierarchy, own_hierarchy
 from agent_run.linux.mount_table import read_mount_table
@@ -27,15 +27,20 @@ class Prepared(Struct, frozen=True):
     executed: dict[str, int]  # the files that the host may execute, as they are now
 
     def changed_protected_paths(self) -> dict[str, str]:
-        """What a mount could not protect: paths that are `new`, or were `replaced` from outside."""
+        """What a mount could not protect: paths that are `new`, `replaced` from outside, or `unsearched`."""
         if not self.policy.writable:
             return {}
-        found = search_trees([self.policy.workspace, *self.policy.granted("write")]).executed
-        return {
+        search = search_trees(self.policy)
+        writable = [mount.path for mount in self.plan.mounts if mount.kind == "write"]
+        found = identities(executed_paths(self.policy, self.facts.homes, search))
+        changes = {
             path: "replaced" if self.executed.get(path) else "new"
-            for path, inode in identities(found).items()
-            if self.executed.get(path) != inode and paths.within_any(path, self.policy.writable)
+            for path, inode in found.items()
+            if self.executed.get(path) != inode
         }
+        hidden = [secret.path for secret in self.facts.secrets]
+        changes |= {path: "unsearched" for path in search.closed if path not in hidden}
+        return {path: change for path, change in changes.items() if paths.within_any(path, writable)}
 
 
 def prepare(
@@ -44,8 +49,9 @@ def prepare(
     """Done again for each attempt: the Policy is frozen, but the workspace has moved on."""
     table = read_mount_table()
     hierarchy = hierarchy or own_hierarchy(table)
-    facts, search = survey(policy, caller, state.to_hide(), table, hierarchy)
+    facts, search = survey(policy, caller, state.to_hide(policy.writable), table, hierarchy)
     plan = compile_plan(policy, facts)
     private = {"HOME": plan.home, "TMPDIR": plan.tmp, "PWD": plan.cwd}
     environment = private | inherited_environment(policy, caller)
-    return Prepared(policy, facts, plan, hierarchy, environment, identities(search.executed))
+    executed = identities(executed_paths(policy, facts.homes, search))
+    return Prepared(policy, facts, plan, hierarchy, environment, executed)

@@ -13,6 +13,13 @@ class Reactor:
     def __init__(self) -> None:
         self._poller = select.poll()
         self._handlers: dict[int, Callable[[int], object]] = {}
+        self._timers: dict[Callable[[], object], float] = {}
+
+    def call_at(self, when: float | None, callback: Callable[[], object]) -> None:
+        """Replaces any earlier time for this callback. None cancels it."""
+        self._timers.pop(callback, None)
+        if when is not None:
+            self._timers[callback] = when
 
     def watch(self, descriptor: int, handler: Callable[[int], object], events: int = select.POLLIN) -> None:
         """The handler gets poll's event bits."""
@@ -23,7 +30,8 @@ class Reactor:
         if self._handlers.pop(descriptor, None):
             self._poller.unregister(descriptor)
 
-    def turn(self, deadline: float | None) -> None:
+    def turn(self) -> None:
+        deadline = min(self._timers.values(), default=None)
         seconds = (
             None if deadline is None else min(max(0, deadline - time.monotonic()), _LONGEST_SLEEP_SECONDS)
         )
@@ -32,6 +40,11 @@ class Reactor:
         for descriptor, events, handler in [(fd, events, self._handlers[fd]) for fd, events in ready]:
             if self._handlers.get(descriptor) is handler:
                 handler(events)
+        now = time.monotonic()
+        for callback in [callback for callback, when in self._timers.items() if when <= now]:
+            if self._timers.get(callback, now + 1) <= now:
+                del self._timers[callback]
+                callback()
 
 
 def is_readable(descriptor: int) -> bool:

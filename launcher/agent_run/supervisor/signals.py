@@ -60,3 +60,9 @@ class WrapperSignals:
         """Once the run is over, a wrapper that is stuck on its output can be ended like any program."""
         for number in _STOPPING:
             signal.signal(number, signal.SIG_DFL)
+
+    def pass_interrupt_to_shell(self) -> None:
+        """An interactive shell leaves a loop only if its job dies of SIGINT. It reports that as 130 too."""
+        is_a_job = os.getpgrp() == os.getpid() != os.getsid(0)
+        if is_a_job and any(map(os.isatty, (0, 1, 2))):
+            signal.raise_signal(signal.SIGINT)

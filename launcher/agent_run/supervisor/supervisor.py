@@ -31,11 +31,16 @@ from agent_run.supervisor.attempt import Attempt, launch_failure
 from agent_run.supervisor.denials import Denials
 from agent_run.supervisor.frontend import Frontend
 from agent_run.supervisor.narration import narrate
-from agent_run.supervisor.preparation import prepare
+from agent_run.supervisor.preparation import Prepared, prepare
 from agent_run.supervisor.reactor import Reactor
 from agent_run.text import plural, storable
 
 _MAX_PATHS_REPORTED = 50
+_CHANGES = {
+    "new": "that the host may execute appeared during the run",
+    "replaced": "that the host may execute changed during the run",
+    "unsearched": "could not be searched for files that the host may execute",
+}
 
 
 class Launch(Struct, frozen=True):
@@ -75,11 +80,8 @@ class Supervisor:
                 self._spawner.retire()
             self.journal.warm_up()
             while (lifecycle := self.status.lifecycle).phase != "ended":
-                self.reactor.turn(machine.next_deadline(lifecycle))
-                deadline = machine.next_deadline(self.status.lifecycle)
-                if deadline is not None and time.monotonic() >= deadline:
-                    self.consult()
-                    self.feed(m.Tick())
+                self.reactor.call_at(machine.next_deadline(lifecycle), self._on_deadline)
+                self.reactor.turn()
             with contextlib.suppress(OSError):
                 self.registration.run.remove()
         finally:
@@ -158,7 +160,7 @@ class Supervisor:
             self._set_tree(attempt.tree)
             variables = {"AGENT_RUN_ID": run_id, "AGENT_RUN_ATTEMPT": str(number)}
             attempt.build(prepared, compiled, self._denials, variables)
-        except (Error, OSError) as error:
+        except Exception as error:
             attempt.fail(launch_failure(getattr(error, "code", Error.code), describe(error)))
             attempt.tree.kill()
             self.on_gone()
@@ -189,6 +191,10 @@ class Supervisor:
             self.feed(m.Pause() if record.pause else m.Unpause())
         return flip.cause() if flip else None
 
+    def _on_deadline(self) -> None:
+        self.consult()
+        self.feed(m.Tick())
+
     def _on_wakeup(self, _: int) -> None:
         with contextlib.suppress(BlockingIOError):
             os.read(self.registration.wakeups, 4096)
@@ -212,19 +218,24 @@ class Supervisor:
         gone, usage = attempt.finish()
         interrupted = self._frontend.on_attempt_over()
         self.status = replace(self.status, tree=Tree(), usage=self.status.usage.plus(usage))
-        if self.status.lifecycle.released:
-            self._report_changes(attempt.prepared.changed_protected_paths())
         blocked = self.consult()
+        if attempt.was_refused_pids and (limit := self._launch.policy.limits.pids):
+            reason = f"the run reached its limit of {limit} processes and threads. Raise --pids"
+            self._record([m.Log("denied", "pids", reason, {})])
+        if self.status.lifecycle.released:
+            self._report_changes(attempt.prepared)
         jitter = int.from_bytes(os.urandom(2)) / 0xFFFF
         self.feed(replace(gone, interrupted=interrupted, blocked=blocked, jitter=jitter))
 
-    def _report_changes(self, changes: dict[str, str]) -> None:
+    def _report_changes(self, prepared: Prepared) -> None:
+        try:
+            changes = prepared.changed_protected_paths()
+        except Error:
+            changes = {prepared.policy.workspace: "unsearched"}
         for change in sorted(set(changes.values())):
             found = sorted(storable(path) for path in changes if changes[path] == change)
             listed = found[:_MAX_PATHS_REPORTED]
-            verb = "appeared" if change == "new" else "changed"
             reason = (
-                f"{plural(len(found), 'path')} that the host may execute {verb} during the run. "
-                f"Review before use: {', '.join(listed)}"
+                f"{plural(len(found), 'path')} {_CHANGES[change]}. Review before use: {', '.join(listed)}"
             )
             self._record([m.Log("protected-path-changed", change, reason, {"paths": listed})])

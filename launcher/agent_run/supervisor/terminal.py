@@ -28,7 +28,7 @@ class Terminal:
         self._screen = next((stream for stream in streams if stream), 0)
         # In a pipeline others use the terminal too, so the run gets the keyboard only once it asks.
         self.is_interactive = streams[:2] == [0, 1]
-        self.was_interrupted = False
+        self.was_interrupted = self.was_told_to_suspend = False
         self._saved: list[Any] | None = None
         self._master: int | None = None
         self._unsent = b""
@@ -137,6 +137,7 @@ class Terminal:
         assert self._master is not None and self._saved is not None
         self._stop_reading()
         self.was_interrupted |= self._saved[_KEYS][termios.VINTR] in keys
+        self.was_told_to_suspend |= self._saved[_KEYS][termios.VSUSP] in keys
         self._unsent += keys
         try:
             self._unsent = self._unsent[os.write(self._master, self._unsent) :]

@@ -82,6 +82,9 @@ class Cgroup(Struct, frozen=True):
         name = "memory.oom_control" if "memory" in self.legacy else "memory.events"
         return files.read_counters(f"{self.directory_of('memory')}/{name}").get("oom_kill", 0) > 0
 
+    def refused_pids(self) -> bool:
+        return files.read_counters(f"{self.directory_of('pids')}/pids.events").get("max", 0) > 0
+
     def usage(self) -> Usage:
         microseconds = files.read_counters(f"{self.work}/cpu.stat").get("usage_usec")
         peak = "memory.max_usage_in_bytes" if "memory" in self.legacy else "memory.peak"
