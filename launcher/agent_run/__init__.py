@@ -1,3 +1,34 @@
 """Run AI agents with exactly the powers they were granted, and always be able to stop them."""
 
 __version__ = "0.1.0"
+
+# Imported on first use: the command line and the spawner load this module too, and must start fast.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from agent_run import switch
+    from agent_run.api.arguments import Options
+    from agent_run.api.result import Chunk, Result
+    from agent_run.api.runs import AsyncRun, Run, arun, astart, run, start
+    from agent_run.api.sandbox import AsyncSandbox, Sandbox
+    from agent_run.errors import Error, LaunchError, PolicyError, SandboxClosed, SwitchedOff, Unenforceable
+else:
+
+    def __getattr__(name: str) -> object:
+        from importlib import import_module
+
+        if name == "switch":
+            return import_module("agent_run.switch")
+        for module in ("errors", "api.result", "api.arguments", "api.runs", "api.sandbox"):
+            if name in __all__ and (value := getattr(import_module(f"agent_run.{module}"), name, None)):
+                globals()[name] = value
+                return value
+        raise AttributeError(f"module 'agent_run' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__
+
+
+__all__ = [
+    "AsyncRun", "AsyncSandbox", "Chunk", "Error", "LaunchError", "Options", "PolicyError", "Result", "Run",
+    "Sandbox", "SandboxClosed", "SwitchedOff", "Unenforceable", "arun", "astart", "run", "start", "switch",
+]  # fmt: skip

@@ -8,6 +8,8 @@ NOT_FOUND = 127
 
 
 class Error(Exception):
+    """The base of every error that agent-run raises of its own."""
+
     exit_status = LAUNCHER_FAILED
     code = "launcher-failed"
 
@@ -33,6 +35,12 @@ class SwitchedOff(LaunchError):
 
     exit_status = STOPPED_BY_OPERATOR
     code = "switch"
+
+
+class SandboxClosed(LaunchError):
+    """The sandbox has ended, or is ending, so it takes no more commands."""
+
+    code = "closed"
 
 
 def describe(error: BaseException) -> str:

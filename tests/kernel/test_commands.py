@@ -127,7 +127,9 @@ def test_built_in_profiles_ship_in_the_wheel(me):
     assert {profile["name"]: profile["grants"] for profile in me.ctl_json("profiles")} == {
         "readonly": ["subprocess"],
         "coding": ["workspace_rw", "subprocess"],
-        "coding-online": ["workspace_rw", "subprocess", "network"],
+        **dict.fromkeys(
+            ("coding-online", "aider", "claude-code", "codex"), ["workspace_rw", "subprocess", "network"]
+        ),
     }
 
 
@@ -220,7 +222,7 @@ def test_help_has_examples_and_completion_knows_live_runs(me):
         return succeeded(me.call("bash", "-c", script)).split()
 
     assert complete("agent-ctl", "stop", "nig") == ["nightly"]
-    assert complete("agent-run", "--profile", "cod") == ["coding", "coding-online"]
+    assert complete("agent-run", "--profile", "cod") == ["codex", "coding", "coding-online"]
 
 
 def test_an_ended_runs_name_is_not_taken_for_a_live_runs_id(me):

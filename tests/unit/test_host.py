@@ -70,6 +70,7 @@ def test_the_filter_cache_is_keyed_by_the_rules_and_survives_damage(tmp_path):
     (other,) = set(tmp_path.iterdir()) - {cached}
     for damage in (b"", cached.read_bytes()[:-60] + bytes(60), other.read_bytes()):
         cached.write_bytes(damage)
+        seccomp_compiler.compiled_filter.cache_clear()
         assert seccomp_compiler.compiled_filter(strict, str(tmp_path)) == compiled
 
 

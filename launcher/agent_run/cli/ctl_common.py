@@ -29,7 +29,7 @@ def warn(text: str) -> None:
 def open_state() -> tuple[StateDirectory, Journal]:
     """Needs no file, so that it cannot stand in the way of a stop."""
     state = StateDirectory()
-    state.hold()
+    click.get_current_context().with_resource(state.held())
     return state, Journal(state.path, warn)
 
 

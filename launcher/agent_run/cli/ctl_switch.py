@@ -21,10 +21,8 @@ from agent_run.control import flipping
 from agent_run.control.registry import live_records
 from agent_run.control.settling import reap_orphans
 from agent_run.control.state_directory import StateDirectory
-from agent_run.control.switch import GLOBAL, Flip, Scope, Switch, new_flip
-from agent_run.errors import PolicyError
+from agent_run.control.switch import GLOBAL, Flip, Switch, new_flip, scope_of
 from agent_run.host.account import actor
-from agent_run.policy.settings import parse_label
 from agent_run.text import plural
 
 _agent = click.option(
@@ -32,16 +30,6 @@ _agent = click.option(
 )
 _tenant = click.option("--tenant", metavar="T", help="Only this tenant.", shell_complete=completer("tenant"))
 _reason = click.option("--reason", metavar="TEXT", help="Why, for the log and for whoever is refused.")
-
-
-def _scope(agent: str | None, tenant: str | None) -> Scope:
-    if agent is not None and tenant is not None:
-        raise PolicyError(
-            "a switch has one scope. Give --agent or --tenant, and repeat the command for the other"
-        )
-    if agent is not None:
-        return Scope("agent", parse_label(agent, "--agent"))
-    return GLOBAL if tenant is None else Scope("tenant", parse_label(tenant, "--tenant"))
 
 
 def _reach(state: StateDirectory) -> dict[str, str]:
@@ -78,7 +66,7 @@ def off(agent: str | None, tenant: str | None, drain: bool, reason: str | None, 
       agent-ctl off --reason "bad prompt shipped"
       agent-ctl off --tenant acme --drain
     """
-    wanted = new_flip(_scope(agent, tenant), "draining" if drain else "off", actor(), reason)
+    wanted = new_flip(scope_of(agent, tenant), "draining" if drain else "off", actor(), reason)
     state, journal = open_state()
     with uninterrupted():
         standing, report = flipping.turn_off(state, journal, wanted)
@@ -108,7 +96,7 @@ def on(agent: str | None, tenant: str | None, reason: str | None, as_json: bool)
       agent-ctl on
       agent-ctl on --agent crawler
     """
-    scope = _scope(agent, tenant)
+    scope = scope_of(agent, tenant)
     state, journal = open_state()
     changed = flipping.turn_on(state, journal, new_flip(scope, "on", actor(), reason))
     still_off = Switch(state.switch).flips()

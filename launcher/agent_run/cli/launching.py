@@ -18,7 +18,7 @@ from agent_run.policy.policy import Policy
 from agent_run.policy.settings import KEYS, parse_settings, parse_text
 from agent_run.supervisor.foreground import Foreground
 from agent_run.supervisor.frontend import Frontend
-from agent_run.supervisor.launch import admitted
+from agent_run.supervisor.launch import admitted, check_environment
 from agent_run.supervisor.signals import WrapperSignals
 from agent_run.text import quoted
 
@@ -53,8 +53,7 @@ def launch(values: Values, command: list[str], spawner: Spawner | None) -> int:
 
 
 def _check_mode(values: Values) -> None:
-    if os.environ.get("AGENT_RUN_TOKEN"):
-        raise Unenforceable("AGENT_RUN_TOKEN is set, but this version cannot enforce tokens. Unset it")
+    check_environment()
     for key in ("json", "platform"):
         if key in values and "dry_run" not in values:
             raise PolicyError(f"{spell(key)} only changes what --dry-run prints. Add: --dry-run")

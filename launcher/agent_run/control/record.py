@@ -37,6 +37,7 @@ class Identity(Struct, frozen=True, kw_only=True):
     workspace: str
     isolation: str
     detached: bool
+    sandbox: bool
     started: str
     supervisor: ProcessId
 

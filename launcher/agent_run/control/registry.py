@@ -27,6 +27,7 @@ class LiveRun:
         self.id = run_id
         self.path = f"{state.live}/{run_id}.run"
         self.fifo = f"{state.live}/{run_id}.wake"
+        self.socket = f"{state.live}/{run_id}.sock"  # where a sandbox takes commands
 
     def exists(self) -> bool:
         return os.path.lexists(self.path)
@@ -55,7 +56,7 @@ class LiveRun:
             os.write(descriptor, b"!")
 
     def remove(self) -> None:
-        for path in (self.path, self.fifo):
+        for path in (self.socket, self.path, self.fifo):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
 

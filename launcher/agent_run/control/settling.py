@@ -18,7 +18,7 @@ from agent_run.history.events import Entry, closing_key, event
 from agent_run.history.journal import PATIENCE_SECONDS, Journal
 from agent_run.lifecycle.machine import step
 from agent_run.lifecycle.model import Cause, Gone, Input, Log, Stop
-from agent_run.linux import processes
+from agent_run.linux import process_table, processes
 
 KILL_PATIENCE_SECONDS = 10.0
 _INTENTS = ("stop", "kill", "switch", "drain")
@@ -60,7 +60,7 @@ def settle(state: StateDirectory, journal: Journal, records: Sequence[Record]) -
 
 def _is_stopped(record: Record) -> bool:
     supervisor = record.identity.supervisor
-    found = None if processes.is_out_of_sight(supervisor) else processes.status(supervisor.pid)
+    found = None if processes.is_out_of_sight(supervisor) else process_table.status(supervisor.pid)
     return found is not None and found.state in "Tt"
 
 

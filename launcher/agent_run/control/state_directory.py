@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import stat
+from collections.abc import Iterator
 
 from agent_run.errors import Error
 from agent_run.host.account import account_home
@@ -20,10 +22,21 @@ def default_root() -> str | None:
     return f"{home.rstrip('/')}/.local/state/agent-run" if home else None
 
 
+@functools.cache
 def _machine() -> str:
     """Home directories can be shared between hosts; their switches and runs are not."""
     machine_id = read_text("/etc/machine-id").strip()
     return machine_id if machine_id.isalnum() else "host-" + os.uname().nodename.replace("/", "_")
+
+
+def _open_despite_chmod(path: str) -> int | None:
+    for _ in range(_TRIES_TO_GET_THROUGH):
+        try:
+            return os.open(path, os.O_PATH)
+        except OSError as error:
+            if not (isinstance(error, PermissionError) and _reopen_way_to(trace(path)[0])):
+                break
+    return None
 
 
 def _reopen_way_to(path: str) -> bool:
@@ -39,8 +52,8 @@ def _reopen_way_to(path: str) -> bool:
 
 
 class StateDirectory:
-    def __init__(self) -> None:
-        root = os.environ.get("AGENT_RUN_HOME") or default_root()
+    def __init__(self, root: str | None = None) -> None:
+        root = root or os.environ.get("AGENT_RUN_HOME") or default_root()
         if root is None:
             raise Error(f"uid {os.geteuid()} has no home directory for its state. Set AGENT_RUN_HOME")
         self.root = os.path.normpath(os.path.expanduser(root))
@@ -78,23 +91,22 @@ class StateDirectory:
                     os.makedirs(root, 0o700, exist_ok=True)
         return roots
 
-    def hold(self) -> None:
-        """Reach the switch and the runs by descriptor from now on, for the rest of this process's life.
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Reach the switch and the runs by descriptor meanwhile.
 
         A run whose workspace holds this directory can close the way to it with chmod, again and again.
         The owner can open it too, and needs to get through only once.
         """
-        for _ in range(_TRIES_TO_GET_THROUGH):
-            try:
-                held = f"/proc/self/fd/{os.open(self.path, os.O_PATH)}"
-            except PermissionError:
-                if not _reopen_way_to(trace(self.path)[0]):
-                    return
-            except OSError:
-                return
-            else:
-                self.switch, self.live = f"{held}/switch", f"{held}/live"
-                return
+        with contextlib.ExitStack() as stack:
+            if (descriptor := _open_despite_chmod(self.path)) is not None:
+                stack.callback(os.close, descriptor)
+                stack.callback(self._reach_through, self.path)
+                self._reach_through(f"/proc/self/fd/{descriptor}")
+            yield
+
+    def _reach_through(self, directory: str) -> None:
+        self.switch, self.live = f"{directory}/switch", f"{directory}/live"
 
     def create(self) -> None:
         if os.path.isdir(self.live):

@@ -9,14 +9,16 @@ import shlex
 from msgspec import Struct
 
 from agent_run.control import slots
-from agent_run.errors import STOPPED_BY_OPERATOR, Error, describe
+from agent_run.errors import STOPPED_BY_OPERATOR, Error, PolicyError, describe
 from agent_run.history.events import Entry, event, new_id, timestamp
 from agent_run.lifecycle.model import Cause
+from agent_run.policy.settings import parse_label
 
 MAX_SCOPES = 127
 _SLOT_BYTES = 2048
 _SLOT_COUNT = 1 + MAX_SCOPES  # the first is the global switch's
 _BLANK = slots.encode(None, _SLOT_BYTES)
+_ALL_ON = _BLANK * _SLOT_COUNT
 # The lock only keeps two operators from picking the same free slot. The switch goes on without it.
 _LOCK_SECONDS = 0.2
 
@@ -41,6 +43,16 @@ class Scope(Struct, frozen=True):
 
 
 GLOBAL = Scope()
+
+
+def scope_of(agent: str | None, tenant: str | None) -> Scope:
+    if agent is not None and tenant is not None:
+        raise PolicyError(
+            "a switch has one scope. Give the agent or the tenant, and flip again for the other"
+        )
+    if agent is not None:
+        return Scope("agent", parse_label(agent, "the agent type"))
+    return GLOBAL if tenant is None else Scope("tenant", parse_label(tenant, "the tenant"))
 
 
 class Flip(Struct, frozen=True):
@@ -81,7 +93,7 @@ class Switch:
 
     def create(self, *, durable: bool = True) -> None:
         if not os.path.lexists(self.path):
-            slots.create(self.path, _BLANK * _SLOT_COUNT, durable=durable)
+            slots.create(self.path, _ALL_ON, durable=durable)
 
     def flips(self) -> list[Flip]:
         """Every scope that is not on."""
@@ -156,7 +168,7 @@ def _salvage(descriptor: int) -> tuple[list[Flip | None], list[int]]:
     data = os.pread(descriptor, _SLOT_BYTES * _SLOT_COUNT, 0)
     held: list[Flip | None] = [None] * _SLOT_COUNT
     damaged = []
-    for index in range(_SLOT_COUNT):
+    for index in range(0 if data == _ALL_ON else _SLOT_COUNT):
         if not data.startswith(_BLANK, index * _SLOT_BYTES):
             try:
                 slot = data[index * _SLOT_BYTES : (index + 1) * _SLOT_BYTES]

@@ -8,7 +8,7 @@ import time
 
 from msgspec import Struct
 
-from agent_run.linux import processes
+from agent_run.linux import process_table, processes
 from agent_run.linux.cgroups.cgroup import Cgroup
 from agent_run.linux.processes import ProcessId
 from agent_run.linux.wire import BROADCASTS
@@ -83,13 +83,13 @@ class Tree(Struct, frozen=True):
             return ["processes in another PID namespace, which cannot be seen from here"]
         members = self._members()
         if self.cgroup:
-            members |= {pid: found for pid in self.cgroup.pids() if (found := processes.status(pid))}
+            members |= {pid: found for pid in self.cgroup.pids() if (found := process_table.status(pid))}
         return [f"{pid} {found.name} (state {found.state})" for pid, found in sorted(members.items())]
 
-    def _members(self) -> dict[int, processes.Status]:
+    def _members(self) -> dict[int, process_table.Status]:
         if self.init is None or processes.wait_for_exit(self.init, 0):
             return {}
-        return processes.descendants(self.init.pid)
+        return process_table.descendants(self.init.pid)
 
     def _broadcast(self, number: int) -> None:
         if self.init:

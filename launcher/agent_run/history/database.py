@@ -49,6 +49,9 @@ class Database:
         self._execute("PRAGMA synchronous = NORMAL")
         self._execute(f"PRAGMA wal_autocheckpoint = {_CHECKPOINT_PAGES}")
 
+    def close(self) -> None:
+        self._connection.close()
+
     def _execute(self, statement: str, *values: object) -> list[Any]:
         try:
             return self._connection.execute(statement, values).fetchall()

@@ -15,7 +15,7 @@ from agent_run.linux.cgroups.cgroup import Usage
 EVENT_TYPES = (
     *ENDINGS,
     "launched", "launch-refused", "stop-requested", "paused", "unpaused", "denied", "restart-scheduled",
-    "gave-up", "parked", "protected-path-changed", "sandbox-toggled", "ended",
+    "gave-up", "parked", "protected-path-changed", "sandbox-toggled", "ended", "exec", "exec-ended",
 )  # fmt: skip
 
 
@@ -39,6 +39,7 @@ class RunView(Struct, frozen=True, kw_only=True):
     workspace: str
     isolation: str
     detached: bool
+    sandbox: bool
     started: str
     state: str
     attempt: int

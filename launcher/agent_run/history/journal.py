@@ -37,6 +37,9 @@ class Journal:
         self._retry_at = 0.0
         self._reported: set[str] = set()
 
+    def report_to(self, report: Callable[[str], None]) -> None:
+        self._report, self._reported, self.problem = report, set(), None
+
     def open(self) -> Database:
         """Opens it anew if `gc` has put another file in its place."""
         # Imported late: a launch does it while the sandbox is being built, and a stop after the kill.
@@ -46,6 +49,11 @@ class Journal:
             self._database = Database(self.path, PATIENCE_SECONDS)
             self._inode = _inode(self.path)
         return self._database
+
+    def close(self) -> None:
+        if self._database:
+            self._database.close()
+        self._database = None
 
     def warm_up(self) -> None:
         """Open the database ahead of need. Any trouble shows again at the first write."""

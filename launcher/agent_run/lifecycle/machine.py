@@ -139,7 +139,7 @@ def _stop(state: Lifecycle, stop: Stop, now: float) -> Step:
 def _gone(state: Lifecycle, gone: Gone, now: float) -> Step:
     if not state.released:
         return _never_released(state, gone)
-    cause = _stronger(state.cause, _own_ending(gone))
+    cause = _stronger(state.cause, own_ending(gone))
     state = replace(state, released=False, kill_at=None, exit_code=gone.exit_code)
     ending = _log(cause.outcome, cause, attempt=state.attempt, exit_code=gone.exit_code, signal=gone.signal)
     if cause.outcome != "crashed" or state.cause or gone.failure or not state.rules.restart:
@@ -158,7 +158,7 @@ def _gone(state: Lifecycle, gone: Gone, now: float) -> Step:
     return state, [ending, Log("restart-scheduled", cause.code, reason, fields)]
 
 
-def _own_ending(gone: Gone) -> Cause:
+def own_ending(gone: Gone) -> Cause:
     """What the attempt's end means if nobody asked for it."""
     if gone.failure:
         return gone.failure
@@ -176,7 +176,7 @@ def _own_ending(gone: Gone) -> Cause:
 
 
 def _never_released(state: Lifecycle, gone: Gone) -> Step:
-    cause = state.cause or _own_ending(Gone(failure=gone.failure))
+    cause = state.cause or own_ending(Gone(failure=gone.failure))
     if state.attempt > 0:
         return _end_between_attempts(state, cause, [])
     if cause.outcome in ("toggle-killed", "crashed"):

@@ -1,93 +1,184 @@
-"""The last steps of a command's process: confine itself, wait at the gate, and exec."""
+"""The last steps of a command's process: confine itself, wait at the gate, and do what it is told."""
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]  # `signal` turns each mask into enums, slowly
 import errno
 import os
 import signal
 import stat
 
 from agent_run.errors import describe
-from agent_run.linux import landlock, libc, seccomp
+from agent_run.linux import libc, privileges, seccomp
+from agent_run.linux.wire import closing
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import NoReturn
 
-    from agent_run.linux.wire import Channel, SandboxSpec
+    from agent_run.linux.landlock import Ruleset
+    from agent_run.linux.wire import Channel, CommandSpec, SandboxSpec
 
-_UNCATCHABLE = (signal.SIGKILL, signal.SIGSTOP)
-_SIGNALS = [number for number in range(1, signal.NSIG) if number not in _UNCATCHABLE]
+    Start = Callable[[str, list[str], dict[str, str]], int]
+
+_ALL_SIGNALS = _signal.valid_signals()
 _MEMORY_DEVICES = {os.makedev(1, minor): f"/dev/{name}" for minor, name in (
     (3, "null"), (5, "zero"), (7, "full"), (8, "random"), (9, "urandom"),
 )}  # fmt: skip
+_CHUNK_BYTES = 1 << 20
 
 
 def become(
-    spec: SandboxSpec, gate: Channel, streams: list[int], terminal: int | None, v1_cgroups: list[int]
+    sandbox: SandboxSpec,
+    gate: Channel,
+    ruleset: Ruleset | None,
+    terminal: int | None,
+    v1_cgroups: list[int],
+    handled_signals: list[int],
 ) -> NoReturn:
-    """No code of the agent's runs until the supervisor, having read the switch, says go."""
+    """No code of the agent's runs until the supervisor, having read the switch, sends the command."""
     try:
         for tasks in v1_cgroups:
             os.write(tasks, b"0")
-        _take_streams(spec, streams, terminal)
-        _reset_signals()
-        try:
-            os.chdir(spec["cwd"])
-        except PermissionError:
-            gate.send("no-entry")
-            os._exit(1)
-        listener = _confine(spec)
+        os.setpgid(0, 0)
+        if terminal is not None and sandbox["terminal"] and sandbox["terminal"]["foreground"]:
+            os.tcsetpgrp(terminal, os.getpid())
+        for number in handled_signals:
+            libc.reset_signal(number)
+        if sandbox["stays_behind"] or (sandbox["is_persistent"] and not sandbox["has_cgroup"]):
+            privileges.adopt_orphans()  # so that a command's whole tree can be found
+        if ruleset:
+            ruleset.enforce()
+        listener = seccomp.load(sandbox["filter"], sandbox["quiet_filter"])
         gate.send("ready", [] if listener is None else [listener])
-        libc.close_all_but(gate.fileno())
-        if gate.receive()[0] == "go":
-            gate.send(f"exec-failed {_exec(spec)}")
+        libc.close_all_but(gate.fileno(), *([] if terminal is None else [terminal]))
+        while (received := gate.receive_value())[0] is not None:
+            spec, streams = received
+            _take_streams(sandbox, streams, terminal)
+            if not sandbox["is_persistent"]:
+                _carry_out(spec, gate, os.execve)
+                break
+            if not _serve(spec, gate, _spawn_and_wait if sandbox["stays_behind"] else os.execve):
+                break
     except BaseException as error:
         gate.send(f"failed {describe(error)}")
     finally:
         os._exit(1)
 
 
-def _take_streams(spec: SandboxSpec, streams: list[int], terminal: int | None) -> None:
-    os.setpgid(0, 0)
+def _take_streams(sandbox: SandboxSpec, streams: list[int], terminal: int | None) -> None:
     for number, stream in enumerate(streams):
         status = os.fstat(stream)
         if stat.S_ISCHR(status.st_mode) and status.st_rdev in _MEMORY_DEVICES:
             # The same device from the run's read-only mount: root could chmod the host's /dev/null.
+            os.close(stream)
             stream = os.open(_MEMORY_DEVICES[status.st_rdev], os.O_RDWR)
         os.dup2(stream, number)
-    if terminal is not None and spec["terminal"]:
-        for number in spec["terminal"]["streams"]:
+        os.close(stream)
+    if terminal is not None and sandbox["terminal"]:
+        for number in sandbox["terminal"]["streams"]:
             os.dup2(terminal, number)
-        if spec["terminal"]["foreground"]:
-            os.tcsetpgrp(terminal, os.getpid())
 
 
-def _reset_signals() -> None:
-    """Ignored signals stay ignored across exec, and Python ignores some of its own accord."""
-    for number in _SIGNALS:
-        libc.reset_signal(number)
+def _serve(spec: CommandSpec, gate: Channel, start: Start) -> bool:
+    """Returns whether this process, and its cgroup, are as good as new."""
+    status = _carry_out(spec, gate, start)
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    for number in (0, 1, 2):
+        os.dup2(nowhere, number)
+    os.close(nowhere)
+    is_as_new = not _has_children() and not _signal.sigpending() - {signal.SIGCHLD}
+    gate.send(f"done {status} {int(is_as_new)}")
+    _signal.pthread_sigmask(signal.SIG_SETMASK, ())  # a clean stop ends an idle process at once
+    return is_as_new
 
 
-def _confine(spec: SandboxSpec) -> int | None:
-    if spec["landlock_abi"]:
-        ruleset = landlock.Ruleset(spec["landlock_abi"], spec["mounts"])
-        for stream in (0, 1, 2):
-            ruleset.allow_reopening(stream)
-        ruleset.enforce()
-    return seccomp.load(spec["filter"], spec["quiet_filter"])
+def _has_children() -> bool:
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return False
+    return True
 
 
-def _exec(spec: SandboxSpec) -> int:
-    """Search PATH as a shell does. Returns only on failure, with the errno that says most."""
-    words, environment = list(spec["command"]), spec["environment"]
+def _carry_out(spec: CommandSpec, gate: Channel, start: Start) -> int:
+    """Returns the exit status, negative for a signal."""
+    step = "chdir"
+    try:
+        os.chdir(spec["cwd"])
+        step = spec["action"]
+        if step == "exec":
+            return _search_and_start(spec, start)
+        (_read_file if step == "read" else _write_file)(spec)
+    except OSError as error:
+        gate.send(f"cannot {step} {error.errno}")
+        return 1
+    return 0
+
+
+def _search_and_start(spec: CommandSpec, start: Start) -> int:
+    """Search PATH as a shell does, and fail with the errno that says most."""
+    words, environment = list(spec["words"]), spec["environment"]
     directories = [""] if "/" in words[0] else environment.get("PATH", "").split(":")
-    failure = errno.ENOENT
+    failure: OSError = FileNotFoundError(errno.ENOENT, "")
     for directory in directories:
         program = os.path.join(directory, words[0])
-        try:
-            os.execve(program, words, environment)
-        except OSError as error:
-            if error.errno and (os.path.lexists(program) or "/" in words[0]):
-                failure = error.errno
-    return failure
+        if not directory or os.access(program, os.F_OK):
+            try:
+                return start(program, words, environment)
+            except OSError as error:
+                failure = error
+    raise failure
+
+
+def _spawn_and_wait(program: str, words: list[str], environment: dict[str, str]) -> int:
+    """Much cheaper than forking a Python for each command. Signals wait, so that the status is reported."""
+    _signal.pthread_sigmask(signal.SIG_SETMASK, _ALL_SIGNALS)
+    leader = os.posix_spawn(program, words, environment, setpgroup=0, setsigmask=())
+    while (exited := os.waitpid(-1, 0))[0] != leader:
+        pass
+    return os.waitstatus_to_exitcode(exited[1])
+
+
+def _open_regular(path: str, flags: int) -> int:
+    descriptor = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY, 0o666)
+    mode = os.fstat(descriptor).st_mode
+    if not stat.S_ISREG(mode):
+        os.close(descriptor)
+        raise OSError(errno.EISDIR if stat.S_ISDIR(mode) else errno.EINVAL, "")
+    return descriptor
+
+
+def _copy(source: int, target: int, limit: int) -> None:
+    with open(target, "wb", closefd=False) as output:
+        while chunk := os.read(source, _CHUNK_BYTES):
+            if (limit := limit - len(chunk)) < 0:
+                raise OSError(errno.EFBIG, "")
+            output.write(chunk)
+
+
+def _read_file(spec: CommandSpec) -> None:
+    with closing([_open_regular(spec["words"][0], os.O_RDONLY)]) as (source,):
+        if os.fstat(source).st_size > spec["limit"]:
+            raise OSError(errno.EFBIG, "")
+        _copy(source, 1, spec["limit"])
+
+
+def _write_file(spec: CommandSpec) -> None:
+    path, flags = spec["words"][0], os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+    try:
+        target = _open_regular(path, flags)
+    except FileNotFoundError:
+        os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+        target = _open_regular(path, flags)
+    with closing([target]):
+        _copy(0, target, os.fstat(0).st_size)
+
+
+def reset_inherited_signals() -> None:
+    """Ignored signals stay ignored across exec, and Python ignores some of its own accord."""
+    for number in range(1, signal.NSIG):
+        if number not in (signal.SIGKILL, signal.SIGSTOP):
+            libc.reset_signal(number)

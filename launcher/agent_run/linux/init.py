@@ -1,7 +1,7 @@
-"""Init: PID 1 of a run. It builds the sandbox, starts the command, reaps, and passes signals on.
+"""Init: PID 1 of a run. It builds the sandbox, starts commands, reaps, and passes signals on.
 
-When it exits, the kernel kills every other process in the namespace. It exits when the command does, and
-when its supervisor dies.
+When it exits, the kernel kills every other process in the namespace. It exits when its supervisor dies, and,
+unless the sandbox is persistent, when the command does.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import signal
 import termios
 
 from agent_run.errors import describe
-from agent_run.linux import command, libc, mounts, namespaces, privileges, wire
+from agent_run.linux import command, landlock, libc, mounts, namespaces, privileges, process_table, wire
 from agent_run.linux.wire import Channel
 
 TYPE_CHECKING = False
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from agent_run.linux.wire import SandboxSpec, TerminalSpec
 
 _REQUESTS = {request: number for number, request in wire.BROADCASTS.items()}
+_HANDLED = [signal.SIGCHLD, *_REQUESTS, signal.SIGTTOU]
+_MAX_KILL_PASSES = 1000
 
 
 def main(supervisor: Channel, supervisor_pidfd: int) -> None:
@@ -28,26 +30,40 @@ def main(supervisor: Channel, supervisor_pidfd: int) -> None:
         raise RuntimeError("init must be PID 1 of its own namespace")
     # The pidfd is what counts; this also covers an init that someone has stopped.
     privileges.die_with_parent()
-    word, _, descriptors = supervisor.receive()
-    if not word:
+    spec, streams = supervisor.receive_value()
+    if spec is None:
         return
     try:
-        spec: SandboxSpec = wire.unpack(descriptors[0])
-        _build_sandbox(spec)
-        run = _Run(supervisor, spec, gate=descriptors[1], streams=descriptors[2:5], cgroups=descriptors[5:])
+        ruleset = _build_sandbox(spec, streams)
+        os.chdir(spec["cwd"])
+        run = _Run(supervisor, spec, ruleset)
     except Exception as error:
-        supervisor.send(f"failed {describe(error)}")
+        is_kept_out = isinstance(error, PermissionError) and error.filename == spec["cwd"]
+        supervisor.send("no-entry" if is_kept_out else f"failed {describe(error)}")
         return
     run.serve(supervisor_pidfd)
+    os._exit(0)
 
 
-def _build_sandbox(spec: SandboxSpec) -> None:
+def _build_sandbox(spec: SandboxSpec, streams: list[int]) -> landlock.Ruleset | None:
+    """Returns the Landlock rules that the command has yet to apply to itself."""
     os.setsid()
     if spec["private_network"]:
         namespaces.bring_up_loopback()
     mounts.enter_new_root(spec["mounts"])
+    os.umask(spec["umask"])
     privileges.drop_all()
     privileges.forbid_inspection()
+    ruleset = landlock.Ruleset(spec["landlock_abi"], spec["mounts"]) if spec["landlock_abi"] else None
+    for stream in streams:
+        if ruleset and not os.isatty(stream):
+            ruleset.allow_reopening(stream)
+        os.close(stream)
+    if ruleset and spec["is_persistent"]:
+        # Commands must share one domain, or they could not signal or connect to each other.
+        ruleset.enforce()
+        return None
+    return ruleset
 
 
 def _open_terminal(spec: TerminalSpec, supervisor: Channel) -> int:
@@ -65,26 +81,20 @@ def _signal_pipe() -> int:
     signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
     for number in (signal.SIGCHLD, *_REQUESTS):
         signal.signal(number, lambda *_: None)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # to hand the terminal over from the background
     return reader
 
 
 class _Run:
-    def __init__(
-        self, supervisor: Channel, spec: SandboxSpec, gate: int, streams: list[int], cgroups: list[int]
-    ) -> None:
-        self._supervisor = supervisor
+    def __init__(self, supervisor: Channel, spec: SandboxSpec, ruleset: landlock.Ruleset | None) -> None:
+        self._supervisor, self._spec, self._ruleset = supervisor, spec, ruleset
         self._signals = _signal_pipe()
         self._terminal = _open_terminal(spec["terminal"], supervisor) if spec["terminal"] else None
         self._is_stopping = self._is_paused = False
-        cgroup, *joined = cgroups if spec["has_cgroup"] else [-1]
-        self._leader = libc.clone3(0, exit_signal=signal.SIGCHLD, cgroup=cgroup if cgroup >= 0 else None)
-        if self._leader == 0:
-            command.become(spec, Channel(gate), streams, self._terminal, joined)
-        self._foreground = self._leader
-        for descriptor in (gate, *streams, *cgroups):
-            os.close(descriptor)
+        self._commands: dict[int, int] = {}  # the supervisor's number for each, by pid
+        self._foreground = 0
+        if spec["is_persistent"]:
+            supervisor.send("open")
 
     def serve(self, supervisor_pidfd: int) -> None:
         poller = select.poll()
@@ -94,7 +104,7 @@ class _Run:
             ready = [descriptor for descriptor, _ in poller.poll()]
             if supervisor_pidfd in ready:
                 return
-            if self._supervisor.fileno() in ready and not self._obey(*self._supervisor.receive()[:2]):
+            if self._supervisor.fileno() in ready and not self._obey(*self._supervisor.receive()):
                 return
             if self._signals in ready:
                 for request in os.read(self._signals, 4096):
@@ -117,35 +127,59 @@ class _Run:
             try:
                 pid, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED)
             except ChildProcessError:
-                return False
+                return not self._is_stopping
             if pid == 0:
                 return True
-            if pid != self._leader:
+            if pid not in self._commands:
                 continue
             if not os.WIFSTOPPED(status):
-                self._supervisor.send(f"exited {os.waitstatus_to_exitcode(status)}")
-                self._leader = 0
-                if not self._is_stopping:
+                self._supervisor.send(f"exited {self._commands.pop(pid)} {os.waitstatus_to_exitcode(status)}")
+                if not (self._is_stopping or self._spec["is_persistent"]):
                     return False
             elif self._terminal is not None and not self._is_paused:
                 self._supervisor.send(f"suspended {os.WSTOPSIG(status)}", wait=False)
 
-    def _obey(self, word: str, argument: str) -> bool:
-        if word == "signal" and self._leader:
-            _kill(self._leader, int(argument))
-        elif word in ("foreground", "background") and self._terminal is not None and self._leader:
-            try:
-                self._hand_over_terminal(self._terminal, to_command=word == "foreground")
-                _kill(-os.getpgid(self._leader), signal.SIGCONT)
-            except OSError:
-                pass  # the terminal was hung up, or the job has ended
-        return bool(word)
+    def _obey(self, word: str, argument: str, descriptors: list[int]) -> bool:
+        if word == "fork":
+            self._fork(int(argument), descriptors)
+        for pid, number in self._commands.items():
+            if word == "signal":
+                _kill(pid, int(argument))
+            elif word == "kill" and number == int(argument):
+                _kill_tree(pid)
+            elif word in ("foreground", "background"):
+                self._continue(pid, with_terminal=word == "foreground")
+        return word not in ("", "close")
 
-    def _hand_over_terminal(self, terminal: int, *, to_command: bool) -> None:
-        holder = os.tcgetpgrp(terminal)
-        if holder != os.getpgrp():
-            self._foreground = holder
-        os.tcsetpgrp(terminal, self._foreground if to_command else os.getpgrp())
+    def _fork(self, number: int, descriptors: list[int]) -> None:
+        gate, *cgroups = descriptors
+        try:
+            pid = libc.clone3(0, exit_signal=signal.SIGCHLD, cgroup=cgroups[0] if cgroups else None)
+        except OSError as error:
+            refusal = Channel(os.dup(gate))
+            refusal.send(f"cannot fork {error.errno}")
+            refusal.close()
+            self._supervisor.send(f"exited {number} 1")
+            if not self._spec["is_persistent"]:
+                raise
+        else:
+            if pid == 0:
+                command.become(
+                    self._spec, Channel(gate), self._ruleset, self._terminal, cgroups[1:], _HANDLED
+                )
+            self._commands[pid], self._foreground = number, pid
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+    def _continue(self, pid: int, *, with_terminal: bool) -> None:
+        assert self._terminal is not None
+        try:
+            if (holder := os.tcgetpgrp(self._terminal)) != os.getpgrp():
+                self._foreground = holder
+            os.tcsetpgrp(self._terminal, self._foreground if with_terminal else os.getpgrp())
+            _kill(-os.getpgid(pid), signal.SIGCONT)
+        except OSError:
+            return  # the terminal was hung up, or the job has ended
 
 
 def _kill(pid: int, number: int) -> None:
@@ -153,3 +187,18 @@ def _kill(pid: int, number: int) -> None:
         os.kill(pid, number)
     except ProcessLookupError:
         return
+
+
+def _kill_tree(leader: int) -> None:
+    """For a command with no cgroup. It adopts its orphans, so it is held still and killed last."""
+    _kill(leader, signal.SIGSTOP)
+    seen: dict[int, bool] = {}  # whether each is alive
+    for _ in range(_MAX_KILL_PASSES):
+        before = seen
+        seen = {pid: found.state != "Z" for pid, found in process_table.descendants(leader).items()}
+        for pid in seen:
+            _kill(pid, signal.SIGKILL)
+        if seen == before and not any(seen.values()):
+            break
+        select.select([], [], [], 0.001)
+    _kill(leader, signal.SIGKILL)

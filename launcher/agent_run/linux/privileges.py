@@ -10,6 +10,7 @@ from agent_run.linux import libc
 _PR_SET_PDEATHSIG = 1
 _PR_SET_DUMPABLE = 4
 _PR_CAPBSET_DROP = 24
+_PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_NO_NEW_PRIVS = 38
 _CAPABILITY_HEADER = struct.pack("Ii", 0x20080522, 0)
 _NO_CAPABILITIES = bytes(24)
@@ -36,6 +37,10 @@ def drop_all() -> None:
 def forbid_inspection() -> None:
     """Keep processes of the same user out of our memory and descriptors."""
     libc.prctl(_PR_SET_DUMPABLE, 0)
+
+
+def adopt_orphans() -> None:
+    libc.prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def die_with_parent() -> None:

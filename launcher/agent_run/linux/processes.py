@@ -1,4 +1,4 @@
-"""Naming a process so that the name cannot come to mean another one, and looking at processes."""
+"""Naming a process so that the name cannot come to mean another one."""
 
 from __future__ import annotations
 
@@ -10,19 +10,14 @@ import signal
 
 from msgspec import Struct
 
+from agent_run.linux.process_table import status
+
 
 class ProcessId(Struct, frozen=True):
     pid: int
     started: int  # clock ticks since boot
     boot: str
     namespace: int  # the PID namespace in which `pid` means this process
-
-
-class Status(Struct, frozen=True):
-    name: str
-    state: str
-    parent: int
-    started: int
 
 
 @functools.cache
@@ -34,19 +29,6 @@ def boot_id() -> str:
 @functools.cache
 def _namespace() -> int:
     return os.stat("/proc/self/ns/pid").st_ino
-
-
-def status(pid: int) -> Status | None:
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            head, _, tail = file.read().rpartition(b")")
-    except OSError:
-        return None
-    fields = tail.split()
-    if not fields:
-        return None
-    name = head.partition(b"(")[2].decode(errors="backslashreplace")
-    return Status(name, fields[0].decode(), int(fields[1]), int(fields[19]))
 
 
 def identify(pid: int) -> ProcessId:
@@ -99,18 +81,3 @@ def wait_for_exit(process: ProcessId, seconds: float) -> bool:
     exited = bool(poller.poll(max(0.0, seconds) * 1000))
     os.close(descriptor)
     return exited
-
-
-def descendants(ancestor: int) -> dict[int, Status]:
-    everyone = {int(name): status(int(name)) for name in os.listdir("/proc") if name.isdigit()}
-    children: dict[int, dict[int, Status]] = {}
-    for pid, found in everyone.items():
-        if found:
-            children.setdefault(found.parent, {})[pid] = found
-    result: dict[int, Status] = {}
-    parents = [ancestor]
-    while parents:
-        generation = children.pop(parents.pop(), {})
-        result |= generation
-        parents += generation
-    return result

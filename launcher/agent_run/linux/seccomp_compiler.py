@@ -5,6 +5,7 @@ from __future__ import annotations
 import binascii
 import contextlib
 import errno
+import functools
 import os
 from collections.abc import Sequence
 
@@ -25,7 +26,8 @@ class Filter(msgspec.Struct, frozen=True):
     explained: dict[int, str]  # those calls' names
 
 
-def compiled_filter(rules: Sequence[Rule], cache_directory: str) -> Filter:
+@functools.lru_cache(maxsize=4)
+def compiled_filter(rules: tuple[Rule, ...], cache_directory: str) -> Filter:
     key = msgspec.msgpack.encode([_COMPILER_VERSION, libc.MACHINE, rules])
     path = f"{cache_directory}/seccomp-{binascii.crc32(key):08x}"
     with contextlib.suppress(OSError, msgspec.DecodeError), open(path, "rb") as file:

@@ -1,12 +1,13 @@
 """How the supervisor, the spawner and the processes of a run talk: short messages with descriptors.
 
-Specifications go inward as marshal data in a memory file. Only short text ever comes outward.
+Values travel as marshal data, inward or between the launcher's own processes. Only short text comes outward.
 """
 
 from __future__ import annotations
 
 # The C module: `socket` would bring in enum and selectors, a fifth of the spawner's start-up.
 import _socket
+import fcntl
 import marshal
 import os
 import struct
@@ -36,13 +37,22 @@ if TYPE_CHECKING:
         filter: bytes
         quiet_filter: bytes
         terminal: TerminalSpec | None
-        command: Sequence[str]
+        cwd: str
+        umask: int
+        has_cgroup: bool
+        is_persistent: bool  # it takes many commands
+        stays_behind: bool  # a command's process spawns the command, and can then take another
+
+    class CommandSpec(TypedDict):
+        action: str  # exec; or read or write, for the file that `words` names
+        words: Sequence[str]
         environment: dict[str, str]
         cwd: str
-        has_cgroup: bool
+        limit: int  # of the bytes read
 
 
 MAX_MESSAGE = 2048
+_MAX_INLINE_VALUE = 32 << 10
 _MAX_DESCRIPTORS = 16
 
 # Init passes these on to every process of the run. They are real-time signals, which nobody sends by
@@ -54,6 +64,8 @@ class Channel:
     def __init__(self, descriptor: int) -> None:
         os.set_inheritable(descriptor, False)
         self._socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET, 0, descriptor)
+        if self._socket.gettimeout() is not None:  # the caller has used socket.setdefaulttimeout
+            self._socket.setblocking(True)
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -61,44 +73,94 @@ class Channel:
     def close(self) -> None:
         self._socket.close()
 
+    def stop_sending(self) -> None:
+        """The other side sees the end, even if a fork of this process holds a copy."""
+        self._socket.shutdown(_socket.SHUT_WR)
+
     def send(self, text: str, descriptors: Sequence[int] = (), *, wait: bool = True) -> bool:
         """False if the other side has gone, or if it is not listening and `wait` is off."""
+        return self._send(text.encode(errors="backslashreplace")[:MAX_MESSAGE], descriptors, wait)
+
+    def receive(self) -> tuple[str, str, list[int]]:
+        """The first word, the rest, and the descriptors. The word is empty once the other side has gone."""
+        data, descriptors = self._receive(MAX_MESSAGE)
+        word, _, rest = data.decode(errors="replace").partition(" ")
+        return word, rest, descriptors
+
+    def send_value(self, value: Any, descriptors: Sequence[int] = ()) -> bool:
+        data = marshal.dumps(value, 4)
+        if len(data) <= _MAX_INLINE_VALUE:
+            return self._send(data, descriptors, True)
+        with closing([memory_file(data)]) as overflow:
+            return self._send(b"+", [*descriptors, *overflow], True)
+
+    def receive_value(self) -> tuple[Any, list[int]]:
+        """None once the other side has gone. Never for a channel that a run can write to."""
+        data, descriptors = self._receive(_MAX_INLINE_VALUE)
+        if data == b"+":
+            with open(descriptors.pop(), "rb") as file:
+                data = file.read()
+        return (marshal.loads(data) if data else None), descriptors
+
+    def _send(self, data: bytes, descriptors: Sequence[int], wait: bool) -> bool:
         packed = struct.pack(f"{len(descriptors)}i", *descriptors)
         rights = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, packed)] if descriptors else []
-        flags = _socket.MSG_NOSIGNAL | (0 if wait else _socket.MSG_DONTWAIT)
         try:
-            self._socket.sendmsg([text.encode(errors="backslashreplace")[:MAX_MESSAGE]], rights, flags)
+            self._socket.sendmsg([data], rights, _socket.MSG_NOSIGNAL | (0 if wait else _socket.MSG_DONTWAIT))
         except (BrokenPipeError, ConnectionResetError, BlockingIOError):
             return False
         return True
 
-    def receive(self) -> tuple[str, str, list[int]]:
-        """The first word, the rest, and the descriptors. The word is empty once the other side has gone."""
+    def _receive(self, size: int) -> tuple[bytes, list[int]]:
         space = _socket.CMSG_SPACE(4 * _MAX_DESCRIPTORS)
         try:
-            data, rights, _, _ = self._socket.recvmsg(MAX_MESSAGE, space, _socket.MSG_CMSG_CLOEXEC)
+            data, rights, _, _ = self._socket.recvmsg(size, space, _socket.MSG_CMSG_CLOEXEC)
         except ConnectionResetError:
             # Reported once, ahead of whatever the other side sent before it went.
-            return self.receive()
-        descriptors = [number for _, _, packed in rights for (number,) in struct.iter_unpack("i", packed)]
-        word, _, rest = data.decode(errors="replace").partition(" ")
-        return word, rest, descriptors
+            return self._receive(size)
+        return data, [number for _, _, packed in rights for (number,) in struct.iter_unpack("i", packed)]
+
+
+class closing:
+    """Closes descriptors at the end of a `with` block."""
+
+    def __init__(self, descriptors: list[int]) -> None:
+        self._descriptors = descriptors
+
+    def __enter__(self) -> list[int]:
+        return self._descriptors
+
+    def __exit__(self, *_: object) -> None:
+        for descriptor in self._descriptors:
+            os.close(descriptor)
 
 
 def channel_pair() -> tuple[Channel, int]:
     """Our end, and the descriptor to hand to the other side."""
     ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+    theirs.setblocking(True)
     return Channel(ours.detach()), theirs.detach()
 
 
-def pack(spec: Any) -> int:
-    descriptor = os.memfd_create("agent-run-spec")
+def memory_file(content: bytes) -> int:
+    """Sealed, so that whoever gets it can only read it."""
+    descriptor = os.memfd_create("agent-run", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
     with open(descriptor, "wb", closefd=False) as file:
-        file.write(marshal.dumps(spec))
+        file.write(content)
+    os.lseek(descriptor, 0, os.SEEK_SET)
+    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK)
     return descriptor
 
 
-def unpack(descriptor: int) -> Any:
-    with open(descriptor, "rb") as file:
-        file.seek(0)
-        return marshal.loads(file.read())
+class short_path:
+    """A name for a socket that fits in an address, however deep its directory lies."""
+
+    def __init__(self, path: str) -> None:
+        directory, self._name = os.path.split(path)
+        self._directory = os.open(directory, os.O_PATH)
+
+    def __enter__(self) -> str:
+        return f"/proc/self/fd/{self._directory}/{self._name}"
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._directory)

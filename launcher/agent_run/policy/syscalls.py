@@ -63,17 +63,23 @@ def syscall_rules(*, subprocess: bool) -> tuple[Rule, ...]:
 
 class Denial(Struct, frozen=True):
     code: str
-    reason: str
+    program: str
+    syscall: str
     grant: str | None
+    reason: str  # for whoever launches
+
+    @property
+    def kind(self) -> tuple[str, str]:
+        return self.program, self.code
 
 
 def explain_denial(program: str, syscall: str, first_argument: int) -> Denial:
     wants_namespace = syscall == "clone" and first_argument & sum(NAMESPACE_FLAGS[1:])
     if syscall in ("fork", "vfork", "clone") and not wants_namespace:
         reason = f"{program} tried to start a process, which this run may not. Add: --grant subprocess"
-        return Denial("subprocess", reason, "subprocess")
+        return Denial("subprocess", program, syscall, "subprocess", reason)
     reason = (
         f"{program} tried to build a sandbox of its own ({syscall}), but namespaces and mounts cannot be "
         "nested in a run. Turn that program's own sandbox off: this run already confines it"
     )
-    return Denial("nesting", reason, None)
+    return Denial("nesting", program, syscall, None, reason)

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING
+
+from agent_run.lifecycle.model import Log
+from agent_run.supervisor.narration import narrate
 
 if TYPE_CHECKING:
     from agent_run.linux.wire import TerminalSpec
@@ -10,9 +14,21 @@ if TYPE_CHECKING:
 
 
 class Frontend:
-    """The supervisor's calls, in the order of an attempt. Most frontends need only a few."""
+    """The supervisor's calls. Most frontends need only a few."""
 
-    streams: tuple[int, int, int] = (0, 1, 2)
+    streams: tuple[int, ...] = (0, 1, 2)
+    is_sandbox = False  # the run has no command of its own, and takes them from the frontend
+
+    def umask(self) -> int:
+        os.umask(mask := os.umask(0o077))
+        return mask
+
+    def on_logged(self, logs: list[Log]) -> None:
+        for line in narrate(logs):
+            self.say(line)
+
+    def on_state_changed(self) -> None:
+        """The lifecycle has taken a step."""
 
     def say(self, text: str) -> None:
         """Pass on the launcher's own words, without ever blocking for long."""
@@ -35,6 +51,9 @@ class Frontend:
 
     def on_command_suspended(self, number: int) -> None:
         """It was stopped by this signal."""
+
+    def on_command_exit(self, number: int, status: int) -> None:
+        """One of a sandbox's commands has exited."""
 
     def on_attempt_over(self) -> bool:
         """Returns whether a Ctrl-C was relayed to it."""

@@ -10,7 +10,7 @@ from agent_run.control.entries import description
 from agent_run.control.record import Identity
 from agent_run.control.state_directory import StateDirectory
 from agent_run.control.switch import Switch
-from agent_run.errors import Error, LaunchError, SwitchedOff
+from agent_run.errors import Error, LaunchError, SwitchedOff, Unenforceable
 from agent_run.history.events import Entry, closing_key, event, new_id, timestamp
 from agent_run.history.journal import Journal
 from agent_run.linux import libc, processes
@@ -34,7 +34,7 @@ def admitted(
     frontend: Frontend,
 ) -> Iterator[Supervisor]:
     """A registered supervisor that is ready to run. A refusal is logged, then raised."""
-    identity = _identify(policy)
+    identity = _identify(policy, frontend.is_sandbox)
     state.create()
     switch = Switch(state.switch)
     with contextlib.ExitStack() as stack:
@@ -61,7 +61,12 @@ def admitted(
         yield supervisor
 
 
-def _identify(policy: Policy) -> Identity:
+def check_environment() -> None:
+    if os.environ.get("AGENT_RUN_TOKEN"):
+        raise Unenforceable("AGENT_RUN_TOKEN is set, but this version cannot enforce tokens. Unset it")
+
+
+def _identify(policy: Policy, is_sandbox: bool) -> Identity:
     return Identity(
         id=new_id(),
         name=policy.name,
@@ -72,6 +77,7 @@ def _identify(policy: Policy) -> Identity:
         workspace=storable(policy.workspace),
         isolation="namespaces",
         detached=policy.detach,
+        sandbox=is_sandbox,
         started=timestamp(),
         supervisor=processes.identify(os.getpid()),
     )

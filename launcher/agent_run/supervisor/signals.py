@@ -21,9 +21,9 @@ _ECHO_SECONDS = 0.25
 class WrapperSignals:
     def __init__(self) -> None:
         """To be made before the run is registered, so that no signal finds it unprepared."""
-        self._reader, writer = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
+        self._reader, self._writer = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
         self._first_at: float | None = None
-        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
         for number in (*_STOPPING, *_PASSED_ON, *_FOR_THE_FRONTEND):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 signal.signal(number, lambda *_: None)
@@ -60,6 +60,9 @@ class WrapperSignals:
         """Once the run is over, a wrapper that is stuck on its output can be ended like any program."""
         for number in _STOPPING:
             signal.signal(number, signal.SIG_DFL)
+        signal.set_wakeup_fd(-1)
+        os.close(self._reader)
+        os.close(self._writer)
 
     def pass_interrupt_to_shell(self) -> None:
         """An interactive shell leaves a loop only if its job dies of SIGINT. It reports that as 130 too."""

@@ -26,21 +26,16 @@ from agent_run.linux.cgroups.creation import name_cgroup
 from agent_run.linux.cgroups.hierarchy import Hierarchy
 from agent_run.linux.seccomp_compiler import compiled_filter
 from agent_run.linux.spawning import Spawner
+from agent_run.policy.plan import Plan
 from agent_run.policy.policy import Policy
-from agent_run.supervisor.attempt import Attempt, launch_failure
-from agent_run.supervisor.denials import Denials
+from agent_run.policy.syscalls import Denial
+from agent_run.supervisor import reports
+from agent_run.supervisor.attempt import Attempt
 from agent_run.supervisor.frontend import Frontend
-from agent_run.supervisor.narration import narrate
+from agent_run.supervisor.gate import MAX_EXPLAINED, launch_failure
 from agent_run.supervisor.preparation import Prepared, prepare
 from agent_run.supervisor.reactor import Reactor
-from agent_run.text import plural, storable
-
-_MAX_PATHS_REPORTED = 50
-_CHANGES = {
-    "new": "that the host may execute appeared during the run",
-    "replaced": "that the host may execute changed during the run",
-    "unsearched": "could not be searched for files that the host may execute",
-}
+from agent_run.text import storable
 
 
 class Launch(Struct, frozen=True):
@@ -63,19 +58,20 @@ class Supervisor:
         self.identity, self.journal, self.reactor = identity, journal, Reactor()
         self.status = Status(m.Lifecycle(rules))
         self.attempt: Attempt | None = None
-        self._launch, self._state, self._spawner, self._frontend = launch, state, spawner, frontend
+        self.prepared: Prepared | None = None
+        self._launch, self.state, self._spawner, self._frontend = launch, state, spawner, frontend
         self._switch = Switch(state.switch)
-        self._denials = Denials(lambda log: self._record([log]))
+        self.denials: dict[tuple[str, str], Denial] = {}
         self._inputs: deque[m.Input] = deque()
         self._is_stepping = False
         self.registration = Registration(state, identity, self.status)
 
-    def run(self) -> m.Cause:
+    def run(self, guess: Plan | None = None) -> m.Cause:
         """Returns why the run ended, once it is empty and in history."""
         try:
             self.reactor.watch(self.registration.wakeups, self._on_wakeup)
             self._frontend.connect(self)
-            self._spawn(1)
+            self._spawn(1, guess)
             if not self._launch.policy.restart:
                 self._spawner.retire()
             self.journal.warm_up()
@@ -102,6 +98,7 @@ class Supervisor:
             if actions or lifecycle != self.status.lifecycle:
                 self.status = replace(self.status, lifecycle=lifecycle)
                 self._carry_out(actions)
+                self._frontend.on_state_changed()
         self._is_stepping = False
 
     def _carry_out(self, actions: list[m.Action]) -> None:
@@ -120,10 +117,10 @@ class Supervisor:
             if self._publish():
                 plan = self.attempt.prepared.plan
                 extra = {"missing": plan.missing, "warnings": list(map(storable, plan.warnings))}
-                self._record([replace(log, fields=log.fields | extra) for log in logs])
+                self.record([replace(log, fields=log.fields | extra) for log in logs])
                 self.attempt.release()
             return
-        self._record(logs)
+        self.record(logs)
         if self.status.lifecycle.phase != "ended":
             self._publish()
 
@@ -142,29 +139,38 @@ class Supervisor:
                 m.Stop(m.Cause("lost", "record-damaged", f"the run was ended as {why}", LAUNCHER_FAILED))
             )
 
-    def _record(self, logs: list[m.Log]) -> None:
-        self.journal.append(entries_for(logs, Record(self.identity, self.status), self._switch))
-        for line in narrate(logs):
-            self._frontend.say(line)
+    def record(self, logs: list[m.Log]) -> None:
+        if logs:
+            self.journal.append(entries_for(logs, Record(self.identity, self.status), self._switch))
+            self._frontend.on_logged(logs)
 
-    def _spawn(self, number: int) -> None:
+    def _spawn(self, number: int, guess: Plan | None = None) -> None:
+        """With a guess, init builds that while the Plan is worked out. Nothing runs in a wrong guess."""
         launch, run_id = self._launch, self.identity.id
-        policy = launch.policy
+        policy, cache = launch.policy, self.state.cache
         cgroup = name_cgroup(launch.hierarchy, policy.limits, run_id, number) if launch.has_cgroup else None
-        attempt = self.attempt = Attempt(cgroup, self.reactor, self._frontend, self)
+        variables = {"AGENT_RUN_ID": run_id, "AGENT_RUN_ATTEMPT": str(number)}
+        attempt = self.attempt = Attempt(cgroup, variables, self._frontend, self)
         try:
             self._set_tree(attempt.tree)
             with attempt.creating_init(self._spawner, policy):
-                prepared = prepare(policy, launch.caller, self._state, launch.hierarchy)
-                compiled = compiled_filter(prepared.plan.syscalls, self._state.cache)
+                if guess:
+                    attempt.build(guess, compiled_filter(guess.syscalls, cache))
+                prepared = prepare(policy, launch.caller, self.state, launch.hierarchy)
+                if not guess:
+                    attempt.build(prepared.plan, compiled_filter(prepared.plan.syscalls, cache))
             self._set_tree(attempt.tree)
-            variables = {"AGENT_RUN_ID": run_id, "AGENT_RUN_ATTEMPT": str(number)}
-            attempt.build(prepared, compiled, self._denials, variables)
         except Exception as error:
             attempt.fail(launch_failure(getattr(error, "code", Error.code), describe(error)))
             attempt.tree.kill()
             self.on_gone()
             return
+        if guess and guess != prepared.plan:
+            attempt.tree.kill()
+            attempt.finish()
+            self._spawn(number)
+            return
+        attempt.prepared = self.prepared = prepared
         for warning in prepared.plan.warnings if number == 1 else ():
             self._frontend.say(warning)
 
@@ -205,6 +211,11 @@ class Supervisor:
             self.consult()
             self.feed(m.Ready())
 
+    def on_denial(self, denial: Denial) -> None:
+        if denial.kind not in self.denials and len(self.denials) < MAX_EXPLAINED:
+            self.denials[denial.kind] = denial
+            self.record([reports.denial_report(denial)])
+
     def on_command_exit(self) -> None:
         """Init ends the rest by itself, unless it was told that this is a clean stop."""
         if self.attempt:
@@ -220,22 +231,8 @@ class Supervisor:
         self.status = replace(self.status, tree=Tree(), usage=self.status.usage.plus(usage))
         blocked = self.consult()
         if attempt.was_refused_pids and (limit := self._launch.policy.limits.pids):
-            reason = f"the run reached its limit of {limit} processes and threads. Raise --pids"
-            self._record([m.Log("denied", "pids", reason, {})])
+            self.record([reports.pids_report(limit)])
         if self.status.lifecycle.released:
-            self._report_changes(attempt.prepared)
+            self.record(reports.protected_path_reports(attempt.prepared))
         jitter = int.from_bytes(os.urandom(2)) / 0xFFFF
         self.feed(replace(gone, interrupted=interrupted, blocked=blocked, jitter=jitter))
-
-    def _report_changes(self, prepared: Prepared) -> None:
-        try:
-            changes = prepared.changed_protected_paths()
-        except Error:
-            changes = {prepared.policy.workspace: "unsearched"}
-        for change in sorted(set(changes.values())):
-            found = sorted(storable(path) for path in changes if changes[path] == change)
-            listed = found[:_MAX_PATHS_REPORTED]
-            reason = (
-                f"{plural(len(found), 'path')} {_CHANGES[change]}. Review before use: {', '.join(listed)}"
-            )
-            self._record([m.Log("protected-path-changed", change, reason, {"paths": listed})])

@@ -1,4 +1,4 @@
-"""One attempt's cgroup: `init`, and `work` with the command beneath it.
+"""One attempt's cgroup: `init`, and `work` with each command beneath it.
 
 Only `work` is limited or frozen. Init must stay awake to end the run if its supervisor dies in a pause.
 """
@@ -51,9 +51,9 @@ class Cgroup(Struct, frozen=True):
     def work(self) -> str:
         return f"{self.path}/work"
 
-    @property
-    def main(self) -> str:
-        return f"{self.path}/work/main"
+    def of_command(self, number: int) -> Cgroup:
+        """For killing it, seeing it empty and removing it."""
+        return Cgroup(f"{self.work}/{number or 'main'}", {})
 
     def directory_of(self, controller: str) -> str:
         return self.legacy.get(controller, self.work)
@@ -75,12 +75,12 @@ class Cgroup(Struct, frozen=True):
         return files.read_counters(f"{self.path}/cgroup.events").get("populated", 0) == 1
 
     def pids(self) -> list[int]:
-        listings = (files.read(f"{directory}/cgroup.procs") for directory, _, _ in os.walk(self.path))
+        listings = (files.read(f"{directory}/cgroup.procs") for directory in _deepest_first(self.path))
         return [int(pid) for listing in listings for pid in listing.split()]
 
-    def ran_out_of_memory(self) -> bool:
+    def memory_kills(self) -> int:
         name = "memory.oom_control" if "memory" in self.legacy else "memory.events"
-        return files.read_counters(f"{self.directory_of('memory')}/{name}").get("oom_kill", 0) > 0
+        return files.read_counters(f"{self.directory_of('memory')}/{name}").get("oom_kill", 0)
 
     def refused_pids(self) -> bool:
         return files.read_counters(f"{self.directory_of('pids')}/pids.events").get("max", 0) > 0
@@ -94,12 +94,26 @@ class Cgroup(Struct, frozen=True):
             peak_pids=files.read_number(f"{self.directory_of('pids')}/pids.peak"),
         )
 
+    def remove_if_empty(self) -> bool:
+        return _remove(self.path)
+
     def remove(self, patience: float = 2.0) -> None:
         deadline = time.monotonic() + patience
-        for directory in (self.main, self.work, self.init, self.path, *self.legacy.values()):
+        for directory in (*_deepest_first(self.path), *self.legacy.values()):
             # The last process leaves its cgroups a moment after it can be seen to have exited.
             while not _remove(directory) and time.monotonic() < deadline:
                 time.sleep(_RECHECK_SECONDS)
+
+
+def _deepest_first(directory: str) -> list[str]:
+    try:
+        if os.stat(directory).st_nlink == 2:  # no subdirectory, and listing a cgroup is slow
+            return [directory]
+        with os.scandir(directory) as entries:
+            children = [entry.path for entry in entries if entry.is_dir()]
+    except OSError:
+        return []
+    return [*(path for child in children for path in _deepest_first(child)), directory]
 
 
 def _remove(directory: str) -> bool:

@@ -26,9 +26,9 @@ def name_cgroup(hierarchy: Hierarchy, limits: Limits, run_id: str, attempt: int)
     return Cgroup(f"{hierarchy.unified}/{name}", legacy)
 
 
-def create(cgroup: Cgroup, limits: Limits) -> None:
+def create(cgroup: Cgroup, limits: Limits, *, kill_all_on_oom: bool) -> None:
     try:
-        for directory in (cgroup.path, cgroup.init, cgroup.work, cgroup.main, *set(cgroup.legacy.values())):
+        for directory in (cgroup.path, cgroup.init, cgroup.work, *set(cgroup.legacy.values())):
             os.mkdir(directory)
         lent = set(enabled_controllers(os.path.dirname(cgroup.path))) & set(CONTROLLERS.values())
         if limits.cpus is None:
@@ -36,7 +36,7 @@ def create(cgroup: Cgroup, limits: Limits) -> None:
         if lent:
             files.write(f"{cgroup.path}/cgroup.subtree_control", " ".join(f"+{name}" for name in lent))
         if limits.memory is not None:
-            _limit_memory(cgroup, limits.memory)
+            _limit_memory(cgroup, limits.memory, kill_all_on_oom)
         if limits.pids is not None:
             _set(f"{cgroup.directory_of('pids')}/pids.max", limits.pids)
         if limits.cpus is not None:
@@ -48,7 +48,7 @@ def create(cgroup: Cgroup, limits: Limits) -> None:
         ) from None
 
 
-def _limit_memory(cgroup: Cgroup, limit: int) -> None:
+def _limit_memory(cgroup: Cgroup, limit: int, kill_all: bool) -> None:
     directory = cgroup.directory_of("memory")
     limit -= limit % os.sysconf("SC_PAGE_SIZE")
     if "memory" in cgroup.legacy:
@@ -56,7 +56,7 @@ def _limit_memory(cgroup: Cgroup, limit: int) -> None:
         swap_file, swap_limit = f"{directory}/memory.memsw.limit_in_bytes", limit
     else:
         _set(f"{directory}/memory.max", limit)
-        _set(f"{directory}/memory.oom.group", 1)
+        _set(f"{directory}/memory.oom.group", int(kill_all))
         swap_file, swap_limit = f"{directory}/memory.swap.max", 0
     if os.path.exists(swap_file):
         _set(swap_file, swap_limit)
@@ -79,10 +79,11 @@ def _set(path: str, value: object) -> None:
         raise Unenforceable(f"the kernel set {path} to {held}, not {value}. Choose another limit")
 
 
-def open_for_command(cgroup: Cgroup) -> list[int]:
-    """The v2 directory to be born in, then the v1 files to join.
+def create_for_command(cgroup: Cgroup, number: int) -> list[int]:
+    """Returns the v2 directory to be born in, then the v1 files to join.
 
     Joining v1 through `tasks` takes no global lock, where `cgroup.procs` waits out an RCU grace period.
     """
+    os.mkdir(leaf := cgroup.of_command(number).path)
     tasks = [os.open(f"{directory}/tasks", os.O_WRONLY) for directory in set(cgroup.legacy.values())]
-    return [os.open(cgroup.main, os.O_PATH), *tasks]
+    return [os.open(leaf, os.O_PATH), *tasks]

@@ -1,0 +1,1 @@
+"""The side of the Python API that runs in the caller."""

@@ -1,0 +1,63 @@
+"""The caller's side of an exchange with a supervisor."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from agent_run.api.capture import Capture
+from agent_run.api.waiting import Steps, readable
+from agent_run.errors import LaunchError, PolicyError, SandboxClosed, SwitchedOff, Unenforceable
+from agent_run.linux.wire import Channel
+
+Reply = dict[str, Any]
+
+_ERRORS = {kind.code: kind for kind in (PolicyError, Unenforceable, SwitchedOff, SandboxClosed)}
+_KILL_WAIT_SECONDS = 1.0
+
+
+def next_reply(channel: Channel, capture: Capture | None = None) -> Steps[Reply | None]:
+    """Takes in output meanwhile. None if the supervisor has gone without a word."""
+    while True:
+        ready = yield [channel.fileno(), *(capture.pipes if capture else ())]
+        if capture:
+            capture.read(ready)
+        if channel.fileno() not in ready:
+            continue
+        reply: Reply | None = channel.receive_value()[0]
+        if reply is None or reply["type"] != "note":
+            return reply
+        warn(reply["text"])
+
+
+def error_for(reply: Reply) -> LaunchError:
+    return _ERRORS.get(reply["code"], LaunchError)(reply["reason"])
+
+
+def warn(text: str) -> None:
+    import logging
+
+    from agent_run.text import printable
+
+    logging.getLogger("agent_run").warning("%s", printable(text))
+
+
+@contextlib.contextmanager
+def killing_if_abandoned(channel: Channel) -> Iterator[None]:
+    """On cancellation or any other exception, hang up, and give the supervisor a moment to confirm the kill.
+
+    That wait blocks, since a cancelled task may not be able to await anything.
+    """
+    try:
+        yield
+    except BaseException:
+        deadline = time.monotonic() + _KILL_WAIT_SECONDS
+        with contextlib.suppress(OSError):
+            channel.stop_sending()
+            while readable([channel.fileno()], max(0.0, deadline - time.monotonic())):
+                reply = channel.receive_value()[0]
+                if reply is None or reply["type"] in ("result", "refused"):
+                    break
+        raise

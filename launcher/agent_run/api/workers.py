@@ -1,0 +1,81 @@
+"""The caller's warm workers. They are started with posix_spawn, so the caller is never forked."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import os
+import sys
+from collections import deque
+
+from agent_run.api.waiting import readable
+from agent_run.errors import Unenforceable
+from agent_run.linux import wire
+from agent_run.linux.spawning import start_python
+
+_MAX_IDLE = 4
+# The first process exits at once, so that the worker is no child of the caller's, for it to reap or wait for.
+_BOOTSTRAP = (
+    "import os, sys; os.fork() and os._exit(0); sys.path += sys.argv[1:]; "
+    "from agent_run.service.worker import main; main()"
+)
+_LIBRARIES = ("agent_run", "msgspec", "pyseccomp")
+
+
+class Worker:
+    def __init__(self) -> None:
+        if sys.platform != "linux":
+            raise Unenforceable(f"this version runs only on Linux, and this is {sys.platform}")
+        self.heritage = _heritage()
+        self.channel, theirs = wire.channel_pair()
+        with wire.closing([theirs, os.pidfd_open(os.getpid())]) as (_, ourselves):
+            self._starter: int | None = start_python(["-c", _BOOTSTRAP, *_import_path()], theirs)
+            self.channel.send_value("hello", [ourselves])
+
+    def reap_starter(self) -> None:
+        """For once the worker has answered, when this no longer has to wait."""
+        if self._starter is not None:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(self._starter, 0)
+            self._starter = None
+
+    def close(self) -> None:
+        self.channel.close()
+        if self.heritage[0] == os.getpid():
+            self.reap_starter()
+
+    def __del__(self) -> None:
+        if hasattr(self, "channel"):
+            self.channel.close()
+
+
+def _import_path() -> list[str]:
+    """Where the caller found the launcher, which need not be a place that a fresh Python looks in."""
+    specs = [spec for name in _LIBRARIES if (spec := importlib.util.find_spec(name)) and spec.origin]
+    parents = (str(spec.origin).rsplit("/", 2 if spec.submodule_search_locations else 1)[0] for spec in specs)
+    return list(dict.fromkeys(map(os.path.abspath, parents)))
+
+
+def _heritage() -> tuple[int, int, int, bytes]:
+    """A worker will do only while the caller is still the same process, account and cgroup."""
+    with open("/proc/self/cgroup", "rb", buffering=0) as file:
+        return os.getpid(), os.geteuid(), os.getegid(), file.read(4096)
+
+
+_idle: deque[Worker] = deque()  # append and pop are atomic, so there is no lock for a fork to copy
+
+
+def take() -> Worker:
+    with contextlib.suppress(IndexError):
+        while worker := _idle.pop():
+            if worker.heritage == _heritage() and not readable([worker.channel.fileno()], 0):
+                return worker
+            worker.close()
+    return Worker()
+
+
+def give_back(worker: Worker) -> None:
+    if len(_idle) < _MAX_IDLE:
+        _idle.append(worker)
+    else:
+        worker.close()

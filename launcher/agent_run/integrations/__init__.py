@@ -1,0 +1,1 @@
+"""Thin adapters to agent frameworks. Each needs the extra of the same name."""

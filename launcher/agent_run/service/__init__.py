@@ -1,0 +1,1 @@
+"""The supervisor as a service to Python callers. It runs in worker processes, never in theirs."""

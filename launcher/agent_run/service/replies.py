@@ -1,0 +1,37 @@
+"""What a supervisor tells a Python caller."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from agent_run.errors import Error, SandboxClosed, SwitchedOff, describe
+from agent_run.lifecycle.model import Cause
+from agent_run.policy.advice import advise, symptoms
+from agent_run.policy.policy import Policy
+from agent_run.policy.syscalls import Denial
+
+Reply = dict[str, Any]
+
+
+def refusal(error: Exception) -> Reply:
+    return {"type": "refused", "code": getattr(error, "code", Error.code), "reason": describe(error)}
+
+
+def closed(run_id: str, cause: Cause) -> Reply:
+    kind = SwitchedOff if cause.outcome == "toggle-killed" else SandboxClosed
+    return refusal(kind(f"the sandbox {run_id} has ended ({cause.outcome}: {cause.reason}). Open a new one"))
+
+
+def result(cause: Cause, exit_code: int | None, denials: Iterable[Denial], policy: Policy) -> Reply:
+    is_unstarted = exit_code is None and cause.outcome == "crashed"
+    return {
+        "type": "result",
+        "outcome": cause.outcome,
+        "code": cause.code,
+        "reason": cause.reason,
+        "exit_code": cause.exit_status if is_unstarted else exit_code,
+        "is_unstarted": is_unstarted,
+        "denials": list(dict.fromkeys(map(advise, denials))),
+        "symptoms": symptoms(policy) if cause.outcome == "crashed" else [],
+    }

@@ -1,0 +1,115 @@
+"""A worker: the process that supervises runs for one Python caller, one after another, and stays warm."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import resource
+import select
+import signal
+from typing import Any
+
+from agent_run.control.state_directory import StateDirectory
+from agent_run.errors import PolicyError, SwitchedOff
+from agent_run.history.journal import Journal
+from agent_run.host import installation
+from agent_run.host.resolve import resolve_policy
+from agent_run.linux import libc, wire
+from agent_run.linux.spawning import Spawner
+from agent_run.policy.plan import Plan
+from agent_run.policy.policy import Policy
+from agent_run.policy.settings import parse_settings, parse_text
+from agent_run.service import replies
+from agent_run.service.frontends import Caller, DetachedForCaller, RunForCaller
+from agent_run.service.sandbox import SandboxFrontend, idle_timeout_of
+from agent_run.supervisor.launch import admitted, check_environment
+from agent_run.supervisor.signals import WrapperSignals
+
+
+def main() -> None:
+    """The caller's channel is standard input. The first message brings a pidfd for the caller."""
+    libc.close_all_but()
+    channel = wire.Channel(os.dup(0))
+    os.dup2(1, 0)
+    os.chdir("/")
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    spawner = Spawner(is_shared=True)
+    # After the spawner has started, so that commands keep the caller's limit.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    gc.freeze()
+    worker = _Worker(Caller(channel, channel.receive_value()[1][0]), spawner)
+    while worker.serve_one():
+        pass
+    spawner.close()
+    os._exit(0)
+
+
+class _Worker:
+    def __init__(self, caller: Caller, spawner: Spawner) -> None:
+        self._caller, self._spawner = caller, spawner
+        self._journal: Journal | None = None
+        self._last: tuple[object, Plan] | None = None
+
+    def serve_one(self) -> bool:
+        """False when there will be no more runs."""
+        channel = self._caller.channel
+        if self._caller.pidfd in select.select([channel.fileno(), self._caller.pidfd], [], [])[0]:
+            return False
+        request, streams = channel.receive_value()
+        if request is None:
+            return False
+        with wire.closing(streams):
+            try:
+                reply, is_reusable = self._serve(request, streams)
+            except Exception as error:
+                reply, is_reusable = replies.refusal(error), isinstance(error, PolicyError | SwitchedOff)
+        channel.send_value(reply | {"is_reusable": is_reusable})
+        return is_reusable
+
+    def _serve(self, request: dict[str, Any], streams: list[int]) -> tuple[replies.Reply, bool]:
+        if os.environ != request["environment"]:
+            os.environ.clear()
+            os.environ.update(request["environment"])
+        check_environment()
+        policy, state = _policy_of(request), StateDirectory()
+        installation.forget_importing_from(policy.writable)
+        frontend: RunForCaller
+        if request["is_sandbox"]:
+            idle_timeout = idle_timeout_of(request["idle_timeout"], policy)
+            frontend = SandboxFrontend(self._caller, policy, request["umask"], idle_timeout)
+        elif policy.detach:
+            frontend = DetachedForCaller(self._caller, policy, request["umask"], streams, state)
+        else:
+            frontend = RunForCaller(self._caller, policy, request["umask"], streams)
+        is_reusable = not (frontend.is_sandbox or policy.detach)
+        self._spawner.is_shared = is_reusable
+        if self._journal is None or os.path.dirname(self._journal.path) != state.path:
+            self._journal = Journal(state.path, frontend.say)
+        self._journal.report_to(frontend.say)
+        # Callers mostly launch with the same options again, and the Plan then mostly comes out the same.
+        shape = (policy.workspace, policy.cwd, policy.grants, policy.hide, policy.limits, policy.command[0])
+        guess = self._last[1] if self._last and self._last[0] == shape else None
+        signals = WrapperSignals()
+        with contextlib.ExitStack() as stack:
+            stack.callback(frontend.close)
+            stack.callback(signals.release)
+            caller = request["environment"]
+            launch = admitted(policy, caller, state, self._journal, self._spawner, frontend)
+            supervisor = stack.enter_context(launch)
+            signals.connect(supervisor, frontend)
+            cause = supervisor.run(guess)
+        self._last = (shape, supervisor.prepared.plan) if supervisor.prepared else None
+        return frontend.reply(cause), is_reusable and cause.code not in _MAY_BE_OUR_FAULT
+
+
+_MAY_BE_OUR_FAULT = ("wrapper-signal", "launcher-failed", "unenforceable", "caller-gone")
+
+
+def _policy_of(request: dict[str, Any]) -> Policy:
+    options = dict(request["options"])
+    profile = parse_text(options.pop("profile"), "profile") if "profile" in options else None
+    policy = resolve_policy(parse_settings(options), profile, request["command"], request["cwd"])
+    if request["is_sandbox"] and policy.restart:
+        raise PolicyError("a sandbox has no command to restart. Leave out restart, or use agent_run.start")
+    return policy
