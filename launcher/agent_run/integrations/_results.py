@@ -1,0 +1,83 @@
+"""What the adapters share: reading a result, and wording it for a model."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from agent_run import Result, SandboxClosed, SwitchedOff
+
+ENDED = (SandboxClosed, SwitchedOff)
+DEFAULT_COMMAND_SECONDS = 120.0
+# Models write bash, whatever they are told.
+SHELL = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
+TRUNCATED = "The output was too long, so its middle is left out."
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise ImportError(
+            f"this adapter needs the extra `{extra}` ({error}). "
+            f'In agent-run\'s checkout, run: pip install ".[{extra}]"',
+            name=error.name,
+        ) from error
+
+
+@contextmanager
+def read_only_as_permission_error() -> Iterator[None]:
+    """Frameworks show a model a PermissionError, and take any other OSError for a fault of their own."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno != errno.EROFS:
+            raise
+        advice = "This sandbox may not write there. Write in $TMPDIR, or ask the operator for a grant"
+        raise PermissionError(errno.EROFS, f"{error.strerror}. {advice}", error.filename) from None
+
+
+def raise_if_ended(result: Result, timeout: float | None) -> None:
+    """A command cut short by the sandbox's end raises what the next command would."""
+    is_own_limit = result.code == "oom" or (result.code == "timeout" and timeout is not None)
+    if result.outcome not in ("exited", "crashed") and not is_own_limit:
+        kind = SwitchedOff if result.outcome == "toggle-killed" else SandboxClosed
+        raise kind(f"the sandbox {result.run_id} has ended ({result.outcome}: {result.reason})")
+
+
+def exit_code(result: Result) -> int:
+    """Never None, which some frameworks read as success."""
+    return 137 if result.exit_code is None else result.exit_code
+
+
+def decoded(stream: bytes) -> str:
+    return stream.decode(errors="replace")
+
+
+def notes(result: Result) -> str:
+    """What the model needs to know, and the command's own output does not say."""
+    lines = list(result.denials)
+    if result.outcome == "limit-exceeded":
+        lines.append(f"The command was killed: {result.reason}.")
+    if result.truncated:
+        lines.append(TRUNCATED)
+    return "".join(f"agent-run: {line}\n" for line in lines)
+
+
+def joined(*parts: str) -> str:
+    """Each part starts on a line of its own."""
+    text = ""
+    for part in filter(None, parts):
+        text += part if not text or text.endswith("\n") else f"\n{part}"
+    return text
+
+
+def stderr_with_notes(result: Result) -> str:
+    return joined(decoded(result.stderr), notes(result))
+
+
+def whole_output(result: Result) -> str:
+    return joined(decoded(result.stdout), stderr_with_notes(result))

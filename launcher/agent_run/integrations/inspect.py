@@ -1,0 +1,152 @@
+"""The Inspect sandbox type `agent-run`. Inspect finds it by an entry point, so nothing here is public."""
+
+from __future__ import annotations
+
+import errno
+import os
+import pwd
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Literal, overload
+
+from agent_run import AsyncSandbox, PolicyError
+from agent_run.integrations import _results
+
+with _results.needs_extra("inspect"):
+    import anyio
+    from inspect_ai.util import (
+        ExecResult,
+        OutputLimitExceededError,
+        SandboxEnvironment,
+        SandboxEnvironmentConfigType,
+        SandboxEnvironmentLimits,
+        SandboxTimeoutError,
+        SandboxUnavailableError,
+        SandboxUserUnsupportedError,
+        sandboxenv,
+    )
+
+__all__: list[str] = []
+
+_DEFAULT_PROFILE = "coding"
+
+
+@sandboxenv(name="agent-run")
+class _Environment(SandboxEnvironment):
+    def __init__(self, sandbox: AsyncSandbox, workspace: str) -> None:
+        super().__init__()
+        self._sandbox, self._workspace = sandbox, workspace
+
+    @classmethod
+    async def sample_init(
+        cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
+    ) -> dict[str, SandboxEnvironment]:
+        if not isinstance(config, str | None):
+            raise PolicyError('the config must name a profile or its file, like ("agent-run", "coding")')
+        workspace = tempfile.mkdtemp(prefix="agent-run-sample-")
+        try:
+            sandbox = await AsyncSandbox(
+                profile=config or _DEFAULT_PROFILE, workspace=workspace, detach=False
+            )
+        except BaseException:
+            await _remove(workspace)
+            raise
+        return {"default": cls(sandbox, workspace)}
+
+    @classmethod
+    async def sample_cleanup(
+        cls,
+        task_name: str,
+        config: SandboxEnvironmentConfigType | None,
+        environments: dict[str, SandboxEnvironment],
+        interrupted: bool,
+    ) -> None:
+        with anyio.CancelScope(shield=True):
+            for environment in environments.values():
+                own = environment.as_type(_Environment)
+                await own._sandbox.close()
+                await _remove(own._workspace)
+
+    async def exec(
+        self,
+        cmd: list[str],
+        input: str | bytes | None = None,
+        cwd: str | None = None,
+        env: dict[str, str] | None = None,
+        user: str | None = None,
+        timeout: int | None = None,
+        timeout_retry: bool = True,
+        concurrency: bool = True,
+    ) -> ExecResult[str]:
+        _check_user(user)
+        limit = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
+        with _as_inspect_errors(*cmd):
+            result = await self._sandbox.exec(
+                cmd, input=input, cwd=cwd, env=env, timeout=timeout, max_output=limit
+            )
+            _results.raise_if_ended(result, timeout)
+        if result.code == "timeout":
+            raise SandboxTimeoutError(result.reason, _results.whole_output(result), reason="command")
+        if result.code == "not-executable":
+            raise PermissionError(errno.EACCES, result.reason, cmd[0])
+        if result.truncated:
+            raise OutputLimitExceededError(
+                SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE_STR, _results.whole_output(result)
+            )
+        status = _results.exit_code(result)
+        return ExecResult(
+            status == 0, status, _results.decoded(result.stdout), _results.stderr_with_notes(result)
+        )
+
+    async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
+        _check_user(user)
+        with _as_inspect_errors(file), _results.read_only_as_permission_error():
+            await self._sandbox.write_file(file, contents)
+
+    @overload
+    async def read_file(self, file: str, text: Literal[True] = True, *, user: str | None = None) -> str: ...
+
+    @overload
+    async def read_file(self, file: str, text: Literal[False], *, user: str | None = None) -> bytes: ...
+
+    async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> str | bytes:
+        _check_user(user)
+        limit = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
+        try:
+            with _as_inspect_errors(file):
+                content = await self._sandbox.read_file(file, max_bytes=limit)
+        except OSError as error:
+            if error.errno != errno.EFBIG:
+                raise
+            raise OutputLimitExceededError(SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR, None) from None
+        return content.decode() if text else content
+
+
+@contextmanager
+def _as_inspect_errors(*words: str) -> Iterator[None]:
+    if any("\0" in word for word in words):
+        raise ValueError("embedded null byte")  # by these words Inspect knows to tell the model, and go on
+    try:
+        yield
+    except _results.ENDED as error:
+        raise SandboxUnavailableError(str(error)) from error
+
+
+def _check_user(user: str | None) -> None:
+    """Whoever asks for root wants its powers, and even root's own runs have none."""
+    if user is None:
+        return
+    with suppress(KeyError):
+        if 0 != os.geteuid() == (int(user) if user.isdecimal() else pwd.getpwnam(user).pw_uid):
+            return
+    raise SandboxUserUnsupportedError(
+        f"a run has one unprivileged user, so it cannot act as {user!r}. Leave out `user`"
+    )
+
+
+async def _remove(workspace: str) -> None:
+    """A sample can leave locked directories, links that lead outside, and trees too deep for shutil."""
+    with anyio.CancelScope(shield=True):
+        await anyio.run_process(["chmod", "-R", "u+rwX", workspace], check=False)
+        await anyio.run_process(["rm", "-rf", workspace], check=False)
