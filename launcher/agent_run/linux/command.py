@@ -51,7 +51,10 @@ def become(
         if ruleset:
             ruleset.enforce()
         listener = seccomp.load(sandbox["filter"], sandbox["quiet_filter"])
-        gate.send("ready", [] if listener is None else [listener])
+        # Where the filter denies forks, the supervisor lets this very process through, by its pidfd.
+        stays_behind = sandbox["stays_behind"] and listener is not None
+        ourselves = [os.pidfd_open(os.getpid())] if stays_behind else []
+        gate.send("ready", [] if listener is None else [listener, *ourselves])
         libc.close_all_but(gate.fileno(), *([] if terminal is None else [terminal]))
         while (received := gate.receive_value())[0] is not None:
             spec, streams = received
@@ -59,7 +62,7 @@ def become(
             if not sandbox["is_persistent"]:
                 _carry_out(spec, gate, os.execve)
                 break
-            if not _serve(spec, gate, _spawn_and_wait if sandbox["stays_behind"] else os.execve):
+            if not _serve(spec, gate, _spawn_and_wait if stays_behind else os.execve):
                 break
     except BaseException as error:
         gate.send(f"failed {describe(error)}")

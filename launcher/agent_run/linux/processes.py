@@ -39,6 +39,12 @@ def identify(pid: int) -> ProcessId:
     return ProcessId(pid, found.started, boot_id(), _namespace())
 
 
+def pid_of(pidfd: int) -> int:
+    """In our own namespace. -1 if it has been reaped."""
+    with open(f"/proc/self/fdinfo/{pidfd}", "rb") as file:
+        return int(file.read().partition(b"\nPid:")[2].split()[0])
+
+
 def is_out_of_sight(process: ProcessId) -> bool:
     """It may be alive, but in another container, where its pid means something else."""
     return process.boot == boot_id() and process.namespace != _namespace()

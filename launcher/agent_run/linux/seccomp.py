@@ -10,6 +10,7 @@ from agent_run.linux import libc
 
 _SET_MODE_FILTER = 1
 _FLAG_NEW_LISTENER = 8
+_FLAG_CONTINUE = 1
 _NOTIF_RECV, _NOTIF_SEND = 0xC0502100, 0xC0182101
 _NOTIFICATION = struct.Struct("=QII iIQ 6Q")
 
@@ -43,8 +44,10 @@ def receive(listener: int) -> tuple[int, int, int, int] | None:
     return call, thread, number, first_argument
 
 
-def deny(listener: int, call: int) -> None:
+def answer(listener: int, call: int, *, allow: bool) -> None:
+    """Allowing is safe only for a reason that the caller cannot change, such as who it is."""
+    verdict = (0, _FLAG_CONTINUE) if allow else (-errno.EPERM, 0)
     try:
-        fcntl.ioctl(listener, _NOTIF_SEND, struct.pack("=QqiI", call, 0, -errno.EPERM, 0))
+        fcntl.ioctl(listener, _NOTIF_SEND, struct.pack("=QqiI", call, 0, *verdict))
     except FileNotFoundError:
         return  # interrupted or killed while it waited

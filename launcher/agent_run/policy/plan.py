@@ -24,7 +24,6 @@ class Plan(Struct, frozen=True):
     mounts: tuple[Mount, ...]
     landlock_abi: int  # 0: not used
     syscalls: tuple[Rule, ...]
-    allows_processes: bool
     cwd: str
     home: str
     tmp: str
@@ -56,7 +55,6 @@ def compile_plan(policy: Policy, facts: Facts) -> Plan:
         mounts=layout.mounts,
         landlock_abi=facts.landlock_abi if facts.landlock_abi >= FIRST_USABLE_LANDLOCK_ABI else 0,
         syscalls=syscall_rules(subprocess=policy.has("subprocess")),
-        allows_processes=policy.has("subprocess"),
         cwd=layout.cwd,
         home=layout.home,
         tmp=layout.tmp,

@@ -125,7 +125,7 @@ class Command:
         self.process.gate.hear_the_rest()
         if self._status is None:
             self._status = status
-            if self.process.attempt.stays_behind:
+            if self.process.gate.stays_behind:
                 self._must_be_empty = True  # killed, so nothing is left to watch its command
             self._finish_once_gone()
 
@@ -157,7 +157,7 @@ class Command:
         supervisor.reactor.forget(self._caller_pidfd)
         os.close(self._caller_pidfd)
         self._close_streams()
-        gate.on_ready = gate.on_done = lambda *_: None
+        gate.on_ready, gate.on_done = lambda: None, lambda *_: None
         reply = replies.result(cause, exit_code, gate.denials, self.process.attempt.prepared.policy)
         if self.channel.fileno() >= 0:
             self.channel.send_value(reply | {"errno": gate.errno})

@@ -88,8 +88,6 @@ class Attempt:
         """The observer hears when the sandbox is ready, or gone."""
         assert self._init is not None
         frontend, self._filter = self._frontend, compiled
-        # With a limit on pids, a process of ours in each command's cgroup would count against it.
-        self.stays_behind = frontend.is_sandbox and plan.allows_processes and plan.limits.pids is None
         spec: SandboxSpec = {
             "mounts": msgspec.to_builtins(plan.mounts),
             "private_network": "network" in plan.namespaces,
@@ -101,7 +99,8 @@ class Attempt:
             "umask": frontend.umask(),
             "has_cgroup": self.tree.cgroup is not None,
             "is_persistent": frontend.is_sandbox,
-            "stays_behind": self.stays_behind,
+            # With a limit on pids, a process of ours in each command's cgroup would count against it.
+            "stays_behind": frontend.is_sandbox and plan.limits.pids is None,
         }
         self._init.send_value(spec, frontend.streams)
         if not frontend.is_sandbox:

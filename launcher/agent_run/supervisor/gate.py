@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from agent_run import errors
 from agent_run.control import slots
 from agent_run.lifecycle.model import Cause
-from agent_run.linux import process_table, seccomp, wire
+from agent_run.linux import process_table, processes, seccomp, wire
 from agent_run.policy.grants import PLAIN
 from agent_run.policy.syscalls import Denial, explain_denial
 from agent_run.supervisor.reactor import Reactor, is_readable
@@ -32,7 +32,7 @@ class Gate:
     """Only the launcher's code speaks on its channel, which no command inherits."""
 
     def __init__(self, reactor: Reactor, syscall_names: dict[int, str], on_denial: Callable[[Denial], None]):
-        self.is_ready = False
+        self.is_ready = self.stays_behind = False
         self.failure: Cause | None = None
         self.errno: int | None = None
         self.denials: list[Denial] = []
@@ -42,6 +42,7 @@ class Gate:
         self._reactor, self._syscall_names, self._on_denial = reactor, syscall_names, on_denial
         self._spec: CommandSpec | None = None
         self._listener: int | None = None
+        self._own: tuple[int, int] | None = None  # the pidfd and pid of a process that stays behind
         self._channel, self.other_end = wire.channel_pair()
         reactor.watch(self._channel.fileno(), lambda _: self._hear())
 
@@ -71,8 +72,12 @@ class Gate:
     def _hear(self) -> None:
         word, detail, descriptors = self._channel.receive()
         if word == "ready":
-            for self._listener in descriptors:
+            if descriptors:
+                self._listener = descriptors[0]
                 self._reactor.watch(self._listener, self._answer_denial)
+            self.stays_behind = len(descriptors) == 2
+            if self.stays_behind:
+                self._own = descriptors[1], processes.pid_of(descriptors[1])
             self.is_ready = True
             self.on_ready()
         elif word == "done":
@@ -95,11 +100,13 @@ class Gate:
             self._close_listener()
         elif call := seccomp.receive(self._listener):
             call_id, thread, number, first_argument = call
+            # While the pidfd is not readable that process lives, so no other can have its pid.
+            is_ours = self._own is not None and thread == self._own[1] and not is_readable(self._own[0])
             try:
-                if len(self.denials) < MAX_EXPLAINED:
+                if not is_ours and len(self.denials) < MAX_EXPLAINED:
                     self._explain(thread, self._syscall_names.get(number, str(number)), first_argument)
             finally:
-                seccomp.deny(self._listener, call_id)
+                seccomp.answer(self._listener, call_id, allow=is_ours)
 
     def _explain(self, thread: int, syscall: str, first_argument: int) -> None:
         found = process_table.status(thread)
@@ -113,6 +120,9 @@ class Gate:
             self._reactor.forget(self._listener)
             os.close(self._listener)
             self._listener = None
+        if self._own is not None:
+            os.close(self._own[0])
+            self._own = None
 
 
 def _failure(step: str, number: int, spec: CommandSpec | None) -> Cause:

@@ -226,6 +226,7 @@ class Supervisor:
     def on_gone(self) -> None:
         attempt, self.attempt = self.attempt, None
         assert attempt is not None
+        self._switch.give_way()
         gone, usage = attempt.finish()
         interrupted = self._frontend.on_attempt_over()
         self.status = replace(self.status, tree=Tree(), usage=self.status.usage.plus(usage))
