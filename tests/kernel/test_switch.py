@@ -211,3 +211,10 @@ def test_the_switch_is_found_whatever_the_environment_says(account):
     succeeded(account.ctl("off"))
     elsewhere = {"HOME": str(account.outside), "XDG_STATE_HOME": str(account.outside), "TMPDIR": "/var/tmp"}
     refusal(account.run("true", env=elsewhere), 123)
+
+
+def test_after_off_on_a_crowd_every_ending_can_be_read(me):
+    launches = [me.spawn("agent-run", "--detach", "--name", f"r{n}", "sleep", "100") for n in range(20)]
+    assert {launch.wait(120) for launch in launches} == {0}
+    assert len(me.ctl_json("off")["stopped"]) == 20
+    assert me.ps() == [] and me.types().count("toggle-killed") == 20

@@ -12,7 +12,7 @@ import click
 from agent_run.cli import output
 from agent_run.cli.entry import complain
 from agent_run.control.registry import live_records
-from agent_run.control.settling import reap_orphans
+from agent_run.control.settling import catch_up
 from agent_run.control.state_directory import StateDirectory
 from agent_run.control.stopping import Report
 from agent_run.errors import Error
@@ -34,10 +34,10 @@ def open_state() -> tuple[StateDirectory, Journal]:
 
 
 def open_settled_state() -> tuple[StateDirectory, Journal]:
-    """For commands that look: a run whose supervisor has died is first ended and logged."""
+    """For commands that look: a run that is over, or whose supervisor has died, is first logged as that."""
     state, journal = open_state()
     state.create()
-    reap_orphans(state, journal)
+    catch_up(state, journal)
     return state, journal
 
 
@@ -71,7 +71,7 @@ def print_report(report: Report, verb: str, *, as_json: bool) -> int:
 
 def others_note(state: StateDirectory) -> str:
     """So that a mistyped selector does not pass for a quiet machine."""
-    identities = [record.identity for record in live_records(state)]
+    identities = [record.identity for record in live_records(state) if not record.is_stopping]
     labels = {
         f"--{field} {value}"
         for one in identities

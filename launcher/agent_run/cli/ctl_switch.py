@@ -18,8 +18,7 @@ from agent_run.cli.ctl_common import (
     uninterrupted,
 )
 from agent_run.control import flipping
-from agent_run.control.registry import live_records
-from agent_run.control.settling import reap_orphans
+from agent_run.control.settling import catch_up
 from agent_run.control.state_directory import StateDirectory
 from agent_run.control.switch import GLOBAL, Flip, Switch, new_flip, scope_of
 from agent_run.host.account import actor
@@ -77,7 +76,8 @@ def off(agent: str | None, tenant: str | None, drain: bool, reason: str | None, 
     if standing and not as_json:
         already = "" if standing is wanted else "already "
         count = plural(len(report.stopped), "run")
-        result = f"launches blocked, {count} ended{others_note(state)}"
+        others = others_note(state) if standing.scope != GLOBAL or drain else ""
+        result = f"launches blocked, {count} ended{others}"
         output.line(f"{standing.scope.title} is {already}{standing.state}: {result}.")
         output.line(_reach_line(state))
     return status if standing else 1
@@ -115,8 +115,7 @@ def status(as_json: bool) -> None:
     """Show what is off, since when, by whom, and why."""
     state, journal = open_state()
     flips = Switch(state.switch).flips()
-    reap_orphans(state, journal)
-    live = len(live_records(state))
+    live = len(catch_up(state, journal))
     states = {flip.state for flip in flips if flip.scope == GLOBAL}
     overall = next((name for name in ("off", "draining") if name in states), "on")
     if as_json:

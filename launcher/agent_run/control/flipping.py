@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+
 from msgspec.structs import replace
 
 from agent_run.control.record import Record
@@ -13,6 +15,9 @@ from agent_run.control.switch import Flip, Switch
 from agent_run.errors import Error, describe
 from agent_run.history.journal import Journal
 from agent_run.lifecycle.model import Drain
+
+# Beyond this, `off` returns once the runs are gone. Whoever next looks at them waits for their endings.
+_MOST_RUNS_TO_WAIT_FOR = 16
 
 
 def turn_off(state: StateDirectory, journal: Journal, wanted: Flip) -> tuple[Flip | None, Report]:
@@ -33,16 +38,18 @@ def turn_off(state: StateDirectory, journal: Journal, wanted: Flip) -> tuple[Fli
     flip = standing or wanted
     found, damaged = scan(state)
     records = [r for r in found if flip.scope.covers(r.identity.agent, r.identity.tenant)]
-    if flip.state == "off":
-        report = kill_runs(state, records, flip.cause())
-        end_damaged(damaged, report)
-    else:
-        report = _park(state, records, flip)
-    report.problems += problems
-    if standing:
-        _sync(switch, report.problems)
-        journal.append([standing.entry()] if standing is wanted else [])
-    settle(state, journal, report.stopped)
+    is_crowd = len(records) > _MOST_RUNS_TO_WAIT_FOR
+    with switch.having_right_of_way() if is_crowd else contextlib.nullcontext():
+        if flip.state == "off":
+            report = kill_runs(state, records, flip.cause())
+            end_damaged(damaged, report)
+        else:
+            report = _park(state, records, flip)
+        report.problems += problems
+        if standing:
+            _sync(switch, report.problems)
+            journal.append([standing.entry()] if standing is wanted else [])
+        settle(state, journal, report.stopped, wait=not is_crowd)
     return standing, report
 
 

@@ -9,7 +9,7 @@ import time
 from msgspec import Struct
 
 from agent_run.control.registry import LiveRun
-from agent_run.control.settling import reap_orphans
+from agent_run.control.settling import catch_up, reap_orphans
 from agent_run.control.state_directory import StateDirectory
 from agent_run.history import output_log
 from agent_run.history.events import timestamp
@@ -30,6 +30,7 @@ class Tidied(Struct, frozen=True):
 def collect_garbage(state: StateDirectory, journal: Journal, older_than: float | None) -> Tidied:
     damaged = journal.set_aside_if_damaged()
     lost = reap_orphans(state, journal)
+    catch_up(state, journal)
     database = journal.for_reading()
     forgotten = [] if older_than is None else database.forget_before(timestamp(time.time() - older_than))
     for run_id in forgotten:

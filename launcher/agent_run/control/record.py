@@ -73,6 +73,9 @@ class Record(Struct, frozen=True):
         """Strongest first."""
         return [stop for stop in (self.kill, self.stop, self.switch) if stop]
 
+    def is_killed_and_gone(self) -> bool:
+        return bool(self.kill or self.switch) and self.status.tree.is_gone()
+
     @property
     def is_stopping(self) -> bool:
         return bool(self.stops or self.status.lifecycle.cause)

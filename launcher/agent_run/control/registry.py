@@ -120,8 +120,13 @@ def _name_claimed(state: StateDirectory, name: str | None) -> Iterator[None]:
     with slots.opened(f"{state.path}/names.lock", os.O_RDWR | os.O_CREAT) as lock:
         if not slots.try_lock(lock, _NAME_LOCK_SECONDS, byte=binascii.crc32(name.encode())):
             raise Error(f"another launch is stuck while claiming the name {name!r}. Try again")
-        for holder in (record.identity for record in live_records(state)):
-            if holder.name == name and LiveRun(state, holder.id).is_supervised():
+        for record in live_records(state):
+            holder = record.identity
+            if (
+                holder.name == name
+                and LiveRun(state, holder.id).is_supervised()
+                and not record.is_killed_and_gone()
+            ):
                 raise PolicyError(
                     f"the name {name!r} belongs to the live run {holder.id}. "
                     f"Choose another, or stop that one: agent-ctl stop {holder.id}"

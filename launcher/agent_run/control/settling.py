@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from agent_run.control.entries import entries_for
 from agent_run.control.record import Record, ended_view
-from agent_run.control.registry import LiveRun, live_runs
+from agent_run.control.registry import LiveRun, live_records, live_runs
 from agent_run.control.state_directory import StateDirectory
 from agent_run.control.switch import Switch
 from agent_run.errors import LAUNCHER_FAILED, Error
@@ -21,6 +21,7 @@ from agent_run.lifecycle.model import Cause, Gone, Input, Log, Stop
 from agent_run.linux import process_table, processes
 
 KILL_PATIENCE_SECONDS = 10.0
+_SECONDS_FOR_EACH = 0.02
 _INTENTS = ("stop", "kill", "switch", "drain")
 _LOST = Cause("lost", "supervisor-died", "its supervisor or the machine died", LAUNCHER_FAILED)
 
@@ -44,13 +45,27 @@ def reap_orphans(state: StateDirectory, journal: Journal) -> list[str]:
     return reaped
 
 
-def settle(state: StateDirectory, journal: Journal, records: Sequence[Record]) -> None:
+def catch_up(state: StateDirectory, journal: Journal) -> list[Record]:
+    """For whoever is about to look: no run that is over is still shown as live. Returns the live ones."""
+    reap_orphans(state, journal)
+    records = live_records(state)
+    if over := [record for record in records if record.is_killed_and_gone()]:
+        settle(state, journal, over)
+        return live_records(state)
+    return records
+
+
+def settle(state: StateDirectory, journal: Journal, records: Sequence[Record], *, wait: bool = True) -> None:
     """For runs that were stopped and are empty. Their supervisors know the exit code, so they go first."""
-    deadline = time.monotonic() + PATIENCE_SECONDS + 1
+    deadline = time.monotonic() + PATIENCE_SECONDS + 1 + _SECONDS_FOR_EACH * len(records)
     for record in records:
         run = LiveRun(state, record.identity.id)
-        while run.is_supervised() and not _is_stopped(record) and time.monotonic() < deadline:
+        while (is_able := run.is_supervised() and not _is_stopped(record)) and wait:
+            if time.monotonic() >= deadline:
+                break
             time.sleep(0.002)
+        if is_able and not wait:
+            continue
         if latest := run.read():
             # An intent that could not be written is only in the caller's copy.
             latest = replace(latest, **{s: getattr(latest, s) or getattr(record, s) for s in _INTENTS})

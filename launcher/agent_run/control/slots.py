@@ -99,12 +99,21 @@ def opened(path: str, flags: int) -> Iterator[int]:
         os.close(descriptor)
 
 
+def _lock_on(byte: int) -> bytes:
+    return struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, byte, 1, 0)
+
+
+def is_locked(descriptor: int, byte: int) -> bool:
+    holder = fcntl.fcntl(descriptor, fcntl.F_OFD_GETLK, _lock_on(byte))
+    return bool(struct.unpack_from("h", holder)[0] != fcntl.F_UNLCK)
+
+
 def try_lock(descriptor: int, seconds: float, *, byte: int = 0) -> bool:
     """Held until the descriptor is closed. The wait is bounded, since the holder may be stopped."""
     deadline = time.monotonic() + seconds
     while True:
         try:
-            fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, byte, 1, 0))
+            fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _lock_on(byte))
             return True
         except OSError as error:
             if not isinstance(error, BlockingIOError) or time.monotonic() >= deadline:

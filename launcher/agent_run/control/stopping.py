@@ -51,9 +51,9 @@ def kill_runs(state: StateDirectory, records: Sequence[Record], cause: Cause) ->
     for record in records:
         marked.append(_record_intent(state, record, slot, Stop(cause), report))
         marked[-1].status.tree.kill()
+    _verify(state, marked, report)
     for record in marked:
         LiveRun(state, record.identity.id).wake()
-    _verify(state, marked, report)
     return report
 
 
@@ -137,6 +137,7 @@ def _verify(state: StateDirectory, records: Sequence[Record], report: Report) ->
     for record in records:
         tree, run = record.status.tree, LiveRun(state, record.identity.id)
         if tree.init and processes.is_out_of_sight(tree.init):
+            run.wake()
             is_gone = _wait_for_own_ending(run, deadline)
         else:
             is_gone = tree.kill_until_gone(deadline)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 import shlex
+import time
+from collections.abc import Iterator
 
 from msgspec import Struct
 
@@ -21,6 +23,8 @@ _BLANK = slots.encode(None, _SLOT_BYTES)
 _ALL_ON = _BLANK * _SLOT_COUNT
 # The lock only keeps two operators from picking the same free slot. The switch goes on without it.
 _LOCK_SECONDS = 0.2
+_RIGHT_OF_WAY_BYTE = 1
+_GIVE_WAY_SECONDS = 1.0
 
 
 class Scope(Struct, frozen=True):
@@ -148,6 +152,21 @@ class Switch:
             # With no block free an empty file can still be made, and it reads as off.
             os.close(os.open(self.path, os.O_CREAT | os.O_WRONLY, 0o600))
             raise
+
+    @contextlib.contextmanager
+    def having_right_of_way(self) -> Iterator[None]:
+        """Asks supervisors to put off their book-keeping, which would compete with the killing."""
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):
+                descriptor = stack.enter_context(slots.opened(self.path, os.O_RDWR))
+                slots.try_lock(descriptor, 0, byte=_RIGHT_OF_WAY_BYTE)
+            yield
+
+    def give_way(self) -> None:
+        deadline = time.monotonic() + _GIVE_WAY_SECONDS
+        with contextlib.suppress(OSError), slots.opened(self.path, os.O_RDONLY) as descriptor:
+            while slots.is_locked(descriptor, _RIGHT_OF_WAY_BYTE) and time.monotonic() < deadline:
+                time.sleep(0.1)
 
     def sync(self) -> None:
         """Make the last flip survive a power cut. Slow, so it comes after the killing."""
