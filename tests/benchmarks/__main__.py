@@ -6,11 +6,15 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import core
+from benchmarks import against_peers, core, scale
 from support.account import Account
 from support.installation import install
 
-benchmarks = {benchmark.__name__: benchmark for benchmark in core.BENCHMARKS}
+benchmarks = {
+    benchmark.__name__: benchmark
+    for module in (core, against_peers, scale)
+    for benchmark in module.BENCHMARKS
+}
 if unknown := set(sys.argv[1:]) - set(benchmarks):
     sys.exit(f"There is no benchmark {unknown.pop()}. Choose from: {' '.join(benchmarks)}")
 with tempfile.TemporaryDirectory(prefix="agent-run-benchmark-") as base:
@@ -18,6 +22,7 @@ with tempfile.TemporaryDirectory(prefix="agent-run-benchmark-") as base:
     print(f"Linux {platform.release()}, {os.cpu_count()} cores, uid {os.geteuid()}")
     for name in dict.fromkeys(sys.argv[1:] or benchmarks):
         account = Account(os.geteuid(), venv, Path(base, name))
+        os.environ["AGENT_RUN_HOME"] = str(account.state)
         try:
             benchmarks[name](account)
         finally:

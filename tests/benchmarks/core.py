@@ -2,7 +2,6 @@
 
 import os
 import select
-import subprocess
 import time
 from pathlib import Path
 
@@ -52,31 +51,40 @@ def work(account):
         report(f"Work: {title}", interleave(measurements, 100), {"inside": 1.05})
 
 
-def kill(account):
-    os.environ["AGENT_RUN_HOME"] = str(account.state)
-    state, cause = StateDirectory(), stopping.user_cause("emergency", "benchmark", None)
+def cgroup_parent(account):
     wrapper, run = account.start_sleeper()
     succeeded(account.ctl("kill", "--all"))
     wrapper.wait()
     if not run["cgroup"]:
-        print("\nKill: not measured, as this account can have no cgroup")
-        return
-    cgroup = Path(run["cgroup"]).with_name(f"benchmark-{os.getpid()}")
+        print("\nKilling: not measured, as this account can have no cgroup")
+    return run["cgroup"] and Path(run["cgroup"]).parent
 
-    def raw():
-        cgroup.mkdir()
-        tree = account.spawn("sh", "-c", f"echo 0 >{cgroup}/cgroup.procs; {TREE}", stderr=subprocess.DEVNULL)
-        try:
-            tree.stdout.readline()
-            time.sleep(0.2)
-            start = time.perf_counter()
-        finally:
-            (cgroup / "cgroup.kill").write_text("1")
+
+def time_raw_kill(cgroups):
+    start = time.perf_counter()
+    for cgroup in cgroups:
+        (cgroup / "cgroup.kill").write_text("1")
+    for cgroup in cgroups:
         while "populated 1" in (cgroup / "cgroup.events").read_text():
             select.select([], [], [], 0.0002)
-        seconds = time.perf_counter() - start
-        tree.wait()
-        cgroup.rmdir()
+    return time.perf_counter() - start
+
+
+def kill(account):
+    if (parent := cgroup_parent(account)) is None:
+        return
+    state, cause = StateDirectory(), stopping.user_cause("emergency", "benchmark", None)
+
+    def raw():
+        (cgroup := parent / f"benchmark-{os.getpid()}").mkdir()
+        try:
+            tree = account.spawn("sh", "-c", f"echo 0 >{cgroup}/cgroup.procs; {TREE}")
+            tree.stdout.readline()
+            time.sleep(0.2)
+        finally:
+            seconds = time_raw_kill([cgroup])
+            cgroup.rmdir()
+        tree.communicate()
         return seconds
 
     def ours():
