@@ -69,3 +69,15 @@ def test_pause_and_off_from_another_cgroup(scoped):
     succeeded(scoped.ctl("off"))
     assert processes_with(scoped.marker) == [] and wrapper.wait(60) == 123
     wait_until(lambda: not os.path.exists(run["cgroup"]))
+
+
+def test_a_memory_kill_in_a_sandbox_ends_only_that_command(me):
+    if IS_PURE_V2:  # a Python caller shares its cgroup, which then lends no controller
+        me.check("with pytest.raises(agent_run.Unenforceable): agent_run.Sandbox(memory='60M')")
+        return
+    me.check(f"""
+        with agent_run.Sandbox(profile="readonly", memory="60M") as box:
+            assert box.exec(["python", "-c", {ALLOCATE!r}]).code == "oom"
+            assert box.exec(["false"]).code == "exit"
+    """)
+    assert me.ps("-a")[0]["outcome"] == "exited"

@@ -10,6 +10,8 @@ import pytest
 
 from support.account import CODING, refusal, succeeded
 
+ONLINE = ["workspace_rw", "subprocess", "network"]
+
 
 def test_detach_logs_wait_and_attach(account):
     script = "echo out; echo err >&2; until [ -e go ]; do sleep 0.05; done; echo late; exit 4"
@@ -127,9 +129,7 @@ def test_built_in_profiles_ship_in_the_wheel(me):
     assert {profile["name"]: profile["grants"] for profile in me.ctl_json("profiles")} == {
         "readonly": ["subprocess"],
         "coding": ["workspace_rw", "subprocess"],
-        **dict.fromkeys(
-            ("coding-online", "aider", "claude-code", "codex"), ["workspace_rw", "subprocess", "network"]
-        ),
+        **dict.fromkeys(("coding-online", "aider", "claude-code", "codex"), ONLINE),
     }
 
 

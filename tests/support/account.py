@@ -120,6 +120,17 @@ class Account:
     def detach(self, *arguments):
         return succeeded(self.run("--detach", *arguments)).strip()
 
+    def start_caller(self, code, **options):
+        program = self.write(self.outside / f"caller{len(self._started)}.py", caller_source(code))
+        return self.spawn("python", "-Werror", program, env={"MARKER": self.marker}, **options)
+
+    def check(self, code):
+        """Run a caller of the Python API as this account. Its own assertions are the test."""
+        caller = self.start_caller(code)
+        stdout, stderr = caller.communicate(timeout=200)
+        assert (caller.returncode, stderr) == (0, ""), stderr
+        return stdout
+
     def ctl(self, *arguments, **options):
         return self.call("agent-ctl", *arguments, **options)
 
@@ -164,3 +175,31 @@ def refusal(done, status=125):
     (line,) = done.stderr.splitlines()
     assert line.startswith(("agent-run: ", "agent-ctl: ")) and "AGENT_RUN_DEBUG" not in line, line
     return line
+
+
+def caller_source(code):
+    """A program that uses the Python API."""
+    return f"{_CALLER_PRELUDE}\n{textwrap.dedent(code)}"
+
+
+_CALLER_PRELUDE = """
+import asyncio, errno, json, os, signal, subprocess, sys, threading, time
+from pathlib import Path
+import agent_run, pytest
+
+MARKER = os.environ["MARKER"]
+SLEEPER = f"python -IS -c 'import time; time.sleep(60)' {MARKER}"
+
+def alive(marker=MARKER):
+    search = ["grep", "-lsaxzFf-", *Path("/proc").glob("[0-9]*/cmdline")]
+    return len(subprocess.run(search, input=marker.encode(), capture_output=True).stdout.split())
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+def ctl(*words):
+    return subprocess.run(["agent-ctl", *words], check=True, capture_output=True).stdout
+"""

@@ -1,26 +1,32 @@
-"""agent-ctl why, profiles and gc."""
+"""agent-ctl why, profiles, gc and mcp."""
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import re
 import stat
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import click
 
 from agent_run.cli import output
 from agent_run.cli.ctl_common import json_option, open_state
-from agent_run.cli.options import REACH
+from agent_run.cli.options import OPTIONS, REACH, spell
 from agent_run.cli.parsing import as_click, given
 from agent_run.control.housekeeping import collect_garbage
 from agent_run.control.state_directory import StateDirectory
+from agent_run.errors import Error
 from agent_run.host.files import trace
 from agent_run.host.resolve import absolute, current_directory
-from agent_run.policy.settings import parse_text
+from agent_run.policy.settings import parse_settings, parse_text
 from agent_run.policy.units import parse_duration
 from agent_run.text import plural
 
+if TYPE_CHECKING:
+    from agent_run import Options
+
+_NOT_FOR_A_SERVER = ("restart", "max_restarts", "backoff", "detach", "dry_run", "platform", "json")
 _HOST = r"(?i)[a-z][a-z0-9+.-]*://.*|(localhost|\[[0-9a-f:.]+\]|[a-z0-9][a-z0-9-]*(\.[a-z0-9-]+)+\.?)(:\d+)?"
 _FILE_NAME = (
     r"(?i)[^:]*\.([a-z]|txt|md|py|rs|go|sh|[jt]sx?|json|toml|ya?ml|ini|cfg|log|lock|csv|html|pem|key|db)"
@@ -109,4 +115,28 @@ def gc(older_than: str | None, as_json: bool) -> None:
     )
 
 
-COMMANDS = (why, profiles, gc)
+@click.command(
+    params=[as_click(option) for option in OPTIONS if option.key not in _NOT_FOR_A_SERVER],
+    short_help="Serve a sandbox to an MCP client.",
+)
+def mcp(**options: Any) -> None:
+    """Serve the tools exec, read_file and write_file over standard input and output.
+
+    They act in one sandbox, whose grants are fixed now. It shows in `ps`, and once it is stopped or switched
+    off, every call fails until the server is started again.
+
+    \b
+    Example:
+      agent-ctl mcp --profile coding --workspace ~/project
+    """
+    if importlib.util.find_spec("mcp") is None:
+        raise Error('this needs the mcp extra. In a clone of agent-run, run: pip install ".[mcp]"')
+    from agent_run.integrations._mcp import serve
+
+    said: dict[str, Any] = given(options)
+    parse_settings({key: value for key, value in said.items() if key != "profile"}, spell)
+    default_agent = {} if "profile" in said else {"agent": "mcp"}
+    serve(cast("Options", default_agent | said | {"detach": False}))
+
+
+COMMANDS = (why, profiles, gc, mcp)
