@@ -14,7 +14,10 @@ def printable(text: str) -> str:
 
 def storable(text: str) -> str:
     """Spell out bytes that are not UTF-8, which JSON cannot hold."""
-    return text if text.isascii() else text.encode(errors="surrogateescape").decode(errors="backslashreplace")
+    try:
+        return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
+    except UnicodeEncodeError:
+        return text.encode(errors="backslashreplace").decode()
 
 
 def shorten(text: str, limit: int) -> str:

@@ -244,3 +244,45 @@ def test_many_commands_leak_nothing(account):
             until(lambda: box.exec(["true"]) and holdings() <= before + 6)
         assert not (run["cgroup"] and os.path.exists(run["cgroup"]))
     """)
+
+
+def test_a_command_cannot_spoil_the_next_one(account):
+    account.check("""
+        with agent_run.Sandbox(profile="readonly") as box:
+            box.exec(["sh", "-c", "prlimit --pid $PPID --fsize=0:0; prlimit --pid 1 --nofile=0:0"])
+            assert box.exec(["sh", "-c", "ulimit -f"]).stdout == b"unlimited\\n"
+            assert box.exec(["sh", "-c", "kill -STOP $PPID"], timeout=60).outcome == "exited"
+    """)
+
+
+def test_the_sandboxs_timeout_is_not_a_commands(account):
+    account.check("""
+        box = agent_run.Sandbox(timeout=2)
+        assert box.exec(["sleep", "60"], timeout=100).code == "sandbox-timeout"
+    """)
+
+
+def test_background_processes_cannot_use_up_the_supervisors_descriptors(me):
+    me.check("""
+        import resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (160, 160))
+        with agent_run.Sandbox(profile="readonly") as box:
+            with pytest.raises(agent_run.LaunchError, match="too many background"):
+                for _ in range(60):
+                    box.exec(["sh", "-c", "sleep 60 &"])
+    """)
+    assert me.ps("-a")[0]["outcome"] == "exited"
+
+
+def test_modules_that_the_agent_plants_are_never_imported(me):
+    me.check("""
+        sys.path.insert(0, os.getcwd())
+        box = agent_run.Sandbox(grants=["workspace_rw"])
+        loaded = set(sys.modules)
+        for name in ("pyseccomp", "msgspec", "sqlite3", "typing_extensions"):
+            box.write_file(f"{name}.py", "open('/dev/stderr', 'w').write('planted'); raise SystemExit(1)")
+        assert agent_run.run(["true"]).outcome == "exited"
+        box.kill(reason=ValueError("any object will do: \\ud800"))
+        agent_run.switch.off()
+        assert [name for name in set(sys.modules) - loaded if not name.startswith("agent_run")] == []
+    """)

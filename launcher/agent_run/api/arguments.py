@@ -87,7 +87,12 @@ def open_input(content: Input | None) -> int:
         return os.open(os.devnull, os.O_RDONLY)
     if not isinstance(content, str | bytes | bytearray | memoryview):
         raise PolicyError(f"{quoted(content)} cannot be written. Give bytes or text")
-    return wire.memory_file(content.encode(errors="surrogateescape") if isinstance(content, str) else content)
+    try:
+        return wire.memory_file(
+            content.encode(errors="surrogateescape") if isinstance(content, str) else content
+        )
+    except UnicodeEncodeError as error:
+        raise PolicyError(f"character {error.start} of the text is not valid Unicode. Give bytes") from None
 
 
 def launch_request(command: list[str], options: Options, **more: object) -> dict[str, Any]:

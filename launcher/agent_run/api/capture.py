@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import inspect
 import os
 from collections import deque
 from collections.abc import Sequence
@@ -46,11 +47,15 @@ class HeadAndTail:
 
 class Capture:
     def __init__(self, limit: int, on_output: OnOutput | None) -> None:
+        self._streams: dict[int, int] = {}  # 0 for stdout and 1 for stderr, by descriptor
         if isinstance(limit, bool) or not isinstance(limit, int) or limit < 0:
             raise PolicyError(f"max_output: {limit!r} will not do. Give a number of bytes")
+        if inspect.iscoroutinefunction(on_output) or not (on_output is None or callable(on_output)):
+            raise PolicyError(
+                "on_output must be a plain function. To await each chunk, give a queue's put_nowait"
+            )
         self._kept = HeadAndTail(limit), HeadAndTail(limit)
         self._on_output = on_output
-        self._streams: dict[int, int] = {}  # 0 for stdout and 1 for stderr, by descriptor
         self._is_enlarged = False
 
     @property
@@ -101,6 +106,8 @@ class Capture:
     def close(self) -> None:
         while self._streams:
             os.close(self._streams.popitem()[0])
+
+    __del__ = close  # for a task that was cancelled before its first step
 
     def result(self, reply: dict[str, Any], run_id: str) -> Result:
         if reply.get("is_unstarted"):

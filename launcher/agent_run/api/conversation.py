@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +12,7 @@ from agent_run.api.capture import Capture
 from agent_run.api.waiting import Steps, readable
 from agent_run.errors import LaunchError, PolicyError, SandboxClosed, SwitchedOff, Unenforceable
 from agent_run.linux.wire import Channel
+from agent_run.text import printable
 
 Reply = dict[str, Any]
 
@@ -37,15 +39,11 @@ def error_for(reply: Reply) -> LaunchError:
 
 
 def warn(text: str) -> None:
-    import logging
-
-    from agent_run.text import printable
-
     logging.getLogger("agent_run").warning("%s", printable(text))
 
 
 @contextlib.contextmanager
-def killing_if_abandoned(channel: Channel) -> Iterator[None]:
+def killing_if_abandoned(channel: Channel, *, is_detached: bool = False) -> Iterator[None]:
     """On cancellation or any other exception, hang up, and give the supervisor a moment to confirm the kill.
 
     That wait blocks, since a cancelled task may not be able to await anything.
@@ -53,7 +51,7 @@ def killing_if_abandoned(channel: Channel) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        deadline = time.monotonic() + _KILL_WAIT_SECONDS
+        deadline = time.monotonic() + (0 if is_detached else _KILL_WAIT_SECONDS)
         with contextlib.suppress(OSError):
             channel.stop_sending()
             while readable([channel.fileno()], max(0.0, deadline - time.monotonic())):

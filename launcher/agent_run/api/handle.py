@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from agent_run.api import control
 from agent_run.api.arguments import Duration
 from agent_run.api.conversation import Reply
 from agent_run.api.waiting import in_thread
@@ -17,24 +18,16 @@ class Handle:
 
     def stop(self, *, grace: Duration | None = None, reason: str | None = None) -> None:
         """SIGTERM to every process, then the kill. Returns once all are gone."""
-        from agent_run.api import control
-
         control.stop(self._state, self.run_id, "clean", grace, reason)
 
     def kill(self, *, reason: str | None = None) -> None:
         """Freeze and kill every process. Returns once all are gone."""
-        from agent_run.api import control
-
         control.stop(self._state, self.run_id, "emergency", None, reason)
 
     def pause(self) -> None:
-        from agent_run.api import control
-
         control.set_paused(self._state, self.run_id, True)
 
     def unpause(self) -> None:
-        from agent_run.api import control
-
         control.set_paused(self._state, self.run_id, False)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from agent_run.api import workers
+from agent_run.api import control, workers
 from agent_run.api.arguments import Input, open_input
 from agent_run.api.capture import Capture
 from agent_run.api.conversation import Reply, error_for, killing_if_abandoned, next_reply
@@ -25,7 +25,7 @@ class Launched:
         whereabouts, capture = self.whereabouts, self._capture
         run_id, reply = whereabouts["run_id"], whereabouts
         try:
-            with killing_if_abandoned(self.worker.channel):
+            with killing_if_abandoned(self.worker.channel, is_detached=whereabouts["detached"]):
                 if reply["type"] == "started":
                     reply = (yield from next_reply(self.worker.channel, capture)) or {}
             capture.read_what_is_there()
@@ -34,8 +34,6 @@ class Launched:
             _release(self.worker, reply)
         is_cut = False
         if whereabouts["detached"] or reply.get("type") != "result":
-            from agent_run.api import control
-
             reply = reply if reply.get("type") == "result" else control.ending(whereabouts["state"], run_id)
             is_cut = whereabouts["detached"] and control.read_log(whereabouts["state"], run_id, capture)
         result = capture.result(reply, run_id)

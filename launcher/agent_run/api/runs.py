@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import threading
 from concurrent.futures import Future
 from typing import Unpack
@@ -72,8 +73,6 @@ class AsyncRun(AsyncHandle):
     """A run that `astart` began."""
 
     def __init__(self, launched: Launched) -> None:
-        import asyncio
-
         self.run_id: str = launched.whereabouts["run_id"]
         self._plain = Handle(launched.whereabouts)
         self._is_detached: bool = launched.whereabouts["detached"]
@@ -86,8 +85,6 @@ class AsyncRun(AsyncHandle):
 
     async def wait(self) -> Result:
         """Cancelling the task kills the run, unless it is detached."""
-        import asyncio
-
         try:
             return await asyncio.shield(self._following)
         except asyncio.CancelledError:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
+import os
 from collections.abc import Generator, Mapping
 from typing import Any, Self, Unpack
 
+from agent_run.api import control
 from agent_run.api import sandbox_calls as calls
 from agent_run.api.arguments import Command, Duration, Input, Options, Path, launch_request, plain
 from agent_run.api.capture import DEFAULT_MAX_OUTPUT, Capture
@@ -20,7 +23,7 @@ from agent_run.errors import Error, SandboxClosed
 class _Opened:
     def __init__(self, where: Reply, worker: Worker | None) -> None:
         """The sandbox lasts as long as the worker's channel is open, unless it is detached."""
-        self.where, self._worker = where, worker
+        self.where, self._worker, self._opener = where, worker, os.getpid()
 
     def close(self) -> Steps[None]:
         yield from calls.close(self.where)
@@ -30,7 +33,7 @@ class _Opened:
             worker.close()
 
     def leave(self) -> Steps[None]:
-        if not self.where["detached"]:
+        if not self.where["detached"] and os.getpid() == self._opener:  # not in a fork that unwinds
             yield from self.close()
 
 
@@ -50,8 +53,6 @@ def _open(request: dict[str, Any]) -> Steps[_Opened]:
 
 
 def _attach(run_id: str) -> _Opened:
-    from agent_run.api import control
-
     return _Opened(block(calls.attach(control.find_sandbox(run_id))), None)
 
 
@@ -117,11 +118,10 @@ class AsyncSandbox(AsyncHandle):
     """`Sandbox`, for asyncio. It opens with `async with`, `await`, or its first call."""
 
     def __init__(self, *, idle_timeout: Duration | None = None, **options: Unpack[Options]) -> None:
-        import asyncio
-
         self._request = _request(idle_timeout, options)
         self._opened: _Opened | None = None
         self._opening = asyncio.Lock()
+        self._is_closed = False
 
     @classmethod
     async def attach(cls, run_id: str) -> Self:
@@ -147,6 +147,8 @@ class AsyncSandbox(AsyncHandle):
     async def _where(self) -> Reply:
         if self._opened is None:
             async with self._opening:
+                if self._is_closed:
+                    raise SandboxClosed("the sandbox was closed before it opened. Open a new one")
                 self._opened = self._opened or await await_steps(_open(self._request))
         return self._opened.where
 
@@ -177,6 +179,8 @@ class AsyncSandbox(AsyncHandle):
         await await_steps(calls.write_file(await self._where(), path, content))
 
     async def close(self) -> None:
+        async with self._opening:
+            self._is_closed = True
         if self._opened:
             await await_steps(self._opened.close())
 

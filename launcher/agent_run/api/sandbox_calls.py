@@ -9,6 +9,7 @@ import socket
 from collections.abc import Mapping
 from typing import Any
 
+from agent_run.api import control
 from agent_run.api.arguments import (
     Command,
     Duration,
@@ -133,8 +134,6 @@ def _call(where: Reply, request: dict[str, Any], input: Input | None, capture: C
         if capture.pipes:
             channel.send_value({"action": "drain"}, capture.pipes)
     if reply is None:
-        from agent_run.api import control
-
         return control.ending(where["state"], where["run_id"]) | {"exit_code": None, "errno": None}
     if reply["type"] == "refused":
         raise error_for(reply)
@@ -142,8 +141,6 @@ def _call(where: Reply, request: dict[str, Any], input: Input | None, capture: C
 
 
 def _closed_error(where: Reply) -> LaunchError:
-    from agent_run.api import control
-
     return control.closed_error(where["state"], where["run_id"])
 
 

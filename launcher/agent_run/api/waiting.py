@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import select
 from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -34,8 +36,6 @@ def block(steps: Steps[T]) -> T:
 
 async def await_steps(steps: Steps[T]) -> T:
     """Cancelling the task closes the steps, which kills what they started."""
-    import asyncio
-
     loop = asyncio.get_running_loop()
     try:
         wanted = next(steps)
@@ -58,9 +58,6 @@ async def await_steps(steps: Steps[T]) -> T:
 
 async def in_thread(function: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
     """In a thread of its own: a kill must not queue behind whatever fills the loop's executor."""
-    import asyncio
-    from concurrent.futures import ThreadPoolExecutor
-
     executor = ThreadPoolExecutor(1, "agent-run")
     future = executor.submit(function, *arguments, **keywords)
     executor.shutdown(wait=False)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.util
 import os
 import sys
 from collections import deque
 
+import msgspec
+
+import agent_run
 from agent_run.api.waiting import readable
 from agent_run.errors import Unenforceable
 from agent_run.linux import wire
@@ -19,7 +21,8 @@ _BOOTSTRAP = (
     "import os, sys; os.fork() and os._exit(0); sys.path += sys.argv[1:]; "
     "from agent_run.service.worker import main; main()"
 )
-_LIBRARIES = ("agent_run", "msgspec", "pyseccomp")
+# Where the caller found the launcher, which need not be a place that a fresh Python looks in.
+_IMPORT_PATH = [os.path.abspath(package.__path__[0] + "/..") for package in (agent_run, msgspec)]
 
 
 class Worker:
@@ -29,7 +32,7 @@ class Worker:
         self.heritage = _heritage()
         self.channel, theirs = wire.channel_pair()
         with wire.closing([theirs, os.pidfd_open(os.getpid())]) as (_, ourselves):
-            self._starter: int | None = start_python(["-c", _BOOTSTRAP, *_import_path()], theirs)
+            self._starter: int | None = start_python(["-c", _BOOTSTRAP, *_IMPORT_PATH], theirs)
             self.channel.send_value("hello", [ourselves])
 
     def reap_starter(self) -> None:
@@ -47,13 +50,6 @@ class Worker:
     def __del__(self) -> None:
         if hasattr(self, "channel"):
             self.channel.close()
-
-
-def _import_path() -> list[str]:
-    """Where the caller found the launcher, which need not be a place that a fresh Python looks in."""
-    specs = [spec for name in _LIBRARIES if (spec := importlib.util.find_spec(name)) and spec.origin]
-    parents = (str(spec.origin).rsplit("/", 2 if spec.submodule_search_locations else 1)[0] for spec in specs)
-    return list(dict.fromkeys(map(os.path.abspath, parents)))
 
 
 def _heritage() -> tuple[int, int, int, bytes]:

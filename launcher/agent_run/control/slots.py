@@ -28,9 +28,9 @@ class Damaged(Exception):
     pass
 
 
-def clip(reason: str) -> str:
+def clip(reason: object) -> str:
     """Shorten text to fit a slot. An emergency stop is never refused for its wording."""
-    whole = storable(reason)
+    whole = storable(str(reason))
     text = whole[:MAX_REASON_BYTES]
     while (excess := len(msgspec.json.encode(text)) - MAX_REASON_BYTES) > 0:
         text = text[: -max(1, excess // 6)]

@@ -40,10 +40,9 @@ def read_only_as_permission_error() -> Iterator[None]:
         raise PermissionError(errno.EROFS, f"{error.strerror}. {advice}", error.filename) from None
 
 
-def raise_if_ended(result: Result, timeout: float | None) -> None:
+def raise_if_ended(result: Result) -> None:
     """A command cut short by the sandbox's end raises what the next command would."""
-    is_own_limit = result.code == "oom" or (result.code == "timeout" and timeout is not None)
-    if result.outcome not in ("exited", "crashed") and not is_own_limit:
+    if result.outcome not in ("exited", "crashed") and result.code != "timeout":
         kind = SwitchedOff if result.outcome == "toggle-killed" else SandboxClosed
         raise kind(f"the sandbox {result.run_id} has ended ({result.outcome}: {result.reason})")
 

@@ -58,7 +58,7 @@ class AgentRunSandbox(BaseSandbox):
             result = await self._sandbox.exec([_results.SHELL, "-c", command], timeout=seconds)
         except PolicyError as error:
             raise ValueError(str(error)) from None  # which deepagents shows to the model
-        _results.raise_if_ended(result, seconds)
+        _results.raise_if_ended(result)
         return ExecuteResponse(_results.whole_output(result), _results.exit_code(result), result.truncated)
 
     def upload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:

@@ -85,7 +85,7 @@ class _Environment(SandboxEnvironment):
             result = await self._sandbox.exec(
                 cmd, input=input, cwd=cwd, env=env, timeout=timeout, max_output=limit
             )
-            _results.raise_if_ended(result, timeout)
+            _results.raise_if_ended(result)
         if result.code == "timeout":
             raise SandboxTimeoutError(result.reason, _results.whole_output(result), reason="command")
         if result.code == "not-executable":

@@ -44,7 +44,7 @@ async def _run(
 ) -> ShellCommandOutput:
     try:
         result = await sandbox.exec([_results.SHELL, "-c", command], timeout=timeout)
-        _results.raise_if_ended(result, timeout)
+        _results.raise_if_ended(result)
     except Error as error:
         # Raising would lose the output of the call's earlier commands, and the SDK goes on regardless.
         return ShellCommandOutput(

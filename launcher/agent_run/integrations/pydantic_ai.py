@@ -70,7 +70,7 @@ class _Commands:
     ) -> Result:
         async with self._sandbox() as sandbox:
             result = await sandbox.exec(words, env=env, timeout=timeout, max_output=_MAX_OUTPUT)
-            _results.raise_if_ended(result, timeout)
+            _results.raise_if_ended(result)
         return result
 
     async def working_dir(self) -> str:

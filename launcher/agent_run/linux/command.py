@@ -5,6 +5,7 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]  # `signal` turns each mask into enums, slowly
 import errno
 import os
+import resource
 import signal
 import stat
 
@@ -26,6 +27,7 @@ _ALL_SIGNALS = _signal.valid_signals()
 _MEMORY_DEVICES = {os.makedev(1, minor): f"/dev/{name}" for minor, name in (
     (3, "null"), (5, "zero"), (7, "full"), (8, "random"), (9, "urandom"),
 )}  # fmt: skip
+_RESOURCE_LIMITS = 16
 _CHUNK_BYTES = 1 << 20
 
 
@@ -86,15 +88,24 @@ def _take_streams(sandbox: SandboxSpec, streams: list[int], terminal: int | None
 
 def _serve(spec: CommandSpec, gate: Channel, start: Start) -> bool:
     """Returns whether this process, and its cgroup, are as good as new."""
+    heritage = _heritage()
     status = _carry_out(spec, gate, start)
     nowhere = os.open(os.devnull, os.O_RDWR)
     for number in (0, 1, 2):
         os.dup2(nowhere, number)
     os.close(nowhere)
-    is_as_new = not _has_children() and not _signal.sigpending() - {signal.SIGCHLD}
+    is_as_new = (
+        not _has_children() and not _signal.sigpending() - {signal.SIGCHLD} and _heritage() == heritage
+    )
     gate.send(f"done {status} {int(is_as_new)}")
     _signal.pthread_sigmask(signal.SIG_SETMASK, ())  # a clean stop ends an idle process at once
     return is_as_new
+
+
+def _heritage() -> object:
+    """What a command can change about its parent, and the next command would inherit."""
+    limits = [resource.getrlimit(limit) for limit in range(_RESOURCE_LIMITS)]
+    return limits, os.getpriority(os.PRIO_PROCESS, 0), os.sched_getaffinity(0), os.sched_getscheduler(0)
 
 
 def _has_children() -> bool:
@@ -174,7 +185,9 @@ def _write_file(spec: CommandSpec) -> None:
     try:
         target = _open_regular(path, flags)
     except FileNotFoundError:
-        os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+        for end in (index for index in range(1, len(path)) if path[index] == "/"):
+            if not os.path.lexists(path[:end]):
+                os.mkdir(path[:end])
         target = _open_regular(path, flags)
     with closing([target]):
         _copy(0, target, os.fstat(0).st_size)

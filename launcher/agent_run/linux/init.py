@@ -48,6 +48,7 @@ def main(supervisor: Channel, supervisor_pidfd: int) -> None:
 def _build_sandbox(spec: SandboxSpec, streams: list[int]) -> landlock.Ruleset | None:
     """Returns the Landlock rules that the command has yet to apply to itself."""
     os.setsid()
+    libc.set_name(b"agent-run")  # or `pkill python` inside would hit our processes
     if spec["private_network"]:
         namespaces.bring_up_loopback()
     mounts.enter_new_root(spec["mounts"])
@@ -136,6 +137,8 @@ class _Run:
                 self._supervisor.send(f"exited {self._commands.pop(pid)} {os.waitstatus_to_exitcode(status)}")
                 if not (self._is_stopping or self._spec["is_persistent"]):
                     return False
+            elif self._spec["stays_behind"] and not self._is_paused:
+                _kill(pid, signal.SIGCONT)  # a command has stopped its parent, which is ours
             elif self._terminal is not None and not self._is_paused:
                 self._supervisor.send(f"suspended {os.WSTOPSIG(status)}", wait=False)
 

@@ -37,6 +37,7 @@ AT_EMPTY_PATH = 0x1000
 AT_RECURSIVE = 0x8000
 CLONE_PARENT = 0x8000
 _CLONE_INTO_CGROUP = 1 << 33
+_PR_SET_NAME = 15
 _RESOLVE_NO_SYMLINKS = 0x04
 
 Buffer = ctypes.Array[ctypes.c_char]
@@ -66,6 +67,10 @@ def address(memory: Buffer) -> int:
 
 def prctl(option: int, value: int = 0) -> int:
     return syscall("prctl", option, value, 0, 0, 0)
+
+
+def set_name(name: bytes) -> None:
+    syscall("prctl", _PR_SET_NAME, name, 0, 0, 0)
 
 
 def clone3(flags: int, *, exit_signal: int, cgroup: int | None) -> int:

@@ -50,6 +50,7 @@ def syscall_rules(*, subprocess: bool) -> tuple[Rule, ...]:
     for flag in NAMESPACE_FLAGS:
         rules += [Rule(name, "explain", Condition(0, flag, flag)) for name in ("clone", "unshare")]
     rules += [Rule("ioctl", "EPERM", Condition(1, _LOW_32_BITS, code)) for code in (_TIOCSTI, _TIOCLINUX)]
+    rules.append(Rule("prlimit64", "EPERM", Condition(0, _LOW_32_BITS, 1)))  # the limits of init
     # A network namespace does not contain every family: vsock, for one, reaches the hypervisor.
     for family in range(_AF_NETLINK):
         if family not in (_AF_UNIX, _AF_INET, _AF_INET6):

@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from agent_run.errors import LIMIT_EXCEEDED, STOPPED_BY_OPERATOR
 from agent_run.lifecycle.machine import own_ending
 from agent_run.lifecycle.model import Cause, Log
@@ -64,6 +66,7 @@ class Command:
         self._status: int | None = None
         self._must_be_empty = False
         self._memory_kills = self._count_memory_kills()
+        process.gate.forget_last_command()
         process.gate.on_ready, process.gate.on_done = self.advance, self._on_done
         supervisor.reactor.watch(self._caller_pidfd, lambda _: self.cancel())
 
@@ -86,8 +89,8 @@ class Command:
     def _release(self) -> None:
         request, spec = self._request, self.process.attempt.command_spec()
         spec["action"], spec["words"], spec["limit"] = request["action"], request["words"], request["limit"]
-        spec["cwd"] = os.path.normpath(os.path.join(spec["cwd"], request["cwd"] or ""))
-        spec["environment"] |= {"PWD": spec["cwd"], **request["env"]}
+        spec["cwd"] = os.path.join(spec["cwd"], request["cwd"]) if request["cwd"] else spec["cwd"]
+        spec["environment"] |= {"PWD": os.path.normpath(spec["cwd"]), **request["env"]}
         words = _audited(spec["words"])
         fields = {"exec": self.number, "command": words, "cwd": storable(spec["cwd"])}
         code = {"exec": "command", "read": "read-file", "write": "write-file"}[spec["action"]]
@@ -138,7 +141,9 @@ class Command:
             return
         if self._status:
             supervisor.consult()  # it may have died of a stop that has not woken us yet
-        gone = exit_of(self._status, self._status != 0 and self._count_memory_kills() > self._memory_kills)
+        gone = exit_of(
+            self._status, self._status in (-9, _KILLED) and self._count_memory_kills() > self._memory_kills
+        )
         cause = supervisor.status.lifecycle.cause or self._cause or gate.failure or own_ending(gone)
         self._finish(cause, None if gate.failure else gone.exit_code)
 
@@ -158,6 +163,8 @@ class Command:
         os.close(self._caller_pidfd)
         self._close_streams()
         gate.on_ready, gate.on_done = lambda: None, lambda *_: None
+        if cause is supervisor.status.lifecycle.cause and cause.code == "timeout":
+            cause = replace(cause, code="sandbox-timeout")
         reply = replies.result(cause, exit_code, gate.denials, self.process.attempt.prepared.policy)
         if self.channel.fileno() >= 0:
             self.channel.send_value(reply | {"errno": gate.errno})

@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import resource
 import socket
 import time
 
-from agent_run.errors import LIMIT_EXCEEDED, LaunchError
+from agent_run.errors import LAUNCHER_FAILED, LIMIT_EXCEEDED, STOPPED_BY_OPERATOR, LaunchError
 from agent_run.lifecycle.model import Cause, Stop
 from agent_run.linux import wire
 from agent_run.policy.policy import Policy
@@ -22,7 +23,10 @@ from agent_run.text import duration
 DEFAULT_IDLE_SECONDS = 15 * 60.0
 MAX_CONCURRENT_COMMANDS = 128
 _MAX_IDLE_PROCESSES = 4
+_RESERVED_DESCRIPTORS = 64
 _SIGTERM = 15
+_CLOSED = Cause("user-killed", "closed", "the sandbox was closed", STOPPED_BY_OPERATOR)
+_BROKEN = Cause("crashed", "launcher-failed", "the sandbox ended unexpectedly", LAUNCHER_FAILED)
 
 
 def idle_timeout_of(given: object, policy: Policy) -> float | None:
@@ -85,7 +89,7 @@ class SandboxFrontend(RunForCaller):
         elif request["action"] == "attach":
             channel.send_value(self._refusal() or {"type": "started", **self._whereabouts()})
             self._after_activity()
-        elif refusal := self._refusal():
+        elif refusal := self._refusal() or self._overload():
             with wire.closing(descriptors):
                 channel.send_value(refusal)
         else:
@@ -96,14 +100,24 @@ class SandboxFrontend(RunForCaller):
         if attempt := self.supervisor.attempt:
             attempt.tell_init("close")
 
+    def _cause_of_end(self) -> Cause | None:
+        return self.supervisor.status.lifecycle.cause or (_CLOSED if self._is_closing else None)
+
     def _refusal(self) -> replies.Reply | None:
         self.supervisor.consult()
-        cause = self.supervisor.status.lifecycle.cause or (_CLOSED if self._is_closing else None)
-        if cause:
-            return replies.closed(self.supervisor.identity.id, cause)
+        cause = self._cause_of_end()
+        return replies.closed(self.supervisor.identity.id, cause) if cause else None
+
+    def _overload(self) -> replies.Reply | None:
         if len(self._commands) >= MAX_CONCURRENT_COMMANDS:
             limit = f"a sandbox runs at most {MAX_CONCURRENT_COMMANDS} commands at once. Wait for one to end"
             return replies.refusal(LaunchError(limit))
+        # Each command that lives on holds descriptors, and the supervisor must keep some for itself.
+        if self.supervisor.reactor.count() > _RESERVED_DESCRIPTORS // 4:
+            room = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - len(os.listdir("/proc/self/fd"))
+            if room < _RESERVED_DESCRIPTORS:
+                limit = "the sandbox has too many background processes. Let some end, or raise `ulimit -Hn`"
+                return replies.refusal(LaunchError(limit))
         return None
 
     def _start(self, channel: wire.Channel, request: replies.Reply, descriptors: list[int]) -> None:
@@ -186,13 +200,10 @@ class SandboxFrontend(RunForCaller):
     def on_attempt_over(self) -> bool:
         self.supervisor.consult()
         for command in list(self._commands.values()):
-            command.on_sandbox_gone(self.supervisor.status.lifecycle.cause or _CLOSED)
+            command.on_sandbox_gone(self._cause_of_end() or _BROKEN)
         return False
 
     def close(self) -> None:
         self._listener.close()
         for channel in self._connections:
             channel.close()
-
-
-_CLOSED = Cause("user-killed", "closed", "the sandbox was closed", 123)

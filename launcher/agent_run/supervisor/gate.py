@@ -50,8 +50,11 @@ class Gate:
     def is_closed(self) -> bool:
         return self._listener is None and self._channel.fileno() < 0
 
+    def forget_last_command(self) -> None:
+        self.failure, self.errno, self.denials = None, None, []
+
     def release(self, spec: CommandSpec, streams: Sequence[int]) -> None:
-        self._spec, self.failure, self.errno, self.denials = spec, None, None, []
+        self._spec = spec
         if self._channel.fileno() >= 0:
             self._channel.send_value(spec, streams)
 

@@ -30,6 +30,9 @@ class Reactor:
         if self._handlers.pop(descriptor, None):
             self._poller.unregister(descriptor)
 
+    def count(self) -> int:
+        return len(self._handlers)
+
     def turn(self) -> None:
         deadline = min(self._timers.values(), default=None)
         seconds = (
