@@ -54,7 +54,7 @@ def off(account):
         assert {wrapper.communicate() and wrapper.returncode for wrapper in wrappers} == {123}
         return seconds
 
-    samples = interleave({"2 x status, plus raw kills of such runs": allowance, "agent-ctl off": ours}, 5)
+    samples = interleave({"2 x status, plus raw kills of such runs": allowance, "agent-ctl off": ours}, 9)
     report("The switch: 100 runs of 10 processes", samples, {"agent-ctl off": 1})
 
 
