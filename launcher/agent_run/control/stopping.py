@@ -47,10 +47,12 @@ def kill_runs(state: StateDirectory, records: Sequence[Record], cause: Cause) ->
     """The emergency stop. It touches neither history nor a supervisor."""
     report = Report()
     slot = "switch" if cause.outcome == "toggle-killed" else "kill"
-    marked = []
-    for record in records:
-        marked.append(_record_intent(state, record, slot, Stop(cause), report))
-        marked[-1].status.tree.kill()
+    # In passes: dying takes processor time, and the last run must not work on while the first one dies.
+    marked = [_record_intent(state, record, slot, Stop(cause), report) for record in records]
+    for record in marked:
+        record.status.tree.hold()
+    for record in marked:
+        record.status.tree.kill_held()
     _verify(state, marked, report)
     for record in marked:
         LiveRun(state, record.identity.id).wake()

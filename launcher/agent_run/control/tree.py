@@ -24,12 +24,20 @@ class Tree(Struct, frozen=True):
     init: ProcessId | None = None
 
     def kill(self) -> None:
-        """Each of the two is enough alone: the kernel empties a PID namespace when its init dies."""
+        self.hold()
+        self.kill_held()
+
+    def hold(self) -> None:
+        """Freeze without waiting, so that nothing sees its neighbours die and acts on that."""
         if self.cgroup:
             with contextlib.suppress(OSError):
                 self.cgroup.freeze(True)
-            with contextlib.suppress(OSError):
-                self.cgroup.kill()
+
+    def kill_held(self) -> None:
+        """Either way is enough: the kernel empties a PID namespace when its init dies."""
+        with contextlib.suppress(OSError):
+            if self.cgroup and self.cgroup.kill():
+                return
         if self.init:
             processes.send_signal(self.init, signal.SIGKILL)
 
@@ -53,6 +61,8 @@ class Tree(Struct, frozen=True):
             if time.monotonic() >= deadline:
                 return False
             self.kill()
+            if self.init:
+                processes.send_signal(self.init, signal.SIGKILL)
             time.sleep(0.001)
         return True
 

@@ -5,7 +5,6 @@ Only `work` is limited or frozen. Init must stay awake to end the run if its sup
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import os
 import time
@@ -68,8 +67,9 @@ class Cgroup(Struct, frozen=True):
             time.sleep(_RECHECK_SECONDS)
         return True
 
-    def kill(self) -> None:
-        _write_if_there(f"{self.path}/cgroup.kill", 1)
+    def kill(self) -> bool:
+        """False if there is no such cgroup, or the kernel is older than cgroup.kill."""
+        return _write_if_there(f"{self.path}/cgroup.kill", 1)
 
     def is_populated(self) -> bool:
         return files.read_counters(f"{self.path}/cgroup.events").get("populated", 0) == 1
@@ -124,10 +124,11 @@ def _remove(directory: str) -> bool:
     return True
 
 
-def _write_if_there(path: str, value: int) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        try:
-            files.write(path, value)
-        except OSError as error:
-            if error.errno != errno.ENODEV:  # removed between the open and the write
-                raise
+def _write_if_there(path: str, value: int) -> bool:
+    try:
+        files.write(path, value)
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENODEV):  # the latter if removed after the open
+            raise
+        return False
+    return True
