@@ -1,3 +1,4 @@
+import fcntl
 import os
 import shutil
 import tempfile
@@ -18,6 +19,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "alone: it swamps the machine, so no other test runs meanwhile")
     if not hasattr(config, "workerinput"):
         # Not pytest's own temp directory, which only its owner can enter.
         base = os.environ[_BASE] = os.path.realpath(tempfile.mkdtemp(prefix="agent-run-tests-"))
@@ -36,6 +38,17 @@ def pytest_runtest_makereport(item):
 @pytest.fixture(autouse=True)
 def _own_state_directory(tmp_path, monkeypatch):
     monkeypatch.setenv("AGENT_RUN_HOME", str(tmp_path / "state"))
+
+
+@pytest.fixture(autouse=True)
+def _take_turns(request):
+    base = Path(os.environ[_BASE])
+    with open(base / "machine.lock", "w") as machine:
+        # Whoever waits to be alone holds the turnstile, so that others cannot keep overtaking.
+        with open(base / "turnstile.lock", "w") as turnstile:
+            fcntl.flock(turnstile, fcntl.LOCK_EX)
+            fcntl.flock(machine, fcntl.LOCK_EX if request.node.get_closest_marker("alone") else fcntl.LOCK_SH)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -17,7 +17,7 @@ def can_have(account, *options):
 
 def need(account, *options):
     if not can_have(account, *options):
-        pytest.skip(f"this account can have no cgroup with {options} here")
+        pytest.skip(f"this account can have no cgroup {' '.join(options)} here")
 
 
 def test_every_process_is_in_the_attempts_cgroup(me):

@@ -80,6 +80,7 @@ def test_runs_in_backoff_are_parked(account, drain, wedged):
     assert account.show(run)["outcome"] == "toggle-killed"
 
 
+@pytest.mark.alone
 def test_200_launches_racing_off(account):
     def launch(number):
         time.sleep(0 if number < 100 else number / 100)
@@ -213,6 +214,7 @@ def test_the_switch_is_found_whatever_the_environment_says(account):
     refusal(account.run("true", env=elsewhere), 123)
 
 
+@pytest.mark.alone
 def test_after_off_on_a_crowd_every_ending_can_be_read(me):
     launches = [me.spawn("agent-run", "--detach", "--name", f"r{n}", "sleep", "100") for n in range(20)]
     assert {launch.wait(120) for launch in launches} == {0}
