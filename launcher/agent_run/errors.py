@@ -43,6 +43,11 @@ class SandboxClosed(LaunchError):
     code = "closed"
 
 
+def sandbox_ended(run_id: str, outcome: str, reason: str, fix: str = ". Open a new one") -> LaunchError:
+    kind = SwitchedOff if outcome == "toggle-killed" else SandboxClosed
+    return kind(f"the sandbox {run_id} has ended ({outcome}: {reason}){fix}")
+
+
 def describe(error: BaseException) -> str:
     """One line for an error of any kind."""
     if isinstance(error, OSError) and error.strerror:

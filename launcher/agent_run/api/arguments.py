@@ -8,6 +8,7 @@ from datetime import timedelta
 from typing import Any, TypedDict
 
 from agent_run.errors import PolicyError
+from agent_run.host.resolve import current_directory
 from agent_run.linux import wire
 from agent_run.text import quoted
 
@@ -96,10 +97,7 @@ def open_input(content: Input | None) -> int:
 
 
 def launch_request(command: list[str], options: Options, **more: object) -> dict[str, Any]:
-    try:
-        cwd = os.getcwd()
-    except FileNotFoundError:
-        raise PolicyError("the current directory no longer exists. Change to another one") from None
+    cwd = current_directory()
     given = {key: plain(value) for key, value in options.items() if value is not None}
     if isinstance(profile := options.get("profile"), os.PathLike):
         given["profile"] = os.path.abspath(profile)  # a path is never a built-in's name

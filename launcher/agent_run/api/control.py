@@ -15,7 +15,7 @@ from agent_run.control.registry import LiveRun
 from agent_run.control.settling import reap_orphans, settle
 from agent_run.control.state_directory import StateDirectory
 from agent_run.control.switch import Switch, new_flip, scope_of
-from agent_run.errors import Error, LaunchError, PolicyError, SandboxClosed, SwitchedOff
+from agent_run.errors import Error, LaunchError, PolicyError, SandboxClosed, sandbox_ended
 from agent_run.history import output_log
 from agent_run.history.journal import Journal
 from agent_run.host.account import actor
@@ -103,8 +103,7 @@ def ending(root: str, run_id: str) -> Reply:
 
 def closed_error(root: str, run_id: str) -> LaunchError:
     ended = ending(root, run_id)
-    kind = SwitchedOff if ended["outcome"] == "toggle-killed" else SandboxClosed
-    return kind(f"the sandbox {run_id} has ended ({ended['outcome']}: {ended['reason']}). Open a new one")
+    return sandbox_ended(run_id, ended["outcome"], ended["reason"])
 
 
 def read_log(root: str, run_id: str, capture: Capture) -> bool:

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from agent_run.api.capture import Capture
-from agent_run.api.waiting import Steps, readable
+from agent_run.api.waiting import Steps
 from agent_run.errors import LaunchError, PolicyError, SandboxClosed, SwitchedOff, Unenforceable
+from agent_run.linux.polling import is_readable
 from agent_run.linux.wire import Channel
 from agent_run.text import printable
 
@@ -54,7 +55,7 @@ def killing_if_abandoned(channel: Channel, *, is_detached: bool = False) -> Iter
         deadline = time.monotonic() + (0 if is_detached else _KILL_WAIT_SECONDS)
         with contextlib.suppress(OSError):
             channel.stop_sending()
-            while readable([channel.fileno()], max(0.0, deadline - time.monotonic())):
+            while is_readable(channel.fileno(), deadline - time.monotonic()):
                 reply = channel.receive_value()[0]
                 if reply is None or reply["type"] in ("result", "refused"):
                     break

@@ -3,23 +3,17 @@
 from __future__ import annotations
 
 import asyncio
-import select
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import ParamSpec, TypeVar
+
+from agent_run.linux.polling import readable
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 # Yields descriptors to wait for, and is sent those that are readable.
 Steps = Generator[Sequence[int], Sequence[int], T]
-
-
-def readable(descriptors: Sequence[int], seconds: float | None = None) -> list[int]:
-    poller = select.poll()
-    for descriptor in descriptors:
-        poller.register(descriptor, select.POLLIN)
-    return [descriptor for descriptor, _ in poller.poll(None if seconds is None else seconds * 1000)]
 
 
 def block(steps: Steps[T]) -> T:

@@ -10,9 +10,9 @@ from collections import deque
 import msgspec
 
 import agent_run
-from agent_run.api.waiting import readable
 from agent_run.errors import Unenforceable
 from agent_run.linux import wire
+from agent_run.linux.polling import is_readable
 from agent_run.linux.spawning import start_python
 
 _MAX_IDLE = 4
@@ -64,7 +64,7 @@ _idle: deque[Worker] = deque()  # append and pop are atomic, so there is no lock
 def take() -> Worker:
     with contextlib.suppress(IndexError):
         while worker := _idle.pop():
-            if worker.heritage == _heritage() and not readable([worker.channel.fileno()], 0):
+            if worker.heritage == _heritage() and not is_readable(worker.channel.fileno()):
                 return worker
             worker.close()
     return Worker()

@@ -9,7 +9,7 @@ import msgspec
 
 from agent_run.control.record import Identity, Record, view_of
 from agent_run.control.switch import UNREADABLE_ID, Switch
-from agent_run.history.events import Entry, closing_key, event, new_id
+from agent_run.history.events import Entry, closing_key, ending_key, event, new_id
 from agent_run.lifecycle.model import ENDINGS, Log
 
 
@@ -40,7 +40,7 @@ def _entry(log: Log, record: Record) -> Entry:
         key, view = f"{run_id}:{fields['attempt']}:launched", view_of(record)
         fields = fields | description(identity) | {"isolation": identity.isolation, "cgroup": view.cgroup}
     elif log.type in ENDINGS:
-        key = f"{run_id}:{fields['attempt']}:ending"
+        key = ending_key(run_id, fields["attempt"])
     elif log.type == "stop-requested":
         key = f"{run_id}:stop:{fields.get('mode', log.code)}"
     return Entry(key, event(log.type, run_id, log.code, log.reason, **fields), run_id, view)

@@ -73,7 +73,7 @@ def find(reference: str, state: StateDirectory, journal: Journal) -> RunView:
 def select(
     selection: Selection, state: StateDirectory, journal: Journal
 ) -> tuple[list[Record], list[RunView]]:
-    """The live runs, and those that were named but have ended. History is read only for the latter."""
+    """The live runs, and those that were named but have ended."""
     records, ended = live_records(state), []
     if selection.runs:
         named = {}

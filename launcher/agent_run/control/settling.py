@@ -14,7 +14,7 @@ from agent_run.control.registry import LiveRun, live_records, live_runs
 from agent_run.control.state_directory import StateDirectory
 from agent_run.control.switch import Switch
 from agent_run.errors import LAUNCHER_FAILED, Error
-from agent_run.history.events import Entry, closing_key, event
+from agent_run.history.events import Entry, closing_key, ending_key, event
 from agent_run.history.journal import PATIENCE_SECONDS, Journal
 from agent_run.lifecycle.machine import step
 from agent_run.lifecycle.model import Cause, Gone, Input, Log, Stop
@@ -60,12 +60,10 @@ def settle(state: StateDirectory, journal: Journal, records: Sequence[Record], *
     deadline = time.monotonic() + PATIENCE_SECONDS + 1 + _SECONDS_FOR_EACH * len(records)
     for record in records:
         run = LiveRun(state, record.identity.id)
-        while (is_able := run.is_supervised() and not _is_stopped(record)) and wait:
-            if time.monotonic() >= deadline:
-                break
-            time.sleep(0.002)
-        if is_able and not wait:
+        if not wait and _can_log(run, record):
             continue
+        while wait and _can_log(run, record) and time.monotonic() < deadline:
+            time.sleep(0.002)
         if latest := run.read():
             # An intent that could not be written is only in the caller's copy.
             latest = replace(latest, **{s: getattr(latest, s) or getattr(record, s) for s in _INTENTS})
@@ -73,10 +71,13 @@ def settle(state: StateDirectory, journal: Journal, records: Sequence[Record], *
                 conclude(state, journal, latest)
 
 
-def _is_stopped(record: Record) -> bool:
+def _can_log(run: LiveRun, record: Record) -> bool:
+    """Whether its supervisor is alive and not stopped."""
+    if not run.is_supervised():
+        return False
     supervisor = record.identity.supervisor
     found = None if processes.is_out_of_sight(supervisor) else process_table.status(supervisor.pid)
-    return found is not None and found.state in "Tt"
+    return found is None or found.state not in "Tt"
 
 
 def conclude(state: StateDirectory, journal: Journal, record: Record) -> None:
@@ -110,7 +111,7 @@ def _conclude_unreadable(journal: Journal, run: LiveRun) -> None:
         ended = lost | {"type": "ended", "outcome": "lost"}
         journal.append(
             [
-                Entry(f"{run.id}:{view.attempt}:ending", lost, run.id),
+                Entry(ending_key(run.id, view.attempt), lost, run.id),
                 Entry(closing_key(run.id), ended, run.id, ended_view(view, _LOST, None)),
             ]
         )

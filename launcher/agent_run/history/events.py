@@ -67,6 +67,10 @@ class Entry(Struct, frozen=True):
     view: RunView | None = None
 
 
+def ending_key(run_id: str, attempt: int) -> str:
+    return f"{run_id}:{attempt}:ending"
+
+
 def closing_key(run_id: str) -> str:
     return f"{run_id}:end"
 

@@ -46,15 +46,17 @@ def survey(
     state_directories: Sequence[str],
     table: list[HostMount],
     cgroups: hierarchy.Hierarchy,
-) -> tuple[Facts, Search]:
+) -> tuple[Facts, list[str]]:
+    """Also returns the paths that the host may execute, to compare with when the attempt ends."""
     homes, links = _homes(caller)
     system = _system(policy, links)
     toolchains = Toolchains(policy, inherited_environment(policy, caller), homes)
     search = search_trees(policy)
-    for path in set(search.closed).intersection(policy.readable):
+    if path := next((path for path in policy.readable if path in search.closed), None):
         raise PolicyError(f"{path} cannot be searched for secrets. Make it readable: chmod u+rx {path}")
     top = next((found for found in search.repositories if found.top == policy.workspace), None)
     git_settings, git_ignore = git_config.callers_settings(caller, top.directory if top else None)
+    executed = executed_paths(policy, homes, search)
     abi = landlock.abi()
     secrets = _secrets(homes, search, toolchains)
     if abi < LANDLOCK_ABI_WITH_SOCKET_PATHS:
@@ -76,7 +78,7 @@ def survey(
         launcher=tuple(guard(path, "the launcher's own code") for path in installation.launcher_paths()),
         hidden=tuple(_hidden(path, search) for path in hidden),
         secrets=tuple(secrets),
-        protected=_protected(policy, homes, search),
+        protected=_protected(executed),
         repositories=tuple(repository.top for repository in search.repositories),
         worktree=top.linked_worktree() if top else None,
         git_settings={key: git_settings[key] for key in CARRIED_SETTINGS if key in git_settings},
@@ -85,7 +87,7 @@ def survey(
         landlock_abi=abi,
         cgroup_problem=hierarchy.problem(cgroups),
     )
-    return facts, search
+    return facts, executed
 
 
 def _is(kind: int, path: str) -> bool:
@@ -186,7 +188,7 @@ def _listening_sockets() -> list[Guarded]:
     return [guard(path, "a socket of the host's") for path in sorted(bound) if _is(stat.S_IFSOCK, path)]
 
 
-def _protected(policy: Policy, homes: list[str], search: Search) -> tuple[Guarded, ...]:
-    found = [guard(path, _EXECUTED) for path in executed_paths(policy, homes, search)]
+def _protected(executed: list[str]) -> tuple[Guarded, ...]:
+    found = [guard(path, _EXECUTED) for path in executed]
     found += [guard(path, "the launcher's own environment") for path in installation.environment_root()]
     return tuple(guarded for guarded in found if os.path.exists(guarded.path))

@@ -42,11 +42,14 @@ class Toolchains:
         self._add_installation(paths.join(policy.workspace, ".venv"))
         self._add_command(policy, search_path)
 
+    def _is_steered(self, links: Sequence[Link]) -> bool:
+        return any(paths.within_any(link.path, self._untrusted) for link in links)
+
     def _add(self, path: str, *, is_recognised: bool = False) -> None:
         if not os.access(path, os.F_OK):
             return
         real, links = trace(path)
-        was_steered = any(paths.within_any(link.path, self._untrusted) for link in links)
+        was_steered = self._is_steered(links)
         is_too_wide = any(paths.within(wide, real) for wide in self._too_wide)
         if is_too_wide or paths.within_any(real, ("/proc", "/sys")) or (was_steered and not is_recognised):
             return
@@ -66,7 +69,7 @@ class Toolchains:
         if any(paths.within(wide, real) for wide in self._too_wide) or real.endswith("/.local"):
             return
         self.links += links
-        was_steered = any(paths.within_any(link.path, self._untrusted) for link in links)
+        was_steered = self._is_steered(links)
         for part in (*_ENVIRONMENT_PARTS, *(() if config and was_steered else _FURTHER_PARTS)):
             # A part that is a link could lead anywhere, so it is shown as the link that it is.
             path = paths.join(real, part)
@@ -82,7 +85,7 @@ class Toolchains:
         is_python = _is_python(prefix := paths.parent(paths.parent(real)))
         if is_python:
             self.links += links
-        if is_python or not any(paths.within_any(link.path, self._untrusted) for link in links):
+        if is_python or not self._is_steered(links):
             self._add_installation(prefix)
         for line in read_text(f"{paths.parent(paths.parent(program))}/pyvenv.cfg").splitlines():
             key, _, value = line.partition("=")

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from agent_run import Result, SandboxClosed, SwitchedOff
+from agent_run.errors import sandbox_ended
 
 ENDED = (SandboxClosed, SwitchedOff)
 DEFAULT_COMMAND_SECONDS = 120.0
@@ -43,8 +44,7 @@ def read_only_as_permission_error() -> Iterator[None]:
 def raise_if_ended(result: Result) -> None:
     """A command cut short by the sandbox's end raises what the next command would."""
     if result.outcome not in ("exited", "crashed") and result.code != "timeout":
-        kind = SwitchedOff if result.outcome == "toggle-killed" else SandboxClosed
-        raise kind(f"the sandbox {result.run_id} has ended ({result.outcome}: {result.reason})")
+        raise sandbox_ended(result.run_id, result.outcome, result.reason, fix="")
 
 
 def exit_code(result: Result) -> int:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import select
 import signal
 
 from msgspec import Struct
 
+from agent_run.linux.polling import is_readable
 from agent_run.linux.process_table import status
 
 
@@ -82,8 +82,6 @@ def wait_for_exit(process: ProcessId, seconds: float) -> bool:
     descriptor = open_pidfd(process)
     if descriptor is None:
         return True
-    poller = select.poll()
-    poller.register(descriptor, select.POLLIN)
-    exited = bool(poller.poll(max(0.0, seconds) * 1000))
+    exited = is_readable(descriptor, seconds)
     os.close(descriptor)
     return exited

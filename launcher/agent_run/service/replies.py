@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from agent_run.errors import Error, SandboxClosed, SwitchedOff, describe
+from agent_run.errors import Error, describe, sandbox_ended
 from agent_run.lifecycle.model import Cause
 from agent_run.policy.advice import advise, symptoms
 from agent_run.policy.policy import Policy
@@ -19,8 +19,7 @@ def refusal(error: Exception) -> Reply:
 
 
 def closed(run_id: str, cause: Cause) -> Reply:
-    kind = SwitchedOff if cause.outcome == "toggle-killed" else SandboxClosed
-    return refusal(kind(f"the sandbox {run_id} has ended ({cause.outcome}: {cause.reason}). Open a new one"))
+    return refusal(sandbox_ended(run_id, cause.outcome, cause.reason))
 
 
 def result(cause: Cause, exit_code: int | None, denials: Iterable[Denial], policy: Policy) -> Reply:

@@ -41,7 +41,6 @@ class SandboxFrontend(RunForCaller):
     def __init__(self, caller: Caller, policy: Policy, umask: int, idle_timeout: float | None) -> None:
         super().__init__(caller, policy, umask, ())
         self._idle_timeout = idle_timeout
-        self._idle_since = 0.0
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._connections: set[wire.Channel] = set()
         self._commands: dict[int, Command] = {}  # by their processes' numbers
@@ -165,9 +164,8 @@ class SandboxFrontend(RunForCaller):
             with contextlib.suppress(OSError):
                 self._idle.append(self._fork())
         self._lingering = [process for process in self._lingering if not process.remove_if_empty()]
-        self._idle_since = time.monotonic()
         if self._idle_timeout is not None:
-            self.supervisor.reactor.call_at(self._idle_since + self._idle_timeout, self._expire)
+            self.supervisor.reactor.call_at(time.monotonic() + self._idle_timeout, self._expire)
 
     def _expire(self) -> None:
         assert self._idle_timeout is not None

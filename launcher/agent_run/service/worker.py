@@ -6,7 +6,6 @@ import contextlib
 import gc
 import os
 import resource
-import select
 import signal
 from typing import Any
 
@@ -16,6 +15,7 @@ from agent_run.history.journal import Journal
 from agent_run.host import installation
 from agent_run.host.resolve import resolve_policy
 from agent_run.linux import libc, wire
+from agent_run.linux.polling import readable
 from agent_run.linux.spawning import Spawner
 from agent_run.policy.plan import Plan
 from agent_run.policy.policy import Policy
@@ -54,7 +54,7 @@ class _Worker:
     def serve_one(self) -> bool:
         """False when there will be no more runs."""
         channel = self._caller.channel
-        if self._caller.pidfd in select.select([channel.fileno(), self._caller.pidfd], [], [])[0]:
+        if self._caller.pidfd in readable([channel.fileno(), self._caller.pidfd]):
             return False
         request, streams = channel.receive_value()
         if request is None:

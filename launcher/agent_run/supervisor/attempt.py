@@ -17,6 +17,7 @@ from agent_run.lifecycle.model import Cause, Gone
 from agent_run.linux import processes, wire
 from agent_run.linux.cgroups import creation
 from agent_run.linux.cgroups.cgroup import Cgroup, Usage
+from agent_run.linux.polling import is_readable
 from agent_run.linux.seccomp_compiler import Filter
 from agent_run.linux.spawning import Spawner, namespace_fix
 from agent_run.policy.plan import Plan, namespaces_for
@@ -24,7 +25,7 @@ from agent_run.policy.policy import Policy
 from agent_run.policy.syscalls import Denial
 from agent_run.supervisor.gate import Gate, launch_failure
 from agent_run.supervisor.preparation import Prepared
-from agent_run.supervisor.reactor import Reactor, is_readable
+from agent_run.supervisor.reactor import Reactor
 
 if TYPE_CHECKING:
     from agent_run.linux.wire import CommandSpec, SandboxSpec

@@ -12,9 +12,10 @@ from agent_run import errors
 from agent_run.control import slots
 from agent_run.lifecycle.model import Cause
 from agent_run.linux import process_table, processes, seccomp, wire
+from agent_run.linux.polling import is_readable
 from agent_run.policy.grants import PLAIN
 from agent_run.policy.syscalls import Denial, explain_denial
-from agent_run.supervisor.reactor import Reactor, is_readable
+from agent_run.supervisor.reactor import Reactor
 from agent_run.text import quoted
 
 if TYPE_CHECKING:

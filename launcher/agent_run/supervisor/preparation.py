@@ -49,9 +49,8 @@ def prepare(
     """Done again for each attempt: the Policy is frozen, but the workspace has moved on."""
     table = read_mount_table()
     hierarchy = hierarchy or own_hierarchy(table)
-    facts, search = survey(policy, caller, state.to_hide(policy.writable), table, hierarchy)
+    facts, executed = survey(policy, caller, state.to_hide(policy.writable), table, hierarchy)
     plan = compile_plan(policy, facts)
     private = {"HOME": plan.home, "TMPDIR": plan.tmp, "PWD": plan.cwd}
     environment = private | inherited_environment(policy, caller)
-    executed = identities(executed_paths(policy, facts.homes, search))
-    return Prepared(policy, facts, plan, hierarchy, environment, executed)
+    return Prepared(policy, facts, plan, hierarchy, environment, identities(executed))

@@ -48,9 +48,3 @@ class Reactor:
             if self._timers.get(callback, now + 1) <= now:
                 del self._timers[callback]
                 callback()
-
-
-def is_readable(descriptor: int) -> bool:
-    poller = select.poll()
-    poller.register(descriptor, select.POLLIN)
-    return bool(poller.poll(0))
