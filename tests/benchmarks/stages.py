@@ -7,8 +7,8 @@ import time
 from unittest import mock
 
 from agent_run.api.arguments import launch_request
-from agent_run.linux import wire
 from agent_run.linux.spawning import Spawner
+from agent_run.posix import wire
 from agent_run.service.frontends import Caller
 from agent_run.service.worker import _Worker
 from agent_run.supervisor.supervisor import Supervisor

@@ -11,7 +11,7 @@ from agent_run.linux import seccomp_compiler
 from agent_run.linux.cgroups.hierarchy import Hierarchy, locate, problem
 from agent_run.linux.mount_table import aliases, parse_mount_table
 from agent_run.policy.gitfiles import config_text
-from agent_run.policy.syscalls import syscall_rules
+from agent_run.policy.syscalls import namespace_rules
 
 
 def table(*mounts):
@@ -63,7 +63,7 @@ def test_only_agent_run_home_moves_the_state(monkeypatch):
 
 
 def test_the_filter_cache_is_keyed_by_the_rules_and_survives_damage(tmp_path):
-    strict, loose = (syscall_rules(subprocess=allowed) for allowed in (False, True))
+    strict, loose = (namespace_rules(subprocess=allowed) for allowed in (False, True))
     compiled = seccomp_compiler.compiled_filter(strict, str(tmp_path))
     (cached,) = tmp_path.iterdir()
     assert seccomp_compiler.compiled_filter(loose, str(tmp_path)) != compiled
@@ -78,4 +78,4 @@ def test_a_missing_libseccomp_is_named_with_its_package(monkeypatch):
     monkeypatch.delitem(sys.modules, "pyseccomp", raising=False)
     monkeypatch.setattr("ctypes.util.find_library", lambda name: None)
     with pytest.raises(Unenforceable, match="libseccomp2"):
-        seccomp_compiler.compile_filter(syscall_rules(subprocess=True))
+        seccomp_compiler.compile_filter(namespace_rules(subprocess=True))

@@ -9,7 +9,7 @@ from typing import Any, TypedDict
 
 from agent_run.errors import PolicyError
 from agent_run.host.resolve import current_directory
-from agent_run.linux import wire
+from agent_run.posix import wire
 from agent_run.text import quoted
 
 Path = str | os.PathLike[str]

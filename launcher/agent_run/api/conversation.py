@@ -11,8 +11,8 @@ from typing import Any
 from agent_run.api.capture import Capture
 from agent_run.api.waiting import Steps
 from agent_run.errors import LaunchError, PolicyError, SandboxClosed, SwitchedOff, Unenforceable
-from agent_run.linux.polling import is_readable
-from agent_run.linux.wire import Channel
+from agent_run.posix.polling import is_readable
+from agent_run.posix.wire import Channel
 from agent_run.text import printable
 
 Reply = dict[str, Any]

@@ -12,7 +12,7 @@ from agent_run.api.conversation import Reply, error_for, killing_if_abandoned, n
 from agent_run.api.result import Result
 from agent_run.api.waiting import Steps
 from agent_run.errors import LaunchError
-from agent_run.linux import wire
+from agent_run.posix import wire
 
 
 class Launched:

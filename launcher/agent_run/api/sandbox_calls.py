@@ -25,8 +25,8 @@ from agent_run.api.conversation import Reply, error_for, killing_if_abandoned, n
 from agent_run.api.result import OnOutput, Result
 from agent_run.api.waiting import Steps
 from agent_run.errors import LaunchError, PolicyError
-from agent_run.linux import wire
 from agent_run.policy.units import parse_duration
+from agent_run.posix import wire
 from agent_run.text import quoted
 
 DEFAULT_MAX_FILE = 256 << 20

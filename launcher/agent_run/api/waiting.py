@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import ParamSpec, TypeVar
 
-from agent_run.linux.polling import readable
+from agent_run.posix.polling import readable
 
 P = ParamSpec("P")
 T = TypeVar("T")

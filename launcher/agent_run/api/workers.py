@@ -11,9 +11,9 @@ import msgspec
 
 import agent_run
 from agent_run.errors import Unenforceable
-from agent_run.linux import wire
-from agent_run.linux.polling import is_readable
-from agent_run.linux.spawning import start_python
+from agent_run.posix import wire
+from agent_run.posix.polling import is_readable
+from agent_run.posix.starting import start_python
 
 _MAX_IDLE = 4
 # The first process exits at once, so that the worker is no child of the caller's, for it to reap or wait for.

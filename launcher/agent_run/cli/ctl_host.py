@@ -51,10 +51,10 @@ def why(target: str, as_json: bool, **options: Any) -> None:
     """
     from agent_run.cli.launching import policy_from
     from agent_run.policy.explain import explain_host, explain_path
-    from agent_run.supervisor.preparation import prepare
+    from agent_run.supervisor.preparation import foresee
 
     path = trace(absolute(parse_text(target, "the path or host"), current_directory()))[0]
-    prepared = prepare(policy_from(given(options), ["true"]), os.environ, StateDirectory())
+    prepared = foresee(policy_from(given(options), ["true"]), StateDirectory())
     if re.fullmatch(_HOST, target) and not re.fullmatch(_FILE_NAME, target) and not os.path.exists(path):
         kind, answers = "host", explain_host(prepared.plan)
     else:

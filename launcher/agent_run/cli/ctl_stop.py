@@ -156,7 +156,7 @@ def pause(as_json: bool, **selectors: Any) -> int:
             left.append(record)
         elif pausing.pause(LiveRun(state, record.identity.id), journal, actor()):
             paused.append(record)
-            if tree.init and not tree.cgroup:
+            if tree.init and not tree.cgroup_path:
                 warn(f"{label} has no cgroup, so it is held by SIGSTOP, which a hostile program can undo")
         else:
             warn(f"{label} has not wholly come to rest. To end it: agent-ctl kill {record.identity.id}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import shlex
 
 import msgspec
@@ -10,17 +9,13 @@ import msgspec
 from agent_run import text
 from agent_run.cli import output
 from agent_run.control.state_directory import StateDirectory
-from agent_run.linux import libc
-from agent_run.linux.cgroups.hierarchy import check_limits
 from agent_run.policy.plan import Plan
 from agent_run.policy.policy import Policy
-from agent_run.supervisor.preparation import prepare
+from agent_run.supervisor.preparation import foresee
 
 
-def print_plan(policy: Policy, state: StateDirectory, *, as_json: bool) -> None:
-    libc.check_machine()
-    prepared = prepare(policy, os.environ, state)
-    check_limits(prepared.hierarchy, policy.limits, [os.getpid()])
+def print_plan(policy: Policy, state: StateDirectory, platform: str | None, *, as_json: bool) -> None:
+    prepared = foresee(policy, state, platform)
     plan = prepared.plan
     variables = sorted([*prepared.environment, "AGENT_RUN_ID", "AGENT_RUN_ATTEMPT"])
     if not as_json:
@@ -54,7 +49,7 @@ def _print_text(policy: Policy, plan: Plan, variables: list[str]) -> None:
         *([f"cpus {limits.cpus:g}"] if limits.cpus else []),
     ]
     restart = f"on a crash, {policy.max_restarts} times at most, first after {text.duration(policy.backoff)}"
-    is_offline = "network" in plan.namespaces
+    offline = "a private loopback" if plan.namespaces else "none"
     output.table(
         [
             ("command", shlex.join(policy.command)),
@@ -62,16 +57,11 @@ def _print_text(policy: Policy, plan: Plan, variables: list[str]) -> None:
             ("workspace", policy.workspace),
             ("grants", ", ".join(map(str, policy.grants)) or "none"),
             ("processes", "allowed" if policy.has("subprocess") else "denied; add --grant subprocess"),
-            (
-                "network",
-                "a private loopback; add --grant network" if is_offline else "the host's, unfiltered",
-            ),
+            ("network", "the host's, unfiltered" if plan.network else f"{offline}; add --grant network"),
             ("limits", ", ".join(set_limits) or "none"),
             ("restart", restart if policy.restart else "no"),
-            ("namespaces", ", ".join(plan.namespaces)),
-            ("landlock", f"ABI {plan.landlock_abi}" if plan.landlock_abi else "not on this kernel"),
-            ("seccomp", f"{len(plan.syscalls)} rules; --json lists them"),
-            ("cgroup", "one for each attempt" if plan.cgroup else "none; stops use the PID namespace"),
+            ("isolation", plan.isolation),
+            *(() if plan.isolation == "seatbelt" else _linux_rows(plan)),
             ("missing", ", ".join(plan.missing) or "nothing"),
             *(("warning", warning) for warning in plan.warnings),
             ("environment", " ".join(variables)),
@@ -81,3 +71,15 @@ def _print_text(policy: Policy, plan: Plan, variables: list[str]) -> None:
     output.line("Files. The longest matching path decides:")
     shown = [mount for mount in plan.mounts if mount.kind not in ("link", "file")]
     output.table(((mount.kind, mount.path, mount.why) for mount in shown), indent="  ")
+
+
+def _linux_rows(plan: Plan) -> list[tuple[str, str]]:
+    otherwise = "the PID namespace" if plan.namespaces else "a subreaper"
+    return [
+        ("namespaces", ", ".join(plan.namespaces))
+        if plan.namespaces
+        else ("brokered", ", ".join(plan.brokered)),
+        ("landlock", f"ABI {plan.landlock_abi}" if plan.landlock_abi else "not on this kernel"),
+        ("seccomp", f"{len(plan.syscalls)} rules; --json lists them"),
+        ("cgroup", "one for each attempt" if plan.cgroup else f"none; stops use {otherwise}"),
+    ]

@@ -8,19 +8,18 @@ import signal
 from agent_run.cli.entry import complain
 from agent_run.cli.options import Values, spell
 from agent_run.control.state_directory import StateDirectory
-from agent_run.errors import LAUNCHER_FAILED, PolicyError, Unenforceable
+from agent_run.errors import LAUNCHER_FAILED, PolicyError
 from agent_run.history.journal import Journal
 from agent_run.host import installation
 from agent_run.host.resolve import current_directory, resolve_policy
-from agent_run.linux import libc
-from agent_run.linux.spawning import Spawner
 from agent_run.policy.policy import Policy
 from agent_run.policy.settings import KEYS, parse_settings, parse_text
+from agent_run.posix.starting import close_all_but
 from agent_run.supervisor.foreground import Foreground
 from agent_run.supervisor.frontend import Frontend
 from agent_run.supervisor.launch import admitted, check_environment
 from agent_run.supervisor.signals import WrapperSignals
-from agent_run.text import quoted
+from agent_run.system.spawning import Spawner
 
 
 def policy_from(values: Values, command: list[str]) -> Policy:
@@ -37,7 +36,8 @@ def launch(values: Values, command: list[str], spawner: Spawner | None) -> int:
     if "dry_run" in values:
         from agent_run.cli.dry_run import print_plan
 
-        print_plan(policy, state, as_json="json" in values)
+        platform = str(values["platform"]).strip().lower() if "platform" in values else None
+        print_plan(policy, state, platform, as_json="json" in values)
         return 0
     if not policy.restart and ("max_restarts" in values or "backoff" in values):
         complain("agent-run", "--max-restarts and --backoff do nothing without: --restart on-crash")
@@ -57,8 +57,6 @@ def _check_mode(values: Values) -> None:
     for key in ("json", "platform"):
         if key in values and "dry_run" not in values:
             raise PolicyError(f"{spell(key)} only changes what --dry-run prints. Add: --dry-run")
-    if (platform := values.get("platform", "linux")) != "linux":
-        raise Unenforceable(f"this version cannot plan for {quoted(platform)}. Use: --platform linux")
 
 
 def _supervise(policy: Policy, state: StateDirectory, spawner: Spawner, frontend: Frontend) -> int:
@@ -85,7 +83,7 @@ def _detach(policy: Policy, state: StateDirectory) -> int:
     child = os.fork()
     if child == 0:
         os.setsid()
-        libc.close_all_but(writer)
+        close_all_but(writer)
         return _supervise(policy, state, Spawner(), Detached(state, writer))
     os.close(writer)
     if run_id := os.read(reader, 64):

@@ -21,6 +21,7 @@ REACH = (
     Option("--profile", "NAME|FILE", "Start from a built-in profile, or from a TOML file."),
     Option("--workspace", "DIR", "The directory that the run works on. Default: the current one."),
     Option("--hide", "GLOB", "Make matching paths unreadable; may be repeated.", many=True),
+    Option("--isolation", "BACKEND", "auto, namespaces, landlock or seatbelt. Default: auto."),
 )
 OPTIONS = (
     *REACH,
@@ -37,10 +38,9 @@ OPTIONS = (
     Option("--max-restarts", "N", "Give up after this many in a row. Default: 5."),
     Option("--backoff", "DURATION", "The first wait before a restart; it then doubles. Default: 1s."),
     Option("--detach", None, "Run in the background, and print the run's id."),
-    Option("--isolation", "auto|namespaces", "The backend. Default: auto."),
     Option("--strict", None, "Refuse to start if any protection is missing."),
     Option("--dry-run", None, "Print the compiled plan, and start nothing."),
-    Option("--platform", "linux", "With --dry-run: the platform to plan for."),
+    Option("--platform", "linux|macos", "With --dry-run: the platform to plan for."),
     Option("--json", None, "With --dry-run: print JSON."),
 )
 _BY_FLAG = {option.flag: option for option in OPTIONS}

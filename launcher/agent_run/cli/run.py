@@ -23,7 +23,7 @@ def _main() -> int:
         if (parsed := parse(sys.argv[1:])) is None:
             return 0
     values, command = parsed
-    from agent_run.linux.spawning import Spawner
+    from agent_run.system.spawning import Spawner
 
     spawner = None if "dry_run" in values or "detach" in values else Spawner()
     from agent_run.cli.launching import launch

@@ -12,7 +12,6 @@ from agent_run.control.record import PauseNote, Record
 from agent_run.control.registry import LiveRun
 from agent_run.history.events import Entry, event, new_id
 from agent_run.history.journal import Journal
-from agent_run.linux import processes
 
 FREEZE_PATIENCE_SECONDS = 5.0
 _LOCK_SECONDS = 3.0
@@ -43,7 +42,7 @@ def pause(run: LiveRun, journal: Journal, actor: str, code: str = "operator") ->
         is_at_rest = tree.wait_until_paused(time.monotonic() + FREEZE_PATIENCE_SECONDS)
         if is_news:
             _log(journal, record, "paused", actor, code)
-    return is_at_rest and not (tree.init and processes.is_out_of_sight(tree.init))
+    return is_at_rest and not tree.is_out_of_sight
 
 
 def unpause(run: LiveRun, journal: Journal, actor: str, code: str = "operator") -> None:

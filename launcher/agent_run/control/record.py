@@ -14,11 +14,10 @@ import msgspec
 from msgspec import Struct
 
 from agent_run.control import slots
-from agent_run.control.tree import Tree
 from agent_run.history.events import RunView, timestamp
 from agent_run.lifecycle.model import Cause, Drain, Lifecycle, Stop
-from agent_run.linux.cgroups.cgroup import Usage
-from agent_run.linux.processes import ProcessId
+from agent_run.lifecycle.usage import Usage
+from agent_run.system.processes import ProcessId, Tree
 
 SLOT_BYTES = 4096
 _FORMAT_VERSION = 1
@@ -52,6 +51,7 @@ class Status(Struct, frozen=True):
     lifecycle: Lifecycle
     tree: Tree = Tree()
     usage: Usage = Usage()  # of the attempts that are over
+    scratch: str | None = None  # the attempt's private directories, if they are on the host
 
 
 class PauseNote(Struct, frozen=True):
@@ -124,13 +124,12 @@ def _parse(data: bytes) -> Record:
 def view_of(record: Record) -> RunView:
     """Reads what operators asked for too, so that it is true even while the supervisor is wedged."""
     identity, lifecycle = record.identity, record.status.lifecycle
-    cgroup = record.status.tree.cgroup
     view = RunView(
         **{name: getattr(identity, name) for name in Identity.__struct_fields__ if name in _VIEW_FIELDS},
         state="running",
         attempt=max(1, lifecycle.attempt),
         supervisor_pid=identity.supervisor.pid,
-        cgroup=cgroup.path if cgroup else None,
+        cgroup=record.status.tree.cgroup_path,
         exit_code=lifecycle.exit_code,
     )
     if lifecycle.phase == "ended" and lifecycle.cause:

@@ -18,7 +18,9 @@ from agent_run.history.events import Entry, closing_key, ending_key, event
 from agent_run.history.journal import PATIENCE_SECONDS, Journal
 from agent_run.lifecycle.machine import step
 from agent_run.lifecycle.model import Cause, Gone, Input, Log, Stop
-from agent_run.linux import process_table, processes
+from agent_run.lifecycle.usage import Usage
+from agent_run.posix import scratch
+from agent_run.system import processes
 
 KILL_PATIENCE_SECONDS = 10.0
 _SECONDS_FOR_EACH = 0.02
@@ -73,11 +75,7 @@ def settle(state: StateDirectory, journal: Journal, records: Sequence[Record], *
 
 def _can_log(run: LiveRun, record: Record) -> bool:
     """Whether its supervisor is alive and not stopped."""
-    if not run.is_supervised():
-        return False
-    supervisor = record.identity.supervisor
-    found = None if processes.is_out_of_sight(supervisor) else process_table.status(supervisor.pid)
-    return found is None or found.state not in "Tt"
+    return run.is_supervised() and not processes.is_stopped(record.identity.supervisor)
 
 
 def conclude(state: StateDirectory, journal: Journal, record: Record) -> None:
@@ -89,12 +87,12 @@ def conclude(state: StateDirectory, journal: Journal, record: Record) -> None:
     for happened in inputs:
         lifecycle, actions = step(lifecycle, happened, time.monotonic())
         logs += [action for action in actions if isinstance(action, Log)]
-    cgroup = status.tree.cgroup
-    usage = status.usage.plus(cgroup.usage()) if cgroup else status.usage
+    usage = status.usage.plus(status.tree.usage() or Usage())
     concluded = replace(record, status=replace(status, lifecycle=lifecycle, usage=usage))
     journal.append(entries_for(logs, concluded, Switch(state.switch)))
-    if cgroup:
-        cgroup.remove()
+    status.tree.remove()
+    if status.scratch:
+        scratch.remove(status.scratch)
     with contextlib.suppress(OSError):  # on a read-only disk; it is concluded again later, to no effect
         LiveRun(state, record.identity.id).remove()
 

@@ -21,7 +21,7 @@ from agent_run.errors import STOPPED_BY_OPERATOR, describe
 from agent_run.history.journal import Journal
 from agent_run.lifecycle.machine import stop_requested
 from agent_run.lifecycle.model import Cause, Stop
-from agent_run.linux import processes
+from agent_run.system import processes
 
 # Called about once a second with the runs that are still in their grace, and the seconds left.
 Countdown = Callable[[Sequence[Record], float], None]
@@ -138,7 +138,7 @@ def _verify(state: StateDirectory, records: Sequence[Record], report: Report) ->
     deadline = time.monotonic() + KILL_PATIENCE_SECONDS
     for record in records:
         tree, run = record.status.tree, LiveRun(state, record.identity.id)
-        if tree.init and processes.is_out_of_sight(tree.init):
+        if tree.is_out_of_sight:
             run.wake()
             is_gone = _wait_for_own_ending(run, deadline)
         else:

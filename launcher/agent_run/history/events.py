@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from agent_run.errors import Error
 from agent_run.lifecycle.model import ENDINGS
-from agent_run.linux.cgroups.cgroup import Usage
+from agent_run.lifecycle.usage import Usage
 
 EVENT_TYPES = (
     *ENDINGS,

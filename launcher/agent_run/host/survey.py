@@ -13,19 +13,14 @@ from agent_run.host import account, git_config, installation
 from agent_run.host.files import entries, guard, guard_existing, trace
 from agent_run.host.toolchains import Toolchains
 from agent_run.host.workspace import Search
-from agent_run.linux import landlock
-from agent_run.linux.cgroups import hierarchy
-from agent_run.linux.mount_table import HostMount, aliases
-from agent_run.policy import catalog, paths
+from agent_run.policy import catalog, macos_catalog, paths
 from agent_run.policy.environment import inherited_environment
-from agent_run.policy.facts import Facts, Guarded
+from agent_run.policy.facts import STATE, Facts, Guarded, Kernel
 from agent_run.policy.gitfiles import CARRIED_SETTINGS
-from agent_run.policy.plan import LANDLOCK_ABI_WITH_SOCKET_PATHS
 from agent_run.policy.policy import Link, Policy
 
 _EXECUTED = "the host may execute it later"
 _NOT_HOMES = ("/usr", "/bin", "/sbin", "/etc", "/dev", "/proc")
-_KERNEL_CONTROLS = ("cgroup", "cgroup2", "proc", "debugfs", "tracefs", "securityfs", "bpf", "efivarfs")
 
 
 def search_trees(policy: Policy) -> Search:
@@ -44,12 +39,12 @@ def survey(
     policy: Policy,
     caller: Mapping[str, str],
     state_directories: Sequence[str],
-    table: list[HostMount],
-    cgroups: hierarchy.Hierarchy,
+    kernel: Kernel,
+    scratch: str,
 ) -> tuple[Facts, list[str]]:
     """Also returns the paths that the host may execute, to compare with when the attempt ends."""
     homes, links = _homes(caller)
-    system = _system(policy, links)
+    system = _system(policy, kernel.isolation, links)
     toolchains = Toolchains(policy, inherited_environment(policy, caller), homes)
     search = search_trees(policy)
     if path := next((path for path in policy.readable if path in search.closed), None):
@@ -57,16 +52,17 @@ def survey(
     top = next((found for found in search.repositories if found.top == policy.workspace), None)
     git_settings, git_ignore = git_config.callers_settings(caller, top.directory if top else None)
     executed = executed_paths(policy, homes, search)
-    abi = landlock.abi()
-    secrets = _secrets(homes, search, toolchains)
-    if abi < LANDLOCK_ABI_WITH_SOCKET_PATHS:
-        secrets += _listening_sockets()
+    secrets = _secrets(homes, search, toolchains) + _system_secrets(kernel.isolation)
+    secrets += [guard(path, "a socket of the host's") for path in kernel.sockets]
     hidden = []
     if policy.hide:
         from agent_run.host.hide_patterns import match_hide_patterns
 
         hidden = match_hide_patterns(policy.hide, policy.workspace)
     facts = Facts(
+        isolation=kernel.isolation,
+        machine=kernel.machine,
+        scratch=scratch,
         is_root=os.geteuid() == 0,
         homes=tuple(homes),
         system=system,
@@ -74,7 +70,7 @@ def survey(
         entries=_shown_one_by_one(policy, homes, links),
         links=tuple(dict.fromkeys([*links, *toolchains.links])),
         devices=tuple(path for path in policy.granted("write") if _is(stat.S_IFCHR, path)),
-        state=_state(state_directories, table),
+        state=_state(state_directories, kernel),
         launcher=tuple(guard(path, "the launcher's own code") for path in installation.launcher_paths()),
         hidden=tuple(_hidden(path, search) for path in hidden),
         secrets=tuple(secrets),
@@ -84,8 +80,9 @@ def survey(
         git_settings={key: git_settings[key] for key in CARRIED_SETTINGS if key in git_settings},
         git_ignore=git_ignore,
         import_path=installation.import_path(),
-        landlock_abi=abi,
-        cgroup_problem=hierarchy.problem(cgroups),
+        landlock_abi=kernel.landlock_abi,
+        cgroup_problem=kernel.cgroup_problem,
+        warnings=kernel.warnings,
     )
     return facts, executed
 
@@ -108,7 +105,9 @@ def _homes(caller: Mapping[str, str]) -> tuple[list[str], list[Link]]:
     return homes, links
 
 
-def _system(policy: Policy, links: list[Link]) -> tuple[str, ...]:
+def _system(policy: Policy, isolation: str, links: list[Link]) -> tuple[str, ...]:
+    if isolation == "seatbelt":
+        return macos_catalog.SYSTEM_TREES
     trees: list[str] = []
     resolver = ["/etc/resolv.conf"] if policy.has("network") else []  # often a link into /run
     for path in (*catalog.SYSTEM_TREES, *resolver):
@@ -132,14 +131,10 @@ def _shown_one_by_one(policy: Policy, homes: list[str], links: list[Link]) -> di
     return shown
 
 
-def _state(directories: Sequence[str], table: list[HostMount]) -> tuple[Guarded, ...]:
-    state = [guard(path, "the launcher's state") for path in directories if os.path.isdir(path)]
-    others = [alias for guarded in state for alias in aliases(guarded.path, table)]
-    state += [guard(alias, "the launcher's state") for alias in others if os.path.exists(alias)]
-    controls = {
-        m.point for m in table if m.filesystem in _KERNEL_CONTROLS and not m.point.startswith("/proc")
-    }
-    return (*state, *(Guarded(point, "a control of the host's kernel") for point in sorted(controls)))
+def _state(directories: Sequence[str], kernel: Kernel) -> tuple[Guarded, ...]:
+    found = filter(os.path.exists, (*directories, *kernel.state_aliases))
+    controls = (Guarded(point, "a control of the host's kernel") for point in kernel.controls)
+    return (*(guard(path, STATE) for path in found), *controls)
 
 
 def _hidden(path: str, search: Search) -> Guarded:
@@ -155,12 +150,19 @@ def _secrets(homes: list[str], search: Search, toolchains: Toolchains) -> list[G
     found = [guard(path, "a secret in the workspace") for path in search.secrets()]
     found += [guard(path, "it cannot be searched for secrets") for path in search.closed]
     found += [guard(path, "a credential beside a toolchain") for path in toolchains.credentials()]
+    found = [structs.replace(guarded, is_secondary=True) for guarded in found]
     for home in homes:
         found += guard_existing(home, catalog.HOME_SECRETS, "a secret in the home directory")
-    found += guard_existing("/", catalog.SYSTEM_SECRETS, "a secret of the system")
+    return found
+
+
+def _system_secrets(isolation: str) -> list[Guarded]:
+    found = guard_existing("/", catalog.SYSTEM_SECRETS, "a secret of the system")
     if os.geteuid() == 0:
         found += _private_files("/etc")
-    return found
+    elif isolation == "landlock":  # where hiding one costs a rule for each of its neighbours
+        found = [secret for secret in found if any(os.access(secret.path, how) for how in (os.R_OK, os.X_OK))]
+    return [structs.replace(secret, is_name_public=True) for secret in found]
 
 
 def _private_files(directory: str) -> list[Guarded]:
@@ -178,14 +180,6 @@ def _private_files(directory: str) -> list[Guarded]:
         elif stat.S_ISDIR(mode):
             found += _private_files(entry.path)
     return found
-
-
-def _listening_sockets() -> list[Guarded]:
-    """Where Landlock cannot refuse host sockets, those that can be found now are covered."""
-    with open("/proc/net/unix", "rb") as file:
-        rows = [os.fsdecode(line).rstrip("\n").split(None, 7) for line in file]
-    bound = {row[7] for row in rows if len(row) == 8 and row[7].startswith("/")}
-    return [guard(path, "a socket of the host's") for path in sorted(bound) if _is(stat.S_IFSOCK, path)]
 
 
 def _protected(executed: list[str]) -> tuple[Guarded, ...]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+import stat
+from collections.abc import Iterable, Iterator
 
 from agent_run.host.files import Budget, entries, is_closed, trace
 from agent_run.host.git import Repository
@@ -61,12 +62,30 @@ class Search:
         ]
 
 
-def identities(executed: Iterable[str]) -> dict[str, int]:
-    """Inode numbers by path. A new number means that the file was replaced, and its mount lost."""
+def identities(executed: Iterable[str], *, are_writable: bool) -> dict[str, int]:
+    """A number for each path, 0 for a link to nothing. It changes if the file is replaced, which loses its
+    mount. For files that no backend keeps read-only, it changes when they do.
+    """
     found = {}
     for path in executed:
         try:
-            found[path] = os.stat(path).st_ino
+            found[path] = hash((*_versions(path),)) if are_writable else os.stat(path).st_ino
         except OSError:
-            found[path] = 0  # a link to nothing, so far
+            found[path] = 0
     return found
+
+
+def _versions(path: str) -> Iterator[tuple[str, int, int]]:
+    """No program can set a change time. Of a submodule's repository, only what git executes counts."""
+    pending, budget = [path], Budget("Choose a smaller one with --workspace")
+    while pending:
+        budget.check()
+        status = (os.stat if pending[-1] == path else os.lstat)(current := pending.pop())
+        if not stat.S_ISDIR(status.st_mode):
+            yield current, status.st_ino, status.st_ctime_ns
+            continue
+        found = {entry.name: entry.path for entry in entries(current)}
+        is_repository = {"HEAD", "objects"} <= found.keys()
+        pending += sorted(
+            found[name] for name in found if not is_repository or name in catalog.PROTECTED_IN_GIT
+        )

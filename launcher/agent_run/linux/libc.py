@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 import os
+import stat
 import struct
 
 from agent_run.errors import Unenforceable
@@ -21,6 +23,8 @@ _NUMBERS = {
 SUPPORTED_MACHINES = ("x86_64", "aarch64")
 _NUMBERS_BY_MACHINE = {
     "rt_sigaction": (13, 134),
+    "clone": (56, 220),
+    "utimensat": (280, 88),
     "capget": (125, 90),
     "capset": (126, 91),
     "pivot_root": (155, 41),
@@ -38,7 +42,8 @@ AT_RECURSIVE = 0x8000
 CLONE_PARENT = 0x8000
 _CLONE_INTO_CGROUP = 1 << 33
 _PR_SET_NAME = 15
-_RESOLVE_NO_SYMLINKS = 0x04
+_SIGCHLD = 17
+_RESOLVE_NO_MAGICLINKS, _RESOLVE_NO_SYMLINKS = 0x02, 0x04
 
 Buffer = ctypes.Array[ctypes.c_char]
 
@@ -73,12 +78,36 @@ def set_name(name: bytes) -> None:
     syscall("prctl", _PR_SET_NAME, name, 0, 0, 0)
 
 
-def clone3(flags: int, *, exit_signal: int, cgroup: int | None) -> int:
-    """Like fork, but the child is born in its namespaces and cgroup. For single-threaded callers only."""
-    if cgroup is not None:
-        flags |= _CLONE_INTO_CGROUP
-    arguments = struct.pack("11Q", flags, 0, 0, 0, exit_signal, 0, 0, 0, 0, 0, cgroup or 0)
-    return syscall("clone3", arguments, len(arguments))
+def has_clone3() -> bool:
+    """Docker's default filter answers ENOSYS."""
+    try:
+        syscall("clone3", None, 0)
+    except OSError as error:
+        return error.errno == errno.EINVAL
+    return True
+
+
+def clone(flags: int, entrances: list[int]) -> int:
+    """Like fork, but the child is born in its namespaces. For single-threaded callers only.
+
+    It is born in a cgroup too, if one of the entrances is that cgroup's directory. It has yet to `enter`.
+    """
+    for entrance in filter(_is_directory, entrances):
+        exit_signal = 0 if flags & CLONE_PARENT else _SIGCHLD
+        arguments = struct.pack("11Q", flags | _CLONE_INTO_CGROUP, 0, 0, 0, exit_signal, *[0] * 5, entrance)
+        return syscall("clone3", arguments, len(arguments))
+    return syscall("clone", flags | _SIGCHLD, 0, 0, 0, 0)
+
+
+def enter(entrances: list[int]) -> None:
+    """Join the cgroups that take a write to a file."""
+    for entrance in entrances:
+        if not _is_directory(entrance):
+            os.write(entrance, b"0")
+
+
+def _is_directory(descriptor: int) -> bool:
+    return stat.S_ISDIR(os.fstat(descriptor).st_mode)
 
 
 def reset_signal(number: int) -> None:
@@ -92,11 +121,8 @@ def open_path(path: str, directory: int = AT_FDCWD) -> int:
     return syscall("openat2", directory, os.fsencode(path), how, len(how))
 
 
-def close_all_but(*kept: int) -> None:
-    """Close every descriptor above standard error that is not named."""
-    low = 3
-    for descriptor in sorted(kept):
-        if descriptor > low:
-            os.closerange(low, descriptor)
-        low = max(low, descriptor + 1)
-    os.closerange(low, 2**31 - 1)
+def open_path_for_another(path: bytes, directory: int, *, follow: bool) -> int:
+    """Follows links, but none such as /proc/self/cwd, which would mean ours."""
+    flags = os.O_PATH | os.O_CLOEXEC | (0 if follow else os.O_NOFOLLOW)
+    how = struct.pack("3Q", flags, 0, _RESOLVE_NO_MAGICLINKS)
+    return syscall("openat2", directory, path, how, len(how))

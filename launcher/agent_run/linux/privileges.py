@@ -14,7 +14,6 @@ _PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_NO_NEW_PRIVS = 38
 _CAPABILITY_HEADER = struct.pack("Ii", 0x20080522, 0)
 _NO_CAPABILITIES = bytes(24)
-_SIGKILL = 9
 
 
 def drop_all() -> None:
@@ -23,9 +22,11 @@ def drop_all() -> None:
         try:
             libc.prctl(_PR_CAPBSET_DROP, capability)
         except OSError as error:
-            if error.errno != errno.EINVAL or capability == 0:
+            # EINVAL: past the last one that this kernel knows. EPERM: outside a user namespace only root may
+            # shrink this set, which under no-new-privileges grants nothing.
+            if error.errno != errno.EPERM and (error.errno != errno.EINVAL or capability == 0):
                 raise
-            break  # past the last one that this kernel knows
+            break
     libc.syscall("capset", _CAPABILITY_HEADER, _NO_CAPABILITIES)
     held = libc.buffer(b"\xff" * len(_NO_CAPABILITIES))
     libc.syscall("capget", _CAPABILITY_HEADER, held)
@@ -43,5 +44,5 @@ def adopt_orphans() -> None:
     libc.prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
-def die_with_parent() -> None:
-    libc.prctl(_PR_SET_PDEATHSIG, _SIGKILL)
+def on_death_of_parent(signal_number: int) -> None:
+    libc.prctl(_PR_SET_PDEATHSIG, signal_number)

@@ -9,8 +9,8 @@ import signal
 
 from msgspec import Struct
 
-from agent_run.linux.polling import is_readable
 from agent_run.linux.process_table import status
+from agent_run.posix.polling import is_readable
 
 
 class ProcessId(Struct, frozen=True):
@@ -39,10 +39,9 @@ def identify(pid: int) -> ProcessId:
     return ProcessId(pid, found.started, boot_id(), _namespace())
 
 
-def pid_of(pidfd: int) -> int:
-    """In our own namespace. -1 if it has been reaped."""
-    with open(f"/proc/self/fdinfo/{pidfd}", "rb") as file:
-        return int(file.read().partition(b"\nPid:")[2].split()[0])
+def is_stopped(process: ProcessId) -> bool:
+    found = None if is_out_of_sight(process) else status(process.pid)
+    return found is not None and found.state in "Tt"
 
 
 def is_out_of_sight(process: ProcessId) -> bool:

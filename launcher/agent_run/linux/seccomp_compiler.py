@@ -15,18 +15,19 @@ from agent_run.errors import Unenforceable
 from agent_run.linux import libc
 from agent_run.policy.syscalls import Rule
 
-_COMPILER_VERSION = 1
+_COMPILER_VERSION = 2
 # Too new for some distributions' libseccomp; the numbers are the same on every architecture.
-_NEW_SYSCALLS = {"mount_setattr": 442, "quotactl_fd": 443, "open_tree_attr": 467}
+_NEW_SYSCALLS = {"mount_setattr": 442, "quotactl_fd": 443, "fchmodat2": 452, "open_tree_attr": 467}
+_FOR_INIT = ("explain", "broker")
 
 
 class Filter(msgspec.Struct, frozen=True):
     program: bytes
-    quiet_program: bytes  # denies at once what `program` sends to the supervisor
-    explained: dict[int, str]  # those calls' names
+    quiet_program: bytes  # denies at once what `program` sends to init
+    names: dict[int, str]  # of those calls
 
 
-@functools.lru_cache(maxsize=4)
+@functools.lru_cache(maxsize=8)
 def compiled_filter(rules: tuple[Rule, ...], cache_directory: str) -> Filter:
     key = msgspec.msgpack.encode([_COMPILER_VERSION, libc.MACHINE, rules])
     path = f"{cache_directory}/seccomp-{binascii.crc32(key):08x}"
@@ -52,19 +53,22 @@ def compile_filter(rules: Sequence[Rule]) -> Filter:
         ) from None
 
     def number(name: str) -> int:
+        if name.isdigit():
+            return int(name)
         return int(_NEW_SYSCALLS.get(name) or pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, name))
 
-    def export(explain: int) -> bytes:
+    def export(for_init: int) -> bytes:
         builder = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
         # The rules hold for one numbering of system calls, so 32-bit and x32 calls must not get through.
         builder.set_attr(pyseccomp.Attr.ACT_BADARCH, pyseccomp.KILL_PROCESS)
         for rule in rules:
-            action = explain if rule.verdict == "explain" else pyseccomp.ERRNO(getattr(errno, rule.verdict))
-            conditions = []
-            if (when := rule.when) and when.mask is None:
-                conditions.append(pyseccomp.Arg(when.argument, pyseccomp.GE, when.value))
-            elif when:
-                conditions.append(pyseccomp.Arg(when.argument, pyseccomp.MASKED_EQ, when.mask, when.value))
+            action = for_init if rule.verdict in _FOR_INIT else pyseccomp.ERRNO(getattr(errno, rule.verdict))
+            conditions = [
+                pyseccomp.Arg(when.argument, pyseccomp.GE, when.value)
+                if when.mask is None
+                else pyseccomp.Arg(when.argument, pyseccomp.MASKED_EQ, when.mask, when.value)
+                for when in rule.when
+            ]
             builder.add_rule(action, number(rule.syscall), *conditions)
         with open(os.memfd_create("bpf"), "w+b") as file:
             builder.export_bpf(file)
@@ -72,8 +76,8 @@ def compile_filter(rules: Sequence[Rule]) -> Filter:
             return file.read()
 
     try:
-        explained = {number(rule.syscall): rule.syscall for rule in rules if rule.verdict == "explain"}
-        return Filter(export(pyseccomp.NOTIFY), export(pyseccomp.ERRNO(errno.EPERM)), explained)
+        names = {number(rule.syscall): rule.syscall for rule in rules if rule.verdict in _FOR_INIT}
+        return Filter(export(pyseccomp.NOTIFY), export(pyseccomp.ERRNO(errno.EPERM)), names)
     except OSError as error:
         raise Unenforceable(
             f"libseccomp refused the filter ({error}). Install version 2.5 or later"

@@ -2,63 +2,62 @@
 
 from __future__ import annotations
 
+import errno
 import os
-import sys
 
 from agent_run.errors import Unenforceable
-from agent_run.linux import wire
+from agent_run.posix import wire
+from agent_run.posix.starting import start_bare
 
 _SIGKILL = 9
-_BOOTSTRAP = "import sys; sys.path.append(sys.argv[1]); from agent_run.linux.spawner import main; main()"
-
-
-def start_python(arguments: list[str], channel: int) -> int:
-    """An isolated Python in a session of its own, with the channel as standard input and no other stream."""
-    # Just enough for both sides to agree on how file names are encoded, and for Python to start.
-    kept = ("LC_ALL", "LC_CTYPE", "LANG", "LD_LIBRARY_PATH")
-    return os.posix_spawn(
-        sys.executable,
-        [sys.executable, "-I", f"-Xutf8={sys.flags.utf8_mode}", *arguments],
-        {name: os.environ[name] for name in kept if name in os.environ},
-        file_actions=[
-            (os.POSIX_SPAWN_DUP2, channel, 0),
-            (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_RDWR, 0),
-            (os.POSIX_SPAWN_DUP2, 1, 2),
-        ],
-        setsid=True,
-        setsigmask=(),
-    )
+_PASSING_SHORTAGES = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
 
 class Spawner:
-    """Starts at once, so that the spawner's imports overlap the supervisor's."""
+    """Starts at once, so that its imports, and its try at namespaces, overlap the supervisor's imports."""
 
     def __init__(self, *, is_shared: bool = False) -> None:
         """A shared one serves run after run."""
         self.is_shared = is_shared
         self._channel, theirs = wire.channel_pair()
-        package_parent = os.path.abspath(__file__).rsplit("/", 3)[0]
-        self.pid = start_python(["-S", "-c", _BOOTSTRAP, package_parent], theirs)
+        self.pid = start_bare("agent_run.linux.spawner", theirs)
         os.close(theirs)
+        self._channel.send("probe")
+        self._is_probing = True
+        self._namespace_problem: str | None = None
 
-    def request(self, namespaces: tuple[str, ...], channel: int, *cgroup: int) -> None:
+    def namespace_problem(self) -> str | None:
+        """The step at which this host refuses namespaces."""
+        if self._is_probing:
+            word, rest = self._reply()
+            number, _, problem = rest.partition(" ")
+            if word != "works" and int(number) in _PASSING_SHORTAGES:
+                self._channel.send("probe")  # a busy moment must not choose the weaker backend
+                raise Unenforceable(f"this host is short of resources ({problem}). Try again")
+            self._is_probing, self._namespace_problem = False, problem or None
+        return self._namespace_problem
+
+    def request(self, namespaces: tuple[str, ...], channel: int, entrances: list[int]) -> None:
         """Ask for an init, as a child of this process. It will wait on `channel` for its specification."""
-        ourselves = os.pidfd_open(os.getpid())
-        descriptors = [channel, ourselves, *cgroup]
-        self._channel.send("spawn " + " ".join(namespaces), descriptors)
-        os.close(ourselves)
+        self.namespace_problem()
+        with wire.closing([os.pidfd_open(os.getpid())]) as (ourselves,):
+            self._channel.send("spawn " + " ".join(namespaces), [channel, ourselves, *entrances])
 
     def collect(self) -> int:
         """The pid of the init that was asked for."""
-        word, rest, _ = self._channel.receive()
-        if not word:
-            raise Unenforceable("the launcher's helper process died. Check that its Python has ctypes")
+        word, rest = self._reply()
         pid, _, problem = rest.partition(" ")
         if word == "spawned":
             return int(pid)
         if int(pid):
             _end_child(int(pid))
-        raise Unenforceable(f"this host will not create the run's namespaces ({problem}). {namespace_fix()}")
+        raise Unenforceable(f"the run's first process could not be made ({problem}). See: agent-ctl doctor")
+
+    def _reply(self) -> tuple[str, str]:
+        word, rest, _ = self._channel.receive()
+        if not word:
+            raise Unenforceable("the launcher's helper process died. Check that its Python has ctypes")
+        return word, rest
 
     def retire(self) -> None:
         """This run needs no more inits. Ending it now overlaps the building of the sandbox."""
@@ -74,13 +73,3 @@ class Spawner:
 def _end_child(pid: int) -> None:
     os.kill(pid, _SIGKILL)
     os.waitpid(pid, 0)
-
-
-def namespace_fix() -> str:
-    if "AGENT_RUN_ID" in os.environ:
-        return "Runs cannot be nested: start this one from outside"
-    return (
-        "It takes Linux 5.12 or later with user namespaces allowed: check the sysctls "
-        "user.max_user_namespaces and kernel.apparmor_restrict_unprivileged_userns, "
-        "or the container's seccomp profile"
-    )

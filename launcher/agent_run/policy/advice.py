@@ -7,9 +7,14 @@ from agent_run.policy.syscalls import Denial
 
 _NETWORK_SIGNS = (
     "Network is unreachable", "Temporary failure in name resolution", "Could not resolve", "ENETUNREACH",
-    "EAI_AGAIN",
+    "EAI_AGAIN", "nodename nor servname",
 )  # fmt: skip
-_READ_ONLY_SIGNS = ("Read-only file system", "EROFS")
+# How each backend's refusal to write reads, first as a phrase for the advice.
+_READ_ONLY_SIGNS = {
+    "namespaces": ("a read-only file system", "Read-only file system", "EROFS"),
+    "landlock": ("a denied permission", "Permission denied", "EACCES"),
+    "seatbelt": ("an operation that is not permitted", "Operation not permitted", "EPERM"),
+}
 
 
 def advise(denial: Denial) -> str:
@@ -19,25 +24,31 @@ def advise(denial: Denial) -> str:
             "not help. Run one program at a time, with no pipes or subshells, or ask the operator for the "
             "grant `subprocess`."
         )
+    if denial.code == "network":
+        return (
+            f"{denial.program} tried to open a network socket. This sandbox has no network, not even a "
+            "loopback. Retrying will not help. Use a Unix socket, or ask the operator for the grant "
+            "`network`."
+        )
     return (
         f"{denial.program} tried to build a sandbox or container of its own, which no grant allows. Run it "
         "with its own sandbox turned off."
     )
 
 
-def symptoms(policy: Policy) -> list[tuple[tuple[str, ...], str]]:
+def symptoms(policy: Policy, isolation: str) -> list[tuple[tuple[str, ...], str]]:
     """The kernel does not report these denials. Each has signs to look for in a failed command's output."""
     if policy.writable:
+        aside = ", and not git's hooks and configuration or editors' settings there"
         writing = (
-            f"Only $TMPDIR, $HOME and {', '.join(policy.writable)} can be written, and not git's hooks and "
-            "configuration or editors' settings there. Write in those places, or ask the operator for the "
+            f"Only $TMPDIR, $HOME and {', '.join(policy.writable)} can be written"
+            f"{'' if isolation == 'landlock' else aside}. Write in those places, or ask the operator for the "
             "grant `write:PATH`."
         )
     else:
         writing = "Only $TMPDIR and $HOME can be written. Use those, or ask the operator for `workspace_rw`."
-    found: list[tuple[tuple[str, ...], str]] = [
-        (_READ_ONLY_SIGNS, f"The output mentions a read-only file system. {writing}")
-    ]
+    phrase, *signs = _READ_ONLY_SIGNS[isolation]
+    found = [(tuple(signs), f"The output mentions {phrase}. {writing}")]
     if not policy.has("network"):
         offline = (
             "The output mentions a network failure, and this sandbox has no network. Retrying will not help. "

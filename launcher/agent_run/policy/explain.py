@@ -21,8 +21,9 @@ class Answer(Struct, frozen=True):
 
 
 def explain_host(plan: Plan) -> list[Answer]:
-    if "network" in plan.namespaces:
-        return [Answer("connect", False, "the run has only a loopback of its own", "--grant network")]
+    if not plan.network:
+        has = "only a loopback of its own" if plan.namespaces else "no network, and no loopback"
+        return [Answer("connect", False, f"the run has {has}", "--grant network")]
     return [Answer("connect", True, "the run shares the host's network, unfiltered")]
 
 

@@ -6,6 +6,8 @@ from msgspec import Struct
 
 from agent_run.policy.policy import Link
 
+STATE = "the launcher's state"
+
 
 class Guarded(Struct, frozen=True):
     """A path to hide or to keep read-only."""
@@ -14,6 +16,8 @@ class Guarded(Struct, frozen=True):
     why: str
     links: tuple[Link, ...] = ()  # replacing one of these would sidestep the guard
     as_empty: bool = False  # a directory that can be shown empty, rather than unreadable
+    is_secondary: bool = False  # one of `workspace-secrets`, which a backend may lack
+    is_name_public: bool = False  # the names of the files in it give nothing away
 
 
 class Worktree(Struct, frozen=True):
@@ -24,7 +28,23 @@ class Worktree(Struct, frozen=True):
     consulted: tuple[str, ...]
 
 
+class Kernel(Struct, frozen=True, kw_only=True):
+    """What only the platform's own code can find out."""
+
+    isolation: str
+    machine: str = "x86_64"
+    landlock_abi: int = 0
+    cgroup_problem: str | None = None
+    warnings: tuple[str, ...] = ()
+    state_aliases: tuple[str, ...] = ()  # other paths to the launcher's state
+    controls: tuple[str, ...] = ()  # mounts through which the kernel is steered
+    sockets: tuple[str, ...] = ()  # the host's, where they must be covered one by one
+
+
 class Facts(Struct, frozen=True, kw_only=True):
+    isolation: str = "namespaces"
+    machine: str = "x86_64"
+    scratch: str = ""  # holds the private directories, where no mount can make them
     is_root: bool = False
     homes: tuple[str, ...] = ()  # $HOME first, then the account's own if that differs
     system: tuple[str, ...] = ()
@@ -44,3 +64,4 @@ class Facts(Struct, frozen=True, kw_only=True):
     import_path: tuple[str, ...] = ()  # where $PYTHONPATH makes the launcher look for code
     landlock_abi: int = 0
     cgroup_problem: str | None = None  # why no cgroup can be had
+    warnings: tuple[str, ...] = ()

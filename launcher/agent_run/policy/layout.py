@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec import Struct
 
 from agent_run.errors import PolicyError
-from agent_run.policy import catalog, gitfiles, paths
+from agent_run.policy import allowlist, catalog, gitfiles, paths
 from agent_run.policy.facts import Facts, Guarded
 from agent_run.policy.policy import Policy
 from agent_run.policy.view import FROM_HOST, Mount, View
@@ -28,18 +28,25 @@ def lay_out(policy: Policy, facts: Facts) -> Layout:
     for path in facts.toolchains:
         if not view.shows(path):
             view.put(path, "read", "a toolchain")
-    fixed = _protect(view, policy, facts)
+    if facts.isolation == "landlock":
+        allowlist.refuse_hide_patterns(view, facts)
+    fixed = [] if facts.isolation == "landlock" else _protect(view, policy, facts)
     hidden = _hide(view, policy, facts)
     if paths.within_any(policy.cwd, [guarded.path for guarded in facts.hidden]):
         raise PolicyError(f"--hide covers the working directory {policy.cwd}. Use a narrower pattern")
     fixed += [path for guarded in (*hidden, *facts.state) for path in _route(guarded)]
     cwd = policy.cwd if view.shows(policy.cwd) else policy.workspace
-    for link in (*facts.links, *policy.links):
-        view.put_new(link.path, "link", "a link of the host's", link.target)
-    home = _private(view, facts.homes[0] if facts.homes else None, "home")
-    tmp = _private(view, "/tmp", "tmp")
-    _furnish_home(view, home, policy.workspace, facts, hidden)
-    return Layout(view.finish(fixed), cwd, home, tmp)
+    if facts.isolation == "namespaces":
+        for link in (*facts.links, *policy.links):
+            view.put_new(link.path, "link", "a link of the host's", link.target)
+        home = _private(view, facts.homes[0] if facts.homes else None, "home")
+        tmp = _private(view, "/tmp", "tmp")
+        ignore_file = f"{OWN_DIRECTORY}/gitignore"
+    else:
+        home, tmp = _add_scratch(view, facts)
+        ignore_file = f"{home}/.agent-run-gitignore"
+    _furnish_home(view, home, ignore_file, policy.workspace, facts, hidden)
+    return Layout(view.finish(() if facts.isolation == "landlock" else fixed), cwd, home, tmp)
 
 
 def _refuse_dangerous_grants(policy: Policy, facts: Facts) -> None:
@@ -69,20 +76,33 @@ def _base(facts: Facts) -> View:
     view = View([Mount("/", "empty", "not granted")])
     for path in facts.system:
         view.put(path, "read", "the system")
+    for path in catalog.DEVICES:
+        view.put(path, "device", "a harmless device")
+    (_add_private_places if facts.isolation == "namespaces" else _close_shared_places)(view, facts)
+    return view
+
+
+def _close_shared_places(view: View, facts: Facts) -> None:
+    if facts.isolation == "landlock":
+        view.put("/proc", "proc-read", "the host's processes, without their memory or environment")
+    for path in catalog.SCRATCH:
+        view.put(path, "empty", "shared with the host; the run has $TMPDIR")
+    for home in facts.homes:
+        view.put(home, "empty", "the home directory; the run has a $HOME of its own")
+
+
+def _add_private_places(view: View, facts: Facts) -> None:
     # uid 0 owns /proc/sys and can change modes in /proc, with no capability at all.
     view.put("/proc", "proc-read" if facts.is_root else "proc", "the run's own processes")
     for name in catalog.ROOT_ONLY_PROC if facts.is_root else ():
         view.put(f"/proc/{name}", "hidden", "the host's kernel state")
     view.put("/dev/pts", "devpts", "the run's own terminals")
-    for path in catalog.DEVICES:
-        view.put(path, "device", "a harmless device")
     for path, target in catalog.DEVICE_LINKS.items():
         view.put(path, "link", "a harmless device", target)
     for path in catalog.SCRATCH:
         view.put(path, "scratch", "a private temp directory")
     for index, home in enumerate(facts.homes):
         view.put(home, "empty" if index else "scratch", "the private home")
-    return view
 
 
 def _add_grants(view: View, policy: Policy, facts: Facts) -> None:
@@ -91,7 +111,9 @@ def _add_grants(view: View, policy: Policy, facts: Facts) -> None:
 
     for path in sorted(policy.writable):
         if view.covering(path).kind != "write":
-            view.remove(mount for mount in view.beneath(path) if mount.kind == "read")
+            # Without mounts, a closed temp directory cannot stay closed inside a writable tree.
+            opened = ("read",) if facts.isolation == "namespaces" else ("read", "empty")
+            view.remove(mount for mount in view.beneath(path) if mount.kind in opened)
             view.put(path, "device" if path in facts.devices else "write", why(path))
     for path in sorted(policy.readable):
         _add_readable(view, path, why(path), facts)
@@ -140,8 +162,12 @@ def _hide(view: View, policy: Policy, facts: Facts) -> list[Guarded]:
     """Returns what had to be hidden; the rest was out of sight anyway."""
     named = [*policy.readable, *policy.granted("socket")]
     hidden = []
+
+    def can_hide(guarded: Guarded) -> bool:
+        return facts.isolation != "landlock" or allowlist.can_hide(view, guarded)
+
     for secret in facts.secrets:
-        if secret.path not in named and view.shows(secret.path):
+        if secret.path not in named and view.shows(secret.path) and can_hide(secret):
             opened = [path for path in named if paths.within(path, secret.path)]
             for path in opened:
                 view.put(path, view.covering(path).kind, "granted")
@@ -150,7 +176,7 @@ def _hide(view: View, policy: Policy, facts: Facts) -> list[Guarded]:
             hidden.append(secret)
     for guarded in (*facts.hidden, *facts.state):
         view.remove(m for m in view.beneath(guarded.path) if m.kind in (*FROM_HOST, "socket", "hidden"))
-        if view.covering(guarded.path).kind in (*FROM_HOST, "socket"):
+        if view.covering(guarded.path).kind in (*FROM_HOST, "socket") and can_hide(guarded):
             view.put(guarded.path, "empty" if guarded.as_empty else "hidden", guarded.why)
             hidden.append(guarded)
     return hidden
@@ -164,12 +190,28 @@ def _private(view: View, usual: str | None, name: str) -> str:
     return spare
 
 
-def _furnish_home(view: View, home: str, workspace: str, facts: Facts, hidden: list[Guarded]) -> None:
+def _add_scratch(view: View, facts: Facts) -> tuple[str, str]:
+    """The private home and temp directory. What is allowed in the real home is linked to, so `~` works."""
+    home, tmp = f"{facts.scratch}/home", f"{facts.scratch}/tmp"
+    allowed = [
+        m.path for real in facts.homes[:1] for m in view.beneath(real) if m.kind in (*FROM_HOST, "socket")
+    ]
+    view.put(home, "scratch", "the private home")
+    view.put(tmp, "scratch", "the private temp directory")
+    if facts.isolation == "landlock":
+        view.put(f"{facts.scratch}/shm", "scratch", "private semaphores and shared memory")
+    for path in sorted(allowed):
+        view.put_new(paths.join(home, paths.relative(path, facts.homes[0])), "link", "allowed", path)
+    return home, tmp
+
+
+def _furnish_home(
+    view: View, home: str, ignore_file: str, workspace: str, facts: Facts, hidden: list[Guarded]
+) -> None:
     if facts.homes and home != facts.homes[0]:
         for name in catalog.HOME_TOOLCHAINS:
             if (path := paths.join(facts.homes[0], name)) in facts.toolchains:
                 view.put_new(paths.join(home, name), "link", "a toolchain", path)
-    ignore_file = f"{OWN_DIRECTORY}/gitignore"
     ignore = gitfiles.ignore_text(
         facts.git_ignore, [g.path for g in hidden], (workspace, *facts.repositories)
     )

@@ -4,26 +4,23 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from agent_run.errors import Unenforceable
-from agent_run.policy import paths
-from agent_run.policy.facts import Facts
+from agent_run.errors import PolicyError, Unenforceable
+from agent_run.policy import allowlist, landlock_gaps, paths, protections
+from agent_run.policy.facts import Facts, Kernel
 from agent_run.policy.layout import lay_out
 from agent_run.policy.policy import Limits, Policy
-from agent_run.policy.syscalls import Rule, syscall_rules
+from agent_run.policy.syscalls import Rule, namespace_rules
 from agent_run.policy.view import Mount
+from agent_run.text import quoted
 
-# ABI 1 forbids every rename between directories, which breaks git.
-FIRST_USABLE_LANDLOCK_ABI = 2
-LANDLOCK_ABI_WITH_SCOPES = 6
-LANDLOCK_ABI_WITH_SOCKET_PATHS = 9
+NO_CGROUPS_ON_MACOS = "macOS has none. Leave the option out, or use a Linux machine"
 
 
-class Plan(Struct, frozen=True):
+class Plan(Struct, frozen=True, kw_only=True):
     isolation: str
-    namespaces: tuple[str, ...]
-    mounts: tuple[Mount, ...]
-    landlock_abi: int  # 0: not used
-    syscalls: tuple[Rule, ...]
+    network: bool  # the host's
+    subprocess: bool
+    mounts: tuple[Mount, ...]  # real ones only with namespaces; the other backends make rules of them
     cwd: str
     home: str
     tmp: str
@@ -31,6 +28,11 @@ class Plan(Struct, frozen=True):
     limits: Limits
     missing: tuple[str, ...]  # secondary protections
     warnings: tuple[str, ...]
+    namespaces: tuple[str, ...] = ()
+    landlock_abi: int = 0  # 0: not used
+    syscalls: tuple[Rule, ...] = ()
+    brokered: tuple[str, ...] = ()  # the kinds of call that init checks, or makes for the run
+    listed: tuple[str, ...] = ()  # the directories that init opens for it
 
 
 def namespaces_for(policy: Policy) -> tuple[str, ...]:
@@ -38,39 +40,80 @@ def namespaces_for(policy: Policy) -> tuple[str, ...]:
 
 
 def check_cgroup(policy: Policy, problem: str | None) -> None:
-    needed_by = [*policy.limits.requested(), *(["strict"] if policy.strict else [])]
-    if problem and needed_by:
-        raise Unenforceable(f"--{needed_by[0]} needs a cgroup, but {problem}")
+    if problem and (limits := policy.limits.requested()):
+        raise Unenforceable(f"--{limits[0]} needs a cgroup, but {problem}")
 
 
-def compile_plan(policy: Policy, facts: Facts) -> Plan:
+def check_strict(policy: Policy, isolation: str, cgroup_problem: str | None) -> None:
+    lacking = protections.missing(isolation, has_cgroup=cgroup_problem is None)
+    if policy.strict and lacking == ("cgroup",):
+        raise Unenforceable(f"--strict needs a cgroup, but {cgroup_problem}")
+    if policy.strict and lacking:
+        raise Unenforceable(f"--strict refuses this launch: {protections.notice(isolation, lacking)}")
+
+
+def assumed_kernel(policy: Policy, platform: str) -> Kernel:
+    """For planning from afar: any Mac, or a Linux host with all that it could have."""
+    backends = {"linux": ("namespaces", "landlock"), "macos": ("seatbelt",)}.get(platform)
+    if backends is None:
+        raise PolicyError(f"--platform: {quoted(platform)} is not known. Write one of: linux, macos")
+    if policy.isolation not in ("auto", *backends):
+        raise Unenforceable(f"there is no {policy.isolation} backend on {platform}. Use: --isolation auto")
+    if platform == "macos":
+        return Kernel(isolation="seatbelt", cgroup_problem=NO_CGROUPS_ON_MACOS)
+    isolation = backends[0] if policy.isolation == "auto" else policy.isolation
+    return Kernel(isolation=isolation, landlock_abi=landlock_gaps.ABI_WITH_SOCKET_PATHS)
+
+
+def compile_plan(policy: Policy, facts: Facts, *, is_sandbox: bool = False) -> Plan:
     layout = lay_out(policy, facts)
     warnings = _warnings(policy, facts)
     check_cgroup(policy, facts.cgroup_problem)
+    check_strict(policy, facts.isolation, facts.cgroup_problem)
     if policy.strict and warnings:
         raise Unenforceable(f"--strict refuses this launch: {warnings[0]}")
+    network, subprocess = policy.has("network"), policy.has("subprocess")
+    abi = facts.landlock_abi if facts.landlock_abi >= landlock_gaps.FIRST_USABLE_ABI else 0
+    syscalls, brokered, listed = tuple[Rule, ...](), tuple[str, ...](), tuple[str, ...]()
+    if facts.isolation == "namespaces":
+        syscalls = namespace_rules(subprocess=subprocess)
+    elif facts.isolation == "landlock":
+        listed = allowlist.listed_by_proxy(layout.mounts, facts)
+        brokered = landlock_gaps.to_broker(abi, is_sandbox=is_sandbox, has_listed=bool(listed))
+        syscalls = landlock_gaps.rules(abi, facts.machine, brokered, subprocess=subprocess, network=network)
     return Plan(
-        isolation="namespaces",
-        namespaces=namespaces_for(policy),
+        isolation=facts.isolation,
+        network=network,
+        subprocess=subprocess,
         mounts=layout.mounts,
-        landlock_abi=facts.landlock_abi if facts.landlock_abi >= FIRST_USABLE_LANDLOCK_ABI else 0,
-        syscalls=syscall_rules(subprocess=policy.has("subprocess")),
         cwd=layout.cwd,
         home=layout.home,
         tmp=layout.tmp,
         cgroup=facts.cgroup_problem is None,
         limits=policy.limits,
-        missing=("cgroup",) if facts.cgroup_problem else (),
+        missing=protections.missing(facts.isolation, has_cgroup=facts.cgroup_problem is None),
         warnings=warnings,
+        namespaces=namespaces_for(policy) if facts.isolation == "namespaces" else (),
+        landlock_abi=abi,
+        syscalls=syscalls,
+        brokered=brokered,
+        listed=listed,
     )
 
 
 def _warnings(policy: Policy, facts: Facts) -> tuple[str, ...]:
-    found = []
-    if policy.has("network") and facts.landlock_abi < LANDLOCK_ABI_WITH_SCOPES:
+    found = list(facts.warnings)
+    is_unscoped = facts.isolation == "namespaces" and facts.landlock_abi < landlock_gaps.ABI_WITH_SCOPES
+    if policy.has("network") and is_unscoped:
         found.append(
             "on this kernel the network grant also opens the host's abstract Unix sockets, such as X11's. "
             "Use Linux 6.12 or later with Landlock"
+        )
+    exposed = [code.path for code in facts.launcher if paths.within_any(code.path, policy.writable)]
+    if facts.isolation == "landlock" and exposed:
+        found.append(
+            f"this run can change the launcher's own code in {exposed[0]}, as the landlock backend lacks "
+            "protected-paths. Install agent-run outside the workspace, for example with pipx"
         )
     for directory in facts.import_path:
         if paths.within_any(directory, policy.writable):

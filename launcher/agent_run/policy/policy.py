@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from agent_run.errors import PolicyError, Unenforceable
+from agent_run.errors import PolicyError
 from agent_run.policy import paths
 from agent_run.policy.grants import Grant
 from agent_run.policy.settings import MAX_LABEL_LENGTH, Settings
@@ -44,6 +44,7 @@ class Policy(Struct, frozen=True):
     max_restarts: int
     backoff: float
     detach: bool
+    isolation: str  # as asked for, so perhaps auto
     strict: bool
     profile_files: tuple[str, ...]
     links: tuple[Link, ...]  # on the way to the workspace and the granted paths, as they were typed
@@ -77,8 +78,6 @@ def build_policy(
         raise PolicyError("there is no command to run. Write: agent-run [OPTIONS] -- COMMAND...")
     if any("\0" in word for word in command):
         raise PolicyError("the command holds a NUL character. Remove it")
-    if settings.isolation in ("landlock", "seatbelt"):
-        raise Unenforceable(f"this version has no {settings.isolation} backend. Use: --isolation namespaces")
     workspace = settings.workspace or cwd
     default_agent = printable(profile_name or paths.basename(command[0]) or command[0]).strip()
     return Policy(
@@ -98,6 +97,7 @@ def build_policy(
         max_restarts=5 if settings.max_restarts is None else settings.max_restarts,
         backoff=1.0 if settings.backoff is None else settings.backoff,
         detach=bool(settings.detach),
+        isolation=settings.isolation or "auto",
         strict=bool(settings.strict),
         profile_files=profile_files,
         links=links,

@@ -7,15 +7,14 @@ from typing import Literal
 
 from msgspec import Struct
 
-# "explain" is EPERM too, but by way of the supervisor, which logs it. Only calls that are denied anyway
-# take that detour, so it costs ordinary work nothing.
-Verdict = Literal["explain", "EPERM", "ENOSYS", "EAFNOSUPPORT"]
+# "explain" is EPERM too, but by way of init, which has it logged. Only calls that are denied anyway take that
+# detour, so it costs ordinary work nothing. With "broker", init decides.
+Verdict = Literal["explain", "broker", "EPERM", "EACCES", "ENOSYS", "EAFNOSUPPORT"]
 
 CLONE_THREAD = 0x10000
 NAMESPACE_FLAGS = (0x80, 0x20000, 0x2000000, 0x4000000, 0x8000000, 0x10000000, 0x20000000, 0x40000000)
 _TIOCSTI, _TIOCLINUX = 0x5412, 0x541C
-_LOW_32_BITS = 0xFFFFFFFF
-_AF_UNIX, _AF_INET, _AF_INET6, _AF_NETLINK = 1, 2, 10, 16
+AF_UNIX, AF_INET, AF_INET6, AF_NETLINK = 1, 2, 10, 16
 
 _NESTING = ("mount", "umount2", "pivot_root", "chroot", "setns")
 _ADMINISTRATION = (
@@ -24,6 +23,7 @@ _ADMINISTRATION = (
     "init_module", "finit_module", "delete_module", "kexec_load", "kexec_file_load", "reboot", "syslog",
     "swapon", "swapoff", "acct", "quotactl", "quotactl_fd", "fanotify_init",
 )  # fmt: skip
+SCHEDULING_CALLS = ("sched_setaffinity", "sched_setscheduler", "sched_setparam", "sched_setattr")
 # Their arguments are out of seccomp's sight. ENOSYS makes callers fall back to calls that it can check.
 _OPAQUE = ("clone3", "io_uring_setup", "io_uring_enter", "io_uring_register")
 
@@ -37,29 +37,47 @@ class Condition(Struct, frozen=True):
 
 
 class Rule(Struct, frozen=True, omit_defaults=True):
+    """No two rules with different verdicts may match one call: libseccomp would pick either."""
+
     syscall: str
     verdict: Verdict
-    when: Condition | None = None
+    when: tuple[Condition, ...] = ()  # all must hold
 
 
-@functools.cache
-def syscall_rules(*, subprocess: bool) -> tuple[Rule, ...]:
+def equals(argument: int, value: int) -> Condition:
+    """For an argument that the kernel reads as 32 bits."""
+    return Condition(argument, 0xFFFFFFFF, value)
+
+
+# The limit on file locks, which Linux ignores, marks a process as belonging to a run and a command.
+_RLIMIT_LOCKS = 10
+SETS_THE_MARKER = (equals(1, _RLIMIT_LOCKS), Condition(2, None, 1))
+
+
+def common_rules(*, subprocess: bool) -> list[Rule]:
     rules = [Rule(name, "explain") for name in _NESTING]
     rules += [Rule(name, "EPERM") for name in _ADMINISTRATION]
     rules += [Rule(name, "ENOSYS") for name in _OPAQUE]
     for flag in NAMESPACE_FLAGS:
-        rules += [Rule(name, "explain", Condition(0, flag, flag)) for name in ("clone", "unshare")]
-    rules += [Rule("ioctl", "EPERM", Condition(1, _LOW_32_BITS, code)) for code in (_TIOCSTI, _TIOCLINUX)]
-    rules.append(Rule("prlimit64", "EPERM", Condition(0, _LOW_32_BITS, 1)))  # the limits of init
+        rules += [Rule(name, "explain", (Condition(0, flag, flag),)) for name in ("clone", "unshare")]
+    rules += [Rule("ioctl", "EPERM", (equals(1, code),)) for code in (_TIOCSTI, _TIOCLINUX)]
+    rules.append(Rule("setrlimit", "EPERM", (equals(0, _RLIMIT_LOCKS),)))
     # A network namespace does not contain every family: vsock, for one, reaches the hypervisor.
-    for family in range(_AF_NETLINK):
-        if family not in (_AF_UNIX, _AF_INET, _AF_INET6):
-            rules.append(Rule("socket", "EAFNOSUPPORT", Condition(0, _LOW_32_BITS, family)))
-    rules.append(Rule("socket", "EAFNOSUPPORT", Condition(0, None, _AF_NETLINK + 1)))
+    for family in range(AF_NETLINK):
+        if family not in (AF_UNIX, AF_INET, AF_INET6):
+            rules.append(Rule("socket", "EAFNOSUPPORT", (equals(0, family),)))
+    rules.append(Rule("socket", "EAFNOSUPPORT", (Condition(0, None, AF_NETLINK + 1),)))
     if not subprocess:
         rules += [Rule("fork", "explain"), Rule("vfork", "explain")]
-        rules.append(Rule("clone", "explain", Condition(0, CLONE_THREAD, 0)))
-    return tuple(rules)
+        rules.append(Rule("clone", "explain", (Condition(0, CLONE_THREAD, 0),)))
+    return rules
+
+
+@functools.cache
+def namespace_rules(*, subprocess: bool) -> tuple[Rule, ...]:
+    on_init = [Rule(name, "EPERM", (equals(0, 1),)) for name in ("prlimit64", *SCHEDULING_CALLS)]
+    on_init.append(Rule("setpriority", "EPERM", (equals(1, 1),)))
+    return (*common_rules(subprocess=subprocess), *on_init, Rule("prlimit64", "EPERM", SETS_THE_MARKER))
 
 
 class Denial(Struct, frozen=True):
@@ -75,6 +93,9 @@ class Denial(Struct, frozen=True):
 
 
 def explain_denial(program: str, syscall: str, first_argument: int) -> Denial:
+    if syscall == "socket":
+        reason = f"{program} tried to open a network socket, which this run may not. Add: --grant network"
+        return Denial("network", program, syscall, "network", reason)
     wants_namespace = syscall == "clone" and first_argument & sum(NAMESPACE_FLAGS[1:])
     if syscall in ("fork", "vfork", "clone") and not wants_namespace:
         reason = f"{program} tried to start a process, which this run may not. Add: --grant subprocess"

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from agent_run.errors import LIMIT_EXCEEDED, STOPPED_BY_OPERATOR
 from agent_run.lifecycle.machine import own_ending
 from agent_run.lifecycle.model import Cause, Log
-from agent_run.linux import wire
+from agent_run.posix import wire
 from agent_run.service import replies
 from agent_run.supervisor.attempt import Attempt, exit_of
 from agent_run.supervisor.supervisor import Supervisor
@@ -31,19 +31,18 @@ class Process:
         self.attempt, self.number = attempt, number
         self.gate = attempt.fork(number)
         self.is_as_new = True  # it can take a command
-        self._cgroup = attempt.tree.cgroup and attempt.tree.cgroup.of_command(number)
+        self._tree = attempt.tree.of_command(number)
 
     def kill(self) -> None:
         self.is_as_new = False
-        if self._cgroup:
-            self._cgroup.kill()
+        self._tree.kill_held()
         self.attempt.tell_init(f"kill {self.number}")
 
     def is_empty(self) -> bool:
-        return not (self._cgroup and self._cgroup.is_populated())
+        return self._tree.is_gone()
 
     def remove_if_empty(self) -> bool:
-        return self._cgroup is None or self._cgroup.remove_if_empty()
+        return self._tree.remove_if_empty()
 
 
 class Command:
@@ -152,8 +151,7 @@ class Command:
 
     def _count_memory_kills(self) -> int:
         attempt = self.process.attempt
-        cgroup = attempt.tree.cgroup
-        return cgroup.memory_kills() if cgroup and attempt.prepared.policy.limits.memory else 0
+        return attempt.tree.memory_kills() if attempt.prepared.policy.limits.memory else 0
 
     def _finish(self, cause: Cause, exit_code: int | None) -> None:
         supervisor, gate = self._supervisor, self.process.gate
@@ -165,7 +163,8 @@ class Command:
         gate.on_ready, gate.on_done = lambda: None, lambda *_: None
         if cause is supervisor.status.lifecycle.cause and cause.code == "timeout":
             cause = replace(cause, code="sandbox-timeout")
-        reply = replies.result(cause, exit_code, gate.denials, self.process.attempt.prepared.policy)
+        policy = self.process.attempt.prepared.policy
+        reply = replies.result(cause, exit_code, gate.denials, policy, supervisor.identity.isolation)
         if self.channel.fileno() >= 0:
             self.channel.send_value(reply | {"errno": gate.errno})
         if self._started_at is not None:

@@ -10,8 +10,8 @@ from agent_run.control.state_directory import StateDirectory
 from agent_run.errors import STOPPED_BY_OPERATOR
 from agent_run.host.account import actor
 from agent_run.lifecycle.model import Cause, Log, Stop
-from agent_run.linux.wire import Channel
 from agent_run.policy.policy import Policy
+from agent_run.posix.wire import Channel
 from agent_run.service import replies
 from agent_run.supervisor.detached import LoggedOutput
 from agent_run.supervisor.frontend import Frontend
@@ -82,7 +82,10 @@ class RunForCaller(Frontend):
             reason = cause.reason if cause.code != "switch" else f"the master switch is off: {cause.reason}"
             return {"type": "refused", "code": cause.code, "reason": reason}
         denials = self.supervisor.denials.values()
-        return replies.result(cause, lifecycle.exit_code, denials, self._policy) | self._whereabouts()
+        isolation = self.supervisor.identity.isolation
+        return (
+            replies.result(cause, lifecycle.exit_code, denials, self._policy, isolation) | self._whereabouts()
+        )
 
 
 class DetachedForCaller(RunForCaller):

@@ -22,7 +22,9 @@ def closed(run_id: str, cause: Cause) -> Reply:
     return refusal(sandbox_ended(run_id, cause.outcome, cause.reason))
 
 
-def result(cause: Cause, exit_code: int | None, denials: Iterable[Denial], policy: Policy) -> Reply:
+def result(
+    cause: Cause, exit_code: int | None, denials: Iterable[Denial], policy: Policy, isolation: str
+) -> Reply:
     is_unstarted = exit_code is None and cause.outcome == "crashed"
     return {
         "type": "result",
@@ -32,5 +34,5 @@ def result(cause: Cause, exit_code: int | None, denials: Iterable[Denial], polic
         "exit_code": cause.exit_status if is_unstarted else exit_code,
         "is_unstarted": is_unstarted,
         "denials": list(dict.fromkeys(map(advise, denials))),
-        "symptoms": symptoms(policy) if cause.outcome == "crashed" else [],
+        "symptoms": symptoms(policy, isolation) if cause.outcome == "crashed" else [],
     }

@@ -11,9 +11,9 @@ import time
 
 from agent_run.errors import LAUNCHER_FAILED, LIMIT_EXCEEDED, STOPPED_BY_OPERATOR, LaunchError
 from agent_run.lifecycle.model import Cause, Stop
-from agent_run.linux import wire
 from agent_run.policy.policy import Policy
 from agent_run.policy.units import parse_duration
+from agent_run.posix import wire
 from agent_run.service import replies
 from agent_run.service.commands import Command, Process
 from agent_run.service.frontends import Caller, RunForCaller

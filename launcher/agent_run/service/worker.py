@@ -14,22 +14,23 @@ from agent_run.errors import PolicyError, SwitchedOff
 from agent_run.history.journal import Journal
 from agent_run.host import installation
 from agent_run.host.resolve import resolve_policy
-from agent_run.linux import libc, wire
-from agent_run.linux.polling import readable
-from agent_run.linux.spawning import Spawner
 from agent_run.policy.plan import Plan
 from agent_run.policy.policy import Policy
 from agent_run.policy.settings import parse_settings, parse_text
+from agent_run.posix import wire
+from agent_run.posix.polling import readable
+from agent_run.posix.starting import close_all_but
 from agent_run.service import replies
 from agent_run.service.frontends import Caller, DetachedForCaller, RunForCaller
 from agent_run.service.sandbox import SandboxFrontend, idle_timeout_of
 from agent_run.supervisor.launch import admitted, check_environment
 from agent_run.supervisor.signals import WrapperSignals
+from agent_run.system.spawning import Spawner
 
 
 def main() -> None:
     """The caller's channel is standard input. The first message brings a pidfd for the caller."""
-    libc.close_all_but()
+    close_all_but()
     channel = wire.Channel(os.dup(0))
     os.dup2(1, 0)
     os.chdir("/")
@@ -99,7 +100,8 @@ class _Worker:
             supervisor = stack.enter_context(launch)
             signals.connect(supervisor, frontend)
             cause = supervisor.run(guess)
-        self._last = (shape, supervisor.prepared.plan) if supervisor.prepared else None
+        plan = supervisor.prepared.plan if supervisor.prepared else None
+        self._last = (shape, plan) if plan and plan.namespaces else None
         return frontend.reply(cause), is_reusable and cause.code not in _MAY_BE_OUR_FAULT
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import os
 import signal
 import time
@@ -12,23 +11,20 @@ from typing import TYPE_CHECKING, Protocol
 
 import msgspec
 
-from agent_run.control.tree import Tree
 from agent_run.lifecycle.model import Cause, Gone
-from agent_run.linux import processes, wire
-from agent_run.linux.cgroups import creation
-from agent_run.linux.cgroups.cgroup import Cgroup, Usage
-from agent_run.linux.polling import is_readable
-from agent_run.linux.seccomp_compiler import Filter
-from agent_run.linux.spawning import Spawner, namespace_fix
-from agent_run.policy.plan import Plan, namespaces_for
-from agent_run.policy.policy import Policy
+from agent_run.lifecycle.usage import Usage
+from agent_run.policy.plan import Plan
 from agent_run.policy.syscalls import Denial
+from agent_run.posix import scratch, wire
+from agent_run.posix.polling import is_readable
+from agent_run.posix.reactor import Reactor
 from agent_run.supervisor.gate import Gate, launch_failure
 from agent_run.supervisor.preparation import Prepared
-from agent_run.supervisor.reactor import Reactor
+from agent_run.system.processes import Tree
+from agent_run.system.site import Site
 
 if TYPE_CHECKING:
-    from agent_run.linux.wire import CommandSpec, SandboxSpec
+    from agent_run.posix.wire import CommandSpec, SandboxSpec
     from agent_run.supervisor.frontend import Frontend
 
 MAIN = 0  # the number of a run's one command; a sandbox's count from 1
@@ -49,9 +45,10 @@ class Attempt:
     prepared: Prepared  # set once the Plan is known to be the one that was built
 
     def __init__(
-        self, cgroup: Cgroup | None, variables: dict[str, str], frontend: Frontend, observer: Observer
+        self, site: Site, tree: Tree, variables: dict[str, str], frontend: Frontend, observer: Observer
     ) -> None:
-        self.tree = Tree(cgroup)
+        self.tree, self._site = tree, site
+        self.scratch: str | None = None
         self.was_refused_pids = False
         self._variables, self._frontend, self._observer = variables, frontend, observer
         self._reactor = observer.reactor
@@ -64,46 +61,39 @@ class Attempt:
         self._failure: Cause | None = None
 
     @contextlib.contextmanager
-    def creating_init(self, spawner: Spawner, policy: Policy) -> Iterator[None]:
-        cgroup = self.tree.cgroup
-        if cgroup:
-            creation.create(cgroup, policy.limits, kill_all_on_oom=not self._frontend.is_sandbox)
+    def creating_init(self) -> Iterator[None]:
         self._init, inits_end = wire.channel_pair()
         self._cleanup.callback(self._init.close)
         self._cleanup.callback(self._reactor.forget, self._init.fileno())
         self._reactor.watch(self._init.fileno(), lambda _: self._hear_init())
-        birthplace = [os.open(cgroup.init, os.O_PATH)] if cgroup else []
-        with wire.closing([inits_end, *birthplace]):
-            spawner.request(namespaces_for(policy), inits_end, *birthplace)
+        with wire.closing([inits_end]):
+            self._site.request_init(self.tree, inits_end, is_sandbox=self._frontend.is_sandbox)
         try:
             yield
         finally:
-            pid = spawner.collect()
-            self.tree = Tree(cgroup, processes.identify(pid))
-            pidfd = os.pidfd_open(pid)
-            self._cleanup.callback(os.close, pidfd)
-            self._cleanup.callback(self._reactor.forget, pidfd)
-            self._reactor.watch(pidfd, lambda _: self._observer.on_gone())
+            self.tree, exit_watch = self._site.collect_init(self.tree)
+            self._cleanup.callback(os.close, exit_watch)
+            self._cleanup.callback(self._reactor.forget, exit_watch)
+            self._reactor.watch(exit_watch, lambda _: self._observer.on_gone())
 
-    def build(self, plan: Plan, compiled: Filter) -> None:
+    def build(self, plan: Plan, cache_directory: str) -> None:
         """The observer hears when the sandbox is ready, or gone."""
         assert self._init is not None
-        frontend, self._filter = self._frontend, compiled
+        frontend = self._frontend
         spec: SandboxSpec = {
+            "isolation": plan.isolation,
             "mounts": msgspec.to_builtins(plan.mounts),
-            "private_network": "network" in plan.namespaces,
-            "landlock_abi": plan.landlock_abi,
-            "filter": compiled.program,
-            "quiet_filter": compiled.quiet_program,
+            "network": plan.network,
             "terminal": frontend.terminal_spec(),
             "cwd": plan.cwd,
             "umask": frontend.umask(),
-            "has_cgroup": self.tree.cgroup is not None,
             "is_persistent": frontend.is_sandbox,
             # With a limit on pids, a process of ours in each command's cgroup would count against it.
             "stays_behind": frontend.is_sandbox and plan.limits.pids is None,
+            "confinement": self._site.confinement(plan, self.tree, cache_directory),
         }
         self._init.send_value(spec, frontend.streams)
+        self._site.equip_init(self.tree, self._init)
         if not frontend.is_sandbox:
             self._main = self.fork(MAIN)
             self._main.on_ready, self._main.on_started = self._observer.on_ready, frontend.on_started
@@ -111,12 +101,11 @@ class Attempt:
     def fork(self, number: int) -> Gate:
         """Have init make a process, in a cgroup of its own, that confines itself and waits."""
         assert self._init is not None
-        cgroup = self.tree.cgroup
-        with wire.closing(creation.create_for_command(cgroup, number) if cgroup else []) as cgroups:
-            gate = Gate(self._reactor, self._filter.explained, self._observer.on_denial)
+        with wire.closing(self._site.entrances(self.tree, number)) as entrances:
+            gate = Gate(self._reactor, self._observer.on_denial)
             self._gates = [*(other for other in self._gates if not other.is_closed), gate]
-            with wire.closing([gate.other_end]):
-                self._init.send(f"fork {number}", [gate.other_end, *cgroups])
+            with wire.closing(gate.other_ends):
+                self._init.send(f"fork {number}", [*gate.other_ends, *entrances])
         return gate
 
     def command_spec(self) -> CommandSpec:
@@ -173,12 +162,12 @@ class Attempt:
                 pass
             if self._main:
                 self._main.hear_the_rest()
-        out_of_memory = False
-        if cgroup := self.tree.cgroup:
-            Tree(cgroup).kill_until_gone(float("inf"))
-            usage, self.was_refused_pids = cgroup.usage(), cgroup.refused_pids()
-            out_of_memory = self._main is not None and cgroup.memory_kills() > 0
-            cgroup.remove()
+        self.tree.kill_until_gone(float("inf"))
+        usage, self.was_refused_pids = self.tree.usage() or usage, self.tree.was_refused_pids()
+        out_of_memory = self._main is not None and self.tree.memory_kills() > 0
+        self.tree.remove()
+        if self.scratch:
+            scratch.remove(self.scratch)
         for gate in self._gates:
             gate.close()
         self._cleanup.close()
@@ -204,6 +193,5 @@ def _build_failure(word: str, detail: str, plan: Plan) -> Cause:
     if word == "no-entry":
         reason = f"the mode of {plan.cwd} keeps the run out, and no run has root's privileges"
         return launch_failure("policy", f"{reason}. Launch as that directory's owner")
-    is_forbidden = detail.endswith((os.strerror(errno.EPERM), os.strerror(errno.ENOSYS)))
-    fix = namespace_fix() if is_forbidden else "Check that path, or see the whole plan with --dry-run"
+    fix = "See the plan with --dry-run, and what this host allows with: agent-ctl doctor"
     return launch_failure("unenforceable", f"the sandbox could not be built ({detail}). {fix}")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from agent_run.control.state_directory import StateDirectory
 from agent_run.history.output_log import OutputLog
-from agent_run.linux import wire
+from agent_run.posix import wire
 from agent_run.supervisor.frontend import Frontend
 from agent_run.supervisor.writer import write_all
 from agent_run.text import printable

@@ -14,7 +14,7 @@ from agent_run.supervisor.writer import Writer, write_all
 from agent_run.text import printable
 
 if TYPE_CHECKING:
-    from agent_run.linux.wire import TerminalSpec
+    from agent_run.posix.wire import TerminalSpec
     from agent_run.supervisor.supervisor import Supervisor
     from agent_run.supervisor.terminal import Terminal
 
@@ -81,7 +81,7 @@ class Foreground(Frontend):
             return
         # A command can stop itself, and wake itself again unless it is frozen. It must not thereby put
         # to sleep the supervisor that enforces its timeout.
-        is_safe = attempt.tree.cgroup is not None or self.supervisor.status.lifecycle.rules.timeout is None
+        is_safe = attempt.tree.cgroup_path or self.supervisor.status.lifecycle.rules.timeout is None
         if number not in _WANTS_THE_TERMINAL:
             if is_safe or terminal.was_told_to_suspend:
                 self._suspend(signal.SIGTSTP)
@@ -123,7 +123,7 @@ class Foreground(Frontend):
         )
         if terminal is None or attempt is None or not lifecycle.released:
             return
-        if lifecycle.paused_at is not None and attempt.tree.cgroup is None:
+        if lifecycle.paused_at is not None and attempt.tree.cgroup_path is None:
             return  # init would continue the command, and so undo an operator's pause
         if terminal.is_foreground() and (terminal.is_interactive or self._has_asked_for_terminal):
             terminal.take()

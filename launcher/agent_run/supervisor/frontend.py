@@ -9,7 +9,7 @@ from agent_run.lifecycle.model import Log
 from agent_run.supervisor.narration import narrate
 
 if TYPE_CHECKING:
-    from agent_run.linux.wire import TerminalSpec
+    from agent_run.posix.wire import TerminalSpec
     from agent_run.supervisor.supervisor import Supervisor
 
 

@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import errno
 import os
-import select
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from agent_run import errors
 from agent_run.control import slots
 from agent_run.lifecycle.model import Cause
-from agent_run.linux import process_table, processes, seccomp, wire
-from agent_run.linux.polling import is_readable
 from agent_run.policy.grants import PLAIN
 from agent_run.policy.syscalls import Denial, explain_denial
-from agent_run.supervisor.reactor import Reactor
+from agent_run.posix import wire
+from agent_run.posix.polling import is_readable
+from agent_run.posix.reactor import Reactor
 from agent_run.text import quoted
 
 if TYPE_CHECKING:
-    from agent_run.linux.wire import CommandSpec
+    from agent_run.posix.wire import CommandSpec
 
 # A program chooses its own name, so it could otherwise fill the log.
 MAX_EXPLAINED = 20
+_MAX_REPORTS_AT_ONCE = 300  # more than the channel holds
 
 
 def launch_failure(code: str, reason: str, exit_status: int = errors.LAUNCHER_FAILED) -> Cause:
@@ -32,7 +32,7 @@ def launch_failure(code: str, reason: str, exit_status: int = errors.LAUNCHER_FA
 class Gate:
     """Only the launcher's code speaks on its channel, which no command inherits."""
 
-    def __init__(self, reactor: Reactor, syscall_names: dict[int, str], on_denial: Callable[[Denial], None]):
+    def __init__(self, reactor: Reactor, on_denial: Callable[[Denial], None]) -> None:
         self.is_ready = self.stays_behind = False
         self.failure: Cause | None = None
         self.errno: int | None = None
@@ -40,16 +40,17 @@ class Gate:
         self.on_ready: Callable[[], object] = lambda: None
         self.on_started: Callable[[], object] = lambda: None
         self.on_done: Callable[[int, bool], object] = lambda status, is_as_new: None
-        self._reactor, self._syscall_names, self._on_denial = reactor, syscall_names, on_denial
+        self._reactor, self._on_denial = reactor, on_denial
         self._spec: CommandSpec | None = None
-        self._listener: int | None = None
-        self._own: tuple[int, int] | None = None  # the pidfd and pid of a process that stays behind
-        self._channel, self.other_end = wire.channel_pair()
+        # One for the process itself, and one on which init reports what it and its children are denied.
+        (self._channel, for_process), (self._reports, for_init) = wire.channel_pair(), wire.channel_pair()
+        self.other_ends = [for_process, for_init]
         reactor.watch(self._channel.fileno(), lambda _: self._hear())
+        reactor.watch(self._reports.fileno(), lambda _: self._hear_reports())
 
     @property
     def is_closed(self) -> bool:
-        return self._listener is None and self._channel.fileno() < 0
+        return self._reports.fileno() < 0 and self._channel.fileno() < 0
 
     def forget_last_command(self) -> None:
         self.failure, self.errno, self.denials = None, None, []
@@ -63,6 +64,7 @@ class Gate:
         """For when the process has exited."""
         while self._channel.fileno() >= 0 and is_readable(self._channel.fileno()):
             self._hear()
+        self._hear_reports()
 
     def dismiss(self) -> None:
         """A process that waits for a command exits. What it has started goes on."""
@@ -71,20 +73,15 @@ class Gate:
 
     def close(self) -> None:
         self.dismiss()
-        self._close_listener()
+        self._close_reports()
 
     def _hear(self) -> None:
-        word, detail, descriptors = self._channel.receive()
+        word, detail, _ = self._channel.receive()
         if word == "ready":
-            if descriptors:
-                self._listener = descriptors[0]
-                self._reactor.watch(self._listener, self._answer_denial)
-            self.stays_behind = len(descriptors) == 2
-            if self.stays_behind:
-                self._own = descriptors[1], processes.pid_of(descriptors[1])
-            self.is_ready = True
+            self.is_ready, self.stays_behind = True, detail == "1"
             self.on_ready()
         elif word == "done":
+            self._hear_reports()
             status, is_as_new = map(int, detail.split())
             self.on_done(status, bool(is_as_new))
         elif word == "cannot":
@@ -98,35 +95,23 @@ class Gate:
             if self._spec is not None and self.failure is None:
                 self.on_started()
 
-    def _answer_denial(self, events: int) -> None:
-        assert self._listener is not None
-        if not events & select.POLLIN:
-            self._close_listener()
-        elif call := seccomp.receive(self._listener):
-            call_id, thread, number, first_argument = call
-            # While the pidfd is not readable that process lives, so no other can have its pid.
-            is_ours = self._own is not None and thread == self._own[1] and not is_readable(self._own[0])
-            try:
-                if not is_ours and len(self.denials) < MAX_EXPLAINED:
-                    self._explain(thread, self._syscall_names.get(number, str(number)), first_argument)
-            finally:
-                seccomp.answer(self._listener, call_id, allow=is_ours)
+    def _hear_reports(self) -> None:
+        for _ in range(_MAX_REPORTS_AT_ONCE):
+            if self._reports.fileno() < 0 or not is_readable(self._reports.fileno()):
+                return
+            word, detail, _descriptors = self._reports.receive()
+            if not word:
+                self._close_reports()
+                return
+            syscall, first_argument, program = detail.split(" ", 2)
+            denial = explain_denial(program, syscall, int(first_argument))
+            if len(self.denials) < MAX_EXPLAINED and all(denial.kind != known.kind for known in self.denials):
+                self.denials.append(denial)
+                self._on_denial(denial)
 
-    def _explain(self, thread: int, syscall: str, first_argument: int) -> None:
-        found = process_table.status(thread)
-        denial = explain_denial(found.name if found else "a program", syscall, first_argument)
-        if all(denial.kind != known.kind for known in self.denials):
-            self.denials.append(denial)
-            self._on_denial(denial)
-
-    def _close_listener(self) -> None:
-        if self._listener is not None:
-            self._reactor.forget(self._listener)
-            os.close(self._listener)
-            self._listener = None
-        if self._own is not None:
-            os.close(self._own[0])
-            self._own = None
+    def _close_reports(self) -> None:
+        self._reactor.forget(self._reports.fileno())
+        self._reports.close()
 
 
 def _failure(step: str, number: int, spec: CommandSpec | None) -> Cause:

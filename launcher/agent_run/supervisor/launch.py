@@ -6,6 +6,8 @@ import contextlib
 import os
 from collections.abc import Iterator, Mapping
 
+from msgspec.structs import replace
+
 from agent_run.control.entries import description
 from agent_run.control.record import Identity
 from agent_run.control.state_directory import StateDirectory
@@ -13,14 +15,12 @@ from agent_run.control.switch import Switch
 from agent_run.errors import Error, LaunchError, SwitchedOff, Unenforceable
 from agent_run.history.events import Entry, closing_key, event, new_id, timestamp
 from agent_run.history.journal import Journal
-from agent_run.linux import libc, processes
-from agent_run.linux.cgroups import hierarchy
-from agent_run.linux.mount_table import read_mount_table
-from agent_run.linux.spawning import Spawner
-from agent_run.policy.plan import check_cgroup
 from agent_run.policy.policy import Policy
 from agent_run.supervisor.frontend import Frontend
 from agent_run.supervisor.supervisor import Launch, Supervisor
+from agent_run.system import processes
+from agent_run.system.site import open_site
+from agent_run.system.spawning import Spawner
 from agent_run.text import storable
 
 
@@ -43,18 +43,13 @@ def admitted(
         try:
             if flip:
                 raise SwitchedOff(flip.refusal())
-            libc.check_machine()
-            cgroups, own_pids = hierarchy.own_hierarchy(read_mount_table()), (os.getpid(), spawner.pid)
-            problem = hierarchy.problem(cgroups)
-            check_cgroup(policy, problem)
-            hierarchy.check_limits(cgroups, policy.limits, own_pids)
+            site = stack.enter_context(open_site(policy, spawner))
             try:
                 switch.create()
             except OSError as error:
                 raise state.unwritable(error) from None
-            stack.enter_context(hierarchy.controllers_enabled(cgroups, policy.limits, own_pids))
-            launch = Launch(identity, policy, caller, cgroups, has_cgroup=problem is None)
-            supervisor = Supervisor(launch, state, journal, spawner, frontend)
+            launch = Launch(replace(identity, isolation=site.isolation), policy, caller, site)
+            supervisor = Supervisor(launch, state, journal, frontend)
         except LaunchError as error:
             _log_refusal(journal, identity, error, flip.toggle_id if flip else None)
             raise
@@ -75,7 +70,7 @@ def _identify(policy: Policy, is_sandbox: bool) -> Identity:
         command=tuple(map(storable, policy.command)),
         grants=tuple(storable(str(grant)) for grant in policy.grants),
         workspace=storable(policy.workspace),
-        isolation="namespaces",
+        isolation=policy.isolation,
         detached=policy.detach,
         sandbox=is_sandbox,
         started=timestamp(),

@@ -2,37 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct
 
 from agent_run.control.state_directory import StateDirectory
+from agent_run.host.files import trace
 from agent_run.host.survey import executed_paths, search_trees, survey
 from agent_run.host.workspace import identities
-from agent_run.linux.cgroups.hierarchy import Hierarchy, own_hierarchy
-from agent_run.linux.mount_table import read_mount_table
 from agent_run.policy import paths
 from agent_run.policy.environment import inherited_environment
-from agent_run.policy.facts import Facts
-from agent_run.policy.plan import Plan, compile_plan
+from agent_run.policy.facts import Facts, Kernel
+from agent_run.policy.plan import Plan, assumed_kernel, compile_plan
 from agent_run.policy.policy import Policy
+from agent_run.posix import scratch
+from agent_run.system.site import open_site
+from agent_run.system.spawning import Spawner
 
 
 class Prepared(Struct, frozen=True):
     policy: Policy
     facts: Facts
     plan: Plan
-    hierarchy: Hierarchy
     environment: dict[str, str]
     executed: dict[str, int]  # the files that the host may execute, as they are now
 
     def changed_protected_paths(self) -> dict[str, str]:
-        """What a mount could not protect: paths that are `new`, `replaced` from outside, or `unsearched`."""
+        """What could not be protected: paths that are `new`, `replaced` or changed, or `unsearched`."""
         if not self.policy.writable:
             return {}
         search = search_trees(self.policy)
         writable = [mount.path for mount in self.plan.mounts if mount.kind == "write"]
-        found = identities(executed_paths(self.policy, self.facts.homes, search))
+        found = _identities(executed_paths(self.policy, self.facts.homes, search), self.policy, self.plan)
         changes = {
             path: "replaced" if self.executed.get(path) else "new"
             for path, inode in found.items()
@@ -44,13 +48,32 @@ class Prepared(Struct, frozen=True):
 
 
 def prepare(
-    policy: Policy, caller: Mapping[str, str], state: StateDirectory, hierarchy: Hierarchy | None = None
+    policy: Policy,
+    caller: Mapping[str, str],
+    state: StateDirectory,
+    ask_kernel: Callable[[Sequence[str]], Kernel],
+    *,
+    is_sandbox: bool = False,
 ) -> Prepared:
     """Done again for each attempt: the Policy is frozen, but the workspace has moved on."""
-    table = read_mount_table()
-    hierarchy = hierarchy or own_hierarchy(table)
-    facts, executed = survey(policy, caller, state.to_hide(policy.writable), table, hierarchy)
-    plan = compile_plan(policy, facts)
+    state_directories = state.to_hide(policy.writable)
+    kernel = ask_kernel([trace(path)[0] for path in state_directories if os.path.isdir(path)])
+    private_root = "" if kernel.isolation == "namespaces" else scratch.choose(caller, policy.readable)
+    facts, executed = survey(policy, caller, state_directories, kernel, private_root)
+    plan = compile_plan(policy, facts, is_sandbox=is_sandbox)
     private = {"HOME": plan.home, "TMPDIR": plan.tmp, "PWD": plan.cwd}
     environment = private | inherited_environment(policy, caller)
-    return Prepared(policy, facts, plan, hierarchy, environment, identities(executed))
+    return Prepared(policy, facts, plan, environment, _identities(executed, policy, plan))
+
+
+def foresee(policy: Policy, state: StateDirectory, platform: str | None = None) -> Prepared:
+    """What a launch would prepare now. Of a platform other than this one, only the backend is known."""
+    if platform is None or platform == ("macos" if sys.platform == "darwin" else "linux"):
+        with contextlib.closing(Spawner()) as spawner, open_site(policy, spawner) as site:
+            return prepare(policy, os.environ, state, site.kernel)
+    kernel = assumed_kernel(policy, platform)
+    return prepare(policy, os.environ, state, lambda _: kernel)
+
+
+def _identities(executed: list[str], policy: Policy, plan: Plan) -> dict[str, int]:
+    return identities(executed, are_writable=bool(policy.writable) and "protected-paths" in plan.missing)

@@ -17,24 +17,23 @@ from agent_run.control.record import Identity, Record, Status
 from agent_run.control.registry import Registration
 from agent_run.control.state_directory import StateDirectory
 from agent_run.control.switch import Switch
-from agent_run.control.tree import Tree
 from agent_run.errors import LAUNCHER_FAILED, Error, describe
 from agent_run.history.journal import Journal
 from agent_run.lifecycle import machine
 from agent_run.lifecycle import model as m
-from agent_run.linux.cgroups.creation import name_cgroup
-from agent_run.linux.cgroups.hierarchy import Hierarchy
-from agent_run.linux.seccomp_compiler import compiled_filter
-from agent_run.linux.spawning import Spawner
+from agent_run.policy import protections
 from agent_run.policy.plan import Plan
 from agent_run.policy.policy import Policy
 from agent_run.policy.syscalls import Denial
+from agent_run.posix import scratch
+from agent_run.posix.reactor import Reactor
 from agent_run.supervisor import reports
 from agent_run.supervisor.attempt import Attempt
 from agent_run.supervisor.frontend import Frontend
 from agent_run.supervisor.gate import MAX_EXPLAINED, launch_failure
 from agent_run.supervisor.preparation import Prepared, prepare
-from agent_run.supervisor.reactor import Reactor
+from agent_run.system.processes import Tree
+from agent_run.system.site import Site
 from agent_run.text import storable
 
 
@@ -44,14 +43,11 @@ class Launch(Struct, frozen=True):
     identity: Identity
     policy: Policy
     caller: Mapping[str, str]  # the caller's environment
-    hierarchy: Hierarchy
-    has_cgroup: bool
+    site: Site
 
 
 class Supervisor:
-    def __init__(
-        self, launch: Launch, state: StateDirectory, journal: Journal, spawner: Spawner, frontend: Frontend
-    ) -> None:
+    def __init__(self, launch: Launch, state: StateDirectory, journal: Journal, frontend: Frontend) -> None:
         """Registers the run. From here on, `off` can find it."""
         policy, identity = launch.policy, launch.identity
         rules = m.Rules(policy.timeout, policy.grace, policy.restart, policy.max_restarts, policy.backoff)
@@ -59,7 +55,7 @@ class Supervisor:
         self.status = Status(m.Lifecycle(rules))
         self.attempt: Attempt | None = None
         self.prepared: Prepared | None = None
-        self._launch, self.state, self._spawner, self._frontend = launch, state, spawner, frontend
+        self._launch, self.state, self._frontend = launch, state, frontend
         self._switch = Switch(state.switch)
         self.denials: dict[tuple[str, str], Denial] = {}
         self._inputs: deque[m.Input] = deque()
@@ -71,9 +67,10 @@ class Supervisor:
         try:
             self.reactor.watch(self.registration.wakeups, self._on_wakeup)
             self._frontend.connect(self)
-            self._spawn(1, guess)
+            # Without mounts, each Plan names a new scratch directory, so no guess can be right.
+            self._spawn(1, guess if self.identity.isolation == "namespaces" else None)
             if not self._launch.policy.restart:
-                self._spawner.retire()
+                self._launch.site.retire()
             self.journal.warm_up()
             while (lifecycle := self.status.lifecycle).phase != "ended":
                 self.reactor.call_at(machine.next_deadline(lifecycle), self._on_deadline)
@@ -147,19 +144,24 @@ class Supervisor:
     def _spawn(self, number: int, guess: Plan | None = None) -> None:
         """With a guess, init builds that while the Plan is worked out. Nothing runs in a wrong guess."""
         launch, run_id = self._launch, self.identity.id
-        policy, cache = launch.policy, self.state.cache
-        cgroup = name_cgroup(launch.hierarchy, policy.limits, run_id, number) if launch.has_cgroup else None
+        policy, site, is_sandbox = launch.policy, launch.site, self._frontend.is_sandbox
         variables = {"AGENT_RUN_ID": run_id, "AGENT_RUN_ATTEMPT": str(number)}
-        attempt = self.attempt = Attempt(cgroup, variables, self._frontend, self)
+        attempt = self.attempt = Attempt(
+            site, site.name_tree(run_id, number), variables, self._frontend, self
+        )
         try:
-            self._set_tree(attempt.tree)
-            with attempt.creating_init(self._spawner, policy):
+            self._point_at(attempt)
+            with attempt.creating_init():
                 if guess:
-                    attempt.build(guess, compiled_filter(guess.syscalls, cache))
-                prepared = prepare(policy, launch.caller, self.state, launch.hierarchy)
+                    attempt.build(guess, self.state.cache)
+                prepared = prepare(policy, launch.caller, self.state, site.kernel, is_sandbox=is_sandbox)
+                if root := prepared.facts.scratch:
+                    attempt.scratch = root
+                    self._point_at(attempt)
+                    scratch.create(root, prepared.plan.mounts)
                 if not guess:
-                    attempt.build(prepared.plan, compiled_filter(prepared.plan.syscalls, cache))
-            self._set_tree(attempt.tree)
+                    attempt.build(prepared.plan, self.state.cache)
+            self._point_at(attempt)
         except Exception as error:
             attempt.fail(launch_failure(getattr(error, "code", Error.code), describe(error)))
             attempt.tree.kill()
@@ -171,11 +173,14 @@ class Supervisor:
             self._spawn(number)
             return
         attempt.prepared = self.prepared = prepared
-        for warning in prepared.plan.warnings if number == 1 else ():
-            self._frontend.say(warning)
+        if number == 1:
+            notice = protections.notice(site.isolation, prepared.plan.missing)
+            for text in filter(None, (notice, *site.notes, *prepared.plan.warnings)):
+                self._frontend.say(text)
 
-    def _set_tree(self, tree: Tree) -> None:
-        self.status = replace(self.status, tree=tree)
+    def _point_at(self, attempt: Attempt) -> None:
+        """The record names each thing before it exists, so that agent-ctl can clear it away."""
+        self.status = replace(self.status, tree=attempt.tree, scratch=attempt.scratch)
         self.registration.publish(self.status)
 
     def consult(self) -> m.Cause | None:
@@ -229,7 +234,7 @@ class Supervisor:
         self._switch.give_way()
         gone, usage = attempt.finish()
         interrupted = self._frontend.on_attempt_over()
-        self.status = replace(self.status, tree=Tree(), usage=self.status.usage.plus(usage))
+        self.status = replace(self.status, tree=Tree(), scratch=None, usage=self.status.usage.plus(usage))
         blocked = self.consult()
         if attempt.was_refused_pids and (limit := self._launch.policy.limits.pids):
             self.record([reports.pids_report(limit)])

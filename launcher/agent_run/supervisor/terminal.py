@@ -9,11 +9,11 @@ import select
 import termios
 from typing import TYPE_CHECKING, Any
 
-from agent_run.supervisor.reactor import Reactor
+from agent_run.posix.reactor import Reactor
 from agent_run.supervisor.writer import Writer, write_all
 
 if TYPE_CHECKING:
-    from agent_run.linux.wire import TerminalSpec
+    from agent_run.posix.wire import TerminalSpec
 
 _INPUT, _OUTPUT, _LOCAL, _KEYS = 0, 1, 3, 6
 # Alternate screen, mouse and focus reports, bracketed paste, application cursor keys, and the cursor.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from agent_run.errors import Unenforceable, describe
+from agent_run.linux import libc
 from agent_run.linux.cgroups import files
 from agent_run.linux.cgroups.cgroup import Cgroup
 from agent_run.linux.cgroups.hierarchy import CONTROLLERS, Hierarchy, enabled_controllers
@@ -79,11 +80,26 @@ def _set(path: str, value: object) -> None:
         raise Unenforceable(f"the kernel set {path} to {held}, not {value}. Choose another limit")
 
 
+def entrances_for_init(cgroup: Cgroup) -> list[int]:
+    return [_entrance(cgroup.init)]
+
+
 def create_for_command(cgroup: Cgroup, number: int) -> list[int]:
-    """Returns the v2 directory to be born in, then the v1 files to join.
+    """Returns its entrances: a v2 directory to be born in, and files to join by.
 
     Joining v1 through `tasks` takes no global lock, where `cgroup.procs` waits out an RCU grace period.
     """
     os.mkdir(leaf := cgroup.of_command(number).path)
     tasks = [os.open(f"{directory}/tasks", os.O_WRONLY) for directory in set(cgroup.legacy.values())]
-    return [os.open(leaf, os.O_PATH), *tasks]
+    return [_entrance(leaf), *tasks]
+
+
+def _entrance(directory: str) -> int:
+    if libc.has_clone3():
+        return os.open(directory, os.O_PATH)
+    return os.open(f"{directory}/cgroup.procs", os.O_WRONLY)
+
+
+def thawers(cgroup: Cgroup) -> list[int]:
+    """Files to which init writes THAWED once it has killed the run. Cgroup v2 needs none."""
+    return []

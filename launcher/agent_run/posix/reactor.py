@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import select
 import time
-from collections.abc import Callable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
 
 _LONGEST_SLEEP_SECONDS = 86400  # poll takes a 32-bit count of milliseconds
 

@@ -1,4 +1,4 @@
-"""The last steps of a command's process: confine itself, wait at the gate, and do what it is told."""
+"""A command's process, once it is confined: wait at the gate, and do what it is told."""
 
 from __future__ import annotations
 
@@ -9,17 +9,14 @@ import resource
 import signal
 import stat
 
-from agent_run.errors import describe
-from agent_run.linux import libc, privileges, seccomp
-from agent_run.linux.wire import closing
+from agent_run.posix.starting import close_all_but
+from agent_run.posix.wire import closing
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import NoReturn
 
-    from agent_run.linux.landlock import Ruleset
-    from agent_run.linux.wire import Channel, CommandSpec, SandboxSpec
+    from agent_run.posix.wire import Channel, CommandSpec, SandboxSpec
 
     Start = Callable[[str, list[str], dict[str, str]], int]
 
@@ -31,45 +28,24 @@ _RESOURCE_LIMITS = 16
 _CHUNK_BYTES = 1 << 20
 
 
-def become(
-    sandbox: SandboxSpec,
-    gate: Channel,
-    ruleset: Ruleset | None,
-    terminal: int | None,
-    v1_cgroups: list[int],
-    handled_signals: list[int],
-) -> NoReturn:
+def become_a_job(sandbox: SandboxSpec, terminal: int | None) -> None:
+    os.setpgid(0, 0)
+    if terminal is not None and sandbox["terminal"] and sandbox["terminal"]["foreground"]:
+        os.tcsetpgrp(terminal, os.getpid())
+
+
+def wait_at_gate(sandbox: SandboxSpec, gate: Channel, terminal: int | None, *, stays_behind: bool) -> None:
     """No code of the agent's runs until the supervisor, having read the switch, sends the command."""
-    try:
-        for tasks in v1_cgroups:
-            os.write(tasks, b"0")
-        os.setpgid(0, 0)
-        if terminal is not None and sandbox["terminal"] and sandbox["terminal"]["foreground"]:
-            os.tcsetpgrp(terminal, os.getpid())
-        for number in handled_signals:
-            libc.reset_signal(number)
-        if sandbox["stays_behind"] or (sandbox["is_persistent"] and not sandbox["has_cgroup"]):
-            privileges.adopt_orphans()  # so that a command's whole tree can be found
-        if ruleset:
-            ruleset.enforce()
-        listener = seccomp.load(sandbox["filter"], sandbox["quiet_filter"])
-        # Where the filter denies forks, the supervisor lets this very process through, by its pidfd.
-        stays_behind = sandbox["stays_behind"] and listener is not None
-        ourselves = [os.pidfd_open(os.getpid())] if stays_behind else []
-        gate.send("ready", [] if listener is None else [listener, *ourselves])
-        libc.close_all_but(gate.fileno(), *([] if terminal is None else [terminal]))
-        while (received := gate.receive_value())[0] is not None:
-            spec, streams = received
-            _take_streams(sandbox, streams, terminal)
-            if not sandbox["is_persistent"]:
-                _carry_out(spec, gate, os.execve)
-                break
-            if not _serve(spec, gate, _spawn_and_wait if stays_behind else os.execve):
-                break
-    except BaseException as error:
-        gate.send(f"failed {describe(error)}")
-    finally:
-        os._exit(1)
+    gate.send(f"ready {int(stays_behind)}")
+    close_all_but(gate.fileno(), *([] if terminal is None else [terminal]))
+    while (received := gate.receive_value())[0] is not None:
+        spec, streams = received
+        _take_streams(sandbox, streams, terminal)
+        if not sandbox["is_persistent"]:
+            _carry_out(spec, gate, os.execve)
+            return
+        if not _serve(spec, gate, _spawn_and_wait if stays_behind else os.execve):
+            return
 
 
 def _take_streams(sandbox: SandboxSpec, streams: list[int], terminal: int | None) -> None:
@@ -191,10 +167,3 @@ def _write_file(spec: CommandSpec) -> None:
         target = _open_regular(path, flags)
     with closing([target]):
         _copy(0, target, os.fstat(0).st_size)
-
-
-def reset_inherited_signals() -> None:
-    """Ignored signals stay ignored across exec, and Python ignores some of its own accord."""
-    for number in range(1, signal.NSIG):
-        if number not in (signal.SIGKILL, signal.SIGSTOP):
-            libc.reset_signal(number)

@@ -8,20 +8,41 @@ import time
 
 from msgspec import Struct
 
+from agent_run.lifecycle.usage import Usage
 from agent_run.linux import process_table, processes
 from agent_run.linux.cgroups.cgroup import Cgroup
+from agent_run.linux.marker import Marked
 from agent_run.linux.processes import ProcessId
-from agent_run.linux.wire import BROADCASTS
+from agent_run.posix.wire import BROADCASTS
 
 _RECHECK_SECONDS = 0.05
+_INIT_PATIENCE_SECONDS = 3.0
 _NOT_RUNNING = "TtZX"
 
 
 class Tree(Struct, frozen=True):
-    """Either part may be missing: before a launch has got that far, or on a host that gives no cgroup."""
+    """Any part may be missing: before a launch has got that far, or on a host that gives no cgroup."""
 
     cgroup: Cgroup | None = None
     init: ProcessId | None = None
+    marker: int | None = None  # where init is not PID 1
+
+    @property
+    def cgroup_path(self) -> str | None:
+        return self.cgroup.path if self.cgroup else None
+
+    @property
+    def is_out_of_sight(self) -> bool:
+        return self.init is not None and processes.is_out_of_sight(self.init)
+
+    @property
+    def _marked(self) -> Marked | None:
+        """The way to its processes, if neither a cgroup nor a PID namespace holds them."""
+        return Marked(self.marker) if self.marker and not self.cgroup else None
+
+    def of_command(self, number: int) -> Tree:
+        """Empty if it has no cgroup: init then does the killing, before it reports the command's exit."""
+        return Tree(self.cgroup and self.cgroup.of_command(number))
 
     def kill(self) -> None:
         self.hold()
@@ -34,12 +55,17 @@ class Tree(Struct, frozen=True):
                 self.cgroup.freeze(True)
 
     def kill_held(self) -> None:
-        """Either way is enough: the kernel empties a PID namespace when its init dies."""
+        """Any one way is enough: the kernel empties a PID namespace when its init dies."""
         with contextlib.suppress(OSError):
             if self.cgroup and self.cgroup.kill():
                 return
-        if self.init:
-            processes.send_signal(self.init, signal.SIGKILL)
+        if self.marker is None:
+            self._signal_init(signal.SIGKILL)
+            return
+        # Init must live, since only it can be sure that the last process has gone.
+        self._broadcast(signal.SIGKILL)
+        self._signal_init(signal.SIGCONT)
+        Marked(self.marker).signal(signal.SIGKILL)
 
     def ask_to_stop(self, number: int) -> None:
         """Send every process the signal, and wake those that are paused so that they can act on it."""
@@ -49,20 +75,22 @@ class Tree(Struct, frozen=True):
 
     def is_gone(self, wait: float = 0.0) -> bool:
         # Init can be seen to exit only after every other process in its namespace has.
-        if self.init and (
-            processes.is_out_of_sight(self.init) or not processes.wait_for_exit(self.init, wait)
-        ):
+        if self.is_out_of_sight or (self.init and not processes.wait_for_exit(self.init, wait)):
+            return False
+        # In case init was killed. A second look finds the child of one that died during the first.
+        if (marked := self._marked) and any(any(marked.signal(0).values()) for _ in range(2)):
             return False
         return not (self.cgroup and self.cgroup.is_populated())
 
     def kill_until_gone(self, deadline: float) -> bool:
         """For after `kill`, which it repeats: cgroup.kill could miss a fork before Linux 6.14."""
+        spares_init_until = time.monotonic() + (_INIT_PATIENCE_SECONDS if self._marked else 0)
         while not self.is_gone(wait=_RECHECK_SECONDS):
             if time.monotonic() >= deadline:
                 return False
             self.kill()
-            if self.init:
-                processes.send_signal(self.init, signal.SIGKILL)
+            if time.monotonic() >= spares_init_until:
+                self._signal_init(signal.SIGKILL)
             time.sleep(0.001)
         return True
 
@@ -89,12 +117,28 @@ class Tree(Struct, frozen=True):
             self._broadcast(signal.SIGCONT)
 
     def survivors(self) -> list[str]:
-        if self.init and processes.is_out_of_sight(self.init):
+        if self.is_out_of_sight:
             return ["processes in another PID namespace, which cannot be seen from here"]
         members = self._members()
-        if self.cgroup:
-            members |= {pid: found for pid in self.cgroup.pids() if (found := process_table.status(pid))}
+        if holder := self.cgroup or self._marked:
+            members |= {pid: found for pid in holder.pids() if (found := process_table.status(pid))}
         return [f"{pid} {found.name} (state {found.state})" for pid, found in sorted(members.items())]
+
+    def usage(self) -> Usage | None:
+        return self.cgroup.usage() if self.cgroup else None
+
+    def memory_kills(self) -> int:
+        return self.cgroup.memory_kills() if self.cgroup else 0
+
+    def was_refused_pids(self) -> bool:
+        return self.cgroup is not None and self.cgroup.refused_pids()
+
+    def remove(self) -> None:
+        if self.cgroup:
+            self.cgroup.remove()
+
+    def remove_if_empty(self) -> bool:
+        return self.cgroup is None or self.cgroup.remove_if_empty()
 
     def _members(self) -> dict[int, process_table.Status]:
         if self.init is None or processes.wait_for_exit(self.init, 0):
@@ -102,5 +146,8 @@ class Tree(Struct, frozen=True):
         return process_table.descendants(self.init.pid)
 
     def _broadcast(self, number: int) -> None:
+        self._signal_init(BROADCASTS[number])
+
+    def _signal_init(self, number: int) -> None:
         if self.init:
-            processes.send_signal(self.init, BROADCASTS[number])
+            processes.send_signal(self.init, number)

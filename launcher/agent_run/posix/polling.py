@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import select
-from collections.abc import Sequence
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
 
 
 def readable(descriptors: Sequence[int], seconds: float | None = None) -> list[int]:

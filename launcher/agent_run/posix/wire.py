@@ -31,17 +31,15 @@ if TYPE_CHECKING:
         foreground: bool
 
     class SandboxSpec(TypedDict):
+        isolation: str
         mounts: Sequence[MountSpec]
-        private_network: bool
-        landlock_abi: int
-        filter: bytes
-        quiet_filter: bytes
+        network: bool
         terminal: TerminalSpec | None
         cwd: str
         umask: int
-        has_cgroup: bool
         is_persistent: bool  # it takes many commands
         stays_behind: bool  # a command's process spawns the command, and can then take another
+        confinement: Any  # the platform's own
 
     class CommandSpec(TypedDict):
         action: str  # exec; or read or write, for the file that `words` names
@@ -57,7 +55,7 @@ _MAX_DESCRIPTORS = 16
 
 # Init passes these on to every process of the run. They are real-time signals, which nobody sends by
 # accident; one sent from inside the run does nothing that the sender could not do itself.
-BROADCASTS = {1: 40, 2: 41, 3: 42, 15: 43, 18: 44, 19: 45}
+BROADCASTS = {1: 40, 2: 41, 3: 42, 15: 43, 18: 44, 19: 45, 9: 46}
 
 
 class Channel:

@@ -1,0 +1,61 @@
+"""Hands each call to the part that knows it, and turns whatever goes wrong into its errno."""
+
+from __future__ import annotations
+
+import _socket
+import errno
+import time
+
+from agent_run.linux.broker import attributes, openings, targets
+from agent_run.linux.broker.call import Call
+from agent_run.linux.broker.sockets import Later, Sockets
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from agent_run.linux.marker import Marked
+    from agent_run.linux.seccomp import Notification
+    from agent_run.posix.reactor import Reactor
+    from agent_run.posix.wire import SandboxSpec
+
+_RETRY_SECONDS = 0.005
+
+
+class Broker:
+    def __init__(self, spec: SandboxSpec, marked: Marked, reactor: Reactor) -> None:
+        def paths_of(*kinds: str) -> list[str]:
+            return [mount["path"] for mount in spec["mounts"] if mount["kind"] in kinds]
+
+        (shared_memory,) = (path for path in paths_of("scratch") if path.endswith("/shm"))
+        sockets = Sockets(paths_of("socket"), has_network=spec["network"])
+        self._reactor = reactor
+        self._handlers: dict[str, Callable[[Call], None]] = {
+            **dict.fromkeys(attributes.CALLS, attributes.Attributes(paths_of("write", "scratch")).answer),
+            **dict.fromkeys(targets.CALLS, targets.Targets(marked).answer),
+            **dict.fromkeys(
+                openings.CALLS, openings.Openings(shared_memory, spec["confinement"]["listed"]).answer
+            ),
+            "ioctl": openings.open_terminal,
+            "socket": sockets.create,
+            "bind": sockets.bind,
+            "connect": sockets.connect,
+        }
+
+    def answer(self, name: str, notification: Notification) -> bool:
+        """False for a call that is none of the broker's."""
+        call = Call(name, notification)
+        if name not in self._handlers or (name == "socket" and call.integer(0) != _socket.AF_UNIX):
+            return False
+        self._try(call)
+        return True
+
+    def _try(self, call: Call) -> None:
+        try:
+            self._handlers[call.name](call)
+        except Later:
+            self._reactor.call_at(time.monotonic() + _RETRY_SECONDS, lambda: self._try(call))
+        except Exception as error:  # no argument may end init
+            call.notification.fail(getattr(error, "errno", None) or errno.EINVAL)
+        finally:
+            call.close()

@@ -1,0 +1,48 @@
+"""What becomes of a layout under Landlock alone, which can allow a tree but cannot deny beneath it.
+
+A read-only tree with something hidden in it is allowed entry by entry. A writable one cannot be, since new
+files must work there too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from agent_run.errors import Unenforceable
+from agent_run.policy import paths
+from agent_run.policy.facts import STATE, Facts, Guarded
+from agent_run.policy.view import FROM_HOST, Mount, View
+
+_OTHERWISE = "or allow user namespaces (see: agent-ctl doctor)"
+
+
+def can_hide(view: View, guarded: Guarded) -> bool:
+    """False for a secondary protection. Anything else that would stay open refuses the launch."""
+    tree = view.covering(guarded.path)
+    if tree.kind != "write":
+        return True
+    if guarded.is_secondary:
+        return False
+    move = "Set AGENT_RUN_HOME elsewhere" if guarded.why == STATE else "Move it out"
+    raise Unenforceable(
+        f"{guarded.path} is {guarded.why}, and the landlock backend cannot hide it inside the writable "
+        f"{tree.path}. {move}, make less writable, {_OTHERWISE}"
+    )
+
+
+def refuse_hide_patterns(view: View, facts: Facts) -> None:
+    for guarded in facts.hidden:
+        if view.shows(guarded.path):
+            raise Unenforceable(
+                f"--hide matches {guarded.path}, and the landlock backend cannot hide it inside the allowed "
+                f"{view.covering(guarded.path).path}. Move it out, {_OTHERWISE}"
+            )
+
+
+def listed_by_proxy(mounts: Sequence[Mount], facts: Facts) -> tuple[str, ...]:
+    """Readable directories that get no rule, because the right to list one extends to all beneath it."""
+    view = View(mounts)
+    public = {secret.path for secret in facts.secrets if secret.is_name_public}
+    closed = [mount.path for mount in mounts if mount.kind == "empty" and mount.path not in public]
+    above = {path for end in closed for path in paths.ancestors(end) if view.covering(path).kind in FROM_HOST}
+    return tuple(sorted({*above, *facts.entries}))

@@ -1,0 +1,3 @@
+"""What `catalog` lists for Linux, for macOS."""
+
+SYSTEM_TREES = ("/usr", "/bin", "/sbin", "/opt", "/System", "/Library", "/private/etc")

@@ -1,0 +1,1 @@
+"""This platform's own parts, under names that the layers above use on any platform."""
