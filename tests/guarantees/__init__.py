@@ -1,0 +1,1 @@
+"""What every backend promises, as black-box tests."""
