@@ -1,3 +1,4 @@
+import contextlib
 import fcntl
 import os
 import shutil
@@ -84,6 +85,19 @@ def account(request, venv):
         yield from _account(NOBODY, venv)
     else:
         pytest.skip("no Python 3.11 that an ordinary user can run")
+
+
+@pytest.fixture
+def account_of(request, venv):
+    """For tests that choose the uid themselves."""
+    with contextlib.ExitStack() as cleanup:
+
+        def make(uid):
+            if uid != os.geteuid() and not request.getfixturevalue("_nobody_can_run_it"):
+                pytest.skip("no Python 3.11 that an ordinary user can run")
+            return cleanup.enter_context(contextlib.contextmanager(_account)(uid, venv))
+
+        yield make
 
 
 @pytest.fixture

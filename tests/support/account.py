@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import textwrap
 import time
 from pathlib import Path
@@ -26,13 +27,17 @@ def wait_until(condition, seconds=60):
 
 def processes_with(marker):
     """The pids on the host, supervisors aside, whose command line holds the marker."""
-    found = []
-    for entry in Path("/proc").glob("[0-9]*/cmdline"):
-        with contextlib.suppress(OSError):
-            words = entry.read_bytes()
-            if marker.encode() in words and b"bin/agent-" not in words:
-                found.append(int(entry.parent.name))
-    return found
+    return [pid for pid, words in _command_lines() if marker.encode() in words and b"bin/agent-" not in words]
+
+
+def _command_lines():
+    if sys.platform == "darwin":
+        for line in subprocess.check_output(["/bin/ps", "-axww", "-o", "pid=,command="]).splitlines():
+            yield int(line.split()[0]), line
+    else:
+        for entry in Path("/proc").glob("[0-9]*/cmdline"):
+            with contextlib.suppress(OSError):
+                yield int(entry.parent.name), entry.read_bytes()
 
 
 class Account:
