@@ -55,6 +55,8 @@ class Row:
             return {self.errno}
         if backend == "seatbelt":
             return {"EPERM"}
+        if self.operation == "connect-abstract":  # where init brokers sockets, the run has names of its own
+            return {"EPERM", "ECONNREFUSED"}
         return {"EACCES", "EPERM", *(["EXDEV"] if self.operation in ("link", "move", "rename") else [])}
 
 
@@ -155,7 +157,7 @@ _PROCESSES = (
     *_deny(["trace", "set-rlimit", "set-priority"], "supervisor", CODING, "ESRCH"),
     *_deny(["read-environment"], "supervisor", CODING, "ENOENT"),
     *_deny(["signal"], "init", CODING, "EPERM", own="own-child", needs=(SCOPED_INIT,)),
-    *_deny(["trace", "set-rlimit"], "init", CODING, "EPERM"),
+    *_deny(["trace", "set-rlimit", "set-priority", "set-affinity"], "init", CODING, "EPERM"),
     *_deny(["read-environment"], "init", CODING, "EACCES"),
     *_deny(["write"], "other-terminal", CODING, "ENOENT"),
 )

@@ -85,7 +85,10 @@ def _variants():
                 yield Variant(f"namespaces-{who}", "namespaces", "namespaces", uid)
             if _landlock_abi() >= 2:
                 yield Variant(f"landlock-{who}", "landlock", "landlock", uid)
-        # Further variants go here, with a `prefix`, an `environment`, and the `landlock_abi` that results.
+        # Each ABI at which the filter changes, as the last of the accounts, which may have no cgroup.
+        for abi in (abi for abi in (2, 3, 6) if abi < _landlock_abi()):
+            older = {"OLDER_LANDLOCK_ABI": str(abi)}
+            yield Variant(f"landlock-abi{abi}", "landlock", "landlock", uid, (), older, abi)
 
 
 VARIANTS = tuple(_variants())

@@ -159,7 +159,7 @@ BAD_LAUNCHES = {
     "--name a\x1bb": "control character",
     "--env 1=2": "variable's name",
     "--json": "--dry-run",
-    "--isolation seatbelt": "--isolation namespaces",
+    "--isolation seatbelt": "only on macOS",
 }
 
 

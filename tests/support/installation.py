@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -45,4 +46,16 @@ def install(base):
             subprocess.run(build, cwd=CHECKOUT, check=True, capture_output=True)
             done = pip_install(venv, "--only-binary", ":all:", *base.glob("*.whl"), "pytest")
             assert done.returncode == 0, done.stderr
+            _add_older_landlock(venv)
     return venv
+
+
+def _add_older_landlock(venv):
+    """A worker gets its caller's environment only after it has started."""
+    (packages,) = venv.glob("lib/*/site-packages")
+    shutil.copy(CHECKOUT / "tests/support/older_landlock.py", packages)
+    wanted = "'OLDER_LANDLOCK_ABI' in os.environ or 'service.worker' in ''.join(sys.orig_argv)"
+    hook = f"import os, sys; sys.platform == 'linux' and ({wanted}) and __import__('older_landlock')\n"
+    (packages / "older_landlock.pth").write_text(hook)
+    for path in packages.glob("older_landlock.*"):
+        path.chmod(0o644)

@@ -92,8 +92,8 @@ def _file_rules(abi: int, machine: str, brokered: tuple[str, ...]) -> list[Rule]
         if "listing" in brokered:
             mask = _O_ACCMODE | _O_TRUNC | _O_PATH | _O_DIRECTORY[machine]
             found.append(Rule(call, "broker", (Condition(flags, mask, _O_DIRECTORY[machine]),)))
-        if abi < ABI_WITH_TRUNCATION:  # opening for reading can truncate
-            found.append(Rule(call, "EACCES", (Condition(flags, _O_ACCMODE | _O_TRUNC, _O_TRUNC),)))
+        if "truncation" in brokered:  # opening for reading can truncate
+            found.append(Rule(call, "broker", (Condition(flags, _O_ACCMODE | _O_TRUNC, _O_TRUNC),)))
         # Mode 3 is neither reading nor writing, so Landlock would ask for no right at all.
         found.append(Rule(call, "EACCES", (Condition(flags, _O_ACCMODE, _O_ACCMODE),)))
     if abi < ABI_WITH_DEVICE_IOCTLS:

@@ -55,6 +55,14 @@ class Attributes:
         _change(call, file, change, 2 if naming == _AT else 1)
         call.notification.succeed()
 
+    def open_truncating(self, call: Call, directory: int, path_index: int) -> None:
+        """O_RDONLY with O_TRUNC, on a file that exists."""
+        flags = call.integer(path_index + 1)
+        file = call.resolve(directory, call.text(path_index), follow=not flags & os.O_NOFOLLOW)
+        if flags & os.O_EXCL or not (self._is_writable(file) and stat.S_ISREG(os.fstat(file).st_mode)):
+            raise failure(errno.EACCES)
+        call.notification.give(call.hold(os.open(name_of(file), os.O_RDONLY | os.O_TRUNC)), flags)
+
     def _is_writable(self, file: int) -> bool:
         """Landlock lets no file be moved or linked into these trees, so the answer cannot go stale."""
         path = os.readlink(name_of(file))

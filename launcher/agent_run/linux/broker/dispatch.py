@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import _socket
 import errno
+import os
 import time
 
 from agent_run.linux.broker import attributes, openings, targets
 from agent_run.linux.broker.call import Call
 from agent_run.linux.broker.sockets import Later, Sockets
+from agent_run.linux.libc import AT_FDCWD
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -30,17 +32,25 @@ class Broker:
         (shared_memory,) = (path for path in paths_of("scratch") if path.endswith("/shm"))
         sockets = Sockets(paths_of("socket"), has_network=spec["network"])
         self._reactor = reactor
+        self._attributes = attributes.Attributes(paths_of("write", "scratch"))
+        self._openings = openings.Openings(shared_memory, spec["confinement"]["listed"])
         self._handlers: dict[str, Callable[[Call], None]] = {
-            **dict.fromkeys(attributes.CALLS, attributes.Attributes(paths_of("write", "scratch")).answer),
+            **dict.fromkeys(attributes.CALLS, self._attributes.answer),
             **dict.fromkeys(targets.CALLS, targets.Targets(marked).answer),
-            **dict.fromkeys(
-                openings.CALLS, openings.Openings(shared_memory, spec["confinement"]["listed"]).answer
-            ),
+            **dict.fromkeys(("link", "linkat", "unlink", "unlinkat"), self._openings.answer),
+            **dict.fromkeys(("open", "openat"), self._open),
             "ioctl": openings.open_terminal,
             "socket": sockets.create,
             "bind": sockets.bind,
             "connect": sockets.connect,
         }
+
+    def _open(self, call: Call) -> None:
+        is_at = call.name == "openat"
+        if call.integer(is_at + 1) & (os.O_ACCMODE | os.O_TRUNC) == os.O_TRUNC:
+            self._attributes.open_truncating(call, call.integer(0) if is_at else AT_FDCWD, is_at)
+        else:
+            self._openings.answer(call)
 
     def answer(self, name: str, notification: Notification) -> bool:
         """False for a call that is none of the broker's."""

@@ -15,7 +15,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-CALLS = ("open", "openat", "link", "linkat", "unlink", "unlinkat")
 _SHARED_MEMORY = b"/dev/shm/"
 
 
