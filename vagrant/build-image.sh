@@ -21,7 +21,8 @@ echo force-unsafe-io >"$root/etc/dpkg/dpkg.cfg.d/unsafe-io"
 
 install -m 755 "$here/provision.sh" "$root/root/provision.sh"
 mount -t proc proc "$root/proc"
-chroot "$root" /root/provision.sh
+# The root disk is NVMe, whose driver is built in, so no initrd is made.
+INITRD=No chroot "$root" /root/provision.sh cloud-amd64
 umount "$root/proc"
 
 install -m 755 "$here/job.py" "$root/usr/local/sbin/guest-job"
@@ -29,6 +30,14 @@ install -m 644 "$here/job.service" "$root/etc/systemd/system/guest-job.service"
 chroot "$root" systemctl enable guest-job.service
 # Nobody logs in, and housekeeping would disturb timing tests.
 chroot "$root" systemctl mask getty.target serial-getty@.service timers.target e2scrub_reap.service
+# No test needs these, and they take half of the boot. job.py loads the two drivers that udev would.
+chroot "$root" systemctl mask systemd-udevd.service systemd-udev-trigger.service \
+    systemd-udevd-control.socket systemd-udevd-kernel.socket modprobe@.service systemd-modules-load.service \
+    kmod-static-nodes.service systemd-tmpfiles-setup-dev.service systemd-binfmt.service \
+    systemd-update-utmp.service systemd-update-utmp-runlevel.service systemd-sysusers.service \
+    systemd-journal-flush.service systemd-random-seed.service systemd-remount-fs.service \
+    sys-kernel-debug.mount sys-kernel-tracing.mount sys-kernel-config.mount \
+    sys-fs-fuse-connections.mount dev-hugepages.mount
 
 echo guest >"$root/etc/hostname"
 printf '127.0.0.1 localhost guest\n::1 localhost\n' >"$root/etc/hosts"
@@ -40,7 +49,6 @@ rm -rf "$root/var/lib/apt/lists"
 
 for kernel in 6.1 6.12; do
     mv "$root/boot/vmlinuz-$kernel".* "$out/vmlinuz-$kernel"
-    mv "$root/boot/initrd.img-$kernel".* "$out/initrd-$kernel"
 done
 mke2fs -q -t ext4 -d "$root" "$out/root.img" 4G
 rm -rf --one-file-system "$root"

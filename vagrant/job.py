@@ -5,7 +5,6 @@ import fcntl
 import json
 import os
 import select
-import shlex
 import shutil
 import subprocess
 import termios
@@ -14,8 +13,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 # In the order in which runner/machine.py attaches them.
-PAYLOAD_DISK, SWAP_DISK, JOB_DISK = "/dev/vdb", "/dev/vdc", "/dev/vdd"
+PAYLOAD_DISK, SWAP_DISK, JOB_DISK = "/dev/vda", "/dev/vdb", "/dev/vdc"
 OUTPUT_PORT, STATUS_PORT = "/dev/ttyS1", "/dev/ttyS2"
+JOB = Path("/mnt/job")
 
 
 def prepare(user: str) -> None:
@@ -39,11 +39,11 @@ def send(port: BinaryIO, data: bytes) -> None:
     termios.tcdrain(port)  # Power-off does not wait for the UART.
 
 
-def run(user: str, command: list[str], output: BinaryIO) -> int:
+def run(host: str, user: str, command: list[str], output: BinaryIO) -> int:
     reader, writer = os.pipe()
     shutil.chown(f"/proc/self/fd/{writer}", user)  # Or the command could not open /dev/stdout.
     login = subprocess.Popen(
-        ["runuser", "-l", user, "-c", f"cd /payload && exec -- {shlex.join(command)}"],
+        ["sh", JOB / "enter.sh", host, user, *command],
         stdin=subprocess.DEVNULL,
         stdout=writer,
         stderr=writer,
@@ -60,11 +60,14 @@ def run(user: str, command: list[str], output: BinaryIO) -> int:
 
 
 def main() -> None:
-    job = json.loads(Path(JOB_DISK).read_bytes().rstrip(b"\0"))
+    subprocess.run(["modprobe", "--all", "virtio_pci", "virtio_blk"], check=True)
+    JOB.mkdir()
+    subprocess.run(["tar", "-xf", JOB_DISK, "-C", JOB], check=True)
+    job = json.loads((JOB / "job.json").read_bytes())
     prepare(job["user"])
     with open_port(OUTPUT_PORT) as output, open_port(STATUS_PORT) as status:
         send(status, b"started\n")
-        send(status, b"exit %d\n" % run(job["user"], job["command"], output))
+        send(status, b"exit %d\n" % run(job["host"], job["user"], job["command"], output))
 
 
 if __name__ == "__main__":

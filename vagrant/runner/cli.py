@@ -1,12 +1,14 @@
 """The command line."""
 
 import argparse
+import os
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
-from runner import host, image, machine, watch
+from runner import catalog, host, image, machine, matrix, watch
 
 # The same as timeout(1).
 TIMED_OUT, FAILED = 124, 125
@@ -15,10 +17,14 @@ BUILD = """Build the Debian 12 image from this host's apt sources, unless it is 
 Building needs root and the packages in host-packages.txt. Images stay in
 ${XDG_CACHE_HOME:-~/.cache}/agent-run-guest until you delete them."""
 
-RUN = f"""Run COMMAND in /payload, a writable copy of DIR, after a real login to a fresh guest: 2 emulated
-CPUs, 2 GB of memory, 256 MB of swap, no network. Its stdout and stderr go to stdout, its stdin is empty, and
-no file comes back. The exit status is the command's, or {TIMED_OUT} on a timeout, or {FAILED} if the build
-or the guest failed; those two come with an explanation on stderr."""
+RUN = f"""Run COMMAND in /payload, a writable copy of DIR, after a real login to a fresh guest: emulated
+CPUs, 2 GB of memory, 256 MB of swap, no network. AGENT_RUN_TEST_HOST holds the host's name. Its stdout and
+stderr go to stdout, its stdin is empty, and no file comes back. The exit status is the command's, or
+{TIMED_OUT} on a timeout, or {FAILED} if the build or the guest failed; those two come with an explanation on
+stderr."""
+
+MATRIX = """Do what `run` does on several hosts. Each host's output is printed when it ends, and a summary
+follows. The exit status is 1 if any host failed."""
 
 
 def _seconds(text: str) -> float:
@@ -28,6 +34,12 @@ def _seconds(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"{text} is not a positive number")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text} is not a positive whole number")
+    return int(text)
 
 
 def _folder(text: str) -> Path:
@@ -40,17 +52,38 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="guest", description="Run tests in a throwaway QEMU guest.")
     actions = parser.add_subparsers(dest="action", required=True)
     actions.add_parser("build", help="build the image unless it is cached", description=BUILD)
-    run = actions.add_parser("run", help="run a command in a fresh guest", description=RUN)
+    actions.add_parser("hosts", help="list the hosts' names")
     default = "default: %(default)s"
-    run.add_argument("--kernel", choices=machine.KERNELS, default="6.12", help=default)
-    run.add_argument("--cgroups", choices=machine.CGROUP_MODES, default="v2", help=default)
-    run.add_argument("--user", choices=machine.USERS, default="tester", help=default)
-    run.add_argument(
-        "--timeout", type=_seconds, default=900, metavar="SECONDS", help=f"not counting the boot; {default}"
-    )
-    run.add_argument("--payload", type=_folder, required=True, metavar="DIR", help="copied to /payload")
-    run.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND...", help="no shell reads it")
+    run = actions.add_parser("run", help="run a command in a fresh guest", description=RUN)
+    run.add_argument("--host", choices=catalog.HOSTS, default="v2", help=default)
+    several = actions.add_parser("matrix", help="run a command on several hosts", description=MATRIX)
+    several.add_argument("--host", choices=catalog.HOSTS, action="append", help="repeatable; default: all")
+    cores = len(os.sched_getaffinity(0))
+    several.add_argument("--jobs", type=_count, default=min(2, cores), help=f"guests at a time; {default}")
+    for action in (run, several):
+        action.add_argument("--kernel", choices=catalog.KERNELS, help="instead of the host's own")
+        action.add_argument("--user", choices=catalog.USERS, help="instead of the host's own")
+        action.add_argument("--cpus", type=_count, default=1, help=f"in each guest; {default}")
+        action.add_argument(
+            "--timeout", type=_seconds, default=900, metavar="SECONDS", help=f"after the boot; {default}"
+        )
+        action.add_argument("--payload", type=_folder, required=True, metavar="DIR", help="becomes /payload")
+        action.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND...", help="no shell")
     return parser
+
+
+def _run(args: argparse.Namespace) -> int:
+    named = catalog.HOSTS[args.host]
+    chosen = replace(named, kernel=args.kernel or named.kernel, user=args.user or named.user)
+    job = machine.Job(chosen, args.cpus, args.timeout, args.payload, args.command[1:])
+    return watch.run(job, image.ensure())
+
+
+def _run_matrix(args: argparse.Namespace) -> int:
+    image.ensure()  # Here, so that a build neither counts as a host's time nor fails once for each.
+    shared = ("kernel", "user", "cpus", "timeout", "payload")
+    options = [f"--{name}={value}" for name in shared if (value := getattr(args, name))]
+    return matrix.run(list(dict.fromkeys(args.host or catalog.HOSTS)), args.jobs, options + args.command)
 
 
 def main() -> int:
@@ -64,12 +97,14 @@ def main() -> int:
         if args.action == "build":
             print(image.ensure())
             return 0
+        if args.action == "hosts":
+            print(*catalog.HOSTS, sep="\n")
+            return 0
         # REMAINDER keeps a "--" inside the command, but also the one before it.
         if args.command[:1] != ["--"] or len(args.command) == 1:
-            parser.error("run needs a command. End with: -- COMMAND...")
+            parser.error(f"{args.action} needs a command. End with: -- COMMAND...")
         host.require("mke2fs", "qemu-system-x86_64", "setpriv")
-        job = machine.Job(args.kernel, args.cgroups, args.user, args.timeout, args.payload, args.command[1:])
-        return watch.run(job, image.ensure())
+        return _run(args) if args.action == "run" else _run_matrix(args)
     except (host.GuestError, OSError, subprocess.CalledProcessError) as error:
         print(f"guest: {error}", file=sys.stderr)
         return TIMED_OUT if isinstance(error, watch.CommandTimeoutError) else FAILED

@@ -9,8 +9,8 @@ import tempfile
 from pathlib import Path
 
 from runner import host
+from runner.catalog import SOURCES
 
-SOURCES = Path(__file__).resolve().parent.parent
 INPUTS = ("build-image.sh", "provision.sh", "job.py", "job.service")
 
 

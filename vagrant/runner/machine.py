@@ -3,19 +3,18 @@
 import json
 import os
 import subprocess
+import tarfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from runner.catalog import SOURCES, Host
 from runner.host import GuestError
 
-KERNELS = ("6.12", "6.1")
-USERS = ("tester", "root")
-CGROUP_MODES = {
-    "v2": "systemd.unified_cgroup_hierarchy=1",
-    "hybrid": "systemd.unified_cgroup_hierarchy=0",
-}
 # Files that receive ttyS0, ttyS1 and ttyS2. Status has its own, so that no output can pass for it.
 CONSOLE, OUTPUT, STATUS = PORTS = ("console", "output", "status")
+
+# RDRAND seeds the kernel's random numbers, which it would otherwise wait for.
+CPU = "qemu64,+rdrand"
 
 BLOCK = 4096
 SWAP_BYTES = 256 << 20
@@ -24,9 +23,8 @@ PAYLOAD_SPARE_BYTES = 1 << 30
 
 @dataclass(frozen=True)
 class Job:
-    kernel: str
-    cgroups: str
-    user: str
+    host: Host
+    cpus: int
     timeout: float
     payload: Path
     command: list[str]
@@ -37,25 +35,34 @@ def prepare(job: Job, image: Path, scratch: Path) -> list[str]:
     _make_payload_disk(job.payload, scratch / "payload.img")
     with (scratch / "swap.img").open("wb") as swap:
         swap.truncate(SWAP_BYTES)
-    # A disk has no length limit or quoting rules, unlike the kernel's command line.
-    order = json.dumps({"user": job.user, "command": job.command}).encode()
-    (scratch / "job.img").write_bytes(order + bytes(-len(order) % BLOCK))
+    _make_job_disk(job, scratch)
     # Relative names keep commas in the host's paths out of QEMU's option syntax.
     (scratch / "root.img").symlink_to(image / "root.img")
 
-    # With -no-reboot, panic=-1 turns a panic or a missing root disk into an exit rather than a hang.
-    boot = f"root=/dev/vda rw console=ttyS0 quiet panic=-1 noresume {CGROUP_MODES[job.cgroups]}"
-    command = ["qemu-system-x86_64", "-accel", "tcg", "-smp", "2", "-m", "2G", "-nic", "none"]
-    command += ["-nodefaults", "-no-user-config", "-display", "none", "-no-reboot"]
-    command += ["-device", "virtio-rng-pci", "-append", boot]
-    command += ["-kernel", f"{image}/vmlinuz-{job.kernel}", "-initrd", f"{image}/initrd-{job.kernel}"]
-    command += ["-drive", "file=root.img,format=raw,if=virtio,snapshot=on"]
+    # With -no-reboot, panic=-1 turns a panic into an exit rather than a hang.
+    boot = ["root=/dev/nvme0n1", "rootwait", "rw", "console=ttyS0", "quiet", "panic=-1", "noresume"]
+    # QEMU keeps translated code by address, so a library that stays put is translated only once.
+    boot += ["norandmaps", *job.host.boot]
+    command = ["qemu-system-x86_64", "-accel", "tcg", "-cpu", CPU, "-smp", str(job.cpus), "-m", "2G"]
+    command += ["-nic", "none", "-nodefaults", "-no-user-config", "-display", "none", "-no-reboot"]
+    command += ["-kernel", f"{image}/vmlinuz-{job.host.kernel}", "-append", " ".join(boot)]
+    command += ["-drive", "file=root.img,format=raw,if=none,id=root,snapshot=on"]
+    command += ["-device", "nvme,drive=root,serial=root"]
     for disk in ("payload", "swap", "job"):
         command += ["-drive", f"file={disk}.img,format=raw,if=virtio,cache=unsafe"]
     for port in PORTS:
         (scratch / port).touch()
         command += ["-serial", f"file:{port}"]
     return command
+
+
+def _make_job_disk(job: Job, scratch: Path) -> None:
+    """A disk has no length limit or quoting rules, unlike the kernel's command line."""
+    order = {"host": job.host.name, "user": job.host.user, "command": job.command}
+    (scratch / "job.json").write_text(json.dumps(order))
+    with tarfile.open(scratch / "job.img", "w") as disk:
+        for file in (scratch / "job.json", SOURCES / "enter.sh", SOURCES / "like_docker.py"):
+            disk.add(file, file.name)
 
 
 def _make_payload_disk(payload: Path, disk: Path) -> None:
