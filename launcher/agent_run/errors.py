@@ -6,6 +6,8 @@ LAUNCHER_FAILED = 125
 NOT_EXECUTABLE = 126
 NOT_FOUND = 127
 
+SEE_DOCTOR = ". For the fix, run: agent-ctl doctor"
+
 
 class Error(Exception):
     """The base of every error that agent-run raises of its own."""

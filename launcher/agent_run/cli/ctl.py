@@ -20,6 +20,7 @@ Examples:
   agent-ctl kill --tenant acme                   no grace
   agent-ctl events --since 1h                    what happened, and who did it
   agent-ctl why ~/.aws --profile coding          why a run cannot reach something
+  agent-ctl doctor                               what this host enforces
 
 \b
 Completion, for bash (zsh_source and fish_source work alike):
@@ -35,12 +36,11 @@ def main() -> None:
 def _main() -> int:
     import click
 
-    from agent_run.cli import ctl_host, ctl_look, ctl_stop, ctl_switch
+    from agent_run.cli import ctl_doctor, ctl_host, ctl_look, ctl_stop, ctl_switch
     from agent_run.cli.parsing import CONTEXT, invoke
 
-    commands = [
-        command for module in (ctl_switch, ctl_stop, ctl_look, ctl_host) for command in module.COMMANDS
-    ]
+    modules = (ctl_switch, ctl_stop, ctl_look, ctl_host, ctl_doctor)
+    commands = [command for module in modules for command in module.COMMANDS]
     group = click.Group("agent-ctl", commands, help=_HELP, epilog=_EPILOG, context_settings=CONTEXT)
     click.version_option(__version__, prog_name="agent-ctl")(group)
     return invoke(group, "agent-ctl", sys.argv[1:] or ["--help"]) or 0

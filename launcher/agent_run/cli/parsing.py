@@ -11,6 +11,7 @@ from click.shell_completion import shell_complete
 
 from agent_run.cli.options import Option, Values
 from agent_run.errors import PolicyError
+from agent_run.policy.settings import ISOLATION_CHOICES
 
 CONTEXT = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 
@@ -69,6 +70,6 @@ def _complete_profile(_context: click.Context, _parameter: click.Parameter, star
 _COMPLETERS = {
     "grants": _completer("workspace_rw", "subprocess", "network", "read:", "write:", "socket:"),
     "restart": _completer("no", "on-crash"),
-    "isolation": _completer("auto", "namespaces"),
+    "isolation": _completer(*ISOLATION_CHOICES),
     "profile": _complete_profile,
 }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from agent_run.errors import Unenforceable
+from agent_run.errors import SEE_DOCTOR, Unenforceable
 from agent_run.linux import landlock, libc, marker
 from agent_run.linux.spawning import Spawner
 from agent_run.policy.landlock_gaps import FIRST_USABLE_ABI
@@ -26,7 +26,7 @@ def choose(wanted: str, spawner: Spawner) -> str:
         *([f"this host will not create namespaces ({no_namespaces})"] if wanted != "landlock" else []),
         *([no_landlock or ""] if wanted != "namespaces" else []),
     ]
-    raise Unenforceable(f"{', and '.join(reasons)}. For the fix, run: agent-ctl doctor")
+    raise Unenforceable(", and ".join(reasons) + SEE_DOCTOR)
 
 
 def landlock_problem() -> str | None:

@@ -1,0 +1,1 @@
+"""`agent-ctl doctor`: real runs, with a state directory and dummy targets of their own."""
