@@ -94,9 +94,7 @@ def _apparmor_rule(program: str) -> str:
 
 
 def for_landlock(signs: Signs) -> str:
-    in_container = (
-        " Docker passes it through from version 23." if signs.is_container or signs.is_filtered else ""
-    )
+    in_container = " Docker 23 and later let it through." if signs.is_container or signs.is_filtered else ""
     return (
         "Use Linux 5.19 or later. If /sys/kernel/security/lsm does not name landlock, add it to the kernel's "
         f"lsm= parameter.{in_container}"

@@ -170,7 +170,10 @@ class LinuxInit(Init):
             before, seen = seen, marked.signal(signal.SIGKILL)
             if seen == before and not any(seen.values()):
                 return
-            select.select([], [], [], 0.001 if seen.keys() == (before or {}).keys() else 0)
+            if before is not None and seen.keys() != before.keys():
+                marked.chase(signal.SIGKILL)
+            else:
+                select.select([], [], [], 0.001)
 
 
 def reset_inherited_signals() -> None:

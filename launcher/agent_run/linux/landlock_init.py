@@ -36,7 +36,11 @@ class LandlockInit(LinuxInit):
         return self._broker.answer(name, call)
 
     def signal_all(self, number: int) -> None:
-        self._marked.signal(number)
+        """They are held meanwhile, so that none sees another die of it first. The caller wakes them."""
+        if number != signal.SIGCONT:
+            self._marked.hold()
+        if number != signal.SIGSTOP:
+            self._marked.signal(number)
 
     def end(self) -> None:
         """Returns when the kernel says that we have no child."""
@@ -73,4 +77,4 @@ def _children() -> list[int]:
 def _kill_with_group(child: int) -> None:
     """No fork outruns a signal to its group. The group lies in a session that the run began."""
     group = os.getpgid(child)
-    send_signal(child if group == os.getpgrp() else -group, signal.SIGKILL)
+    send_signal(child if group in (0, 1, os.getpgrp()) else -group, signal.SIGKILL)

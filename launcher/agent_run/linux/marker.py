@@ -13,6 +13,8 @@ import signal
 from agent_run.posix.polling import is_readable
 
 _RLIMIT_LOCKS = 10
+_MAX_PASSES = 50
+_CHASE_STEPS = 200
 _LIMITS_ROW = b"Max file locks"
 
 
@@ -55,13 +57,34 @@ class Marked:
         return self._marker in (None, marker) and self._command in (None, command)
 
     def pids(self) -> list[int]:
-        """Zombies too. Newest first, for a process that keeps moving to a new pid."""
-        found = [int(name) for name in os.listdir("/proc") if name.isdigit()]
-        return [pid for pid in reversed(found) if self.includes(pid)]
+        """Zombies too."""
+        return [int(name) for name in os.listdir("/proc") if name.isdigit() and self.includes(int(name))]
 
     def signal(self, number: int, *, sparing: int = 0) -> dict[int, bool]:
-        """Returns whether each was still alive. Signal 0 only asks that."""
-        return {pid: self._signal(pid, number) for pid in self.pids() if pid != sparing}
+        """Returns whether each was still alive. Signal 0 only asks that.
+
+        Newest first, for a process that keeps moving to a new pid, and so that a shell wakes after its jobs.
+        """
+        return {pid: self._signal(pid, number) for pid in reversed(self.pids()) if pid != sparing}
+
+    def hold(self) -> None:
+        """SIGSTOP, until no new process shows. For init: while it does not reap, none can hop unseen."""
+        held: set[int] = set()
+        for _ in range(_MAX_PASSES):
+            if not (new := [pid for pid in self.pids() if pid not in held]):
+                return
+            for pid in new[::-1] if held else new:  # a shell first, or it would see its jobs stop
+                self._signal(pid, signal.SIGSTOP)
+            if held:
+                self.chase(signal.SIGSTOP)
+            held.update(new)
+
+    def chase(self, number: int) -> None:
+        """A process can hop to a new pid faster than /proc can be listed, so aim at the newest there is."""
+        with open("/proc/loadavg", "rb", buffering=0) as file:
+            for _ in range(_CHASE_STEPS):
+                if self.includes(newest := int(os.pread(file.fileno(), 256, 0).split()[-1])):
+                    self._signal(newest, number)
 
     def _signal(self, pid: int, number: int) -> bool:
         try:

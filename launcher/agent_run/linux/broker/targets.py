@@ -49,12 +49,11 @@ class Targets:
 
     def _check_group(self, group: int) -> None:
         """A group with one of the run's processes in it holds no others, unless it is init's."""
-        if group == os.getpgrp():
+        if group in (0, 1, os.getpgrp()):
             raise failure(errno.EPERM)
         if self._marked.includes(group) or any(_group_of(pid) == group for pid in self._marked.pids()):
             return
-        if group > 1:
-            os.killpg(group, 0)  # fails if there is no such group
+        os.killpg(group, 0)  # fails if there is no such group
         raise failure(errno.EPERM)
 
     def _signal_many(self, call: Call, number: int, *, is_own_group: bool) -> None:

@@ -1,0 +1,69 @@
+import shlex
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from agent_run.doctor.remedies import Signs, for_namespaces
+from agent_run.errors import LaunchError
+from agent_run.policy import landlock_gaps, paths
+from agent_run.policy.facts import Facts, Guarded
+from agent_run.policy.grants import Grant
+from agent_run.policy.plan import compile_plan
+from agent_run.policy.policy import build_policy
+from agent_run.policy.settings import Settings
+from agent_run.policy.view import View
+
+some_path = st.lists(st.sampled_from("abc"), min_size=1, max_size=4).map(
+    lambda parts: "/h/" + "/".join(parts)
+)
+grants = st.lists(st.builds(Grant, st.sampled_from(["read", "write"]), some_path), max_size=4)
+secrets = st.lists(st.builds(Guarded, some_path, st.just("why"), as_empty=st.booleans()), max_size=3)
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(grants, secrets)
+def test_a_landlock_plan_never_needs_a_denial_beneath_a_writable_tree(grants, secrets):
+    state = Guarded("/h/a/b", "state", as_empty=True)
+    facts = Facts(
+        isolation="landlock", scratch="/var/tmp/s", homes=("/h",), state=(state,), secrets=(*secrets,)
+    )
+    policy = build_policy(Settings(grants=tuple(grants)), ("true",), cwd="/work")
+    try:
+        plan = compile_plan(policy, replace(facts, landlock_abi=2))
+    except LaunchError:
+        return
+    writable = [mount.path for mount in plan.mounts if mount.kind == "write"]
+    assert all(m.kind == "write" for m in plan.mounts if paths.within_any(m.path, writable))
+    view = View(plan.mounts)
+    assert not view.shows(state.path)
+    assert all(path in plan.listed for path in paths.ancestors(state.path) if view.shows(path))
+
+
+def _can_both_hold(one, other):
+    if one.argument != other.argument or one.mask is other.mask is None:
+        return True
+    if None in (one.mask, other.mask):  # the low 32 bits decide in the kernel
+        least, exact = (one, other) if one.mask is None else (other, one)
+        return exact.value >= least.value
+    return not (one.value ^ other.value) & one.mask & other.mask
+
+
+@pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
+@pytest.mark.parametrize("abi", [2, 6, 9])
+def test_no_call_matches_a_rule_that_denies_and_one_that_brokers(abi, machine):
+    brokered = landlock_gaps.to_broker(abi, is_sandbox=True, has_listed=True)
+    rules = landlock_gaps.rules(abi, machine, brokered, subprocess=False, network=False)
+    for one in (rule for rule in rules if rule.verdict == "broker"):
+        for other in (rule for rule in rules if rule.syscall == one.syscall and rule.verdict != "broker"):
+            assert not all(_can_both_hold(a, b) for a in one.when for b in other.when), (one, other)
+
+
+def test_ubuntus_fix_names_the_program_as_a_literal():
+    restricted = {"kernel.apparmor_restrict_unprivileged_userns": "1"}
+    fix = for_namespaces(Signs(sysctls=restricted, program="/o'dd [dir]/agent-run"))
+    (command,) = [line for line in fix.splitlines() if "tee" in line]
+    assert '"/o\'dd \\[dir\\]/agent-run" flags=(unconfined) { userns, }' in shlex.split(command)[1]
+    assert "docker" not in fix
+    assert "user.max_user_namespaces=" in for_namespaces(Signs(sysctls={"user.max_user_namespaces": "0"}))
