@@ -49,6 +49,11 @@ def test_auto_falls_back_in_a_container_and_says_what_is_lacking_once(account):
     assert "agent-ctl doctor" in refusal(account.run("--isolation", "namespaces", "true"))
 
 
+def test_a_python_caller_is_told_what_is_lacking_once(me):
+    caller = me.start_caller("for _ in range(3): agent_run.run(['true'], isolation='landlock')")
+    assert caller.communicate()[1].count("the landlock backend lacks") == 1 and caller.returncode == 0
+
+
 def test_attributes_change_as_they_would_outside(old):
     script = """
         umask 022; mkdir -p d/e; echo text >d/e/f; ln -s e/f d/link; ln -s /nowhere d/dangling
@@ -91,12 +96,12 @@ def test_no_spelling_of_a_path_changes_an_outside_file(old):
 
 def test_swapping_an_argument_after_the_check_reaches_nothing(old):
     outside = old.write(old.outside / "f")
-    before = outside.stat().st_ctime_ns
     with socket.socket(socket.AF_UNIX) as host, socket.create_server(("127.0.0.1", 0), backlog=999) as tcp:
         host.bind(str(old.outside / "s"))
         host.listen()
         host.setblocking(False)
         old.own()
+        before = outside.stat().st_ctime_ns
         seen = inside(
             old,
             f"""
@@ -281,6 +286,7 @@ def test_a_process_that_hops_from_pid_to_pid_is_paused_and_killed(hopper):
 @pytest.mark.alone
 def test_a_commands_timeout_catches_it_too(hopper):
     code = """
+        import logging; logging.disable()
         with agent_run.Sandbox(profile="coding", isolation="landlock") as box:
             assert box.exec(["./hop"], timeout=0.5).outcome == "limit-exceeded"
             before = os.path.getsize("beats")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import time
 from collections.abc import Iterator
@@ -21,7 +22,9 @@ _ERRORS = {kind.code: kind for kind in (PolicyError, Unenforceable, SwitchedOff,
 _KILL_WAIT_SECONDS = 1.0
 
 
-def next_reply(channel: Channel, capture: Capture | None = None) -> Steps[Reply | None]:
+def next_reply(
+    channel: Channel, capture: Capture | None = None, *, is_launch: bool = False
+) -> Steps[Reply | None]:
     """Takes in output meanwhile. None if the supervisor has gone without a word."""
     while True:
         ready = yield [channel.fileno(), *(capture.pipes if capture else ())]
@@ -32,7 +35,7 @@ def next_reply(channel: Channel, capture: Capture | None = None) -> Steps[Reply 
         reply: Reply | None = channel.receive_value()[0]
         if reply is None or reply["type"] != "note":
             return reply
-        warn(reply["text"])
+        (_warn_once if is_launch else warn)(reply["text"])
 
 
 def error_for(reply: Reply) -> LaunchError:
@@ -41,6 +44,10 @@ def error_for(reply: Reply) -> LaunchError:
 
 def warn(text: str) -> None:
     logging.getLogger("agent_run").warning("%s", printable(text))
+
+
+# What this host lacks would otherwise be said again at every launch.
+_warn_once = functools.lru_cache(maxsize=64)(warn)
 
 
 @contextlib.contextmanager

@@ -50,7 +50,7 @@ def launch(request: dict[str, Any], capture: Capture, input: Input | None) -> St
         worker.channel.send_value(request, streams)
     try:
         with killing_if_abandoned(worker.channel):
-            reply = yield from next_reply(worker.channel)
+            reply = yield from next_reply(worker.channel, is_launch=True)
         worker.reap_starter()
         if reply is None:
             raise LaunchError(

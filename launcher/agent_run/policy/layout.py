@@ -45,7 +45,10 @@ def lay_out(policy: Policy, facts: Facts) -> Layout:
     else:
         home, tmp = _add_scratch(view, facts)
         ignore_file = f"{home}/.agent-run-gitignore"
-    _furnish_home(view, home, ignore_file, policy.workspace, facts, hidden)
+    # A secret that the backend cannot hide should at least stay out of commits.
+    exposed = [g for g in facts.secrets if g.is_secondary and view.shows(g.path)]
+    ignored = hidden + [g for g in exposed if g.path not in policy.readable]
+    _furnish_home(view, home, ignore_file, policy.workspace, facts, ignored)
     return Layout(view.finish(() if facts.isolation == "landlock" else fixed), cwd, home, tmp)
 
 
