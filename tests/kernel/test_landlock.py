@@ -54,6 +54,18 @@ def test_a_python_caller_is_told_what_is_lacking_once(me):
     assert caller.communicate()[1].count("the landlock backend lacks") == 1 and caller.returncode == 0
 
 
+def test_a_command_cut_short_by_closing_its_sandbox_has_not_crashed(account):
+    account.check("""
+        import logging; logging.disable()
+        async def main():
+            async with agent_run.AsyncSandbox(profile="coding", isolation="landlock") as box:
+                command = asyncio.ensure_future(box.exec(["sh", "-c", "touch up; sleep 60"]))
+                await asyncio.to_thread(until, Path("up").exists)
+            assert (await command).code == "closed"
+        asyncio.run(main())
+        """)
+
+
 def test_attributes_change_as_they_would_outside(old):
     script = """
         umask 022; mkdir -p d/e; echo text >d/e/f; ln -s e/f d/link; ln -s /nowhere d/dangling

@@ -12,7 +12,7 @@ from mcp.server.mcpserver.exceptions import ToolError
 
 import agent_run
 from agent_run.errors import describe
-from agent_run.integrations._results import read_only_as_permission_error
+from agent_run.integrations._results import explaining_refused_writes
 
 MAX_OUTPUT_BYTES = 64 << 10
 MAX_FILE_BYTES = 16 << 20
@@ -88,7 +88,7 @@ def build_server(box: agent_run.AsyncSandbox) -> MCPServer:
     @server.tool(structured_output=False)
     async def write_file(path: str, content: str) -> str:
         """Create or replace a text file, and any missing parent directories."""
-        with _told_to_the_model(), read_only_as_permission_error():
+        with _told_to_the_model(), explaining_refused_writes():
             await box.write_file(path, content)
         return f"Wrote {len(content)} characters to {path}"
 

@@ -30,15 +30,15 @@ def needs_extra(extra: str) -> Iterator[None]:
 
 
 @contextmanager
-def read_only_as_permission_error() -> Iterator[None]:
+def explaining_refused_writes() -> Iterator[None]:
     """Frameworks show a model a PermissionError, and take any other OSError for a fault of their own."""
     try:
         yield
     except OSError as error:
-        if error.errno != errno.EROFS:
+        if error.errno not in (errno.EROFS, errno.EACCES, errno.EPERM):  # each backend has its own
             raise
         advice = "This sandbox may not write there. Write in $TMPDIR, or ask the operator for a grant"
-        raise PermissionError(errno.EROFS, f"{error.strerror}. {advice}", error.filename) from None
+        raise PermissionError(error.errno, f"{error.strerror}. {advice}", error.filename) from None
 
 
 def raise_if_ended(result: Result) -> None:

@@ -69,8 +69,10 @@ class AgentRunSandbox(BaseSandbox):
 
     async def _upload(self, path: str, content: bytes) -> FileUploadResponse:
         try:
-            with _results.read_only_as_permission_error():
+            with _results.explaining_refused_writes():
                 await self._sandbox.write_file(_absolute(path), content)
+        except PermissionError as error:
+            return FileUploadResponse(path, error=error.strerror)
         except (OSError, PolicyError) as error:
             return FileUploadResponse(path, error=_file_error(error))
         return FileUploadResponse(path)

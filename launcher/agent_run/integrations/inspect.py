@@ -101,7 +101,7 @@ class _Environment(SandboxEnvironment):
 
     async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
         _check_user(user)
-        with _as_inspect_errors(file), _results.read_only_as_permission_error():
+        with _as_inspect_errors(file), _results.explaining_refused_writes():
             await self._sandbox.write_file(file, contents)
 
     @overload

@@ -128,7 +128,7 @@ class AgentRunWorkspace(_Commands):
 
     async def write_bytes(self, path: str, data: bytes) -> None:
         async with self._sandbox() as sandbox:
-            with _results.read_only_as_permission_error():
+            with _results.explaining_refused_writes():
                 await sandbox.write_file(path, data)
 
     async def realpath(self, path: str) -> str:

@@ -110,8 +110,12 @@ class Command:
         self._supervisor.reactor.forget(self._caller_pidfd)
         self._kill(_CANCELLED)
 
-    def _kill(self, cause: Cause) -> None:
+    def blame(self, cause: Cause) -> None:
+        """Its death, which is on the way, is not its own doing."""
         self._cause = self._cause or cause
+
+    def _kill(self, cause: Cause) -> None:
+        self.blame(cause)
         self.process.kill()
 
     def _on_done(self, status: int, is_as_new: bool) -> None:

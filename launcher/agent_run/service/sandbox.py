@@ -96,6 +96,8 @@ class SandboxFrontend(RunForCaller):
 
     def _close(self) -> None:
         self._is_closing = True
+        for command in self._commands.values():
+            command.blame(_CLOSED)
         if attempt := self.supervisor.attempt:
             attempt.tell_init("close")
 
