@@ -11,6 +11,7 @@ from agent_run.control.state_directory import StateDirectory
 from benchmarks.measure import interleave, report, timed, verdict
 from support.account import CODING, succeeded, wait_until
 
+LANDLOCK = ("--isolation", "landlock")
 TREE = "for i in $(seq 99); do sleep 60 & done; echo up; wait"
 WORK = {
     "computing": "sum(i * i for i in range(2_000_000))",
@@ -22,6 +23,7 @@ WORK = {
         " for word in ('status', 'diff') * 10]"
     ),
     "opening and reading 20,000 small files": "[open(f'src/{i % 500}', 'rb').read() for i in range(20_000)]",
+    "setting the times of 500 files": "[os.utime(f'src/{i}') for i in range(500)]",
 }
 
 
@@ -34,6 +36,7 @@ def launch(account):
             "python", "-c", "import click, msgspec, sqlite3"
         ),
         "agent-run -- /bin/true": command("agent-run", "--", "/bin/true"),
+        "the same, with landlock": command("agent-run", *LANDLOCK, "--", "/bin/true"),
     }
     report("Launch", interleave(measurements, 60), {"agent-run -- /bin/true": 1.4})
 
@@ -47,6 +50,7 @@ def work(account):
         measurements = {
             "outside": lambda words=words: float(succeeded(account.call(*words))),
             "inside": lambda words=words: float(succeeded(account.run(*CODING, *words))),
+            "with landlock": lambda words=words: float(succeeded(account.run(*CODING, *LANDLOCK, *words))),
         }
         report(f"Work: {title}", interleave(measurements, 100), {"inside": 1.05})
 
