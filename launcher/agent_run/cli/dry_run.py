@@ -9,8 +9,10 @@ import msgspec
 from agent_run import text
 from agent_run.cli import output
 from agent_run.control.state_directory import StateDirectory
+from agent_run.host.seatbelt import profile_for
 from agent_run.policy.plan import Plan
 from agent_run.policy.policy import Policy
+from agent_run.policy.sbpl import Profile
 from agent_run.supervisor.preparation import foresee
 
 
@@ -18,8 +20,11 @@ def print_plan(policy: Policy, state: StateDirectory, platform: str | None, *, a
     prepared = foresee(policy, state, platform)
     plan = prepared.plan
     variables = sorted([*prepared.environment, "AGENT_RUN_ID", "AGENT_RUN_ATTEMPT"])
+    profile = profile_for(plan) if plan.isolation == "seatbelt" else None
     if not as_json:
         _print_text(policy, plan, variables)
+        if profile:
+            _print_profile(profile)
         return
     settings = (
         "command",
@@ -37,6 +42,7 @@ def print_plan(policy: Policy, state: StateDirectory, platform: str | None, *, a
         | {"restart": "on-crash" if policy.restart else "no", "environment": variables}
         | {"grants": [str(grant) for grant in policy.grants]}
         | msgspec.structs.asdict(plan)
+        | ({"seatbelt": {"profile": profile.text, "parameters": profile.parameters}} if profile else {})
     )
 
 
@@ -71,6 +77,16 @@ def _print_text(policy: Policy, plan: Plan, variables: list[str]) -> None:
     output.line("Files. The longest matching path decides:")
     shown = [mount for mount in plan.mounts if mount.kind not in ("link", "file")]
     output.table(((mount.kind, mount.path, mount.why) for mount in shown), indent="  ")
+
+
+def _print_profile(profile: Profile) -> None:
+    output.line()
+    output.line("Seatbelt profile:")
+    for line in profile.text.splitlines():
+        output.line(f"  {line}".rstrip())
+    output.line()
+    output.line("Its parameters, besides those that the launch supplies:")
+    output.table(profile.parameters.items(), indent="  ")
 
 
 def _linux_rows(plan: Plan) -> list[tuple[str, str]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import stat
+import sys
 from collections.abc import Mapping, Sequence
 
 from msgspec import structs
@@ -30,7 +31,8 @@ def search_trees(policy: Policy) -> Search:
 
 def executed_paths(policy: Policy, homes: Sequence[str], search: Search) -> list[str]:
     """What the host may execute, or launch the next run from."""
-    in_homes = [paths.join(home, name) for home in homes for name in catalog.HOME_PROTECTED]
+    names = macos_catalog.HOME_PROTECTED if sys.platform == "darwin" else catalog.HOME_PROTECTED
+    in_homes = [paths.join(home, name) for home in homes for name in names]
     in_homes = [path for path in in_homes if paths.within_any(path, policy.writable)]
     return [*search.executed, *filter(os.path.lexists, in_homes), *policy.profile_files]
 
@@ -43,16 +45,27 @@ def survey(
     scratch: str,
 ) -> tuple[Facts, list[str]]:
     """Also returns the paths that the host may execute, to compare with when the attempt ends."""
+    is_macos = kernel.isolation == "seatbelt"
     homes, links = _homes(caller)
+    launcher = installation.launcher_paths()
+    if is_macos:
+        from agent_run.host import seatbelt
+
+        seatbelt.refuse_other_spellings(policy)
+        homes = [
+            home for home in dict.fromkeys(map(seatbelt.spelling, homes)) if home not in macos_catalog.SCRATCH
+        ]
+        framework = [paths.join(sys.base_prefix, part) for part in macos_catalog.FRAMEWORK_PARTS]
+        launcher += (seatbelt.fragment_directory(), *filter(os.path.exists, framework))
     system = _system(policy, kernel.isolation, links)
-    toolchains = Toolchains(policy, inherited_environment(policy, caller), homes)
+    toolchains = Toolchains(policy, inherited_environment(policy, caller), homes, is_macos=is_macos)
     search = search_trees(policy)
     if path := next((path for path in policy.readable if path in search.closed), None):
         raise PolicyError(f"{path} cannot be searched for secrets. Make it readable: chmod u+rx {path}")
     top = next((found for found in search.repositories if found.top == policy.workspace), None)
     git_settings, git_ignore = git_config.callers_settings(caller, top.directory if top else None)
     executed = executed_paths(policy, homes, search)
-    secrets = _secrets(homes, search, toolchains) + _system_secrets(kernel.isolation)
+    secrets = _secrets(homes, search, toolchains, is_macos) + _system_secrets(kernel.isolation)
     secrets += [guard(path, "a socket of the host's") for path in kernel.sockets]
     hidden = []
     if policy.hide:
@@ -67,11 +80,11 @@ def survey(
         homes=tuple(homes),
         system=system,
         toolchains=tuple(toolchains.trees),
-        entries=_shown_one_by_one(policy, homes, links),
+        entries=_shown_one_by_one(policy, homes, links, is_macos),
         links=tuple(dict.fromkeys([*links, *toolchains.links])),
         devices=tuple(path for path in policy.granted("write") if _is(stat.S_IFCHR, path)),
         state=_state(state_directories, kernel),
-        launcher=tuple(guard(path, "the launcher's own code") for path in installation.launcher_paths()),
+        launcher=tuple(guard(path, "the launcher's own code") for path in launcher),
         hidden=tuple(_hidden(path, search) for path in hidden),
         secrets=tuple(secrets),
         protected=_protected(executed),
@@ -84,7 +97,7 @@ def survey(
         cgroup_problem=kernel.cgroup_problem,
         warnings=kernel.warnings,
     )
-    return facts, executed
+    return seatbelt.respell(facts) if is_macos else facts, executed
 
 
 def _is(kind: int, path: str) -> bool:
@@ -119,12 +132,15 @@ def _system(policy: Policy, isolation: str, links: list[Link]) -> tuple[str, ...
     return tuple(trees)
 
 
-def _shown_one_by_one(policy: Policy, homes: list[str], links: list[Link]) -> dict[str, tuple[str, ...]]:
+def _shown_one_by_one(
+    policy: Policy, homes: list[str], links: list[Link], is_macos: bool
+) -> dict[str, tuple[str, ...]]:
     """A readable root or home directory is shown without the entries that would give too much away."""
     shown = {}
     for directory in sorted(["/", *homes]):
         if paths.within_any(directory, policy.readable):
-            private = catalog.PRIVATE_TOP_DIRECTORIES if directory == "/" else ()
+            in_home = macos_catalog.PRIVATE_IN_HOME if is_macos else ()
+            private = catalog.PRIVATE_TOP_DIRECTORIES if directory == "/" else in_home
             wanted = [e for e in entries(directory) if e.name[0] != "." and e.name not in private]
             links += [Link(entry.path, os.readlink(entry)) for entry in wanted if entry.is_symlink()]
             shown[directory] = tuple(e.path for e in wanted if not e.is_symlink() and e.path not in homes)
@@ -146,20 +162,23 @@ def _hidden(path: str, search: Search) -> Guarded:
     return guarded
 
 
-def _secrets(homes: list[str], search: Search, toolchains: Toolchains) -> list[Guarded]:
+def _secrets(homes: list[str], search: Search, toolchains: Toolchains, is_macos: bool) -> list[Guarded]:
     found = [guard(path, "a secret in the workspace") for path in search.secrets()]
     found += [guard(path, "it cannot be searched for secrets") for path in search.closed]
     found += [guard(path, "a credential beside a toolchain") for path in toolchains.credentials()]
     found = [structs.replace(guarded, is_secondary=True) for guarded in found]
+    names = macos_catalog.HOME_SECRETS if is_macos else catalog.HOME_SECRETS
     for home in homes:
-        found += guard_existing(home, catalog.HOME_SECRETS, "a secret in the home directory")
+        found += guard_existing(home, names, "a secret in the home directory")
     return found
 
 
 def _system_secrets(isolation: str) -> list[Guarded]:
-    found = guard_existing("/", catalog.SYSTEM_SECRETS, "a secret of the system")
+    is_macos = isolation == "seatbelt"
+    names = macos_catalog.SYSTEM_SECRETS if is_macos else catalog.SYSTEM_SECRETS
+    found = guard_existing("/", names, "a secret of the system")
     if os.geteuid() == 0:
-        found += _private_files("/etc")
+        found += _private_files("/private/etc" if is_macos else "/etc")
     elif isolation == "landlock":  # where hiding one costs a rule for each of its neighbours
         found = [secret for secret in found if any(os.access(secret.path, how) for how in (os.R_OK, os.X_OK))]
     return [structs.replace(secret, is_name_public=True) for secret in found]

@@ -10,7 +10,7 @@ import os
 from collections.abc import Mapping, Sequence
 
 from agent_run.host.files import entries, read_text, trace
-from agent_run.policy import catalog, paths
+from agent_run.policy import catalog, macos_catalog, paths
 from agent_run.policy.policy import Link, Policy
 
 _ENVIRONMENT_PARTS = ("bin", "lib", "lib64", "pyvenv.cfg")
@@ -19,17 +19,24 @@ _ROOT_VARIABLES = ("PYENV_ROOT", "NVM_DIR", "VOLTA_HOME", "RUSTUP_HOME", "GOROOT
 
 
 class Toolchains:
-    def __init__(self, policy: Policy, environment: Mapping[str, str], homes: Sequence[str]) -> None:
+    def __init__(
+        self, policy: Policy, environment: Mapping[str, str], homes: Sequence[str], *, is_macos: bool = False
+    ) -> None:
         self.trees: list[str] = []
         self.links: list[Link] = []
         self._too_wide = [*homes, *catalog.SCRATCH, "/dev", "/run", "/sys", "/proc"]
+        self._further_parts: tuple[str, ...] = _FURTHER_PARTS
+        if is_macos:
+            self._too_wide += [*macos_catalog.SCRATCH, macos_catalog.DATA_VOLUME]
+            self._too_wide += [paths.join(home, n) for home in homes for n in macos_catalog.PRIVATE_IN_HOME]
+            self._further_parts += macos_catalog.FRAMEWORK_PARTS
         self._untrusted = [
             tree for tree in policy.readable if not any(paths.within(home, tree) for home in homes)
         ]
         self._seen: set[str] = set()
         for home in homes:
             present = {entry.name for entry in entries(home)}
-            for name in catalog.HOME_TOOLCHAINS:
+            for name in macos_catalog.HOME_TOOLCHAINS if is_macos else catalog.HOME_TOOLCHAINS:
                 if name.partition("/")[0] in present:
                     self._add(paths.join(home, name))
         for name in _ROOT_VARIABLES:
@@ -41,6 +48,17 @@ class Toolchains:
             self._add_installation(paths.parent(directory.rstrip("/")))
         self._add_installation(paths.join(policy.workspace, ".venv"))
         self._add_command(policy, search_path)
+        if is_macos:
+            self._add_developer_directory(environment.get("DEVELOPER_DIR", ""))
+
+    def _add_developer_directory(self, chosen: str) -> None:
+        for path in (chosen, *macos_catalog.DEVELOPER_DIRECTORIES):
+            if path.startswith("/") and os.path.isdir(path):
+                self._add(path)
+                # Xcode's tools load frameworks from elsewhere in its bundle.
+                if (real := trace(path)[0]) in self.trees and real.endswith(".app/Contents/Developer"):
+                    self._add(real.removesuffix("/Contents/Developer"))
+                return
 
     def _is_steered(self, links: Sequence[Link]) -> bool:
         return any(paths.within_any(link.path, self._untrusted) for link in links)
@@ -70,7 +88,7 @@ class Toolchains:
             return
         self.links += links
         was_steered = self._is_steered(links)
-        for part in (*_ENVIRONMENT_PARTS, *(() if config and was_steered else _FURTHER_PARTS)):
+        for part in (*_ENVIRONMENT_PARTS, *(() if config and was_steered else self._further_parts)):
             # A part that is a link could lead anywhere, so it is shown as the link that it is.
             path = paths.join(real, part)
             if os.path.islink(path):

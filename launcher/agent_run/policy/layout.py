@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec import Struct
 
 from agent_run.errors import PolicyError
-from agent_run.policy import allowlist, catalog, gitfiles, paths
+from agent_run.policy import allowlist, catalog, gitfiles, macos_catalog, paths
 from agent_run.policy.facts import Facts, Guarded
 from agent_run.policy.policy import Policy
 from agent_run.policy.view import FROM_HOST, Mount, View
@@ -28,6 +28,8 @@ def lay_out(policy: Policy, facts: Facts) -> Layout:
     for path in facts.toolchains:
         if not view.shows(path):
             view.put(path, "read", "a toolchain")
+    if facts.isolation == "seatbelt":
+        _show_launcher(view, facts)
     if facts.isolation == "landlock":
         allowlist.refuse_hide_patterns(view, facts)
     fixed = [] if facts.isolation == "landlock" else _protect(view, policy, facts)
@@ -45,6 +47,10 @@ def lay_out(policy: Policy, facts: Facts) -> Layout:
     else:
         home, tmp = _add_scratch(view, facts)
         ignore_file = f"{home}/.agent-run-gitignore"
+    if facts.isolation == "seatbelt":
+        _refuse_hidden_launcher(view, facts)
+        for link in (*facts.links, *policy.links, *(link for code in facts.launcher for link in code.links)):
+            view.put_new(link.path, "link", "a link of the host's", link.target)
     _furnish_home(view, home, ignore_file, policy.workspace, facts, hidden)
     return Layout(view.finish(() if facts.isolation == "landlock" else fixed), cwd, home, tmp)
 
@@ -76,7 +82,7 @@ def _base(facts: Facts) -> View:
     view = View([Mount("/", "empty", "not granted")])
     for path in facts.system:
         view.put(path, "read", "the system")
-    for path in catalog.DEVICES:
+    for path in macos_catalog.DEVICES if facts.isolation == "seatbelt" else catalog.DEVICES:
         view.put(path, "device", "a harmless device")
     (_add_private_places if facts.isolation == "namespaces" else _close_shared_places)(view, facts)
     return view
@@ -85,7 +91,9 @@ def _base(facts: Facts) -> View:
 def _close_shared_places(view: View, facts: Facts) -> None:
     if facts.isolation == "landlock":
         view.put("/proc", "proc-read", "the host's processes, without their memory or environment")
-    for path in catalog.SCRATCH:
+    else:
+        view.put(macos_catalog.DATA_VOLUME, "empty", "a second path to the host's files")
+    for path in catalog.SCRATCH if facts.isolation == "landlock" else macos_catalog.SCRATCH:
         view.put(path, "empty", "shared with the host; the run has $TMPDIR")
     for home in facts.homes:
         view.put(home, "empty", "the home directory; the run has a $HOME of its own")
@@ -139,6 +147,23 @@ def _add_readable(view: View, path: str, why: str, facts: Facts) -> None:
             for entry in entries:
                 if view.covering(entry).path != entry:
                     view.put(entry, "read", why)
+
+
+def _show_launcher(view: View, facts: Facts) -> None:
+    """Under Seatbelt each command starts as a program of the launcher's, which is already confined."""
+    for code in sorted(facts.launcher, key=lambda code: code.path):
+        if not view.shows(code.path):
+            view.put(code.path, "read", code.why)
+
+
+def _refuse_hidden_launcher(view: View, facts: Facts) -> None:
+    for code in facts.launcher:
+        if not view.shows(code.path):
+            cover = view.covering(code.path)
+            raise PolicyError(
+                f"on macOS a run must read the launcher's code in {code.path}, which is closed "
+                f"({cover.why}). Install agent-run elsewhere, or use a narrower --hide"
+            )
 
 
 def _route(guarded: Guarded) -> list[str]:
