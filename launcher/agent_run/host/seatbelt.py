@@ -1,15 +1,19 @@
-"""What a Seatbelt profile needs from the host: its fragments, and paths as the kernel spells them."""
+"""What a Seatbelt profile needs from the host: its fragments, and the facts that rules by path depend on."""
 
 from __future__ import annotations
 
 import fcntl
 import functools
 import os
+import stat
+import sys
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
 from agent_run.errors import PolicyError, Unenforceable
-from agent_run.policy import paths
+from agent_run.host.files import Budget, entries
+from agent_run.policy import catalog, macos_catalog, paths
 from agent_run.policy.facts import Facts, Guarded, Worktree
 from agent_run.policy.plan import Plan
 from agent_run.policy.policy import Link, Policy
@@ -39,6 +43,40 @@ def fragments() -> dict[str, str]:
 
 def profile_for(plan: Plan) -> Profile:
     return render(plan, fragments())
+
+
+def launcher_paths() -> tuple[str, ...]:
+    """Besides those of every platform."""
+    framework = [paths.join(sys.base_prefix, part) for part in macos_catalog.FRAMEWORK_PARTS]
+    return (fragment_directory(), *filter(os.path.exists, framework))
+
+
+def sockets_in(trees: Iterable[str]) -> tuple[str, ...]:
+    """A run may connect to what is in its temp directory, so it must not be able to move these there."""
+    found, budget = set(), Budget("Choose a smaller one with --workspace")
+    pending = [(tree, catalog.SEARCH_DEPTH) for tree in trees]
+    while pending:
+        budget.check()
+        directory, depth = pending.pop()
+        for entry in entries(directory):
+            if not entry.is_dir(follow_symlinks=False):
+                if not entry.is_file(follow_symlinks=False) and _is_socket(entry.path):
+                    found.add(entry.path)
+            elif depth and entry.name not in catalog.NOT_SEARCHED:
+                # git's file monitor listens at the top of .git.
+                pending.append((entry.path, 0 if entry.name == ".git" else depth - 1))
+    return tuple(sorted(found))
+
+
+def _is_socket(path: str) -> bool:
+    try:
+        return stat.S_ISSOCK(os.lstat(path).st_mode)
+    except OSError:
+        return False
+
+
+def real_homes(homes: Iterable[str]) -> list[str]:
+    return [home for home in dict.fromkeys(map(spelling, homes)) if home not in macos_catalog.SCRATCH]
 
 
 def spelling(path: str) -> str:

@@ -29,9 +29,11 @@ def search_trees(policy: Policy) -> Search:
     return Search(trees, skipped=[f"/{name}" for name in ("proc", "sys", "dev", "usr")])
 
 
-def executed_paths(policy: Policy, homes: Sequence[str], search: Search) -> list[str]:
+def executed_paths(
+    policy: Policy, homes: Sequence[str], search: Search, *, is_macos: bool = sys.platform == "darwin"
+) -> list[str]:
     """What the host may execute, or launch the next run from."""
-    names = macos_catalog.HOME_PROTECTED if sys.platform == "darwin" else catalog.HOME_PROTECTED
+    names = macos_catalog.HOME_PROTECTED if is_macos else catalog.HOME_PROTECTED
     in_homes = [paths.join(home, name) for home in homes for name in names]
     in_homes = [path for path in in_homes if paths.within_any(path, policy.writable)]
     return [*search.executed, *filter(os.path.lexists, in_homes), *policy.profile_files]
@@ -47,16 +49,14 @@ def survey(
     """Also returns the paths that the host may execute, to compare with when the attempt ends."""
     is_macos = kernel.isolation == "seatbelt"
     homes, links = _homes(caller)
-    launcher = installation.launcher_paths()
+    launcher, sockets = installation.launcher_paths(), kernel.sockets
     if is_macos:
         from agent_run.host import seatbelt
 
         seatbelt.refuse_other_spellings(policy)
-        homes = [
-            home for home in dict.fromkeys(map(seatbelt.spelling, homes)) if home not in macos_catalog.SCRATCH
-        ]
-        framework = [paths.join(sys.base_prefix, part) for part in macos_catalog.FRAMEWORK_PARTS]
-        launcher += (seatbelt.fragment_directory(), *filter(os.path.exists, framework))
+        homes = seatbelt.real_homes(homes)
+        launcher += seatbelt.launcher_paths()
+        sockets += seatbelt.sockets_in(policy.writable)
     system = _system(policy, kernel.isolation, links)
     toolchains = Toolchains(policy, inherited_environment(policy, caller), homes, is_macos=is_macos)
     search = search_trees(policy)
@@ -64,9 +64,9 @@ def survey(
         raise PolicyError(f"{path} cannot be searched for secrets. Make it readable: chmod u+rx {path}")
     top = next((found for found in search.repositories if found.top == policy.workspace), None)
     git_settings, git_ignore = git_config.callers_settings(caller, top.directory if top else None)
-    executed = executed_paths(policy, homes, search)
+    executed = executed_paths(policy, homes, search, is_macos=is_macos)
     secrets = _secrets(homes, search, toolchains, is_macos) + _system_secrets(kernel.isolation)
-    secrets += [guard(path, "a socket of the host's") for path in kernel.sockets]
+    secrets += [guard(path, "a socket of the host's") for path in sockets]
     hidden = []
     if policy.hide:
         from agent_run.host.hide_patterns import match_hide_patterns

@@ -11,7 +11,7 @@ SYSTEM_TREES = (
     "/Library/Preferences/.GlobalPreferences.plist", "/Library/Preferences/Logging",
     "/Library/Preferences/com.apple.dt.Xcode.plist", "/Library/Preferences/com.apple.networkd.plist",
     "/private/var/db/dyld", "/private/var/db/timezone", "/private/var/db/xcode_select_link",
-    "/private/var/select",
+    "/private/var/db/DarwinDirectory/local/recordStore.data", "/private/var/select",
 )  # fmt: skip
 # Homebrew's services keep their databases in `var`.
 SYSTEM_SECRETS = (

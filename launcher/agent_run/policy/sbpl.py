@@ -1,6 +1,6 @@
 """Renders a Plan as a Seatbelt profile. Paths are passed as parameters, and never appear in its text.
 
-The last matching rule wins, except that a rule for one operation outranks any for its family (`file-read*`).
+The last matching rule wins, though one for a single operation may outrank any for its family (`file-read*`).
 So the mounts, which override each other, all name the same operations, and the exceptions to them come last.
 """
 
@@ -30,29 +30,42 @@ class Profile(Struct, frozen=True):
 
 class _Rules:
     def __init__(self) -> None:
-        self.lines: list[str] = []
-        self.names: dict[str, str] = {}
+        self.names: dict[str, str] = {}  # of the parameter for each path
+        self._entries: list[tuple[str, list[str]]] = []
+
+    def comment(self, text: str) -> None:
+        self._entries.append((f"; {text}", []))
 
     def add(self, head: str, condition: str, subjects: Iterable[str]) -> None:
         """`condition` has {} where a path goes. A rule with none would match everything, and is left out."""
         names = [self.names.setdefault(path, f"PATH_{len(self.names)}") for path in dict.fromkeys(subjects)]
         conditions = [condition.format(f'(param "{name}")') for name in names]
-        if conditions:
-            self.lines.append(("\n  " if len(names) > 1 else " ").join([f"({head}", *conditions]) + ")")
+        if self._entries[-1][0] == head:
+            self._entries[-1][1].extend(conditions)
+        elif conditions:
+            self._entries.append((head, conditions))
+
+    def text(self) -> str:
+        return "\n".join(
+            "(" + ("\n  " if len(conditions) > 1 else " ").join([head, *conditions]) + ")"
+            if conditions
+            else head
+            for head, conditions in self._entries
+        )
 
 
 def render(plan: Plan, fragments: Mapping[str, str]) -> Profile:
     # Links and files of ours are ordinary entries of a scratch directory.
     trees = [mount for mount in plan.mounts if mount.kind not in ("link", "file")]
     view, rules = View(trees), _Rules()
-    rules.lines.append("; The plan's files, parents first.")
+    rules.comment("The plan's files, parents first.")
     for mount in trees:
         _add_mount(rules, mount, view)
     _add_routes(rules, plan, view)
     _add_pins(rules, trees, view)
     wanted = {"subprocess": plan.subprocess, "network": plan.network}
     *opening, last = (fragments[name].strip() for name in FRAGMENTS if wanted.get(name, True))
-    text = "\n\n".join([*opening, "\n".join(rules.lines), last]) + "\n"
+    text = "\n\n".join([*opening, rules.text(), last]) + "\n"
     return Profile(text, {name: path for path, name in rules.names.items()})
 
 
@@ -61,10 +74,10 @@ def _inherited(path: str, view: View) -> tuple[str, ...]:
 
 
 def _add_mount(rules: _Rules, mount: Mount, view: View) -> None:
-    given, here = _GIVES.get(mount.kind, ()), [mount.path]
-    if taken := [operations for operations in _inherited(mount.path, view) if operations not in given]:
+    wanted, inherited, here = _GIVES.get(mount.kind, ()), _inherited(mount.path, view), [mount.path]
+    if taken := [operations for operations in inherited if operations not in wanted]:
         rules.add(f"deny {' '.join(taken)}", "(subpath {})", here)
-    if given:
+    if given := [operations for operations in wanted if operations not in inherited]:
         rules.add(f"allow {' '.join(given)}", "(subpath {})", here)
     if mount.kind == "device":
         rules.add("allow file-read* file-write-data file-ioctl", "(literal {})", here)
@@ -76,7 +89,7 @@ def _add_mount(rules: _Rules, mount: Mount, view: View) -> None:
 
 
 def _add_routes(rules: _Rules, plan: Plan, view: View) -> None:
-    rules.lines.append("; realpath examines each step of a path, and git each entry of a directory.")
+    rules.comment("realpath examines each step of a path, and git each entry of a directory.")
     outside = [m for m in plan.mounts if m.kind not in _CLOSED and not _inherited(m.path, view)]
     # Siblings have the same ancestors.
     siblings = {paths.parent(mount.path): mount.path for mount in outside}
@@ -91,7 +104,7 @@ def _add_routes(rules: _Rules, plan: Plan, view: View) -> None:
 
 
 def _add_pins(rules: _Rules, trees: list[Mount], view: View) -> None:
-    rules.lines.append("; Rules go by path: moving or cloning a directory would free what is guarded in it.")
+    rules.comment("Rules go by path: moving or cloning a directory would free what is guarded in it.")
     writable = [mount for mount in trees if _WRITE in _GIVES.get(mount.kind, ())]
     pins = [path for mount in writable for path in (mount.path, *mount.pins)]
     rules.add("deny file-write-unlink file-write-create", "(literal {})", pins)
