@@ -1,0 +1,34 @@
+"""Plans for a Mac, made on any host, and the model of Seatbelt under each."""
+
+import os
+
+from agent_run.host.seatbelt import profile_for
+from agent_run.host.survey import survey
+from agent_run.policy.grants import parse_grants
+from agent_run.policy.plan import assumed_kernel, compile_plan
+from agent_run.policy.policy import build_policy
+from agent_run.policy.settings import Settings
+from seatbelt.evaluator import Sandbox
+
+FROM_THE_LAUNCH = {"RUN_MARKER": "run.1", "COMMAND_MARKER": "run.1.command.1", "TERMINAL": "/dev/ttys001"}
+
+
+def policy_for(workspace, grants=(), hide=(), env=()):
+    parsed = tuple(grant for text in grants for grant in parse_grants(text))
+    return build_policy(
+        Settings(grants=parsed, hide=tuple(hide), env=tuple(env)), ("true",), cwd=str(workspace)
+    )
+
+
+def surveyed(directory, workspace, grants=(), hide=(), env=(), **environment):
+    """From real files. `directory` holds `home` and `state`."""
+    policy = policy_for(workspace, grants, hide, env)
+    caller = {"HOME": f"{directory}/home", "PATH": os.defpath, **environment}
+    kernel = assumed_kernel(policy, "macos")
+    facts, _ = survey(policy, caller, [f"{directory}/state"], kernel, f"{directory}/scratch")
+    return compile_plan(policy, facts)
+
+
+def confined(plan, change=str):
+    profile = profile_for(plan)
+    return Sandbox(change(profile.text), profile.parameters | FROM_THE_LAUNCH)
