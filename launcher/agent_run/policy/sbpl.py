@@ -108,5 +108,5 @@ def _add_pins(rules: _Rules, trees: list[Mount], view: View) -> None:
     writable = [mount for mount in trees if _WRITE in _GIVES.get(mount.kind, ())]
     pins = [path for mount in writable for path in (mount.path, *mount.pins)]
     rules.add("deny file-write-unlink file-write-create", "(literal {})", pins)
-    closed = {paths.parent(m.path): m.path for m in trees if m.kind in _CLOSED and _inherited(m.path, view)}
+    closed = {paths.parent(m.path): m.path for m in trees if m.kind in _CLOSED and m.path != "/"}
     rules.add("deny file-clone", "(path-ancestors {})", closed.values())
