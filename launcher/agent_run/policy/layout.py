@@ -51,7 +51,10 @@ def lay_out(policy: Policy, facts: Facts) -> Layout:
         _refuse_hidden_launcher(view, facts)
         for link in (*facts.links, *policy.links, *(link for code in facts.launcher for link in code.links)):
             view.put_new(link.path, "link", "a link of the host's", link.target)
-    _furnish_home(view, home, ignore_file, policy.workspace, facts, hidden)
+    # A secret that the backend cannot hide should at least stay out of commits.
+    exposed = [g for g in facts.secrets if g.is_secondary and view.shows(g.path)]
+    ignored = hidden + [g for g in exposed if g.path not in policy.readable]
+    _furnish_home(view, home, ignore_file, policy.workspace, facts, ignored)
     return Layout(view.finish(() if facts.isolation == "landlock" else fixed), cwd, home, tmp)
 
 
