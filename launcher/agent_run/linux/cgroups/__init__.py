@@ -1,1 +1,1 @@
-"""A cgroup for each attempt, on pure v2 and hybrid hosts."""
+"""A cgroup for each attempt, on pure v2, hybrid and v1-only hosts."""

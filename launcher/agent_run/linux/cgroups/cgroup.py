@@ -12,16 +12,18 @@ import time
 from msgspec import Struct
 
 from agent_run.lifecycle.usage import Usage
-from agent_run.linux.cgroups import files
+from agent_run.linux.cgroups import files, freezer
 
 _RECHECK_SECONDS = 0.001
 
 
-class Cgroup(Struct, frozen=True):
+class Cgroup(Struct, frozen=True, omit_defaults=True):
     """Every method takes a cgroup that is already gone in its stride."""
 
     path: str
-    legacy: dict[str, str]  # v1 directories on a hybrid host, by controller
+    legacy: dict[str, str]  # v1 directories that limit and count `work`, by controller
+    is_v1: bool = False  # `path` is in the v1 freezer
+    outlet: str | None = None  # of a command in the v1 freezer: a cgroup of the run's that is never frozen
 
     @property
     def init(self) -> str:
@@ -33,16 +35,24 @@ class Cgroup(Struct, frozen=True):
 
     def of_command(self, number: int) -> Cgroup:
         """For killing it, seeing it empty and removing it."""
-        return Cgroup(f"{self.work}/{number or 'main'}", {})
+        return Cgroup(f"{self.work}/{number or 'main'}", {}, self.is_v1, self.init if self.is_v1 else None)
 
     def directory_of(self, controller: str) -> str:
         return self.legacy.get(controller, self.work)
 
     def freeze(self, frozen: bool) -> None:
-        _write_if_there(f"{self.work}/cgroup.freeze", int(frozen))
+        if self.is_v1:
+            freezer.freeze(self.work, frozen)
+        else:
+            files.write_if_there(f"{self.work}/cgroup.freeze", int(frozen))
+
+    def _is_at_rest(self) -> bool:
+        if self.is_v1:
+            return freezer.state(self.work) in ("FROZEN", "")
+        return files.read_counters(f"{self.work}/cgroup.events").get("frozen", 1) == 1
 
     def wait_frozen(self, deadline: float) -> bool:
-        while files.read_counters(f"{self.work}/cgroup.events").get("frozen", 1) == 0:
+        while not self._is_at_rest():
             if time.monotonic() >= deadline:
                 return False
             time.sleep(_RECHECK_SECONDS)
@@ -50,14 +60,24 @@ class Cgroup(Struct, frozen=True):
 
     def kill(self) -> bool:
         """False if there is no such cgroup, or the kernel is older than cgroup.kill."""
-        return _write_if_there(f"{self.path}/cgroup.kill", 1)
+        if not self.is_v1:
+            return files.write_if_there(f"{self.path}/cgroup.kill", 1)
+        if self.outlet:
+            freezer.kill(self.path, self.outlet)
+        else:
+            # Init goes last: should this process die half-way, only init is left to thaw the rest.
+            freezer.kill(self.work)
+            freezer.kill_members(self.path)
+        return os.path.isdir(self.path)
 
     def is_populated(self) -> bool:
+        if self.is_v1:
+            return bool(self.pids())
         return files.read_counters(f"{self.path}/cgroup.events").get("populated", 0) == 1
 
     def pids(self) -> list[int]:
-        listings = (files.read(f"{directory}/cgroup.procs") for directory in _deepest_first(self.path))
-        return [int(pid) for listing in listings for pid in listing.split()]
+        # Sorted, `init` comes before `work`, so a new command is not missed on its way from one to the other.
+        return [pid for cgroup in sorted(files.deepest_first(self.path)) for pid in files.members(cgroup)]
 
     def memory_kills(self) -> int:
         name = "memory.oom_control" if "memory" in self.legacy else "memory.events"
@@ -66,11 +86,17 @@ class Cgroup(Struct, frozen=True):
     def refused_pids(self) -> bool:
         return files.read_counters(f"{self.directory_of('pids')}/pids.events").get("max", 0) > 0
 
-    def usage(self) -> Usage:
+    def _cpu_seconds(self) -> float | None:
+        if self.is_v1:
+            nanoseconds = files.read_number(f"{self.directory_of('cpuacct')}/cpuacct.usage")
+            return None if nanoseconds is None else nanoseconds / 1e9
         microseconds = files.read_counters(f"{self.work}/cpu.stat").get("usage_usec")
+        return None if microseconds is None else microseconds / 1e6
+
+    def usage(self) -> Usage:
         peak = "memory.max_usage_in_bytes" if "memory" in self.legacy else "memory.peak"
         return Usage(
-            cpu_seconds=None if microseconds is None else microseconds / 1e6,
+            cpu_seconds=self._cpu_seconds(),
             peak_memory_bytes=files.read_number(f"{self.directory_of('memory')}/{peak}"),
             peak_pids=files.read_number(f"{self.directory_of('pids')}/pids.peak"),
         )
@@ -80,21 +106,10 @@ class Cgroup(Struct, frozen=True):
 
     def remove(self, patience: float = 2.0) -> None:
         deadline = time.monotonic() + patience
-        for directory in (*_deepest_first(self.path), *self.legacy.values()):
+        for directory in (*files.deepest_first(self.path), *self.legacy.values()):
             # The last process leaves its cgroups a moment after it can be seen to have exited.
             while not _remove(directory) and time.monotonic() < deadline:
                 time.sleep(_RECHECK_SECONDS)
-
-
-def _deepest_first(directory: str) -> list[str]:
-    try:
-        if os.stat(directory).st_nlink == 2:  # no subdirectory, and listing a cgroup is slow
-            return [directory]
-        with os.scandir(directory) as entries:
-            children = [entry.path for entry in entries if entry.is_dir()]
-    except OSError:
-        return []
-    return [*(path for child in children for path in _deepest_first(child)), directory]
 
 
 def _remove(directory: str) -> bool:
@@ -102,14 +117,4 @@ def _remove(directory: str) -> bool:
         os.rmdir(directory)
     except OSError as error:
         return error.errno != errno.EBUSY
-    return True
-
-
-def _write_if_there(path: str, value: int) -> bool:
-    try:
-        files.write(path, value)
-    except OSError as error:
-        if error.errno not in (errno.ENOENT, errno.ENODEV):  # the latter if removed after the open
-            raise
-        return False
     return True

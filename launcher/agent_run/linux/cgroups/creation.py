@@ -18,13 +18,14 @@ def name_cgroup(hierarchy: Hierarchy, limits: Limits, run_id: str, attempt: int)
     """Named before it is made, so that the run's record can point at it whenever its supervisor dies."""
     name = f"agent-run-{run_id}-{attempt}"
     needed = {CONTROLLERS[limit] for limit in limits.requested()}
+    # These are joined for their usage figures too. A cpu cgroup would change scheduling.
+    counting = ("memory", "pids") if hierarchy.unified else ("memory", "pids", "cpuacct")
     legacy = {
         controller: f"{directory}/{name}"
         for controller, directory in hierarchy.legacy.items()
-        # Memory and pids are joined for their usage figures too; a cpu cgroup would change scheduling.
-        if controller in needed or (controller != "cpu" and os.access(directory, os.W_OK))
+        if controller in needed or (controller in counting and os.access(directory, os.W_OK))
     }
-    return Cgroup(f"{hierarchy.unified}/{name}", legacy)
+    return Cgroup(f"{hierarchy.base}/{name}", legacy, is_v1=hierarchy.unified is None)
 
 
 def create(cgroup: Cgroup, limits: Limits, *, kill_all_on_oom: bool) -> None:
@@ -81,7 +82,7 @@ def _set(path: str, value: object) -> None:
 
 
 def entrances_for_init(cgroup: Cgroup) -> list[int]:
-    return [_entrance(cgroup.init)]
+    return [_entrance(cgroup, cgroup.init)]
 
 
 def create_for_command(cgroup: Cgroup, number: int) -> list[int]:
@@ -91,10 +92,12 @@ def create_for_command(cgroup: Cgroup, number: int) -> list[int]:
     """
     os.mkdir(leaf := cgroup.of_command(number).path)
     tasks = [os.open(f"{directory}/tasks", os.O_WRONLY) for directory in set(cgroup.legacy.values())]
-    return [_entrance(leaf), *tasks]
+    return [_entrance(cgroup, leaf), *tasks]
 
 
-def _entrance(directory: str) -> int:
+def _entrance(cgroup: Cgroup, directory: str) -> int:
+    if cgroup.is_v1:
+        return os.open(f"{directory}/tasks", os.O_WRONLY)
     if libc.has_clone3():
         return os.open(directory, os.O_PATH)
     return os.open(f"{directory}/cgroup.procs", os.O_WRONLY)
@@ -102,4 +105,4 @@ def _entrance(directory: str) -> int:
 
 def thawers(cgroup: Cgroup) -> list[int]:
     """Files to which init writes THAWED once it has killed the run. Cgroup v2 needs none."""
-    return []
+    return [os.open(f"{cgroup.work}/freezer.state", os.O_WRONLY)] if cgroup.is_v1 else []
