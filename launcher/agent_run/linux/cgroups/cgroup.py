@@ -12,7 +12,7 @@ import time
 from msgspec import Struct
 
 from agent_run.lifecycle.usage import Usage
-from agent_run.linux.cgroups import files, freezer
+from agent_run.linux.cgroups import files
 
 _RECHECK_SECONDS = 0.001
 
@@ -42,13 +42,13 @@ class Cgroup(Struct, frozen=True, omit_defaults=True):
 
     def freeze(self, frozen: bool) -> None:
         if self.is_v1:
-            freezer.freeze(self.work, frozen)
+            files.write_if_there(f"{self.work}/freezer.state", "FROZEN" if frozen else "THAWED")
         else:
             files.write_if_there(f"{self.work}/cgroup.freeze", int(frozen))
 
     def _is_at_rest(self) -> bool:
         if self.is_v1:
-            return freezer.state(self.work) in ("FROZEN", "")
+            return files.read(f"{self.work}/freezer.state").strip() in ("FROZEN", "")
         return files.read_counters(f"{self.work}/cgroup.events").get("frozen", 1) == 1
 
     def wait_frozen(self, deadline: float) -> bool:
@@ -62,6 +62,8 @@ class Cgroup(Struct, frozen=True, omit_defaults=True):
         """False if there is no such cgroup, or the kernel is older than cgroup.kill."""
         if not self.is_v1:
             return files.write_if_there(f"{self.path}/cgroup.kill", 1)
+        from agent_run.linux.cgroups import freezer
+
         if self.outlet:
             freezer.kill(self.path, self.outlet)
         else:

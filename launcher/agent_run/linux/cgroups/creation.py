@@ -19,7 +19,7 @@ def name_cgroup(hierarchy: Hierarchy, limits: Limits, run_id: str, attempt: int)
     name = f"agent-run-{run_id}-{attempt}"
     needed = {CONTROLLERS[limit] for limit in limits.requested()}
     # These are joined for their usage figures too. A cpu cgroup would change scheduling.
-    counting = ("memory", "pids") if hierarchy.unified else ("memory", "pids", "cpuacct")
+    counting = ("memory", "pids", "cpuacct")
     legacy = {
         controller: f"{directory}/{name}"
         for controller, directory in hierarchy.legacy.items()
@@ -29,6 +29,8 @@ def name_cgroup(hierarchy: Hierarchy, limits: Limits, run_id: str, attempt: int)
 
 
 def create(cgroup: Cgroup, limits: Limits, *, kill_all_on_oom: bool) -> None:
+    if cgroup.is_v1:
+        import agent_run.linux.cgroups.freezer  # noqa: F401  (now, so that a kill need load nothing)
     try:
         for directory in (cgroup.path, cgroup.init, cgroup.work, *set(cgroup.legacy.values())):
             os.mkdir(directory)

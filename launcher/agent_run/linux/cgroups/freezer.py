@@ -1,4 +1,4 @@
-"""The v1 freezer. It has no cgroup.kill, and a frozen process that is killed stays until it is thawed."""
+"""Killing in the v1 freezer. It has no cgroup.kill, and what is killed stays until it is thawed."""
 
 from __future__ import annotations
 
@@ -17,21 +17,20 @@ _DESCRIPTORS_AT_ONCE = 64
 _GONE = (errno.ESRCH, errno.ENOENT, errno.EINVAL)  # the last two if the pid now belongs to a thread
 
 
-def freeze(directory: str, frozen: bool) -> None:
+def _freeze(directory: str, frozen: bool) -> None:
     files.write_if_there(f"{directory}/freezer.state", "FROZEN" if frozen else "THAWED")
 
 
-def state(directory: str) -> str:
-    """THAWED, FREEZING or FROZEN, or empty if the cgroup is gone."""
-    return files.read(f"{directory}/freezer.state").strip()
+def _is_freezing(directory: str) -> bool:
+    return files.read(f"{directory}/freezer.state").strip() == "FREEZING"
 
 
 def kill(directory: str, outlet: str | None = None) -> None:
     """Under a frozen parent no thaw takes effect, so the killed are moved to `outlet` to die."""
     try:
-        freeze(directory, True)
+        _freeze(directory, True)
         deadline = time.monotonic() + _FREEZE_PATIENCE_SECONDS
-        while state(directory) == "FREEZING" and time.monotonic() < deadline:
+        while _is_freezing(directory) and time.monotonic() < deadline:
             time.sleep(_RECHECK_SECONDS)
         killed = kill_members(directory)
         if outlet and files.read_number(f"{directory}/freezer.parent_freezing"):
@@ -40,7 +39,7 @@ def kill(directory: str, outlet: str | None = None) -> None:
                     files.write_if_there(f"{outlet}/cgroup.procs", pid)
     finally:
         for descendant in files.deepest_first(directory):
-            freeze(descendant, False)
+            _freeze(descendant, False)
 
 
 def kill_members(directory: str) -> set[int]:

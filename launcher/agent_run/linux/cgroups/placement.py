@@ -10,57 +10,67 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from agent_run.errors import Unenforceable
-from agent_run.linux.cgroups import files, hierarchy, lending, obstacles, survey
-from agent_run.linux.cgroups.hierarchy import CONTROLLERS, Hierarchy
-from agent_run.linux.cgroups.obstacles import Obstacle
+from agent_run.linux.cgroups import files, hierarchy
+from agent_run.linux.cgroups.hierarchy import CONTROLLERS, Hierarchy, Obstacle
 from agent_run.linux.mount_table import read_mount_table
 from agent_run.policy.plan import check_cgroup
 from agent_run.policy.policy import Policy
+
+_CONTAINER_SIGNS = ("/.dockerenv", "/run/.containerenv")
 
 
 class Place(Struct, frozen=True):
     hierarchy: Hierarchy
     problem: str | None  # why no cgroup can be had, with the fix
     needs_spawner: bool = False  # it lasts only while the spawner lives
-    notes: tuple[str, ...] = ()  # for standard error
+    notes: tuple[str, ...] = ()
 
 
 @contextlib.contextmanager
 def place_for(policy: Policy, spawner_pid: int) -> Iterator[Place]:
     """Refuses a limit that the kernel would not enforce."""
-    table, membership = read_mount_table(), hierarchy.membership_of("self")
-    own = hierarchy.locate(table, membership)
-    obstacle = survey.obstacle_in(own, policy.limits)
-    has_moved = hierarchy.scope_prefix(spawner_pid) in hierarchy.membership_of(spawner_pid)
-    if not (obstacle or has_moved or policy.detach):
-        yield Place(own, None)
-        return
+    table = read_mount_table()
+    own = hierarchy.locate(table, hierarchy.membership_of("self"))
+    obstacle = hierarchy.obstacle_in(own, policy.limits)
+    is_shared = obstacle is not None and obstacle.kind == "shared"
+    can_lend = is_shared and set(files.members(str(own.unified))) <= {os.getpid(), spawner_pid}
 
-    situation, directory = survey.situation(own, membership), str(own.unified)
-    is_alone = _is_shared_only_by(obstacle, directory, {os.getpid(), spawner_pid})
-    wants_scope = obstacle.kind in obstacles.SCOPE_HELPS_WITH if obstacle else has_moved
-    # In a unit that is not delegated, systemd may take controllers back, and stops it at a memory kill.
-    if is_alone and not has_moved and lending.is_delegated(directory):
-        wants_scope = False
-    outcome: str | Obstacle | None = None
-    if wants_scope and situation.has_systemd and not situation.is_read_only:
-        from agent_run.linux.cgroups import scope
+    place = Place(own, None)
+    if os.path.isdir("/run/systemd/system") and (obstacle or policy.detach or _has_moved(spawner_pid)):
+        from agent_run.linux.cgroups.systemd import asking
 
-        outcome = scope.obtain(own, survey.unified_needs(own, policy.limits), spawner_pid, table)
+        scope, problem, notes = asking.ask(policy, own, obstacle, spawner_pid, table, can_lend=can_lend)
+        # The spawner keeps the scope alive, or systemd would remove our cgroups before they are read.
+        place = Place(replace(own, unified=scope or own.unified), problem, bool(scope), notes)
+    elif obstacle and not can_lend:
+        fix = fix_without_systemd(obstacle, is_container=any(map(os.path.exists, _CONTAINER_SIGNS)))
+        place = Place(own, f"{obstacle.cause}. {fix}")
 
-    notes = obstacles.logout_notes(situation, is_detached=policy.detach, is_in_scope=isinstance(outcome, str))
-    if isinstance(outcome, str):
-        yield Place(replace(own, unified=outcome), None, needs_spawner=True, notes=notes)
-    elif obstacle is None or is_alone:
-        with lending.lent(directory) if is_alone else contextlib.nullcontext():
-            yield Place(own, None, notes=notes)
+    if place.problem and obstacle and (limit := obstacle.limit):
+        raise Unenforceable(f"--{limit} needs the {CONTROLLERS[limit]} controller, but {place.problem}")
+    check_cgroup(policy, place.problem)
+    if can_lend and not place.needs_spawner:
+        from agent_run.linux.cgroups import lending
+
+        with lending.lent(str(own.unified)):
+            yield place
     else:
-        problem = obstacles.explain(obstacle, outcome, situation)
-        if limit := obstacle.limit:
-            raise Unenforceable(f"--{limit} needs the {CONTROLLERS[limit]} controller, but {problem}")
-        check_cgroup(policy, problem)
-        yield Place(own, problem, notes=notes)
+        yield place
 
 
-def _is_shared_only_by(obstacle: Obstacle | None, directory: str, pids: set[int]) -> bool:
-    return obstacle is not None and obstacle.kind == "shared" and set(files.members(directory)) <= pids
+def _has_moved(spawner_pid: int) -> bool:
+    """A warm spawner may have, for an earlier launch."""
+    return hierarchy.scope_prefix(spawner_pid) in hierarchy.membership_of(spawner_pid)
+
+
+def fix_without_systemd(obstacle: Obstacle, *, is_container: bool) -> str:
+    outside = "Limit the container instead, with docker run --memory, --pids-limit and --cpus"
+    if obstacle.kind == "read-only":
+        return f"{outside}. Root in it gets a cgroup with --security-opt writable-cgroups=true (Docker 28)"
+    if is_container:
+        return outside
+    if obstacle.kind == "absent":
+        return "Mount cgroup2 at /sys/fs/cgroup"
+    if obstacle.kind == "v1":
+        return "Run as root, or use a host with only cgroup v2"
+    return "Start agent-run alone in a cgroup that this account owns, with the controllers that it needs"

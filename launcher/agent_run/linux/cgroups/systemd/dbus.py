@@ -1,4 +1,7 @@
-"""As much of the D-Bus wire format as it takes to start a scope. Nothing here does I/O."""
+"""As much of the D-Bus wire format as it takes to start a scope. Nothing here does I/O.
+
+Importing a D-Bus library would add a tenth to every launch from a login.
+"""
 
 from __future__ import annotations
 

@@ -9,7 +9,7 @@ import struct
 import time
 from collections.abc import Mapping
 
-from agent_run.linux.cgroups import dbus
+from agent_run.linux.cgroups.systemd import dbus
 
 PATIENCE_SECONDS = 5.0
 
@@ -21,11 +21,11 @@ def socket_path() -> str:
 
 
 class Manager:
-    """Every failure is an OSError. What it says is never taken for proof that a process has moved."""
+    """Every failure is an OSError. `patience` bounds the whole conversation."""
 
     def __init__(self, path: str, patience: float = PATIENCE_SECONDS) -> None:
         self._socket, self._patience = _socket.socket(_socket.AF_UNIX), patience
-        self._received = bytearray()
+        self._deadline, self._received = time.monotonic() + patience, bytearray()
         try:
             self._socket.settimeout(patience)
             self._socket.connect(path)
@@ -46,29 +46,27 @@ class Manager:
         """Waits for the answer, so that a manager that is stuck has no request to act on long afterwards."""
         account = str(os.geteuid()).encode().hex()
         self._socket.sendall(f"\0AUTH EXTERNAL {account}\r\nBEGIN\r\n".encode(), _socket.MSG_NOSIGNAL)
-        deadline = time.monotonic() + self._patience
         while b"\r\n" not in self._received:
-            self._receive(deadline)
+            self._receive()
         answer, _, self._received = self._received.partition(b"\r\n")
         if not answer.startswith(b"OK "):
             raise OSError(errno.EACCES, "it turned this account away")
 
     def start_scope(self, name: str, properties: Mapping[str, dbus.Variant]) -> None:
-        """Returns when the job is over, however it went."""
+        """Returns when the job is over, however it went: only /proc can say that a process has moved."""
         self._socket.sendall(dbus.start_transient_unit(name, properties), _socket.MSG_NOSIGNAL)
-        deadline = time.monotonic() + self._patience
         while True:
             while (message := dbus.take_message(self._received)) is None:
-                self._receive(deadline)
+                self._receive()
             kind, fields, body = message
             if kind == dbus.ERROR:
                 raise OSError(errno.EINVAL, dbus.first_string(body).rstrip("."))
             if kind == dbus.SIGNAL and b"JobRemoved\0" in fields and name.encode() in body:
                 return
 
-    def _receive(self, deadline: float) -> None:
+    def _receive(self) -> None:
         try:
-            if (seconds := deadline - time.monotonic()) <= 0:
+            if (seconds := self._deadline - time.monotonic()) <= 0:
                 raise TimeoutError
             self._socket.settimeout(seconds)
             data = self._socket.recv(1 << 16)

@@ -1,0 +1,1 @@
+"""Getting a scope from systemd. A host without it never imports this."""
