@@ -1,4 +1,4 @@
-"""Getting a place for a launch's cgroups."""
+"""Getting a place for a launch's cgroups: beneath the caller's own, or else in a scope from systemd."""
 
 from __future__ import annotations
 
@@ -7,27 +7,70 @@ import os
 from collections.abc import Iterator
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from agent_run.linux.cgroups import hierarchy
-from agent_run.linux.cgroups.hierarchy import Hierarchy
+from agent_run.errors import Unenforceable
+from agent_run.linux.cgroups import files, hierarchy
+from agent_run.linux.cgroups.hierarchy import CONTROLLERS, Hierarchy, Obstacle
 from agent_run.linux.mount_table import read_mount_table
 from agent_run.policy.plan import check_cgroup
 from agent_run.policy.policy import Policy
+
+_CONTAINER_SIGNS = ("/.dockerenv", "/run/.containerenv")
 
 
 class Place(Struct, frozen=True):
     hierarchy: Hierarchy
     problem: str | None  # why no cgroup can be had, with the fix
     needs_spawner: bool = False  # it lasts only while the spawner lives
-    notes: tuple[str, ...] = ()  # for standard error
+    notes: tuple[str, ...] = ()
 
 
 @contextlib.contextmanager
 def place_for(policy: Policy, spawner_pid: int) -> Iterator[Place]:
     """Refuses a limit that the kernel would not enforce."""
-    own, own_pids = hierarchy.own_hierarchy(read_mount_table()), (os.getpid(), spawner_pid)
-    problem = hierarchy.problem(own)
-    check_cgroup(policy, problem)
-    hierarchy.check_limits(own, policy.limits, own_pids)
-    with hierarchy.controllers_enabled(own, policy.limits, own_pids):
-        yield Place(own, problem)
+    table = read_mount_table()
+    own = hierarchy.locate(table, hierarchy.membership_of("self"))
+    obstacle = hierarchy.obstacle_in(own, policy.limits)
+    is_shared = obstacle is not None and obstacle.kind == "shared"
+    can_lend = is_shared and set(files.members(str(own.unified))) <= {os.getpid(), spawner_pid}
+
+    place = Place(own, None)
+    if os.path.isdir("/run/systemd/system") and (obstacle or policy.detach or _has_moved(spawner_pid)):
+        from agent_run.linux.cgroups.systemd import asking
+
+        scope, problem, notes = asking.ask(policy, own, obstacle, spawner_pid, table, can_lend=can_lend)
+        # The spawner keeps the scope alive, or systemd would remove our cgroups before they are read.
+        place = Place(replace(own, unified=scope or own.unified), problem, bool(scope), notes)
+    elif obstacle and not can_lend:
+        fix = fix_without_systemd(obstacle, is_container=any(map(os.path.exists, _CONTAINER_SIGNS)))
+        place = Place(own, f"{obstacle.cause}. {fix}")
+
+    if place.problem and obstacle and (limit := obstacle.limit):
+        raise Unenforceable(f"--{limit} needs the {CONTROLLERS[limit]} controller, but {place.problem}")
+    check_cgroup(policy, place.problem)
+    if can_lend and not place.needs_spawner:
+        from agent_run.linux.cgroups import lending
+
+        with lending.lent(str(own.unified)):
+            yield place
+    else:
+        yield place
+
+
+def _has_moved(spawner_pid: int) -> bool:
+    """A warm spawner may have, for an earlier launch."""
+    return hierarchy.scope_prefix(spawner_pid) in hierarchy.membership_of(spawner_pid)
+
+
+def fix_without_systemd(obstacle: Obstacle, *, is_container: bool) -> str:
+    outside = "Limit the container instead, with docker run --memory, --pids-limit and --cpus"
+    if obstacle.kind == "read-only":
+        return f"{outside}. Root in it gets a cgroup with --security-opt writable-cgroups=true (Docker 28)"
+    if is_container:
+        return outside
+    if obstacle.kind == "absent":
+        return "Mount cgroup2 at /sys/fs/cgroup"
+    if obstacle.kind == "v1":
+        return "Run as root, or use a host with only cgroup v2"
+    return "Start agent-run alone in a cgroup that this account owns, with the controllers that it needs"
