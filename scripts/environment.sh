@@ -15,7 +15,7 @@ make_venv() {
         [ -n "$python" ] || fail "Python 3.11 or later is needed. Install the package python3"
         (cd / && "$python" -I -c 'import sys; sys.exit(sys.version_info < (3, 11))') 2>/dev/null && break
     done
-    (cd / && "$python" -I -c 'import ctypes; ctypes.CDLL("libseccomp.so.2")') 2>/dev/null ||
+    [ "$(uname -s)" = Darwin ] || (cd / && "$python" -I -c 'import ctypes; ctypes.CDLL("libseccomp.so.2")') 2>/dev/null ||
         fail "libseccomp is missing. Install the package libseccomp2 (Debian, Ubuntu) or libseccomp (Fedora, Arch, Alpine)"
     (cd / && "$python" -I -m venv --clear "$venv") >/dev/null 2>&1 ||
         fail "$python cannot make $venv. Check that the checkout is writable, and install the package python3-venv"

@@ -10,6 +10,7 @@ from typing import Any, TypedDict
 from agent_run.errors import PolicyError
 from agent_run.host.resolve import current_directory
 from agent_run.posix import wire
+from agent_run.system import caller
 from agent_run.text import quoted
 
 Path = str | os.PathLike[str]
@@ -101,11 +102,5 @@ def launch_request(command: list[str], options: Options, **more: object) -> dict
     given = {key: plain(value) for key, value in options.items() if value is not None}
     if isinstance(profile := options.get("profile"), os.PathLike):
         given["profile"] = os.path.abspath(profile)  # a path is never a built-in's name
-    context = {"cwd": cwd, "environment": dict(os.environ), "umask": _umask()}
+    context = {"cwd": cwd, "environment": dict(os.environ), "umask": caller.umask()}
     return {"command": command, "options": given, "is_sandbox": False, **context, **more}
-
-
-def _umask() -> int:
-    """os.umask can read it only by changing it, under the feet of other threads."""
-    with open("/proc/self/status", "rb", buffering=0) as file:
-        return int(file.read(256).partition(b"Umask:")[2].split()[0], 8)

@@ -6,6 +6,7 @@ import contextlib
 import fcntl
 import inspect
 import os
+import sys
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -91,7 +92,7 @@ class Capture:
             del self._streams[pipe]
             os.close(pipe)
             return 0
-        if len(data) == _USUAL_PIPE_BYTES and not self._is_enlarged:
+        if sys.platform == "linux" and len(data) == _USUAL_PIPE_BYTES and not self._is_enlarged:
             self._is_enlarged = True
             with contextlib.suppress(OSError):
                 fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _LARGE_PIPE_BYTES)

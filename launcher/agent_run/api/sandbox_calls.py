@@ -27,6 +27,7 @@ from agent_run.api.waiting import Steps
 from agent_run.errors import LaunchError, PolicyError
 from agent_run.policy.units import parse_duration
 from agent_run.posix import wire
+from agent_run.system import caller
 from agent_run.text import quoted
 
 DEFAULT_MAX_FILE = 256 << 20
@@ -108,9 +109,9 @@ def _variables(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def _connect(where: Reply) -> wire.Channel | None:
-    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
+    with socket.socket(fileno=wire.new_socket()) as connection:
         try:
-            with wire.short_path(where["socket"]) as address:
+            with caller.short_path(where["socket"]) as address:
                 connection.connect(address)
         except (FileNotFoundError, ConnectionRefusedError):
             return None
@@ -124,8 +125,8 @@ def _call(where: Reply, request: dict[str, Any], input: Input | None, capture: C
     with contextlib.closing(channel), contextlib.closing(capture):
         with wire.closing([open_input(input)]) as descriptors:
             capture.open_pipes(descriptors)
-            descriptors.append(os.pidfd_open(os.getpid()))
-            is_sent = channel.send_value(request, descriptors)
+            descriptors += caller.introduction()
+            is_sent = channel.send_value(request | {"caller": os.getpid()}, descriptors)
         if not is_sent:
             raise _closed_error(where)
         with killing_if_abandoned(channel):

@@ -14,6 +14,7 @@ from agent_run.errors import Unenforceable
 from agent_run.posix import wire
 from agent_run.posix.polling import is_readable
 from agent_run.posix.starting import start_python
+from agent_run.system import caller
 
 _MAX_IDLE = 4
 # The first process exits at once, so that the worker is no child of the caller's, for it to reap or wait for.
@@ -27,13 +28,13 @@ _IMPORT_PATH = [os.path.abspath(package.__path__[0] + "/..") for package in (age
 
 class Worker:
     def __init__(self) -> None:
-        if sys.platform != "linux":
-            raise Unenforceable(f"this version runs only on Linux, and this is {sys.platform}")
+        if sys.platform not in ("linux", "darwin"):
+            raise Unenforceable(f"there is no backend for {sys.platform}. Use Linux or macOS")
         self.heritage = _heritage()
         self.channel, theirs = wire.channel_pair()
-        with wire.closing([theirs, os.pidfd_open(os.getpid())]) as (_, ourselves):
+        with wire.closing([theirs, *caller.introduction()]) as (_, *ourselves):
             self._starter: int | None = start_python(["-c", _BOOTSTRAP, *_IMPORT_PATH], theirs)
-            self.channel.send_value("hello", [ourselves])
+            self.channel.send_value(os.getpid(), ourselves)
 
     def reap_starter(self) -> None:
         """For once the worker has answered, when this no longer has to wait."""
@@ -54,8 +55,7 @@ class Worker:
 
 def _heritage() -> tuple[int, int, int, bytes]:
     """A worker will do only while the caller is still the same process, account and cgroup."""
-    with open("/proc/self/cgroup", "rb", buffering=0) as file:
-        return os.getpid(), os.geteuid(), os.getegid(), file.read(4096)
+    return os.getpid(), os.geteuid(), os.getegid(), caller.placement()
 
 
 _idle: deque[Worker] = deque()  # append and pop are atomic, so there is no lock for a fork to copy

@@ -28,8 +28,8 @@ def run_and_exit(program: str, body: Callable[[], int]) -> NoReturn:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
     try:
-        if sys.platform != "linux":
-            raise Error(f"this version runs only on Linux, and this is {sys.platform}. Use a Linux machine")
+        if sys.platform not in ("linux", "darwin"):
+            raise Error(f"there is no backend for {sys.platform}. Use Linux or macOS")
         status = body()
         if sys.stdout:
             sys.stdout.flush()

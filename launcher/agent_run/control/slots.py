@@ -11,6 +11,7 @@ import errno
 import fcntl
 import os
 import struct
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -22,6 +23,14 @@ from agent_run.text import storable
 T = TypeVar("T")
 
 MAX_REASON_BYTES = 1000
+
+# Both kernels have locks that belong to an open file, each with its own numbers and struct flock.
+if sys.platform == "darwin":
+    _F_OFD_SETLK, _F_OFD_GETLK, _LOCK_TYPE_OFFSET = 90, 92, 20
+    _sync_data = os.fsync
+else:
+    _F_OFD_SETLK, _F_OFD_GETLK, _LOCK_TYPE_OFFSET = fcntl.F_OFD_SETLK, fcntl.F_OFD_GETLK, 0
+    _sync_data = os.fdatasync
 
 
 class Damaged(Exception):
@@ -82,7 +91,7 @@ def create(path: str, content: bytes, *, durable: bool = False) -> None:
             file.write(content)
             if durable:
                 file.flush()
-                os.fdatasync(file.fileno())
+                _sync_data(file.fileno())
         with contextlib.suppress(FileExistsError):
             os.link(draft, path)
     finally:
@@ -99,13 +108,22 @@ def opened(path: str, flags: int) -> Iterator[int]:
         os.close(descriptor)
 
 
+def sync(descriptor: int) -> None:
+    os.fsync(descriptor)
+    if sys.platform == "darwin":  # where fsync leaves it in the drive's cache
+        with contextlib.suppress(OSError):  # not every file system can do more
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+
+
 def _lock_on(byte: int) -> bytes:
+    if sys.platform == "darwin":
+        return struct.pack("qqihh", byte, 1, 0, fcntl.F_WRLCK, 0)
     return struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, byte, 1, 0)
 
 
 def is_locked(descriptor: int, byte: int) -> bool:
-    holder = fcntl.fcntl(descriptor, fcntl.F_OFD_GETLK, _lock_on(byte))
-    return bool(struct.unpack_from("h", holder)[0] != fcntl.F_UNLCK)
+    holder = fcntl.fcntl(descriptor, _F_OFD_GETLK, _lock_on(byte))
+    return bool(struct.unpack_from("h", holder, _LOCK_TYPE_OFFSET)[0] != fcntl.F_UNLCK)
 
 
 def try_lock(descriptor: int, seconds: float, *, byte: int = 0) -> bool:
@@ -113,7 +131,7 @@ def try_lock(descriptor: int, seconds: float, *, byte: int = 0) -> bool:
     deadline = time.monotonic() + seconds
     while True:
         try:
-            fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _lock_on(byte))
+            fcntl.fcntl(descriptor, _F_OFD_SETLK, _lock_on(byte))
             return True
         except OSError as error:
             if not isinstance(error, BlockingIOError) or time.monotonic() >= deadline:

@@ -10,8 +10,9 @@ from collections.abc import Iterator
 
 from agent_run.errors import Error
 from agent_run.host.account import account_home
-from agent_run.host.files import read_text, trace
+from agent_run.host.files import trace
 from agent_run.policy.paths import ancestors, within_any
+from agent_run.system import caller
 
 FORMAT = "v1"
 _TRIES_TO_GET_THROUGH = 10_000
@@ -25,14 +26,14 @@ def default_root() -> str | None:
 @functools.cache
 def _machine() -> str:
     """Home directories can be shared between hosts; their switches and runs are not."""
-    machine_id = read_text("/etc/machine-id").strip()
+    machine_id = caller.machine_id()
     return machine_id if machine_id.isalnum() else "host-" + os.uname().nodename.replace("/", "_")
 
 
 def _open_despite_chmod(path: str) -> int | None:
     for _ in range(_TRIES_TO_GET_THROUGH):
         try:
-            return os.open(path, os.O_PATH)
+            return os.open(path, caller.DIRECTORY_HANDLE)
         except OSError as error:
             if not (isinstance(error, PermissionError) and _reopen_way_to(trace(path)[0])):
                 break
@@ -102,7 +103,7 @@ class StateDirectory:
             if (descriptor := _open_despite_chmod(self.path)) is not None:
                 stack.callback(os.close, descriptor)
                 stack.callback(self._reach_through, self.path)
-                self._reach_through(f"/proc/self/fd/{descriptor}")
+                self._reach_through(stack.enter_context(caller.reached_through(descriptor)))
             yield
 
     def _reach_through(self, directory: str) -> None:

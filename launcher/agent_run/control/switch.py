@@ -172,7 +172,7 @@ class Switch:
         """Make the last flip survive a power cut. Slow, so it comes after the killing."""
         for path in (self.path, os.path.dirname(self.path)):
             with slots.opened(path, os.O_RDONLY) as descriptor:
-                os.fsync(descriptor)
+                slots.sync(descriptor)
 
 
 def _read(descriptor: int) -> list[Flip]:

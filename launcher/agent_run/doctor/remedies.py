@@ -20,6 +20,7 @@ _APPARMOR = "kernel.apparmor_restrict_unprivileged_userns"
 _DOCKER_FLAGS = " ".join(
     f"--security-opt {name}=unconfined" for name in ("seccomp", "apparmor", "systempaths")
 )
+FOR_SEATBELT = "Start from a terminal that is outside any other sandbox, or use a Linux machine"
 
 
 class Signs(Struct, frozen=True, kw_only=True):

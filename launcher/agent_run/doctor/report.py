@@ -27,10 +27,12 @@ class Report(Struct, frozen=True):
 
 def examine(isolation: str) -> Report:
     logging.getLogger("agent_run").disabled = True  # the report says the same, once
-    signs = remedies.read_signs()
     with staged() as stage:
         backends = []
-        if sys.platform == "linux":
+        if sys.platform == "darwin":
+            backends.append(_backend(stage, "seatbelt", remedies.FOR_SEATBELT))
+        else:
+            signs = remedies.read_signs()
             backends.append(_backend(stage, "namespaces", remedies.for_namespaces(signs)))
             backends.append(_backend(stage, "landlock", remedies.for_landlock(signs)))
         try:

@@ -8,6 +8,7 @@ import os
 import resource
 import signal
 import stat
+import sys
 
 from agent_run.posix.starting import close_all_but
 from agent_run.posix.wire import closing
@@ -24,7 +25,7 @@ _ALL_SIGNALS = _signal.valid_signals()
 _MEMORY_DEVICES = {os.makedev(1, minor): f"/dev/{name}" for minor, name in (
     (3, "null"), (5, "zero"), (7, "full"), (8, "random"), (9, "urandom"),
 )}  # fmt: skip
-_RESOURCE_LIMITS = 16
+_RESOURCE_LIMITS = 9 if sys.platform == "darwin" else 16
 _CHUNK_BYTES = 1 << 20
 
 
@@ -50,8 +51,8 @@ def wait_at_gate(sandbox: SandboxSpec, gate: Channel, terminal: int | None, *, s
 
 def _take_streams(sandbox: SandboxSpec, streams: list[int], terminal: int | None) -> None:
     for number, stream in enumerate(streams):
-        status = os.fstat(stream)
-        if stat.S_ISCHR(status.st_mode) and status.st_rdev in _MEMORY_DEVICES:
+        status = None if sys.platform == "darwin" else os.fstat(stream)
+        if status and stat.S_ISCHR(status.st_mode) and status.st_rdev in _MEMORY_DEVICES:
             # The same device from the run's read-only mount: root could chmod the host's /dev/null.
             os.close(stream)
             stream = os.open(_MEMORY_DEVICES[status.st_rdev], os.O_RDWR)
@@ -81,6 +82,8 @@ def _serve(spec: CommandSpec, gate: Channel, start: Start) -> bool:
 def _heritage() -> object:
     """What a command can change about its parent, and the next command would inherit."""
     limits = [resource.getrlimit(limit) for limit in range(_RESOURCE_LIMITS)]
+    if sys.platform == "darwin":
+        return limits, os.getpriority(os.PRIO_PROCESS, 0)
     return limits, os.getpriority(os.PRIO_PROCESS, 0), os.sched_getaffinity(0), os.sched_getscheduler(0)
 
 
@@ -166,4 +169,6 @@ def _write_file(spec: CommandSpec) -> None:
                 os.mkdir(path[:end])
         target = _open_regular(path, flags)
     with closing([target]):
-        _copy(0, target, os.fstat(0).st_size)
+        size = os.lseek(0, 0, os.SEEK_END)  # a profile may refuse fstat on a file from outside
+        os.lseek(0, 0, os.SEEK_SET)
+        _copy(0, target, size)

@@ -6,8 +6,10 @@ It ends the run when its supervisor dies, and, unless the sandbox is persistent,
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # `signal` turns each mask into enums, slowly
+import fcntl
 import os
 import signal
+import sys
 import termios
 
 from agent_run.posix import wire
@@ -48,6 +50,10 @@ class Init:
         """Leave no process behind."""
         raise NotImplementedError
 
+    def has_orphans(self) -> bool:
+        """Whether the run has processes left although init has no child."""
+        return False
+
     def serve(self, supervisor_exit: int) -> None:
         """The descriptor becomes readable when the supervisor dies."""
         self.reactor.watch(supervisor_exit, lambda _: self._stop_serving())
@@ -86,7 +92,7 @@ class Init:
             try:
                 pid, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED)
             except ChildProcessError:
-                self._is_over |= self._is_stopping
+                self._is_over |= self._is_stopping and not self.has_orphans()
                 return
             if pid == 0 or (pid in self.commands and not self._on_change(pid, status)):
                 return
@@ -157,7 +163,11 @@ def _open_terminal(spec: TerminalSpec, supervisor: Channel) -> int:
     master, terminal = os.openpty()
     termios.tcsetattr(terminal, termios.TCSANOW, spec["attributes"])
     termios.tcsetwinsize(terminal, spec["size"])
-    os.close(os.open(os.ttyname(terminal), os.O_RDWR))  # makes it this session's controlling terminal
+    # Either makes it this session's controlling terminal.
+    if sys.platform == "darwin":
+        fcntl.ioctl(terminal, termios.TIOCSCTTY, 0)
+    else:
+        os.close(os.open(os.ttyname(terminal), os.O_RDWR))
     supervisor.send("terminal", [master])
     os.close(master)
     return terminal

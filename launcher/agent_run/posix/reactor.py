@@ -3,7 +3,13 @@
 from __future__ import annotations
 
 import select
+import sys
 import time
+
+if sys.platform == "darwin":
+    from agent_run.posix.terminal_poll import TerminalPoll as _new_poller
+else:
+    _new_poller = select.poll
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -14,7 +20,7 @@ _LONGEST_SLEEP_SECONDS = 86400  # poll takes a 32-bit count of milliseconds
 
 class Reactor:
     def __init__(self) -> None:
-        self._poller = select.poll()
+        self._poller = _new_poller()
         self._handlers: dict[int, Callable[[int], object]] = {}
         self._timers: dict[Callable[[], object], float] = {}
 

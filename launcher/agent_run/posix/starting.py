@@ -5,31 +5,62 @@ from __future__ import annotations
 import os
 import sys
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from typing import Any
+
 _BOOTSTRAP = "import sys; sys.path.append(sys.argv[1]); from {} import main; main()"
+_OPEN_MAX_ON_MACOS = 10240
 
 
-def start_python(arguments: list[str], channel: int) -> int:
-    """An isolated Python in a session of its own, with the channel as standard input and no other stream."""
+def start_python(
+    arguments: list[str],
+    channel: int,
+    *,
+    prefix: Sequence[str] = (),
+    errors: int = 1,
+    blocked: Sequence[int] = (),
+    as_new: bool = False,
+) -> int:
+    """An isolated Python with the channel as standard input, and no other stream unless `errors` is given.
+
+    It gets a session of its own or, behind a `prefix`, a process group. `as_new`: it ignores no signal.
+    """
     # Just enough for both sides to agree on how file names are encoded, and for Python to start.
     kept = ("LC_ALL", "LC_CTYPE", "LANG", "LD_LIBRARY_PATH")
+    words = [*prefix, sys.executable, "-I", f"-Xutf8={sys.flags.utf8_mode}", *arguments]
+    options: dict[str, Any] = {"setpgroup": 0} if prefix else {"setsid": True}
+    if as_new:
+        import signal
+
+        options["setsigdef"] = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
     return os.posix_spawn(
-        sys.executable,
-        [sys.executable, "-I", f"-Xutf8={sys.flags.utf8_mode}", *arguments],
+        words[0],
+        words,
         {name: os.environ[name] for name in kept if name in os.environ},
         file_actions=[
             (os.POSIX_SPAWN_DUP2, channel, 0),
             (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_RDWR, 0),
-            (os.POSIX_SPAWN_DUP2, 1, 2),
+            (os.POSIX_SPAWN_DUP2, errors, 2),
         ],
-        setsid=True,
-        setsigmask=(),
+        setsigmask=blocked,
+        **options,
     )
 
 
+def bare_arguments(module: str) -> list[str]:
+    """They run the `main` of one of our modules, with only the standard library beside it."""
+    return ["-S", "-c", _BOOTSTRAP.format(module), os.path.abspath(__file__).rsplit("/", 3)[0]]
+
+
 def start_bare(module: str, channel: int) -> int:
-    """Runs the `main` of one of our modules, with only the standard library beside it."""
-    package_parent = os.path.abspath(__file__).rsplit("/", 3)[0]
-    return start_python(["-S", "-c", _BOOTSTRAP.format(module), package_parent], channel)
+    return start_python(bare_arguments(module), channel)
+
+
+def open_descriptors() -> list[int]:
+    """One of them was the listing's own, and is closed again."""
+    return [int(name) for name in os.listdir("/dev/fd" if sys.platform == "darwin" else "/proc/self/fd")]
 
 
 def close_all_but(*kept: int) -> None:
@@ -39,4 +70,14 @@ def close_all_but(*kept: int) -> None:
         if descriptor > low:
             os.closerange(low, descriptor)
         low = max(low, descriptor + 1)
-    os.closerange(low, 2**31 - 1)
+    # On macOS a range costs a system call for each number in it.
+    os.closerange(low, max(open_descriptors()) + 1 if sys.platform == "darwin" else 2**31 - 1)
+
+
+def raise_file_limit() -> None:
+    """As far as it goes. macOS calls the hard limit infinite, and may refuse that as a soft one."""
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    most = max(soft, min(hard, _OPEN_MAX_ON_MACOS)) if sys.platform == "darwin" else hard
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))

@@ -7,10 +7,15 @@ from __future__ import annotations
 
 # The C module: `socket` would bring in enum and selectors, a fifth of the spawner's start-up.
 import _socket
-import fcntl
 import marshal
 import os
 import struct
+import sys
+
+if sys.platform == "darwin":
+    from agent_run.posix import frames as _transport
+else:
+    from agent_run.posix import packets as _transport
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -50,19 +55,33 @@ if TYPE_CHECKING:
 
 
 MAX_MESSAGE = 2048
-_MAX_INLINE_VALUE = 32 << 10
 _MAX_DESCRIPTORS = 16
 
-# Init passes these on to every process of the run. They are real-time signals, which nobody sends by
-# accident; one sent from inside the run does nothing that the sender could not do itself.
-BROADCASTS = {1: 40, 2: 41, 3: 42, 15: 43, 18: 44, 19: 45, 9: 46}
+KEEPS_SOCKETS_IN_FLIGHT = _transport.KEEPS_SOCKETS_IN_FLIGHT  # if not, keep one open until it has arrived
+memory_file = _transport.memory_file
+
+# The signal that asks init to pass each of these on to every process of the run.
+if sys.platform == "darwin":
+    import signal
+
+    # None that a terminal sends. The profile keeps the run from sending any.
+    BROADCASTS: dict[int, int] = {
+        signal.SIGHUP: signal.SIGVTALRM, signal.SIGINT: signal.SIGPROF, signal.SIGQUIT: signal.SIGXCPU,
+        signal.SIGTERM: signal.SIGTERM, signal.SIGCONT: signal.SIGUSR2, signal.SIGSTOP: signal.SIGUSR1,
+        signal.SIGKILL: signal.SIGALRM,
+    }  # fmt: skip
+else:
+    # Real-time signals, which nobody sends by accident. One sent from inside the run does nothing that the
+    # sender could not do itself.
+    BROADCASTS = {1: 40, 2: 41, 3: 42, 15: 43, 18: 44, 19: 45, 9: 46}
 
 
 class Channel:
     def __init__(self, descriptor: int) -> None:
         os.set_inheritable(descriptor, False)
-        self._socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET, 0, descriptor)
-        if self._socket.gettimeout() is not None:  # the caller has used socket.setdefaulttimeout
+        self._socket = _socket.socket(_socket.AF_UNIX, _transport.KIND, 0, descriptor)
+        # The caller may have used socket.setdefaulttimeout. On macOS, accept hands on the listener's mode.
+        if self._socket.gettimeout() is not None or sys.platform == "darwin":
             self._socket.setblocking(True)
 
     def fileno(self) -> int:
@@ -87,14 +106,14 @@ class Channel:
 
     def send_value(self, value: Any, descriptors: Sequence[int] = ()) -> bool:
         data = marshal.dumps(value, 4)
-        if len(data) <= _MAX_INLINE_VALUE:
+        if len(data) <= _transport.MAX_INLINE_VALUE:
             return self._send(data, descriptors, True)
         with closing([memory_file(data)]) as overflow:
             return self._send(b"+", [*descriptors, *overflow], True)
 
     def receive_value(self) -> tuple[Any, list[int]]:
         """None once the other side has gone. Never for a channel that a run can write to."""
-        data, descriptors = self._receive(_MAX_INLINE_VALUE)
+        data, descriptors = self._receive(_transport.MAX_INLINE_VALUE)
         if data == b"+":
             with open(descriptors.pop(), "rb") as file:
                 data = file.read()
@@ -103,19 +122,10 @@ class Channel:
     def _send(self, data: bytes, descriptors: Sequence[int], wait: bool) -> bool:
         packed = struct.pack(f"{len(descriptors)}i", *descriptors)
         rights = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, packed)] if descriptors else []
-        try:
-            self._socket.sendmsg([data], rights, _socket.MSG_NOSIGNAL | (0 if wait else _socket.MSG_DONTWAIT))
-        except (BrokenPipeError, ConnectionResetError, BlockingIOError):
-            return False
-        return True
+        return _transport.send(self._socket, data, rights, wait)
 
     def _receive(self, size: int) -> tuple[bytes, list[int]]:
-        space = _socket.CMSG_SPACE(4 * _MAX_DESCRIPTORS)
-        try:
-            data, rights, _, _ = self._socket.recvmsg(size, space, _socket.MSG_CMSG_CLOEXEC)
-        except ConnectionResetError:
-            # Reported once, ahead of whatever the other side sent before it went.
-            return self._receive(size)
+        data, rights = _transport.receive(self._socket, size, _socket.CMSG_SPACE(4 * _MAX_DESCRIPTORS))
         return data, [number for _, _, packed in rights for (number,) in struct.iter_unpack("i", packed)]
 
 
@@ -135,30 +145,16 @@ class closing:
 
 def channel_pair() -> tuple[Channel, int]:
     """Our end, and the descriptor to hand to the other side."""
-    ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+    ours, theirs = _socket.socketpair(_socket.AF_UNIX, _transport.KIND)
+    _transport.prepare(ours)
+    _transport.prepare(theirs)
     theirs.setblocking(True)
     return Channel(ours.detach()), theirs.detach()
 
 
-def memory_file(content: bytes) -> int:
-    """Sealed, so that whoever gets it can only read it."""
-    descriptor = os.memfd_create("agent-run", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-    with open(descriptor, "wb", closefd=False) as file:
-        file.write(content)
-    os.lseek(descriptor, 0, os.SEEK_SET)
-    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK)
-    return descriptor
-
-
-class short_path:
-    """A name for a socket that fits in an address, however deep its directory lies."""
-
-    def __init__(self, path: str) -> None:
-        directory, self._name = os.path.split(path)
-        self._directory = os.open(directory, os.O_PATH)
-
-    def __enter__(self) -> str:
-        return f"/proc/self/fd/{self._directory}/{self._name}"
-
-    def __exit__(self, *_: object) -> None:
-        os.close(self._directory)
+def new_socket() -> int:
+    """To listen on, or to connect for a Channel."""
+    socket = _socket.socket(_socket.AF_UNIX, _transport.KIND)
+    _transport.prepare(socket)
+    socket.setblocking(True)
+    return socket.detach()

@@ -56,10 +56,10 @@ class Command:
         descriptors: list[int],
         on_over: Callable[[Command], None],
     ) -> None:
-        """`descriptors` are its three streams and a pidfd for its caller, and are now this command's."""
+        """`descriptors` are its three streams and its caller's exit watch, and are now this command's."""
         self.number, self.process, self.channel = number, process, channel
         self._supervisor, self._request, self._on_over = supervisor, request, on_over
-        *self._streams, self._caller_pidfd = descriptors
+        *self._streams, self._caller_exit = descriptors
         self._started_at: float | None = None  # on the run's clock
         self._cause: Cause | None = None  # why we are killing it
         self._status: int | None = None
@@ -67,7 +67,7 @@ class Command:
         self._memory_kills = self._count_memory_kills()
         process.gate.forget_last_command()
         process.gate.on_ready, process.gate.on_done = self.advance, self._on_done
-        supervisor.reactor.watch(self._caller_pidfd, lambda _: self.cancel())
+        supervisor.reactor.watch(self._caller_exit, lambda _: self.cancel())
 
     def _clock(self) -> float:
         """Seconds since the sandbox opened, leaving out pauses."""
@@ -107,7 +107,7 @@ class Command:
         self._kill(Cause("limit-exceeded", "timeout", reason, LIMIT_EXCEEDED))
 
     def cancel(self) -> None:
-        self._supervisor.reactor.forget(self._caller_pidfd)
+        self._supervisor.reactor.forget(self._caller_exit)
         self._kill(_CANCELLED)
 
     def _kill(self, cause: Cause) -> None:
@@ -157,8 +157,8 @@ class Command:
         supervisor, gate = self._supervisor, self.process.gate
         for timer in (self._time_out, self._finish_once_gone):
             supervisor.reactor.call_at(None, timer)
-        supervisor.reactor.forget(self._caller_pidfd)
-        os.close(self._caller_pidfd)
+        supervisor.reactor.forget(self._caller_exit)
+        os.close(self._caller_exit)
         self._close_streams()
         gate.on_ready, gate.on_done = lambda: None, lambda *_: None
         if cause is supervisor.status.lifecycle.cause and cause.code == "timeout":

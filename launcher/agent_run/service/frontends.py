@@ -22,7 +22,7 @@ _MAX_NOTES = 50
 
 class Caller(Struct, frozen=True):
     channel: Channel
-    pidfd: int  # a fork of the caller would keep the channel open after its death
+    exit_watch: int  # a fork of the caller would keep the channel open after its death
 
 
 class RunForCaller(Frontend):
@@ -48,11 +48,11 @@ class RunForCaller(Frontend):
 
     def connect(self, supervisor: Supervisor) -> None:
         super().connect(supervisor)
-        for descriptor in (self._caller.channel.fileno(), self._caller.pidfd):
+        for descriptor in (self._caller.channel.fileno(), self._caller.exit_watch):
             supervisor.reactor.watch(descriptor, lambda _: self._on_caller_gone())
 
     def _forget_caller(self) -> None:
-        for descriptor in (self._caller.channel.fileno(), self._caller.pidfd):
+        for descriptor in (self._caller.channel.fileno(), self._caller.exit_watch):
             self.supervisor.reactor.forget(descriptor)
 
     def _on_caller_gone(self) -> None:

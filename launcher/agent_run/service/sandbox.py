@@ -14,10 +14,12 @@ from agent_run.lifecycle.model import Cause, Stop
 from agent_run.policy.policy import Policy
 from agent_run.policy.units import parse_duration
 from agent_run.posix import wire
+from agent_run.posix.starting import open_descriptors
 from agent_run.service import replies
 from agent_run.service.commands import Command, Process
 from agent_run.service.frontends import Caller, RunForCaller
 from agent_run.supervisor.supervisor import Supervisor
+from agent_run.system.caller import short_path, watch_caller
 from agent_run.text import duration
 
 DEFAULT_IDLE_SECONDS = 15 * 60.0
@@ -41,7 +43,7 @@ class SandboxFrontend(RunForCaller):
     def __init__(self, caller: Caller, policy: Policy, umask: int, idle_timeout: float | None) -> None:
         super().__init__(caller, policy, umask, ())
         self._idle_timeout = idle_timeout
-        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._listener = socket.socket(fileno=wire.new_socket())
         self._connections: set[wire.Channel] = set()
         self._commands: dict[int, Command] = {}  # by their processes' numbers
         self._idle: list[Process] = []
@@ -51,7 +53,7 @@ class SandboxFrontend(RunForCaller):
 
     def connect(self, supervisor: Supervisor) -> None:
         super().connect(supervisor)
-        with wire.short_path(supervisor.registration.run.socket) as address:
+        with short_path(supervisor.registration.run.socket) as address:
             self._listener.bind(address)
         self._listener.listen(4096)
         self._listener.setblocking(False)
@@ -113,7 +115,7 @@ class SandboxFrontend(RunForCaller):
             return replies.refusal(LaunchError(limit))
         # Each command that lives on holds descriptors, and the supervisor must keep some for itself.
         if self.supervisor.reactor.count() > _RESERVED_DESCRIPTORS // 4:
-            room = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - len(os.listdir("/proc/self/fd"))
+            room = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - len(open_descriptors())
             if room < _RESERVED_DESCRIPTORS:
                 limit = "the sandbox has too many background processes. Let some end, or raise `ulimit -Hn`"
                 return replies.refusal(LaunchError(limit))
@@ -121,6 +123,7 @@ class SandboxFrontend(RunForCaller):
 
     def _start(self, channel: wire.Channel, request: replies.Reply, descriptors: list[int]) -> None:
         try:
+            descriptors.append(watch_caller(request["caller"], descriptors))
             process = self._idle.pop() if self._idle else self._fork()
         except OSError as error:
             with wire.closing(descriptors):

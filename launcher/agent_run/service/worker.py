@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
-import resource
 import signal
 from typing import Any
 
@@ -19,17 +18,18 @@ from agent_run.policy.policy import Policy
 from agent_run.policy.settings import parse_settings, parse_text
 from agent_run.posix import wire
 from agent_run.posix.polling import readable
-from agent_run.posix.starting import close_all_but
+from agent_run.posix.starting import close_all_but, raise_file_limit
 from agent_run.service import replies
 from agent_run.service.frontends import Caller, DetachedForCaller, RunForCaller
 from agent_run.service.sandbox import SandboxFrontend, idle_timeout_of
 from agent_run.supervisor.launch import admitted, check_environment
 from agent_run.supervisor.signals import WrapperSignals
+from agent_run.system.caller import watch_caller
 from agent_run.system.spawning import Spawner
 
 
 def main() -> None:
-    """The caller's channel is standard input. The first message brings a pidfd for the caller."""
+    """The caller's channel is standard input. The first message introduces the caller."""
     close_all_but()
     channel = wire.Channel(os.dup(0))
     os.dup2(1, 0)
@@ -37,9 +37,9 @@ def main() -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     spawner = Spawner(is_shared=True)
     # After the spawner has started, so that commands keep the caller's limit.
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    raise_file_limit()
     gc.freeze()
-    worker = _Worker(Caller(channel, channel.receive_value()[1][0]), spawner)
+    worker = _Worker(Caller(channel, watch_caller(*channel.receive_value())), spawner)
     while worker.serve_one():
         pass
     spawner.close()
@@ -55,7 +55,7 @@ class _Worker:
     def serve_one(self) -> bool:
         """False when there will be no more runs."""
         channel = self._caller.channel
-        if self._caller.pidfd in readable([channel.fileno(), self._caller.pidfd]):
+        if self._caller.exit_watch in readable([channel.fileno(), self._caller.exit_watch]):
             return False
         request, streams = channel.receive_value()
         if request is None:

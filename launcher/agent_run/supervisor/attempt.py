@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
+import sys
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Protocol
@@ -55,6 +56,7 @@ class Attempt:
         self._cleanup = contextlib.ExitStack()
         self._init: wire.Channel | None = None
         self._gates: list[Gate] = []
+        self._in_flight: list[list[int]] = []  # copies of the sockets that init has yet to take
         self._main: Gate | None = None
         self._released_at: float | None = None
         self._wait_status: int | None = None
@@ -90,13 +92,20 @@ class Attempt:
             "is_persistent": frontend.is_sandbox,
             # With a limit on pids, a process of ours in each command's cgroup would count against it.
             "stays_behind": frontend.is_sandbox and plan.limits.pids is None,
-            "confinement": self._site.confinement(plan, self.tree, cache_directory),
+            "confinement": self._confinement(plan, cache_directory),
         }
         self._init.send_value(spec, frontend.streams)
         self._site.equip_init(self.tree, self._init)
         if not frontend.is_sandbox:
             self._main = self.fork(MAIN)
             self._main.on_ready, self._main.on_started = self._observer.on_ready, frontend.on_started
+
+    def _confinement(self, plan: Plan, cache_directory: str) -> object:
+        if sys.platform == "darwin":
+            from agent_run.host.seatbelt import profile_for
+
+            return self._site.confinement(plan, self.tree, cache_directory, profile_for(plan))
+        return self._site.confinement(plan, self.tree, cache_directory)
 
     def fork(self, number: int) -> Gate:
         """Have init make a process, in a cgroup of its own, that confines itself and waits."""
@@ -105,6 +114,8 @@ class Attempt:
             gate = Gate(self._reactor, self._observer.on_denial)
             self._gates = [*(other for other in self._gates if not other.is_closed), gate]
             with wire.closing(gate.other_ends):
+                if not wire.KEEPS_SOCKETS_IN_FLIGHT:
+                    self._in_flight.append([os.dup(end) for end in gate.other_ends])
                 self._init.send(f"fork {number}", [*gate.other_ends, *entrances])
         return gate
 
@@ -139,6 +150,8 @@ class Attempt:
                 self._observer.on_command_exit()
             else:
                 self._frontend.on_command_exit(number, status)
+        elif word == "taken":
+            self._close_oldest_in_flight()
         elif word == "open":
             self._observer.on_ready()
         elif word == "terminal":
@@ -150,6 +163,10 @@ class Attempt:
         else:
             self._reactor.forget(self._init.fileno())
         return bool(word)
+
+    def _close_oldest_in_flight(self) -> None:
+        for descriptor in self._in_flight.pop(0):
+            os.close(descriptor)
 
     def finish(self) -> tuple[Gone, Usage]:
         """For when init has exited, or never was. Reads what the cgroup knows, then removes everything."""
@@ -170,6 +187,8 @@ class Attempt:
             scratch.remove(self.scratch)
         for gate in self._gates:
             gate.close()
+        while self._in_flight:
+            self._close_oldest_in_flight()
         self._cleanup.close()
         self._init = None
         if self._released_at is not None:

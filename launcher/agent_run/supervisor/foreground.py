@@ -139,6 +139,7 @@ def _stop_ourselves(number: int) -> bool:
     handler = signal.signal(number, signal.SIG_DFL)
     os.kill(os.getpid(), number)
     signal.signal(number, handler)
-    was_continued = signal.sigtimedwait([signal.SIGCONT], 0) is not None
+    if was_continued := signal.SIGCONT in signal.sigpending():
+        signal.sigwait([signal.SIGCONT])
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return was_continued

@@ -21,7 +21,9 @@ _ECHO_SECONDS = 0.25
 class WrapperSignals:
     def __init__(self) -> None:
         """To be made before the run is registered, so that no signal finds it unprepared."""
-        self._reader, self._writer = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
+        self._reader, self._writer = os.pipe()
+        os.set_blocking(self._reader, False)
+        os.set_blocking(self._writer, False)
         self._first_at: float | None = None
         signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
         for number in (*_STOPPING, *_PASSED_ON, *_FOR_THE_FRONTEND):

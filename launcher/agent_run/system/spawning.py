@@ -1,5 +1,10 @@
 """Apart from the rest, as it is imported first and must be quick."""
 
-from agent_run.linux.spawning import Spawner
+import sys
+
+if sys.platform == "darwin":
+    from agent_run.macos.spawning import Spawner
+else:
+    from agent_run.linux.spawning import Spawner
 
 __all__ = ["Spawner"]

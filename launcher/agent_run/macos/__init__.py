@@ -1,0 +1,1 @@
+"""The Seatbelt backend: launching through sandbox-exec, and finding a run's processes by their profile."""
