@@ -1,4 +1,4 @@
-"""An ordinary user gets a cgroup from systemd, wherever the launch comes from. For the throwaway guest only."""
+"""An ordinary user gets a cgroup from systemd, wherever the launch comes from. For the guest only."""
 
 import contextlib
 import os
