@@ -43,16 +43,14 @@ def test_a_build_and_a_commit(account, variant, needs):
     ]
 
 
-def test_a_sandbox(account, variant):
+def test_a_sandbox(account, variant, outside=None):
     caller = account.write(
         account.outside / "caller.py", Path(__file__).with_name("sandbox_caller.py").read_bytes()
     )
     done = account.call("python", "-Werror", caller, variant.isolation, caller)
     seen = json.loads(succeeded(done))
-    assert (
-        seen.pop("outside")
-        == {"namespaces": "ENOENT", "landlock": "EACCES", "seatbelt": "EPERM"}[variant.backend]
-    )
+    denials = {"namespaces": "ENOENT", "landlock": "EACCES", "seatbelt": "EPERM"}
+    assert seen.pop("outside") == (outside or denials[variant.backend])
     assert seen == {
         "exec": ["crashed", 3, "in", "err\n"],
         "files": ["text", "text"],

@@ -71,13 +71,17 @@ def _selection(
     )
 
 
-def _choose(state: StateDirectory, journal: Journal, selectors: dict[str, Any]) -> list[Record]:
-    records, ended = lookup.select(_selection(**selectors), state, journal)
+def _choose(
+    selectors: dict[str, Any], opener: Callable[[], tuple[StateDirectory, Journal]] = open_state
+) -> tuple[StateDirectory, Journal, list[Record]]:
+    selection = _selection(**selectors)  # first: on macOS, opening the state changes the working directory
+    state, journal = opener()
+    records, ended = lookup.select(selection, state, journal)
     for view in ended:
         warn(f"run {view.id} has already ended: {view.outcome}")
     if not records and not ended:
         warn(f"no live run matches{others_note(state)}")
-    return records
+    return state, journal, records
 
 
 def _conclude(
@@ -110,11 +114,9 @@ def stop(grace: str | None, reason: str | None, as_json: bool, **selectors: Any)
       agent-ctl stop --agent crawler --grace 30s --reason "deploying"
     """
     seconds = None if grace is None else parse_duration(grace, "--grace", allow_zero=True)
-    state, journal = open_state()
+    state, journal, records = _choose(selectors)
     cause = stopping.user_cause("clean", actor(), reason)
-    report = stopping.stop_runs(
-        state, journal, _choose(state, journal, selectors), cause, seconds, _countdown
-    )
+    report = stopping.stop_runs(state, journal, records, cause, seconds, _countdown)
     return _conclude(state, journal, report, "stopped", as_json)
 
 
@@ -131,8 +133,7 @@ def kill(reason: str | None, as_json: bool, **selectors: Any) -> int:
       agent-ctl kill 3f9c
       agent-ctl kill --grant network --reason "leak suspected"
     """
-    state, journal = open_state()
-    records = _choose(state, journal, selectors)
+    state, journal, records = _choose(selectors)
     with uninterrupted():
         report = stopping.kill_runs(state, records, stopping.user_cause("emergency", actor(), reason))
         return _conclude(state, journal, report, "killed", as_json)
@@ -147,9 +148,9 @@ def pause(as_json: bool, **selectors: Any) -> int:
     Example:
       agent-ctl pause --tenant acme
     """
-    state, journal = open_state()
+    state, journal, records = _choose(selectors)
     paused, left = [], []
-    for record in _choose(state, journal, selectors):
+    for record in records:
         label, tree = record.identity.label, record.status.tree
         if record.is_stopping:
             warn(f"{label} is being stopped, so it was not paused")
@@ -174,8 +175,8 @@ def unpause(as_json: bool, **selectors: Any) -> int:
     Example:
       agent-ctl unpause --all
     """
-    state, journal = open_settled_state()
-    records = [record for record in _choose(state, journal, selectors) if record.pause]
+    state, journal, chosen = _choose(selectors, open_settled_state)
+    records = [record for record in chosen if record.pause]
     for record in records:
         pausing.unpause(LiveRun(state, record.identity.id), journal, actor())
     _print_changed("unpaused", records, [], as_json)
