@@ -29,8 +29,9 @@ os.wait()
 time.sleep(float(linger))
 """
 CLIENT = """
-import os, signal, socket, sys
-os.kill(int(sys.argv[1]), signal.SIGUSR1)
+import contextlib, os, signal, socket, sys
+with contextlib.suppress(PermissionError):
+    os.kill(int(sys.argv[1]), signal.SIGUSR1)
 client = socket.socket(socket.AF_UNIX)
 client.connect(os.path.join(os.environ["TMPDIR"], "spared"))
 print(client.recv(1).decode())

@@ -56,7 +56,8 @@ def test_a_sandbox(account, variant, outside=None):
         "files": ["text", "text"],
         "timeout": ["limit-exceeded", "timeout", True],
         "alive": {"doomed": False, "spared": True},
-        "later command": ["1\n", ""],
+        # Under Seatbelt each command has a profile of its own, and so cannot signal another.
+        "later command": ["0\n" if variant.backend == "seatbelt" else "1\n", ""],
         "alive after close": False,
     }
     assert (account.workspace / "deep/note").read_text() == "text"

@@ -39,7 +39,10 @@ def test_a_sandbox(me):
 
 def test_a_launch_passes_streams_and_status_and_says_what_it_lacks(me):
     done = me.run("sh", "-c", "read line; echo $line $AGENT_RUN_ATTEMPT; exit 7", input="in\n")
-    assert (done.returncode, done.stdout) == (7, "in 1\n") and "seatbelt backend lacks private-tmp" in done.stderr
+    assert (done.returncode, done.stdout) == (
+        7,
+        "in 1\n",
+    ) and "seatbelt backend lacks private-tmp" in done.stderr
     (launched,) = me.events("--type", "launched")
     assert (launched["isolation"], launched["cgroup"]) == ("seatbelt", None)
     assert me.run("no-such-program").returncode == 127
@@ -47,7 +50,10 @@ def test_a_launch_passes_streams_and_status_and_says_what_it_lacks(me):
 
 
 def test_the_grants_reach_the_profile(me):
-    for statement, grant in [("open('new', 'w')", "workspace_rw"), ("os.fork() or os._exit(0)", "subprocess")]:
+    for statement, grant in [
+        ("open('new', 'w')", "workspace_rw"),
+        ("os.fork() or os._exit(0)", "subprocess"),
+    ]:
         assert me.errno_of(statement) != "OK" and me.errno_of(statement, "--grant", grant) == "OK"
 
 
@@ -60,7 +66,9 @@ def test_a_detached_run_is_logged_and_found_by_a_relative_grant(me):
 
 def test_a_terminal_works_and_ctrl_c_is_a_stop(me):
     words = [*CODING, "sh", "-c", "test -t 0 && echo ready; exec sleep 100"]
-    child = pexpect.spawn(str(me.venv / "bin/agent-run"), words, env=me.environment, cwd=me.workspace, timeout=60)
+    child = pexpect.spawn(
+        str(me.venv / "bin/agent-run"), words, env=me.environment, cwd=me.workspace, timeout=60
+    )
     with child:
         child.expect("ready")
         child.sendintr()

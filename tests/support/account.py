@@ -35,9 +35,9 @@ def _command_lines():
         for line in subprocess.check_output(["/bin/ps", "-axww", "-o", "pid=,command="]).splitlines():
             yield int(line.split()[0]), line
     else:
-        for entry in Path("/proc").glob("[0-9]*/cmdline"):
+        for pid in filter(str.isdigit, os.listdir("/proc")):
             with contextlib.suppress(OSError):
-                yield int(entry.parent.name), entry.read_bytes()
+                yield int(pid), Path("/proc", pid, "cmdline").read_bytes()
 
 
 class Account:
@@ -196,7 +196,7 @@ MARKER = os.environ["MARKER"]
 SLEEPER = f"python -IS -c 'import time; time.sleep(60)' {MARKER}"
 
 def alive(marker=MARKER):
-    search = ["grep", "-lsaxzFf-", *Path("/proc").glob("[0-9]*/cmdline")]
+    search = ["grep", "-lsaxzFf-", *(f"/proc/{pid}/cmdline" for pid in os.listdir("/proc") if pid.isdigit())]
     return len(subprocess.run(search, input=marker.encode(), capture_output=True).stdout.split())
 
 def until(condition):

@@ -9,6 +9,7 @@ import fcntl
 import os
 import resource
 import select
+import selectors  # noqa: F401  (before there is a kqueue for it to choose)
 import signal
 import struct
 
@@ -49,7 +50,9 @@ def _darwin_fcntl(descriptor, command, argument=0):
     if command not in _LOCK_COMMANDS:
         return _fcntl(descriptor, command, argument)
     start, length, pid, kind, whence = struct.unpack("qqihh", argument)
-    answer = _fcntl(descriptor, _LOCK_COMMANDS[command], struct.pack("hhqqi4x", kind, whence, start, length, pid))
+    answer = _fcntl(
+        descriptor, _LOCK_COMMANDS[command], struct.pack("hhqqi4x", kind, whence, start, length, pid)
+    )
     kind, whence, start, length, pid = struct.unpack("hhqqi4x", answer)
     return struct.pack("qqihh", start, length, pid, kind, whence)
 

@@ -35,7 +35,9 @@ def confine_files(model, parameters):
             rights[path] = _READ
     for path, allowed in rights.items():
         if os.path.exists(path):
-            rule = struct.pack("=Qi", allowed & (_ALL if os.path.isdir(path) else _FILES_ONLY), os.open(path, _O_PATH))
+            rule = struct.pack(
+                "=Qi", allowed & (_ALL if os.path.isdir(path) else _FILES_ONLY), os.open(path, _O_PATH)
+            )
             _checked(445, ruleset, 1, rule, 0)
     _libc.prctl(_NO_NEW_PRIVS, 1, 0, 0, 0)
     _checked(446, ruleset, 0)
