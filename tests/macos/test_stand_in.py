@@ -1,4 +1,4 @@
-"""The whole macOS path, with real processes, on the stand-in. On a Mac, tests/guarantees does this for real."""
+"""The whole macOS path, with real processes, on the stand-in."""
 
 import fcntl
 import os

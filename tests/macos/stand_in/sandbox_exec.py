@@ -1,4 +1,4 @@
-"""sandbox-exec: puts the profile to the model of Seatbelt, and has Linux enforce roughly what that answers."""
+"""sandbox-exec: asks the model of Seatbelt about the profile, and has Linux enforce roughly that."""
 
 import ctypes
 import errno
