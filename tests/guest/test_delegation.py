@@ -183,10 +183,13 @@ if HOST == "v2":
 if HOST == "old-kernel":  # on another host only to share out the time
 
     @pytest.mark.parametrize("options", [("--user",), ()], ids=["user-service", "system-service"])
-    def test_a_delegated_service_holds_the_run_itself(me, options):
+    def test_a_delegated_service_gets_its_limits(me, options):
         wrapper, run = start_in(me, (*options, "-pDelegate=yes"), *LIMITS)
         assert_limited(run)
-        assert Path(run["cgroup"]).parent.name == f"{me.marker}.service"
+        if options:  # this systemd's user manager does not mark what it delegates
+            assert_in_a_scope_without_its_supervisor(run)
+        else:
+            assert Path(run["cgroup"]).parent.name == f"{me.marker}.service"
         kill(me)
         assert wrapper.wait(60) == 123
 
