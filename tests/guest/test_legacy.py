@@ -93,6 +93,6 @@ if HOST == "v1":
         me.check("""
             with agent_run.Sandbox(profile="coding") as box:
                 assert box.exec(["sh", "-c", f"setsid {SLEEPER} & {SLEEPER}"], timeout=3).code == "timeout"
-                assert alive() == 0 and box.exec(["true"]).returncode == 0
+                assert alive() == 0 and box.exec(["true"]).exit_code == 0
         """)
         assert not leftovers()

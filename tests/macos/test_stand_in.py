@@ -78,7 +78,6 @@ def test_a_terminal_works_and_ctrl_c_is_a_stop(me):
 
 def test_the_python_api(me):
     me.check("""
-        import logging; logging.disable()
         assert agent_run.run(["cat"], input=b"x" * 300_000).stdout == b"x" * 300_000
         run = agent_run.start(["sleep", "100"])
         assert agent_run.switch.off() == [run.run_id] and run.wait().outcome == "toggle-killed"
@@ -106,7 +105,6 @@ def test_the_self_check_refuses_the_launch(me, fault, said):
 def test_a_sandbox_that_fails_the_self_check_does_not_open(me):
     me.environment["MAC_FAULT"] = "denies-nothing"
     me.check("""
-        import logging; logging.disable()
         with pytest.raises(agent_run.Unenforceable, match="does not deny"):
             agent_run.Sandbox()
     """)

@@ -133,7 +133,8 @@ class Account:
         """Run a caller of the Python API as this account. Its own assertions are the test."""
         caller = self.start_caller(code)
         stdout, stderr = caller.communicate(timeout=200)
-        assert (caller.returncode, stderr) == (0, ""), stderr
+        said = [line for line in stderr.splitlines() if " backend lacks " not in line]
+        assert (caller.returncode, said) == (0, []), stderr
         return stdout
 
     def ctl(self, *arguments, **options):

@@ -6,6 +6,7 @@ changing it. The hard limit names the attempt, and the soft limit the command.
 
 from __future__ import annotations
 
+import errno
 import os
 import resource
 import signal
@@ -89,7 +90,9 @@ class Marked:
     def _signal(self, pid: int, number: int) -> bool:
         try:
             descriptor = os.pidfd_open(pid)
-        except (ProcessLookupError, FileNotFoundError):
+        except OSError as error:
+            if error.errno not in (errno.ESRCH, errno.ENOENT, errno.EINVAL):  # the last: reaped just now
+                raise
             return False
         try:
             # Asked again after opening, so the descriptor cannot be for a later holder of the pid.
