@@ -17,15 +17,29 @@ _BASE = "AGENT_RUN_TEST_BASE"
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail any test that would be skipped")
+    parser.addoption("--thorough", action="store_true", help="add the long tests, and a second account")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "alone: it swamps the machine, so no other test runs meanwhile")
+    config.addinivalue_line("markers", "thorough: it is long, and runs only with --thorough")
     if not hasattr(config, "workerinput"):
         # Not pytest's own temp directory, which only its owner can enter.
         base = os.environ[_BASE] = os.path.realpath(tempfile.mkdtemp(prefix="agent-run-tests-"))
         os.chmod(base, 0o755)
         config.add_cleanup(lambda: shutil.rmtree(base, ignore_errors=True))
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_extra(item):
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        is_second_account = parameters.get("account") == "user" and os.geteuid() == 0
+        variant = parameters.get("variant")
+        return item.get_closest_marker("thorough") or is_second_account or (variant and variant.is_extra)
+
+    if not config.getoption("--thorough"):
+        config.hook.pytest_deselected(items=list(filter(is_extra, items)))
+        items[:] = [item for item in items if not is_extra(item)]
 
 
 @pytest.hookimpl(wrapper=True)

@@ -42,6 +42,13 @@ class Variant:
     def options(self):
         return ("--isolation", self.isolation)
 
+    @property
+    def is_extra(self):
+        """Without --thorough, root tries one backend with a cgroup, and the other without."""
+        return self.name.startswith("landlock-abi") or (
+            os.geteuid() == 0 and self.name in ("namespaces-user", "landlock-root")
+        )
+
     def has(self, need):
         return {
             table.LINUX: self.backend != "seatbelt",

@@ -74,7 +74,8 @@ def test_what_cannot_be_enforced_is_refused_or_recorded(account):
     (launched,) = account.events("--type", "launched")
     assert launched["missing"] == plan["missing"] == ([] if launched["cgroup"] else ["cgroup"])
     for option in (["--pids", "9"], ["--cpus", "1"], ["--strict"]) if plan["missing"] else ():
-        assert "systemd-run" in refusal(account.run(*option, "true"))
+        cause, _, fix = refusal(account.run(*option, "true")).partition(". ")
+        assert f"{option[0]} needs" in cause and fix
 
 
 def test_an_idle_run_wakes_none_of_the_launchers_processes(account):

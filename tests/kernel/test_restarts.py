@@ -76,6 +76,7 @@ def test_a_supervisor_leaks_no_descriptor_across_attempts(account):
     wait_until(lambda: len(os.listdir(f"/proc/{wrapper.pid}/fd")) == early, 5)
 
 
+@pytest.mark.thorough
 def test_nothing_leaks_after_500_runs(me):
     def mounts():
         return Path("/proc/self/mountinfo").read_text()

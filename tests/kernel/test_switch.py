@@ -80,6 +80,7 @@ def test_runs_in_backoff_are_parked(account, drain, wedged):
     assert account.show(run)["outcome"] == "toggle-killed"
 
 
+@pytest.mark.thorough
 @pytest.mark.alone
 def test_200_launches_racing_off(account):
     def launch(number):
