@@ -315,3 +315,34 @@ def test_why_and_dry_run_tell_the_truth_about_this_backend(me):
     for isolation, is_allowed in (("landlock", True), ("namespaces", False)):
         answers = me.ctl_json("why", ".git/config", *CODING, "--isolation", isolation)["answers"]
         assert answers[1]["allowed"] == is_allowed
+
+
+def test_no_file_can_be_opened_past_landlock_or_leased(me):
+    target = me.write(me.outside / "file", SECRET)
+    code = f"""
+        how = struct.pack("3Q", 3, 0, 0)
+        print(c_fails(libc.syscall(437, -100, b"{target}", how, ctypes.c_long(24))))
+        print(fails(fcntl.fcntl, os.open("own", os.O_CREAT), fcntl.F_SETLEASE, fcntl.F_RDLCK))
+    """
+    assert inside(me, code).split() == ["ENOSYS", "EPERM"]
+    assert succeeded(me.call("python", "-c", PRELUDE + textwrap.dedent(code))).split() == ["None", "None"]
+
+
+def test_a_link_on_the_way_to_the_state_must_not_be_replaceable(me):
+    me.state.mkdir()
+    (me.workspace / "link").symlink_to(me.state)
+    linked = {"AGENT_RUN_HOME": str(me.workspace / "link")}
+    assert "its real path" in refusal(me.run(*LANDLOCK, *CODING, "true", env=linked))
+    succeeded(me.run(*LANDLOCK, "true", env=linked))
+
+
+@pytest.mark.parametrize("isolation", ["landlock", "namespaces"])
+def test_a_grant_on_the_shared_temp_directory_opens_no_other_runs_home(me, isolation):
+    wrapper = me.spawn(
+        "agent-run", *LANDLOCK, "sh", "-c", "echo x >$HOME/own; echo $HOME/own; exec sleep 100"
+    )
+    theirs = Path(wrapper.stdout.readline().strip())
+    assert theirs.read_text() == "x\n"
+    options = ("--isolation", isolation, "--grant", f"read:{theirs.parents[3]}")
+    assert me.errno_of(f"open('{theirs}')", *options) in ("EACCES", "ENOENT")
+    assert me.errno_of("open(os.environ['HOME'] + '/own', 'w')", *options) == "OK"

@@ -28,13 +28,8 @@ def turn_off(state: StateDirectory, journal: Journal, wanted: Flip) -> tuple[Fli
         state.create()
         standing = switch.set(wanted)
     except (OSError, Error) as error:
-        scope = wanted.scope
-        blocks = (
-            f for f in switch.flips() if f.state == "off" and (f.scope == scope or f.scope.value is None)
-        )
-        standing = wanted if next(blocks, None) else None
-        result = "it counts as off, for every scope" if standing else "NEW LAUNCHES ARE NOT BLOCKED"
-        problems.append(f"the switch could not be written ({describe(error)}), so {result}")
+        standing = None
+        problems.append(f"the switch could not be written ({describe(error)})")
     flip = standing or wanted
     found, damaged = scan(state)
     records = [r for r in found if flip.scope.covers(r.identity.agent, r.identity.tenant)]
@@ -45,6 +40,8 @@ def turn_off(state: StateDirectory, journal: Journal, wanted: Flip) -> tuple[Fli
             end_damaged(damaged, report)
         else:
             report = _park(state, records, flip)
+        if problems:
+            standing = _try_again(switch, wanted, problems)
         report.problems += problems
         if standing:
             _sync(switch, report.problems)
@@ -64,6 +61,20 @@ def turn_on(state: StateDirectory, journal: Journal, wanted: Flip) -> bool:
         raise state.unwritable(error) from None
     journal.append([wanted.entry()])
     return True
+
+
+def _try_again(switch: Switch, wanted: Flip, problems: list[str]) -> Flip | None:
+    """What stood in the way may have gone with the runs, and the switch would then read as on again."""
+    with contextlib.suppress(OSError, Error):
+        standing = switch.set(wanted)
+        problems[0] += ", but it could be once the runs were gone"
+        return standing
+    scope = wanted.scope
+    is_blocked = any(f.state == "off" and (f.scope == scope or f.scope.value is None) for f in switch.flips())
+    problems[0] += (
+        ", so it counts as off, for every scope" if is_blocked else ", so NEW LAUNCHES ARE NOT BLOCKED"
+    )
+    return wanted if is_blocked else None
 
 
 def _park(state: StateDirectory, records: list[Record], flip: Flip) -> Report:

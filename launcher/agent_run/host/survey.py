@@ -122,7 +122,7 @@ def _system(policy: Policy, isolation: str, links: list[Link]) -> tuple[str, ...
     if isolation == "seatbelt":
         return macos_catalog.SYSTEM_TREES
     trees: list[str] = []
-    resolver = ["/etc/resolv.conf"] if policy.has("network") else []  # often a link into /run
+    resolver = catalog.RESOLVER if policy.has("network") else ()
     for path in (*catalog.SYSTEM_TREES, *resolver):
         if os.access(path, os.F_OK):
             real, route = trace(path)

@@ -174,6 +174,9 @@ class LinuxInit(Init):
                 marked.chase(signal.SIGKILL)
             else:
                 select.select([], [], [], 0.001)
+        # The whole run ends, rather than have the command reported gone.
+        self.end()
+        self._stop_serving()
 
 
 def reset_inherited_signals() -> None:

@@ -77,8 +77,7 @@ class Tree(Struct, frozen=True):
         # Init can be seen to exit only after every other process in its namespace has.
         if self.is_out_of_sight or (self.init and not processes.wait_for_exit(self.init, wait)):
             return False
-        # In case init was killed. A second look finds the child of one that died during the first.
-        if (marked := self._marked) and any(any(marked.signal(0).values()) for _ in range(2)):
+        if (marked := self._marked) and not marked.is_empty():  # in case init was killed
             return False
         return not (self.cgroup and self.cgroup.is_populated())
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from agent_run.errors import Unenforceable
 from agent_run.policy import paths
-from agent_run.policy.facts import STATE, Facts, Guarded
+from agent_run.policy.facts import SCRATCHES, STATE, Facts, Guarded
 from agent_run.policy.view import FROM_HOST, Mount, View
 
 _OTHERWISE = "or allow user namespaces (see: agent-ctl doctor)"
@@ -23,11 +23,22 @@ def can_hide(view: View, guarded: Guarded) -> bool:
         return True
     if guarded.is_secondary:
         return False
-    move = "Set AGENT_RUN_HOME elsewhere" if guarded.why == STATE else "Move it out"
+    move = {STATE: "Set AGENT_RUN_HOME elsewhere, make", SCRATCHES: "Make"}.get(
+        guarded.why, "Move it out, make"
+    )
     raise Unenforceable(
         f"{guarded.path} is {guarded.why}, and the landlock backend cannot hide it inside the writable "
-        f"{tree.path}. {move}, make less writable, {_OTHERWISE}"
+        f"{tree.path}. {move} less writable, {_OTHERWISE}"
     )
+
+
+def refuse_replaceable_state(view: View, facts: Facts) -> None:
+    for link in (link for guarded in facts.state for link in guarded.links):
+        if view.covering(link.path).kind == "write":
+            raise Unenforceable(
+                f"the launcher's state is reached through the link {link.path}, which the landlock backend "
+                f"cannot keep this run from replacing. Set AGENT_RUN_HOME to its real path, {_OTHERWISE}"
+            )
 
 
 def refuse_hide_patterns(view: View, facts: Facts) -> None:

@@ -6,6 +6,8 @@ SYSTEM_TREES = (
     "/var/cache/fontconfig", "/var/lib/ca-certificates", "/var/lib/dpkg",
     "/sys/devices/system/cpu", "/sys/devices/system/node", "/sys/kernel/mm/transparent_hugepage",
 )  # fmt: skip
+# The last is often a link into one of the others, where its file is replaced when the network changes.
+RESOLVER = ("/run/systemd/resolve", "/run/resolvconf", "/etc/resolv.conf")
 SYSTEM_SECRETS = ("/etc/shadow", "/etc/shadow-", "/etc/gshadow", "/etc/gshadow-", "/etc/ssl/private")
 # The run gets its own, even where the workspace is the root directory.
 PRIVATE_TOP_DIRECTORIES = ("proc", "sys", "dev", "run", "tmp")

@@ -7,6 +7,7 @@ from msgspec import Struct
 from agent_run.policy.policy import Link
 
 STATE = "the launcher's state"
+SCRATCHES = "where runs have their private directories"
 
 
 class Guarded(Struct, frozen=True):

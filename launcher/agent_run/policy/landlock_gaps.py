@@ -19,7 +19,6 @@ from agent_run.policy.syscalls import (
 
 FIRST_USABLE_ABI = 2  # ABI 1 forbids every rename between directories, which breaks git
 ABI_WITH_TRUNCATION = 3
-ABI_WITH_DEVICE_IOCTLS = 5
 ABI_WITH_SCOPES = 6
 ABI_WITH_SOCKET_PATHS = 9
 
@@ -65,20 +64,18 @@ def to_broker(abi: int, *, is_sandbox: bool, has_listed: bool) -> tuple[str, ...
 
 
 @functools.cache
-def rules(
-    abi: int, machine: str, brokered: tuple[str, ...], *, subprocess: bool, network: bool
-) -> tuple[Rule, ...]:
+def rules(machine: str, brokered: tuple[str, ...], *, subprocess: bool, network: bool) -> tuple[Rule, ...]:
     return (
         *common_rules(subprocess=subprocess),
         *(Rule(name, "EPERM") for name in _HOST_IPC),
         *(Rule(str(number), "ENOSYS") for number in _TOO_NEW),
-        *_file_rules(abi, machine, brokered),
+        *_file_rules(machine, brokered),
         *_process_rules(brokered),
         *_socket_rules(brokered, network),
     )
 
 
-def _file_rules(abi: int, machine: str, brokered: tuple[str, ...]) -> list[Rule]:
+def _file_rules(machine: str, brokered: tuple[str, ...]) -> list[Rule]:
     found = [Rule(name, "broker") for name in _ATTRIBUTE_CALLS]
     found += [Rule("ioctl", "EPERM", (Condition(1, 0xFFFF, code),)) for code in _ATTRIBUTE_IOCTLS]
     found.append(Rule("ioctl", "broker", (equals(1, _TIOCGPTPEER),)))
@@ -96,8 +93,7 @@ def _file_rules(abi: int, machine: str, brokered: tuple[str, ...]) -> list[Rule]
             found.append(Rule(call, "broker", (Condition(flags, _O_ACCMODE | _O_TRUNC, _O_TRUNC),)))
         # Mode 3 is neither reading nor writing, so Landlock would ask for no right at all.
         found.append(Rule(call, "EACCES", (Condition(flags, _O_ACCMODE, _O_ACCMODE),)))
-    if abi < ABI_WITH_DEVICE_IOCTLS:
-        found.append(Rule("openat2", "ENOSYS"))  # its flags are out of seccomp's sight
+    found.append(Rule("openat2", "ENOSYS"))  # its flags are out of seccomp's sight
     if "truncation" in brokered:
         found.append(Rule("truncate", "broker"))
     return found

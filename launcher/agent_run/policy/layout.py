@@ -32,6 +32,7 @@ def lay_out(policy: Policy, facts: Facts) -> Layout:
         _show_launcher(view, facts)
     if facts.isolation == "landlock":
         allowlist.refuse_hide_patterns(view, facts)
+        allowlist.refuse_replaceable_state(view, facts)
     fixed = [] if facts.isolation == "landlock" else _protect(view, policy, facts)
     hidden = _hide(view, policy, facts)
     if paths.within_any(policy.cwd, [guarded.path for guarded in facts.hidden]):

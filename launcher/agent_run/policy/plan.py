@@ -80,7 +80,7 @@ def compile_plan(policy: Policy, facts: Facts, *, is_sandbox: bool = False) -> P
     elif facts.isolation == "landlock":
         listed = allowlist.listed_by_proxy(layout.mounts, facts)
         brokered = landlock_gaps.to_broker(abi, is_sandbox=is_sandbox, has_listed=bool(listed))
-        syscalls = landlock_gaps.rules(abi, facts.machine, brokered, subprocess=subprocess, network=network)
+        syscalls = landlock_gaps.rules(facts.machine, brokered, subprocess=subprocess, network=network)
     return Plan(
         isolation=facts.isolation,
         network=network,
@@ -109,7 +109,8 @@ def _warnings(policy: Policy, facts: Facts) -> tuple[str, ...]:
             "on this kernel the network grant also opens the host's abstract Unix sockets, such as X11's. "
             "Use Linux 6.12 or later with Landlock"
         )
-    exposed = [code.path for code in facts.launcher if paths.within_any(code.path, policy.writable)]
+    routes = (path for code in facts.launcher for path in (code.path, *(link.path for link in code.links)))
+    exposed = [path for path in routes if paths.within_any(path, policy.writable)]
     if facts.isolation == "landlock" and exposed:
         found.append(
             f"this run can change the launcher's own code in {exposed[0]}, as the landlock backend lacks "

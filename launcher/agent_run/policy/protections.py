@@ -9,7 +9,7 @@ WITHOUT = {
     "protected-paths": "git hooks and other files that the host executes can be changed in a writable tree",
     "workspace-secrets": ".env files and the like can be read in a writable tree",
     "private-tmp": "/tmp is closed; only $TMPDIR and $HOME are private",
-    "hidden-processes": "other processes and their command lines can be seen",
+    "hidden-processes": "other processes' command lines, and the host's /proc, can be seen",
     "private-loopback": "there is no loopback without the network grant",
     "cgroup": "there are no limits, and a pause is only SIGSTOP",
 }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import stat
 from collections.abc import Iterator, Mapping, Sequence
 
 from agent_run.errors import Unenforceable
@@ -15,15 +16,37 @@ _PREFIX = "agent-run-"
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
-def choose(caller: Mapping[str, str], granted: Sequence[str]) -> str:
-    """Short, as sockets are made in it. Not /tmp first: that is the one that people grant to other runs."""
-    places = [os.path.realpath(path) for path in ("/var/tmp", "/tmp", caller.get("TMPDIR") or "/tmp")]
-    usable = [path for path in places if os.path.isdir(path) and os.access(path, os.W_OK | os.X_OK)]
-    if not usable:
-        raise Unenforceable("neither /var/tmp nor /tmp can be written. Set TMPDIR to a directory that can")
+def _places(caller: Mapping[str, str]) -> list[str]:
+    """Short, as sockets are made there. Not /tmp first: that is the one that people grant to runs."""
+    return [os.path.realpath(path) for path in ("/var/tmp", "/tmp", caller.get("TMPDIR") or "/tmp")]
+
+
+def parents(caller: Mapping[str, str]) -> list[str]:
+    """Each holds those of all the account's runs, so that one guard keeps a run out of the others'."""
+    return list(filter(_is_ours, dict.fromkeys(map(_parent_in, _places(caller)))))
+
+
+def _parent_in(place: str) -> str:
+    return paths.join(place, f"{_PREFIX}{os.geteuid()}")
+
+
+def _is_ours(path: str) -> bool:
+    try:
+        status = os.lstat(path)
+    except OSError:
+        return False
+    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and not status.st_mode & 0o077
+
+
+def choose(caller: Mapping[str, str]) -> str:
     no_exec = getattr(os, "ST_NOEXEC", 0)
-    best = min(usable, key=lambda path: (paths.within_any(path, granted), os.statvfs(path).f_flag & no_exec))
-    return paths.join(best, _PREFIX + os.urandom(6).hex())
+    usable = [path for path in _places(caller) if os.access(path, os.W_OK | os.X_OK)]
+    for parent in map(_parent_in, sorted(usable, key=lambda path: os.statvfs(path).f_flag & no_exec)):
+        with contextlib.suppress(OSError):
+            os.mkdir(parent, 0o700)
+        if _is_ours(parent):
+            return paths.join(parent, os.urandom(6).hex())
+    raise Unenforceable("no private directory can be made in /var/tmp or /tmp. Set TMPDIR to where one can")
 
 
 def create(root: str, mounts: Sequence[Mount]) -> None:

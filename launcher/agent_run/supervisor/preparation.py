@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from agent_run.control.state_directory import StateDirectory
 from agent_run.host.files import trace
@@ -15,7 +16,7 @@ from agent_run.host.survey import executed_paths, search_trees, survey
 from agent_run.host.workspace import identities
 from agent_run.policy import paths
 from agent_run.policy.environment import inherited_environment
-from agent_run.policy.facts import Facts, Kernel
+from agent_run.policy.facts import SCRATCHES, Facts, Guarded, Kernel
 from agent_run.policy.plan import Plan, assumed_kernel, compile_plan
 from agent_run.policy.policy import Policy
 from agent_run.posix import scratch
@@ -58,8 +59,10 @@ def prepare(
     """Done again for each attempt: the Policy is frozen, but the workspace has moved on."""
     state_directories = state.to_hide(policy.writable)
     kernel = ask_kernel([trace(path)[0] for path in state_directories if os.path.isdir(path)])
-    private_root = "" if kernel.isolation == "namespaces" else scratch.choose(caller, policy.readable)
+    private_root = "" if kernel.isolation == "namespaces" else scratch.choose(caller)
     facts, executed = survey(policy, caller, state_directories, kernel, private_root)
+    others = (Guarded(path, SCRATCHES, as_empty=True) for path in scratch.parents(caller))
+    facts = replace(facts, state=(*facts.state, *others))
     plan = compile_plan(policy, facts, is_sandbox=is_sandbox)
     private = {"HOME": plan.home, "TMPDIR": plan.tmp, "PWD": plan.cwd}
     environment = private | inherited_environment(policy, caller)

@@ -61,7 +61,9 @@ class Attributes:
         file = call.resolve(directory, call.text(path_index), follow=not flags & os.O_NOFOLLOW)
         if flags & os.O_EXCL or not (self._is_writable(file) and stat.S_ISREG(os.fstat(file).st_mode)):
             raise failure(errno.EACCES)
-        call.notification.give(call.hold(os.open(name_of(file), os.O_RDONLY | os.O_TRUNC)), flags)
+        call.notification.give(
+            call.hold(os.open(name_of(file), os.O_RDONLY | os.O_TRUNC | os.O_NONBLOCK)), flags
+        )
 
     def _is_writable(self, file: int) -> bool:
         """Landlock lets no file be moved or linked into these trees, so the answer cannot go stale."""
@@ -104,7 +106,10 @@ def _change(call: Call, file: int, change: str, first: int) -> None:
     elif change == "no-attribute":
         os.removexattr(name, call.text(first))
     else:
-        os.truncate(name, call.arguments[first])
+        if not stat.S_ISREG(os.fstat(file).st_mode):
+            raise failure(errno.EISDIR if os.path.isdir(name) else errno.EINVAL)
+        # Without waiting, as someone may hold a lease on it.
+        os.ftruncate(call.hold(os.open(name, os.O_WRONLY | os.O_NONBLOCK)), call.arguments[first])
 
 
 def _times(call: Call, index: int) -> bytes | None:
