@@ -114,6 +114,20 @@ def account_of(request, venv):
         yield make
 
 
+@pytest.fixture(params=["namespaces", "landlock"])
+def backend(request):
+    """The options that choose it."""
+    return ("--isolation", request.param)
+
+
+@pytest.fixture
+def serve():
+    from support.servers import serving
+
+    with contextlib.ExitStack() as cleanup:
+        yield lambda *arguments, **more: cleanup.enter_context(serving(*arguments, **more))
+
+
 @pytest.fixture
 def needs():
     def check(program):

@@ -10,7 +10,15 @@ if TYPE_CHECKING:
     from agent_run.api.result import Chunk, Result
     from agent_run.api.runs import AsyncRun, Run, arun, astart, run, start
     from agent_run.api.sandbox import AsyncSandbox, Sandbox
-    from agent_run.errors import Error, LaunchError, PolicyError, SandboxClosed, SwitchedOff, Unenforceable
+    from agent_run.errors import (
+        Error,
+        LaunchError,
+        PolicyError,
+        Revoked,
+        SandboxClosed,
+        SwitchedOff,
+        Unenforceable,
+    )
 else:
 
     def __getattr__(name: str) -> object:
@@ -29,6 +37,7 @@ else:
 
 
 __all__ = [
-    "AsyncRun", "AsyncSandbox", "Chunk", "Error", "LaunchError", "Options", "PolicyError", "Result", "Run",
-    "Sandbox", "SandboxClosed", "SwitchedOff", "Unenforceable", "arun", "astart", "run", "start", "switch",
+    "AsyncRun", "AsyncSandbox", "Chunk", "Error", "LaunchError", "Options", "PolicyError", "Result",
+    "Revoked", "Run", "Sandbox", "SandboxClosed", "SwitchedOff", "Unenforceable", "arun", "astart", "run",
+    "start", "switch",
 ]  # fmt: skip

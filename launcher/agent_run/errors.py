@@ -39,6 +39,12 @@ class SwitchedOff(LaunchError):
     code = "switch"
 
 
+class Revoked(SwitchedOff):
+    """The launch's token was revoked, or has expired."""
+
+    code = "revoked"
+
+
 class SandboxClosed(LaunchError):
     """The sandbox has ended, or is ending, so it takes no more commands."""
 
@@ -46,7 +52,7 @@ class SandboxClosed(LaunchError):
 
 
 def sandbox_ended(run_id: str, outcome: str, reason: str, fix: str = ". Open a new one") -> LaunchError:
-    kind = SwitchedOff if outcome == "toggle-killed" else SandboxClosed
+    kind = {"toggle-killed": SwitchedOff, "revoked": Revoked}.get(outcome, SandboxClosed)
     return kind(f"the sandbox {run_id} has ended ({outcome}: {reason}){fix}")
 
 

@@ -12,6 +12,7 @@ from guarantees import test_lifecycle, test_work
 from guarantees.variants import Variant
 from macos import stand_in
 from support.account import CODING, refusal, succeeded
+from support.servers import Web
 
 VARIANT = Variant("stand-in", "auto", "seatbelt")
 pytestmark = pytest.mark.skipif(
@@ -108,3 +109,13 @@ def test_a_sandbox_that_fails_the_self_check_does_not_open(me):
         with pytest.raises(agent_run.Unenforceable, match="does not deny"):
             agent_run.Sandbox()
     """)
+
+
+def test_the_proxy_and_a_sub_agent(me, serve):
+    server = serve(Web, "127.0.0.2")
+    grant = f"network:127.0.0.2:{server.port}"
+    me.write(
+        "fetch.py", f"import urllib.request as r; print(r.urlopen('http://127.0.0.2:{server.port}').read())"
+    )
+    script = f"python fetch.py; agent-run --grant {grant} python fetch.py"
+    assert succeeded(me.run_shell(script, "--grant", f"delegate,{grant}")) == "b'hello'\n" * 2

@@ -164,6 +164,8 @@ class Sandbox:
             case [Symbol("local" | "remote"), Symbol("unix-socket"), path]:
                 at_path = self._filter(path, {"path-literal", "subpath"})
                 return lambda facts: facts.get("protocol") == "unix" and at_path(facts)
+            case [Symbol("remote"), Symbol("ip"), str(address)] if re.fullmatch(r"localhost:\d+", address):
+                return lambda facts: facts.get("address") == address
             case [Symbol("regex"), Pattern(pattern)]:
                 return lambda facts: re.search(pattern, facts["path"]) is not None
             case [Symbol(name), Symbol(value)] if name in _BY_SYMBOL and value in _BY_SYMBOL[name][1]:

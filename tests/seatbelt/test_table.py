@@ -118,3 +118,12 @@ def test_a_fault_in_the_profile_breaks_its_row(judge, row):
 
 def test_every_mutation_has_a_row():
     assert MUTATIONS.keys() <= {row.name for row in JUDGED}
+
+
+def test_with_a_proxy_only_its_port_and_granted_ones_can_be_reached(judge):
+    sandbox = confined(judge.plan(("network:example.com", "network:localhost:5432")))
+    addresses = ["localhost:0", "localhost:5432", "localhost:22", "example.com:443"]
+    assert [
+        a for a in addresses if sandbox.allows("network-outbound", protocol="tcp", address=a)
+    ] == addresses[:2]
+    assert not sandbox.allows("network-bind", protocol="tcp")

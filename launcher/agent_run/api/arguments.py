@@ -8,6 +8,7 @@ from datetime import timedelta
 from typing import Any, TypedDict
 
 from agent_run.errors import PolicyError
+from agent_run.host import token_file
 from agent_run.host.resolve import current_directory
 from agent_run.posix import wire
 from agent_run.system import caller
@@ -41,6 +42,10 @@ class Options(TypedDict, total=False):
     detach: bool | None
     isolation: str | None
     strict: bool | None
+    token: Path | None
+    publish: Sequence[int] | int | None
+    budget: Mapping[str, float | str] | Sequence[str] | None
+    on_stop: str | None
 
 
 def plain(value: object) -> Any:
@@ -102,5 +107,7 @@ def launch_request(command: list[str], options: Options, **more: object) -> dict
     given = {key: plain(value) for key, value in options.items() if value is not None}
     if isinstance(profile := options.get("profile"), os.PathLike):
         given["profile"] = os.path.abspath(profile)  # a path is never a built-in's name
+    if isinstance(token := given.get("token"), str) and not token.strip().startswith(token_file.PREFIX):
+        given["token"] = token_file.read(token)
     context = {"cwd": cwd, "environment": dict(os.environ), "umask": caller.umask()}
     return {"command": command, "options": given, "is_sandbox": False, **context, **more}

@@ -48,7 +48,7 @@ def stop(root: str, run_id: str, mode: str, grace: Duration | None, reason: str 
         else:
             report = stopping.kill_runs(state, records, cause)
         stopping.end_damaged([] if records else [run], report)
-        settle(state, journal, report.stopped)
+        report.problems += settle(state, journal, report.stopped)
     _check(report)
 
 
@@ -67,7 +67,7 @@ def turn_off(agent: str | None, tenant: str | None, drain: bool, reason: str | N
         standing, report = flipping.turn_off(state, journal, wanted)
     _check(report)
     if standing is None:
-        raise Error(report.problems[-1])
+        raise Error("; ".join(report.problems))
     return [record.identity.id for record in report.stopped]
 
 

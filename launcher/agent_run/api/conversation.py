@@ -11,14 +11,16 @@ from typing import Any
 
 from agent_run.api.capture import Capture
 from agent_run.api.waiting import Steps
-from agent_run.errors import LaunchError, PolicyError, SandboxClosed, SwitchedOff, Unenforceable
+from agent_run.errors import LaunchError, PolicyError, Revoked, SandboxClosed, SwitchedOff, Unenforceable
 from agent_run.posix.polling import is_readable
 from agent_run.posix.wire import Channel
 from agent_run.text import printable
 
 Reply = dict[str, Any]
 
-_ERRORS = {kind.code: kind for kind in (PolicyError, Unenforceable, SwitchedOff, SandboxClosed)}
+_ERRORS = {kind.code: kind for kind in (PolicyError, Unenforceable, SwitchedOff, Revoked, SandboxClosed)} | {
+    "expired": Revoked
+}
 _KILL_WAIT_SECONDS = 1.0
 
 

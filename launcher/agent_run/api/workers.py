@@ -7,23 +7,15 @@ import os
 import sys
 from collections import deque
 
-import msgspec
-
-import agent_run
 from agent_run.errors import Unenforceable
+from agent_run.host.installation import python_arguments
 from agent_run.posix import wire
 from agent_run.posix.polling import is_readable
 from agent_run.posix.starting import start_python
 from agent_run.system import caller
 
 _MAX_IDLE = 4
-# The first process exits at once, so that the worker is no child of the caller's, for it to reap or wait for.
-_BOOTSTRAP = (
-    "import os, sys; os.fork() and os._exit(0); sys.path += sys.argv[1:]; "
-    "from agent_run.service.worker import main; main()"
-)
-# Where the caller found the launcher, which need not be a place that a fresh Python looks in.
-_IMPORT_PATH = [os.path.abspath(package.__path__[0] + "/..") for package in (agent_run, msgspec)]
+_ARGUMENTS = python_arguments("agent_run.service.worker", as_orphan=True)
 
 
 class Worker:
@@ -33,7 +25,7 @@ class Worker:
         self.heritage = _heritage()
         self.channel, theirs = wire.channel_pair()
         with wire.closing([theirs, *caller.introduction()]) as (_, *ourselves):
-            self._starter: int | None = start_python(["-c", _BOOTSTRAP, *_IMPORT_PATH], theirs)
+            self._starter: int | None = start_python(_ARGUMENTS, theirs)
             self.channel.send_value(os.getpid(), ourselves)
 
     def reap_starter(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import signal
 from collections.abc import Iterator
 from typing import Any
@@ -22,6 +23,7 @@ from agent_run.text import shorten
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
+@functools.lru_cache(maxsize=256)  # each is said once
 def warn(text: str) -> None:
     complain("agent-ctl", text)
 

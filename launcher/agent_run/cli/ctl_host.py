@@ -19,7 +19,7 @@ from agent_run.control.state_directory import StateDirectory
 from agent_run.errors import Error
 from agent_run.host.files import trace
 from agent_run.host.resolve import absolute, current_directory
-from agent_run.policy.settings import parse_settings, parse_text
+from agent_run.policy.settings import KEYS, parse_settings, parse_text
 from agent_run.policy.units import parse_duration
 from agent_run.text import plural
 
@@ -56,7 +56,7 @@ def why(target: str, as_json: bool, **options: Any) -> None:
     path = trace(absolute(parse_text(target, "the path or host"), current_directory()))[0]
     prepared = foresee(policy_from(given(options), ["true"]), StateDirectory())
     if re.fullmatch(_HOST, target) and not re.fullmatch(_FILE_NAME, target) and not os.path.exists(path):
-        kind, answers = "host", explain_host(prepared.plan)
+        kind, answers = "host", explain_host(target, prepared.plan)
     else:
         is_socket = os.path.exists(path) and stat.S_ISSOCK(os.stat(path).st_mode)
         kind, target = "path", path
@@ -131,10 +131,12 @@ def mcp(**options: Any) -> None:
     """
     if importlib.util.find_spec("mcp") is None:
         raise Error('this needs the mcp extra. In a clone of agent-run, run: pip install ".[mcp]"')
+    from agent_run.cli.launching import token_of
     from agent_run.integrations._mcp import serve
 
     said: dict[str, Any] = given(options)
-    parse_settings({key: value for key, value in said.items() if key != "profile"}, spell)
+    parse_settings({key: value for key, value in said.items() if key in KEYS}, spell)
+    said["token"] = token_of(said)
     default_agent = {} if "profile" in said else {"agent": "mcp"}
     serve(cast("Options", default_agent | said | {"detach": False}))
 

@@ -73,6 +73,7 @@ def show(run: str, as_json: bool) -> None:
         return
     fields = asdict(replace(view, usage=None)) | (asdict(view.usage) if view.usage else {})
     fields |= {"command": shlex.join(view.command), "grants": ", ".join(view.grants) or "none"}
+    fields["spent"] = ", ".join(f"{key}={amount}" for key, amount in view.spent.items()) or None
     fields["detached"] = "yes" if view.detached else "no"
     output.table((name, value) for name, value in fields.items() if value is not None)
 

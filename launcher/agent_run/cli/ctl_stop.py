@@ -61,7 +61,7 @@ def _selection(
     if bool(runs or grants or agent is not None or tenant is not None) == everything:
         raise PolicyError("say which runs, with either RUN..., --agent, --tenant and --grant, or --all")
     wanted = [
-        Grant(grant.kind, grant.path and trace(absolute(grant.path, current_directory()))[0])
+        Grant(grant.kind, grant.path and trace(absolute(grant.path, current_directory()))[0], grant.target)
         for text in grants
         for grant in parse_grants(text)
     ]
@@ -88,7 +88,7 @@ def _conclude(
     state: StateDirectory, journal: Journal, report: stopping.Report, verb: str, as_json: bool
 ) -> int:
     stopping.end_damaged(scan(state)[1], report)
-    settle(state, journal, report.stopped)
+    report.problems += settle(state, journal, report.stopped)
     if as_json:
         output.document(report_fields(report, journal))
     return print_report(report, verb, as_json=as_json)

@@ -10,6 +10,8 @@ from agent_run import text
 from agent_run.cli import output
 from agent_run.control.state_directory import StateDirectory
 from agent_run.host.seatbelt import profile_for
+from agent_run.policy import budgets
+from agent_run.policy.layout import GUEST_MODULE
 from agent_run.policy.plan import Plan
 from agent_run.policy.policy import Policy
 from agent_run.policy.sbpl import Profile
@@ -19,7 +21,9 @@ from agent_run.supervisor.preparation import foresee
 def print_plan(policy: Policy, state: StateDirectory, platform: str | None, *, as_json: bool) -> None:
     prepared = foresee(policy, state, platform)
     plan = prepared.plan
-    variables = sorted([*prepared.environment, "AGENT_RUN_ID", "AGENT_RUN_ATTEMPT"])
+    brokered = [name for route in policy.routes for name in (route.name, route.base_url_env or "")]
+    proxies = ["HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"] if plan.proxy and not plan.network else []
+    variables = sorted({*prepared.environment, *brokered, *proxies, "AGENT_RUN_ID", "AGENT_RUN_ATTEMPT"})
     profile = profile_for(plan) if plan.isolation == "seatbelt" else None
     if not as_json:
         _print_text(policy, plan, variables)
@@ -41,7 +45,13 @@ def print_plan(policy: Policy, state: StateDirectory, platform: str | None, *, a
         {name: getattr(policy, name) for name in settings}
         | {"restart": "on-crash" if policy.restart else "no", "environment": variables}
         | {"grants": [str(grant) for grant in policy.grants]}
+        | {
+            "budgets": [*map(budgets.spell, policy.budgets)],
+            "secrets": policy.routes,
+            "on_stop": policy.on_stop,
+        }
         | msgspec.structs.asdict(plan)
+        | {"mounts": [mount for mount in plan.mounts if mount.why != GUEST_MODULE]}
         | ({"seatbelt": {"profile": profile.text, "parameters": profile.parameters}} if profile else {})
     )
 
@@ -53,9 +63,13 @@ def _print_text(policy: Policy, plan: Plan, variables: list[str]) -> None:
         *([f"memory {text.size(limits.memory)}"] if limits.memory else []),
         *([f"pids {limits.pids}"] if limits.pids else []),
         *([f"cpus {limits.cpus:g}"] if limits.cpus else []),
+        *map(budgets.spell, policy.budgets),
     ]
     restart = f"on a crash, {policy.max_restarts} times at most, first after {text.duration(policy.backoff)}"
     offline = "a private loopback" if plan.namespaces else "none"
+    network = (
+        f"only {', '.join(plan.hosts)}, through a proxy" if plan.hosts else f"{offline}; add --grant network"
+    )
     output.table(
         [
             ("command", shlex.join(policy.command)),
@@ -63,7 +77,10 @@ def _print_text(policy: Policy, plan: Plan, variables: list[str]) -> None:
             ("workspace", policy.workspace),
             ("grants", ", ".join(map(str, policy.grants)) or "none"),
             ("processes", "allowed" if policy.has("subprocess") else "denied; add --grant subprocess"),
-            ("network", "the host's, unfiltered" if plan.network else f"{offline}; add --grant network"),
+            ("network", "the host's, unfiltered" if plan.network else network),
+            *(("published", f"127.0.0.1:{port}") for port in plan.published),
+            *(("secret", f"{route.name}, only to {route.upstream}") for route in policy.routes),
+            *([("on stop", shlex.join(policy.on_stop))] if policy.on_stop else []),
             ("limits", ", ".join(set_limits) or "none"),
             ("restart", restart if policy.restart else "no"),
             ("isolation", plan.isolation),

@@ -11,13 +11,13 @@ from agent_run.control.state_directory import StateDirectory
 from agent_run.errors import LAUNCHER_FAILED, PolicyError
 from agent_run.history.journal import Journal
 from agent_run.host import installation
-from agent_run.host.resolve import current_directory, resolve_policy
+from agent_run.host.resolve import check_secrets, current_directory
 from agent_run.policy.policy import Policy
 from agent_run.policy.settings import KEYS, parse_settings, parse_text
 from agent_run.posix.starting import close_all_but
 from agent_run.supervisor.foreground import Foreground
 from agent_run.supervisor.frontend import Frontend
-from agent_run.supervisor.launch import admitted, check_environment
+from agent_run.supervisor.launch import admitted, policy_for
 from agent_run.supervisor.signals import WrapperSignals
 from agent_run.system.spawning import Spawner
 
@@ -25,7 +25,15 @@ from agent_run.system.spawning import Spawner
 def policy_from(values: Values, command: list[str]) -> Policy:
     flags = parse_settings({key: value for key, value in values.items() if key in KEYS}, spell)
     profile = parse_text(values["profile"], "--profile") if "profile" in values else None
-    return resolve_policy(flags, profile, command, current_directory())
+    return policy_for(flags, profile, token_of(values), command, current_directory(), StateDirectory())
+
+
+def token_of(values: Values) -> str | None:
+    if "token" not in values:
+        return None
+    from agent_run.host import token_file
+
+    return token_file.read(parse_text(values["token"], "--token"))
 
 
 def launch(values: Values, command: list[str], spawner: Spawner | None) -> int:
@@ -36,6 +44,7 @@ def launch(values: Values, command: list[str], spawner: Spawner | None) -> int:
     if "dry_run" in values:
         from agent_run.cli.dry_run import print_plan
 
+        check_secrets(policy)
         platform = str(values["platform"]).strip().lower() if "platform" in values else None
         print_plan(policy, state, platform, as_json="json" in values)
         return 0
@@ -53,7 +62,6 @@ def launch(values: Values, command: list[str], spawner: Spawner | None) -> int:
 
 
 def _check_mode(values: Values) -> None:
-    check_environment()
     for key in ("json", "platform"):
         if key in values and "dry_run" not in values:
             raise PolicyError(f"{spell(key)} only changes what --dry-run prints. Add: --dry-run")

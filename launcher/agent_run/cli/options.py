@@ -22,10 +22,12 @@ REACH = (
     Option("--workspace", "DIR", "The directory that the run works on. Default: the current one."),
     Option("--hide", "GLOB", "Make matching paths unreadable; may be repeated.", many=True),
     Option("--isolation", "BACKEND", "auto, namespaces, landlock or seatbelt. Default: auto."),
+    Option("--token", "FILE", "Take the grants from a token, and never have more. Or set AGENT_RUN_TOKEN."),
 )
 OPTIONS = (
     *REACH,
     Option("--env", "NAME[=VALUE]", "Pass on or set a variable; may be repeated.", many=True),
+    Option("--publish", "PORT", "Show a server inside on the host's loopback; may be repeated.", many=True),
     Option("--name", "NAME", "A name for the run, unique among live runs."),
     Option("--agent", "TYPE", "Its agent type. Default: the profile's name, else the command's."),
     Option("--tenant", "TENANT", "Whose run it is."),
@@ -33,6 +35,8 @@ OPTIONS = (
     Option("--memory", "SIZE", "Limit its memory, swap included, like 512M or 2G."),
     Option("--pids", "N", "Limit its processes and threads."),
     Option("--cpus", "N", "Limit its processor time, in cores, like 1.5."),
+    Option("--budget", "KEY=N", "End it past this, like tokens=500k or usd=2; may be repeated.", many=True),
+    Option("--on-stop", "COMMAND", "Run this outside the sandbox once the run has ended, however it did."),
     Option("--grace", "DURATION", "The time between SIGTERM and the kill. Default: 5s."),
     Option("--restart", "no|on-crash", "Start it again after a crash; never after a stop. Default: no."),
     Option("--max-restarts", "N", "Give up after this many in a row. Default: 5."),

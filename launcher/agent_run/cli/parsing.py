@@ -68,7 +68,17 @@ def _complete_profile(_context: click.Context, _parameter: click.Parameter, star
 
 
 _COMPLETERS = {
-    "grants": _completer("workspace_rw", "subprocess", "network", "read:", "write:", "socket:"),
+    "grants": _completer(
+        "workspace_rw",
+        "subprocess",
+        "network",
+        "network:",
+        "secret:",
+        "delegate",
+        "read:",
+        "write:",
+        "socket:",
+    ),
     "restart": _completer("no", "on-crash"),
     "isolation": _completer(*ISOLATION_CHOICES),
     "profile": _complete_profile,

@@ -23,6 +23,10 @@ def _main() -> int:
         if (parsed := parse(sys.argv[1:])) is None:
             return 0
     values, command = parsed
+    if "AGENT_RUN_SOCKET" in os.environ and "dry_run" not in values:
+        from agent_run.cli.delegating import delegate
+
+        return delegate(values, command)
     from agent_run.system.spawning import Spawner
 
     spawner = None if "dry_run" in values or "detach" in values else Spawner()

@@ -15,6 +15,9 @@ Grants:
   workspace_rw    write in the workspace
   subprocess      start child processes
   network         use the host's network, unfiltered
+  network:HOST    reach HOST[:PORT], *.DOMAIN, @public or localhost:PORT, through the run's proxy
+  secret:NAME     use the credential in $NAME, without seeing it
+  delegate        start sub-agents with the same grants or fewer
   read:PATH       read one more file or tree
   write:PATH      write one more file or tree
   socket:PATH     connect to one Unix socket of the host's
@@ -29,7 +32,7 @@ Examples:
 
 \b
 Exit status: the command's own, or
-  123  stopped by an operator, or the switch is off      124  timed out
+  123  stopped by an operator, or the switch is off      124  a limit ran out
   125  refused, or the launcher failed                   126, 127  not executable, not found
 
 To see and stop runs: agent-ctl --help

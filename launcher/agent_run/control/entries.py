@@ -35,10 +35,11 @@ def _entry(log: Log, record: Record) -> Entry:
     key, view = new_id() + new_id(), None
     if log.type == "ended":
         key, view = closing_key(run_id), view_of(record)
-        fields = fields | {"usage": msgspec.structs.asdict(record.status.usage)}
+        fields = fields | {"usage": msgspec.structs.asdict(record.status.usage), "spent": record.spent}
     elif log.type == "launched":
         key, view = f"{run_id}:{fields['attempt']}:launched", view_of(record)
         fields = fields | description(identity) | {"isolation": identity.isolation, "cgroup": view.cgroup}
+        fields |= {"parent": view.parent, "token": view.token}
     elif log.type in ENDINGS:
         key = ending_key(run_id, fields["attempt"])
     elif log.type == "stop-requested":

@@ -46,7 +46,7 @@ def turn_off(state: StateDirectory, journal: Journal, wanted: Flip) -> tuple[Fli
         if standing:
             _sync(switch, report.problems)
             journal.append([standing.entry()] if standing is wanted else [])
-        settle(state, journal, report.stopped, wait=not is_crowd)
+        report.problems += settle(state, journal, report.stopped, wait=not is_crowd)
     return standing, report
 
 

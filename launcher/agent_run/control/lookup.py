@@ -6,7 +6,9 @@ import contextlib
 from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from agent_run.control import spending
 from agent_run.control.record import Record, view_of
 from agent_run.control.registry import LiveRun, live_records
 from agent_run.control.state_directory import StateDirectory
@@ -30,8 +32,15 @@ class Selection(Struct, frozen=True):
         return (
             self.agent in (None, identity.agent)
             and self.tenant in (None, identity.tenant)
-            and all(storable(str(grant)) in identity.grants for grant in self.grants)
+            and all(_holds(identity.grants, storable(str(grant))) for grant in self.grants)
         )
+
+
+def _holds(grants: Sequence[str], wanted: str) -> bool:
+    """Whoever selects by `network` means every way out."""
+    return wanted in grants or (
+        wanted == "network" and any(g.startswith(("network:", "secret:")) for g in grants)
+    )
 
 
 def find_live(reference: str, records: Sequence[Record], journal: Journal) -> Record | None:
@@ -67,7 +76,9 @@ def find_ended(reference: str, journal: Journal) -> RunView:
 def find(reference: str, state: StateDirectory, journal: Journal) -> RunView:
     record = LiveRun(state, reference).read() if reference.isalnum() else None
     record = record or find_live(reference, live_records(state), journal)
-    return view_of(record) if record else find_ended(reference, journal)
+    if record is None:
+        return find_ended(reference, journal)
+    return view_of(replace(record, spent=spending.spent(LiveRun(state, record.identity.id).tally)))
 
 
 def select(

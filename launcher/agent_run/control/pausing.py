@@ -9,12 +9,17 @@ from collections.abc import Iterator
 
 from agent_run.control import slots
 from agent_run.control.record import PauseNote, Record
-from agent_run.control.registry import LiveRun
+from agent_run.control.registry import LiveRun, descendants
 from agent_run.history.events import Entry, event, new_id
 from agent_run.history.journal import Journal
 
 FREEZE_PATIENCE_SECONDS = 5.0
 _LOCK_SECONDS = 3.0
+_WHY = {
+    "operator": "by an operator",
+    "job-control": "along with its wrapper",
+    "parent": "along with its parent",
+}
 
 
 @contextlib.contextmanager
@@ -42,6 +47,9 @@ def pause(run: LiveRun, journal: Journal, actor: str, code: str = "operator") ->
         is_at_rest = tree.wait_until_paused(time.monotonic() + FREEZE_PATIENCE_SECONDS)
         if is_news:
             _log(journal, record, "paused", actor, code)
+    if code != "parent":
+        below = [LiveRun(run.state, child.identity.id) for child in descendants(run.state, [record])]
+        is_at_rest &= all([pause(child, journal, actor, "parent") for child in below])  # noqa: C419
     return is_at_rest and not tree.is_out_of_sight
 
 
@@ -55,9 +63,12 @@ def unpause(run: LiveRun, journal: Journal, actor: str, code: str = "operator") 
         record.status.tree.unpause()
         run.write("pause", None)
         run.wake()
+    for child in descendants(run.state, [record]) if code != "parent" else ():
+        unpause(below := LiveRun(run.state, child.identity.id), journal, actor, "parent")
+        below.wake()
 
 
 def _log(journal: Journal, record: Record, kind: str, actor: str, code: str) -> None:
     run_id = record.identity.id
-    reason = f"{kind} by an operator" if code == "operator" else f"{kind} along with its wrapper"
+    reason = f"{kind} {_WHY[code]}"
     journal.append([Entry(new_id() + new_id(), event(kind, run_id, code, reason, actor=actor), run_id)])

@@ -17,10 +17,19 @@ from agent_run.control import slots
 from agent_run.history.events import RunView, timestamp
 from agent_run.lifecycle.model import Cause, Drain, Lifecycle, Stop
 from agent_run.lifecycle.usage import Usage
+from agent_run.policy.terms import HeldToken
 from agent_run.system.processes import ProcessId, Tree
 
 SLOT_BYTES = 4096
 _FORMAT_VERSION = 1
+
+
+class Hook(Struct, frozen=True):
+    """--on-stop."""
+
+    words: tuple[str, ...]
+    writable: tuple[str, ...]  # by the run, and so kept out of the hook's environment
+    secrets: tuple[str, ...]  # the variables whose values are kept out of the log
 
 
 class Identity(Struct, frozen=True, kw_only=True):
@@ -39,6 +48,9 @@ class Identity(Struct, frozen=True, kw_only=True):
     sandbox: bool
     started: str
     supervisor: ProcessId
+    ancestors: tuple[str, ...] = ()  # of a sub-agent, its parent first
+    held_token: HeldToken | None = None
+    hook: Hook | None = None
 
     @property
     def label(self) -> str:
@@ -56,7 +68,7 @@ class Status(Struct, frozen=True):
 
 class PauseNote(Struct, frozen=True):
     actor: str
-    code: str  # operator, or job-control
+    code: str  # operator, job-control or parent
 
 
 class Record(Struct, frozen=True):
@@ -67,6 +79,7 @@ class Record(Struct, frozen=True):
     switch: Stop | None = None
     drain: Drain | None = None
     pause: PauseNote | None = None
+    spent: dict[str, float] = {}  # from a file of its own, where someone has looked
 
     @property
     def stops(self) -> list[Stop]:
@@ -107,7 +120,7 @@ def read_record(descriptor: int) -> Record:
 
 
 def _parse(data: bytes) -> Record:
-    values = {
+    values: dict[str, Any] = {
         name: slots.decode(data[index * SLOT_BYTES : (index + 1) * SLOT_BYTES], SLOT_BYTES, _SLOT_TYPES[name])
         for name, index in _SLOT_INDEXES.items()
     }
@@ -131,6 +144,9 @@ def view_of(record: Record) -> RunView:
         supervisor_pid=identity.supervisor.pid,
         cgroup=record.status.tree.cgroup_path,
         exit_code=lifecycle.exit_code,
+        spent=record.spent,
+        parent=identity.ancestors[0] if identity.ancestors else None,
+        token=identity.held_token.lineage[-1] if identity.held_token else None,
     )
     if lifecycle.phase == "ended" and lifecycle.cause:
         return ended_view(view, lifecycle.cause, record.status.usage)

@@ -10,7 +10,7 @@ import binascii
 import contextlib
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from agent_run.control import slots
 from agent_run.control.record import Identity, Record, Status, initial_content, read_record, write_slot
@@ -24,10 +24,11 @@ class LiveRun:
     """A handle that holds nothing open, so that there can be any number of them."""
 
     def __init__(self, state: StateDirectory, run_id: str) -> None:
-        self.id = run_id
+        self.state, self.id = state, run_id
         self.path = f"{state.live}/{run_id}.run"
         self.fifo = f"{state.live}/{run_id}.wake"
         self.socket = f"{state.live}/{run_id}.sock"  # where a sandbox takes commands
+        self.tally = f"{state.live}/{run_id}.spent"
 
     def exists(self) -> bool:
         return os.path.lexists(self.path)
@@ -56,7 +57,7 @@ class LiveRun:
             os.write(descriptor, b"!")
 
     def remove(self) -> None:
-        for path in (self.socket, self.path, self.fifo):
+        for path in (self.socket, self.tally, self.path, self.fifo):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
 
@@ -80,6 +81,16 @@ def scan(state: StateDirectory) -> tuple[list[Record], list[LiveRun]]:
 
 def live_records(state: StateDirectory) -> list[Record]:
     return scan(state)[0]
+
+
+def descendants(state: StateDirectory, records: Sequence[Record]) -> list[Record]:
+    """Their sub-agents. One that registers after this looks at its ancestors before it starts."""
+    ids = {record.identity.id for record in records}
+    if not any("delegate" in record.identity.grants for record in records):
+        return []
+    return [
+        r for r in live_records(state) if r.identity.id not in ids and ids.intersection(r.identity.ancestors)
+    ]
 
 
 class Registration:

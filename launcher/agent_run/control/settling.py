@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -16,7 +17,7 @@ from agent_run.control.switch import Switch
 from agent_run.errors import LAUNCHER_FAILED, Error
 from agent_run.history.events import Entry, closing_key, ending_key, event
 from agent_run.history.journal import PATIENCE_SECONDS, Journal
-from agent_run.lifecycle.machine import step
+from agent_run.lifecycle.machine import closing_log, step
 from agent_run.lifecycle.model import Cause, Gone, Input, Log, Stop
 from agent_run.lifecycle.usage import Usage
 from agent_run.posix import scratch
@@ -30,21 +31,22 @@ _LOST = Cause("lost", "supervisor-died", "its supervisor or the machine died", L
 
 def reap_orphans(state: StateDirectory, journal: Journal) -> list[str]:
     """End the runs whose supervisor has died. One is reported lost only once it is empty."""
-    reaped = []
-    for run in live_runs(state):
-        if run.is_supervised():
-            continue
-        if record := run.read():
-            record.status.tree.kill()
-            if not record.status.tree.kill_until_gone(time.monotonic() + KILL_PATIENCE_SECONDS):
-                continue
-            conclude(state, journal, record)
-        elif run.exists():
-            _conclude_unreadable(journal, run)
-        else:
-            continue
-        reaped.append(run.id)
-    return reaped
+    return [run.id for run in live_runs(state) if reap(state, journal, run)]
+
+
+def reap(state: StateDirectory, journal: Journal, run: LiveRun) -> bool:
+    if run.is_supervised():
+        return False
+    if record := run.read():
+        record.status.tree.kill()
+        if not record.status.tree.kill_until_gone(time.monotonic() + KILL_PATIENCE_SECONDS):
+            return False
+        conclude(state, journal, record)
+    elif run.exists():
+        _conclude_unreadable(journal, run)
+    else:
+        return False
+    return True
 
 
 def catch_up(state: StateDirectory, journal: Journal) -> list[Record]:
@@ -52,13 +54,23 @@ def catch_up(state: StateDirectory, journal: Journal) -> list[Record]:
     reap_orphans(state, journal)
     records = live_records(state)
     if over := [record for record in records if record.is_killed_and_gone()]:
-        settle(state, journal, over)
+        settle(state, journal, over, is_looking=True)
         return live_records(state)
     return records
 
 
-def settle(state: StateDirectory, journal: Journal, records: Sequence[Record], *, wait: bool = True) -> None:
-    """For runs that were stopped and are empty. Their supervisors know the exit code, so they go first."""
+def settle(
+    state: StateDirectory,
+    journal: Journal,
+    records: Sequence[Record],
+    *,
+    wait: bool = True,
+    is_looking: bool = False,
+) -> list[str]:
+    """For runs that were stopped and are empty. Their supervisors know the exit code, so they go first.
+
+    Whoever stopped them also waits for their --on-stop commands, and gets what went wrong with those.
+    """
     deadline = time.monotonic() + PATIENCE_SECONDS + 1 + _SECONDS_FOR_EACH * len(records)
     for record in records:
         run = LiveRun(state, record.identity.id)
@@ -70,7 +82,20 @@ def settle(state: StateDirectory, journal: Journal, records: Sequence[Record], *
             # An intent that could not be written is only in the caller's copy.
             latest = replace(latest, **{s: getattr(latest, s) or getattr(record, s) for s in _INTENTS})
             if latest.status.tree.is_gone():
-                conclude(state, journal, latest)
+                conclude(state, journal, latest, wait=not is_looking and _can_log(run, record))
+    return [
+        problem for record in records if record.identity.hook for problem in _hook_problems(journal, record)
+    ]
+
+
+def _hook_problems(journal: Journal, record: Record) -> list[str]:
+    with contextlib.suppress(Error):
+        last = list(journal.for_reading().events(run=record.identity.id, types=["launched", "on-stop"]))[-1:]
+        if last and last[0]["type"] == "on-stop":
+            return [last[0]["reason"]] if last[0]["code"] == "failed" else []
+    return [
+        f"--on-stop has not reported for run {record.identity.id} yet. See: agent-ctl events --type on-stop"
+    ]
 
 
 def _can_log(run: LiveRun, record: Record) -> bool:
@@ -78,7 +103,7 @@ def _can_log(run: LiveRun, record: Record) -> bool:
     return run.is_supervised() and not processes.is_stopped(record.identity.supervisor)
 
 
-def conclude(state: StateDirectory, journal: Journal, record: Record) -> None:
+def conclude(state: StateDirectory, journal: Journal, record: Record, *, wait: bool = False) -> None:
     """Run the lifecycle to its end, as the supervisor would have. The record's tree must be empty."""
     status, logs = record.status, list[Log]()
     lifecycle = status.lifecycle
@@ -88,13 +113,47 @@ def conclude(state: StateDirectory, journal: Journal, record: Record) -> None:
         lifecycle, actions = step(lifecycle, happened, time.monotonic())
         logs += [action for action in actions if isinstance(action, Log)]
     usage = status.usage.plus(status.tree.usage() or Usage())
-    concluded = replace(record, status=replace(status, lifecycle=lifecycle, usage=usage))
-    journal.append(entries_for(logs, concluded, Switch(state.switch)))
     status.tree.remove()
     if status.scratch:
         scratch.remove(status.scratch)
-    with contextlib.suppress(OSError):  # on a read-only disk; it is concluded again later, to no effect
-        LiveRun(state, record.identity.id).remove()
+    concluded = replace(record, status=replace(status, lifecycle=lifecycle, usage=usage))
+    # With nothing to log, its supervisor had got as far as the --on-stop command.
+    for log in close_books(
+        state, journal, concluded, logs or [closing_log(lifecycle)], os.environ, wait=wait
+    ):
+        if log.type == "on-stop" and log.code == "failed":
+            journal.report(log.reason)
+
+
+def close_books(
+    state: StateDirectory,
+    journal: Journal,
+    record: Record,
+    logs: list[Log],
+    caller: Mapping[str, str],
+    *,
+    wait: bool,
+) -> list[Log]:
+    """Log a run's last step, with its --on-stop command, and remove its record. Returns what was logged."""
+    run, switch = LiveRun(state, record.identity.id), Switch(state.switch)
+    if os.path.exists(run.tally):
+        from agent_run.control import spending
+
+        record = replace(record, spent=spending.spent(run.tally))
+    with contextlib.ExitStack() as stack:
+        early = list[Log]()
+        if record.identity.hook and logs[-1].type == "ended":
+            from agent_run.control import stop_hook
+
+            early, logs = logs[:-1], logs[-1:]
+            journal.append(entries_for(early, record, switch))
+            if not stack.enter_context(stop_hook.turn(run, wait=wait)):
+                return early + logs
+            logs = [stop_hook.carry_out(record, caller), *logs]
+        journal.append(entries_for(logs, record, switch))
+        with contextlib.suppress(OSError):  # on a read-only disk; it is concluded again later, to no effect
+            run.remove()
+    return early + logs
 
 
 def _conclude_unreadable(journal: Journal, run: LiveRun) -> None:

@@ -68,6 +68,8 @@ class StateDirectory:
         self.cache = f"{self.path}/cache"
         self.logs = f"{self.path}/logs"
         self.spool = f"{self.path}/spool"
+        self.revoked = f"{self.path}/revoked"
+        self.token_key = f"{self.path}/token.key"
         self._check_owner()
 
     def _check_owner(self) -> None:

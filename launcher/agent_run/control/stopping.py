@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from agent_run.control import slots
 from agent_run.control.entries import entries_for
 from agent_run.control.record import Record
-from agent_run.control.registry import LiveRun
+from agent_run.control.registry import LiveRun, descendants
 from agent_run.control.settling import KILL_PATIENCE_SECONDS
 from agent_run.control.state_directory import StateDirectory
 from agent_run.control.switch import NO_REASON, Switch
@@ -46,9 +46,12 @@ def user_cause(mode: str, actor: str, reason: str | None) -> Cause:
 def kill_runs(state: StateDirectory, records: Sequence[Record], cause: Cause) -> Report:
     """The emergency stop. It touches neither history nor a supervisor."""
     report = Report()
-    slot = "switch" if cause.outcome == "toggle-killed" else "kill"
+    slot = "kill" if cause.outcome == "user-killed" else "switch"
     # In passes: dying takes processor time, and the last run must not work on while the first one dies.
     marked = [_record_intent(state, record, slot, Stop(cause), report) for record in records]
+    marked += [
+        _record_intent(state, record, slot, Stop(cause), report) for record in descendants(state, marked)
+    ]
     for record in marked:
         record.status.tree.hold()
     for record in marked:
@@ -68,8 +71,8 @@ def stop_runs(
     countdown: Countdown,
 ) -> Report:
     """The clean stop. The supervisors keep the same deadlines, in case this process does not last."""
-    report, marked, now = Report(), [], time.monotonic()
-    for record in records:
+    report, marked, now = Report(), list[Record](), time.monotonic()
+    for record in _with_descendants(state, records):
         seconds = record.status.lifecycle.rules.grace if grace is None else grace
         kill_at = min(now + seconds, (record.stop and record.stop.kill_at) or float("inf"))
         marked.append(_record_intent(state, record, "stop", Stop(cause, kill_at), report))
@@ -80,6 +83,12 @@ def stop_runs(
     _wait_out_grace(marked, countdown, lambda: _log_requests(state, journal, marked))
     _verify(state, marked, report)
     return report
+
+
+def _with_descendants(state: StateDirectory, records: Sequence[Record]) -> Iterator[Record]:
+    """Sub-agents are looked for only once their ancestors have been dealt with."""
+    yield from records
+    yield from descendants(state, records)
 
 
 def _log_requests(state: StateDirectory, journal: Journal, records: Sequence[Record]) -> None:

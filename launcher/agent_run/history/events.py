@@ -16,6 +16,7 @@ EVENT_TYPES = (
     *ENDINGS,
     "launched", "launch-refused", "stop-requested", "paused", "unpaused", "denied", "restart-scheduled",
     "gave-up", "parked", "protected-path-changed", "sandbox-toggled", "ended", "exec", "exec-ended",
+    "connected", "on-stop", "token-revoked",
 )  # fmt: skip
 
 
@@ -52,6 +53,9 @@ class RunView(Struct, frozen=True, kw_only=True):
     exit_status: int | None = None
     ended: str | None = None
     usage: Usage | None = None
+    spent: dict[str, float] = {}
+    parent: str | None = None
+    token: str | None = None
 
 
 class Entry(Struct, frozen=True):

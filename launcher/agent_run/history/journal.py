@@ -72,11 +72,11 @@ class Journal:
                 self._retry_at = time.monotonic() + _RETRY_SECONDS
         try:
             self._write_to_spool(entries)
-            self._report_once(f"events wait in {self._spool}, as {self.problem}")
+            self.report(f"events wait in {self._spool}, as {self.problem}")
         except OSError as error:
-            self._report_once(f"events cannot be spooled ({error.strerror}), and {self.problem}")
+            self.report(f"events cannot be spooled ({error.strerror}), and {self.problem}")
             for entry in entries:
-                self._report_once(f"not logged: {msgspec.json.encode(entry.event).decode()}")
+                self.report(f"not logged: {msgspec.json.encode(entry.event).decode()}")
 
     def for_reading(self) -> Database:
         database = self.open()
@@ -84,7 +84,7 @@ class Journal:
             try:
                 self._insert(())
             except HistoryUnavailable as error:
-                self._report_once(f"some events still wait in {self._spool}, as {error}")
+                self.report(f"some events still wait in {self._spool}, as {error}")
         return database
 
     def set_aside_if_damaged(self) -> str | None:
@@ -124,7 +124,7 @@ class Journal:
             return []  # someone else has just moved it in
         except msgspec.DecodeError:
             os.rename(path, f"{path}.damaged")
-            self._report_once(f"spooled events are damaged, and were set aside as {path}.damaged")
+            self.report(f"spooled events are damaged, and were set aside as {path}.damaged")
             return []
 
     def _write_to_spool(self, entries: Sequence[Entry]) -> None:
@@ -138,7 +138,8 @@ class Journal:
                 os.unlink(f"{name}.tmp")
             raise
 
-    def _report_once(self, text: str) -> None:
+    def report(self, text: str) -> None:
+        """Tell whoever is there, once."""
         if text not in self._reported:
             self._reported.add(text)
             self._report(text)

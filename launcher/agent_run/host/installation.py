@@ -11,6 +11,7 @@ import msgspec
 from agent_run.host.files import trace
 from agent_run.policy import paths
 
+_IMPORT_PATH = [os.path.abspath(f"{__file__}/../../.."), os.path.abspath(f"{msgspec.__path__[0]}/..")]
 _CHECKOUT_PARTS = ("launcher", "profiles", "scripts", "pyproject.toml", "constraints.txt")
 
 
@@ -29,6 +30,22 @@ def launcher_paths() -> tuple[str, ...]:
         checkout = paths.parent(paths.parent(package))
         found += [f"{checkout}/{part}" for part in _CHECKOUT_PARTS]
     return tuple(path for path in dict.fromkeys(found) if os.access(path, os.F_OK))
+
+
+@functools.cache
+def guest_module() -> str:
+    with open(f"{paths.parent(paths.parent(__file__))}/guest.py", encoding="utf-8") as file:
+        return file.read()
+
+
+def python_arguments(module: str, *, as_orphan: bool = False) -> list[str]:
+    """They run the `main` of one of our modules, from wherever this process found it and its dependencies.
+
+    For an orphan the first process exits at once, so that nobody has to reap or wait for the second.
+    """
+    leave = "os.fork() and os._exit(0); " if as_orphan else ""
+    code = f"import os, sys; {leave}sys.path += sys.argv[1:]; from {module} import main; main()"
+    return ["-c", code, *_IMPORT_PATH]
 
 
 def environment_root() -> list[str]:

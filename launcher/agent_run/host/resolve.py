@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import stat
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from msgspec import structs
 
@@ -12,9 +13,13 @@ from agent_run.errors import PolicyError
 from agent_run.host import account
 from agent_run.host.files import trace
 from agent_run.policy import catalog, paths
+from agent_run.policy.environment import inherited_environment
 from agent_run.policy.grants import Grant
 from agent_run.policy.policy import Link, Policy, build_policy
 from agent_run.policy.settings import Settings, merge
+
+if TYPE_CHECKING:
+    from agent_run.policy.caveats import Terms
 
 
 def current_directory() -> str:
@@ -28,7 +33,9 @@ def absolute(path: str, directory: str) -> str:
     return os.path.join(directory, os.path.expanduser(path))
 
 
-def resolve_policy(flags: Settings, profile: str | None, command: Sequence[str], cwd: str) -> Policy:
+def resolve_policy(
+    flags: Settings, profile: str | None, command: Sequence[str], cwd: str, terms: Terms | None = None
+) -> Policy:
     """Relative paths start from `cwd` in flags, and from the workspace in a profile's grants."""
     base, profile_name, profile_files = Settings(), None, tuple[str, ...]()
     if profile is not None:
@@ -36,6 +43,10 @@ def resolve_policy(flags: Settings, profile: str | None, command: Sequence[str],
 
         loaded = load_profile(profile, cwd)
         base, profile_name, profile_files = loaded.settings, loaded.name, loaded.files
+    if terms:
+        from agent_run.policy import caveats
+
+        base = merge(caveats.defaults(terms, merge(base, flags)), base)
     settings = merge(base, flags)
     workspace, links = trace(absolute(settings.workspace or cwd, cwd))
     if not os.path.isdir(workspace):
@@ -52,9 +63,39 @@ def resolve_policy(flags: Settings, profile: str | None, command: Sequence[str],
         links += route
     hide = tuple(os.path.expanduser(pattern) for pattern in settings.hide)
     settings = structs.replace(settings, workspace=workspace, grants=tuple(grants), hide=hide)
-    return build_policy(
+    policy = build_policy(
         settings, tuple(command), cwd=cwd, profile_name=profile_name, profile_files=profile_files, links=links
     )
+    if terms:
+        caveats.check_launch(terms, policy)
+        policy = structs.replace(policy, ceilings=terms.ceilings)
+    if policy.has("secret"):
+        policy = _with_routes(policy, settings)
+    if settings.on_stop:
+        from agent_run.host.hook_command import resolve_hook
+
+        policy = structs.replace(policy, on_stop=resolve_hook(settings.on_stop, policy, cwd))
+    return policy
+
+
+def _with_routes(policy: Policy, settings: Settings) -> Policy:
+    from agent_run.policy import routes
+
+    if not policy.prices and any(budget.key == "usd" for budget in policy.budgets):
+        raise PolicyError(
+            'a budget in usd needs prices. In a profile, add [prices."MODEL"] with input and output'
+        )
+    found = (routes.route_for(name, settings.secrets, os.environ) for name in policy.targets("secret"))
+    return structs.replace(policy, routes=tuple(found))
+
+
+def check_secrets(policy: Policy) -> None:
+    """Before anything about the launch is logged or printed."""
+    for name in policy.targets("secret"):
+        from agent_run.policy import routes
+
+        shown = [*policy.command, *policy.on_stop, *inherited_environment(policy, os.environ).values()]
+        routes.check_value(name, os.environ.get(name), shown)
 
 
 def _refuse_planted(links: tuple[Link, ...], trees: list[str], what: str, real: str) -> None:

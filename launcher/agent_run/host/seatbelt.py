@@ -41,8 +41,8 @@ def fragments() -> dict[str, str]:
     return found
 
 
-def profile_for(plan: Plan) -> Profile:
-    return render(plan, fragments())
+def profile_for(plan: Plan, proxy_port: int = 0) -> Profile:
+    return render(plan, fragments(), proxy_port)
 
 
 def launcher_paths() -> tuple[str, ...]:

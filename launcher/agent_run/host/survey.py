@@ -92,6 +92,7 @@ def survey(
         worktree=top.linked_worktree() if top else None,
         git_settings={key: git_settings[key] for key in CARRIED_SETTINGS if key in git_settings},
         git_ignore=git_ignore,
+        guest_module=installation.guest_module(),
         import_path=installation.import_path(),
         landlock_abi=kernel.landlock_abi,
         cgroup_problem=kernel.cgroup_problem,

@@ -179,7 +179,7 @@ def _never_released(state: Lifecycle, gone: Gone) -> Step:
     cause = state.cause or own_ending(Gone(failure=gone.failure))
     if state.attempt > 0:
         return _end_between_attempts(state, cause, [])
-    if cause.outcome in ("toggle-killed", "crashed"):
+    if cause.outcome in ("revoked", "toggle-killed", "crashed"):
         return replace(state, phase="ended", cause=cause), [_log("launch-refused", cause)]
     state = replace(state, attempt=1)
     return _end(state, cause, [_log(cause.outcome, cause, attempt=1, exit_code=None, signal=None)])
@@ -193,5 +193,11 @@ def _end_between_attempts(state: Lifecycle, cause: Cause, logs: list[Action]) ->
 
 
 def _end(state: Lifecycle, cause: Cause, logs: list[Action]) -> Step:
-    ended = _log("ended", cause, outcome=cause.outcome, attempt=state.attempt, exit_code=state.exit_code)
-    return replace(state, phase="ended", cause=cause, restart_at=None), [*logs, ended]
+    state = replace(state, phase="ended", cause=cause, restart_at=None)
+    return state, [*logs, closing_log(state)]
+
+
+def closing_log(state: Lifecycle) -> Log:
+    assert state.cause is not None
+    fields = {"outcome": state.cause.outcome, "attempt": state.attempt, "exit_code": state.exit_code}
+    return _log("ended", state.cause, **fields)

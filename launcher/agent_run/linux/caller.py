@@ -45,3 +45,10 @@ def watch_caller(pid: int, descriptors: list[int]) -> int:
 def reached_through(directory: int) -> Iterator[str]:
     """A short path to an open directory, which needs no way through its ancestors."""
     yield f"/proc/self/fd/{directory}"
+
+
+def die_with_parent() -> None:
+    """Even while stopped."""
+    from agent_run.linux import privileges
+
+    privileges.on_death_of_parent(9)

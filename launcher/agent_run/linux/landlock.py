@@ -32,6 +32,7 @@ _RIGHTS = {
     "device": _USE_DEVICE,
     "devpts": _USE_DEVICE,
     "socket": _RESOLVE_UNIX,
+    "guest": _RESOLVE_UNIX,
     "proc": _READ | _WRITE_FILE | _TRUNCATE,
     "proc-read": _READ,
 }

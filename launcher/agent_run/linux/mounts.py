@@ -6,6 +6,7 @@ link after the Plan was made therefore fails the launch, and cannot redirect a m
 
 from __future__ import annotations
 
+import _socket
 import errno
 import os
 import stat
@@ -36,8 +37,8 @@ _BIND_ATTRIBUTES = {
 }
 
 
-def enter_new_root(mounts: Sequence[MountSpec]) -> None:
-    """`mounts` has parents first, and the root itself at its head."""
+def enter_new_root(mounts: Sequence[MountSpec], guest_socket: int = -1) -> None:
+    """`mounts` has parents first, and the root itself at its head. The socket is bound, and closed here."""
     old_root = libc.open_path("/")
     _set_attributes(old_root, 0, libc.AT_RECURSIVE, propagation=_MS_PRIVATE)
     root = _new_filesystem("tmpfs", _NOSUID | _NODEV, mode="755")
@@ -49,7 +50,10 @@ def enter_new_root(mounts: Sequence[MountSpec]) -> None:
     umask = os.umask(0o022)
     for mount in mounts[1:]:
         try:
-            _place(root, mount, to_seal)
+            if mount["kind"] == "guest":
+                _listen(root, mount["path"][1:], guest_socket)
+            else:
+                _place(root, mount, to_seal)
         except OSError as error:
             raise OSError(error.errno, error.strerror, f"mounting {mount['path']}") from None
     os.umask(umask)
@@ -82,6 +86,15 @@ def _place(root: int, mount: MountSpec, to_seal: list[int]) -> None:
         to_seal.append(_attach(root, mount, _private_tree(root, mount)))
     else:
         os.close(_attach(root, mount, _private_tree(root, mount)))
+
+
+def _listen(root: int, inside: str, descriptor: int) -> None:
+    _make_parents(root, inside)
+    os.fchdir(root)
+    listener = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, descriptor)
+    listener.bind(inside)
+    listener.listen(_socket.SOMAXCONN)
+    listener.close()
 
 
 def _private_tree(root: int, mount: MountSpec) -> int:

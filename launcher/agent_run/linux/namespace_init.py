@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import signal
 
-from agent_run.linux import landlock, mounts, namespaces, privileges
+from agent_run.linux import landlock, loopback, mounts, namespaces, privileges
 from agent_run.linux.init import LinuxInit
 from agent_run.posix.init import send_signal
+from agent_run.posix.wire import Channel
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from agent_run.posix.wire import Channel, SandboxSpec
+    from agent_run.posix.wire import SandboxSpec
 
 
 class NamespaceInit(LinuxInit):
@@ -22,8 +23,14 @@ class NamespaceInit(LinuxInit):
         privileges.on_death_of_parent(signal.SIGKILL)  # for an init that someone has stopped
         if not spec["network"]:
             namespaces.bring_up_loopback()
-        mounts.enter_new_root(spec["mounts"])
+        guest, *to_proxy = supervisor.receive()[2]
+        proxy = Channel(to_proxy[0]) if to_proxy else None
+        if proxy:
+            loopback.hand_out_listeners(spec["ports"], proxy)
+        mounts.enter_new_root(spec["mounts"], guest)
         super().__init__(supervisor, spec)
+        if proxy:
+            loopback.serve_sockets(proxy, self.reactor)
         if abi := self.confinement["landlock_abi"]:
             self.ruleset = landlock.behind_mounts(abi, spec["mounts"])
         self.allow_reopening(streams)

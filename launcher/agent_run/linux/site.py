@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from agent_run.linux import backends, landlock, libc, marker, processes
 from agent_run.linux.cgroups import creation, files
-from agent_run.linux.cgroups.placement import Place, place_for
+from agent_run.linux.cgroups.placement import Place, place_beneath, place_for
 from agent_run.linux.mount_table import aliases, read_mount_table
 from agent_run.linux.seccomp_compiler import compiled_filter
 from agent_run.linux.spawning import Spawner
@@ -31,10 +31,10 @@ _YAMA = "/proc/sys/kernel/yama/ptrace_scope"
 
 
 @contextlib.contextmanager
-def open_site(policy: Policy, spawner: Spawner) -> Iterator[Site]:
-    """Refuses what this host cannot enforce."""
+def open_site(policy: Policy, spawner: Spawner, parent: Tree | None = None) -> Iterator[Site]:
+    """Refuses what this host cannot enforce. A sub-agent is placed beneath its parent."""
     isolation = backends.choose(policy.isolation, spawner)
-    with place_for(policy, spawner.pid) as place:
+    with place_beneath(parent.cgroup, policy) if parent else place_for(policy, spawner.pid) as place:
         check_strict(policy, isolation, place.problem)
         yield Site(policy, isolation, spawner, place)
 
@@ -99,9 +99,13 @@ class Site:
         """What init needs to put a new command's process in its place."""
         return creation.create_for_command(tree.cgroup, number) if tree.cgroup else []
 
+    def start_orphan(self, arguments: list[str], channel: int) -> None:
+        """A Python that can supervise a sub-agent."""
+        self._spawner.start_orphan(arguments, channel)
+
     def retire(self) -> None:
         """There will be no further attempt."""
-        if not self._place.needs_spawner:
+        if not (self._place.needs_spawner or self._policy.has("delegate")):
             self._spawner.retire()
 
 

@@ -13,7 +13,7 @@ from agent_run.linux import libc, mounts, namespaces
 from agent_run.linux.init import reset_inherited_signals
 from agent_run.linux.namespace_init import NamespaceInit
 from agent_run.posix import wire
-from agent_run.posix.starting import close_all_but
+from agent_run.posix.starting import close_all_but, start_python
 from agent_run.posix.wire import Channel
 
 TYPE_CHECKING = False
@@ -44,6 +44,9 @@ def main() -> None:
         if not word:
             os._exit(0)
         with wire.closing(descriptors):
+            if word == "python":
+                os.waitpid(start_python(supervisor.receive_value()[0], descriptors[0]), 0)
+                continue
             reply = _probe() if word == "probe" else _spawn(wanted.split(), *descriptors)
         supervisor.send(reply)
 

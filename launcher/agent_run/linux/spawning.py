@@ -53,6 +53,11 @@ class Spawner:
             _end_child(int(pid))
         raise Unenforceable(f"the run's first process could not be made ({problem}). See: agent-ctl doctor")
 
+    def start_orphan(self, arguments: list[str], channel: int) -> None:
+        """A Python in the spawner's cgroup, from which alone a process can be put in a scope's."""
+        self._channel.send("python", [channel])
+        self._channel.send_value(arguments)
+
     def _reply(self) -> tuple[str, str]:
         word, rest, _ = self._channel.receive()
         if not word:

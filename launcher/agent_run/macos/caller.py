@@ -54,3 +54,7 @@ def reached_through(directory: int) -> Iterator[str]:
         yield "."
     finally:
         libsystem.pthread_fchdir_np(-1)
+
+
+def die_with_parent() -> None:
+    """A stopped process in a group of its own gets SIGHUP from the kernel once its parent has gone."""

@@ -54,7 +54,9 @@ class Candidate:
                 self._errors, errors = os.pipe()
                 opened.append(errors)
                 arguments = ["-B", *bare_arguments("agent_run.macos.confined")]
-                self.pid = start_python(arguments, theirs, prefix=prefix, errors=errors, as_new=True)
+                self.pid = start_python(
+                    arguments, theirs, prefix=prefix, errors=errors, as_new=True, in_our_session=True
+                )
         except OSError:
             self.close()
             raise

@@ -22,13 +22,14 @@ from agent_run.policy.plan import Plan, assumed_kernel, check_cgroup, check_stri
 from agent_run.policy.policy import Policy
 from agent_run.policy.sbpl import Profile
 from agent_run.posix import wire
+from agent_run.posix.starting import start_python
 
 if TYPE_CHECKING:
     from agent_run.macos.candidate import Confinement
 
 
 @contextlib.contextmanager
-def open_site(policy: Policy, spawner: Spawner) -> Iterator[Site]:
+def open_site(policy: Policy, spawner: Spawner, parent: Tree | None = None) -> Iterator[Site]:
     """Refuses what this host cannot enforce."""
     kernel = assumed_kernel(policy, "macos")
     check_cgroup(policy, kernel.cgroup_problem)
@@ -99,6 +100,9 @@ class Site:
 
     def entrances(self, tree: Tree, number: int) -> list[int]:
         return []
+
+    def start_orphan(self, arguments: list[str], channel: int) -> None:
+        os.waitpid(start_python(arguments, channel), 0)
 
     def retire(self) -> None:
         """Nothing stands by for a further attempt."""

@@ -44,7 +44,10 @@ class Tree(Struct, frozen=True):
         self.hold()
         self.kill_held()
 
-    def hold(self) -> bool:
+    def hold(self) -> None:
+        self._hold()
+
+    def _hold(self) -> bool:
         """So that nothing sees its neighbours die and acts on that. Init is told that this is no Ctrl-Z."""
         self._tell_init(signal.SIGSTOP)
         with contextlib.suppress(OSError):
@@ -84,7 +87,7 @@ class Tree(Struct, frozen=True):
         self.hold()
 
     def wait_until_paused(self, deadline: float) -> bool:
-        while not self.hold():
+        while not self._hold():
             if time.monotonic() >= deadline:
                 return False
             time.sleep(0.005)

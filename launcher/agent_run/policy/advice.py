@@ -9,6 +9,9 @@ _NETWORK_SIGNS = (
     "Network is unreachable", "Temporary failure in name resolution", "Could not resolve", "ENETUNREACH",
     "EAI_AGAIN", "nodename nor servname",
 )  # fmt: skip
+_USE_THE_PROXY = (
+    "The only way out of this sandbox is the proxy in $HTTPS_PROXY. Use a client that honours it."
+)
 # How each backend's refusal to write reads, first as a phrase for the advice.
 _READ_ONLY_SIGNS = {
     "namespaces": ("a read-only file system", "Read-only file system", "EROFS"),
@@ -30,6 +33,13 @@ def advise(denial: Denial) -> str:
             "loopback. Retrying will not help. Use a Unix socket, or ask the operator for the grant "
             "`network`."
         )
+    if denial.code == "direct":
+        return f"{denial.program} tried to connect directly. {_USE_THE_PROXY}"
+    if denial.code == "host":
+        return (
+            f"This sandbox may not connect to {denial.program}. Retrying will not help. Work without it"
+            + (f", or ask the operator for the grant `{denial.grant}`." if denial.grant else ".")
+        )
     return (
         f"{denial.program} tried to build a sandbox or container of its own, which no grant allows. Run it "
         "with its own sandbox turned off."
@@ -49,7 +59,9 @@ def symptoms(policy: Policy, isolation: str) -> list[tuple[tuple[str, ...], str]
         writing = "Only $TMPDIR and $HOME can be written. Use those, or ask the operator for `workspace_rw`."
     phrase, *signs = _READ_ONLY_SIGNS[isolation]
     found = [(tuple(signs), f"The output mentions {phrase}. {writing}")]
-    if not policy.has("network"):
+    if policy.has_proxy and not policy.has("network"):
+        found.append((_NETWORK_SIGNS, f"The output mentions a network failure. {_USE_THE_PROXY}"))
+    elif not policy.has("network"):
         offline = (
             "The output mentions a network failure, and this sandbox has no network. Retrying will not help. "
             "Work with what is already here, or ask the operator for the grant `network`."

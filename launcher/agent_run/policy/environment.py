@@ -33,4 +33,6 @@ def inherited_environment(policy: Policy, caller: Mapping[str, str]) -> dict[str
             environment[name] = given
         elif name in caller:
             environment[name] = caller[name]
+    for name in policy.targets("secret"):
+        environment.pop(name, None)  # each attempt gets a stand-in
     return environment

@@ -6,7 +6,7 @@ import shlex
 
 from msgspec import Struct
 
-from agent_run.policy import paths
+from agent_run.policy import hosts, paths, routes
 from agent_run.policy.facts import Facts, Guarded
 from agent_run.policy.plan import Plan
 from agent_run.policy.policy import Policy
@@ -20,11 +20,21 @@ class Answer(Struct, frozen=True):
     fix: str | None = None
 
 
-def explain_host(plan: Plan) -> list[Answer]:
-    if not plan.network:
-        has = "only a loopback of its own" if plan.namespaces else "no network, and no loopback"
-        return [Answer("connect", False, f"the run has {has}", "--grant network")]
-    return [Answer("connect", True, "the run shares the host's network, unfiltered")]
+def explain_host(target: str, plan: Plan) -> list[Answer]:
+    """`target` is a URL, or a host with or without a port."""
+    if plan.network:
+        return [Answer("connect", True, "the run shares the host's network, unfiltered")]
+    url = routes.parse_url(target if "://" in target else f"https://{target}")
+    if url is None:
+        return [Answer("connect", False, "the proxy takes no such host or scheme", "--grant network")]
+    if rule := hosts.matching(map(hosts.parse_rule, plan.hosts), url.host, url.port):
+        is_name = not hosts.is_address(url.host) and url.host != hosts.LOCALHOST
+        return [
+            Answer("connect", True, f"granted by network:{rule}" + is_name * ", if its address is public")
+        ]
+    has = "only a loopback of its own" if plan.namespaces else "no network, and no loopback"
+    fix = "--grant " + shlex.quote(hosts.grant_for(url.host, url.port))
+    return [Answer("connect", False, "no grant names it" if plan.proxy else f"the run has {has}", fix)]
 
 
 def explain_path(path: str, plan: Plan, policy: Policy, facts: Facts, *, is_socket: bool) -> list[Answer]:

@@ -62,6 +62,7 @@ class Facts(Struct, frozen=True, kw_only=True):
     worktree: Worktree | None = None
     git_settings: dict[str, str] = {}
     git_ignore: str = ""
+    guest_module: str = ""  # the text of agent_run.guest
     import_path: tuple[str, ...] = ()  # where $PYTHONPATH makes the launcher look for code
     landlock_abi: int = 0
     cgroup_problem: str | None = None  # why no cgroup can be had

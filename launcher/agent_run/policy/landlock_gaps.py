@@ -45,20 +45,22 @@ _TOO_NEW = (463, 466, *range(469, 512))
 _TIOCGPTPEER, _FIOSETOWN, _SIOCSPGRP = 0x5441, 0x8901, 0x8902
 _F_SETOWN, _F_SETSIG, _F_SETOWN_EX = 8, 10, 15
 _SIGKILL, _SIGSTOP = 9, 19
-_SOCKET_TYPE, _SOCK_DGRAM, _SOCK_RAW = 0xF, 2, 3
+_SOCKET_TYPE, _SOCK_STREAM, _SOCK_DGRAM, _SOCK_RAW = 0xF, 1, 2, 3
+_IPPROTO_TCP, _MSG_FASTOPEN = 6, 0x20000000
 _O_ACCMODE, _O_RDWR, _O_EXCL, _O_TRUNC, _O_PATH = 3, 2, 0o200, 0o1000, 0o10000000
 _O_DIRECTORY = {"x86_64": 0o200000, "aarch64": 0o40000}
 _O_NOFOLLOW = {"x86_64": 0o400000, "aarch64": 0o100000}
 _AT_FDCWD = 2**32 - 100
 
 
-def to_broker(abi: int, *, is_sandbox: bool, has_listed: bool) -> tuple[str, ...]:
+def to_broker(abi: int, *, is_sandbox: bool, has_listed: bool, is_proxied: bool = False) -> tuple[str, ...]:
     """A sandbox's commands may signal each other but not init, which no Landlock scope can express."""
     return (
         *("attributes", "scheduling", "terminals", "shared-memory"),
         *(["truncation"] if abi < ABI_WITH_TRUNCATION else []),
         *(["signals"] if abi < ABI_WITH_SCOPES or is_sandbox else []),
-        *(["sockets"] if abi < ABI_WITH_SOCKET_PATHS else []),
+        *(["sockets"] if abi < ABI_WITH_SOCKET_PATHS or is_proxied else []),
+        *(["proxy"] if is_proxied else []),
         *(["listing"] if has_listed else []),
     )
 
@@ -120,7 +122,9 @@ def _socket_rules(brokered: tuple[str, ...], network: bool) -> list[Rule]:
     # Of netlink, only the routing protocol: the others can talk to processes.
     found = [Rule("socket", "EAFNOSUPPORT", (equals(0, AF_NETLINK), Condition(2, None, 1)))]
     found.append(Rule("socketpair", "EAFNOSUPPORT", (Condition(0, None, AF_UNIX + 1),)))
-    if not network:
+    if "proxy" in brokered:
+        found += _proxy_rules()
+    elif not network:
         # Libraries try IPv6 just to see whether it exists, so that is not worth a line in the log.
         found += [Rule("socket", "explain", (equals(0, AF_INET),))]
         found += [Rule("socket", "EPERM", (equals(0, AF_INET6),))]
@@ -130,4 +134,16 @@ def _socket_rules(brokered: tuple[str, ...], network: bool) -> list[Rule]:
         for kind in (_SOCK_DGRAM, _SOCK_RAW):  # even one of a pair can send to any address
             is_datagram = Condition(1, _SOCKET_TYPE, kind)
             found.append(Rule("socketpair", "EACCES", (Condition(0, 2**64 - 1, AF_UNIX), is_datagram)))
+    return found
+
+
+def _proxy_rules() -> list[Rule]:
+    """Landlock's TCP rules know only ports. So a run gets TCP sockets, and no way to connect one but init."""
+    found = [Rule("listen", "broker")]
+    for family in (equals(0, AF_INET), equals(0, AF_INET6)):
+        found.append(Rule("socket", "EPERM", (family, Condition(2, None, _IPPROTO_TCP + 1))))
+        for kind in (kind for kind in range(_SOCKET_TYPE + 1) if kind != _SOCK_STREAM):
+            found.append(Rule("socket", "EPERM", (family, Condition(1, _SOCKET_TYPE, kind))))
+    for call, flags in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3)):  # this flag connects too
+        found.append(Rule(call, "EPERM", (Condition(flags, _MSG_FASTOPEN, _MSG_FASTOPEN),)))
     return found

@@ -12,6 +12,7 @@ from agent_run.policy.view import FROM_HOST, Mount, View
 
 # For the private home and temp directory when a grant has taken their usual places.
 OWN_DIRECTORY = "/.agent-run"
+GUEST_MODULE = "agent_run.guest"
 
 
 class Layout(Struct, frozen=True):
@@ -19,6 +20,8 @@ class Layout(Struct, frozen=True):
     cwd: str
     home: str
     tmp: str
+    guest_socket: str
+    guest_modules: str
 
 
 def lay_out(policy: Policy, facts: Facts) -> Layout:
@@ -56,7 +59,18 @@ def lay_out(policy: Policy, facts: Facts) -> Layout:
     exposed = [g for g in facts.secrets if g.is_secondary and view.shows(g.path)]
     ignored = hidden + [g for g in exposed if g.path not in policy.readable]
     _furnish_home(view, home, ignore_file, policy.workspace, facts, ignored)
-    return Layout(view.finish(() if facts.isolation == "landlock" else fixed), cwd, home, tmp)
+    guest = _add_guest(view, facts, home)
+    return Layout(view.finish(() if facts.isolation == "landlock" else fixed), cwd, home, tmp, *guest)
+
+
+def _add_guest(view: View, facts: Facts, home: str) -> tuple[str, str]:
+    """With no __init__.py beside the module, a whole installation of agent-run goes before it."""
+    has_mounts = facts.isolation == "namespaces"
+    socket = f"{OWN_DIRECTORY if has_mounts else facts.scratch}/guest.sock"
+    modules = f"{OWN_DIRECTORY}/python" if has_mounts else f"{home}/.agent-run-python"
+    view.put(socket, "guest" if has_mounts else "socket", "the run's supervisor")
+    view.put_new(f"{modules}/agent_run/guest.py", "file", GUEST_MODULE, facts.guest_module)
+    return socket, modules
 
 
 def _refuse_dangerous_grants(policy: Policy, facts: Facts) -> None:

@@ -14,6 +14,13 @@ def within_any(path: str, trees: Iterable[str]) -> bool:
     return any(within(path, tree) for tree in trees)
 
 
+def is_normal(path: str) -> bool:
+    steps = path.split("/")
+    return path == "/" or (
+        len(steps) > 1 and not steps[0] and not {"", ".", ".."} & {*steps[1:]} and "\0" not in path
+    )
+
+
 def parent(path: str) -> str:
     return path.rpartition("/")[0] or "/"
 

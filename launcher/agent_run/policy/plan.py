@@ -33,6 +33,12 @@ class Plan(Struct, frozen=True, kw_only=True):
     syscalls: tuple[Rule, ...] = ()
     brokered: tuple[str, ...] = ()  # the kinds of call that init checks, or makes for the run
     listed: tuple[str, ...] = ()  # the directories that init opens for it
+    proxy: bool = False  # without `network`, it is the only way out
+    hosts: tuple[str, ...] = ()
+    forwarded: tuple[int, ...] = ()
+    published: tuple[int, ...] = ()
+    guest_socket: str = ""
+    guest_modules: str = ""  # for PYTHONPATH
 
 
 def namespaces_for(policy: Policy) -> tuple[str, ...]:
@@ -73,13 +79,18 @@ def compile_plan(policy: Policy, facts: Facts, *, is_sandbox: bool = False) -> P
     if policy.strict and warnings:
         raise Unenforceable(f"--strict refuses this launch: {warnings[0]}")
     network, subprocess = policy.has("network"), policy.has("subprocess")
+    _check_published(policy, facts.isolation)
+    _check_profile_is_safe(policy, facts.isolation)
+    is_proxied = policy.has_proxy and not network
     abi = facts.landlock_abi if facts.landlock_abi >= landlock_gaps.FIRST_USABLE_ABI else 0
     syscalls, brokered, listed = tuple[Rule, ...](), tuple[str, ...](), tuple[str, ...]()
     if facts.isolation == "namespaces":
         syscalls = namespace_rules(subprocess=subprocess)
     elif facts.isolation == "landlock":
         listed = allowlist.listed_by_proxy(layout.mounts, facts)
-        brokered = landlock_gaps.to_broker(abi, is_sandbox=is_sandbox, has_listed=bool(listed))
+        brokered = landlock_gaps.to_broker(
+            abi, is_sandbox=is_sandbox, has_listed=bool(listed), is_proxied=is_proxied
+        )
         syscalls = landlock_gaps.rules(facts.machine, brokered, subprocess=subprocess, network=network)
     return Plan(
         isolation=facts.isolation,
@@ -98,7 +109,33 @@ def compile_plan(policy: Policy, facts: Facts, *, is_sandbox: bool = False) -> P
         syscalls=syscalls,
         brokered=brokered,
         listed=listed,
+        proxy=policy.has_proxy,
+        hosts=() if network else tuple(policy.targets("host")),
+        forwarded=tuple(policy.forwarded),
+        published=() if network else policy.publish,
+        guest_socket=layout.guest_socket,
+        guest_modules=layout.guest_modules,
     )
+
+
+def _check_profile_is_safe(policy: Policy, isolation: str) -> None:
+    for path in policy.profile_files if isolation == "landlock" and (policy.on_stop or policy.routes) else ():
+        if paths.within_any(path, policy.writable):
+            raise Unenforceable(
+                f"this run could change {path}, and so where its secrets go or what --on-stop runs "
+                "next time, "
+                "as the landlock backend lacks protected-paths. Move the profile out of the workspace"
+            )
+
+
+def _check_published(policy: Policy, isolation: str) -> None:
+    if policy.publish and isolation != "namespaces" and not policy.has("network"):
+        raise Unenforceable(
+            f"--publish needs a private loopback, which the {isolation} backend lacks. With --grant network, "
+            "a server in the run is on the host's loopback"
+        )
+    for port in set(policy.publish) & set(policy.forwarded):
+        raise PolicyError(f"port {port} cannot be both published and the host's. Remove one of the two")
 
 
 def _warnings(policy: Policy, facts: Facts) -> tuple[str, ...]:

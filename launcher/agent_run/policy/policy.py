@@ -8,6 +8,7 @@ from agent_run.errors import PolicyError
 from agent_run.policy import paths
 from agent_run.policy.grants import Grant
 from agent_run.policy.settings import MAX_LABEL_LENGTH, Settings
+from agent_run.policy.terms import Budget, Ceiling, HeldToken, Price, Route
 from agent_run.text import printable
 
 
@@ -48,12 +49,32 @@ class Policy(Struct, frozen=True):
     strict: bool
     profile_files: tuple[str, ...]
     links: tuple[Link, ...]  # on the way to the workspace and the granted paths, as they were typed
+    publish: tuple[int, ...] = ()
+    budgets: tuple[Budget, ...] = ()
+    on_stop: tuple[str, ...] = ()
+    routes: tuple[Route, ...] = ()  # one for each secret that is granted
+    prices: tuple[Price, ...] = ()
+    token: HeldToken | None = None
+    ceilings: tuple[Ceiling, ...] = ()  # its token's, and its ancestors'
 
     def has(self, kind: str) -> bool:
         return any(grant.kind == kind for grant in self.grants)
 
     def granted(self, *kinds: str) -> list[str]:
         return [grant.path for grant in self.grants if grant.kind in kinds and grant.path]
+
+    def targets(self, kind: str) -> list[str]:
+        return [grant.target for grant in self.grants if grant.kind == kind and grant.target]
+
+    @property
+    def has_proxy(self) -> bool:
+        return self.has("secret") or (not self.has("network") and (self.has("host") or bool(self.publish)))
+
+    @property
+    def forwarded(self) -> list[int]:
+        """The ports of the host's loopback that appear on the run's."""
+        local = [target for target in self.targets("host") if target.startswith("localhost:")]
+        return [] if self.has("network") else [int(target.partition(":")[2]) for target in local]
 
     @property
     def writable(self) -> list[str]:
@@ -101,4 +122,7 @@ def build_policy(
         strict=bool(settings.strict),
         profile_files=profile_files,
         links=links,
+        publish=tuple(dict.fromkeys(settings.publish)),
+        budgets=tuple({budget.key: budget for budget in settings.budget}.values()),
+        prices=settings.prices,
     )

@@ -54,7 +54,7 @@ class _Rules:
         )
 
 
-def render(plan: Plan, fragments: Mapping[str, str]) -> Profile:
+def render(plan: Plan, fragments: Mapping[str, str], proxy_port: int) -> Profile:
     # Links and files of ours are ordinary entries of a scratch directory.
     trees = [mount for mount in plan.mounts if mount.kind not in ("link", "file")]
     view, rules = View(trees), _Rules()
@@ -65,6 +65,9 @@ def render(plan: Plan, fragments: Mapping[str, str]) -> Profile:
     _add_pins(rules, trees, view)
     wanted = {"subprocess": plan.subprocess, "network": plan.network}
     *opening, last = (fragments[name].strip() for name in FRAGMENTS if wanted.get(name, True))
+    # A `local ip` filter here would open everything.
+    ports = [proxy_port, *plan.forwarded] if plan.proxy and not plan.network else []
+    opening += [f'(allow network-outbound (remote ip "localhost:{port:d}"))' for port in ports]
     text = "\n\n".join([*opening, rules.text(), last]) + "\n"
     return Profile(text, {name: path for path, name in rules.names.items()})
 

@@ -10,10 +10,12 @@ from msgspec import Struct, structs
 from agent_run.errors import PolicyError
 from agent_run.policy import units
 from agent_run.policy.grants import Grant, parse_grants
+from agent_run.policy.terms import Budget, Price, Route
 from agent_run.text import quoted, suggestion
 
 MAX_LABEL_LENGTH = 128
 MAX_LIST_LENGTH = 1000
+MAX_PUBLISHED = 32
 RESTART_CHOICES = ("no", "on-crash")
 ISOLATION_CHOICES = ("auto", "namespaces", "landlock", "seatbelt")
 
@@ -39,6 +41,11 @@ class Settings(Struct, frozen=True):
     detach: bool | None = None
     isolation: str | None = None
     strict: bool | None = None
+    publish: tuple[int, ...] = ()
+    budget: tuple[Budget, ...] = ()
+    on_stop: str | None = None
+    secrets: tuple[Route, ...] = ()
+    prices: tuple[Price, ...] = ()
 
 
 def merge(earlier: Settings, later: Settings) -> Settings:
@@ -113,6 +120,36 @@ def _env(value: object, what: str) -> tuple[tuple[str, str | None], ...]:
     return tuple((name, text if equals else None) for name, equals, text in pairs)
 
 
+def _ports(value: object, what: str) -> tuple[int, ...]:
+    items = value if isinstance(value, list | tuple) else [value]
+    if len(items) > MAX_PUBLISHED:
+        raise PolicyError(f"{what} is over the limit of {MAX_PUBLISHED} ports. Use fewer")
+    return tuple(units.parse_count(item, what, low=1, high=65535) for item in items)
+
+
+def _budgets(value: object, what: str) -> tuple[Budget, ...]:
+    from agent_run.policy.budgets import parse_budget
+
+    if isinstance(value, Mapping):
+        value = [
+            f"{key}={amount:.9f}" if type(amount) is float else f"{key}={amount}"
+            for key, amount in value.items()
+        ]
+    return tuple(parse_budget(text, what) for text in _texts(value, what))
+
+
+def _secrets(value: object, what: str) -> tuple[Route, ...]:
+    from agent_run.policy.routes import parse_routes
+
+    return parse_routes(value, what)
+
+
+def _prices(value: object, what: str) -> tuple[Price, ...]:
+    from agent_run.policy.routes import parse_prices
+
+    return parse_prices(value, what)
+
+
 def _one_of(*choices: str) -> Callable[[object, str], str]:
     def parse(value: object, what: str) -> str:
         word = str(value).strip().lower().replace("_", "-")
@@ -148,5 +185,10 @@ _PARSERS: dict[str, Callable[[object, str], Any]] = {
     "detach": _boolean,
     "isolation": _one_of(*ISOLATION_CHOICES),
     "strict": _boolean,
+    "publish": _ports,
+    "budget": _budgets,
+    "on_stop": parse_text,
+    "secrets": _secrets,
+    "prices": _prices,
 }
 KEYS = tuple(_PARSERS)

@@ -98,6 +98,13 @@ def explain_denial(program: str, syscall: str, first_argument: int) -> Denial:
     if syscall == "socket":
         reason = f"{program} tried to open a network socket, which this run may not. Add: --grant network"
         return Denial("network", program, syscall, "network", reason)
+    if syscall == "connect":
+        reason = (
+            f"{program} tried to connect past the run's proxy. Have it use $HTTPS_PROXY, or for a "
+            "port of this "
+            "host add: --grant network:localhost:PORT"
+        )
+        return Denial("direct", program, syscall, None, reason)
     wants_namespace = syscall == "clone" and first_argument & sum(NAMESPACE_FLAGS[1:])
     if syscall in ("fork", "vfork", "clone") and not wants_namespace:
         reason = f"{program} tried to start a process, which this run may not. Add: --grant subprocess"

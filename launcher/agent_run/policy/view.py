@@ -14,6 +14,7 @@ Kind = Literal[
     "write",  # the host's file or tree
     "device",
     "socket",
+    "guest",  # the socket on which the supervisor answers the run
     "scratch",  # a private, throwaway directory
     "empty",  # a read-only directory that holds only the mounts beneath it
     "hidden",  # an unreadable stand-in

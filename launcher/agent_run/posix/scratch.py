@@ -69,6 +69,9 @@ def remove(root: str) -> None:
             while pending:
                 name = pending.pop()
                 with contextlib.suppress(OSError, NotImplementedError):
+                    if not stat.S_ISDIR(os.lstat(name, dir_fd=top).st_mode):
+                        os.unlink(name, dir_fd=top)
+                        continue
                     pending += _remove_directory(top, name, spare_names)
         finally:
             os.close(top)

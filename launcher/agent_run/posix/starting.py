@@ -22,15 +22,16 @@ def start_python(
     errors: int = 1,
     blocked: Sequence[int] = (),
     as_new: bool = False,
+    in_our_session: bool = False,
 ) -> int:
     """An isolated Python with the channel as standard input, and no other stream unless `errors` is given.
 
-    It gets a session of its own or, behind a `prefix`, a process group. `as_new`: it ignores no signal.
+    It gets a session of its own, or else only a process group. `as_new`: it ignores no signal.
     """
     # Just enough for both sides to agree on how file names are encoded, and for Python to start.
     kept = ("LC_ALL", "LC_CTYPE", "LANG", "LD_LIBRARY_PATH")
     words = [*prefix, sys.executable, "-I", f"-Xutf8={sys.flags.utf8_mode}", *arguments]
-    options: dict[str, Any] = {"setpgroup": 0} if prefix else {"setsid": True}
+    options: dict[str, Any] = {"setpgroup": 0} if in_our_session else {"setsid": True}
     if as_new:
         import signal
 

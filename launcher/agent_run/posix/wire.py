@@ -39,6 +39,7 @@ if TYPE_CHECKING:
         isolation: str
         mounts: Sequence[MountSpec]
         network: bool
+        ports: dict[int, int]  # where the run finds its proxy, and each port of the host's: where that leads
         terminal: TerminalSpec | None
         cwd: str
         umask: int

@@ -142,6 +142,8 @@ class Command:
             self.process.kill()
             supervisor.reactor.call_at(time.monotonic() + _RECHECK_SECONDS, self._finish_once_gone)
             return
+        if egress := self.process.attempt.egress:
+            egress.catch_up()
         if self._status:
             supervisor.consult()  # it may have died of a stop that has not woken us yet
         gone = exit_of(

@@ -11,6 +11,7 @@ from agent_run.errors import STOPPED_BY_OPERATOR
 from agent_run.host.account import actor
 from agent_run.lifecycle.model import Cause, Log, Stop
 from agent_run.policy.policy import Policy
+from agent_run.posix.polling import is_readable
 from agent_run.posix.wire import Channel
 from agent_run.service import replies
 from agent_run.supervisor.detached import LoggedOutput
@@ -44,7 +45,7 @@ class RunForCaller(Frontend):
 
     def on_logged(self, logs: list[Log]) -> None:
         """The rest is in the result."""
-        super().on_logged([log for log in logs if log.type == "protected-path-changed"])
+        super().on_logged([log for log in logs if log.type in ("protected-path-changed", "on-stop")])
 
     def connect(self, supervisor: Supervisor) -> None:
         super().connect(supervisor)
@@ -59,6 +60,10 @@ class RunForCaller(Frontend):
         self._forget_caller()
         reason = "its caller cancelled it, dropped it or died"
         cause = Cause("user-killed", "caller-gone", reason, STOPPED_BY_OPERATOR, actor(), "emergency")
+        if self.supervisor.identity.ancestors:  # the caller is its parent's supervisor
+            is_readable(self._caller.exit_watch, 0.05)  # if that is dying, let it be seen dead
+            self.supervisor.consult()
+            cause = self.supervisor.status.lifecycle.cause or cause
         self.supervisor.feed(Stop(cause))
 
     def on_started(self) -> None:

@@ -32,6 +32,7 @@ def result(
         "code": cause.code,
         "reason": cause.reason,
         "exit_code": cause.exit_status if is_unstarted else exit_code,
+        "exit_status": cause.exit_status,
         "is_unstarted": is_unstarted,
         "denials": list(dict.fromkeys(map(advise, denials))),
         "symptoms": symptoms(policy, isolation) if cause.outcome == "crashed" else [],

@@ -12,12 +12,14 @@ import time
 from agent_run.errors import LAUNCHER_FAILED, LIMIT_EXCEEDED, STOPPED_BY_OPERATOR, LaunchError
 from agent_run.lifecycle.model import Cause, Stop
 from agent_run.policy.policy import Policy
+from agent_run.policy.syscalls import Denial
 from agent_run.policy.units import parse_duration
 from agent_run.posix import wire
 from agent_run.posix.starting import open_descriptors
 from agent_run.service import replies
 from agent_run.service.commands import Command, Process
 from agent_run.service.frontends import Caller, RunForCaller
+from agent_run.supervisor.gate import MAX_EXPLAINED
 from agent_run.supervisor.supervisor import Supervisor
 from agent_run.system.caller import short_path, watch_caller
 from agent_run.text import duration
@@ -148,6 +150,11 @@ class SandboxFrontend(RunForCaller):
         for process in [process for process in self._idle if process.number == number]:
             self._idle.remove(process)  # some command has killed it
             self._lingering.append(process)
+
+    def on_host_denied(self, denial: Denial) -> None:
+        for denials in (command.process.gate.denials for command in self._commands.values()):
+            if denial not in denials and len(denials) < MAX_EXPLAINED:
+                denials.append(denial)
 
     def _on_command_over(self, command: Command) -> None:
         process = command.process

@@ -6,13 +6,14 @@ import contextlib
 import gc
 import os
 import signal
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import msgspec
 
 from agent_run.control.state_directory import StateDirectory
 from agent_run.errors import PolicyError, SwitchedOff
 from agent_run.history.journal import Journal
 from agent_run.host import installation
-from agent_run.host.resolve import resolve_policy
 from agent_run.policy.plan import Plan
 from agent_run.policy.policy import Policy
 from agent_run.policy.settings import parse_settings, parse_text
@@ -22,10 +23,13 @@ from agent_run.posix.starting import close_all_but, raise_file_limit
 from agent_run.service import replies
 from agent_run.service.frontends import Caller, DetachedForCaller, RunForCaller
 from agent_run.service.sandbox import SandboxFrontend, idle_timeout_of
-from agent_run.supervisor.launch import admitted, check_environment
+from agent_run.supervisor.launch import admitted, policy_for
 from agent_run.supervisor.signals import WrapperSignals
 from agent_run.system.caller import watch_caller
 from agent_run.system.spawning import Spawner
+
+if TYPE_CHECKING:
+    from agent_run.supervisor.parentage import Parent
 
 
 def main() -> None:
@@ -72,8 +76,8 @@ class _Worker:
         if os.environ != request["environment"]:
             os.environ.clear()
             os.environ.update(request["environment"])
-        check_environment()
-        policy, state = _policy_of(request), StateDirectory()
+        state = StateDirectory()
+        policy, parent = _policy_of(request, state)
         installation.forget_importing_from(policy.writable)
         frontend: RunForCaller
         if request["is_sandbox"]:
@@ -83,20 +87,28 @@ class _Worker:
             frontend = DetachedForCaller(self._caller, policy, request["umask"], streams, state)
         else:
             frontend = RunForCaller(self._caller, policy, request["umask"], streams)
-        is_reusable = not (frontend.is_sandbox or policy.detach)
+        is_reusable = not (frontend.is_sandbox or policy.detach or parent)
         self._spawner.is_shared = is_reusable
         if self._journal is None or os.path.dirname(self._journal.path) != state.path:
             self._journal = Journal(state.path, frontend.say)
         self._journal.report_to(frontend.say)
         # Callers mostly launch with the same options again, and the Plan then mostly comes out the same.
-        shape = (policy.workspace, policy.cwd, policy.grants, policy.hide, policy.limits, policy.command[0])
+        shape = (
+            policy.workspace,
+            policy.cwd,
+            policy.grants,
+            policy.hide,
+            policy.limits,
+            policy.command[0],
+            policy.publish,
+        )
         guess = self._last[1] if self._last and self._last[0] == shape else None
         signals = WrapperSignals()
         with contextlib.ExitStack() as stack:
             stack.callback(frontend.close)
             stack.callback(signals.release)
             caller = request["environment"]
-            launch = admitted(policy, caller, state, self._journal, self._spawner, frontend)
+            launch = admitted(policy, caller, state, self._journal, self._spawner, frontend, parent)
             supervisor = stack.enter_context(launch)
             signals.connect(supervisor, frontend)
             cause = supervisor.run(guess)
@@ -108,10 +120,17 @@ class _Worker:
 _MAY_BE_OUR_FAULT = ("wrapper-signal", "launcher-failed", "unenforceable", "caller-gone")
 
 
-def _policy_of(request: dict[str, Any]) -> Policy:
-    options = dict(request["options"])
-    profile = parse_text(options.pop("profile"), "profile") if "profile" in options else None
-    policy = resolve_policy(parse_settings(options), profile, request["command"], request["cwd"])
+def _policy_of(request: dict[str, Any], state: StateDirectory) -> tuple[Policy, Parent | None]:
+    options, command, cwd = dict(request["options"]), request["command"], request["cwd"]
+    if "parent" in request:
+        from agent_run.supervisor import parentage
+
+        parent = msgspec.convert(request["parent"], parentage.Parent)
+        return parentage.policy_beneath(parent, options, command, cwd), parent
+    profile, token = (
+        parse_text(options.pop(key), key) if key in options else None for key in ("profile", "token")
+    )
+    policy = policy_for(parse_settings(options), profile, token, command, cwd, state)
     if request["is_sandbox"] and policy.restart:
         raise PolicyError("a sandbox has no command to restart. Leave out restart, or use agent_run.start")
-    return policy
+    return policy, None

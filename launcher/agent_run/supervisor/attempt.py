@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _socket
 import contextlib
 import os
 import signal
@@ -21,11 +22,13 @@ from agent_run.posix.polling import is_readable
 from agent_run.posix.reactor import Reactor
 from agent_run.supervisor.gate import Gate, launch_failure
 from agent_run.supervisor.preparation import Prepared
+from agent_run.system.caller import short_path
 from agent_run.system.processes import Tree
 from agent_run.system.site import Site
 
 if TYPE_CHECKING:
     from agent_run.posix.wire import CommandSpec, SandboxSpec
+    from agent_run.supervisor.egress import Egress
     from agent_run.supervisor.frontend import Frontend
 
 MAIN = 0  # the number of a run's one command; a sandbox's count from 1
@@ -38,6 +41,7 @@ class Observer(Protocol):
     def on_denial(self, denial: Denial) -> None: ...
     def on_command_exit(self) -> None: ...
     def on_gone(self) -> None: ...
+    def on_guest(self, connection: int) -> None: ...
 
 
 class Attempt:
@@ -50,6 +54,7 @@ class Attempt:
     ) -> None:
         self.tree, self._site = tree, site
         self.scratch: str | None = None
+        self.egress: Egress | None = None
         self.was_refused_pids = False
         self._variables, self._frontend, self._observer = variables, frontend, observer
         self._reactor = observer.reactor
@@ -61,6 +66,17 @@ class Attempt:
         self._released_at: float | None = None
         self._wait_status: int | None = None
         self._failure: Cause | None = None
+        self._guest = _socket.socket(_socket.AF_UNIX)
+        self._cleanup.callback(self._guest.close)
+        self._cleanup.callback(self._reactor.forget, self._guest.fileno())
+
+    @property
+    def has_exited(self) -> bool:
+        return self._wait_status is not None
+
+    def add_egress(self, egress: Egress) -> None:
+        self.egress, self.tree = egress, msgspec.structs.replace(self.tree, proxy=egress.process)
+        self._variables |= egress.variables
 
     @contextlib.contextmanager
     def creating_init(self) -> Iterator[None]:
@@ -73,7 +89,8 @@ class Attempt:
         try:
             yield
         finally:
-            self.tree, exit_watch = self._site.collect_init(self.tree)
+            tree, exit_watch = self._site.collect_init(self.tree)
+            self.tree = msgspec.structs.replace(self.tree, init=tree.init)
             self._cleanup.callback(os.close, exit_watch)
             self._cleanup.callback(self._reactor.forget, exit_watch)
             self._reactor.watch(exit_watch, lambda _: self._observer.on_gone())
@@ -86,6 +103,7 @@ class Attempt:
             "isolation": plan.isolation,
             "mounts": msgspec.to_builtins(plan.mounts),
             "network": plan.network,
+            "ports": self.egress.ports if self.egress else {},
             "terminal": frontend.terminal_spec(),
             "cwd": plan.cwd,
             "umask": frontend.umask(),
@@ -94,7 +112,13 @@ class Attempt:
             "stays_behind": frontend.is_sandbox and plan.limits.pids is None,
             "confinement": self._confinement(plan, cache_directory),
         }
+        if not plan.namespaces:
+            with short_path(plan.guest_socket) as address:
+                self._guest.bind(address)
+            self._guest.listen(_socket.SOMAXCONN)
         self._init.send_value(spec, frontend.streams)
+        if plan.namespaces:  # init binds it, inside the run's own root
+            self._init.send("sockets", [self._guest.fileno(), *(self.egress.for_init if self.egress else ())])
         self._site.equip_init(self.tree, self._init)
         if not frontend.is_sandbox:
             self._main = self.fork(MAIN)
@@ -104,7 +128,9 @@ class Attempt:
         if sys.platform == "darwin":
             from agent_run.host.seatbelt import profile_for
 
-            return self._site.confinement(plan, self.tree, cache_directory, profile_for(plan))
+            return self._site.confinement(
+                plan, self.tree, cache_directory, profile_for(plan, self.egress.port if self.egress else 0)
+            )
         return self._site.confinement(plan, self.tree, cache_directory)
 
     def fork(self, number: int) -> Gate:
@@ -127,11 +153,17 @@ class Attempt:
 
     def release(self) -> None:
         self._released_at = time.monotonic()
+        self._guest.setblocking(False)
+        self._reactor.watch(self._guest.fileno(), lambda _: self._accept_guest())
         self._frontend.on_release()
         if self._main:
             self._main.release(self.command_spec(), self._frontend.streams)
         else:
             self._frontend.on_started()
+
+    def _accept_guest(self) -> None:
+        with contextlib.suppress(OSError):
+            self._observer.on_guest(self._guest._accept()[0])  # type: ignore[attr-defined]
 
     def tell_init(self, message: str) -> None:
         if self._init:
@@ -179,7 +211,9 @@ class Attempt:
                 pass
             if self._main:
                 self._main.hear_the_rest()
-        self.tree.kill_until_gone(float("inf"))
+        msgspec.structs.replace(self.tree, proxy=None).kill_until_gone(float("inf"))
+        if self.egress:
+            self.egress.finish()
         usage, self.was_refused_pids = self.tree.usage() or usage, self.tree.was_refused_pids()
         out_of_memory = self._main is not None and self.tree.memory_kills() > 0
         self.tree.remove()

@@ -23,6 +23,8 @@ _WANTS_THE_TERMINAL = (signal.SIGTTIN, signal.SIGTTOU)
 
 
 class Foreground(Frontend):
+    is_watched = True
+
     def __init__(self) -> None:
         self._terminal: Terminal | None = None
         self._writer = Writer()

@@ -9,6 +9,7 @@ from agent_run.lifecycle.model import Log
 from agent_run.supervisor.narration import narrate
 
 if TYPE_CHECKING:
+    from agent_run.policy.syscalls import Denial
     from agent_run.posix.wire import TerminalSpec
     from agent_run.supervisor.supervisor import Supervisor
 
@@ -18,6 +19,7 @@ class Frontend:
 
     streams: tuple[int, ...] = (0, 1, 2)
     is_sandbox = False  # the run has no command of its own, and takes them from the frontend
+    is_watched = False  # someone reads this process's standard error for as long as the run lasts
 
     def umask(self) -> int:
         os.umask(mask := os.umask(0o077))
@@ -54,6 +56,9 @@ class Frontend:
 
     def on_command_exit(self, number: int, status: int) -> None:
         """One of a sandbox's commands has exited."""
+
+    def on_host_denied(self, denial: Denial) -> None:
+        """The proxy has refused a connection. It cannot say which command asked."""
 
     def on_attempt_over(self) -> bool:
         """Returns whether a Ctrl-C was relayed to it."""

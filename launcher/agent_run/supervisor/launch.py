@@ -4,24 +4,32 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from agent_run.control.entries import description
-from agent_run.control.record import Identity
+from agent_run.control.record import Hook, Identity
 from agent_run.control.state_directory import StateDirectory
 from agent_run.control.switch import Switch
-from agent_run.errors import Error, LaunchError, SwitchedOff, Unenforceable
+from agent_run.errors import Error, LaunchError, PolicyError, Revoked, SwitchedOff
 from agent_run.history.events import Entry, closing_key, event, new_id, timestamp
 from agent_run.history.journal import Journal
+from agent_run.host.resolve import check_secrets, resolve_policy
 from agent_run.policy.policy import Policy
+from agent_run.policy.settings import Settings
 from agent_run.supervisor.frontend import Frontend
 from agent_run.supervisor.supervisor import Launch, Supervisor
 from agent_run.system import processes
 from agent_run.system.site import open_site
 from agent_run.system.spawning import Spawner
 from agent_run.text import storable
+
+if TYPE_CHECKING:
+    from socket import socket
+
+    from agent_run.supervisor.parentage import Parent
 
 
 @contextlib.contextmanager
@@ -32,9 +40,11 @@ def admitted(
     journal: Journal,
     spawner: Spawner,
     frontend: Frontend,
+    parent: Parent | None = None,
 ) -> Iterator[Supervisor]:
     """A registered supervisor that is ready to run. A refusal is logged, then raised."""
-    identity = _identify(policy, frontend.is_sandbox)
+    check_secrets(policy)
+    identity = _identify(policy, frontend.is_sandbox, parent)
     state.create()
     switch = Switch(state.switch)
     with contextlib.ExitStack() as stack:
@@ -43,12 +53,14 @@ def admitted(
         try:
             if flip:
                 raise SwitchedOff(flip.refusal())
-            site = stack.enter_context(open_site(policy, spawner))
+            _check_token(state, policy)
+            site = stack.enter_context(open_site(policy, spawner, parent.tree if parent else None))
             try:
                 switch.create()
             except OSError as error:
                 raise state.unwritable(error) from None
-            launch = Launch(replace(identity, isolation=site.isolation), policy, caller, site)
+            identity = replace(identity, isolation=site.isolation)
+            launch = Launch(identity, policy, caller, site, _published(policy, stack), parent)
             supervisor = Supervisor(launch, state, journal, frontend)
         except LaunchError as error:
             _log_refusal(journal, identity, error, flip.toggle_id if flip else None)
@@ -56,12 +68,44 @@ def admitted(
         yield supervisor
 
 
-def check_environment() -> None:
-    if os.environ.get("AGENT_RUN_TOKEN"):
-        raise Unenforceable("AGENT_RUN_TOKEN is set, but this version cannot enforce tokens. Unset it")
+def policy_for(
+    flags: Settings,
+    profile: str | None,
+    token: str | None,
+    command: Sequence[str],
+    cwd: str,
+    state: StateDirectory,
+) -> Policy:
+    """`token` is the token itself."""
+    token = os.environ.get("AGENT_RUN_TOKEN") if token is None else token
+    if token is None:
+        return resolve_policy(flags, profile, command, cwd)
+    if not token.strip():
+        raise PolicyError("the token is empty. Give one, or unset AGENT_RUN_TOKEN and leave out --token")
+    from agent_run.control import tokens
+
+    terms, held = tokens.verify(state, token)
+    return replace(resolve_policy(flags, profile, command, cwd, terms), token=held)
 
 
-def _identify(policy: Policy, is_sandbox: bool) -> Identity:
+def _check_token(state: StateDirectory, policy: Policy) -> None:
+    if policy.token:
+        from agent_run.control import revocations
+
+        if cause := revocations.standing(state, policy.token):
+            raise Revoked(f"{cause.reason}. Ask for a new one")
+
+
+def _published(policy: Policy, stack: contextlib.ExitStack) -> dict[int, socket]:
+    if not policy.publish or policy.has("network"):
+        return {}
+    from agent_run.supervisor.egress import publishing
+
+    return stack.enter_context(publishing(policy.publish))
+
+
+def _identify(policy: Policy, is_sandbox: bool, parent: Parent | None) -> Identity:
+    hook = Hook(policy.on_stop, tuple(map(storable, policy.writable)), tuple(policy.targets("secret")))
     return Identity(
         id=new_id(),
         name=policy.name,
@@ -75,6 +119,9 @@ def _identify(policy: Policy, is_sandbox: bool) -> Identity:
         sandbox=is_sandbox,
         started=timestamp(),
         supervisor=processes.identify(os.getpid()),
+        ancestors=parent.ancestors if parent else (),
+        held_token=policy.token,
+        hook=hook if policy.on_stop else None,
     )
 
 

@@ -21,7 +21,9 @@ def _line(log: Log, is_retold: bool) -> str | None:
     by = f" by {log.fields['actor']}" if log.fields.get("actor") else ""
     if log.type == "launch-refused" and log.code == "switch":
         return f"the master switch is off (set{by}: {log.reason}). See: agent-ctl status"
-    if log.type in _AS_THEY_ARE:
+    if log.fields.get("repeat"):
+        return None
+    if log.type in _AS_THEY_ARE or (log.type, log.code) == ("on-stop", "failed"):
         return log.reason
     if log.type == "stop-requested" and log.fields["grace"]:
         return f"asked to stop{by} ({log.reason}). The kill follows in {duration(log.fields['grace'])}"
@@ -33,6 +35,7 @@ def _line(log: Log, is_retold: bool) -> str | None:
         "user-killed": f"{'stopped' if log.fields.get('mode') == 'clean' else 'killed'}{by}",
         "toggle-killed": f"ended by the master switch (set{by or ' by a fault'})",
         "limit-exceeded": "ended",
+        "revoked": f"ended{by}",
         "lost": "lost",
     }.get(log.fields["outcome"])
     return f"{verb}: {log.reason}" if verb else None

@@ -6,6 +6,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -22,6 +23,9 @@ from agent_run.policy.policy import Policy
 from agent_run.posix import scratch
 from agent_run.system.site import open_site
 from agent_run.system.spawning import Spawner
+
+if TYPE_CHECKING:
+    from agent_run.policy.narrowing import Bound
 
 
 class Prepared(Struct, frozen=True):
@@ -55,17 +59,30 @@ def prepare(
     ask_kernel: Callable[[Sequence[str]], Kernel],
     *,
     is_sandbox: bool = False,
+    parent: Bound | None = None,
 ) -> Prepared:
     """Done again for each attempt: the Policy is frozen, but the workspace has moved on."""
     state_directories = state.to_hide(policy.writable)
     kernel = ask_kernel([trace(path)[0] for path in state_directories if os.path.isdir(path)])
     private_root = "" if kernel.isolation == "namespaces" else scratch.choose(caller)
-    facts, executed = survey(policy, caller, state_directories, kernel, private_root)
-    others = (Guarded(path, SCRATCHES, as_empty=True) for path in scratch.parents(caller))
-    facts = replace(facts, state=(*facts.state, *others))
-    plan = compile_plan(policy, facts, is_sandbox=is_sandbox)
-    private = {"HOME": plan.home, "TMPDIR": plan.tmp, "PWD": plan.cwd}
-    environment = private | inherited_environment(policy, caller)
+    others = tuple(Guarded(path, SCRATCHES, as_empty=True) for path in scratch.parents(caller))
+
+    def facts_for(policy: Policy) -> tuple[Facts, list[str]]:
+        facts, executed = survey(policy, caller, state_directories, kernel, private_root)
+        return replace(facts, state=facts.state + others), executed
+
+    facts, executed = facts_for(policy)
+    if policy.ceilings:
+        from agent_run.supervisor import bounds
+
+        facts, plan = bounds.plan_within(policy, facts, parent, lambda one: facts_for(one)[0], is_sandbox)
+    else:
+        plan = compile_plan(policy, facts, is_sandbox=is_sandbox)
+    environment = {"HOME": plan.home, "TMPDIR": plan.tmp, "PWD": plan.cwd} | inherited_environment(
+        policy, caller
+    )
+    environment["PYTHONPATH"] = ":".join(filter(None, (environment.get("PYTHONPATH"), plan.guest_modules)))
+    environment["AGENT_RUN_SOCKET"] = plan.guest_socket
     return Prepared(policy, facts, plan, environment, _identities(executed, policy, plan))
 
 

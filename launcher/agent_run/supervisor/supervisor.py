@@ -7,14 +7,16 @@ import os
 import time
 from collections import deque
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from agent_run.control import slots
 from agent_run.control.entries import entries_for
 from agent_run.control.record import Identity, Record, Status
 from agent_run.control.registry import Registration
+from agent_run.control.settling import close_books
 from agent_run.control.state_directory import StateDirectory
 from agent_run.control.switch import Switch
 from agent_run.errors import LAUNCHER_FAILED, Error, describe
@@ -36,6 +38,14 @@ from agent_run.system.processes import Tree
 from agent_run.system.site import Site
 from agent_run.text import storable
 
+if TYPE_CHECKING:
+    from socket import socket
+
+    from agent_run.control.spending import Purse
+    from agent_run.supervisor.guest_service import GuestService
+    from agent_run.supervisor.parentage import Parent
+    from agent_run.supervisor.warden import Warden
+
 
 class Launch(Struct, frozen=True):
     """What stays the same for every attempt of a run."""
@@ -44,6 +54,8 @@ class Launch(Struct, frozen=True):
     policy: Policy
     caller: Mapping[str, str]  # the caller's environment
     site: Site
+    published: dict[int, socket]
+    parent: Parent | None
 
 
 class Supervisor:
@@ -55,32 +67,59 @@ class Supervisor:
         self.status = Status(m.Lifecycle(rules))
         self.attempt: Attempt | None = None
         self.prepared: Prepared | None = None
-        self._launch, self.state, self._frontend = launch, state, frontend
+        self.launch, self.state, self.frontend = launch, state, frontend
         self._switch = Switch(state.switch)
         self.denials: dict[tuple[str, str], Denial] = {}
         self._inputs: deque[m.Input] = deque()
         self._is_stepping = False
+        self._guest: GuestService | None = None
+        self._warden: Warden | None = None
         self.registration = Registration(state, identity, self.status)
+        self.purses: tuple[Purse, ...] = ()  # its own, then its ancestors'
+        if policy.routes or policy.budgets or policy.has("delegate"):
+            self.open_purse()
+
+    def open_purse(self) -> tuple[Purse, ...]:
+        if not self.purses:
+            from agent_run.control import spending
+
+            run, parent = self.registration.run, self.launch.parent
+            spending.create(run.tally)
+            self.purses = (
+                spending.Purse(run.tally, run.fifo, self.launch.policy.budgets),
+                *(parent.purses if parent else ()),
+            )
+        return self.purses
+
+    def appoint_warden(self) -> None:
+        if self._warden is None:
+            from agent_run.supervisor.warden import Warden
+
+            self._warden = Warden(
+                self.registration.run, self.launch.caller, errors=2 if self.frontend.is_watched else 1
+            )
 
     def run(self, guess: Plan | None = None) -> m.Cause:
         """Returns why the run ended, once it is empty and in history."""
         try:
             self.reactor.watch(self.registration.wakeups, self._on_wakeup)
-            self._frontend.connect(self)
+            self.frontend.connect(self)
+            if self.identity.hook:
+                self.appoint_warden()
             # Without mounts, each Plan names a new scratch directory, so no guess can be right.
             self._spawn(1, guess if self.identity.isolation == "namespaces" else None)
-            if not self._launch.policy.restart:
-                self._launch.site.retire()
+            if not self.launch.policy.restart:
+                self.launch.site.retire()
             self.journal.warm_up()
             while (lifecycle := self.status.lifecycle).phase != "ended":
                 self.reactor.call_at(machine.next_deadline(lifecycle), self._on_deadline)
                 self.reactor.turn()
-            with contextlib.suppress(OSError):
-                self.registration.run.remove()
         finally:
             # After a fault of ours the record stays, and agent-ctl reports the run as lost.
             self.status.tree.kill()
             self.registration.close()
+            if self._warden:
+                self._warden.dismiss()
         assert lifecycle.cause is not None
         return lifecycle.cause
 
@@ -95,7 +134,7 @@ class Supervisor:
             if actions or lifecycle != self.status.lifecycle:
                 self.status = replace(self.status, lifecycle=lifecycle)
                 self._carry_out(actions)
-                self._frontend.on_state_changed()
+                self.frontend.on_state_changed()
         self._is_stepping = False
 
     def _carry_out(self, actions: list[m.Action]) -> None:
@@ -104,7 +143,9 @@ class Supervisor:
         for action in actions:
             match action:
                 case m.Kill():
-                    tree.kill()
+                    tree.hold()
+                    self._end_subagents()
+                    tree.kill_held()
                 case m.Signal(number):
                     tree.ask_to_stop(number)
                 case m.Spawn(number):
@@ -117,9 +158,21 @@ class Supervisor:
                 self.record([replace(log, fields=log.fields | extra) for log in logs])
                 self.attempt.release()
             return
-        self.record(logs)
         if self.status.lifecycle.phase != "ended":
+            self.record(logs)
             self._publish()
+            return
+        if self.identity.hook:  # should we die during it, the ending is still known
+            with contextlib.suppress(OSError):
+                self.registration.publish(self.status)
+        record = Record(self.identity, self.status)
+        self.frontend.on_logged(
+            close_books(self.state, self.journal, record, logs, self.launch.caller, wait=True)
+        )
+
+    def _end_subagents(self) -> None:
+        if self._guest:
+            self._guest.end_subagents(self.status.lifecycle.cause)
 
     def _publish(self) -> bool:
         try:
@@ -139,22 +192,32 @@ class Supervisor:
     def record(self, logs: list[m.Log]) -> None:
         if logs:
             self.journal.append(entries_for(logs, Record(self.identity, self.status), self._switch))
-            self._frontend.on_logged(logs)
+            self.frontend.on_logged(logs)
 
     def _spawn(self, number: int, guess: Plan | None = None) -> None:
         """With a guess, init builds that while the Plan is worked out. Nothing runs in a wrong guess."""
-        launch, run_id = self._launch, self.identity.id
-        policy, site, is_sandbox = launch.policy, launch.site, self._frontend.is_sandbox
+        launch, run_id = self.launch, self.identity.id
+        policy, site, is_sandbox = launch.policy, launch.site, self.frontend.is_sandbox
         variables = {"AGENT_RUN_ID": run_id, "AGENT_RUN_ATTEMPT": str(number)}
-        attempt = self.attempt = Attempt(
-            site, site.name_tree(run_id, number), variables, self._frontend, self
-        )
+        tree = Tree(**asdict(site.name_tree(run_id, number)))
+        attempt = self.attempt = Attempt(site, tree, variables, self.frontend, self)
         try:
+            if policy.has_proxy:
+                from agent_run.supervisor.egress import Egress
+
+                attempt.add_egress(Egress(self))
             self._point_at(attempt)
             with attempt.creating_init():
                 if guess:
                     attempt.build(guess, self.state.cache)
-                prepared = prepare(policy, launch.caller, self.state, site.kernel, is_sandbox=is_sandbox)
+                prepared = prepare(
+                    policy,
+                    launch.caller,
+                    self.state,
+                    site.kernel,
+                    is_sandbox=is_sandbox,
+                    parent=launch.parent.bound if launch.parent else None,
+                )
                 if root := prepared.facts.scratch:
                     attempt.scratch = root
                     self._point_at(attempt)
@@ -176,7 +239,7 @@ class Supervisor:
         if number == 1:
             notice = protections.notice(site.isolation, prepared.plan.missing)
             for text in filter(None, (notice, *site.notes, *prepared.plan.warnings)):
-                self._frontend.say(text)
+                self.frontend.say(text)
 
     def _point_at(self, attempt: Attempt) -> None:
         """The record names each thing before it exists, so that agent-ctl can clear it away."""
@@ -194,12 +257,19 @@ class Supervisor:
             self.feed(stop)
         if flip:
             self.feed(m.Stop(flip.cause()) if flip.state == "off" else m.Drain(flip.cause()))
+        is_held = False
+        if self.identity.held_token or self.identity.ancestors or self.launch.policy.budgets:
+            from agent_run.supervisor import restraints
+
+            for stop in restraints.stops(self):
+                self.feed(stop)
+            is_held = not self.status.lifecycle.released and restraints.is_held_by_an_ancestor(self)
         if record is None:
             self._abandon("its record is damaged")
         else:
             if record.drain:
                 self.feed(record.drain)
-            self.feed(m.Pause() if record.pause else m.Unpause())
+            self.feed(m.Pause() if record.pause or is_held else m.Unpause())
         return flip.cause() if flip else None
 
     def _on_deadline(self) -> None:
@@ -221,22 +291,45 @@ class Supervisor:
             self.denials[denial.kind] = denial
             self.record([reports.denial_report(denial)])
 
+    def on_host_denied(self, denial: Denial) -> None:
+        if len(self.denials) < MAX_EXPLAINED:
+            self.denials[denial.kind] = denial
+        self.frontend.on_host_denied(denial)
+
+    def on_proxy_gone(self) -> None:
+        self.consult()
+        if self.attempt and not self.attempt.has_exited and self.status.lifecycle.cause is None:
+            self.attempt.fail(launch_failure("launcher-failed", "the run's proxy died. Launch it again"))
+            self._end_subagents()
+            self.status.tree.kill()
+
+    def on_guest(self, connection: int) -> None:
+        from agent_run.supervisor.guest_service import GuestService
+
+        self._guest = self._guest or GuestService(self)
+        self._guest.connections.adopt(connection)
+
     def on_command_exit(self) -> None:
         """Init ends the rest by itself, unless it was told that this is a clean stop."""
         if self.attempt:
             self.consult()
             if self.status.lifecycle.phase != "grace":
-                self.status.tree.kill()
+                self._end_subagents()
+                replace(self.status.tree, proxy=None).kill()  # the proxy first passes on what it holds
 
     def on_gone(self) -> None:
         attempt, self.attempt = self.attempt, None
         assert attempt is not None
         self._switch.give_way()
+        self._end_subagents()
         gone, usage = attempt.finish()
-        interrupted = self._frontend.on_attempt_over()
+        if self._guest:
+            self._guest.close()
+            self._guest = None
+        interrupted = self.frontend.on_attempt_over()
         self.status = replace(self.status, tree=Tree(), scratch=None, usage=self.status.usage.plus(usage))
         blocked = self.consult()
-        if attempt.was_refused_pids and (limit := self._launch.policy.limits.pids):
+        if attempt.was_refused_pids and (limit := self.launch.policy.limits.pids):
             self.record([reports.pids_report(limit)])
         if self.status.lifecycle.released:
             self.record(reports.protected_path_reports(attempt.prepared))

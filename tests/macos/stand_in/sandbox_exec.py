@@ -43,7 +43,7 @@ def confine_files(model, parameters):
     _checked(446, ruleset, 0)
 
 
-def confine_calls(model):
+def confine_calls(model, has_proxy):
     calls, refusal = pyseccomp.SyscallFilter(pyseccomp.ALLOW), pyseccomp.ERRNO(errno.EPERM)
     if not model.allows("process-fork"):
         calls.add_rule(pyseccomp.ERRNO(errno.ENOSYS), "clone3")
@@ -51,7 +51,8 @@ def confine_calls(model):
         calls.add_rule(refusal, "clone", pyseccomp.Arg(0, pyseccomp.MASKED_EQ, _CLONE_THREAD, 0))
     if not model.allows("network-bind", protocol="udp"):
         for family in (socket.AF_INET, socket.AF_INET6):
-            calls.add_rule(refusal, "socket", pyseccomp.Arg(0, pyseccomp.EQ, family))
+            datagrams = [pyseccomp.Arg(1, pyseccomp.MASKED_EQ, 0xF, socket.SOCK_DGRAM)] * has_proxy
+            calls.add_rule(refusal, "socket", pyseccomp.Arg(0, pyseccomp.EQ, family), *datagrams)
     calls.load()
 
 
@@ -70,7 +71,7 @@ def main(flag, profile, *words):
     assert not model.allows("mach-lookup", name=f"{run}.control")
     resource.setrlimit(kernel.PROFILE, (kernel.number_for(command), kernel.number_for(run) << 32))
     if kernel.fault != "denies-nothing":
-        confine_calls(model)
+        confine_calls(model, "remote ip" in profile)
         confine_files(model, parameters)
     os.execv(words[0], words)
 

@@ -17,6 +17,10 @@ _OWN_DESCRIPTORS = (b"/proc/self/fd/", b"/proc/thread-self/fd/", b"/dev/fd/")
 _STREAMS = {b"/dev/stdin": b"/dev/fd/0", b"/dev/stdout": b"/dev/fd/1", b"/dev/stderr": b"/dev/fd/2"}
 
 
+class Denied(Exception):
+    """Init is to refuse the call, and have that logged."""
+
+
 def failure(number: int) -> OSError:
     return OSError(number, os.strerror(number))
 

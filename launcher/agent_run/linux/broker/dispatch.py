@@ -7,8 +7,8 @@ import errno
 import os
 import time
 
-from agent_run.linux.broker import attributes, openings, targets
-from agent_run.linux.broker.call import Call
+from agent_run.linux.broker import attributes, openings, targets, tcp
+from agent_run.linux.broker.call import Call, Denied
 from agent_run.linux.broker.sockets import Later, Sockets
 from agent_run.linux.libc import AT_FDCWD
 
@@ -30,7 +30,7 @@ class Broker:
             return [mount["path"] for mount in spec["mounts"] if mount["kind"] in kinds]
 
         (shared_memory,) = (path for path in paths_of("scratch") if path.endswith("/shm"))
-        sockets = Sockets(paths_of("socket"), has_network=spec["network"])
+        sockets = Sockets(paths_of("socket"), spec["ports"], has_network=spec["network"])
         self._reactor = reactor
         self._attributes = attributes.Attributes(paths_of("write", "scratch"))
         self._openings = openings.Openings(shared_memory, spec["confinement"]["listed"])
@@ -43,6 +43,7 @@ class Broker:
             "socket": sockets.create,
             "bind": sockets.bind,
             "connect": sockets.connect,
+            "listen": tcp.listen,
         }
 
     def _open(self, call: Call) -> None:
@@ -53,19 +54,21 @@ class Broker:
             self._openings.answer(call)
 
     def answer(self, name: str, notification: Notification) -> bool:
-        """False for a call that is none of the broker's."""
+        """False for a call that is none of the broker's, or that it leaves to be denied."""
         call = Call(name, notification)
         if name not in self._handlers or (name == "socket" and call.integer(0) != _socket.AF_UNIX):
             return False
-        self._try(call)
-        return True
+        return self._try(call)
 
-    def _try(self, call: Call) -> None:
+    def _try(self, call: Call) -> bool:
         try:
             self._handlers[call.name](call)
+        except Denied:
+            return False
         except Later:
             self._reactor.call_at(time.monotonic() + _RETRY_SECONDS, lambda: self._try(call))
         except Exception as error:  # no argument may end init
             call.notification.fail(getattr(error, "errno", None) or errno.EINVAL)
         finally:
             call.close()
+        return True

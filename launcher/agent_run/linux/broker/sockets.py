@@ -16,6 +16,7 @@ import struct
 import time
 
 from agent_run.linux import libc
+from agent_run.linux.broker import tcp
 from agent_run.linux.broker.call import Call, failure, name_of
 
 TYPE_CHECKING = False
@@ -34,8 +35,8 @@ class Later(Exception):
 
 
 class Sockets:
-    def __init__(self, granted: Sequence[str], *, has_network: bool) -> None:
-        self._has_network = has_network
+    def __init__(self, granted: Sequence[str], ports: dict[int, int], *, has_network: bool) -> None:
+        self._has_network, self._ports = has_network, ports
         # Held open, so that their inode numbers cannot pass to other files.
         self._granted = {_identity(file): file for file in map(libc.open_path, granted)}
         self._own: dict[tuple[int, int], int] = {}
@@ -53,6 +54,8 @@ class Sockets:
 
     def bind(self, call: Call) -> None:
         if (address := _unix_address(call)) is None:
+            if self._ports:
+                raise failure(errno.EPERM)
             call.notification.let_through()
             return
         with _Replacement(call) as server:
@@ -94,9 +97,12 @@ class Sockets:
 
     def connect(self, call: Call) -> None:
         if (address := _unix_address(call)) is None:
-            if not self._has_network:
+            if self._ports:
+                tcp.connect(call, self._ports)
+            elif self._has_network:
+                call.notification.let_through()
+            else:
                 raise failure(errno.EPERM)
-            call.notification.let_through()
             return
         with (replacement := _Replacement(call)) as client:
             try:
@@ -126,10 +132,7 @@ class _Replacement:
 
     def __init__(self, call: Call) -> None:
         self._call, self._number = call, call.integer(0)
-        file = call.file(self._number)
-        if not stat.S_ISSOCK(os.fstat(file).st_mode):
-            raise failure(errno.ENOTSOCK)
-        protocol = os.getxattr(name_of(file), "system.sockprotoname")
+        protocol = tcp.protocol_of(call)
         if not protocol.startswith(b"UNIX"):
             raise failure(errno.EAFNOSUPPORT)
         self.flags = int(call.field(f"fdinfo/{self._number}", b"flags"), 8)

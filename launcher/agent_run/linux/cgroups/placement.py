@@ -11,11 +11,13 @@ from msgspec.structs import replace
 
 from agent_run.errors import Unenforceable
 from agent_run.linux.cgroups import files, hierarchy
+from agent_run.linux.cgroups.cgroup import Cgroup
 from agent_run.linux.cgroups.hierarchy import CONTROLLERS, Hierarchy, Obstacle
 from agent_run.linux.mount_table import read_mount_table
 from agent_run.policy.plan import check_cgroup
 from agent_run.policy.policy import Policy
 
+_NONE_ABOVE = "its parent has none. Leave the option out"
 _CONTAINER_SIGNS = ("/.dockerenv", "/run/.containerenv")
 
 
@@ -56,6 +58,22 @@ def place_for(policy: Policy, spawner_pid: int) -> Iterator[Place]:
             yield place
     else:
         yield place
+
+
+@contextlib.contextmanager
+def place_beneath(parent: Cgroup | None, policy: Policy) -> Iterator[Place]:
+    """A sub-agent's: where its parent's limits, pause and kill take it in."""
+    if parent is None:
+        check_cgroup(policy, _NONE_ABOVE)
+        yield Place(Hierarchy(None, {}), _NONE_ABOVE)
+        return
+    legacy = hierarchy.locate(read_mount_table(), hierarchy.membership_of("self")).legacy | parent.legacy
+    above = Hierarchy(None, legacy, parent.work) if parent.is_v1 else Hierarchy(parent.work, legacy)
+    for controller, limit in hierarchy.unified_needs(above, policy.limits).items():
+        if controller not in hierarchy.offered_controllers(parent.work):
+            raise Unenforceable(f"a sub-agent can have --{limit} here only if its parent has. Leave it out")
+        files.write(f"{parent.work}/cgroup.subtree_control", f"+{controller}")
+    yield Place(above, None)
 
 
 def _has_moved(spawner_pid: int) -> bool:

@@ -1,0 +1,24 @@
+"""Reading a token from where a person has put it."""
+
+from __future__ import annotations
+
+import os
+
+from agent_run.errors import PolicyError, describe
+
+MAX_BYTES = 64 << 10
+PREFIX = "AgEJYWdlbnQtcnVu"  # the format's version and our name, in base64
+
+
+def read(path: str) -> str:
+    """`-` is standard input."""
+    if path.strip().startswith(PREFIX):
+        raise PolicyError("a token must not be on a command line. Give its file, or set AGENT_RUN_TOKEN")
+    try:
+        source = os.dup(0) if path == "-" else os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        os.set_blocking(source, True)
+        with open(source, "rb") as file:
+            data = file.read(2 * MAX_BYTES + 4)
+    except OSError as error:
+        raise PolicyError(f"the token's file cannot be read ({describe(error)}). Check the path") from None
+    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")

@@ -1,0 +1,78 @@
+"""A sub-agent's policy. All that it asks for comes from an agent."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from agent_run.control.spending import Purse
+from agent_run.errors import PolicyError
+from agent_run.host.files import trace
+from agent_run.host.profiles import builtin_names, load_profile
+from agent_run.host.resolve import absolute
+from agent_run.policy import narrowing
+from agent_run.policy.narrowing import Bound
+from agent_run.policy.policy import Policy, build_policy
+from agent_run.policy.settings import Settings, merge, parse_settings
+from agent_run.policy.terms import Ceiling
+from agent_run.system.processes import Tree
+from agent_run.text import quoted, suggestion
+
+OPTIONS = (
+    "grants", "profile", "workspace", "hide", "env", "agent", "timeout", "memory", "pids", "cpus", "budget",
+    "grace",
+)  # fmt: skip
+
+
+class Parent(Struct, frozen=True):
+    policy: Policy
+    bound: Bound
+    ancestors: tuple[str, ...]  # itself first
+    tree: Tree
+    purses: tuple[Purse, ...]
+
+
+def policy_beneath(parent: Parent, options: Mapping[str, Any], command: Sequence[str], cwd: str) -> Policy:
+    outer, settings = parent.policy, _settings(options)
+    ceiling = Ceiling(outer.workspace, outer.grants)
+    workspace = os.path.normpath(absolute(settings.workspace or outer.workspace, cwd))
+    grants = tuple(
+        replace(g, path=g.path and os.path.normpath(absolute(g.path, cwd))) for g in settings.grants
+    )
+    # By their spelling first, so that no answer tells of a path that the parent cannot see.
+    if more := narrowing.excess(ceiling, workspace, grants):
+        raise PolicyError(f"a sub-agent cannot have {more}, as its parent does not. Ask for less")
+    policy = build_policy(replace(settings, workspace=workspace, grants=grants), tuple(command), cwd=cwd)
+    for path in (*policy.readable, *policy.granted("socket"), policy.cwd):
+        if not narrowing.is_seen(path, parent.bound) or trace(path)[0] != path or not os.path.exists(path):
+            raise PolicyError(f"the parent sees no {path}, or only through a link. Give a real path")
+    if not os.path.isdir(workspace):
+        raise PolicyError(f"the workspace {workspace} is not a directory. Choose another")
+    if not outer.prices and any(budget.key == "usd" for budget in policy.budgets):
+        raise PolicyError("a budget in usd needs prices, and the parent has none. Use tokens=N")
+    return replace(
+        policy,
+        env=tuple((name, value) for name, value in policy.env if value is not None),  # never the host's
+        agent=settings.agent or outer.agent,
+        tenant=outer.tenant,
+        isolation=parent.bound.facts.isolation,
+        routes=tuple(route for route in outer.routes if route.name in policy.targets("secret")),
+        prices=outer.prices,
+        token=outer.token,
+        ceilings=(*outer.ceilings, ceiling),
+    )
+
+
+def _settings(options: Mapping[str, Any]) -> Settings:
+    for key in (key for key in options if key not in OPTIONS):
+        raise PolicyError(f"a sub-agent takes no {quoted(key)}. Did you mean {suggestion(key, OPTIONS)}?")
+    settings = parse_settings({key: value for key, value in options.items() if key != "profile"})
+    if "profile" not in options:
+        return settings
+    if options["profile"] not in builtin_names():
+        raise PolicyError(f"a sub-agent takes only a built-in profile: {', '.join(builtin_names())}")
+    return merge(load_profile(options["profile"], "/").settings, settings)
