@@ -124,7 +124,8 @@ time.sleep(100)
     socket.create_connection(address).close()
     succeeded(me.ctl("kill", "--all"))
     assert (old, new) == ("401", "200")
-    pytest.raises(ConnectionRefusedError, socket.create_connection, address)
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(address)
 
 
 @pytest.mark.parametrize(("budget", "allowed"), [("requests=3", 3), ("tokens=100", 3), ("usd=0.1", 2)])

@@ -20,7 +20,8 @@ proxy = urllib.parse.urlsplit(os.environ["https_proxy"])
 def ask(line, more=b""):
     connection = socket.create_connection((proxy.hostname, proxy.port))
     login = base64.b64encode(f"{proxy.username}:{proxy.password}".encode())
-    connection.sendall(line + b" HTTP/1.1\\r\\nHost: x\\r\\nProxy-Authorization: Basic " + login + b"\\r\\n" + more + b"\\r\\n")
+    head = [line + b" HTTP/1.1", b"Host: x", b"Proxy-Authorization: Basic " + login, more]
+    connection.sendall(b"\\r\\n".join(head) + b"\\r\\n")
     return int(connection.recv(4096).split()[1]), connection
 """
 WRITER = """
@@ -113,7 +114,8 @@ for attempt in (
 """
         succeeded(account.run_python(code, *backend, *grant(server)))
         udp.setblocking(False)
-        pytest.raises(BlockingIOError, udp.recv, 1)
+        with pytest.raises(BlockingIOError):
+            udp.recv(1)
         assert server.seen == []
         succeeded(account.run_python(code, *backend, "--grant", "network"))
         assert udp.recv(1) == b"x" and wait_until(lambda: 1 in server.seen)
@@ -157,13 +159,14 @@ def test_a_host_port_and_a_published_server_both_answer_whatever_no_proxy_says(a
     assert direct.open(f"http://127.0.0.1:{port}/inner").read() == b"inner"
     assert "in use" in refusal(account.run("--publish", str(port), "true"))
     succeeded(account.ctl("kill", "--all"))
-    pytest.raises(ConnectionRefusedError, socket.create_connection, ("127.0.0.1", port))
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.1", port))
 
 
 def test_odd_names_and_oversized_heads_are_refused_and_bodies_pass_whole(me, serve):
     server = serve(Web, ELSEWHERE)
     code = f"""
-for host in (b"2130706434", b"0x7f.0.0.2", b"127.2", b"127.0.0.02", b"a@127.0.0.2", b"\\xff", b"a\\0", b"[::ffff:7f00:2]"):
+for host in b"2130706434 0x7f.0.0.2 127.2 127.0.0.02 a@127.0.0.2 \\xff a\\0 [::ffff:7f00:2]".split():
     print(ask(b"CONNECT %s:{server.port}" % host)[0])
 print(ask(b"GET http://{ELSEWHERE}:{server.port}/", b"A: " + b"a" * 70000 + b"\\r\\n")[0])
 import urllib.request

@@ -10,6 +10,12 @@ from agent_run.errors import PolicyError
 from agent_run.policy import hosts
 from agent_run.policy.grants import parse_grants
 
+NOT_PUBLIC = """
+10.1.2.3 172.31.0.1 192.168.1.1 169.254.169.254 100.100.100.200 127.0.0.1 127.9.9.9 0.0.0.0 0.1.2.3
+224.0.0.1 255.255.255.255 168.63.129.16 ::1 :: fe80::1 fd00:ec2::254 ff02::1 ::ffff:10.0.0.1 ::10.0.0.1
+64:ff9b::a9fe:a9fe 2002:a00:1:: 2001::1
+"""
+
 
 def allows(grant, host, port=443):
     name = hosts.normalise(host)
@@ -50,30 +56,7 @@ def test_ports():
 
 @pytest.mark.parametrize(
     "address",
-    [
-        "10.1.2.3",
-        "172.31.0.1",
-        "192.168.1.1",
-        "169.254.169.254",
-        "100.100.100.200",
-        "127.0.0.1",
-        "127.9.9.9",
-        "0.0.0.0",
-        "0.1.2.3",
-        "224.0.0.1",
-        "255.255.255.255",
-        "168.63.129.16",
-        "::1",
-        "::",
-        "fe80::1",
-        "fd00:ec2::254",
-        "ff02::1",
-        "::ffff:10.0.0.1",
-        "::10.0.0.1",
-        "64:ff9b::a9fe:a9fe",
-        "2002:a00:1::",
-        "2001::1",
-    ],
+    NOT_PUBLIC.split(),
 )
 def test_no_name_may_lead_to_an_address_that_is_not_public(address):
     rules = [hosts.parse_rule(text) for text in ("@public", "example.com", "*.example.com")]
@@ -121,7 +104,9 @@ def test_a_denied_name_is_not_looked_up_and_the_checked_address_is_the_one_diall
     dial = dialer.Dialer(settings, lambda *_: None, None).to_granted
     dial("a.example", 443, is_plain=False)
     for host in ("b.example", "denied.invalid"):
-        assert pytest.raises(Refusal, dial, host, 443, is_plain=False).value.status == 403
+        with pytest.raises(Refusal) as refused:
+            dial(host, 443, is_plain=False)
+        assert refused.value.status == 403
     assert (lookups, dialled) == (["a.example", "b.example"], ["93.184.215.14"])
 
 

@@ -97,7 +97,8 @@ def test_no_link_or_dots_lead_a_launch_out_of_its_token(linked, steps):
 @pytest.mark.parametrize("wider", [Caveat(pids=10), Caveat(budget=("tokens=6",)), Caveat(publish=(80,))])
 def test_a_limit_can_only_fall(wider):
     terms = narrowed(None, ROOT)
-    pytest.raises(PolicyError, narrowed, terms, wider)
+    with pytest.raises(PolicyError):
+        narrowed(terms, wider)
     assert narrowed(terms, Caveat(pids=8, expires=3e9)).expires == 2e9
 
 
@@ -108,10 +109,12 @@ def test_a_token_with_any_bit_changed_or_a_caveat_dropped_is_refused():
     data = base64.urlsafe_b64decode(text + "==")
     for index in range(len(data)):
         altered = data[:index] + bytes([data[index] ^ 1 << index % 8]) + data[index + 1 :]
-        pytest.raises(PolicyError, tokens.verify, state, base64.urlsafe_b64encode(altered).decode())
+        with pytest.raises(PolicyError):
+            tokens.verify(state, base64.urlsafe_b64encode(altered).decode())
     stripped = Macaroon.deserialize(text)
     stripped.caveats.pop()
-    pytest.raises(PolicyError, tokens.verify, state, stripped.serialize())
+    with pytest.raises(PolicyError):
+        tokens.verify(state, stripped.serialize())
 
 
 @pytest.mark.parametrize(
@@ -122,4 +125,5 @@ def test_another_library_can_attenuate_but_an_unknown_or_wider_caveat_is_refused
     text = tokens.mint(state, ROOT)
     narrower = Macaroon.deserialize(text).add_first_party_caveat('{"pids": 1}')
     assert tokens.verify(state, narrower.serialize())[0].limits == {"pids": 1}
-    pytest.raises(PolicyError, tokens.verify, state, narrower.add_first_party_caveat(caveat).serialize())
+    with pytest.raises(PolicyError):
+        tokens.verify(state, narrower.add_first_party_caveat(caveat).serialize())
