@@ -38,10 +38,16 @@ class Meter:
     def feed(self, data: bytes) -> None:
         data, self._left_over = self._left_over + data, b""
         at = 0
+        if self._is_event_stream and b'"usage"' not in data and self._is_between_events:
+            at = data.rfind(b"\n") + 1  # most events need no reading
         while at < len(data):
             start, at = at, self._in_string(data, at) if self._string is not None else self._outside(data, at)
             if self._usage is not None:
                 self._gather(data[start:at] if self._usage else b"{")
+
+    @property
+    def _is_between_events(self) -> bool:
+        return self._depth == 0 and self._string is None
 
     def _in_string(self, data: bytes, at: int) -> int:
         match = _IN_STRING.match(data, at)
@@ -63,6 +69,7 @@ class Meter:
             return len(data)
         if match[0] == b'"':
             self._string = b""
+            return self._in_string(data, match.end())
         elif match[0] == b"\n":
             if self._is_event_stream:
                 self._reset()
