@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from agent_run.aftermath import errands as _errands
 from agent_run.api import control as _control
 from agent_run.api.waiting import in_thread as _in_thread
 
@@ -16,8 +17,9 @@ def off(
 
 
 def on(*, reason: str | None = None, agent: str | None = None, tenant: str | None = None) -> None:
-    """Clear this one scope. Nothing that was stopped comes back."""
+    """Clear this one scope, and release the claims that it parked. Nothing that was stopped comes back."""
     _control.turn_on(agent, tenant, reason)
+    _errands.settle_all_here()
 
 
 def state(*, agent: str | None = None, tenant: str | None = None) -> str:

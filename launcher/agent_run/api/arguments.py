@@ -46,6 +46,13 @@ class Options(TypedDict, total=False):
     publish: Sequence[int] | int | None
     budget: Mapping[str, float | str] | Sequence[str] | None
     on_stop: str | None
+    lease: Duration | None
+    health_cmd: str | None
+    health_interval: Duration | None
+    max_concurrent: int | None
+    allow_irreversible: bool | Sequence[str] | None
+    breaker_failures: int | None
+    breaker_cooldown: Duration | None
 
 
 def plain(value: object) -> Any:

@@ -20,6 +20,8 @@ Examples:
   agent-ctl kill --tenant acme                   no grace
   agent-ctl events --since 1h                    what happened, and who did it
   agent-ctl why ~/.aws --profile coding          why a run cannot reach something
+  agent-ctl effects nightly                      what it did, and what is unknown
+  agent-ctl on --resume                          and bring back what the switch killed
   agent-ctl doctor                               what this host enforces
 
 \b
@@ -36,10 +38,10 @@ def main() -> None:
 def _main() -> int:
     import click
 
-    from agent_run.cli import ctl_doctor, ctl_host, ctl_look, ctl_stop, ctl_switch, ctl_token
+    from agent_run.cli import ctl_aftermath, ctl_doctor, ctl_host, ctl_look, ctl_stop, ctl_switch, ctl_token
     from agent_run.cli.parsing import CONTEXT, invoke
 
-    modules = (ctl_switch, ctl_stop, ctl_look, ctl_host, ctl_token, ctl_doctor)
+    modules = (ctl_switch, ctl_stop, ctl_look, ctl_aftermath, ctl_host, ctl_token, ctl_doctor)
     commands = [command for module in modules for command in module.COMMANDS]
     group = click.Group("agent-ctl", commands, help=_HELP, epilog=_EPILOG, context_settings=CONTEXT)
     click.version_option(__version__, prog_name="agent-ctl")(group)

@@ -18,6 +18,7 @@ from agent_run.control.state_directory import StateDirectory
 from agent_run.control.stopping import Report
 from agent_run.errors import Error
 from agent_run.history.journal import Journal
+from agent_run.lifecycle.machine import WAITING
 from agent_run.text import shorten
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -62,7 +63,7 @@ def report_fields(report: Report, journal: Journal) -> dict[str, Any]:
 def print_report(report: Report, verb: str, *, as_json: bool) -> int:
     if not as_json:
         for record in report.stopped:
-            is_parked = record.status.lifecycle.phase == "backoff" and not (record.stop or record.kill)
+            is_parked = record.status.lifecycle.phase in WAITING and not (record.stop or record.kill)
             output.line(f"{'parked' if is_parked else verb} {record.identity.label}")
     for problem in report.problems:
         warn(problem)

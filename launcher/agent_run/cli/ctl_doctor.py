@@ -1,4 +1,4 @@
-"""agent-ctl doctor."""
+"""agent-ctl doctor and drill."""
 
 from __future__ import annotations
 
@@ -51,4 +51,25 @@ def _print(report: Report) -> None:
             output.line(f"  {line}")
 
 
-COMMANDS = (doctor,)
+@click.command(short_help="Rehearse pulling the switch.")
+@json_option
+def drill(as_json: bool) -> int:
+    """Start two agents under a tenant of its own, pull that tenant's switch, and check what follows.
+
+    It touches no other run. It exits 1 on any failure.
+    """
+    from agent_run.drill.rehearsal import rehearse
+
+    findings = list(rehearse())
+    passed = all(finding.passed for finding in findings)
+    if as_json:
+        output.document({"passed": passed, "checks": findings})
+    else:
+        rows = [
+            (f.name, "ok" if f.passed else "FAILED", f"{f.seconds * 1000:.0f} ms", f.detail) for f in findings
+        ]
+        output.table([("CHECK", "RESULT", "TOOK", ""), *rows])
+    return int(not passed)
+
+
+COMMANDS = (doctor, drill)

@@ -48,7 +48,7 @@ def ps(everything: bool, as_json: bool) -> None:
     views = {record.identity.id: view_of(record) for record in live_records(state)}
     if everything:
         database = journal.for_reading()
-        views |= {view.id: view for view in database.ended_runs()}
+        views = {view.id: view for view in database.ended_runs()} | views
     ordered = sorted(views.values(), key=lambda view: view.started)
     if as_json:
         output.document(ordered)

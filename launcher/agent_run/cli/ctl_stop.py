@@ -72,13 +72,18 @@ def _selection(
 
 
 def _choose(
-    selectors: dict[str, Any], opener: Callable[[], tuple[StateDirectory, Journal]] = open_state
+    selectors: dict[str, Any],
+    opener: Callable[[], tuple[StateDirectory, Journal]] = open_state,
+    *,
+    is_stop: bool = False,
 ) -> tuple[StateDirectory, Journal, list[Record]]:
     selection = _selection(**selectors)  # first: on macOS, opening the state changes the working directory
     state, journal = opener()
     records, ended = lookup.select(selection, state, journal)
     for view in ended:
         warn(f"run {view.id} has already ended: {view.outcome}")
+        if is_stop and view.outcome == "toggle-killed":
+            journal.open().dismiss(view.id)
     if not records and not ended:
         warn(f"no live run matches{others_note(state)}")
     return state, journal, records
@@ -96,7 +101,7 @@ def _conclude(
 
 def _countdown(waiting: Sequence[Record], seconds: float) -> None:
     who = waiting[0].identity.label if len(waiting) == 1 else plural(len(waiting), "run")
-    warn(f"SIGTERM sent; killing {who} in {duration(math.ceil(seconds - 0.05))}")
+    warn(f"asked to stop; killing {who} in {duration(math.ceil(seconds - 0.05))}")
 
 
 @click.command(short_help="Stop runs cleanly: SIGTERM, a countdown, then the kill.")
@@ -114,7 +119,7 @@ def stop(grace: str | None, reason: str | None, as_json: bool, **selectors: Any)
       agent-ctl stop --agent crawler --grace 30s --reason "deploying"
     """
     seconds = None if grace is None else parse_duration(grace, "--grace", allow_zero=True)
-    state, journal, records = _choose(selectors)
+    state, journal, records = _choose(selectors, is_stop=True)
     cause = stopping.user_cause("clean", actor(), reason)
     report = stopping.stop_runs(state, journal, records, cause, seconds, _countdown)
     return _conclude(state, journal, report, "stopped", as_json)
@@ -133,7 +138,7 @@ def kill(reason: str | None, as_json: bool, **selectors: Any) -> int:
       agent-ctl kill 3f9c
       agent-ctl kill --grant network --reason "leak suspected"
     """
-    state, journal, records = _choose(selectors)
+    state, journal, records = _choose(selectors, is_stop=True)
     with uninterrupted():
         report = stopping.kill_runs(state, records, stopping.user_cause("emergency", actor(), reason))
         return _conclude(state, journal, report, "killed", as_json)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import time
 from typing import Any
 
 import click
@@ -16,11 +18,16 @@ from agent_run.cli.ctl_common import (
     print_report,
     report_fields,
     uninterrupted,
+    warn,
 )
 from agent_run.control import flipping
+from agent_run.control.registry import LiveRun
 from agent_run.control.settling import catch_up
 from agent_run.control.state_directory import StateDirectory
-from agent_run.control.switch import GLOBAL, Flip, Switch, new_flip, scope_of
+from agent_run.control.switch import GLOBAL, Flip, Scope, Switch, new_flip, scope_of
+from agent_run.errors import Error
+from agent_run.history.events import timestamp
+from agent_run.history.journal import Journal
 from agent_run.host.account import actor
 from agent_run.text import plural
 
@@ -87,26 +94,80 @@ def off(agent: str | None, tenant: str | None, drain: bool, reason: str | None, 
 @_agent
 @_tenant
 @_reason
+@click.option("--resume", is_flag=True, help="Bring back the detached runs that the switch killed.")
 @json_option
-def on(agent: str | None, tenant: str | None, reason: str | None, as_json: bool) -> None:
-    """Allow launches again. Nothing that was stopped comes back, and other scopes stay off.
+def on(agent: str | None, tenant: str | None, reason: str | None, resume: bool, as_json: bool) -> int:
+    """Allow launches again, and release parked claims. Other scopes stay off.
+
+    Nothing that a person stopped comes back, even with --resume.
 
     \b
     Examples:
       agent-ctl on
-      agent-ctl on --agent crawler
+      agent-ctl on --agent crawler --resume
     """
+    from agent_run.aftermath import errands
+
     scope = scope_of(agent, tenant)
     state, journal = open_state()
     changed = flipping.turn_on(state, journal, new_flip(scope, "on", actor(), reason))
+    catch_up(state, journal)
+    settled = errands.settle_all(state, journal, actor(), warn)
+    resumed, failed = _resume_all(state, journal, scope) if resume else ([], [])
     still_off = Switch(state.switch).flips()
     if as_json:
-        fields = {"scope": str(scope), "state": "on", "changed": changed}
+        fields = {
+            "scope": str(scope),
+            "state": "on",
+            "changed": changed,
+            "resumed": resumed,
+            "failed": failed,
+        }
+        fields["receipts"] = [effect.receipt for effect in settled]
         output.document(fields | {"switches": [_flip_fields(flip) for flip in still_off]})
-        return
+        return int(bool(failed))
     output.line(f"{scope.title} is {'' if changed else 'already '}on.")
     for flip in still_off:
         output.line(f"But {_flip_line(flip)}. To clear that: agent-ctl on{flip.scope.option}")
+    for line in (*map(errands.summary, settled), *(f"resumed {run_id}" for run_id in resumed)):
+        output.line(line)
+    if resume and not (resumed or failed):
+        output.line("no detached run was left to resume.")
+    return int(bool(failed))
+
+
+def _resume_all(state: StateDirectory, journal: Journal, scope: Scope) -> tuple[list[str], list[str]]:
+    from agent_run.aftermath import resuming
+
+    resumed, failed = [], []
+    for run_id in resuming.ended_by_the_switch(journal, scope):
+        try:
+            if resuming.resume(state, journal, run_id, actor(), warn, only_if_toggled=True):
+                resumed.append(run_id)
+        except Error as error:
+            warn(f"run {run_id} was not resumed: {error}. Then: agent-ctl resume {run_id}")
+            failed.append(run_id)
+    return resumed, failed
+
+
+def _waiting_on_people(state: StateDirectory, journal: Journal) -> dict[str, Any]:
+    """The switch must be readable without history, so these are left out if that is not."""
+    from agent_run.control import effects
+    from agent_run.history.ledger import Ledger
+
+    found: dict[str, Any] = {"breakers": [], "awaiting_approval": [], "claims_owed": []}
+    with contextlib.suppress(Error, OSError):
+        if os.path.exists(journal.path):
+            ledger = Ledger(journal.for_reading())
+            found["breakers"] = [
+                {"tool": name, "tenant": tenant, "state": "open" if one.is_open(time.time()) else "half-open"}
+                | {"failures": one.failures, "retry_at": timestamp(one.retry_at)}
+                for tenant, name, one in ledger.tripped_breakers()
+            ]
+            found["awaiting_approval"] = [effect.id for effect in effects.awaiting_approval(state, journal)]
+            claims = (effect for effect in ledger.in_state("held") if effect.kind == "claim")
+            found["claims_owed"] = [claim.id for claim in claims if not LiveRun(state, claim.run).exists()]
+    return found
 
 
 @click.command(short_help="What is off, since when, by whom, and why.")
@@ -118,14 +179,28 @@ def status(as_json: bool) -> None:
     live = len(catch_up(state, journal))
     states = {flip.state for flip in flips if flip.scope == GLOBAL}
     overall = next((name for name in ("off", "draining") if name in states), "on")
+    waiting = _waiting_on_people(state, journal)
     if as_json:
         switches = [_flip_fields(flip) for flip in flips]
-        output.document({"state": overall, "switches": switches, "live_runs": live, "reach": _reach(state)})
+        output.document(
+            {"state": overall, "switches": switches, "live_runs": live, "reach": _reach(state)} | waiting
+        )
         return
     if overall == "on":
         output.line("the master switch is on")
     for flip in flips:
         output.line(_flip_line(flip))
+    for one in waiting["breakers"]:
+        whose = f" of tenant {one['tenant']}" if one["tenant"] else ""
+        until = f"until {one['retry_at'][:19]}Z" if one["state"] == "open" else "and lets one call try"
+        output.line(
+            f"the breaker for {one['tool']}{whose} is {one['state']} {until}, after "
+            f"{plural(one['failures'], 'failure')}"
+        )
+    if count := len(waiting["awaiting_approval"]):
+        output.line(f"{plural(count, 'effect')} awaiting approval. See: agent-ctl effects")
+    if count := len(waiting["claims_owed"]):
+        output.line(f"{plural(count, 'claim')} of ended runs not yet released. That is done by: agent-ctl on")
     output.line(f"{plural(live, 'live run')}. {_reach_line(state)}")
 
 

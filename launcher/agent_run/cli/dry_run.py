@@ -40,6 +40,9 @@ def print_plan(policy: Policy, state: StateDirectory, platform: str | None, *, a
         "grace",
         "max_restarts",
         "backoff",
+        "lease",
+        "health_cmd",
+        "max_concurrent",
     )
     output.document(
         {name: getattr(policy, name) for name in settings}
@@ -64,6 +67,9 @@ def _print_text(policy: Policy, plan: Plan, variables: list[str]) -> None:
         *([f"pids {limits.pids}"] if limits.pids else []),
         *([f"cpus {limits.cpus:g}"] if limits.cpus else []),
         *map(budgets.spell, policy.budgets),
+        *([f"lease {text.duration(policy.lease)}"] if policy.lease else []),
+        *([f"health check `{policy.health_cmd}`"] if policy.health_cmd else []),
+        *([f"{policy.max_concurrent} at a time"] if policy.max_concurrent else []),
     ]
     restart = f"on a crash, {policy.max_restarts} times at most, first after {text.duration(policy.backoff)}"
     offline = "a private loopback" if plan.namespaces else "none"

@@ -70,6 +70,7 @@ def _check_mode(values: Values) -> None:
 def _supervise(policy: Policy, state: StateDirectory, spawner: Spawner, frontend: Frontend) -> int:
     signals = WrapperSignals()
     journal = Journal(state.path, frontend.say)
+    cause = None
     try:
         with admitted(policy, dict(os.environ), state, journal, spawner, frontend) as supervisor:
             signals.connect(supervisor, frontend)
@@ -77,7 +78,11 @@ def _supervise(policy: Policy, state: StateDirectory, spawner: Spawner, frontend
     finally:
         spawner.close()
         signals.release()
-        frontend.close()
+        try:
+            if cause:
+                supervisor.see_debts_settled()
+        finally:
+            frontend.close()
     if cause.outcome == "user-killed" and cause.exit_status == 128 + signal.SIGINT:
         signals.pass_interrupt_to_shell()
     return cause.exit_status

@@ -13,9 +13,11 @@ from agent_run.history.events import Entry, closing_key, ending_key, event, new_
 from agent_run.lifecycle.model import ENDINGS, Log
 
 
-def entries_for(logs: Iterable[Log], record: Record, switch: Switch) -> list[Entry]:
+def entries_for(
+    logs: Iterable[Log], record: Record, switch: Switch, recipe: str | None = None
+) -> list[Entry]:
     """`record` holds the status after these logs."""
-    entries = [_entry(log, record) for log in logs]
+    entries = [_entry(log, record, recipe) for log in logs]
     toggles = {entry.event.get("toggle_id") for entry in entries} - {None, UNREADABLE_ID}
     # `off` kills before it logs, so a supervisor may get here first. The flip belongs ahead of its effects.
     flips = [flip.entry() for flip in switch.flips() if flip.toggle_id in toggles] if toggles else []
@@ -26,7 +28,7 @@ def description(identity: Identity) -> dict[str, Any]:
     return {name: getattr(identity, name) for name in ("name", "agent", "tenant", "command", "grants")}
 
 
-def _entry(log: Log, record: Record) -> Entry:
+def _entry(log: Log, record: Record, recipe: str | None) -> Entry:
     identity, fields = record.identity, log.fields
     run_id = identity.id
     if log.type == "launch-refused":
@@ -34,14 +36,19 @@ def _entry(log: Log, record: Record) -> Entry:
         return Entry(closing_key(run_id), refusal, run_id)
     key, view = new_id() + new_id(), None
     if log.type == "ended":
-        key, view = closing_key(run_id), view_of(record)
+        key, view = closing_key(run_id, identity.life), view_of(record)
         fields = fields | {"usage": msgspec.structs.asdict(record.status.usage), "spent": record.spent}
     elif log.type == "launched":
         key, view = f"{run_id}:{fields['attempt']}:launched", view_of(record)
         fields = fields | description(identity) | {"isolation": identity.isolation, "cgroup": view.cgroup}
-        fields |= {"parent": view.parent, "token": view.token}
+        fields |= {"parent": view.parent, "token": view.token, "for_run": view.for_run}
+    elif log.type in ("queued", "resumed"):
+        view = view_of(record)
+    elif "effect" in fields and log.type in ("parked", "effect-unknown"):
+        key = f"{fields['effect']}:{log.type}:{identity.life * (log.type == 'parked')}"
     elif log.type in ENDINGS:
         key = ending_key(run_id, fields["attempt"])
     elif log.type == "stop-requested":
-        key = f"{run_id}:stop:{fields.get('mode', log.code)}"
-    return Entry(key, event(log.type, run_id, log.code, log.reason, **fields), run_id, view)
+        key = f"{run_id}:stop:{fields.get('mode', log.code)}{identity.life}"
+    logged = event(log.type, run_id, log.code, log.reason, **fields)
+    return Entry(key, logged, run_id, view, identity.life, recipe if view else None)

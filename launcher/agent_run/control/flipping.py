@@ -14,6 +14,7 @@ from agent_run.control.stopping import Report, end_damaged, kill_runs
 from agent_run.control.switch import Flip, Switch
 from agent_run.errors import Error, describe
 from agent_run.history.journal import Journal
+from agent_run.lifecycle.machine import WAITING
 from agent_run.lifecycle.model import Drain
 
 # Beyond this, `off` returns once the runs are gone. Whoever next looks at them waits for their endings.
@@ -78,11 +79,11 @@ def _try_again(switch: Switch, wanted: Flip, problems: list[str]) -> Flip | None
 
 
 def _park(state: StateDirectory, records: list[Record], flip: Flip) -> Report:
-    """End the runs that wait out a backoff. Those that start later read the switch themselves."""
+    """End the runs that wait in a queue or a backoff. Those that start later read the switch themselves."""
     report, drain = Report(), Drain(flip.cause())
     for record in records:
         run = LiveRun(state, record.identity.id)
-        if record.status.lifecycle.phase == "backoff" and run.is_supervised():
+        if record.status.lifecycle.phase in WAITING and run.is_supervised():
             try:
                 run.write("drain", drain)
                 report.stopped.append(replace(record, drain=drain))

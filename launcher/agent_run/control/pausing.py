@@ -71,4 +71,13 @@ def unpause(run: LiveRun, journal: Journal, actor: str, code: str = "operator") 
 def _log(journal: Journal, record: Record, kind: str, actor: str, code: str) -> None:
     run_id = record.identity.id
     reason = f"{kind} {_WHY[code]}"
-    journal.append([Entry(new_id() + new_id(), event(kind, run_id, code, reason, actor=actor), run_id)])
+    journal.append(
+        [
+            Entry(
+                new_id() + new_id(),
+                event(kind, run_id, code, reason, actor=actor),
+                run_id,
+                life=record.identity.life,
+            )
+        ]
+    )

@@ -15,6 +15,7 @@ from msgspec import Struct
 
 from agent_run.control import slots
 from agent_run.history.events import RunView, timestamp
+from agent_run.lifecycle.machine import WAITING
 from agent_run.lifecycle.model import Cause, Drain, Lifecycle, Stop
 from agent_run.lifecycle.usage import Usage
 from agent_run.policy.terms import HeldToken
@@ -51,6 +52,8 @@ class Identity(Struct, frozen=True, kw_only=True):
     ancestors: tuple[str, ...] = ()  # of a sub-agent, its parent first
     held_token: HeldToken | None = None
     hook: Hook | None = None
+    life: str = ""  # another for each resume
+    for_run: str | None = None  # of an errand, the run that left it
 
     @property
     def label(self) -> str:
@@ -64,6 +67,7 @@ class Status(Struct, frozen=True):
     tree: Tree = Tree()
     usage: Usage = Usage()  # of the attempts that are over
     scratch: str | None = None  # the attempt's private directories, if they are on the host
+    has_ledger: bool = False
 
 
 class PauseNote(Struct, frozen=True):
@@ -158,7 +162,7 @@ def view_of(record: Record) -> RunView:
         return msgspec.structs.replace(view, state="stop-requested")
     if record.pause:
         return msgspec.structs.replace(view, state="paused")
-    return msgspec.structs.replace(view, state="backoff") if lifecycle.phase == "backoff" else view
+    return msgspec.structs.replace(view, state=lifecycle.phase) if lifecycle.phase in WAITING else view
 
 
 _VIEW_FIELDS = frozenset(RunView.__struct_fields__)

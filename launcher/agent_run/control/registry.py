@@ -123,13 +123,19 @@ class Registration:
 
 
 @contextlib.contextmanager
+def locked(state: StateDirectory, subject: str, seconds: float) -> Iterator[bool]:
+    """Each subject has a byte of its own to lock, so that only those who share one wait for each other."""
+    with slots.opened(f"{state.path}/names.lock", os.O_RDWR | os.O_CREAT) as lock:
+        yield slots.try_lock(lock, seconds, byte=binascii.crc32(subject.encode()))
+
+
+@contextlib.contextmanager
 def _name_claimed(state: StateDirectory, name: str | None) -> Iterator[None]:
-    """Each name has a byte of its own to lock, so that only launches of one name wait for each other."""
     if name is None:
         yield
         return
-    with slots.opened(f"{state.path}/names.lock", os.O_RDWR | os.O_CREAT) as lock:
-        if not slots.try_lock(lock, _NAME_LOCK_SECONDS, byte=binascii.crc32(name.encode())):
+    with locked(state, name, _NAME_LOCK_SECONDS) as is_ours:
+        if not is_ours:
             raise Error(f"another launch is stuck while claiming the name {name!r}. Try again")
         for record in live_records(state):
             holder = record.identity

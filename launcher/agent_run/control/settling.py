@@ -140,6 +140,10 @@ def close_books(
         from agent_run.control import spending
 
         record = replace(record, spent=spending.spent(run.tally))
+    if record.status.has_ledger and logs[-1].type == "ended":
+        from agent_run.control import effects
+
+        logs = [*logs[:-1], *effects.left_open(journal, record, switch), logs[-1]]
     with contextlib.ExitStack() as stack:
         early = list[Log]()
         if record.identity.hook and logs[-1].type == "ended":
@@ -163,13 +167,14 @@ def _conclude_unreadable(journal: Journal, run: LiveRun) -> None:
         known = database.runs_with_prefix(run.id)
     except Error:
         return
-    for view in known:
+    for view in (view for view in known if not view.ended):
+        life = f"unreadable{view.attempt}"
         lost = event("lost", run.id, _LOST.code, _LOST.reason, attempt=view.attempt, exit_code=None)
         ended = lost | {"type": "ended", "outcome": "lost"}
         journal.append(
             [
-                Entry(ending_key(run.id, view.attempt), lost, run.id),
-                Entry(closing_key(run.id), ended, run.id, ended_view(view, _LOST, None)),
+                Entry(ending_key(run.id, view.attempt), lost, run.id, life=life),
+                Entry(closing_key(run.id, life), ended, run.id, ended_view(view, _LOST, None), life),
             ]
         )
     run.remove()

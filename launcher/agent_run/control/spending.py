@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import time
 from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
@@ -25,8 +26,8 @@ class Purse(Struct, frozen=True):
     budgets: tuple[Budget, ...]
 
 
-def create(path: str) -> None:
-    slots.create(path, slots.encode(Tally(), _SLOT_BYTES))
+def create(path: str, so_far: dict[str, float]) -> None:
+    slots.create(path, slots.encode(Tally(so_far, so_far), _SLOT_BYTES))
 
 
 def _read(descriptor: int) -> Tally:
@@ -77,6 +78,21 @@ def refusal(purses: Sequence[Purse], tallies: Sequence[Tally], keys: Sequence[st
 def charge(tallies: Sequence[Tally], amounts: Mapping[str, float]) -> None:
     for tally in tallies:
         budgets.add(tally.metered, amounts)
+
+
+def report(purses: Sequence[Purse], amounts: Mapping[str, float]) -> None:
+    with changing(purses) as tallies:
+        for purse, tally in zip(purses, tallies, strict=True):
+            budgets.report(purse.budgets, tally, amounts, time.time())
+
+
+def use(purses: Sequence[Purse], key: str) -> Budget | None:
+    """One call of a tool, which is counted only where it has a budget. Returns one that refuses it."""
+    with changing(purses) as tallies:
+        if not (refused := refusal(purses, tallies, [key])):
+            budgeted = zip(purses, tallies, strict=True)
+            charge([tally for purse, tally in budgeted if any(b.key == key for b in purse.budgets)], {key: 1})
+    return refused
 
 
 def charge_unfinished(purses: Sequence[Purse]) -> None:

@@ -76,13 +76,21 @@ def stop_runs(
         seconds = record.status.lifecycle.rules.grace if grace is None else grace
         kill_at = min(now + seconds, (record.stop and record.stop.kill_at) or float("inf"))
         marked.append(_record_intent(state, record, "stop", Stop(cause, kill_at), report))
-        if not record.is_stopping:
+        if not record.is_stopping and not _is_left_to_its_supervisor(marked[-1]):
             with contextlib.suppress(OSError):  # the kill at the deadline does not depend on it
                 marked[-1].status.tree.ask_to_stop(signal.SIGTERM)
         LiveRun(state, record.identity.id).wake()
     _wait_out_grace(marked, countdown, lambda: _log_requests(state, journal, marked))
     _verify(state, marked, report)
     return report
+
+
+def _is_left_to_its_supervisor(record: Record) -> bool:
+    """That raises a cooperative run's flag, and signals later. If it cannot, the signal has to do."""
+    lifecycle = record.status.lifecycle
+    return lifecycle.is_cooperative and bool(
+        lifecycle.effects or not processes.is_stopped(record.identity.supervisor)
+    )
 
 
 def _with_descendants(state: StateDirectory, records: Sequence[Record]) -> Iterator[Record]:

@@ -116,9 +116,13 @@ class Switch:
             return [*intact, Flip(GLOBAL, "off", UNREADABLE_ID, timestamp(), None, reason)]
         return [Flip(GLOBAL, "off", UNREADABLE_ID, timestamp(), None, reason)]
 
-    def blocking(self, agent: str, tenant: str | None) -> Flip | None:
+    def blocking(self, agent: str, tenant: str | None, despite: tuple[str, ...] = ()) -> Flip | None:
         """The flip that keeps such a run from starting. Off wins over draining."""
-        matching = [flip for flip in self.flips() if flip.scope.covers(agent, tenant)]
+        matching = [
+            flip
+            for flip in self.flips()
+            if flip.scope.covers(agent, tenant) and flip.toggle_id not in despite
+        ]
         return min(matching, key=lambda flip: flip.state != "off", default=None)
 
     def set(self, flip: Flip) -> Flip | None:

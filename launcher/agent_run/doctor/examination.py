@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
 import subprocess
 import sys
-import time
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -21,6 +19,7 @@ from agent_run.policy.facts import Facts
 from agent_run.policy.plan import Plan
 from agent_run.policy.protections import WITHOUT
 from agent_run.policy.settings import Settings
+from agent_run.posix.witness import grows, is_locked
 from agent_run.supervisor.preparation import foresee
 
 Status = Literal["holds", "missing", "FAILS"]  # missing: the launcher says so itself
@@ -146,17 +145,17 @@ class Examination:
 
     def _stopping(self) -> list[Check]:
         beats = f"{self._stage.workspace}/beats"
-        with open(beats, "ab") as file:
+        with open(beats, "ab"):
             command = probe_command("daemon", beats)
             run = agent_run.start(command, grants=["workspace_rw", "subprocess"], **self._options)
             try:
-                did_start = _grows(beats, _PATIENCE_SECONDS) and _is_locked(file.fileno())
+                did_start = grows(beats, _PATIENCE_SECONDS) and is_locked(beats)
                 run.pause()
-                is_paused = not _grows(beats, _QUIET_SECONDS)
+                is_paused = not grows(beats, _QUIET_SECONDS)
             finally:
                 run.kill()
             run.wait()
-            is_gone = not _is_locked(file.fileno())
+            is_gone = not is_locked(beats)
         if not did_start:
             return [Check(name, "FAILS", "a daemon would not start in a run") for name in ("pause", "stop")]
         how = "the freezer" if self._plan.cgroup else "SIGSTOP, which a hostile program can undo"
@@ -186,21 +185,3 @@ class Examination:
         if has_threads:
             return Check("--pids", "FAILS", "threads past the limit started")
         return Check("--pids", "holds", "threads past the limit are refused")
-
-
-def _grows(path: str, seconds: float) -> bool:
-    size, deadline = os.path.getsize(path), time.monotonic() + seconds
-    while os.path.getsize(path) == size:
-        if time.monotonic() >= deadline:
-            return False
-        time.sleep(0.01)
-    return True
-
-
-def _is_locked(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    fcntl.flock(descriptor, fcntl.LOCK_UN)
-    return False

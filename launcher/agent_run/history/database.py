@@ -1,4 +1,4 @@
-"""The SQLite file: events, and the runs that they are about."""
+"""The SQLite file: its schema, events, and the runs that they are about."""
 
 from __future__ import annotations
 
@@ -13,21 +13,40 @@ import msgspec
 from agent_run.errors import Error
 from agent_run.history.events import Entry, HistoryDamaged, HistoryUnavailable, RunView, closing_key, new_id
 
-SCHEMA_VERSION = 1
-_SCHEMA = f"""
-CREATE TABLE events (
-    seq INTEGER PRIMARY KEY AUTOINCREMENT,
-    key TEXT NOT NULL UNIQUE,
-    time TEXT NOT NULL,
-    type TEXT NOT NULL,
-    run TEXT,
-    body TEXT NOT NULL
-);
-CREATE INDEX events_by_run ON events (run);
-CREATE TABLE runs (id TEXT PRIMARY KEY, name TEXT, started TEXT NOT NULL, ended TEXT, body TEXT NOT NULL);
-CREATE INDEX runs_by_name ON runs (name, started) WHERE name IS NOT NULL;
-PRAGMA user_version = {SCHEMA_VERSION};
-"""
+# The statements that lead to each version from the one before.
+_MIGRATIONS = (
+    (
+        """CREATE TABLE events (
+            seq INTEGER PRIMARY KEY AUTOINCREMENT,
+            key TEXT NOT NULL UNIQUE,
+            time TEXT NOT NULL,
+            type TEXT NOT NULL,
+            run TEXT,
+            body TEXT NOT NULL
+        )""",
+        "CREATE INDEX events_by_run ON events (run)",
+        "CREATE TABLE runs (id TEXT PRIMARY KEY, name TEXT, started TEXT NOT NULL, ended TEXT, "
+        "body TEXT NOT NULL)",
+        "CREATE INDEX runs_by_name ON runs (name, started) WHERE name IS NOT NULL",
+    ),
+    (
+        "CREATE TABLE recipes (run TEXT PRIMARY KEY, body TEXT NOT NULL, dismissed INTEGER) WITHOUT ROWID",
+        "CREATE TABLE checkpoints (run TEXT PRIMARY KEY, body BLOB NOT NULL)",
+        """CREATE TABLE effects (
+            seq INTEGER PRIMARY KEY,
+            id TEXT NOT NULL UNIQUE,
+            run TEXT NOT NULL,
+            kind TEXT NOT NULL,
+            key TEXT NOT NULL,
+            state TEXT NOT NULL,
+            body TEXT NOT NULL
+        )""",
+        "CREATE INDEX effects_by_key ON effects (run, kind, key)",
+        "CREATE INDEX effects_by_state ON effects (state, kind)",
+        "CREATE TABLE breakers (tenant TEXT, name TEXT, body TEXT NOT NULL, PRIMARY KEY (tenant, name))",
+    ),
+)
+SCHEMA_VERSION = len(_MIGRATIONS)
 # A process that finds no other one connected reads the whole write-ahead log, so that is kept short.
 _CHECKPOINT_PAGES = 256
 
@@ -41,18 +60,22 @@ class Database:
             self._connection = sqlite3.connect(path, timeout=patience, isolation_level=None)
         except (sqlite3.Error, OSError) as error:
             raise self._failure(error) from None
-        ((version,),) = self._execute("PRAGMA user_version")
+        ((version,),) = self.execute("PRAGMA user_version")
         if version > SCHEMA_VERSION:
             raise Error(f"{path} was written by a newer agent-run. Upgrade this one")
-        if version != SCHEMA_VERSION:
+        if version < 1:
             raise self._failure(sqlite3.DatabaseError("file is not a history database"))
-        self._execute("PRAGMA synchronous = NORMAL")
-        self._execute(f"PRAGMA wal_autocheckpoint = {_CHECKPOINT_PAGES}")
+        if version < SCHEMA_VERSION:
+            with self.transaction():
+                for statement in _statements_from(self.execute("PRAGMA user_version")[0][0]):
+                    self.execute(statement)
+        self.execute("PRAGMA synchronous = NORMAL")
+        self.execute(f"PRAGMA wal_autocheckpoint = {_CHECKPOINT_PAGES}")
 
     def close(self) -> None:
         self._connection.close()
 
-    def _execute(self, statement: str, *values: object) -> list[Any]:
+    def execute(self, statement: str, *values: object) -> list[Any]:
         try:
             return self._connection.execute(statement, values).fetchall()
         except sqlite3.Error as error:
@@ -65,24 +88,49 @@ class Database:
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
-        self._execute("BEGIN IMMEDIATE")
+        self.execute("BEGIN IMMEDIATE")
         try:
             yield
-            self._execute("COMMIT")
+            self.execute("COMMIT")
         finally:
             with contextlib.suppress(sqlite3.Error):
                 self._connection.rollback()
 
+    @contextlib.contextmanager
+    def durable_transaction(self) -> Iterator[None]:
+        """It survives a power cut once it is over."""
+        self.execute("PRAGMA synchronous = FULL")
+        self.execute("PRAGMA fullfsync = ON")  # for macOS
+        try:
+            with self.transaction():
+                yield
+        finally:
+            self.execute("PRAGMA synchronous = NORMAL")
+
     def insert(self, entry: Entry) -> None:
         event, view = entry.event, entry.view
-        closing = closing_key(entry.run_id) if entry.run_id else None
-        if self._execute("SELECT 1 FROM events WHERE key IN (?, ?)", entry.key, closing):
+        closing = closing_key(entry.run_id, entry.life) if entry.run_id else None
+        if self.execute("SELECT 1 FROM events WHERE key IN (?, ?)", entry.key, closing):
             return
         values = (entry.key, event["time"], event["type"], event["run"], _encode(event))
-        self._execute("INSERT INTO events (key, time, type, run, body) VALUES (?, ?, ?, ?, ?)", *values)
+        self.execute("INSERT INTO events (key, time, type, run, body) VALUES (?, ?, ?, ?, ?)", *values)
         if view:
             row = (view.id, view.name, view.started, view.ended, _encode(view))
-            self._execute("INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?, ?)", *row)
+            self.execute("INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?, ?)", *row)
+        if entry.recipe:
+            self.execute("INSERT OR REPLACE INTO recipes VALUES (?, ?, 0)", entry.run_id, entry.recipe)
+
+    def recipe(self, run_id: str) -> str | None:
+        return next(
+            (body for (body,) in self.execute("SELECT body FROM recipes WHERE run = ?", run_id)), None
+        )
+
+    def dismiss(self, run_id: str) -> None:
+        """A person has stopped it after the switch did, so `on --resume` must pass it over."""
+        self.execute("UPDATE recipes SET dismissed = 1 WHERE run = ?", run_id)
+
+    def is_dismissed(self, run_id: str) -> bool:
+        return bool(self.execute("SELECT 1 FROM recipes WHERE run = ? AND dismissed", run_id))
 
     def events(
         self, *, run: str | None = None, types: Sequence[str] = (), since: str = "", after: int = 0
@@ -92,7 +140,7 @@ class Database:
         query += " AND run = ?" if run else ""
         query += f" AND type IN ({', '.join('?' * len(types))})" if types else ""
         values = (since, *([run] if run else []), *types)
-        while rows := self._execute(f"{query} ORDER BY seq LIMIT 500", after, *values):
+        while rows := self.execute(f"{query} ORDER BY seq LIMIT 500", after, *values):
             for seq, body in rows:
                 yield {"seq": seq, **msgspec.json.decode(body)}
             after = rows[-1][0]
@@ -108,22 +156,37 @@ class Database:
         return next(iter(self._runs("name = ? ORDER BY started DESC LIMIT 1", name)), None)
 
     def _runs(self, condition: str, *values: str) -> list[RunView]:
-        rows = self._execute(f"SELECT body FROM runs WHERE {condition}", *values)
+        rows = self.execute(f"SELECT body FROM runs WHERE {condition}", *values)
         return [msgspec.json.decode(body, type=RunView) for (body,) in rows]
 
     def forget_before(self, time: str) -> list[str]:
-        """Delete the runs that ended before then, and older events about no run. Returns the runs' ids."""
+        """Delete the runs that ended before then, and older events about no run. Returns the runs' ids.
+
+        One that still holds a claim stays.
+        """
+        old = (
+            "SELECT id FROM runs WHERE ended < ? EXCEPT SELECT run FROM effects WHERE state = 'held' "
+            "AND kind = 'claim'"
+        )
         with self.transaction():
-            ids = [run_id for (run_id,) in self._execute("SELECT id FROM runs WHERE ended < ?", time)]
-            self._execute("DELETE FROM events WHERE run IN (SELECT id FROM runs WHERE ended < ?)", time)
-            self._execute("DELETE FROM events WHERE run IS NULL AND time < ?", time)
-            self._execute("DELETE FROM runs WHERE ended < ?", time)
+            ids = [run_id for (run_id,) in self.execute(old, time)]
+            for table in ("events", "recipes", "checkpoints", "effects"):
+                self.execute(f"DELETE FROM {table} WHERE run IN ({old})", time)
+            self.execute("DELETE FROM events WHERE run IS NULL AND time < ?", time)
+            self.execute(f"DELETE FROM runs WHERE id IN ({old})", time)
         return ids
 
     def check(self) -> None:
-        ((verdict,),) = self._execute("PRAGMA quick_check(1)")
+        ((verdict,),) = self.execute("PRAGMA quick_check(1)")
         if verdict != "ok":
             raise self._failure(sqlite3.DatabaseError(verdict))
+
+
+def _statements_from(version: int) -> list[str]:
+    return [
+        *(one for step in _MIGRATIONS[version:] for one in step),
+        f"PRAGMA user_version = {SCHEMA_VERSION}",
+    ]
 
 
 def _encode(value: object) -> str:
@@ -135,7 +198,9 @@ def _create(path: str) -> None:
     draft = f"{path}.{new_id()}.tmp"
     try:
         with contextlib.closing(sqlite3.connect(draft, isolation_level=None)) as connection:
-            connection.executescript(f"BEGIN; {_SCHEMA} COMMIT; PRAGMA journal_mode = WAL;")
+            connection.executescript(
+                f"BEGIN; {';'.join(_statements_from(0))}; COMMIT; PRAGMA journal_mode = WAL;"
+            )
         with contextlib.suppress(FileExistsError):
             os.link(draft, path)
     finally:

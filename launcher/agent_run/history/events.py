@@ -16,7 +16,8 @@ EVENT_TYPES = (
     *ENDINGS,
     "launched", "launch-refused", "stop-requested", "paused", "unpaused", "denied", "restart-scheduled",
     "gave-up", "parked", "protected-path-changed", "sandbox-toggled", "ended", "exec", "exec-ended",
-    "connected", "on-stop", "token-revoked",
+    "connected", "on-stop", "token-revoked", "queued", "resumed", "approval-requested", "approval",
+    "effect-unknown", "effect-resolved", "breaker-opened", "receipt",
 )  # fmt: skip
 
 
@@ -56,6 +57,7 @@ class RunView(Struct, frozen=True, kw_only=True):
     spent: dict[str, float] = {}
     parent: str | None = None
     token: str | None = None
+    for_run: str | None = None
 
 
 class Entry(Struct, frozen=True):
@@ -69,14 +71,16 @@ class Entry(Struct, frozen=True):
     event: dict[str, Any]
     run_id: str | None = None
     view: RunView | None = None
+    life: str = ""  # each resume begins another, which has a closing entry of its own
+    recipe: str | None = None
 
 
 def ending_key(run_id: str, attempt: int) -> str:
     return f"{run_id}:{attempt}:ending"
 
 
-def closing_key(run_id: str) -> str:
-    return f"{run_id}:end"
+def closing_key(run_id: str, life: str = "") -> str:
+    return f"{run_id}:end{life}"
 
 
 def new_id() -> str:

@@ -20,11 +20,11 @@ class OutputLog:
     def __init__(self, path: str) -> None:
         self._path = path
         self._descriptor = self._create()
-        self._size = 0
+        self._size = self._earlier = os.fstat(self._descriptor).st_size  # a resumed run adds to its log
         self._dropped = 0
 
     def _create(self) -> int:
-        return os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+        return os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
 
     def write(self, data: bytes) -> None:
         """Never fails: a full disk must not take the supervisor down."""
@@ -49,7 +49,8 @@ class OutputLog:
 
     def discard(self) -> None:
         os.close(self._descriptor)
-        remove(self._path)
+        if not self._earlier:
+            remove(self._path)
 
 
 def remove(path: str) -> None:

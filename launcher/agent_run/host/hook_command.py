@@ -26,7 +26,12 @@ def resolve_hook(text: str, policy: Policy, cwd: str) -> tuple[str, ...]:
         raise PolicyError("--on-stop is not UTF-8 text. Put the command in a script")
     if any(re.fullmatch(_SHELL_OPERATOR, word) for word in arguments):
         raise PolicyError("""--on-stop is not read by a shell. Write: --on-stop "sh -c '...'" """.strip())
-    program = _find(os.path.expanduser(first), cwd)
+    check_hook(words := (_find(os.path.expanduser(first), cwd), *arguments), policy)
+    return words
+
+
+def check_hook(words: tuple[str, ...], policy: Policy) -> None:
+    program, *arguments = words
     for path in (program, *_interpreters(program), *_mentioned(arguments)):
         real, links = trace(path)
         if any(paths.within_any(step, policy.writable) for step in (real, *(link.path for link in links))):
@@ -34,7 +39,6 @@ def resolve_hook(text: str, policy: Policy, cwd: str) -> tuple[str, ...]:
                 f"--on-stop runs outside the sandbox, and this run could write {path}. "
                 "Move that out of the workspace and of every write: grant"
             )
-    return program, *arguments
 
 
 def _find(word: str, cwd: str) -> str:

@@ -9,7 +9,7 @@ from msgspec import Struct
 # When several causes apply to one attempt, the earliest in this list is its ending.
 ENDINGS = ("user-killed", "revoked", "toggle-killed", "limit-exceeded", "lost", "crashed", "exited")
 
-Phase = Literal["starting", "running", "grace", "killing", "backoff", "ended"]
+Phase = Literal["queued", "starting", "running", "grace", "killing", "backoff", "ended"]
 
 
 class Cause(Struct, frozen=True, omit_defaults=True):
@@ -30,6 +30,7 @@ class Rules(Struct, frozen=True):
     restart: bool = False
     max_restarts: int = 5
     backoff: float = 1.0
+    lease: float | None = None
 
 
 class Lifecycle(Struct, frozen=True, omit_defaults=True):
@@ -48,6 +49,13 @@ class Lifecycle(Struct, frozen=True, omit_defaults=True):
     timeout_at: float | None = None
     kill_at: float | None = None
     restart_at: float | None = None
+    lease_at: float | None = None
+    is_known: bool = False  # history has heard of it, though no attempt may have started
+    # These are about the current attempt.
+    is_cooperative: bool = False  # it uses the guest socket
+    effects: int = 0  # under way
+    awaits_approval: bool = False
+    signal_due: tuple[float, int] | None = None  # the time and the signal, if it heeds no flag by then
 
 
 # What can happen.
@@ -77,6 +85,18 @@ class Unpause(Struct, frozen=True):
     pass
 
 
+class Admit(Struct, frozen=True):
+    """Its turn in the queue has come."""
+
+
+class Engaged(Struct, frozen=True):
+    """The run has spoken on its guest socket."""
+
+    effects: int
+    awaits_approval: bool
+    is_heartbeat: bool
+
+
 class Tick(Struct, frozen=True):
     """Time has passed."""
 
@@ -93,7 +113,7 @@ class Gone(Struct, frozen=True):
     jitter: float = 0.5  # from 0 to 1
 
 
-Input = Ready | Stop | Drain | Pause | Unpause | Tick | Gone
+Input = Ready | Stop | Drain | Pause | Unpause | Admit | Engaged | Tick | Gone
 
 
 # What it can ask for, in the order given.
@@ -111,6 +131,10 @@ class Signal(Struct, frozen=True):
     number: int
 
 
+class RaiseFlag(Struct, frozen=True):
+    pass
+
+
 class Kill(Struct, frozen=True):
     pass
 
@@ -122,4 +146,4 @@ class Log(Struct, frozen=True):
     fields: dict[str, Any]
 
 
-Action = Spawn | Release | Signal | Kill | Log
+Action = Spawn | Release | Signal | RaiseFlag | Kill | Log

@@ -85,10 +85,10 @@ class LinuxInit(Init):
     def _become_command(self, number: int, gate: Channel, entrances: list[int]) -> NoReturn:
         spec, confinement = self.spec, self.confinement
         try:
-            if confinement["marker"] or (spec["is_persistent"] and not confinement["has_cgroup"]):
+            if confinement["marker"] or (number != wire.MAIN and not confinement["has_cgroup"]):
                 marker.take(confinement["marker"], number)
             libc.enter(entrances)
-            command.become_a_job(spec, self.terminal)
+            command.become_a_job(spec, terminal := self.terminal_for(number))
             for handled in HANDLED_SIGNALS:
                 libc.reset_signal(handled)
             _signal.pthread_sigmask(signal.SIG_SETMASK, ())
@@ -107,7 +107,7 @@ class LinuxInit(Init):
             resource.setrlimit(resource.RLIMIT_NOFILE, self._file_limits)
             # Where the filter denies forks, it takes a listener to let this very process through.
             stays_behind = spec["stays_behind"] and listener is not None
-            command.wait_at_gate(spec, gate, self.terminal, stays_behind=stays_behind)
+            command.wait_at_gate(spec, gate, terminal, stays_behind=stays_behind)
         except BaseException as error:
             gate.send(f"failed {describe(error)}")
         finally:

@@ -26,7 +26,7 @@ class LandlockInit(LinuxInit):
         abi, listed = self.confinement["landlock_abi"], self.confinement["listed"]
         self._marked = Marked(self.confinement["marker"])
         self._broker = Broker(spec, self._marked, self.reactor)
-        self.ruleset = landlock.without_mounts(abi, spec["mounts"], listed, alone=not spec["is_persistent"])
+        self.ruleset = landlock.without_mounts(abi, spec["mounts"], listed, alone=not spec["is_shared"])
         self.allow_reopening(streams)
         if self.terminal is not None:
             self.ruleset.allow_terminal(self.terminal)

@@ -34,7 +34,7 @@ class NamespaceInit(LinuxInit):
         if abi := self.confinement["landlock_abi"]:
             self.ruleset = landlock.behind_mounts(abi, spec["mounts"])
         self.allow_reopening(streams)
-        if self.ruleset and spec["is_persistent"]:
+        if self.ruleset and spec["is_shared"]:
             # Commands must share one domain, or they could not signal or connect to each other.
             self.ruleset.enforce()
             self.ruleset = None

@@ -84,7 +84,7 @@ class SeatbeltInit(Init):
         self.supervisor.send("taken")
         gate = Channel(os.dup(descriptors[0]))
         try:
-            candidate = Candidate(self.spec, number, self.terminal)
+            candidate = Candidate(self.spec, number, self.terminal_for(number))
         except OSError:
             gate.close()
             raise
@@ -105,8 +105,9 @@ class SeatbeltInit(Init):
             starting.gate.send(f"failed {problem}")
             send_signal(candidate.pid, signal.SIGKILL)
         else:
-            self._give_terminal(candidate.pid)
-            candidate.admit(starting.gate.fileno(), self.terminal)
+            if (terminal := self.terminal_for(number)) is not None:
+                self._give_terminal(candidate.pid)
+            candidate.admit(starting.gate.fileno(), terminal)
 
     def _give_terminal(self, pid: int) -> None:
         if self.terminal is not None and self.spec["terminal"] and self.spec["terminal"]["foreground"]:

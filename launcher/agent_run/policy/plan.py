@@ -89,7 +89,10 @@ def compile_plan(policy: Policy, facts: Facts, *, is_sandbox: bool = False) -> P
     elif facts.isolation == "landlock":
         listed = allowlist.listed_by_proxy(layout.mounts, facts)
         brokered = landlock_gaps.to_broker(
-            abi, is_sandbox=is_sandbox, has_listed=bool(listed), is_proxied=is_proxied
+            abi,
+            is_sandbox=is_sandbox or bool(policy.health_cmd),
+            has_listed=bool(listed),
+            is_proxied=is_proxied,
         )
         syscalls = landlock_gaps.rules(facts.machine, brokered, subprocess=subprocess, network=network)
     return Plan(

@@ -56,6 +56,15 @@ class Policy(Struct, frozen=True):
     prices: tuple[Price, ...] = ()
     token: HeldToken | None = None
     ceilings: tuple[Ceiling, ...] = ()  # its token's, and its ancestors'
+    lease: float | None = None
+    health_cmd: str | None = None
+    health_interval: float = 5.0
+    max_concurrent: int | None = None
+    allow_irreversible: tuple[str, ...] = ()  # effects' names, or *
+    breaker_failures: int = 5
+    breaker_cooldown: float = 60.0
+    # A command that the agent left to be run for it. It is executed instead, and gets to see nothing more.
+    errand: tuple[str, ...] = ()
 
     def has(self, kind: str) -> bool:
         return any(grant.kind == kind for grant in self.grants)
@@ -125,4 +134,11 @@ def build_policy(
         publish=tuple(dict.fromkeys(settings.publish)),
         budgets=tuple({budget.key: budget for budget in settings.budget}.values()),
         prices=settings.prices,
+        lease=settings.lease,
+        health_cmd=settings.health_cmd,
+        health_interval=settings.health_interval or 5.0,
+        max_concurrent=settings.max_concurrent,
+        allow_irreversible=settings.allow_irreversible,
+        breaker_failures=settings.breaker_failures or 5,
+        breaker_cooldown=settings.breaker_cooldown or 60.0,
     )

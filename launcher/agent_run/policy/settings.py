@@ -15,7 +15,7 @@ from agent_run.text import quoted, suggestion
 
 MAX_LABEL_LENGTH = 128
 MAX_LIST_LENGTH = 1000
-MAX_PUBLISHED = 32
+MAX_PUBLISHED = MAX_BUDGETS = 32
 RESTART_CHOICES = ("no", "on-crash")
 ISOLATION_CHOICES = ("auto", "namespaces", "landlock", "seatbelt")
 
@@ -46,6 +46,13 @@ class Settings(Struct, frozen=True):
     on_stop: str | None = None
     secrets: tuple[Route, ...] = ()
     prices: tuple[Price, ...] = ()
+    lease: float | None = None
+    health_cmd: str | None = None
+    health_interval: float | None = None
+    max_concurrent: int | None = None
+    allow_irreversible: tuple[str, ...] = ()
+    breaker_failures: int | None = None
+    breaker_cooldown: float | None = None
 
 
 def merge(earlier: Settings, later: Settings) -> Settings:
@@ -135,7 +142,9 @@ def _budgets(value: object, what: str) -> tuple[Budget, ...]:
             f"{key}={amount:.9f}" if type(amount) is float else f"{key}={amount}"
             for key, amount in value.items()
         ]
-    return tuple(parse_budget(text, what) for text in _texts(value, what))
+    if len(texts := _texts(value, what)) > MAX_BUDGETS:
+        raise PolicyError(f"{what} is over the limit of {MAX_BUDGETS} entries. Use fewer")
+    return tuple(parse_budget(text, what) for text in texts)
 
 
 def _secrets(value: object, what: str) -> tuple[Route, ...]:
@@ -190,5 +199,14 @@ _PARSERS: dict[str, Callable[[object, str], Any]] = {
     "on_stop": parse_text,
     "secrets": _secrets,
     "prices": _prices,
+    "lease": units.parse_duration,
+    "health_cmd": parse_text,
+    "health_interval": units.parse_duration,
+    "max_concurrent": lambda value, what: units.parse_count(value, what, low=1, high=1_000_000),
+    "allow_irreversible": lambda value, what: (
+        ("*",) * value if isinstance(value, bool) else _texts(value, what)
+    ),
+    "breaker_failures": lambda value, what: units.parse_count(value, what, low=1, high=1_000_000),
+    "breaker_cooldown": units.parse_duration,
 }
 KEYS = tuple(_PARSERS)

@@ -54,6 +54,9 @@ class Init:
         """Whether the run has processes left although init has no child."""
         return False
 
+    def terminal_for(self, number: int) -> int | None:
+        return self.terminal if number == wire.MAIN else None
+
     def serve(self, supervisor_exit: int) -> None:
         """The descriptor becomes readable when the supervisor dies."""
         self.reactor.watch(supervisor_exit, lambda _: self._stop_serving())
@@ -105,10 +108,10 @@ class Init:
             if os.WIFSIGNALED(status) and self.spec["stays_behind"] and not self._is_stopping:
                 self.kill_command(number)  # nothing is left to watch it
             self.report_exit(number, status)
-            self._is_over |= not (self._is_stopping or self.spec["is_persistent"])
+            self._is_over |= number == wire.MAIN and not self._is_stopping
         elif self.spec["stays_behind"] and not self._is_paused:
             send_signal(pid, signal.SIGCONT)  # a command has stopped its parent, which is ours
-        elif self.terminal is not None and not self._is_paused:
+        elif self.terminal_for(self.commands[pid]) is not None and not self._is_paused:
             self.supervisor.send(f"suspended {os.WSTOPSIG(status)}", wait=False)
         return not self._is_over
 
@@ -123,7 +126,9 @@ class Init:
                 self._fork(int(argument), descriptors)
         elif word == "kill":
             self.kill_command(int(argument))
-        for pid in self.commands:
+        for pid in (
+            pid for pid, number in self.commands.items() if number == wire.MAIN or self.spec["is_persistent"]
+        ):
             if word == "signal":
                 send_signal(pid, int(argument))
             elif word in ("foreground", "background"):
@@ -131,15 +136,16 @@ class Init:
 
     def _fork(self, number: int, descriptors: list[int]) -> None:
         try:
-            self._foreground = self.start(number, descriptors)
+            pid = self.start(number, descriptors)
         except OSError as error:
             refusal = Channel(os.dup(descriptors[0]))
             refusal.send(f"cannot fork {error.errno}")
             refusal.close()
             self.supervisor.send(f"exited {number} 1")
-            self._is_over |= not self.spec["is_persistent"]
+            self._is_over |= number == wire.MAIN
         else:
-            self.commands[self._foreground] = number
+            self.commands[pid] = number
+            self._foreground = self._foreground or pid
 
     def _continue(self, pid: int, *, with_terminal: bool) -> None:
         assert self.terminal is not None

@@ -44,6 +44,7 @@ if TYPE_CHECKING:
         cwd: str
         umask: int
         is_persistent: bool  # it takes many commands
+        is_shared: bool  # it has more than one, which may signal and connect to each other
         stays_behind: bool  # a command's process spawns the command, and can then take another
         confinement: Any  # the platform's own
 
@@ -55,6 +56,7 @@ if TYPE_CHECKING:
         limit: int  # of the bytes read
 
 
+MAIN = 0  # the number of a run's own command; a sandbox's count from 1
 MAX_MESSAGE = 2048
 _MAX_DESCRIPTORS = 16
 

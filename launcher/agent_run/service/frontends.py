@@ -66,6 +66,10 @@ class RunForCaller(Frontend):
             cause = self.supervisor.status.lifecycle.cause or cause
         self.supervisor.feed(Stop(cause))
 
+    def on_queued(self) -> None:
+        if not self.is_sandbox:
+            self.on_started()
+
     def on_started(self) -> None:
         if not self._has_started:
             self._has_started = True
@@ -83,7 +87,7 @@ class RunForCaller(Frontend):
     def reply(self, cause: Cause) -> replies.Reply:
         """For when the run has ended."""
         lifecycle = self.supervisor.status.lifecycle
-        if lifecycle.attempt == 0:
+        if lifecycle.attempt == 0 and not self._has_started:
             reason = cause.reason if cause.code != "switch" else f"the master switch is off: {cause.reason}"
             return {"type": "refused", "code": cause.code, "reason": reason}
         denials = self.supervisor.denials.values()

@@ -25,6 +25,7 @@ from agent_run.service.frontends import Caller, DetachedForCaller, RunForCaller
 from agent_run.service.sandbox import SandboxFrontend, idle_timeout_of
 from agent_run.supervisor.launch import admitted, policy_for
 from agent_run.supervisor.signals import WrapperSignals
+from agent_run.supervisor.supervisor import Sequel
 from agent_run.system.caller import watch_caller
 from agent_run.system.spawning import Spawner
 
@@ -78,6 +79,7 @@ class _Worker:
             os.environ.update(request["environment"])
         state = StateDirectory()
         policy, parent = _policy_of(request, state)
+        sequel = msgspec.convert(request["sequel"], Sequel) if "sequel" in request else None
         installation.forget_importing_from(policy.writable)
         frontend: RunForCaller
         if request["is_sandbox"]:
@@ -108,10 +110,11 @@ class _Worker:
             stack.callback(frontend.close)
             stack.callback(signals.release)
             caller = request["environment"]
-            launch = admitted(policy, caller, state, self._journal, self._spawner, frontend, parent)
+            launch = admitted(policy, caller, state, self._journal, self._spawner, frontend, parent, sequel)
             supervisor = stack.enter_context(launch)
             signals.connect(supervisor, frontend)
             cause = supervisor.run(guess)
+            supervisor.see_debts_settled()
         plan = supervisor.prepared.plan if supervisor.prepared else None
         self._last = (shape, plan) if plan and plan.namespaces else None
         return frontend.reply(cause), is_reusable and cause.code not in _MAY_BE_OUR_FAULT
@@ -122,6 +125,8 @@ _MAY_BE_OUR_FAULT = ("wrapper-signal", "launcher-failed", "unenforceable", "call
 
 def _policy_of(request: dict[str, Any], state: StateDirectory) -> tuple[Policy, Parent | None]:
     options, command, cwd = dict(request["options"]), request["command"], request["cwd"]
+    if "sequel" in request:
+        return msgspec.convert(request["policy"], Policy), None
     if "parent" in request:
         from agent_run.supervisor import parentage
 

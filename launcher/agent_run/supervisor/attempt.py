@@ -30,8 +30,7 @@ if TYPE_CHECKING:
     from agent_run.posix.wire import CommandSpec, SandboxSpec
     from agent_run.supervisor.egress import Egress
     from agent_run.supervisor.frontend import Frontend
-
-MAIN = 0  # the number of a run's one command; a sandbox's count from 1
+    from agent_run.supervisor.health import HealthChecks
 
 
 class Observer(Protocol):
@@ -55,6 +54,7 @@ class Attempt:
         self.tree, self._site = tree, site
         self.scratch: str | None = None
         self.egress: Egress | None = None
+        self.health: HealthChecks | None = None
         self.was_refused_pids = False
         self._variables, self._frontend, self._observer = variables, frontend, observer
         self._reactor = observer.reactor
@@ -95,7 +95,7 @@ class Attempt:
             self._cleanup.callback(self._reactor.forget, exit_watch)
             self._reactor.watch(exit_watch, lambda _: self._observer.on_gone())
 
-    def build(self, plan: Plan, cache_directory: str) -> None:
+    def build(self, plan: Plan, cache_directory: str, *, has_checks: bool) -> None:
         """The observer hears when the sandbox is ready, or gone."""
         assert self._init is not None
         frontend = self._frontend
@@ -108,6 +108,7 @@ class Attempt:
             "cwd": plan.cwd,
             "umask": frontend.umask(),
             "is_persistent": frontend.is_sandbox,
+            "is_shared": frontend.is_sandbox or has_checks,
             # With a limit on pids, a process of ours in each command's cgroup would count against it.
             "stays_behind": frontend.is_sandbox and plan.limits.pids is None,
             "confinement": self._confinement(plan, cache_directory),
@@ -121,7 +122,7 @@ class Attempt:
             self._init.send("sockets", [self._guest.fileno(), *(self.egress.for_init if self.egress else ())])
         self._site.equip_init(self.tree, self._init)
         if not frontend.is_sandbox:
-            self._main = self.fork(MAIN)
+            self._main = self.fork(wire.MAIN)
             self._main.on_ready, self._main.on_started = self._observer.on_ready, frontend.on_started
 
     def _confinement(self, plan: Plan, cache_directory: str) -> object:
@@ -148,7 +149,7 @@ class Attempt:
     def command_spec(self) -> CommandSpec:
         prepared = self.prepared
         environment = prepared.environment | self._variables
-        words, cwd = prepared.policy.command, prepared.plan.cwd
+        words, cwd = prepared.policy.errand or prepared.policy.command, prepared.plan.cwd
         return {"action": "exec", "words": words, "environment": environment, "cwd": cwd, "limit": 0}
 
     def release(self) -> None:
@@ -177,10 +178,10 @@ class Attempt:
         word, detail, descriptors = self._init.receive()
         if word == "exited":
             number, status = map(int, detail.split())
-            if number == MAIN:
+            if number == wire.MAIN:
                 self._wait_status = status
                 self._observer.on_command_exit()
-            else:
+            elif not (self.health and self.health.on_exit(number, status)):
                 self._frontend.on_command_exit(number, status)
         elif word == "taken":
             self._close_oldest_in_flight()
@@ -203,6 +204,8 @@ class Attempt:
     def finish(self) -> tuple[Gone, Usage]:
         """For when init has exited, or never was. Reads what the cgroup knows, then removes everything."""
         usage, init_status = Usage(), 0
+        if self.health:
+            self.health.close()
         if self.tree.init:
             _, init_status, resources = os.wait4(self.tree.init.pid, 0)
             usage = Usage(cpu_seconds=resources.ru_utime + resources.ru_stime)

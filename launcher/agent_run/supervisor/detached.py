@@ -71,6 +71,9 @@ class Detached(Frontend):
         super().connect(supervisor)
         self._output.connect(supervisor)
 
+    def on_queued(self) -> None:
+        self.on_started()
+
     def on_started(self) -> None:
         if self._announcement is not None:
             # Whoever captures the caller's output waits for every holder of it to let go.

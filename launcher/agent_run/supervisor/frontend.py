@@ -45,6 +45,9 @@ class Frontend:
     def on_terminal(self, master: int) -> None:
         """The attempt's terminal exists. The descriptor is now the frontend's."""
 
+    def on_queued(self) -> None:
+        """It has to wait its turn."""
+
     def on_release(self) -> None:
         """The command is about to be executed."""
 

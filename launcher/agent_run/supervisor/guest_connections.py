@@ -1,14 +1,10 @@
-"""Connections to the guest socket.
-
-Whatever comes is bounded, and each gets one line's attention in a turn.
-"""
+"""Connections to the guest socket. Whatever comes over them is bounded."""
 
 from __future__ import annotations
 
 import os
 import select
 import socket
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +12,7 @@ import msgspec
 
 from agent_run.posix.reactor import Reactor
 
-MAX_CONNECTIONS = 128
+MAX_CONNECTIONS = 256
 MAX_LINE_BYTES = 1 << 20
 _MAX_BUFFERED_BYTES = 16 << 20  # of all connections together
 _MAX_DESCRIPTORS = 3
@@ -51,7 +47,8 @@ class Connection:
         elif self._is_answering or has_line:
             # Only a hang-up is of interest now. One that has merely stopped sending still gets its answer.
             self._reactor.watch(self._socket.fileno(), lambda _: self._hang_up(), select.POLLHUP)
-            self._reactor.call_at(None if self._is_answering else time.monotonic(), self._take_line)
+            if not self._is_answering:
+                self._owner.line_up(self)
         elif self._has_ended:
             self.close()
         else:
@@ -75,9 +72,10 @@ class Connection:
                 os.set_inheritable(descriptor, False)
         self._received += data
         self._has_ended = not data
-        if b"\n" in data:
-            self._take_line()
-        elif len(self._received) > MAX_LINE_BYTES or self._owner.buffered() > _MAX_BUFFERED_BYTES:
+        is_too_long = (
+            len(self._received) > MAX_LINE_BYTES and not 0 <= self._received.find(b"\n") <= MAX_LINE_BYTES
+        )
+        if is_too_long or (len(data) > 4096 and self._owner.buffered() > _MAX_BUFFERED_BYTES):
             self._received.clear()
             self._has_ended = True
             self.tell(
@@ -86,7 +84,7 @@ class Connection:
         else:
             self._advance()
 
-    def _take_line(self) -> None:
+    def take_line(self) -> None:
         line, _, self._received = self._received.partition(b"\n")
         if line.strip():
             self._is_answering = True
@@ -112,7 +110,7 @@ class Connection:
     def close(self) -> None:
         if self._socket.fileno() >= 0:
             self._reactor.forget(self._socket.fileno())
-            self._reactor.call_at(None, self._take_line)
+            self._owner.leave_line(self)
             self._socket.close()
             self.close_descriptors()
             self._owner.open.discard(self)
@@ -123,6 +121,22 @@ class Connections:
     def __init__(self, reactor: Reactor, answer: Callable[[bytes, Connection], None]) -> None:
         self.reactor, self.answer = reactor, answer
         self.open: set[Connection] = set()
+        self._line: dict[Connection, None] = {}
+
+    def line_up(self, connection: Connection) -> None:
+        self._line[connection] = None
+        self.reactor.call_at(0, self._serve_one)
+
+    def leave_line(self, connection: Connection) -> None:
+        self._line.pop(connection, None)
+
+    def _serve_one(self) -> None:
+        """One request in each turn of the loop, so that no flood delays a stop."""
+        if first := next(iter(self._line), None):
+            self.leave_line(first)
+            first.take_line()
+        if self._line:
+            self.reactor.call_at(0, self._serve_one)
 
     def adopt(self, descriptor: int) -> None:
         connection = Connection(socket.socket(fileno=descriptor), self)

@@ -2,16 +2,76 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Raw, Struct
+
+from agent_run.text import shorten, storable
 
 Word = Annotated[str, Meta(pattern="^[^\\x00]*$")]
 Command = Annotated[list[Word], Meta(min_length=1)]
+Name = Annotated[str, Meta(min_length=1, max_length=128)]
+Text = Annotated[str, Meta(max_length=1000)]
+Count = Annotated[int, Meta(ge=0, le=10**12)]
 
 
 class _Request(Struct, tag_field="op", tag=str.lower, forbid_unknown_fields=True):
     pass
+
+
+class ShouldStop(_Request, tag="should_stop"):
+    watch: bool = False
+
+
+class Heartbeat(_Request):
+    pass
+
+
+class Report(_Request):
+    turns: Count = 0
+    tokens: Count = 0
+    requests: Count = 0
+    errors: Count = 0
+    usd: Annotated[float, Meta(ge=0, le=1e9)] = 0
+
+
+class Checkpoint(_Request):
+    state: Raw
+
+
+class LastCheckpoint(_Request, tag="last_checkpoint"):
+    pass
+
+
+class Effect(_Request):
+    name: Name
+    tier: Literal[1, 2, 3] = 2
+    key: Text | None = None
+    compensate: Command | None = None
+    detail: Text | None = None
+    residue: Text | None = None
+
+
+class Result(_Request):
+    effect: Name
+    state: Literal["done", "failed", "unknown"] = "done"
+    result: Any = None
+    compensate: Command | None = None
+
+
+class Claim(_Request):
+    name: Name
+    release: Command
+
+
+class Unclaim(_Request):
+    name: Name
+
+
+class Defer(_Request):
+    name: Name
+    command: Command
+    key: Text | None = None
 
 
 class Delegate(_Request):
@@ -20,4 +80,10 @@ class Delegate(_Request):
     cwd: Word = ""
 
 
-Request = Delegate
+ForTheLedger = Effect | Result | Claim | Unclaim | Defer
+Request = ShouldStop | Heartbeat | Report | Checkpoint | LastCheckpoint | ForTheLedger | Delegate
+
+
+class Refusal(Exception):
+    def __init__(self, code: str, reason: str, **more: object) -> None:
+        self.answer = {"ok": False, "code": code, "reason": shorten(storable(reason), 1000), **more}

@@ -20,7 +20,7 @@ from agent_run.host.resolve import check_secrets, resolve_policy
 from agent_run.policy.policy import Policy
 from agent_run.policy.settings import Settings
 from agent_run.supervisor.frontend import Frontend
-from agent_run.supervisor.supervisor import Launch, Supervisor
+from agent_run.supervisor.supervisor import Launch, Sequel, Supervisor
 from agent_run.system import processes
 from agent_run.system.site import open_site
 from agent_run.system.spawning import Spawner
@@ -41,15 +41,20 @@ def admitted(
     spawner: Spawner,
     frontend: Frontend,
     parent: Parent | None = None,
+    sequel: Sequel | None = None,
 ) -> Iterator[Supervisor]:
     """A registered supervisor that is ready to run. A refusal is logged, then raised."""
     check_secrets(policy)
     identity = _identify(policy, frontend.is_sandbox, parent)
+    if sequel and policy.errand:
+        identity = replace(identity, for_run=sequel.run_id)
+    elif sequel:
+        identity = replace(identity, id=sequel.run_id, life=new_id())
     state.create()
     switch = Switch(state.switch)
     with contextlib.ExitStack() as stack:
         # Only a shortcut: the reading that counts comes after the run is registered.
-        flip = switch.blocking(policy.agent, policy.tenant)
+        flip = switch.blocking(policy.agent, policy.tenant, sequel.despite if sequel else ())
         try:
             if flip:
                 raise SwitchedOff(flip.refusal())
@@ -60,7 +65,7 @@ def admitted(
             except OSError as error:
                 raise state.unwritable(error) from None
             identity = replace(identity, isolation=site.isolation)
-            launch = Launch(identity, policy, caller, site, _published(policy, stack), parent)
+            launch = Launch(identity, policy, caller, site, _published(policy, stack), parent, sequel)
             supervisor = Supervisor(launch, state, journal, frontend)
         except LaunchError as error:
             _log_refusal(journal, identity, error, flip.toggle_id if flip else None)
@@ -111,7 +116,7 @@ def _identify(policy: Policy, is_sandbox: bool, parent: Parent | None) -> Identi
         name=policy.name,
         agent=policy.agent,
         tenant=policy.tenant,
-        command=tuple(map(storable, policy.command)),
+        command=tuple(map(storable, policy.errand or policy.command)),
         grants=tuple(storable(str(grant)) for grant in policy.grants),
         workspace=storable(policy.workspace),
         isolation=policy.isolation,
@@ -128,4 +133,4 @@ def _identify(policy: Policy, is_sandbox: bool, parent: Parent | None) -> Identi
 def _log_refusal(journal: Journal, identity: Identity, error: Error, toggle_id: str | None) -> None:
     fields = description(identity) | ({"toggle_id": toggle_id} if toggle_id else {})
     refusal = event("launch-refused", None, error.code, storable(str(error)), **fields)
-    journal.append([Entry(closing_key(identity.id), refusal)])
+    journal.append([Entry(closing_key(identity.id, identity.life), refusal)])

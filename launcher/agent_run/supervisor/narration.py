@@ -6,7 +6,17 @@ from agent_run.lifecycle.model import Log
 from agent_run.text import duration
 
 _SIGINT, _SIGPIPE = 2, 13
-_AS_THEY_ARE = ("denied", "restart-scheduled", "gave-up", "protected-path-changed", "launch-refused")
+_AS_THEY_ARE = (
+    "denied",
+    "restart-scheduled",
+    "gave-up",
+    "protected-path-changed",
+    "launch-refused",
+    "queued",
+    "approval-requested",
+    "effect-unknown",
+    "breaker-opened",
+)
 
 
 def narrate(logs: list[Log]) -> list[str]:
@@ -23,7 +33,11 @@ def _line(log: Log, is_retold: bool) -> str | None:
         return f"the master switch is off (set{by}: {log.reason}). See: agent-ctl status"
     if log.fields.get("repeat"):
         return None
-    if log.type in _AS_THEY_ARE or (log.type, log.code) == ("on-stop", "failed"):
+    if (
+        log.type in _AS_THEY_ARE
+        or (log.type == "parked" and "effect" in log.fields)
+        or (log.type, log.code) == ("on-stop", "failed")
+    ):
         return log.reason
     if log.type == "stop-requested" and log.fields["grace"]:
         return f"asked to stop{by} ({log.reason}). The kill follows in {duration(log.fields['grace'])}"

@@ -24,7 +24,7 @@ from agent_run.text import quoted, suggestion
 
 OPTIONS = (
     "grants", "profile", "workspace", "hide", "env", "agent", "timeout", "memory", "pids", "cpus", "budget",
-    "grace",
+    "grace", "lease",
 )  # fmt: skip
 
 
@@ -62,6 +62,9 @@ def policy_beneath(parent: Parent, options: Mapping[str, Any], command: Sequence
         isolation=parent.bound.facts.isolation,
         routes=tuple(route for route in outer.routes if route.name in policy.targets("secret")),
         prices=outer.prices,
+        allow_irreversible=outer.allow_irreversible,
+        breaker_failures=outer.breaker_failures,
+        breaker_cooldown=outer.breaker_cooldown,
         token=outer.token,
         ceilings=(*outer.ceilings, ceiling),
     )

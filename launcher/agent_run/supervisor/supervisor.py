@@ -23,7 +23,8 @@ from agent_run.errors import LAUNCHER_FAILED, Error, describe
 from agent_run.history.journal import Journal
 from agent_run.lifecycle import machine
 from agent_run.lifecycle import model as m
-from agent_run.policy import protections
+from agent_run.lifecycle.usage import Usage
+from agent_run.policy import protections, recipes
 from agent_run.policy.plan import Plan
 from agent_run.policy.policy import Policy
 from agent_run.policy.syscalls import Denial
@@ -47,6 +48,18 @@ if TYPE_CHECKING:
     from agent_run.supervisor.warden import Warden
 
 
+class Sequel(Struct, frozen=True):
+    """A launch from a stored policy: a resume, or an errand that an ended run left."""
+
+    run_id: str
+    actor: str
+    attempts: int = 0
+    usage: Usage = Usage()
+    spent: dict[str, float] = {}
+    has_ledger: bool = False
+    despite: tuple[str, ...] = ()  # the flips that `compensate --while-off` sets aside
+
+
 class Launch(Struct, frozen=True):
     """What stays the same for every attempt of a run."""
 
@@ -56,15 +69,21 @@ class Launch(Struct, frozen=True):
     site: Site
     published: dict[int, socket]
     parent: Parent | None
+    sequel: Sequel | None
 
 
 class Supervisor:
     def __init__(self, launch: Launch, state: StateDirectory, journal: Journal, frontend: Frontend) -> None:
         """Registers the run. From here on, `off` can find it."""
         policy, identity = launch.policy, launch.identity
-        rules = m.Rules(policy.timeout, policy.grace, policy.restart, policy.max_restarts, policy.backoff)
+        rules = m.Rules(
+            policy.timeout, policy.grace, policy.restart, policy.max_restarts, policy.backoff, policy.lease
+        )
         self.identity, self.journal, self.reactor = identity, journal, Reactor()
-        self.status = Status(m.Lifecycle(rules))
+        sequel = launch.sequel or Sequel("", "")
+        lifecycle = m.Lifecycle(rules, "queued" if policy.max_concurrent else "starting", sequel.attempts)
+        self.status = Status(lifecycle, usage=sequel.usage, has_ledger=sequel.has_ledger)
+        self._sequel = sequel
         self.attempt: Attempt | None = None
         self.prepared: Prepared | None = None
         self.launch, self.state, self.frontend = launch, state, frontend
@@ -76,7 +95,7 @@ class Supervisor:
         self._warden: Warden | None = None
         self.registration = Registration(state, identity, self.status)
         self.purses: tuple[Purse, ...] = ()  # its own, then its ancestors'
-        if policy.routes or policy.budgets or policy.has("delegate"):
+        if policy.routes or policy.budgets or policy.has("delegate") or sequel.spent:
             self.open_purse()
 
     def open_purse(self) -> tuple[Purse, ...]:
@@ -84,7 +103,7 @@ class Supervisor:
             from agent_run.control import spending
 
             run, parent = self.registration.run, self.launch.parent
-            spending.create(run.tally)
+            spending.create(run.tally, self._sequel.spent)
             self.purses = (
                 spending.Purse(run.tally, run.fifo, self.launch.policy.budgets),
                 *(parent.purses if parent else ()),
@@ -96,20 +115,29 @@ class Supervisor:
             from agent_run.supervisor.warden import Warden
 
             self._warden = Warden(
-                self.registration.run, self.launch.caller, errors=2 if self.frontend.is_watched else 1
+                self.registration.run,
+                self.launch.policy,
+                self.launch.caller,
+                errors=2 if self.frontend.is_watched else 1,
             )
+
+    def note_ledger(self) -> None:
+        """Before its first entry, so that whoever closes the run's books looks there."""
+        if not self.status.has_ledger:
+            self.status = replace(self.status, has_ledger=True)
+            self.registration.publish(self.status)
+
+    def see_debts_settled(self) -> None:
+        """For after `run`. It can take minutes, so signals should have their usual effect by then."""
+        if self._warden:
+            self._warden.finish(self.frontend.say, may_owe=self.status.has_ledger)
 
     def run(self, guess: Plan | None = None) -> m.Cause:
         """Returns why the run ended, once it is empty and in history."""
         try:
-            self.reactor.watch(self.registration.wakeups, self._on_wakeup)
+            self.reactor.watch(self.registration.wakeups, lambda _: self.on_wakeup())
             self.frontend.connect(self)
-            if self.identity.hook:
-                self.appoint_warden()
-            # Without mounts, each Plan names a new scratch directory, so no guess can be right.
-            self._spawn(1, guess if self.identity.isolation == "namespaces" else None)
-            if not self.launch.policy.restart:
-                self.launch.site.retire()
+            self._begin(guess)
             self.journal.warm_up()
             while (lifecycle := self.status.lifecycle).phase != "ended":
                 self.reactor.call_at(machine.next_deadline(lifecycle), self._on_deadline)
@@ -118,10 +146,42 @@ class Supervisor:
             # After a fault of ours the record stays, and agent-ctl reports the run as lost.
             self.status.tree.kill()
             self.registration.close()
-            if self._warden:
-                self._warden.dismiss()
+        if self.launch.policy.max_concurrent:
+            from agent_run.supervisor import queueing
+
+            queueing.wake_the_next(self)
         assert lifecycle.cause is not None
         return lifecycle.cause
+
+    def _begin(self, guess: Plan | None) -> None:
+        policy = self.launch.policy
+        if self.identity.hook or self.status.has_ledger:
+            self.appoint_warden()
+        if self.identity.life:
+            self._remember(
+                m.Log("resumed", None, "resumed from its checkpoint", {"actor": self._sequel.actor})
+            )
+        if not policy.max_concurrent:
+            # Without mounts, each Plan names a new scratch directory, so no guess can be right.
+            self._spawn(self._sequel.attempts + 1, guess if self.identity.isolation == "namespaces" else None)
+            return
+        self.on_wakeup()
+        if self.status.lifecycle.phase == "queued":
+            self._remember(
+                m.Log(
+                    "queued",
+                    None,
+                    f"it waits its turn, as {policy.agent} runs {policy.max_concurrent} at a time",
+                    {},
+                )
+            )
+            self.frontend.on_queued()
+
+    def _remember(self, log: m.Log) -> None:
+        """From here on history knows the run, so it must end there too."""
+        self.status = replace(self.status, lifecycle=replace(self.status.lifecycle, is_known=True))
+        self._publish()
+        self.record([log])
 
     def feed(self, happened: m.Input) -> None:
         """An input that an action gives rise to waits until that step is complete."""
@@ -148,6 +208,11 @@ class Supervisor:
                     tree.kill_held()
                 case m.Signal(number):
                     tree.ask_to_stop(number)
+                case m.RaiseFlag():
+                    if self.status.lifecycle.paused_at is not None:
+                        tree.unpause()
+                    if self._guest:
+                        self._guest.raise_flag()
                 case m.Spawn(number):
                     self._spawn(number)
         if m.Release() in actions and self.attempt:
@@ -157,6 +222,10 @@ class Supervisor:
                 extra = {"missing": plan.missing, "warnings": list(map(storable, plan.warnings))}
                 self.record([replace(log, fields=log.fields | extra) for log in logs])
                 self.attempt.release()
+                if self.launch.policy.health_cmd:
+                    from agent_run.supervisor.health import HealthChecks
+
+                    self.attempt.health = HealthChecks(self, self.attempt)
             return
         if self.status.lifecycle.phase != "ended":
             self.record(logs)
@@ -191,8 +260,21 @@ class Supervisor:
 
     def record(self, logs: list[m.Log]) -> None:
         if logs:
-            self.journal.append(entries_for(logs, Record(self.identity, self.status), self._switch))
+            recipe = self._recipe() if logs[0].type in ("launched", "queued") else None
+            self.journal.append(entries_for(logs, Record(self.identity, self.status), self._switch, recipe))
             self.frontend.on_logged(logs)
+
+    def _recipe(self) -> str | None:
+        policy, parent = self.launch.policy, self.launch.parent
+        if parent:  # what its parent hid stays hidden from its errands
+            hidden = (
+                "".join(f"[{c}]" if c in "*?[" else c for c in g.path) for g in parent.bound.facts.hidden
+            )
+            policy = replace(policy, hide=(*policy.hide, *hidden))
+        is_resumable = not (parent or self.frontend.is_sandbox)
+        return (
+            None if policy.errand else recipes.encode(policy, self.launch.caller, is_resumable=is_resumable)
+        )
 
     def _spawn(self, number: int, guess: Plan | None = None) -> None:
         """With a guess, init builds that while the Plan is worked out. Nothing runs in a wrong guess."""
@@ -209,7 +291,7 @@ class Supervisor:
             self._point_at(attempt)
             with attempt.creating_init():
                 if guess:
-                    attempt.build(guess, self.state.cache)
+                    attempt.build(guess, self.state.cache, has_checks=bool(policy.health_cmd))
                 prepared = prepare(
                     policy,
                     launch.caller,
@@ -223,7 +305,7 @@ class Supervisor:
                     self._point_at(attempt)
                     scratch.create(root, prepared.plan.mounts)
                 if not guess:
-                    attempt.build(prepared.plan, self.state.cache)
+                    attempt.build(prepared.plan, self.state.cache, has_checks=bool(policy.health_cmd))
             self._point_at(attempt)
         except Exception as error:
             attempt.fail(launch_failure(getattr(error, "code", Error.code), describe(error)))
@@ -236,7 +318,9 @@ class Supervisor:
             self._spawn(number)
             return
         attempt.prepared = self.prepared = prepared
-        if number == 1:
+        if not policy.restart:
+            site.retire()
+        if number == self._sequel.attempts + 1 and not policy.errand:
             notice = protections.notice(site.isolation, prepared.plan.missing)
             for text in filter(None, (notice, *site.notes, *prepared.plan.warnings)):
                 self.frontend.say(text)
@@ -248,7 +332,7 @@ class Supervisor:
 
     def consult(self) -> m.Cause | None:
         """Take in what operators want. Returns what, if anything, forbids a new attempt."""
-        flip = self._switch.blocking(self.identity.agent, self.identity.tenant)
+        flip = self._switch.blocking(self.identity.agent, self.identity.tenant, self._sequel.despite)
         try:
             record = self.registration.read()
         except (OSError, slots.Damaged):
@@ -276,10 +360,16 @@ class Supervisor:
         self.consult()
         self.feed(m.Tick())
 
-    def _on_wakeup(self, _: int) -> None:
+    def on_wakeup(self) -> None:
         with contextlib.suppress(BlockingIOError):
             os.read(self.registration.wakeups, 4096)
         self.consult()
+        if self._guest:
+            self._guest.on_wakeup()
+        if self.status.lifecycle.phase == "queued":
+            from agent_run.supervisor import queueing
+
+            queueing.take_turn(self)
 
     def on_ready(self) -> None:
         if self.attempt:

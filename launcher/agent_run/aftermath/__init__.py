@@ -1,0 +1,1 @@
+"""What follows a run: releases, its outbox, counter-actions, and resuming it."""

@@ -1,0 +1,65 @@
+"""An ended run, and launches from its stored policy."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+
+import msgspec
+from msgspec import Struct
+
+from agent_run.api.capture import Capture
+from agent_run.api.launching import Launched, launch
+from agent_run.api.waiting import block
+from agent_run.control import lookup
+from agent_run.control.registry import LiveRun, locked
+from agent_run.control.state_directory import StateDirectory
+from agent_run.errors import Error, PolicyError
+from agent_run.history.events import RunView
+from agent_run.history.journal import Journal
+from agent_run.history.ledger import Ledger
+from agent_run.host.files import trace
+from agent_run.policy import recipes
+from agent_run.policy.policy import Policy
+from agent_run.policy.recipes import Recipe
+from agent_run.supervisor.supervisor import Sequel
+from agent_run.system import caller
+
+_LOCK_SECONDS = 70.0  # longer than a release may take
+_KEPT_OUTPUT_BYTES = 1000
+
+
+class Ended(Struct, frozen=True):
+    state: StateDirectory
+    journal: Journal
+    view: RunView
+    recipe: Recipe
+    values: Mapping[str, str]  # for its variables
+
+    @property
+    def ledger(self) -> Ledger:
+        return Ledger(self.journal.for_reading())
+
+    def launch(self, policy: Policy, sequel: Sequel) -> Launched:
+        for path in (*policy.readable, *policy.granted("socket")):
+            if trace(path)[0] != path or not os.path.exists(path):
+                raise PolicyError(f"the run had {path}, which is gone, or is now a link. Put it back")
+        environment = {**os.environ, "AGENT_RUN_HOME": self.state.root}
+        request = {"command": [], "options": {}, "cwd": "/", "is_sandbox": False, "umask": caller.umask()}
+        request |= {"environment": environment, "sequel": msgspec.to_builtins(sequel)}
+        request["policy"] = msgspec.to_builtins(recipes.with_values(policy, self.values))
+        return block(launch(request, Capture(_KEPT_OUTPUT_BYTES, None), None))
+
+
+@contextlib.contextmanager
+def taken(state: StateDirectory, journal: Journal, run_id: str, values: Mapping[str, str]) -> Iterator[Ended]:
+    """Nobody else resumes it, or runs its commands, meanwhile."""
+    with locked(state, f"\0aftermath {run_id}", _LOCK_SECONDS) as is_ours:
+        if not is_ours:
+            raise Error(f"another process is still dealing with run {run_id}. Try again")
+        if LiveRun(state, run_id).exists() or not (view := lookup.find_ended(run_id, journal)).ended:
+            raise Error(f"run {run_id} has not ended. To end it: agent-ctl stop {run_id}")
+        if (stored := journal.for_reading().recipe(run_id)) is None:
+            raise Error(f"no policy was kept for run {run_id}. Launch it anew")
+        yield Ended(state, journal, view, recipes.decode(stored), values)

@@ -1,0 +1,96 @@
+"""Starting an ended run again, with its id, its policy, its checkpoint and its spent budgets."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from agent_run.aftermath import errands
+from agent_run.aftermath.ended import Ended, taken
+from agent_run.control import lookup
+from agent_run.control.state_directory import StateDirectory
+from agent_run.control.switch import Scope, Switch
+from agent_run.errors import Error, PolicyError, SwitchedOff
+from agent_run.history.journal import Journal
+from agent_run.host.hook_command import check_hook
+from agent_run.lifecycle.usage import Usage
+from agent_run.policy import budgets, recipes
+from agent_run.supervisor.supervisor import Sequel
+
+
+def resume(
+    state: StateDirectory,
+    journal: Journal,
+    run_id: str,
+    actor: str,
+    warn: Callable[[str], None],
+    *,
+    only_if_toggled: bool = False,
+) -> bool:
+    """In the background. Returns once its command has started, or it is queued."""
+    with taken(state, journal, run_id, os.environ) as ended:
+        if only_if_toggled and not _was_left_to_the_switch(journal, run_id):
+            return False
+        _check(ended)
+        for effect in errands.carry_out(ended, errands.debts(ended), actor):
+            if errands.is_wanting(effect):
+                warn(errands.summary(effect))
+        *_, last = journal.for_reading().events(run=run_id, types=["ended"])
+        view, has_ledger = ended.view, bool(ended.ledger.open_in(run_id))
+        sequel = Sequel(run_id, actor, last["attempt"], view.usage or Usage(), view.spent, has_ledger)
+        launched = ended.launch(replace(ended.recipe.policy, detach=True), sequel)
+        launched.worker.close()
+    if (first := launched.whereabouts)["type"] != "started":
+        raise Error(f"run {run_id} ended again before it started: {first['reason']}")
+    return True
+
+
+def _check(ended: Ended) -> None:
+    policy, run_id = ended.recipe.policy, ended.view.id
+    if not ended.recipe.is_resumable:
+        raise PolicyError(f"run {run_id} is a sandbox or a sub-agent. Whoever started it must start another")
+    if flip := Switch(ended.state.switch).blocking(policy.agent, policy.tenant):
+        raise SwitchedOff(flip.refusal())
+    if any(effect.kind == "effect" and effect.receipt for effect in ended.ledger.of_run(run_id)):
+        raise PolicyError(
+            f"run {run_id} was compensated, so its checkpoint is no longer true. Launch it anew"
+        )
+    if budget := budgets.exceeded(policy.budgets, budgets.Tally(ended.view.spent)):
+        raise PolicyError(f"run {run_id} has spent its budget {budgets.spell(budget)}. Launch it anew")
+    recipes.with_values(policy, ended.values)
+    if policy.on_stop:
+        check_hook(policy.on_stop, policy)
+
+
+def _was_left_to_the_switch(journal: Journal, run_id: str) -> bool:
+    view = lookup.find_ended(run_id, journal)
+    return (
+        view.detached
+        and not view.sandbox
+        and view.outcome == "toggle-killed"
+        and not journal.open().is_dismissed(run_id)
+    )
+
+
+def ended_by_the_switch(journal: Journal, scope: Scope) -> list[str]:
+    """The detached runs that this scope's last time off has ended, and that no person has stopped."""
+    database, spell, is_on = journal.for_reading(), list[dict[str, str]](), True
+    for flip in (
+        event for event in database.events(types=["sandbox-toggled"]) if event["scope"] == str(scope)
+    ):
+        if flip["state"] != "on":
+            spell = [flip] if is_on else [*spell, flip]
+        is_on = flip["state"] == "on"
+    toggles = {flip["toggle_id"] for flip in spell}
+    endings = (
+        {event["run"]: event for event in database.events(types=["ended"], since=spell[0]["time"])}
+        if spell
+        else {}
+    )
+    found = [run for run, ending in endings.items() if ending.get("toggle_id") in toggles]
+    return sorted(
+        filter(lambda run: _was_left_to_the_switch(journal, run), found),
+        key=lambda run: lookup.find_ended(run, journal).started,
+    )
