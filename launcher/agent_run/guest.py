@@ -242,7 +242,10 @@ class SubAgent:
         return {key: value for key, value in self._answer.items() if key not in ("ok", "run")}
 
     def kill(self) -> None:
-        self._line.socket.close()
+        """Returns once it is gone."""
+        if "outcome" not in self._answer:
+            _ask("kill", run=self.run_id)
+            self.wait()
 
 
 def delegate(

@@ -175,3 +175,11 @@ def test_what_cannot_work_is_refused(me, models):
     assert "in the clear" in refusal(me.run(*BOTH, "true", env=own))
     own = {"OPENAI_BASE_URL": "https://gateway.invalid/v1"}
     assert "only to https://gateway.invalid/v1" in succeeded(me.run(*BOTH, "--dry-run", "true", env=own))
+
+
+def test_parallel_calls_do_not_overrun_a_budget(me, models):
+    code = (
+        "from concurrent.futures import ThreadPoolExecutor as P; list(P(20).map(lambda _: call(), range(20)))"
+    )
+    assert me.run_python(CALL + code, *models.options, "--budget", "tokens=100").returncode == 124
+    assert len(models.seen) == 3

@@ -141,7 +141,7 @@ def test_a_profile_can_detach(me):
 BAD_LAUNCHES = {
     "--grant subproces": "Did you mean subprocess?",
     "--grant network:": "names no host",
-    "--grant network:example.com": "cannot limit the network",
+    "--grant network:https://example.com": "is not a host",
     "--grant read:absent": "No such file",
     "--grant socket:.": "not a Unix socket",
     "--grnt x": "--grant",

@@ -1,4 +1,5 @@
 import signal
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -57,12 +58,13 @@ def test_it_cannot_be_used_to_reach_what_the_parent_cannot(me):
             tried("/bin/cat", "{outside}", env={{"PATH": "{me.outside}"}}),
             tried("printenv", "KEY", env=["KEY"]),
             tried("cat", stdin=os.open(".git/HEAD", os.O_PATH)),
+            tried("cat", stdin=os.open("/dev/null", 3)),
             tried("true", profile="{outside}"),
             tried("test", "-e", ".git/HEAD"),
         )
     """
     done = me.run_python(code, *DELEGATE, "--hide", "*.pem", env={"KEY": SECRET})
-    assert succeeded(done).split() == ["policy"] * 2 + ["crashed"] * 4 + ["policy"] * 2 + ["exited"]
+    assert succeeded(done).split() == ["policy"] * 2 + ["crashed"] * 4 + ["policy"] * 3 + ["exited"]
     assert SECRET not in done.stderr and not (me.workspace / ".git/hooks/new").exists()
 
 
@@ -93,3 +95,17 @@ def test_it_does_not_outlast_its_parent(account, how, outcome):
     assert processes_with(account.marker) == [] and not is_writing(account)
     assert account.ctl("wait", child["id"]).stdout.startswith(outcome)
     assert not (parent["cgroup"] and Path(parent["cgroup"]).exists())
+
+
+def test_it_shares_its_parents_clean_stop_and_can_be_killed_by_it(me):
+    me.write("child.sh", "trap 'sleep 0.3; touch saved; exit' TERM; echo up; sleep 100 & wait")
+    code = """
+        from agent_run import guest
+        first = guest.delegate(["sleep", "100"])
+        first.kill()
+        assert first.wait()["outcome"] == "user-killed"
+        guest.delegate(["sh", "child.sh"], grants=["workspace_rw", "subprocess"]).wait()
+    """
+    wrapper, _ = me.start(*DELEGATE, "--grace=30", "python", "-c", textwrap.dedent(code))
+    wrapper.terminate()
+    assert wrapper.wait(60) == 143 and (me.workspace / "saved").exists()

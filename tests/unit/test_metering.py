@@ -73,4 +73,4 @@ def test_the_value_is_masked_across_any_cut_and_nothing_else_changes(parts, size
     scrubber, data = Scrubber("ababcabd"), "".join(parts).encode()
     passed = b"".join(scrubber.piece(data[start : start + size]) for start in range(0, len(data), size))
     assert passed + scrubber.held == data.replace(b"ababcabd", b"********")
-    assert b"ababcabd".startswith(scrubber.held)
+    assert len(scrubber.held) == min(7, len(data)) and scrubber.piece(b"\n").endswith(b"\n")

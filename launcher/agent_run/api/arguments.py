@@ -10,6 +10,7 @@ from typing import Any, TypedDict
 from agent_run.errors import PolicyError
 from agent_run.host import token_file
 from agent_run.host.resolve import current_directory
+from agent_run.policy.settings import parse_text
 from agent_run.posix import wire
 from agent_run.system import caller
 from agent_run.text import quoted
@@ -114,7 +115,10 @@ def launch_request(command: list[str], options: Options, **more: object) -> dict
     given = {key: plain(value) for key, value in options.items() if value is not None}
     if isinstance(profile := options.get("profile"), os.PathLike):
         given["profile"] = os.path.abspath(profile)  # a path is never a built-in's name
-    if isinstance(token := given.get("token"), str) and not token.strip().startswith(token_file.PREFIX):
-        given["token"] = token_file.read(token)
+    if "token" in given:
+        token = parse_text(given.pop("token"), "token")
+        more["token"] = (
+            (token, None) if token.strip().startswith(token_file.PREFIX) else token_file.presented(token)
+        )
     context = {"cwd": cwd, "environment": dict(os.environ), "umask": caller.umask()}
     return {"command": command, "options": given, "is_sandbox": False, **context, **more}

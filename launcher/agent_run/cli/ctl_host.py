@@ -136,7 +136,8 @@ def mcp(**options: Any) -> None:
 
     said: dict[str, Any] = given(options)
     parse_settings({key: value for key, value in said.items() if key in KEYS}, spell)
-    said["token"] = token_of(said)
+    if token := token_of(said):
+        said["token"] = token[1] or token[0]
     default_agent = {} if "profile" in said else {"agent": "mcp"}
     serve(cast("Options", default_agent | said | {"detach": False}))
 

@@ -7,6 +7,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 import click
+from msgspec.structs import replace
 
 from agent_run.cli import output
 from agent_run.cli.ctl_common import json_option, open_state, print_report, report_fields, uninterrupted, warn
@@ -68,15 +69,19 @@ def _caveat(settings: Settings, ttl: str | None, workspace: str | None, grants: 
 @click.option(
     "--ttl", metavar="DURATION", default=_DEFAULT_TTL, help=f"How long it lasts. Default: {_DEFAULT_TTL}."
 )
-def mint(ttl: str, **options: Any) -> None:
+@click.option("--prices", metavar="PROFILE", help="Fix the prices in this profile, for a budget in usd.")
+def mint(ttl: str, prices: str | None, **options: Any) -> None:
     """Print a token for these grants, this workspace and these limits."""
     from agent_run.control import tokens
+    from agent_run.host.profiles import load_profile
 
     settings = parse_settings(given(options), spell)
     on_disk = Settings(workspace=settings.workspace, grants=tuple(g for g in settings.grants if g.path))
     resolved = resolve_policy(on_disk, None, ["true"], current_directory())
     grants = [*(grant for grant in settings.grants if not grant.path), *resolved.grants]
-    click.echo(tokens.mint(StateDirectory(), _caveat(settings, ttl, resolved.workspace, grants)))
+    fixed = load_profile(prices, current_directory()).settings.prices if prices else ()
+    caveat = replace(_caveat(settings, ttl, resolved.workspace, grants), prices=fixed)
+    click.echo(tokens.mint(StateDirectory(), caveat))
 
 
 @token.command(params=_terms(), short_help="Print a narrower token.")

@@ -28,12 +28,12 @@ def policy_from(values: Values, command: list[str]) -> Policy:
     return policy_for(flags, profile, token_of(values), command, current_directory(), StateDirectory())
 
 
-def token_of(values: Values) -> str | None:
+def token_of(values: Values) -> tuple[str, str | None] | None:
     if "token" not in values:
         return None
     from agent_run.host import token_file
 
-    return token_file.read(parse_text(values["token"], "--token"))
+    return token_file.presented(parse_text(values["token"], "--token"))
 
 
 def launch(values: Values, command: list[str], spawner: Spawner | None) -> int:

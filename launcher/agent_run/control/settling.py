@@ -139,6 +139,10 @@ def close_books(
     if os.path.exists(run.tally):
         from agent_run.control import spending
 
+        family = [run, *(LiveRun(state, ancestor) for ancestor in record.identity.ancestors)]
+        spending.charge_unfinished(
+            [spending.Purse(one.tally, one.fifo, ()) for one in family if one is run or one.exists()]
+        )
         record = replace(record, spent=spending.spent(run.tally))
     if record.status.has_ledger and logs[-1].type == "ended":
         from agent_run.control import effects

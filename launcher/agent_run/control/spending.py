@@ -80,6 +80,11 @@ def charge(tallies: Sequence[Tally], amounts: Mapping[str, float]) -> None:
         budgets.add(tally.metered, amounts)
 
 
+def reserve(tallies: Sequence[Tally], amounts: Mapping[str, float], sign: int = 1) -> None:
+    for reserved in (*(tally.reserved for tally in tallies), tallies[0].own_reserved):
+        budgets.add(reserved, amounts, sign)
+
+
 def report(purses: Sequence[Purse], amounts: Mapping[str, float]) -> None:
     with changing(purses) as tallies:
         for purse, tally in zip(purses, tallies, strict=True):
@@ -99,6 +104,7 @@ def charge_unfinished(purses: Sequence[Purse]) -> None:
     """For once a proxy has gone. Calls that it did not see to their end are not free."""
     with contextlib.suppress(OSError, slots.Damaged), changing(purses) as tallies:
         charge(tallies, {key: amount for key, amount in tallies[0].pending.items() if amount > 1e-9})
+        reserve(tallies, dict(tallies[0].own_reserved), -1)
         tallies[0].pending = {}
 
 

@@ -42,6 +42,7 @@ class Config(Struct, frozen=True, kw_only=True):
     purses: tuple[Purse, ...]
     corporate: dict[str, Corporate]  # by scheme
     no_proxy: str
+    expires: float | None = None  # with the run's token
     trusts_names: bool  # to the corporate proxy, which may know private ones
     trust: tuple[str | None, str | None]  # a file and a directory of certificates
 

@@ -13,6 +13,7 @@ from agent_run.egress.config import MAX_HEAD_BYTES
 
 Headers = list[tuple[bytes, bytes]]
 _READ_BYTES = 64 << 10
+_RECHECK_SECONDS = 3.0
 _HOP_BY_HOP = {
     b"connection", b"keep-alive", b"proxy-connection", b"proxy-authorization", b"proxy-authenticate", b"te",
     b"trailer", b"upgrade", b"expect",
@@ -34,11 +35,30 @@ class Peer:
         self.http = h11.Connection(role, max_incomplete_event_size=MAX_HEAD_BYTES)
         self._unsent: list[bytes] = []
 
-    def receive(self, before_waiting: Callable[[], None] = lambda: None) -> object:
+    def receive(
+        self,
+        before_waiting: Callable[[], None] = lambda: None,
+        while_waiting: Callable[[], None] | None = None,
+    ) -> object:
         while (event := self.http.next_event()) is h11.NEED_DATA:
             before_waiting()
-            self.http.receive_data(self.socket.recv(_READ_BYTES))
+            self.http.receive_data(
+                self._read(while_waiting) if while_waiting else self.socket.recv(_READ_BYTES)
+            )
         return event
+
+    def _read(self, while_waiting: Callable[[], None]) -> bytes:
+        self.socket.settimeout(_RECHECK_SECONDS)
+        try:
+            while True:
+                try:
+                    return self.socket.recv(_READ_BYTES)
+                except TimeoutError as error:
+                    if error.errno:  # the connection's own, not ours
+                        raise
+                    while_waiting()
+        finally:
+            self.socket.settimeout(None)
 
     def send(self, *events: h11.Event) -> None:
         self._unsent += [self.http.send(event) or b"" for event in events]

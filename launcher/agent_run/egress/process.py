@@ -8,6 +8,7 @@ import contextlib
 import os
 import socket
 import threading
+import time
 from collections.abc import Callable
 
 import msgspec
@@ -56,6 +57,7 @@ class _Proxy:
             self._reactor.watch(channel.fileno(), lambda _, channel=channel: self._hear(channel))  # type: ignore[misc]
 
     def serve(self) -> None:
+        self._check_expiry()
         while not self._is_over:
             self._reactor.turn()
         # The command has exited. What it wrote just before is let through, until the supervisor kills us.
@@ -67,6 +69,13 @@ class _Proxy:
                 pass
         for thread in list(self._threads):
             thread.join()
+
+    def _check_expiry(self) -> None:
+        """The supervisor may be wedged, and the machine may sleep."""
+        if self._config.expires is not None:
+            if (left := self._config.expires - time.time()) <= 0:
+                os._exit(0)
+            self._reactor.call_at(time.monotonic() + min(left, 1), self._check_expiry)
 
     def _audit(self, *report: object) -> None:
         """It waits for the supervisor to have room, so that nothing passes unrecorded."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import threading
+import time
 from collections.abc import Sequence
 from urllib.parse import unquote
 
@@ -16,6 +17,8 @@ from agent_run.egress.http import Headers, Refusal, end_to_end, header
 from agent_run.policy import budgets, routes
 
 _tallies = threading.Lock()
+_ASSUMED_REPLY_BYTES = 4096 * metering.BYTES_PER_TOKEN
+_RECHECK_SECONDS = 0.02
 _NO_RETRY = [(b"x-should-retry", b"false")]
 
 
@@ -52,7 +55,10 @@ def headers_for(request: h11.Request, secret: Secret) -> Headers:
 
 
 class Scrubber:
-    """Masks the value in a stream. It holds back only bytes that could be its start."""
+    """Masks the value in a stream, so it holds back the end of an unfinished line.
+
+    How much must not depend on the value, or the pieces' sizes would give it away letter by letter.
+    """
 
     def __init__(self, value: str) -> None:
         self._value = value.encode() if len(value) >= routes.MIN_GUARDED_LENGTH else b""
@@ -62,11 +68,9 @@ class Scrubber:
         return data.replace(self._value, b"*" * len(self._value)) if self._value else data
 
     def piece(self, data: bytes) -> bytes:
-        data, value = self.whole(self.held + data), self._value
-        at = data.find(value[:1], max(0, len(data) - len(value) + 1)) if value else -1
-        while at >= 0 and not value.startswith(data[at:]):
-            at = data.find(value[:1], at + 1)
-        data, self.held = (data, b"") if at < 0 else (data[:at], data[at:])
+        data = self.whole(self.held + data)
+        at = max(data.rfind(b"\n") + 1, len(data) - len(self._value) + 1)
+        data, self.held = data[:at], data[at:]
         return data
 
 
@@ -80,15 +84,25 @@ class Call:
         self.sent, self._received = int(header(request, b"content-length") or 0), 0
         self._charged: dict[str, float] = {}
         self._pending = self._estimate()
+        self._reserved = metering.charge_for(None, self.sent, _ASSUMED_REPLY_BYTES, config.prices)
         try:
-            with _tallies, spending.changing(config.purses) as tallies:
-                if not (budget := spending.refusal(config.purses, tallies, budgets.METERED)):
-                    spending.charge(tallies, {"requests": 1})
-                    budgets.add(tallies[0].pending, self._pending)
+            while not self._admit():
+                time.sleep(_RECHECK_SECONDS)
         except (OSError, slots.Damaged):
             raise Refusal(403, "the run's spending cannot be recorded", _NO_RETRY) from None
-        if budget:
-            raise Refusal(403, f"the budget {budgets.spell(budget)} is spent", _NO_RETRY)
+
+    def _admit(self) -> bool:
+        """Near a budget's end, calls go one at a time."""
+        purses = self._config.purses
+        with _tallies, spending.changing(purses) as tallies:
+            if not (budget := spending.refusal(purses, tallies, budgets.METERED)):
+                if any(map(budgets.is_spoken_for, (purse.budgets for purse in purses), tallies)):
+                    return False
+                spending.charge(tallies, {"requests": 1})
+                spending.reserve(tallies, self._reserved)
+                budgets.add(tallies[0].pending, self._pending)
+                return True
+        raise Refusal(403, f"the budget {budgets.spell(budget)} is spent", _NO_RETRY)
 
     def _estimate(self) -> dict[str, float]:
         return metering.charge_for(self._meter, self.sent, self._received, self._config.prices)
@@ -132,4 +146,7 @@ class Call:
             spending.charge(tallies, charged)
             budgets.add(tallies[0].pending, self._pending, -1)
             budgets.add(tallies[0].pending, pending)
+            if not pending:
+                spending.reserve(tallies, self._reserved, -1)
+                self._reserved = {}
         self._charged, self._pending = charged, pending

@@ -126,6 +126,8 @@ class Session:
         target = url.path if url.path.startswith("/") else f"/{url.path}"
         headers = [(b"Host", url.authority.encode()), *end_to_end(request, b"host")]
         if corporate := self._corporate:
+            if request.method == b"TRACE":
+                raise Refusal(405, "TRACE would echo the password of the caller's own proxy")
             target = f"http://{hosts.authority(url.host, url.port)}{target}"
             headers += [(b"Proxy-Authorization", corporate.authorization)] if corporate.authorization else []
         self._exchange(request, target, headers, None)
@@ -173,7 +175,7 @@ class Session:
                 status_code=response.status_code, headers=headers, reason=b"" if call else response.reason
             )
         )
-        while isinstance(piece := upstream.receive(client.flush), h11.Data):
+        while isinstance(piece := upstream.receive(client.flush, self._check_client_is_there), h11.Data):
             if data := call.on_data(bytes(piece.data)) if call else piece.data:
                 client.send(h11.Data(data))
         if call and (rest := call.on_end()):
@@ -196,9 +198,18 @@ class Session:
         upstream.send(h11.EndOfMessage())
         upstream.flush()
 
+    def _check_client_is_there(self) -> None:
+        """Or calls that were given up on would use up the run's connections."""
+        client = self._client.socket
+        if is_readable(client.fileno()) and not client.recv(1, socket.MSG_PEEK):
+            raise _HangUp
+
     def _response(self, upstream: Peer) -> h11.Response:
         try:
-            while isinstance(response := upstream.receive(), h11.InformationalResponse):
+            while isinstance(
+                response := upstream.receive(while_waiting=self._check_client_is_there),
+                h11.InformationalResponse,
+            ):
                 pass
         except (ConnectionResetError, h11.RemoteProtocolError):
             if self._is_fresh:

@@ -59,8 +59,11 @@ def _interpreters(program: str) -> list[str]:
 
 
 def _mentioned(words: list[str]) -> Iterator[str]:
-    """Whatever could be a script's path, also inside a line for a shell. It starts in the root directory."""
+    """Whatever could be a script's path, also inside a line for a shell. That may change its directory."""
+    directories = ["/"]
     for word in words:
-        for piece in filter(None, {word, *re.split(r"""[\s=:;|&<>()'"`@,]+""", word)}):
+        for piece in filter(None, dict.fromkeys([word, *re.split(r"""[\s=:;|&<>()'"`@,]+""", word)])):
             expanded = os.path.expanduser(os.path.expandvars(piece))
-            yield os.path.join("/", expanded)
+            found = {os.path.join(directory, expanded) for directory in directories}
+            directories += filter(os.path.isdir, found - {*directories}) if len(directories) < 100 else ()
+            yield from found

@@ -68,7 +68,7 @@ def resolve_policy(
     )
     if terms:
         caveats.check_launch(terms, policy)
-        policy = structs.replace(policy, ceilings=terms.ceilings)
+        policy = structs.replace(policy, ceilings=terms.ceilings, prices=terms.prices or policy.prices)
     if policy.has("secret"):
         policy = _with_routes(policy, settings)
     if settings.on_stop:

@@ -66,6 +66,8 @@ def survey(
     git_settings, git_ignore = git_config.callers_settings(caller, top.directory if top else None)
     executed = executed_paths(policy, homes, search, is_macos=is_macos)
     secrets = _secrets(homes, search, toolchains, is_macos) + _system_secrets(kernel.isolation)
+    if policy.token_file and os.path.isfile(policy.token_file):
+        secrets.append(structs.replace(guard(policy.token_file, "the run's token"), is_secondary=True))
     secrets += [guard(path, "a socket of the host's") for path in sockets]
     hidden = []
     if policy.hide:

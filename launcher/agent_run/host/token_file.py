@@ -22,3 +22,9 @@ def read(path: str) -> str:
     except OSError as error:
         raise PolicyError(f"the token's file cannot be read ({describe(error)}). Check the path") from None
     return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+
+
+def presented(path: str) -> tuple[str, str | None]:
+    """The token, and its file if a run could come upon that."""
+    is_on_disk = path != "-" and os.path.isfile(path) and not path.startswith(("/dev/", "/proc/"))
+    return read(path), os.path.abspath(path) if is_on_disk else None

@@ -44,7 +44,7 @@ class Search:
                 self.executed.append(entry.path)
             if name == ".git":
                 self.repositories.append(Repository(directory))
-            elif name[0] == "." and catalog.is_secret_name(name) and not os.path.isdir(entry.path):
+            elif catalog.is_secret_name(name) and not os.path.isdir(entry.path):
                 self._secret_files.append(entry.path)
             elif depth and entry.is_dir(follow_symlinks=False) and name not in catalog.NOT_SEARCHED:
                 self._visit(entry.path, depth - 1)

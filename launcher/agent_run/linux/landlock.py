@@ -111,8 +111,8 @@ class Ruleset:
     def allow_reopening(self, descriptor: int) -> None:
         """Let /dev/stdout and its kin work, with no more access than the descriptor has already."""
         mode = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
-        reading = _READ_FILE if mode != os.O_WRONLY else 0
-        writing = _WRITE_FILE | _TRUNCATE if mode != os.O_RDONLY else 0
+        reading = _READ_FILE if mode in (os.O_RDONLY, os.O_RDWR) else 0
+        writing = _WRITE_FILE | _TRUNCATE if mode in (os.O_WRONLY, os.O_RDWR) else 0
         try:
             self._allow(descriptor, reading | writing)
         except OSError as error:

@@ -26,6 +26,8 @@ class Tally(Struct, omit_defaults=True):
     metered: dict[str, float] = {}  # by the proxy, and by the ledger
     reported: dict[str, float] = {}  # by the agent
     pending: dict[str, float] = {}  # estimates for calls under way, which count if the proxy is killed
+    reserved: dict[str, float] = {}  # what calls under way may yet cost
+    own_reserved: dict[str, float] = {}  # the same, without its sub-agents'
     error_times: list[float] = []  # those within the window
     refused: str | None = None  # the key of a budget that has turned something away
 
@@ -87,6 +89,16 @@ def used_up(budgets: Sequence[Budget], tally: Tally, keys: Sequence[str]) -> Bud
     """One of these with nothing left."""
     spent = tally.spent() if budgets else {}
     return next((b for b in budgets if b.key in keys and spent.get(b.key, 0) >= b.limit), None)
+
+
+def is_spoken_for(budgets: Sequence[Budget], tally: Tally) -> bool:
+    """Whether calls under way could use up what is left."""
+    spent = tally.spent() if budgets and tally.reserved.get("tokens") else None
+    return spent is not None and any(
+        spent.get(b.key, 0) + tally.reserved.get(b.key, 0) >= b.limit
+        for b in budgets
+        if b.key in ("tokens", "usd")
+    )
 
 
 def exceeded(budgets: Sequence[Budget], tally: Tally) -> Budget | None:

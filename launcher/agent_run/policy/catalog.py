@@ -70,4 +70,8 @@ _TEMPLATE_SUFFIXES = (".example", ".sample", ".template", ".dist")
 
 
 def is_secret_name(name: str) -> bool:
-    return name in _SECRET_NAMES or (name.startswith(".env.") and not name.endswith(_TEMPLATE_SUFFIXES))
+    return (
+        name in _SECRET_NAMES
+        or name.endswith(".token")
+        or (name.startswith(".env.") and not name.endswith(_TEMPLATE_SUFFIXES))
+    )

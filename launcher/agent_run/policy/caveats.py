@@ -14,7 +14,7 @@ from agent_run.policy import budgets, narrowing, paths
 from agent_run.policy.grants import Grant, parse_grants
 from agent_run.policy.policy import Policy
 from agent_run.policy.settings import Settings, parse_label
-from agent_run.policy.terms import Budget, Ceiling
+from agent_run.policy.terms import Budget, Ceiling, Price
 from agent_run.text import quoted
 
 LIMITS = ("timeout", "memory", "pids", "cpus")
@@ -36,6 +36,7 @@ class Caveat(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
     pids: _Count | None = None
     cpus: _Amount | None = None
     budget: tuple[str, ...] = ()
+    prices: tuple[Price, ...] = ()  # only in the first
 
 
 class Terms(Struct, frozen=True):
@@ -47,6 +48,7 @@ class Terms(Struct, frozen=True):
     publish: tuple[int, ...] = ()
     limits: dict[str, float] = {}
     budgets: tuple[Budget, ...] = ()
+    prices: tuple[Price, ...] = ()
 
 
 def read_caveats(texts: Sequence[bytes]) -> Terms:
@@ -68,7 +70,9 @@ def narrowed(terms: Terms | None, caveat: Caveat) -> Terms:
     if terms is None:
         if caveat.workspace is None or caveat.expires is None:
             raise PolicyError("the token has no workspace or no expiry. Mint a new one")
-        terms = Terms((), caveat.expires, publish=caveat.publish or ())
+        terms = Terms((), caveat.expires, publish=caveat.publish or (), prices=caveat.prices)
+    elif caveat.prices:
+        raise PolicyError("a token's prices are set when it is minted. Leave them out")
     last = terms.ceilings[-1] if terms.ceilings else Ceiling("", ())
     grants = last.grants if caveat.grants is None else _grants(caveat.grants)
     ceiling = Ceiling(last.workspace if caveat.workspace is None else caveat.workspace, grants)
@@ -79,6 +83,8 @@ def narrowed(terms: Terms | None, caveat: Caveat) -> Terms:
     publish = terms.publish if caveat.publish is None else caveat.publish
     limits = {name: value for name in LIMITS if (value := getattr(caveat, name)) is not None}
     own = tuple(budgets.parse_budget(text, "the token's budget") for text in caveat.budget)
+    if not terms.prices and any(budget.key == "usd" for budget in own):
+        raise PolicyError("a token's budget in usd needs prices. Mint it with --prices PROFILE")
     if terms.ceilings:
         _refuse_more(terms, ceiling, tenant, publish, limits, own)
     return Terms(
@@ -88,6 +94,7 @@ def narrowed(terms: Terms | None, caveat: Caveat) -> Terms:
         publish,
         terms.limits | limits,
         tuple({budget.key: budget for budget in (*terms.budgets, *own)}.values()),
+        terms.prices,
     )
 
 

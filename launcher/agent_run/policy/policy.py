@@ -55,6 +55,7 @@ class Policy(Struct, frozen=True):
     routes: tuple[Route, ...] = ()  # one for each secret that is granted
     prices: tuple[Price, ...] = ()
     token: HeldToken | None = None
+    token_file: str | None = None
     ceilings: tuple[Ceiling, ...] = ()  # its token's, and its ancestors'
     lease: float | None = None
     health_cmd: str | None = None

@@ -63,7 +63,8 @@ class RunForCaller(Frontend):
         if self.supervisor.identity.ancestors:  # the caller is its parent's supervisor
             is_readable(self._caller.exit_watch, 0.05)  # if that is dying, let it be seen dead
             self.supervisor.consult()
-            cause = self.supervisor.status.lifecycle.cause or cause
+            if self.supervisor.status.lifecycle.cause:
+                return  # it is being stopped along with its parent, and keeps its grace
         self.supervisor.feed(Stop(cause))
 
     def on_queued(self) -> None:

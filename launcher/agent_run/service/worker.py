@@ -132,10 +132,8 @@ def _policy_of(request: dict[str, Any], state: StateDirectory) -> tuple[Policy, 
 
         parent = msgspec.convert(request["parent"], parentage.Parent)
         return parentage.policy_beneath(parent, options, command, cwd), parent
-    profile, token = (
-        parse_text(options.pop(key), key) if key in options else None for key in ("profile", "token")
-    )
-    policy = policy_for(parse_settings(options), profile, token, command, cwd, state)
+    profile = parse_text(options.pop("profile"), "profile") if "profile" in options else None
+    policy = policy_for(parse_settings(options), profile, request.get("token"), command, cwd, state)
     if request["is_sandbox"] and policy.restart:
         raise PolicyError("a sandbox has no command to restart. Leave out restart, or use agent_run.start")
     return policy, None

@@ -18,7 +18,7 @@ from agent_run.egress import config
 from agent_run.errors import PolicyError
 from agent_run.host.installation import python_arguments
 from agent_run.lifecycle.model import Log
-from agent_run.policy import hosts
+from agent_run.policy import hosts, routes
 from agent_run.policy.policy import Policy
 from agent_run.policy.syscalls import Denial
 from agent_run.posix import wire
@@ -65,7 +65,7 @@ class Egress:
         self._repeats: Counter[_Report] = Counter()
         self._distinct: Counter[str] = Counter()
         self._is_fold_due = False
-        corporate = config.corporate_proxies(launch.caller)
+        corporate = config.corporate_proxies(launch.caller) if _leaves_the_host(policy) else {}
         listeners = {} if is_private else self._listen_on_host(policy.forwarded)
         taken = {*policy.forwarded, *policy.publish}
         self.port = next(iter(listeners), 0) or next(
@@ -119,6 +119,7 @@ class Egress:
             prices=policy.prices,
             purses=self._supervisor.purses,
             corporate=corporate,
+            expires=policy.token.expires if policy.token else None,
             no_proxy=config.variable(caller, "no_proxy"),
             trusts_names=all(g.target != hosts.PUBLIC for ceiling in policy.ceilings for g in ceiling.grants),
             trust=(
@@ -178,6 +179,15 @@ class Egress:
         with wire.closing(self.for_init):
             if self._supervisor.launch.policy.routes:
                 spending.charge_unfinished(self._supervisor.purses)
+
+
+def _leaves_the_host(policy: Policy) -> bool:
+    upstreams = (routes.parse_url(route.upstream or "") for route in policy.routes)
+    named = [
+        *(hosts.parse_rule(text).pattern for text in policy.targets("host")),
+        *(url.host for url in upstreams if url),
+    ]
+    return not all(map(routes.is_loopback, named))
 
 
 def _log(report: _Report, count: int, *, is_repeat: bool) -> Log:

@@ -80,8 +80,12 @@ class Delegate(_Request):
     cwd: Word = ""
 
 
+class Kill(_Request):
+    run: Name
+
+
 ForTheLedger = Effect | Result | Claim | Unclaim | Defer
-Request = ShouldStop | Heartbeat | Report | Checkpoint | LastCheckpoint | ForTheLedger | Delegate
+Request = ShouldStop | Heartbeat | Report | Checkpoint | LastCheckpoint | ForTheLedger | Delegate | Kill
 
 
 class Refusal(Exception):

@@ -11,7 +11,7 @@ import msgspec
 from agent_run.control import spending
 from agent_run.errors import Error, describe
 from agent_run.history.events import HistoryUnavailable
-from agent_run.lifecycle.model import Cause, Engaged
+from agent_run.lifecycle.model import Engaged, Lifecycle
 from agent_run.supervisor import guest_requests as asked
 from agent_run.supervisor.guest_connections import Connection, Connections
 from agent_run.supervisor.guest_effects import Effects
@@ -74,6 +74,10 @@ class GuestService:
         if isinstance(request, asked.Delegate):
             self._delegate(request, connection)
             return None
+        if isinstance(request, asked.Kill):
+            if self._subagents:
+                self._subagents.kill(request.run)
+            return {}
         self._engage(is_heartbeat=not isinstance(request, asked.ShouldStop))
         if isinstance(request, asked.ForTheLedger | asked.Checkpoint | asked.LastCheckpoint):
             if time.monotonic() < self._rests_until:
@@ -111,9 +115,9 @@ class GuestService:
         launch = {"command": request.command, "options": request.options, "cwd": cwd}
         connection.on_close = self._subagents.start(launch, connection.descriptors, tell)
 
-    def end_subagents(self, cause: Cause | None) -> None:
+    def end_subagents(self, lifecycle: Lifecycle) -> None:
         if self._subagents:
-            self._subagents.end_all(cause)
+            self._subagents.end_all(lifecycle.cause, lifecycle.kill_at)
 
     def close(self) -> None:
         self._effects.waiting.clear()

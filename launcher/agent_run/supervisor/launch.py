@@ -76,21 +76,21 @@ def admitted(
 def policy_for(
     flags: Settings,
     profile: str | None,
-    token: str | None,
+    token: tuple[str, str | None] | None,
     command: Sequence[str],
     cwd: str,
     state: StateDirectory,
 ) -> Policy:
-    """`token` is the token itself."""
-    token = os.environ.get("AGENT_RUN_TOKEN") if token is None else token
-    if token is None:
+    """`token` is the token itself, and the file that it came from."""
+    text, path = token or (os.environ.get("AGENT_RUN_TOKEN"), None)
+    if text is None:
         return resolve_policy(flags, profile, command, cwd)
-    if not token.strip():
+    if not text.strip():
         raise PolicyError("the token is empty. Give one, or unset AGENT_RUN_TOKEN and leave out --token")
     from agent_run.control import tokens
 
-    terms, held = tokens.verify(state, token)
-    return replace(resolve_policy(flags, profile, command, cwd, terms), token=held)
+    terms, held = tokens.verify(state, text)
+    return replace(resolve_policy(flags, profile, command, cwd, terms), token=held, token_file=path)
 
 
 def _check_token(state: StateDirectory, policy: Policy) -> None:

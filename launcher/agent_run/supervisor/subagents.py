@@ -6,12 +6,14 @@ import contextlib
 import fcntl
 import os
 import stat
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from agent_run.control.registry import live_records
+from agent_run.control.record import Record
+from agent_run.control.registry import descendants, live_records
 from agent_run.control.settling import settle
 from agent_run.control.stopping import kill_runs
 from agent_run.control.switch import Switch
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
     from agent_run.supervisor.supervisor import Supervisor
 
 MAX_CHILDREN, MAX_IN_ALL, MAX_DEPTH = 16, 64, 4
+_RECHECK_SECONDS = 0.02
 _PARENT_ENDED = Cause(
     "user-killed", "parent-ended", "its parent ended", STOPPED_BY_OPERATOR, mode="emergency"
 )
@@ -36,7 +39,7 @@ _RESULT_FIELDS = ("outcome", "code", "reason", "exit_code", "exit_status")
 class SubAgents:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
-        self._channels: set[wire.Channel] = set()
+        self._channels: dict[wire.Channel, str | None] = {}  # with the run's id, once it has started
         self._has_logged_denial = False
 
     def start(
@@ -58,7 +61,7 @@ class SubAgents:
             channel.send_value(
                 request | context | {"is_sandbox": False, "parent": parent}, streams or quiet * 3
             )
-        self._channels.add(channel)
+        self._channels[channel] = None
         supervisor.reactor.watch(channel.fileno(), lambda _: self._relay(channel, tell))
         return lambda: self._abandon(channel)
 
@@ -102,6 +105,7 @@ class SubAgents:
             "reason": "its supervisor died",
         }
         if reply["type"] == "started":
+            self._channels[channel] = reply["run_id"]
             tell({"ok": True, "run": reply["run_id"]})
         elif reply["type"] != "note":
             self._close(channel)
@@ -109,6 +113,10 @@ class SubAgents:
                 tell({"ok": True, "run": reply["run_id"], **{key: reply[key] for key in _RESULT_FIELDS}})
             else:
                 tell({"ok": False, "code": reply["code"], "reason": reply["reason"]})
+
+    def kill(self, run_id: str) -> None:
+        for channel in (channel for channel, own in self._channels.items() if own == run_id):
+            self._abandon(channel)
 
     def _abandon(self, channel: wire.Channel) -> None:
         """It counts against the limit until its supervisor has answered."""
@@ -118,18 +126,28 @@ class SubAgents:
 
     def _close(self, channel: wire.Channel) -> None:
         self._supervisor.reactor.forget(channel.fileno())
-        self._channels.discard(channel)
+        del self._channels[channel]
         channel.close()
 
-    def end_all(self, cause: Cause | None) -> None:
-        """Before the parent's own kill, which would look like a crash to those beneath its cgroup."""
-        state, own_id = self._supervisor.state, self._supervisor.identity.id
+    def _below(self) -> list[Record]:
+        return descendants(
+            self._supervisor.state, [Record(self._supervisor.identity, self._supervisor.status)]
+        )
+
+    def end_all(self, cause: Cause | None, kill_at: float | None) -> None:
+        """Before the parent's own kill, which would look like a crash to those beneath its cgroup.
+
+        If the parent has gone early in a clean stop, they get the rest of its grace.
+        """
+        state = self._supervisor.state
         if not self._supervisor.launch.policy.has("delegate"):
             return
         for channel in self._channels:
             self._supervisor.reactor.forget(channel.fileno())
+        while time.monotonic() < (kill_at or 0) and self._below():
+            time.sleep(_RECHECK_SECONDS)
         # Those that have yet to register find their channel closed.
-        while below := [record for record in live_records(state) if own_id in record.identity.ancestors]:
+        while below := self._below():
             report = kill_runs(
                 state, [record for record in below if not record.is_killed_and_gone()], cause or _PARENT_ENDED
             )
@@ -147,7 +165,7 @@ def _check_streams(streams: list[int]) -> None:
     if len(streams) not in (0, 3):
         raise PolicyError("pass three descriptors with the request, or none")
     for stream in streams:
-        if fcntl.fcntl(stream, fcntl.F_GETFL) & getattr(os, "O_PATH", 0) or stat.S_ISDIR(
-            os.fstat(stream).st_mode
-        ):
+        flags = fcntl.fcntl(stream, fcntl.F_GETFL)
+        is_a_handle = flags & getattr(os, "O_PATH", 0) or flags & os.O_ACCMODE == os.O_ACCMODE
+        if is_a_handle or stat.S_ISDIR(os.fstat(stream).st_mode):
             raise PolicyError("a sub-agent's stream must be an open file, pipe or socket")

@@ -15,7 +15,7 @@ from msgspec.structs import asdict, replace
 from agent_run.control import slots
 from agent_run.control.entries import entries_for
 from agent_run.control.record import Identity, Record, Status
-from agent_run.control.registry import Registration
+from agent_run.control.registry import LiveRun, Registration, descendants
 from agent_run.control.settling import close_books
 from agent_run.control.state_directory import StateDirectory
 from agent_run.control.switch import Switch
@@ -230,6 +230,9 @@ class Supervisor:
         if self.status.lifecycle.phase != "ended":
             self.record(logs)
             self._publish()
+            if self.status.lifecycle.phase == "grace" and self.launch.policy.has("delegate"):
+                for record in descendants(self.state, [Record(self.identity, self.status)]):
+                    LiveRun(self.state, record.identity.id).wake()
             return
         if self.identity.hook:  # should we die during it, the ending is still known
             with contextlib.suppress(OSError):
@@ -241,7 +244,7 @@ class Supervisor:
 
     def _end_subagents(self) -> None:
         if self._guest:
-            self._guest.end_subagents(self.status.lifecycle.cause)
+            self._guest.end_subagents(self.status.lifecycle)
 
     def _publish(self) -> bool:
         try:

@@ -1,0 +1,262 @@
+"""The ledger, and coming back: resume, approvals, claims, the outbox, counter-actions and queues."""
+
+import json
+import signal
+
+import pytest
+
+from support.account import CODING, SECRET, refusal, succeeded, wait_until
+from support.agents import agent
+
+NOTE = "def note(word): return ['sh', '-c', f'echo {word} >>notes']\n"
+
+
+def notes(account):
+    path = account.workspace / "notes"
+    return path.read_text().split() if path.exists() else []
+
+
+def states(account, run):
+    return [(effect["name"], effect["state"]) for effect in account.ctl_json("effects", run)]
+
+
+def with_notes(code):
+    *words, source = agent(code)
+    return (*CODING, *words, NOTE + source)
+
+
+def test_a_resumed_run_keeps_its_id_and_budget_and_never_repeats_in_silence(account):
+    code = """
+        say(guest.last_checkpoint(), os.environ["KEY"], os.environ["AGENT_RUN_ATTEMPT"])
+        guest.report(turns=1)
+        with guest.effect("first", key="a") as effect:
+            say(effect.already_done, effect.result)
+            effect.result = 7
+        guest.checkpoint("half")
+        try:
+            with guest.effect("second", key="b") as effect:
+                say(effect.already_done)
+                effect.already_done or os._exit(1)
+        except guest.UnknownEffect:
+            sys.exit("unknown")
+    """
+    assert (
+        account.run("--name", "job", f"--env=KEY={SECRET}", "--budget", "turns=3", *agent(code)).returncode
+        == 1
+    )
+    run = account.show("job")["id"]
+    assert states(account, run) == [("first", "done"), ("second", "unknown")]
+    assert not any(
+        SECRET.encode() in path.read_bytes() for path in account.state.rglob("*") if path.is_file()
+    )
+    assert "KEY" in refusal(account.ctl("resume", "job"))
+
+    def resume():
+        assert succeeded(account.ctl("resume", "job", env={"KEY": "new"})) == f"{run}\n"
+        return account.ctl("wait", run).returncode
+
+    assert resume() == 1
+    succeeded(account.ctl("resolve", account.ctl_json("effects", run)[1]["id"], "done"))
+    assert resume() == 0
+    log = [line for line in succeeded(account.ctl("logs", run)).splitlines() if "agent-run:" not in line]
+    assert log == ["half new 2", "True 7", "unknown", "half new 3", "True 7", "True"]
+    assert resume() == 124 and account.types("--run", run).count("ended") == 4
+    assert "has spent its budget" in refusal(account.ctl("resume", "job", env={"KEY": "new"}))
+
+
+def test_resume_is_subject_to_the_switch_and_the_token(me):
+    token = me.write(me.outside / "t", succeeded(me.ctl("token", "mint")))
+    run = me.detach("--token", token, "sleep", "100")
+    assert "has not ended" in refusal(me.ctl("resume", run))
+    succeeded(me.ctl("off"))
+    assert "switch is off" in refusal(me.ctl("resume", run), 123)
+    succeeded(me.ctl("token", "revoke", token))
+    done = me.ctl("on", "--resume")
+    assert done.returncode == 1 and "was revoked" in done.stderr and me.ps() == []
+
+
+def test_on_resume_brings_back_only_what_the_switch_killed(me):
+    def sleeper(name):
+        return me.detach("--name", name, "sleep", "100")
+
+    sleeper("earlier")
+    succeeded(me.ctl("off"))
+    succeeded(me.ctl("on"))
+    wanted, _, _ = map(sleeper, ("wanted", "stopped", "dismissed"))
+    me.start_sleeper("--name", "foreground")
+    succeeded(me.ctl("kill", "stopped"))
+    succeeded(me.ctl("off"))
+    succeeded(me.ctl("stop", "dismissed"))
+    assert me.ctl_json("on", "--resume")["resumed"] == [wanted]
+    assert [(run["name"], run["attempt"]) for run in me.ps()] == [("wanted", 2)]
+    assert me.ctl_json("on", "--resume")["resumed"] == []
+
+
+def test_tier_3_waits_for_a_person_unless_the_profile_allows_it(me):
+    code = """
+        for name in ("allowed", "approved", "denied", "parked"):
+            try:
+                with guest.effect(name, tier=3, detail="to \\x1b[2J all"):
+                    say(name)
+            except guest.Refused as refusal:
+                say(refusal)
+    """
+    profile = me.write(me.outside / "p.toml", 'allow_irreversible = ["allowed"]')
+    wrapper, run = me.start("--profile", profile, *agent(code))
+
+    def waiting(name):
+        return wait_until(lambda: [e["id"] for e in me.ctl_json("effects") if e["name"] == name])[0]
+
+    first = waiting("approved")
+    assert "\x1b" not in me.ctl("effects").stdout and me.ctl_json("status")["awaiting_approval"] == [first]
+    succeeded(me.ctl("approve", first[:8]))
+    succeeded(me.ctl("deny", waiting("denied"), "--reason", "not today"))
+    last = waiting("parked")
+    succeeded(me.ctl("off"))
+    assert wrapper.stdout.readline() == "approved\n" and "not today" in wrapper.stdout.read()
+    assert [state for _, state in states(me, run["id"])] == ["done", "done", "failed", "failed"]
+    assert [event["effect"] for event in me.events("--type", "parked")] == [last]
+    assert "not awaiting" in refusal(me.ctl("approve", last))
+
+
+HOLDS = """
+    guest.claim("lock", release=note("released"))
+    guest.claim("given-back", release=note("wrong"))
+    guest.unclaim("given-back")
+    guest.defer("mail", command=note("sent"), key="mail")
+    say("up")
+    if guest.last_checkpoint() is None:
+        guest.checkpoint(1)
+        exec(sys.argv[1])
+"""
+
+
+@pytest.mark.parametrize(("how", "expected"), [("pass", ["sent", "released"]), ("sys.exit(1)", ["released"])])
+def test_a_claim_is_released_after_any_ending_and_the_outbox_fires_after_a_good_one(
+    account, backend, how, expected
+):
+    account.run(*backend, *with_notes(HOLDS), how)
+    assert notes(account) == expected
+
+
+@pytest.mark.parametrize("how", ["kill", "lost"])
+def test_a_claim_is_released_without_its_supervisor(me, how):
+    wrapper, run = me.start(*with_notes(HOLDS), "time.sleep(60)")
+    wrapper.send_signal(signal.SIGSTOP if how == "kill" else signal.SIGKILL)
+    if how == "kill":
+        succeeded(me.ctl("kill", "--all"))
+    assert wait_until(lambda: notes(me)) == ["released"]
+    wait_until(
+        lambda: states(me, run["id"]) == [("lock", "done"), ("given-back", "dropped"), ("mail", "withheld")]
+    )
+
+
+def test_off_parks_them_and_on_resume_carries_on(me):
+    run = me.detach(*with_notes(HOLDS), "say('held'); time.sleep(60)")
+    wait_until(lambda: "held" in me.ctl("logs", run).stdout)
+    succeeded(me.ctl("off"))
+    assert [(e["kind"], e["run"]) for e in me.events("--type", "parked")] == [
+        ("claim", run),
+        ("deferred", run),
+    ]
+    assert [state for _, state in states(me, run)] == ["parked", "dropped", "parked"] and notes(me) == []
+    succeeded(me.ctl("on", "--resume"))
+    wait_until(lambda: notes(me) == ["released", "sent", "released"])
+
+
+def test_counter_actions_run_newest_first_once_each_with_the_runs_grants(account):
+    outside = account.write(account.outside / "tool", f"#!/bin/sh\necho {SECRET}", 0o755)
+    code = f"""
+        guest.claim("lock", release=note("released"))
+        slow = ["sh", "-c", "echo d >>notes; sleep 100"]
+        actions = dict(a=note("a"), b=None, c=["{outside}"], d=slow, e=note("e"))
+        for name, action in actions.items():
+            with guest.effect(name, compensate=action, residue="a trace" if name == "a" else None):
+                pass
+        try:
+            with guest.effect("failed", compensate=note("wrong")):
+                raise ValueError
+        except ValueError:
+            say("up")
+        time.sleep(60)
+    """
+    _, run = account.start(*with_notes(code))
+    succeeded(account.ctl("off"))
+    assert "--while-off" in refusal(account.ctl("compensate", run["id"]), 123) and notes(account) == []
+    interrupted = account.spawn("agent-ctl", "compensate", run["id"], "--while-off")
+    wait_until(lambda: notes(account) == ["e", "d"])
+    interrupted.kill()
+    done = account.ctl("compensate", run["id"], "--while-off", "--json")
+    receipts = json.loads(done.stdout)
+    assert (
+        done.returncode == 1 and notes(account) == ["e", "d", "a", "released"] and SECRET not in done.stdout
+    )
+    assert [receipt["result"] for receipt in receipts] == [
+        "done",
+        "unknown",
+        "failed",
+        "none",
+        "done",
+        "done",
+    ]
+    assert [bool(receipt["residue"]) for receipt in receipts] == [False, True, True, True, True, False]
+    assert all(receipt["authorised_by"] for receipt in receipts)
+    succeeded(account.ctl("on"))
+    assert "was compensated" in refusal(account.ctl("resume", run["id"])) and len(notes(account)) == 4
+
+
+def test_a_release_cannot_leave_another(me):
+    again = (
+        "from agent_run import guest; open('notes', 'a').write('once '); guest.claim('x', release=['true'])"
+    )
+    done = me.run(*with_notes(f"guest.claim('x', release=['python', '-c', {again!r}])"))
+    assert notes(me) == ["once"] and "FAILED" in done.stderr and len(me.ps("-a")) == 2
+
+
+def test_launches_queue_in_order_and_off_parks_them(account):
+    profile = account.write(account.outside / "worker.toml", "max_concurrent = 1")
+    runs = [account.detach("--profile", profile, "sleep", "100") for _ in range(4)]
+    assert [run["state"] for run in account.ps()] == ["running", "queued", "queued", "queued"]
+    succeeded(account.ctl("stop", runs[1]))
+    succeeded(account.ctl("kill", runs[0]))
+    wait_until(
+        lambda: (
+            [(run["id"], run["state"]) for run in account.ps()] == [(runs[2], "running"), (runs[3], "queued")]
+        )
+    )
+    wait_until(lambda: "launched" in account.types("--run", runs[2]))
+    succeeded(account.ctl("off"))
+    assert account.types("--run", runs[3]) == ["queued", "parked", "ended"]
+    assert account.ctl_json("on", "--resume")["resumed"] == runs[2:]
+    assert [run["state"] for run in account.ps()] == ["running", "queued"]
+
+
+def test_racing_launches_never_exceed_the_limit(me):
+    me.check("""
+        async def main():
+            script = "mkdir busy && sleep 0.05 && rmdir busy"
+            runs = (agent_run.arun(["sh", "-c", script], profile="coding", max_concurrent=1) for _ in range(8))
+            assert [result.exit_code for result in await asyncio.gather(*runs)] == [0] * 8
+        asyncio.run(main())
+    """)
+
+
+def test_the_drill_passes_and_touches_no_real_run(account):
+    _, real = account.start_sleeper()
+    report = account.ctl_json("drill")
+    assert report["passed"] and len(report["checks"]) == 8
+    assert [run["id"] for run in account.ps()] == [real["id"]] and account.ctl_json("status")[
+        "switches"
+    ] == []
+
+
+def test_the_drill_fails_where_the_switch_kills_nothing(me):
+    sabotage = """
+from agent_run.control import flipping, stopping
+flipping.kill_runs = lambda *_: stopping.Report()
+from agent_run.cli.ctl import main
+main()
+"""
+    done = me.call("python", "-c", sabotage, "drill", "--json")
+    failed = {check["name"] for check in json.loads(done.stdout)["checks"] if not check["passed"]}
+    assert done.returncode == 1 and {"stopped", "quiet", "credential"} <= failed and me.ps() == []

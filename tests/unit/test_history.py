@@ -1,0 +1,51 @@
+import contextlib
+import sqlite3
+
+import msgspec
+
+from agent_run.history.database import Database
+from agent_run.history.ledger import Ledger
+from agent_run.policy import budgets, recipes
+from agent_run.policy.policy import build_policy
+from agent_run.policy.settings import parse_settings
+
+VERSION_1 = """
+CREATE TABLE events (
+    seq INTEGER PRIMARY KEY AUTOINCREMENT, key TEXT NOT NULL UNIQUE, time TEXT NOT NULL, type TEXT NOT NULL,
+    run TEXT, body TEXT NOT NULL
+);
+CREATE TABLE runs (id TEXT PRIMARY KEY, name TEXT, started TEXT NOT NULL, ended TEXT, body TEXT NOT NULL);
+INSERT INTO events VALUES (7, 'a:end', 't', 'ended', 'a', '{"type": "ended"}');
+INSERT INTO runs VALUES ('a', NULL, 't', 't', '{"id": "a", "name": null, "agent": "x", "tenant": null,
+    "command": ["x"], "grants": [], "workspace": "/", "isolation": "namespaces", "detached": false,
+    "sandbox": false, "started": "t", "state": "ended", "attempt": 1, "supervisor_pid": 2}');
+PRAGMA user_version = 1;
+"""
+
+
+def test_a_version_1_history_opens_whole_and_gains_a_ledger(tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "db")) as connection:
+        connection.executescript(VERSION_1)
+    with contextlib.closing(Database(str(tmp_path / "db"), 1)) as database:
+        assert list(database.events()) == [{"seq": 7, "type": "ended"}]
+        assert [run.id for run in database.ended_runs()] == ["a"] and database.recipe("a") is None
+        Ledger(database).save_checkpoint("a", b"1")
+        assert Ledger(database).checkpoint("a") == b"1"
+
+
+def test_a_recipe_keeps_odd_bytes_and_the_names_of_variables_but_no_value():
+    settings = parse_settings({"env": ["A=hidden", "B", "UNSET"], "budget": ["errors=5/1m"]})
+    policy = build_policy(settings, ("\udcff",), cwd="/w")
+    text = recipes.encode(policy, {"B": "hidden"}, is_resumable=True)
+    restored = recipes.with_values(recipes.decode(text).policy, {"A": "1", "B": "2"})
+    assert "hidden" not in text and restored == msgspec.structs.replace(policy, env=(("A", "1"), ("B", "2")))
+
+
+def test_errors_leave_their_window_and_the_larger_count_stands():
+    limits, tally = [budgets.parse_budget(text, "") for text in ("errors=2/1m", "tokens=10")], budgets.Tally()
+    for now in (0, 30, 61, 91):
+        budgets.report(limits, tally, {"errors": 1, "tokens": 2}, now)
+    budgets.add(tally.metered, {"tokens": 10})
+    assert budgets.exceeded(limits, tally) is None and tally.spent()["tokens"] == 10
+    budgets.report(limits, tally, {"errors": 1}, 92)
+    assert budgets.exceeded(limits, tally).key == "errors"
