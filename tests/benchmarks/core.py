@@ -55,6 +55,14 @@ def work(account):
         report(f"Work: {title}", interleave(measurements, 100), {"inside": 1.05})
 
 
+def guest(account):
+    code = "import timeit; from agent_run import guest; print(timeit.timeit({}, number={}) / {})"
+    print("\nInside a run")
+    for call, count in (("guest.should_stop", 100_000), ("lambda: guest.checkpoint(1)", 300)):
+        seconds = float(succeeded(account.run_python(code.format(call, count, count))))
+        print(f"  {call:30} {seconds * 1e6:8.1f} microseconds")
+
+
 def cgroup_parent(account):
     wrapper, run = account.start_sleeper()
     succeeded(account.ctl("kill", "--all"))
@@ -112,4 +120,4 @@ def memory(account):
     wait_until(lambda: wrapper.poll() is not None)
 
 
-BENCHMARKS = (launch, work, kill, memory)
+BENCHMARKS = (launch, guest, work, kill, memory)

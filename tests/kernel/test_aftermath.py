@@ -235,7 +235,8 @@ def test_racing_launches_never_exceed_the_limit(me):
     me.check("""
         async def main():
             script = "mkdir busy && sleep 0.05 && rmdir busy"
-            runs = (agent_run.arun(["sh", "-c", script], profile="coding", max_concurrent=1) for _ in range(8))
+            options = {"profile": "coding", "max_concurrent": 1}
+            runs = (agent_run.arun(["sh", "-c", script], **options) for _ in range(8))
             assert [result.exit_code for result in await asyncio.gather(*runs)] == [0] * 8
         asyncio.run(main())
     """)

@@ -127,6 +127,7 @@ def log_about(
     kind: str,
     code: str,
     reason: str,
+    /,
     **fields: object,
 ) -> None:
     """A run's last event stays its last, so what comes later names it in `for_run`."""

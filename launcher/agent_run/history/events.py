@@ -92,5 +92,5 @@ def timestamp(seconds: float | None = None) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(whole)) + f".{int(fraction * 1e6):06d}Z"
 
 
-def event(kind: str, run: str | None, code: str | None, reason: str, **fields: Any) -> dict[str, Any]:
+def event(kind: str, run: str | None, code: str | None, reason: str, /, **fields: Any) -> dict[str, Any]:
     return {"time": timestamp(), "type": kind, "run": run, "code": code, "reason": reason, **fields}
