@@ -84,13 +84,13 @@ def test_package_managers_and_git_go_through_it(me, backend, serve, command):
     program = shutil.which(command.split()[0]) or pytest.skip("it is not installed")
     tls, authority = tls_for(me.workspace, ELSEWHERE)
     server = serve(Web, ELSEWHERE, tls)
-    trust = [f"--env={name}={authority}" for name in ("GIT_SSL_CAINFO", "PIP_CERT", "NODE_EXTRA_CA_CERTS")]
+    trust = [f"--env={name}={authority}" for name in ("GIT_SSL_CAINFO", "PIP_CERT", "npm_config_cafile")]
     words = (*backend, *CODING, *trust, *command.format(url=f"https://{ELSEWHERE}:{server.port}").split())
     path = {"PATH": f"{me.environment['PATH']}:{os.path.dirname(program)}"}
     assert "Add: --grant network:" in me.run("--grant", "network:other.invalid", *words, env=path).stderr
     assert not server.seen
-    me.run(*grant(server), *words, env=path)
-    assert server.seen
+    done = me.run(*grant(server), *words, env=path)
+    assert server.seen, done.stderr
 
 
 def test_a_program_that_ignores_the_proxy_reaches_nothing(account, backend, serve):

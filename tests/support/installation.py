@@ -44,7 +44,9 @@ def install(base):
             subprocess.run([python, "-m", "venv", "--without-pip", venv], check=True, umask=0o022)
             build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", base]
             subprocess.run(build, cwd=CHECKOUT, check=True, capture_output=True)
-            done = pip_install(venv, "--only-binary", ":all:", *base.glob("*.whl"), "pytest")
+            done = pip_install(
+                venv, "--prefer-binary", f"{next(base.glob('*.whl'))}[fleet,dashboard]", "pytest"
+            )
             assert done.returncode == 0, done.stderr
             _add_older_landlock(venv)
     return venv

@@ -3,10 +3,22 @@
 from __future__ import annotations
 
 import sys
+from importlib import import_module
 
 from agent_run import __version__
 from agent_run.cli.entry import run_and_exit
 
+_MODULES = {
+    "ctl_switch": "off on status",
+    "ctl_stop": "stop kill pause unpause",
+    "ctl_look": "ps show logs attach wait events",
+    "ctl_aftermath": "resume effects approve deny resolve compensate",
+    "ctl_host": "why profiles gc mcp",
+    "ctl_token": "token",
+    "ctl_doctor": "doctor drill",
+    "ctl_fleet": "fleet",
+    "ctl_dashboard": "dashboard",
+}
 _HELP = """See, stop and switch off the runs that agent-run started.
 
 RUN is an id, the start of one, or a name. Every command that reports takes --json.
@@ -38,11 +50,11 @@ def main() -> None:
 def _main() -> int:
     import click
 
-    from agent_run.cli import ctl_aftermath, ctl_doctor, ctl_host, ctl_look, ctl_stop, ctl_switch, ctl_token
     from agent_run.cli.parsing import CONTEXT, invoke
 
-    modules = (ctl_switch, ctl_stop, ctl_look, ctl_aftermath, ctl_host, ctl_token, ctl_doctor)
-    commands = [command for module in modules for command in module.COMMANDS]
+    # `off` should not wait for, or depend on, the code of other commands.
+    wanted = [name for name, words in _MODULES.items() if set(sys.argv[1:2]) & set(words.split())] or _MODULES
+    commands = [command for name in wanted for command in import_module(f"agent_run.cli.{name}").COMMANDS]
     group = click.Group("agent-ctl", commands, help=_HELP, epilog=_EPILOG, context_settings=CONTEXT)
     click.version_option(__version__, prog_name="agent-ctl")(group)
     return invoke(group, "agent-ctl", sys.argv[1:] or ["--help"]) or 0

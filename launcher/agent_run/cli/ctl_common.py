@@ -24,9 +24,18 @@ from agent_run.text import shorten
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-@functools.lru_cache(maxsize=256)  # each is said once
-def warn(text: str) -> None:
+def say(text: str) -> None:
     complain("agent-ctl", text)
+
+
+warn = functools.lru_cache(maxsize=256)(say)  # each is said once
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    import importlib.util
+
+    if not all(map(importlib.util.find_spec, modules)):
+        raise Error(f'this needs the {extra} extra. In a clone of agent-run, run: pip install ".[{extra}]"')
 
 
 def open_state() -> tuple[StateDirectory, Journal]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 import re
 import stat
@@ -11,12 +10,11 @@ from typing import TYPE_CHECKING, Any, cast
 import click
 
 from agent_run.cli import output
-from agent_run.cli.ctl_common import json_option, open_state
+from agent_run.cli.ctl_common import json_option, open_state, require_extra
 from agent_run.cli.options import OPTIONS, REACH, spell
 from agent_run.cli.parsing import as_click, given
 from agent_run.control.housekeeping import collect_garbage
 from agent_run.control.state_directory import StateDirectory
-from agent_run.errors import Error
 from agent_run.host.files import trace
 from agent_run.host.resolve import absolute, current_directory
 from agent_run.policy.settings import KEYS, parse_settings, parse_text
@@ -129,8 +127,7 @@ def mcp(**options: Any) -> None:
     Example:
       agent-ctl mcp --profile coding --workspace ~/project
     """
-    if importlib.util.find_spec("mcp") is None:
-        raise Error('this needs the mcp extra. In a clone of agent-run, run: pip install ".[mcp]"')
+    require_extra("mcp", "mcp")
     from agent_run.cli.launching import token_of
     from agent_run.integrations._mcp import serve
 

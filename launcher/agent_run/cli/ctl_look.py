@@ -33,7 +33,7 @@ _follow = click.option("-f", "--follow", is_flag=True, help="Keep printing what 
 _POLL_SECONDS = 0.05
 
 
-def _state_cell(view: RunView) -> str:
+def state_cell(view: RunView) -> str:
     if view.grace_remaining is not None:
         return f"grace ({text.duration(view.grace_remaining)} left)"
     return view.state if view.outcome is None else f"{view.outcome} ({view.exit_status})"
@@ -57,7 +57,7 @@ def ps(everything: bool, as_json: bool) -> None:
     for v in ordered:
         command = text.shorten(shlex.join(v.command), 60)
         rows.append(
-            (v.id, v.name, v.agent, v.tenant, _state_cell(v), v.attempt, v.started[:19] + "Z", command)
+            (v.id, v.name, v.agent, v.tenant, state_cell(v), v.attempt, v.started[:19] + "Z", command)
         )
     output.table(rows)
 
@@ -151,7 +151,14 @@ def wait(run: str, as_json: bool) -> int:
     return _exit_status(view)
 
 
-def _event_line(event: dict[str, Any]) -> str:
+def check_types(types: Iterable[str]) -> None:
+    for kind in types:
+        if kind not in EVENT_TYPES:
+            known = ", ".join(sorted(EVENT_TYPES))
+            raise PolicyError(f"--type: there is no event type {text.quoted(kind)}. Write one of: {known}")
+
+
+def event_line(event: dict[str, Any]) -> str:
     notes = [str(event[key]) for key in ("outcome", "scope", "state", "mode") if key in event]
     notes += [f"by {event['actor']}"] if event.get("actor") else []
     head = f"{event['time'][:23]}Z  {event['run'] or '-':12}  {event['type']:17}"
@@ -172,10 +179,7 @@ def events(run: str | None, types: tuple[str, ...], since: str | None, follow: b
       agent-ctl events --since 1h
       agent-ctl events --type sandbox-toggled --type user-killed --json
     """
-    for kind in types:
-        if kind not in EVENT_TYPES:
-            known = ", ".join(sorted(EVENT_TYPES))
-            raise PolicyError(f"--type: there is no event type {text.quoted(kind)}. Write one of: {known}")
+    check_types(types)
     start = "" if since is None else timestamp(time.time() - parse_duration(since, "--since"))
     state, journal = open_settled_state()
     run_id, last = None if run is None else lookup.find(run, state, journal).id, 0
@@ -186,7 +190,7 @@ def events(run: str | None, types: tuple[str, ...], since: str | None, follow: b
             if as_json:
                 output.document(event, indent=None)
             else:
-                output.line(_event_line(event))
+                output.line(event_line(event))
         if not follow:
             return
         sys.stdout.flush()

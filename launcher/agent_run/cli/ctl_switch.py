@@ -8,6 +8,7 @@ import time
 from typing import Any
 
 import click
+from msgspec.structs import replace
 
 from agent_run.cli import output
 from agent_run.cli.ctl_common import (
@@ -46,11 +47,6 @@ def _reach_line(state: StateDirectory) -> str:
     return "This covers the account {account} on {host} ({directory}), and no other.".format(**_reach(state))
 
 
-def _flip_fields(flip: Flip) -> dict[str, Any]:
-    fields = {"scope": str(flip.scope), "state": flip.state, "toggle_id": flip.toggle_id}
-    return fields | {"since": flip.time, "actor": flip.actor, "reason": flip.reason}
-
-
 def _flip_line(flip: Flip) -> str:
     by = f" since {flip.time[:19]}Z, by {flip.actor}" if flip.actor else ""
     return f"{flip.scope.title} is {flip.state}{by}: {flip.reason}"
@@ -77,7 +73,7 @@ def off(agent: str | None, tenant: str | None, drain: bool, reason: str | None, 
     with uninterrupted():
         standing, report = flipping.turn_off(state, journal, wanted)
     if as_json:
-        flip = _flip_fields(standing) if standing else {"scope": str(wanted.scope), "state": "on"}
+        flip = standing.fields() if standing else {"scope": str(wanted.scope), "state": "on"}
         output.document(flip | {"reach": _reach(state)} | report_fields(report, journal))
     status = print_report(report, "killed", as_json=as_json)
     if standing and not as_json:
@@ -95,8 +91,13 @@ def off(agent: str | None, tenant: str | None, drain: bool, reason: str | None, 
 @_tenant
 @_reason
 @click.option("--resume", is_flag=True, help="Bring back the detached runs that the switch killed.")
+@click.option(
+    "--fleet", is_flag=True, help="Clear what the fleet or its lease set here, as when the broker is gone."
+)
 @json_option
-def on(agent: str | None, tenant: str | None, reason: str | None, resume: bool, as_json: bool) -> int:
+def on(
+    agent: str | None, tenant: str | None, reason: str | None, resume: bool, fleet: bool, as_json: bool
+) -> int:
     """Allow launches again, and release parked claims. Other scopes stay off.
 
     Nothing that a person stopped comes back, even with --resume.
@@ -110,7 +111,10 @@ def on(agent: str | None, tenant: str | None, reason: str | None, resume: bool, 
 
     scope = scope_of(agent, tenant)
     state, journal = open_state()
-    changed = flipping.turn_on(state, journal, new_flip(scope, "on", actor(), reason))
+    scopes = [replace(scope, origin=origin) for origin in ("fleet", "lease")] if fleet else [scope]
+    changed = (
+        sum(flipping.turn_on(state, journal, new_flip(one, "on", actor(), reason)) for one in scopes) > 0
+    )
     catch_up(state, journal)
     settled = errands.settle_all(state, journal, actor(), warn)
     resumed, failed = _resume_all(state, journal, scope) if resume else ([], [])
@@ -124,9 +128,9 @@ def on(agent: str | None, tenant: str | None, reason: str | None, resume: bool, 
             "failed": failed,
         }
         fields["receipts"] = [effect.receipt for effect in settled]
-        output.document(fields | {"switches": [_flip_fields(flip) for flip in still_off]})
+        output.document(fields | {"switches": [flip.fields() for flip in still_off]})
         return int(bool(failed))
-    output.line(f"{scope.title} is {'' if changed else 'already '}on.")
+    output.line(f"{scopes[0].title} is {'' if changed else 'already '}on.")
     for flip in still_off:
         output.line(f"But {_flip_line(flip)}. To clear that: agent-ctl on{flip.scope.option}")
     for line in (*map(errands.summary, settled), *(f"resumed {run_id}" for run_id in resumed)):
@@ -177,11 +181,11 @@ def status(as_json: bool) -> None:
     state, journal = open_state()
     flips = Switch(state.switch).flips()
     live = len(catch_up(state, journal))
-    states = {flip.state for flip in flips if flip.scope == GLOBAL}
+    states = {flip.state for flip in flips if flip.scope.value is None}
     overall = next((name for name in ("off", "draining") if name in states), "on")
     waiting = _waiting_on_people(state, journal)
     if as_json:
-        switches = [_flip_fields(flip) for flip in flips]
+        switches = [flip.fields() for flip in flips]
         output.document(
             {"state": overall, "switches": switches, "live_runs": live, "reach": _reach(state)} | waiting
         )

@@ -30,6 +30,7 @@ _GIVE_WAY_SECONDS = 1.0
 class Scope(Struct, frozen=True):
     kind: str = "global"  # or agent, or tenant
     value: str | None = None
+    origin: str | None = None  # fleet, or lease. Each has a slot of its own, so none can clear another's
 
     def __str__(self) -> str:
         return self.kind if self.value is None else f"{self.kind}:{self.value}"
@@ -39,11 +40,16 @@ class Scope(Struct, frozen=True):
 
     @property
     def option(self) -> str:
-        return "" if self.value is None else f" --{self.kind} {shlex.quote(self.value)}"
+        return " --fleet" * bool(self.origin) + (
+            "" if self.value is None else f" --{self.kind} {shlex.quote(self.value)}"
+        )
 
     @property
     def title(self) -> str:
-        return "the master switch" + ("" if self.value is None else f" for {self.kind} {self.value}")
+        name = {"fleet": "the fleet's switch", "lease": "the lease's switch"}.get(
+            self.origin or "", "the master switch"
+        )
+        return name + ("" if self.value is None else f" for {self.kind} {self.value}")
 
 
 GLOBAL = Scope()
@@ -73,9 +79,24 @@ class Flip(Struct, frozen=True):
         )
 
     def entry(self) -> Entry:
-        fields = {"toggle_id": self.toggle_id, "state": self.state, "scope": str(self.scope)}
+        fields = {
+            "toggle_id": self.toggle_id,
+            "state": self.state,
+            "scope": str(self.scope),
+            "origin": self.scope.origin,
+        }
         logged = event("sandbox-toggled", None, "switch", self.reason, actor=self.actor, **fields)
         return Entry(f"toggle:{self.toggle_id}", logged | {"time": self.time})
+
+    def fields(self) -> dict[str, str | None]:
+        """As reports give it."""
+        fields = {"scope": str(self.scope), "origin": self.scope.origin, "state": self.state}
+        return fields | {
+            "toggle_id": self.toggle_id,
+            "since": self.time,
+            "actor": self.actor,
+            "reason": self.reason,
+        }
 
     def refusal(self) -> str:
         by = f"is {self.state}, set by {self.actor} at {self.time[:19]}Z" if self.actor else "counts as off"

@@ -148,6 +148,12 @@ class Database:
     def ended_runs(self) -> list[RunView]:
         return self._runs("ended IS NOT NULL ORDER BY started")
 
+    def latest_ended_runs(self, count: int) -> list[RunView]:
+        return self._runs(f"ended IS NOT NULL ORDER BY rowid DESC LIMIT {count:d}")
+
+    def last_seq(self) -> int:
+        return int(self.execute("SELECT coalesce(max(seq), 0) FROM events")[0][0])
+
     def runs_with_prefix(self, prefix: str) -> list[RunView]:
         """Two at most: enough to tell whether the prefix is unique."""
         return self._runs("id >= ? AND id < ? LIMIT 2", prefix, prefix + "~")

@@ -90,3 +90,12 @@ def _open_segments(path: str) -> list[int]:
         with contextlib.suppress(FileNotFoundError):
             opened.insert(0, os.open(segment, os.O_RDONLY))
     return opened
+
+
+def tail(path: str, size: int) -> bytes:
+    data = b""
+    for segment in reversed(segments(path)):
+        with contextlib.suppress(FileNotFoundError), open(segment, "rb") as file:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - (size - len(data))))
+            data = file.read(size - len(data)) + data
+    return data
