@@ -169,34 +169,48 @@ def effect(
         "detail": detail,
         "residue": residue,
     }
-    try:
-        answer = _ask("effect", **intent)
-    except UnknownEffect as unknown:
-        if check is None:
+    with contextlib.ExitStack() as stack:
+        try:
+            answer = _begin(intent, stack)
+        except UnknownEffect as unknown:
+            if check is None:
+                raise
+            _ask("result", effect=unknown.effect_id, state="done" if check() else "failed")
+            answer = _begin(intent, stack)
+        current = Effect(answer, compensate)
+        if current.already_done:
+            yield current
+            return
+        try:
+            yield current
+        except BaseException as error:
+            with contextlib.suppress(TypeError, ValueError, Refused, OSError):
+                _end(current, "unknown" if _is_inconclusive(error) else "failed", ascii(error)[:500])
             raise
-        _ask("result", effect=unknown.effect_id, state="done" if check() else "failed")
-        answer = _ask("effect", **intent)
-    current = Effect(answer, compensate)
-    if current.already_done:
-        yield current
-        return
+        _end(current, "done", current.result)
+
+
+def _begin(intent: dict[str, Any], stack: contextlib.ExitStack) -> dict[str, Any]:
+    """The connection stays open for the block, so that the supervisor learns if this process dies in it."""
+    if _SOCKET not in os.environ:
+        return {}
+    line = _Line({"op": "effect", "watch": True, **intent})
+    stack.enter_context(line.socket)
+    answer = line.read()
+    if not answer.get("watched"):
+        line.socket.close()
+    return answer
+
+
+def _end(current: Effect, state: str, result: Any) -> None:
+    """If not all of it can be kept, the state and the counter-action matter most."""
     try:
-        yield current
-    except BaseException as error:
-        state = "unknown" if _is_inconclusive(error) else "failed"
-        with contextlib.suppress(Refused, OSError):
-            _ask(
-                "result",
-                effect=current.id,
-                state=state,
-                result=ascii(error)[:500],
-                compensate=current.compensate,
-            )
-        raise
-    try:
-        _ask("result", effect=current.id, result=current.result, compensate=current.compensate)
-    except (TypeError, ValueError, Refused):  # the result cannot be kept, but it is done all the same
-        _ask("result", effect=current.id)
+        _ask("result", effect=current.id, state=state, result=result, compensate=current.compensate)
+    except (TypeError, ValueError, Refused):
+        try:
+            _ask("result", effect=current.id, state=state, compensate=current.compensate)
+        except (TypeError, ValueError, Refused):
+            _ask("result", effect=current.id, state=state)
         raise
 
 
@@ -205,11 +219,13 @@ def _is_inconclusive(error: BaseException) -> bool:
     chain: list[BaseException] = [error]
     while len(chain) < 20 and (cause := chain[-1].__cause__ or chain[-1].__context__):
         chain.append(cause)
+    signs = ("timeout", "Timeout", "Reset", "Aborted", "BrokenPipe", "Disconnected", "IncompleteRead")
+    if not isinstance(error, Exception) or any(s in type(one).__name__ for one in chain for s in signs):
+        return True
     if any(isinstance(one, ConnectionRefusedError) for one in chain):
         return False
-    signs = ("timeout", "Timeout", "Connection", "Disconnected", "IncompleteRead", "ProtocolError")
     names = " ".join(kind.__name__ for one in chain for kind in type(one).__mro__)
-    return not isinstance(error, Exception) or any(sign in names for sign in signs)
+    return any(sign in names for sign in (*signs, "Connection", "ProtocolError"))
 
 
 def claim(name: str, *, release: Sequence[str]) -> None:

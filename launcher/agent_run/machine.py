@@ -125,8 +125,8 @@ def flip(scope: Scope, wanted: str, actor: str, reason: str | None) -> Answer:
     return _outcome(report) | ({} if standing else {"verified": False})
 
 
-def settle_debts() -> None:
-    errands.settle_all_here()
+def settle_debts(scope: Scope) -> None:
+    errands.settle_all_here(scope)
 
 
 def act(action: Action, actor: str) -> Answer:
@@ -137,7 +137,7 @@ def act(action: Action, actor: str) -> Answer:
             )
             return {"verified": True}
         records, damaged = scan(state)
-        records = _chosen(action, records, journal)
+        records = _chosen(action, records)
         if action.verb in ("pause", "unpause"):
             return {"verified": all([_hold(state, journal, one, action.verb, actor) for one in records])}  # noqa: C419
         cause = stopping.user_cause("clean" if action.verb == "stop" else "emergency", actor, action.reason)
@@ -147,22 +147,22 @@ def act(action: Action, actor: str) -> Answer:
             report = stopping.kill_runs(state, records, cause)
         stopping.end_damaged(damaged, report)
         report.problems += settle(state, journal, report.stopped)
+        lookup.dismiss(_selection(action), journal)
     return _outcome(report)
 
 
-def _chosen(action: Action, records: list[Record], journal: Journal) -> list[Record]:
+def _chosen(action: Action, records: list[Record]) -> list[Record]:
     """By whole id or name only: the start of an id could mean another run on each machine."""
     if not (action.everything or action.runs or action.agent or action.tenant or action.grants):
         raise Error("no run was named")
-    grants = [grant for text in action.grants for grant in parse_grants(text)]
-    selection = lookup.Selection((), action.agent, action.tenant, grants)
+    selection = _selection(action)
     named = [r for r in records if not action.runs or {r.identity.id, r.identity.name} & {*action.runs}]
-    for run_id in (
-        {*action.runs} - {record.identity.id for record in named} if action.verb in ("stop", "kill") else ()
-    ):
-        with contextlib.suppress(Error, OSError):
-            journal.open().dismiss(run_id)
-    return [record for record in named if selection.admits(record)]
+    return [record for record in named if selection.admits(record.identity)]
+
+
+def _selection(action: Action) -> lookup.Selection:
+    grants = [grant for text in action.grants for grant in parse_grants(text)]
+    return lookup.Selection(action.runs, action.agent, action.tenant, grants)
 
 
 def _hold(state: StateDirectory, journal: Journal, record: Record, verb: str, actor: str) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from agent_run.aftermath import errands as _errands
 from agent_run.api import control as _control
 from agent_run.api.waiting import in_thread as _in_thread
+from agent_run.control.switch import scope_of as _scope_of
 
 __all__ = ["aoff", "aon", "astate", "off", "on", "state"]
 
@@ -19,7 +20,7 @@ def off(
 def on(*, reason: str | None = None, agent: str | None = None, tenant: str | None = None) -> None:
     """Clear this one scope, and release the claims that it parked. Nothing that was stopped comes back."""
     _control.turn_on(agent, tenant, reason)
-    _errands.settle_all_here()
+    _errands.settle_all_here(_scope_of(agent, tenant))
 
 
 def state(*, agent: str | None = None, tenant: str | None = None) -> str:

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from support.account import CODING, SECRET, refusal, succeeded, wait_until
+from support.account import CODING, SECRET, processes_with, refusal, succeeded, wait_until
 from support.agents import agent
 
 NOTE = "def note(word): return ['sh', '-c', f'echo {word} >>notes']\n"
@@ -261,3 +261,122 @@ main()
     done = me.call("python", "-c", sabotage, "drill", "--json")
     failed = {check["name"] for check in json.loads(done.stdout)["checks"] if not check["passed"]}
     assert done.returncode == 1 and {"stopped", "quiet", "credential"} <= failed and me.ps() == []
+
+
+OUTBOX = """
+    guest.claim("lock", release=note("released"))
+    guest.defer("slow", command=["sh", "-c", "echo slow >>notes; sleep 100"])
+    guest.defer("mail", command=note("sent"))
+"""
+
+
+@pytest.mark.parametrize("how", ["job", "--all", "signal"])
+def test_a_stopped_outbox_never_goes_on(me, how):
+    wrapper = me.spawn("agent-run", "--name", "job", *with_notes(OUTBOX))
+    wait_until(lambda: notes(me) == ["slow"])
+    wrapper.terminate() if how == "signal" else succeeded(me.ctl("kill", how))
+    assert wrapper.wait() == (-signal.SIGTERM if how == "signal" else 0)
+    succeeded(me.ctl("on"))
+    assert notes(me) == ["slow", "released"] and me.ps() == []
+
+
+@pytest.mark.parametrize(("then", "expected"), [("on", ["sent", "released"]), ("compensate", ["released"])])
+def test_a_parked_outbox_waits_for_its_own_scope_and_is_withdrawn_by_compensation(me, then, expected):
+    wrapper = me.spawn("agent-run", "--name", "job", "--tenant", "a", *with_notes(OUTBOX))
+    wait_until(lambda: notes(me) == ["slow"])
+    succeeded(me.ctl("off", "--tenant", "a"))
+    wrapper.wait()
+    me.check("from agent_run.api import control; control.turn_on(None, 'a', None)")  # as after a reboot
+    succeeded(me.ctl("on", "--tenant", "other"))
+    assert notes(me) == ["slow"] and len(me.ctl_json("status")["outbox_owed"]) == 1
+    if then == "compensate":
+        me.ctl("compensate", "job")
+    succeeded(me.ctl("on"))
+    assert notes(me)[1:] == expected
+
+
+def delegating(child, **options):
+    words = list(with_notes(child)[len(CODING) :])
+    code = f"guest.delegate({words!r}, profile='coding', **{options!r}).wait()"
+    return (*CODING, "--grant", "delegate", *agent(code))
+
+
+def test_a_sub_agents_release_obeys_its_parents_switch_and_gets_no_operators_variable(me):
+    child = """
+        guest.claim("lock", release=["sh", "-c", "echo released $KEY >>notes"])
+        say("up")
+        time.sleep(60)
+    """
+    me.start("--agent", "crawler", *delegating(child, agent="helper", env={"KEY": "x"}))
+    succeeded(me.ctl("off", "--agent", "crawler"))
+    wait_until(lambda: not processes_with(str(me.state)))
+    succeeded(me.ctl("on"))
+    assert notes(me) == [] and [event["kind"] for event in me.events("--type", "parked")] == ["claim"]
+    succeeded(me.ctl("on", "--agent", "crawler", env={"KEY": SECRET}))
+    assert notes(me) == ["released"]
+
+
+def test_a_sub_agents_outbox_stops_with_its_parent(me):
+    me.spawn("agent-run", "--name", "parent", *delegating(OUTBOX))
+    wait_until(lambda: notes(me) == ["slow"])
+    assert len(me.ctl_json("kill", "parent")["stopped"]) == 2
+    wait_until(lambda: notes(me) == ["slow", "released"])
+
+
+@pytest.mark.parametrize("held_by", ["pause", "kill"])
+def test_on_resume_passes_over_a_run_that_was_paused_or_selected_since(me, held_by):
+    me.detach("--agent", "held", "sleep", "100")
+    wanted = me.detach("sleep", "100")
+    for step in ("pause", "off", "kill"):
+        if step in ("off", held_by):
+            succeeded(me.ctl(step, *(() if step == "off" else ("--agent", "held"))))
+    assert me.ctl_json("on", "--resume")["resumed"] == [wanted]
+
+
+def test_the_ledger_stays_true_when_a_block_goes_wrong(me):
+    code = """
+        import contextlib
+        deep = []
+        for _ in range(900):
+            deep = [deep]
+        for result in ("x" * 20_000, deep):
+            with contextlib.suppress(guest.Refused), guest.effect("unkeepable") as effect:
+                effect.result, effect.compensate = result, ["undo"]
+        with contextlib.suppress(OSError), guest.effect("retried"):
+            try:
+                raise TimeoutError
+            except OSError:
+                raise ConnectionRefusedError
+        if os.fork() == 0:
+            with guest.effect("orphaned", key="k"):
+                os._exit(0)
+        os.wait()
+        with guest.effect("orphaned", key="k", check=lambda: True) as effect:
+            assert effect.already_done
+    """
+    succeeded(me.run("--name", "job", *CODING, *agent(code)))
+    found = [(e["state"], e["command"], e["result"] is None) for e in me.ctl_json("effects", "job")]
+    assert found == [("done", ["undo"], True)] * 2 + [("unknown", [], False), ("done", [], True)]
+
+
+def test_a_lingering_socket_does_not_hold_up_the_supervisor(me):
+    code = """
+        import contextlib, socket, struct
+        server = socket.create_server(("127.0.0.1", 0))
+        lingering = socket.create_connection(server.getsockname())
+        lingering.setblocking(False)
+        with contextlib.suppress(BlockingIOError):
+            for _ in range(1000):
+                lingering.send(bytes(1 << 20))
+        lingering.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 120))
+        line = socket.socket(socket.AF_UNIX)
+        line.connect(os.environ["AGENT_RUN_SOCKET"])
+        socket.send_fds(line, [b" "], [lingering.fileno()])
+        lingering.close()
+        line.sendall(b'{"op": "heartbeat"}\\n')
+        line.recv(100)
+        line.settimeout(30)
+        line.sendall(b'{"op": "heartbeat"}\\n')
+        say(line.recv(100))
+    """
+    assert "ok" in succeeded(me.run("--grant", "network", *agent(code)))

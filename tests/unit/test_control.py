@@ -38,14 +38,14 @@ def test_racing_operators_lose_no_flip_and_the_global_switch_always_has_room(swi
     with pytest.raises(Error, match="no room"):
         switch.set(new_flip(Scope("agent", "one more"), "off", "me", None))
     switch.set(new_flip(GLOBAL, "off", "me", None))
-    assert switch.blocking("any", None).scope == GLOBAL
+    assert switch.blocking(("any",), None).scope == GLOBAL
 
 
 def test_repairing_the_switch_keeps_the_scopes_that_are_intact(switch):
     kept = switch.set(new_flip(Scope("agent", "a"), "off", "me", None))
     with open(switch.path, "r+b") as file:
         file.write(b"x")
-    assert switch.blocking("b", None).state == "off"
+    assert switch.blocking(("b",), None).state == "off"
     switch.set(new_flip(GLOBAL, "on", "me", None))
     assert switch.flips() == [kept]
 

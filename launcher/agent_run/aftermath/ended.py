@@ -15,6 +15,7 @@ from agent_run.api.waiting import block
 from agent_run.control import lookup
 from agent_run.control.registry import LiveRun, locked
 from agent_run.control.state_directory import StateDirectory
+from agent_run.control.switch import Flip, Switch
 from agent_run.errors import Error, PolicyError
 from agent_run.history.events import RunView
 from agent_run.history.journal import Journal
@@ -35,11 +36,14 @@ class Ended(Struct, frozen=True):
     journal: Journal
     view: RunView
     recipe: Recipe
-    values: Mapping[str, str]  # for its variables
+    given: Mapping[str, str]  # its variables, where their values are still known
 
     @property
     def ledger(self) -> Ledger:
         return Ledger(self.journal.for_reading())
+
+    def blocking(self) -> Flip | None:
+        return Switch(self.state.switch).blocking(self.recipe.policy.agents, self.recipe.policy.tenant)
 
     def launch(self, policy: Policy, sequel: Sequel) -> Launched:
         for path in (*policy.readable, *policy.granted("socket")):
@@ -48,12 +52,14 @@ class Ended(Struct, frozen=True):
         environment = {**os.environ, "AGENT_RUN_HOME": self.state.root}
         request = {"command": [], "options": {}, "cwd": "/", "is_sandbox": False, "umask": caller.umask()}
         request |= {"environment": environment, "sequel": msgspec.to_builtins(sequel)}
-        request["policy"] = msgspec.to_builtins(recipes.with_values(policy, self.values))
+        request["policy"] = msgspec.to_builtins(recipes.with_values(policy, os.environ, self.given))
         return block(launch(request, Capture(_KEPT_OUTPUT_BYTES, None), None))
 
 
 @contextlib.contextmanager
-def taken(state: StateDirectory, journal: Journal, run_id: str, values: Mapping[str, str]) -> Iterator[Ended]:
+def taken(
+    state: StateDirectory, journal: Journal, run_id: str, given: Mapping[str, str] | None = None
+) -> Iterator[Ended]:
     """Nobody else resumes it, or runs its commands, meanwhile."""
     with locked(state, f"\0aftermath {run_id}", _LOCK_SECONDS) as is_ours:
         if not is_ours:
@@ -62,4 +68,4 @@ def taken(state: StateDirectory, journal: Journal, run_id: str, values: Mapping[
             raise Error(f"run {run_id} has not ended. To end it: agent-ctl stop {run_id}")
         if (stored := journal.for_reading().recipe(run_id)) is None:
             raise Error(f"no policy was kept for run {run_id}. Launch it anew")
-        yield Ended(state, journal, view, recipes.decode(stored), values)
+        yield Ended(state, journal, view, recipes.decode(stored), given or {})

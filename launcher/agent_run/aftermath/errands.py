@@ -19,7 +19,7 @@ from agent_run.api.waiting import block
 from agent_run.control import effects, lookup
 from agent_run.control.registry import LiveRun
 from agent_run.control.state_directory import StateDirectory
-from agent_run.control.switch import Switch
+from agent_run.control.switch import GLOBAL, Scope, Switch
 from agent_run.errors import Error, LaunchError, SwitchedOff, describe
 from agent_run.history.events import timestamp
 from agent_run.history.journal import Journal
@@ -60,14 +60,20 @@ def to_undo(ended: Ended, *, retry: bool) -> list[Effect]:
 
 
 def carry_out(ended: Ended, wanted: list[Effect], actor: str, *, while_off: bool = False) -> Iterator[Effect]:
-    """Yields each with its receipt. A stop of one is taken to mean the rest too."""
+    """Yields each with its receipt. A stop of one is taken to mean the rest of its kind too."""
     flips = Switch(ended.state.switch).flips() if while_off else []
     sequel = Sequel(ended.view.id, actor, despite=tuple(flip.toggle_id for flip in flips))
     spent: Counter[str] = Counter(ended.view.spent)
     for earlier in ended.ledger.of_run(ended.view.id):
         spent.update(earlier.receipt.spent if earlier.receipt else {})
     for effect in wanted:
-        done, outcome = _carry_out(ended, effect, sequel, spent)
+        is_deferred = effect.kind == "deferred"
+        if is_deferred and (why := _why_withdrawn(ended)):
+            withdraw_outbox(ended, why)
+        if is_deferred and ended.ledger.get(effect.id) != effect:  # withdrawn, or denied meanwhile
+            continue
+        own = replace(sequel, ancestors=ended.recipe.ancestors) if is_deferred else sequel
+        done, outcome = _carry_out(ended, effect, own, spent)
         assert done.receipt is not None
         spent.update(done.receipt.spent)
         fields = msgspec.structs.asdict(done.receipt) | {"actor": actor}
@@ -75,8 +81,25 @@ def carry_out(ended: Ended, wanted: list[Effect], actor: str, *, while_off: bool
         del fields["time"]
         effects.log_about(ended.journal, done, None, "receipt", done.receipt.result, summary(done), **fields)
         yield done
-        if outcome in _STOPPED:
-            raise SwitchedOff(f"that command was stopped. For the rest: agent-ctl compensate {ended.view.id}")
+        if is_deferred and outcome == "user-killed":
+            withdraw_outbox(ended, "an earlier command of the outbox was stopped")
+        elif outcome in _STOPPED:
+            raise SwitchedOff("that command was stopped, so the rest wait")
+
+
+def _why_withdrawn(ended: Ended) -> str | None:
+    if ended.journal.open().is_dismissed(ended.view.id):
+        return "a person stopped its run"
+    ancestors = (LiveRun(ended.state, ancestor).read() for ancestor in ended.recipe.ancestors)
+    return "its parent ended first" if any(one is None or one.is_stopping for one in ancestors) else None
+
+
+def withdraw_outbox(ended: Ended, why: str) -> None:
+    ledger = ended.ledger
+    with ledger.database.durable_transaction():
+        for effect in ledger.open_in(ended.view.id):
+            if (effect.kind, effect.state) == ("deferred", "held"):
+                ledger.put(replace(effect, state="failed", note=f"it never started, as {why}"))
 
 
 def _carry_out(
@@ -160,16 +183,16 @@ def is_wanting(effect: Effect) -> bool:
     return effect.receipt is not None and effect.receipt.result in ("failed", "unknown")
 
 
-def settle_all_here() -> None:
+def settle_all_here(scope: Scope) -> None:
     state = StateDirectory()
     with contextlib.closing(Journal(state.path, conversation.warn)) as journal:
-        settle_all(state, journal, account.actor(), conversation.warn)
+        settle_all(state, journal, scope, account.actor(), conversation.warn)
 
 
 def settle_all(
-    state: StateDirectory, journal: Journal, actor: str, warn: Callable[[str], None]
+    state: StateDirectory, journal: Journal, scope: Scope, actor: str, warn: Callable[[str], None]
 ) -> list[Effect]:
-    """What ended runs still owe, where the switch now allows it."""
+    """What that scope's ended runs still owe, where the switch now allows it."""
     done = list[Effect]()
     if not os.path.exists(journal.path):
         return done
@@ -179,7 +202,7 @@ def settle_all(
         warn(f"parked claims cannot be looked for: {describe(error)}")
         return done
     for run_id in (run_id for run_id in owing if not LiveRun(state, run_id).exists()):
-        done += settle(state, journal, run_id, dict(os.environ), actor, warn)
+        done += settle(state, journal, run_id, {}, actor, warn, scope)
     return done
 
 
@@ -187,19 +210,22 @@ def settle(
     state: StateDirectory,
     journal: Journal,
     run_id: str,
-    values: dict[str, str],
+    given: dict[str, str],
     actor: str,
     warn: Callable[[str], None],
+    scope: Scope = GLOBAL,
 ) -> list[Effect]:
     done = list[Effect]()
     try:
-        with taken(state, journal, run_id, values) as ended:
-            if not Switch(state.switch).blocking(ended.view.agent, ended.view.tenant):
+        with taken(state, journal, run_id, given) as ended:
+            if scope.covers(ended.recipe.policy.agents, ended.view.tenant) and not ended.blocking():
                 for effect in carry_out(ended, debts(ended), actor):
                     done.append(effect)
                     if is_wanting(effect):
                         warn(summary(effect))
     except (Error, OSError) as error:
         if not LiveRun(state, run_id).exists():  # or it has been resumed
-            warn(f"run {run_id} still has claims or deferred commands: {describe(error)}")
+            warn(
+                f"run {run_id} still has claims or deferred commands, until `agent-ctl on`: {describe(error)}"
+            )
     return done

@@ -11,13 +11,15 @@ from agent_run.aftermath import errands
 from agent_run.aftermath.ended import Ended, taken
 from agent_run.control import lookup
 from agent_run.control.state_directory import StateDirectory
-from agent_run.control.switch import Scope, Switch
+from agent_run.control.switch import Scope
 from agent_run.errors import Error, PolicyError, SwitchedOff
 from agent_run.history.journal import Journal
 from agent_run.host.hook_command import check_hook
 from agent_run.lifecycle.usage import Usage
 from agent_run.policy import budgets, recipes
 from agent_run.supervisor.supervisor import Sequel
+
+_HOLDS_AND_RELEASES = ("paused", "unpaused", "resumed")
 
 
 def resume(
@@ -30,7 +32,7 @@ def resume(
     only_if_toggled: bool = False,
 ) -> bool:
     """In the background. Returns once its command has started, or it is queued."""
-    with taken(state, journal, run_id, os.environ) as ended:
+    with taken(state, journal, run_id) as ended:
         if only_if_toggled and not _was_left_to_the_switch(journal, run_id):
             return False
         _check(ended)
@@ -51,7 +53,7 @@ def _check(ended: Ended) -> None:
     policy, run_id = ended.recipe.policy, ended.view.id
     if not ended.recipe.is_resumable:
         raise PolicyError(f"run {run_id} is a sandbox or a sub-agent. Whoever started it must start another")
-    if flip := Switch(ended.state.switch).blocking(policy.agent, policy.tenant):
+    if flip := ended.blocking():
         raise SwitchedOff(flip.refusal())
     if any(effect.kind == "effect" and effect.receipt for effect in ended.ledger.of_run(run_id)):
         raise PolicyError(
@@ -59,15 +61,17 @@ def _check(ended: Ended) -> None:
         )
     if budget := budgets.exceeded(policy.budgets, budgets.Tally(ended.view.spent)):
         raise PolicyError(f"run {run_id} has spent its budget {budgets.spell(budget)}. Launch it anew")
-    recipes.with_values(policy, ended.values)
+    recipes.with_values(policy, os.environ)
     if policy.on_stop:
         check_hook(policy.on_stop, policy)
 
 
 def _was_left_to_the_switch(journal: Journal, run_id: str) -> bool:
     view = lookup.find_ended(run_id, journal)
+    holds = [e["type"] for e in journal.for_reading().events(run=run_id, types=_HOLDS_AND_RELEASES)]
     return (
         view.detached
+        and holds[-1:] != ["paused"]
         and not view.sandbox
         and view.outcome == "toggle-killed"
         and not journal.open().is_dismissed(run_id)

@@ -51,5 +51,5 @@ def main() -> None:
         ):
             time.sleep(0.05)  # agent-ctl got there first
     if any(effect.state == "held" for effect in Ledger(journal.for_reading()).open_in(run_id)):
-        errands.settle(state, journal, run_id, environment | given, f"the launch by {actor()}", say)
+        errands.settle(state, journal, run_id, given, f"the launch by {actor()}", say)
     os._exit(0)

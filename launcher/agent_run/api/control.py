@@ -78,7 +78,7 @@ def turn_on(agent: str | None, tenant: str | None, reason: str | None) -> None:
 
 def switch_state(agent: str | None, tenant: str | None) -> str:
     with _opened(None) as (state, _):
-        flip = Switch(state.switch).blocking(agent or "", tenant)
+        flip = Switch(state.switch).blocking((agent or "",), tenant)
     return flip.state if flip else "on"
 
 

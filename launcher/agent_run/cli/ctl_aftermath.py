@@ -5,7 +5,6 @@ Each imports what it needs, so that `off` never has to.
 
 from __future__ import annotations
 
-import os
 import shlex
 from typing import TYPE_CHECKING
 
@@ -14,7 +13,6 @@ import click
 from agent_run.cli import output
 from agent_run.cli.ctl_common import complete_run, json_option, open_settled_state, warn
 from agent_run.control import lookup
-from agent_run.control.switch import Switch
 from agent_run.errors import SwitchedOff
 from agent_run.host.account import actor
 from agent_run.text import shorten
@@ -128,9 +126,10 @@ def compensate(run: str, while_off: bool, retry: bool, as_json: bool) -> int:
     from agent_run.aftermath.ended import taken
 
     state, journal = open_settled_state()
-    with taken(state, journal, lookup.find(run, state, journal).id, os.environ) as ended:
-        if not while_off and (flip := Switch(state.switch).blocking(ended.view.agent, ended.view.tenant)):
+    with taken(state, journal, lookup.find(run, state, journal).id) as ended:
+        if not while_off and (flip := ended.blocking()):
             raise SwitchedOff(f"{flip.refusal()}. To run the agent's commands all the same, add: --while-off")
+        errands.withdraw_outbox(ended, "its run was compensated")
         claims = [effect for effect in errands.debts(ended, retry=retry) if effect.kind == "claim"]
         wanted = errands.to_undo(ended, retry=retry) + claims
         earlier = [e for e in ended.ledger.of_run(ended.view.id) if e.receipt and e not in wanted]

@@ -180,9 +180,8 @@ def stop(host: str | None, grace: str | None, timeout: str, as_json: bool, **cho
         raise PolicyError("say which runs, with either RUN..., --agent, --tenant and --grant, or --all")
     chosen["grants"] = tuple(str(grant) for text in chosen["grants"] for grant in parse_grants(text))
     seconds = None if grace is None else parse_duration(grace, "--grace", allow_zero=True)
-    action = Action(
-        verb="stop", grace=seconds, **chosen | {"reason": chosen["reason"] and storable(chosen["reason"])}
-    )
+    chosen["reason"] = chosen["reason"] and storable(chosen["reason"])
+    action = Action(verb="stop", grace=seconds, **chosen)
     patience = parse_duration(timeout, "--timeout") + (seconds or 0)
 
     async def tell(opened: Fleet) -> list[Answer]:

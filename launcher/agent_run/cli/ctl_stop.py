@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,7 +27,7 @@ from agent_run.control.record import Record
 from agent_run.control.registry import LiveRun, scan
 from agent_run.control.settling import settle
 from agent_run.control.state_directory import StateDirectory
-from agent_run.errors import PolicyError
+from agent_run.errors import Error, PolicyError
 from agent_run.history.journal import Journal
 from agent_run.host.account import actor
 from agent_run.host.files import trace
@@ -72,28 +73,36 @@ def _selection(
 
 
 def _choose(
-    selectors: dict[str, Any],
+    selection: lookup.Selection,
     opener: Callable[[], tuple[StateDirectory, Journal]] = open_state,
     *,
     is_stop: bool = False,
 ) -> tuple[StateDirectory, Journal, list[Record]]:
-    selection = _selection(**selectors)  # first: on macOS, opening the state changes the working directory
+    """The selection is made first, since on macOS opening the state changes the working directory."""
     state, journal = opener()
     records, ended = lookup.select(selection, state, journal)
     for view in ended:
         warn(f"run {view.id} has already ended: {view.outcome}")
-        if is_stop and view.outcome == "toggle-killed":
-            journal.open().dismiss(view.id)
+        if is_stop:
+            with contextlib.suppress(Error, OSError):
+                journal.open().dismiss(view.id)
     if not records and not ended:
         warn(f"no live run matches{others_note(state)}")
     return state, journal, records
 
 
 def _conclude(
-    state: StateDirectory, journal: Journal, report: stopping.Report, verb: str, as_json: bool
+    state: StateDirectory,
+    journal: Journal,
+    selection: lookup.Selection,
+    report: stopping.Report,
+    verb: str,
+    as_json: bool,
 ) -> int:
     stopping.end_damaged(scan(state)[1], report)
     report.problems += settle(state, journal, report.stopped)
+    if dismissed := lookup.dismiss(selection, journal):
+        warn(f"`on --resume` will now pass over {plural(len(dismissed), 'run')} that the switch had killed")
     if as_json:
         output.document(report_fields(report, journal))
     return print_report(report, verb, as_json=as_json)
@@ -119,10 +128,10 @@ def stop(grace: str | None, reason: str | None, as_json: bool, **selectors: Any)
       agent-ctl stop --agent crawler --grace 30s --reason "deploying"
     """
     seconds = None if grace is None else parse_duration(grace, "--grace", allow_zero=True)
-    state, journal, records = _choose(selectors, is_stop=True)
+    state, journal, records = _choose(selection := _selection(**selectors), is_stop=True)
     cause = stopping.user_cause("clean", actor(), reason)
     report = stopping.stop_runs(state, journal, records, cause, seconds, _countdown)
-    return _conclude(state, journal, report, "stopped", as_json)
+    return _conclude(state, journal, selection, report, "stopped", as_json)
 
 
 @click.command(short_help="Freeze and kill runs at once.")
@@ -138,10 +147,10 @@ def kill(reason: str | None, as_json: bool, **selectors: Any) -> int:
       agent-ctl kill 3f9c
       agent-ctl kill --grant network --reason "leak suspected"
     """
-    state, journal, records = _choose(selectors, is_stop=True)
+    state, journal, records = _choose(selection := _selection(**selectors), is_stop=True)
     with uninterrupted():
         report = stopping.kill_runs(state, records, stopping.user_cause("emergency", actor(), reason))
-        return _conclude(state, journal, report, "killed", as_json)
+        return _conclude(state, journal, selection, report, "killed", as_json)
 
 
 @click.command(short_help="Freeze runs where they are.")
@@ -153,7 +162,7 @@ def pause(as_json: bool, **selectors: Any) -> int:
     Example:
       agent-ctl pause --tenant acme
     """
-    state, journal, records = _choose(selectors)
+    state, journal, records = _choose(_selection(**selectors))
     paused, left = [], []
     for record in records:
         label, tree = record.identity.label, record.status.tree
@@ -180,7 +189,7 @@ def unpause(as_json: bool, **selectors: Any) -> int:
     Example:
       agent-ctl unpause --all
     """
-    state, journal, chosen = _choose(selectors, open_settled_state)
+    state, journal, chosen = _choose(_selection(**selectors), open_settled_state)
     records = [record for record in chosen if record.pause]
     for record in records:
         pausing.unpause(LiveRun(state, record.identity.id), journal, actor())

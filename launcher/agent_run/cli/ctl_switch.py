@@ -21,7 +21,7 @@ from agent_run.cli.ctl_common import (
     uninterrupted,
     warn,
 )
-from agent_run.control import flipping
+from agent_run.control import flipping, lookup
 from agent_run.control.registry import LiveRun
 from agent_run.control.settling import catch_up
 from agent_run.control.state_directory import StateDirectory
@@ -116,7 +116,7 @@ def on(
         sum(flipping.turn_on(state, journal, new_flip(one, "on", actor(), reason)) for one in scopes) > 0
     )
     catch_up(state, journal)
-    settled = errands.settle_all(state, journal, actor(), warn)
+    settled = errands.settle_all(state, journal, scope, actor(), warn)
     resumed, failed = _resume_all(state, journal, scope) if resume else ([], [])
     still_off = Switch(state.switch).flips()
     if as_json:
@@ -159,7 +159,7 @@ def _waiting_on_people(state: StateDirectory, journal: Journal) -> dict[str, Any
     from agent_run.control import effects
     from agent_run.history.ledger import Ledger
 
-    found: dict[str, Any] = {"breakers": [], "awaiting_approval": [], "claims_owed": []}
+    found: dict[str, Any] = {"breakers": [], "awaiting_approval": [], "claims_owed": [], "outbox_owed": []}
     with contextlib.suppress(Error, OSError):
         if os.path.exists(journal.path):
             ledger = Ledger(journal.for_reading())
@@ -169,8 +169,11 @@ def _waiting_on_people(state: StateDirectory, journal: Journal) -> dict[str, Any
                 for tenant, name, one in ledger.tripped_breakers()
             ]
             found["awaiting_approval"] = [effect.id for effect in effects.awaiting_approval(state, journal)]
-            claims = (effect for effect in ledger.in_state("held") if effect.kind == "claim")
-            found["claims_owed"] = [claim.id for claim in claims if not LiveRun(state, claim.run).exists()]
+            for owed in (e for e in ledger.in_state("held") if not LiveRun(state, e.run).exists()):
+                if owed.kind == "claim":
+                    found["claims_owed"].append(owed.id)
+                elif lookup.find_ended(owed.run, journal).outcome == "exited":
+                    found["outbox_owed"].append(owed.id)
     return found
 
 
@@ -205,6 +208,8 @@ def status(as_json: bool) -> None:
         output.line(f"{plural(count, 'effect')} awaiting approval. See: agent-ctl effects")
     if count := len(waiting["claims_owed"]):
         output.line(f"{plural(count, 'claim')} of ended runs not yet released. That is done by: agent-ctl on")
+    if count := len(waiting["outbox_owed"]):
+        output.line(f"{plural(count, 'deferred command')} of ended runs will run at: agent-ctl on")
     output.line(f"{plural(live, 'live run')}. {_reach_line(state)}")
 
 

@@ -32,7 +32,7 @@ def _is_current(effect: Effect, record: Record | None) -> bool:
 def of_run(state: StateDirectory, journal: Journal, view: RunView) -> list[Effect]:
     """With what follows from the run's own state filled in."""
     record = LiveRun(state, view.id).read()
-    is_blocked = Switch(state.switch).blocking(view.agent, view.tenant) is not None
+    is_blocked = Switch(state.switch).blocking((view.agent,), view.tenant) is not None
 
     def shown(effect: Effect) -> Effect:
         if effect.state == "held" and record is None:
@@ -57,10 +57,10 @@ def left_open(journal: Journal, record: Record, switch: Switch) -> list[Log]:
     """For a run's last step: what is unknown, and what the switch leaves waiting."""
     cause, identity = record.status.lifecycle.cause, record.identity
     assert cause is not None
-    flip = switch.blocking(identity.agent, identity.tenant)
+    flip = switch.blocking(identity.agents, identity.tenant)
     try:
         found = Ledger(journal.open()).open_in(identity.id)[:_MOST_NAMED]
-    except (Error, OSError) as error:
+    except Exception as error:  # whatever is in the ledger, the run must still end
         journal.report(f"the effects of run {identity.id} cannot be read: {describe(error)}")
         return []
     logs, is_toggled = [], cause.outcome == "toggle-killed"

@@ -33,7 +33,7 @@ def turn_off(state: StateDirectory, journal: Journal, wanted: Flip) -> tuple[Fli
         problems.append(f"the switch could not be written ({describe(error)})")
     flip = standing or wanted
     found, damaged = scan(state)
-    records = [r for r in found if flip.scope.covers(r.identity.agent, r.identity.tenant)]
+    records = [r for r in found if flip.scope.covers(r.identity.agents, r.identity.tenant)]
     is_crowd = len(records) > _MOST_RUNS_TO_WAIT_FOR
     with switch.having_right_of_way() if is_crowd else contextlib.nullcontext():
         if flip.state == "off":

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from agent_run.control import spending
-from agent_run.control.record import Record, view_of
+from agent_run.control.record import Identity, Record, view_of
 from agent_run.control.registry import LiveRun, live_records
 from agent_run.control.state_directory import StateDirectory
 from agent_run.errors import Error
@@ -27,8 +27,7 @@ class Selection(Struct, frozen=True):
     tenant: str | None = None
     grants: Sequence[Grant] = ()
 
-    def admits(self, record: Record) -> bool:
-        identity = record.identity
+    def admits(self, identity: Identity | RunView) -> bool:
         return (
             self.agent in (None, identity.agent)
             and self.tenant in (None, identity.tenant)
@@ -84,7 +83,7 @@ def find(reference: str, state: StateDirectory, journal: Journal) -> RunView:
 def select(
     selection: Selection, state: StateDirectory, journal: Journal
 ) -> tuple[list[Record], list[RunView]]:
-    """The live runs, and those that were named but have ended."""
+    """The live runs, and those that were named but have ended. A name also means that run's errands."""
     records, ended = live_records(state), []
     if selection.runs:
         named = {}
@@ -93,10 +92,23 @@ def select(
                 named[record.identity.id] = record
             elif (view := find_ended(reference, journal)).ended:
                 ended.append(view)
+                named |= {r.identity.id: r for r in records if r.identity.for_run == view.id}
             else:
                 raise Error(f"the record of run {view.id} is gone. Stop it with: kill {view.supervisor_pid}")
         records = list(named.values())
-    return [record for record in records if selection.admits(record)], ended
+    return [record for record in records if selection.admits(record.identity)], ended
+
+
+def dismiss(selection: Selection, journal: Journal) -> list[str]:
+    """A stop also means the ended runs that it selects. Returns those that the switch had killed."""
+    with contextlib.suppress(Error, OSError):  # a stop must not depend on history
+        views = journal.for_reading().runs_left_to_the_switch()
+        named = {view.id for view in views if {view.id, view.name} & {*selection.runs}}
+        chosen = [v for v in views if selection.admits(v) and (v.id in named or not selection.runs)]
+        for view in chosen:
+            journal.open().dismiss(view.id)
+        return [view.id for view in chosen if view.detached and not view.sandbox]
+    return []
 
 
 def _ambiguous(reference: str) -> Error:

@@ -54,6 +54,11 @@ class Identity(Struct, frozen=True, kw_only=True):
     hook: Hook | None = None
     life: str = ""  # another for each resume
     for_run: str | None = None  # of an errand, the run that left it
+    outer_agents: tuple[str, ...] = ()
+
+    @property
+    def agents(self) -> tuple[str, ...]:
+        return (self.agent, *self.outer_agents)
 
     @property
     def label(self) -> str:

@@ -35,8 +35,9 @@ class Scope(Struct, frozen=True):
     def __str__(self) -> str:
         return self.kind if self.value is None else f"{self.kind}:{self.value}"
 
-    def covers(self, agent: str, tenant: str | None) -> bool:
-        return self.value is None or self.value == (agent if self.kind == "agent" else tenant)
+    def covers(self, agents: tuple[str, ...], tenant: str | None) -> bool:
+        """`agents` is a run's own type, and those of its ancestors."""
+        return self.value is None or self.value in (agents if self.kind == "agent" else (tenant,))
 
     @property
     def option(self) -> str:
@@ -137,12 +138,14 @@ class Switch:
             return [*intact, Flip(GLOBAL, "off", UNREADABLE_ID, timestamp(), None, reason)]
         return [Flip(GLOBAL, "off", UNREADABLE_ID, timestamp(), None, reason)]
 
-    def blocking(self, agent: str, tenant: str | None, despite: tuple[str, ...] = ()) -> Flip | None:
+    def blocking(
+        self, agents: tuple[str, ...], tenant: str | None, despite: tuple[str, ...] = ()
+    ) -> Flip | None:
         """The flip that keeps such a run from starting. Off wins over draining."""
         matching = [
             flip
             for flip in self.flips()
-            if flip.scope.covers(agent, tenant) and flip.toggle_id not in despite
+            if flip.scope.covers(agents, tenant) and flip.toggle_id not in despite
         ]
         return min(matching, key=lambda flip: flip.state != "off", default=None)
 

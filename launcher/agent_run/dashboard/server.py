@@ -102,7 +102,7 @@ class _Api:
             return {"machines": await self._fleet().flip(asked.state, asked.reason)}
         answer = await in_thread(machine.flip, GLOBAL, asked.state, self._actor, asked.reason)
         if asked.state == "on":
-            self._tasks.add(task := asyncio.create_task(in_thread(machine.settle_debts)))
+            self._tasks.add(task := asyncio.create_task(in_thread(machine.settle_debts, GLOBAL)))
             task.add_done_callback(self._tasks.discard)
         return self._own(answer)
 

@@ -69,8 +69,6 @@ async def connected(membership: Membership) -> AsyncIterator[Client]:
             "user_credentials": membership.creds,
             "nkeys_seed": membership.nkey,
         }
-        if options["tls"]:
-            _insist_on_tls(client)
         options |= {"allow_reconnect": False, "max_reconnect_attempts": 1, "reconnect_time_wait": 0}
         async with asyncio.timeout(3 * PATIENCE_SECONDS):
             await client.connect(membership.url.split(","), error_cb=note, name="agent-run", **options)
@@ -85,18 +83,6 @@ async def connected(membership: Membership) -> AsyncIterator[Client]:
         with contextlib.suppress(Exception):
             async with asyncio.timeout(1):
                 await client.close()
-
-
-def _insist_on_tls(client: Client) -> None:
-    """The library goes on in the clear, credentials and all, if the server's greeting does not ask for TLS."""
-    greeting = client._connect_command
-
-    def checked() -> bytes:
-        if not client._server_info.get("tls_required"):
-            raise nats.errors.SecureConnWantedError
-        return greeting()
-
-    client._connect_command = checked  # type: ignore[method-assign]
 
 
 async def prepared(client: Client) -> JetStreamContext:

@@ -42,9 +42,8 @@ class Fleet:
         self._actor = shorten(f"{actor()} on {own_host}", 128)
 
     async def _values(self, bucket: str) -> list[bytes]:
-        watcher = await (await self._streams.key_value(bucket)).watchall(
-            ignore_deletes=True, inactive_threshold=5
-        )  # type: ignore[no-untyped-call]
+        store: Any = await self._streams.key_value(bucket)
+        watcher = await store.watchall(ignore_deletes=True, inactive_threshold=5)
         try:
             values = []
             while entry := await watcher.updates(broker.PATIENCE_SECONDS):

@@ -79,6 +79,6 @@ class Orders:
     async def _flip(self, scope: Scope, state: str, actor: str, reason: str | None) -> Answer:
         answer = await in_thread(machine.flip, scope, state, actor, reason)
         if state == "on":  # releases can take minutes, and the next off must not wait for them
-            self._tasks.add(task := asyncio.create_task(in_thread(machine.settle_debts)))
+            self._tasks.add(task := asyncio.create_task(in_thread(machine.settle_debts, scope)))
             task.add_done_callback(self._tasks.discard)
         return answer

@@ -126,7 +126,7 @@ class Database:
         )
 
     def dismiss(self, run_id: str) -> None:
-        """A person has stopped it after the switch did, so `on --resume` must pass it over."""
+        """A person has stopped it after it ended: `on --resume` passes it over, and its outbox ends."""
         self.execute("UPDATE recipes SET dismissed = 1 WHERE run = ?", run_id)
 
     def is_dismissed(self, run_id: str) -> bool:
@@ -150,6 +150,10 @@ class Database:
 
     def latest_ended_runs(self, count: int) -> list[RunView]:
         return self._runs(f"ended IS NOT NULL ORDER BY rowid DESC LIMIT {count:d}")
+
+    def runs_left_to_the_switch(self) -> list[RunView]:
+        is_dismissed = "id IN (SELECT run FROM recipes WHERE dismissed)"
+        return self._runs(f"json_extract(body, '$.outcome') = 'toggle-killed' AND NOT {is_dismissed}")
 
     def last_seq(self) -> int:
         return int(self.execute("SELECT coalesce(max(seq), 0) FROM events")[0][0])

@@ -17,6 +17,9 @@ class Limits(Struct, frozen=True):
     pids: int | None = None
     cpus: float | None = None
 
+    def or_else(self, outer: Limits) -> Limits:
+        return Limits(self.memory or outer.memory, self.pids or outer.pids, self.cpus or outer.cpus)
+
     def requested(self) -> list[str]:
         return [name for name in self.__struct_fields__ if getattr(self, name) is not None]
 
@@ -66,6 +69,11 @@ class Policy(Struct, frozen=True):
     breaker_cooldown: float = 60.0
     # A command that the agent left to be run for it. It is executed instead, and gets to see nothing more.
     errand: tuple[str, ...] = ()
+    outer_agents: tuple[str, ...] = ()  # of a sub-agent, its ancestors' types
+
+    @property
+    def agents(self) -> tuple[str, ...]:
+        return (self.agent, *self.outer_agents)
 
     def has(self, kind: str) -> bool:
         return any(grant.kind == kind for grant in self.grants)

@@ -60,7 +60,7 @@ class RunForCaller(Frontend):
         self._forget_caller()
         reason = "its caller cancelled it, dropped it or died"
         cause = Cause("user-killed", "caller-gone", reason, STOPPED_BY_OPERATOR, actor(), "emergency")
-        if self.supervisor.identity.ancestors:  # the caller is its parent's supervisor
+        if self.supervisor.launch.parent:  # the caller is its parent's supervisor
             is_readable(self._caller.exit_watch, 0.05)  # if that is dying, let it be seen dead
             self.supervisor.consult()
             if self.supervisor.status.lifecycle.cause:

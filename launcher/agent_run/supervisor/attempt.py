@@ -18,6 +18,7 @@ from agent_run.lifecycle.usage import Usage
 from agent_run.policy.plan import Plan
 from agent_run.policy.syscalls import Denial
 from agent_run.posix import scratch, wire
+from agent_run.posix.impatience import impatiently
 from agent_run.posix.polling import is_readable
 from agent_run.posix.reactor import Reactor
 from agent_run.supervisor.gate import Gate, launch_failure
@@ -67,7 +68,7 @@ class Attempt:
         self._wait_status: int | None = None
         self._failure: Cause | None = None
         self._guest = _socket.socket(_socket.AF_UNIX)
-        self._cleanup.callback(self._guest.close)
+        self._cleanup.callback(impatiently()(self._guest.close))
         self._cleanup.callback(self._reactor.forget, self._guest.fileno())
 
     @property

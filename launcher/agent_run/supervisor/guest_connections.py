@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from agent_run.posix.impatience import impatiently
 from agent_run.posix.reactor import Reactor
 
 MAX_CONNECTIONS = 256
@@ -60,7 +61,8 @@ class Connection:
 
     def _receive(self) -> None:
         try:
-            data, descriptors, _, _ = socket.recv_fds(self._socket, 1 << 16, _MAX_DESCRIPTORS)
+            with impatiently():
+                data, descriptors, _, _ = socket.recv_fds(self._socket, 1 << 16, _MAX_DESCRIPTORS)
         except BlockingIOError:
             return
         except OSError:
@@ -105,13 +107,15 @@ class Connection:
 
     def close_descriptors(self) -> None:
         while self.descriptors:
-            os.close(self.descriptors.pop())
+            with impatiently():
+                os.close(self.descriptors.pop())
 
     def close(self) -> None:
         if self._socket.fileno() >= 0:
             self._reactor.forget(self._socket.fileno())
             self._owner.leave_line(self)
-            self._socket.close()
+            with impatiently():
+                self._socket.close()
             self.close_descriptors()
             self._owner.open.discard(self)
             self.on_close()

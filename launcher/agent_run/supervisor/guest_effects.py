@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 MAX_ENTRIES = 10_000  # of each kind, in a run
 MAX_HELD = 100  # claims, and deferred commands
+_MOST_WATCHED = 100  # so that connections are left for their results
 _STOPPING = "the run is being stopped, so no new effect may start"
 Answer = dict[str, Any]
 
@@ -38,6 +39,7 @@ class Effects:
         self._policy, self._run = supervisor.launch.policy, supervisor.identity.id
         self.under_way: set[str] = set()
         self.waiting: dict[str, Connection] = {}  # for approval
+        self._to_watch: set[str] = set()  # once they are approved
 
     @property
     def _ledger(self) -> Ledger:
@@ -132,9 +134,10 @@ class Effects:
             **more,
         )
         if request.tier < 3 or {"*", request.name} & {*self._policy.allow_irreversible}:
-            return self._start(effect)
+            return self._start(effect, connection if request.watch else None)
         self._put(effect)
         self.waiting[effect.id] = connection
+        self._to_watch |= {effect.id} if request.watch else set()
         connection.on_close = lambda: self._withdraw(effect)
         self._on_change()
         reason = f"{title(effect)} cannot be undone, and waits for: agent-ctl approve {effect.id}"
@@ -142,7 +145,7 @@ class Effects:
         self._supervisor.record([Log("approval-requested", None, reason, fields)])
         return None
 
-    def _start(self, effect: Effect) -> Answer:
+    def _start(self, effect: Effect, watched: Connection | None) -> Answer:
         """It is marked as under way before the stops are read, as with a launch and the switch."""
         ledger, tenant, now = self._ledger, self._policy.tenant, time.time()
         self.under_way.add(effect.id)
@@ -168,7 +171,21 @@ class Effects:
             self.under_way.discard(effect.id)
             self._on_change()
             raise
-        return {"effect": effect.id, "state": "started"}
+        if watched is None or len(self.under_way) > _MOST_WATCHED:
+            return {"effect": effect.id, "state": "started"}
+        watched.on_close = lambda: self._on_worker_gone(effect.id)
+        return {"effect": effect.id, "state": "started", "watched": True}
+
+    def _on_worker_gone(self, effect_id: str) -> None:
+        if effect_id not in self.under_way:
+            return
+        self.under_way.discard(effect_id)
+        self._supervisor.consult()
+        self._on_change()
+        if self._supervisor.status.lifecycle.cause is None:
+            with contextlib.suppress(Error, OSError):
+                if effect := self._ledger.get(effect_id):
+                    self._put(replace(effect, state="unknown", note="its process went away"))
 
     def _end(self, request: asked.Result) -> Answer:
         ledger, policy = self._ledger, self._policy
@@ -213,7 +230,10 @@ class Effects:
                 if effect is None or effect.state != "approved":
                     raise Refusal("denied", (effect and effect.note) or "it is no longer in the ledger")
                 self.waiting.pop(effect_id, None)
-                answer = {"ok": True, **self._start(effect)}
+                answer = {
+                    "ok": True,
+                    **self._start(effect, connection if effect_id in self._to_watch else None),
+                }
             except Refusal as refusal:
                 answer = refusal.answer
             except (Error, OSError) as error:

@@ -13,6 +13,7 @@ Command = Annotated[list[Word], Meta(min_length=1)]
 Name = Annotated[str, Meta(min_length=1, max_length=128)]
 Text = Annotated[str, Meta(max_length=1000)]
 Count = Annotated[int, Meta(ge=0, le=10**12)]
+_MAX_DEPTH = 50
 
 
 class _Request(Struct, tag_field="op", tag=str.lower, forbid_unknown_fields=True):
@@ -50,6 +51,7 @@ class Effect(_Request):
     compensate: Command | None = None
     detail: Text | None = None
     residue: Text | None = None
+    watch: bool = False
 
 
 class Result(_Request):
@@ -57,6 +59,15 @@ class Result(_Request):
     state: Literal["done", "failed", "unknown"] = "done"
     result: Any = None
     compensate: Command | None = None
+
+    def __post_init__(self) -> None:
+        """What is barely shallow enough to be read here could not be read from deeper in a stack."""
+        level = [self.result]
+        for _ in range(_MAX_DEPTH + 1):
+            inner = (v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list))
+            level = [value for values in inner for value in values]
+        if level:
+            raise ValueError(f"a result nests at most {_MAX_DEPTH} deep")
 
 
 class Claim(_Request):

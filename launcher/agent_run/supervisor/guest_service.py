@@ -121,4 +121,5 @@ class GuestService:
 
     def close(self) -> None:
         self._effects.waiting.clear()
+        self._effects.under_way.clear()
         self.connections.close()

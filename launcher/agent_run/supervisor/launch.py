@@ -47,14 +47,14 @@ def admitted(
     check_secrets(policy)
     identity = _identify(policy, frontend.is_sandbox, parent)
     if sequel and policy.errand:
-        identity = replace(identity, for_run=sequel.run_id)
+        identity = replace(identity, for_run=sequel.run_id, ancestors=sequel.ancestors)
     elif sequel:
         identity = replace(identity, id=sequel.run_id, life=new_id())
     state.create()
     switch = Switch(state.switch)
     with contextlib.ExitStack() as stack:
         # Only a shortcut: the reading that counts comes after the run is registered.
-        flip = switch.blocking(policy.agent, policy.tenant, sequel.despite if sequel else ())
+        flip = switch.blocking(policy.agents, policy.tenant, sequel.despite if sequel else ())
         try:
             if flip:
                 raise SwitchedOff(flip.refusal())
@@ -115,6 +115,7 @@ def _identify(policy: Policy, is_sandbox: bool, parent: Parent | None) -> Identi
         id=new_id(),
         name=policy.name,
         agent=policy.agent,
+        outer_agents=policy.outer_agents,
         tenant=policy.tenant,
         command=tuple(map(storable, policy.errand or policy.command)),
         grants=tuple(storable(str(grant)) for grant in policy.grants),

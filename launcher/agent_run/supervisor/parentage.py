@@ -15,8 +15,9 @@ from agent_run.host.files import trace
 from agent_run.host.profiles import builtin_names, load_profile
 from agent_run.host.resolve import absolute
 from agent_run.policy import narrowing
+from agent_run.policy.budgets import METERED
 from agent_run.policy.narrowing import Bound
-from agent_run.policy.policy import Policy, build_policy
+from agent_run.policy.policy import Limits, Policy, build_policy
 from agent_run.policy.settings import Settings, merge, parse_settings
 from agent_run.policy.terms import Ceiling
 from agent_run.system.processes import Tree
@@ -34,6 +35,16 @@ class Parent(Struct, frozen=True):
     ancestors: tuple[str, ...]  # itself first
     tree: Tree
     purses: tuple[Purse, ...]
+    limits: Limits  # its own, or its nearest ancestor's
+
+
+def for_errands(policy: Policy, parent: Parent) -> Policy:
+    """A sub-agent's errands run outside its parent's cgroup and budgets, and must gain nothing by that."""
+    hidden = ("".join(f"[{c}]" if c in "*?[" else c for c in g.path) for g in parent.bound.facts.hidden)
+    policy = replace(policy, hide=(*policy.hide, *hidden), limits=policy.limits.or_else(parent.limits))
+    if any(budget.key in METERED for purse in parent.purses for budget in purse.budgets):
+        return replace(policy, routes=(), grants=tuple(g for g in policy.grants if g.kind != "secret"))
+    return policy
 
 
 def policy_beneath(parent: Parent, options: Mapping[str, Any], command: Sequence[str], cwd: str) -> Policy:
@@ -58,6 +69,7 @@ def policy_beneath(parent: Parent, options: Mapping[str, Any], command: Sequence
         policy,
         env=tuple((name, value) for name, value in policy.env if value is not None),  # never the host's
         agent=settings.agent or outer.agent,
+        outer_agents=outer.agents,
         tenant=outer.tenant,
         isolation=parent.bound.facts.isolation,
         routes=tuple(route for route in outer.routes if route.name in policy.targets("secret")),

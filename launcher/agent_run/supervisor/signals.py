@@ -39,9 +39,9 @@ class WrapperSignals:
             for number in os.read(self._reader, 256):
                 if number in _STOPPING:
                     self._stop(supervisor, number)
-                elif number not in _PASSED_ON:
+                elif number in _FOR_THE_FRONTEND:
                     frontend.on_signal(number)
-                elif supervisor.attempt:
+                elif number in _PASSED_ON and supervisor.attempt:
                     supervisor.attempt.tell_init(f"signal {number}")
 
         supervisor.reactor.watch(self._reader, on_signals)

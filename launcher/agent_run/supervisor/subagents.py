@@ -75,7 +75,7 @@ class SubAgents:
                 supervisor.record([Log("denied", "delegate", reason, {"grant": "delegate"})])
             raise PolicyError(reason)
         supervisor.consult()
-        if flip := Switch(supervisor.state.switch).blocking(identity.agent, identity.tenant):
+        if flip := Switch(supervisor.state.switch).blocking(identity.agents, identity.tenant):
             raise SwitchedOff(flip.refusal())
         if supervisor.status.lifecycle.cause:
             raise SwitchedOff("this run is being stopped, so it can start no sub-agent")
@@ -96,7 +96,9 @@ class SubAgents:
         assert prepared is not None
         ancestors = (supervisor.identity.id, *supervisor.identity.ancestors)
         bound = Bound(prepared.facts, prepared.plan.mounts, "the parent")
-        return Parent(prepared.policy, bound, ancestors, supervisor.status.tree, supervisor.purses)
+        limits, outer = prepared.policy.limits, supervisor.launch.parent
+        limits = limits.or_else(outer.limits) if outer else limits
+        return Parent(prepared.policy, bound, ancestors, supervisor.status.tree, supervisor.purses, limits)
 
     def _relay(self, channel: wire.Channel, tell: Callable[[dict[str, Any]], None]) -> None:
         reply = channel.receive_value()[0] or {

@@ -58,6 +58,7 @@ class Sequel(Struct, frozen=True):
     spent: dict[str, float] = {}
     has_ledger: bool = False
     despite: tuple[str, ...] = ()  # the flips that `compensate --while-off` sets aside
+    ancestors: tuple[str, ...] = ()  # a sub-agent's outbox stops when they do
 
 
 class Launch(Struct, frozen=True):
@@ -130,7 +131,7 @@ class Supervisor:
     def see_debts_settled(self) -> None:
         """For after `run`. It can take minutes, so signals should have their usual effect by then."""
         if self._warden:
-            self._warden.finish(self.frontend.say, may_owe=self.status.has_ledger)
+            self._warden.finish(self.journal, self.frontend.say, may_owe=self.status.has_ledger)
 
     def run(self, guess: Plan | None = None) -> m.Cause:
         """Returns why the run ended, once it is empty and in history."""
@@ -269,14 +270,15 @@ class Supervisor:
 
     def _recipe(self) -> str | None:
         policy, parent = self.launch.policy, self.launch.parent
-        if parent:  # what its parent hid stays hidden from its errands
-            hidden = (
-                "".join(f"[{c}]" if c in "*?[" else c for c in g.path) for g in parent.bound.facts.hidden
-            )
-            policy = replace(policy, hide=(*policy.hide, *hidden))
+        if policy.errand:
+            return None
+        if parent:
+            from agent_run.supervisor.parentage import for_errands
+
+            policy = for_errands(policy, parent)
         is_resumable = not (parent or self.frontend.is_sandbox)
-        return (
-            None if policy.errand else recipes.encode(policy, self.launch.caller, is_resumable=is_resumable)
+        return recipes.encode(
+            policy, self.launch.caller, is_resumable=is_resumable, ancestors=self.identity.ancestors
         )
 
     def _spawn(self, number: int, guess: Plan | None = None) -> None:
@@ -335,7 +337,7 @@ class Supervisor:
 
     def consult(self) -> m.Cause | None:
         """Take in what operators want. Returns what, if anything, forbids a new attempt."""
-        flip = self._switch.blocking(self.identity.agent, self.identity.tenant, self._sequel.despite)
+        flip = self._switch.blocking(self.identity.agents, self.identity.tenant, self._sequel.despite)
         try:
             record = self.registration.read()
         except (OSError, slots.Damaged):
