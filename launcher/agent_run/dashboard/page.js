@@ -249,6 +249,7 @@ async function poll() {
 
 takeSecret();
 addEventListener("hashchange", takeSecret);
+$("#result").onclick = () => ($("#result").hidden = true);
 wireSwitch("#switch-off", false, "off", "Every run is killed at once, and launches are blocked.");
 wireSwitch("#switch-on", false, "on", "Launches are allowed again. Nothing is restarted.");
 wireSwitch("#fleet-off", true, "off", "Every run on every machine is killed at once, and launches are blocked.");

@@ -42,15 +42,16 @@ class Fleet:
         self._actor = shorten(f"{actor()} on {own_host}", 128)
 
     async def _values(self, bucket: str) -> list[bytes]:
-        store: Any = await self._streams.key_value(bucket)
-        watcher = await store.watchall(ignore_deletes=True, inactive_threshold=5)
-        try:
-            values = []
-            while entry := await watcher.updates(broker.PATIENCE_SECONDS):
-                values.append(entry.value or b"")
-            return values
-        finally:
-            await watcher.stop()
+        """Not with the library's watcher, which can report the end before any entry has arrived."""
+        store, prefix = await self._streams.key_value(bucket), f"$KV.{bucket}."
+
+        async def value(subject: str) -> bytes | None:
+            with contextlib.suppress(KeyNotFoundError):
+                return (await store.get(subject.removeprefix(prefix))).value
+            return None
+
+        subjects = (await self._streams.stream_info(f"KV_{bucket}", f"{prefix}>")).state.subjects or {}
+        return list(filter(None, await asyncio.gather(*map(value, subjects))))
 
     async def hosts(self) -> list[str]:
         entries = await self._values(protocol.MACHINES_BUCKET)
