@@ -148,7 +148,8 @@ def act(action: Action, actor: str) -> Answer:
         stopping.end_damaged(damaged, report)
         report.problems += settle(state, journal, report.stopped)
         lookup.dismiss(_selection(action), journal)
-    return _outcome(report)
+    names = {name for record in records for name in (record.identity.id, record.identity.name)}
+    return _outcome(report) | {"matched": [name for name in action.runs if name in names]}
 
 
 def _chosen(action: Action, records: list[Record]) -> list[Record]:

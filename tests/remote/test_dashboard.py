@@ -195,3 +195,14 @@ def test_the_whole_fleet_is_shown_and_worked(broker, machine, visit):
     broker.stop()
     expect(page.locator("#broker")).to_contain_text("cannot be seen")
     expect(page.locator(".machine > h2 .badge")).to_have_text(["off", "unreachable", "unreachable"])
+
+
+def test_fleet_off_includes_a_machine_with_no_relay_and_a_members_name(broker, machine, visit):
+    member, laptop = machine("a").join(broker.url), machine("laptop")
+    succeeded(laptop.ctl("fleet", "join", broker.url, "--no-relay", "--host", "a"))
+    wrappers = [one.start_sleeper()[0] for one in (member, laptop)]
+    page = visit(serve(laptop)[1])
+    expect(page.locator(".machine .host")).to_have_text(["a (here)", "a"])
+    press(page, "Fleet off")
+    press(page.get_by_role("dialog"), "Turn off")
+    assert [wrapper.wait(60) for wrapper in wrappers] == [123, 123]

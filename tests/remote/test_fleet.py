@@ -9,6 +9,7 @@ import shutil
 import signal
 
 import nats
+import nkeys
 import pytest
 import trustme
 
@@ -42,7 +43,9 @@ def test_off_is_verified_everywhere_and_on_never_overrides_a_local_off(pair):
     assert processes_with(b.marker) == [] and wrapper.wait() == 123
     assert b.ps("-a")[0]["outcome"] == "toggle-killed" and "bad prompt" in refusal(b.run("true"), 123)
     succeeded(a.ctl("on"))
-    assert "fleet's switch" in refusal(a.run("true"), 123)
+    assert "agent-ctl fleet on" in refusal(a.run("true"), 123)
+    succeeded(a.ctl("on", "--fleet"))
+    wait_until(lambda: a.switches() == {FLEET_OFF})
     succeeded(b.ctl("off"))
     assert "on, but local global is off" in succeeded(a.ctl("fleet", "on"))
     assert (a.run("true").returncode, b.run("true").returncode) == (0, 123)
@@ -56,6 +59,9 @@ def test_scopes_and_stops_reach_only_what_they_name(pair):
     assert a.fleet("stop", "writer", "--reason", "enough") == (0, BOTH)
     assert [run["outcome"] for run in b.ps("-a")] == ["toggle-killed", "user-killed", None]
     assert a.fleet("on") == (0, BOTH) and b.switches() == {("fleet", "agent:crawler"), ("fleet", "tenant:>")}
+    assert a.fleet("stop", b.ps()[0]["id"][:6]) == (1, BOTH)
+    assert "no machine has joined" in refusal(a.ctl("fleet", "stop", "--all", "--host", "c"))
+    assert "still connected" in refusal(a.ctl("fleet", "forget", "b"))
     assert "say which runs" in refusal(a.ctl("fleet", "stop"))
 
 
@@ -73,7 +79,7 @@ def test_a_machine_that_was_away_is_reported_and_obeys_as_it_returns(pair):
 
 
 @pytest.mark.parametrize("store", ["kept", pytest.param("lost", marks=pytest.mark.thorough)])
-def test_the_broker_restarts_and_no_event_is_lost_or_doubled(pair, broker, store):
+def test_the_broker_restarts_and_nothing_is_lost_or_doubled(pair, broker, machine, store):
     a, b = pair
     succeeded(b.run("true"))
     assert a.fleet("off", "--agent", "x") == (0, BOTH)
@@ -91,7 +97,7 @@ def test_the_broker_restarts_and_no_event_is_lost_or_doubled(pair, broker, store
     wait_until(lambda: a.fleet("ps") == (0, BOTH))
     expected = [(event["seq"], event["type"]) for event in b.events()]
     wait_until(lambda: [(e["seq"], e["type"]) for e in a.fleet_events("--host", "b")] == expected)
-    assert ("fleet", "agent:x") in a.switches() & b.switches()
+    assert ("fleet", "agent:x") in a.switches() & b.switches() & machine("c").join(broker.url).switches()
 
 
 def test_an_event_that_reached_the_stream_twice_is_shown_once(broker, machine):
@@ -160,6 +166,8 @@ def test_a_join_that_cannot_work_says_why_and_is_not_remembered(broker, machine)
         ([broker.url.replace("nats:", "tls:")], "TLS"),
         ([broker.url, "--host", "a"], "another machine has joined"),
         (["http://127.0.0.1"], "URL will not do"),
+        ([broker.url, "--creds", b.write("bad", "junk")], "not what --creds takes"),
+        ([broker.url, "--nkey", b.write("bad", "junk")], "not what --nkey takes"),
         ([], "knows no broker"),
     ]:
         line = refusal(b.ctl("fleet", "join", *arguments))
@@ -167,6 +175,52 @@ def test_a_join_that_cannot_work_says_why_and_is_not_remembered(broker, machine)
     assert "already running" in refusal(a.ctl("fleet", "join"))
     stored = a.state_file("fleet.json")
     assert stored.stat().st_mode & 0o777 == 0o600 and a.errno_of(f"open('{stored}')") != "OK"
+    assert PASSWORD not in a.shell(f"ps -ww -o args= -p {a.relay.pid}")
+
+
+def test_a_seed_is_hidden_from_runs_and_losing_it_lets_the_lease_lapse(start_broker, machine):
+    a, seed = machine("a"), nkeys.encode_seed(bytes(32), nkeys.PREFIX_BYTE_USER)
+    users = f'authorization {{ users: [{{nkey: "{nkeys.from_seed(seed).public_key.decode()}"}}] }}'
+    broker, path = start_broker("-c", a.write(a.outside / "broker.conf", users)), a.write("seed", seed)
+    assert succeeded(a.run("cat", path)) == seed.decode()
+    a.join(f"127.0.0.1:{broker.port}", "--nkey", path, "--lease", "3s")
+    assert seed.decode() not in a.run("cat", path).stdout
+    wrapper, _ = a.start_sleeper()
+    path.write_text("")
+    broker.stop()
+    broker.start()
+    assert wrapper.wait(60) == 123 and a.relay.poll() is None
+
+
+def test_a_copied_machine_answers_for_itself_and_a_renamed_one_leaves_no_ghost(broker, machine):
+    a, copy = machine("a").join(broker.url), machine("copy")
+    succeeded(copy.run("true"))
+    shutil.copy(a.state_file("fleet.json"), copy.state_file("switch").parent)
+    assert len(copy.join().fleet("ps")[1]) == 2
+    a.kill_relay()
+    a.name = "renamed"
+    status, hosts = a.join(broker.url).fleet("off")
+    assert status == 0 and len(hosts) == 2 and "renamed" in hosts
+
+
+def test_a_machine_that_changes_fleets_obeys_the_new_one(broker, start_broker, machine):
+    staging = start_broker()
+    assert machine("a").join(broker.url).fleet("off")[0] == 0
+    mover = machine("b").join(staging.url)
+    assert mover.fleet("on")[0] == mover.fleet("off", "--agent", "x")[0] == 0
+    mover.kill_relay()
+    assert FLEET_OFF in mover.join(broker.url).switches()
+    assert machine("c").join(broker.url).switches() == {FLEET_OFF}
+
+
+def test_a_full_stream_does_not_cost_the_switch(broker, machine):
+    full = {"name": protocol.EVENTS_STREAM, "subjects": [f"{protocol.EVENTS}.*"], "discard": "new"}
+    through(broker, lambda client: client.jetstream().add_stream(max_msgs=1, **full))
+    a = machine("a").join(broker.url)
+    succeeded(a.run("true"))
+    assert "refuses events" in a.relay.stderr.readline() and a.fleet("off") == (0, {"a": "confirmed"})
+    through(broker, lambda client: client.jetstream().update_stream(max_msgs=99, **full))
+    wait_until(lambda: len(a.fleet_events()) == 4)
 
 
 def test_tls_with_a_client_certificate(start_broker, machine):

@@ -5,6 +5,7 @@ import json
 import shutil
 import socket
 import subprocess
+import tempfile
 import threading
 import urllib.request
 
@@ -17,7 +18,7 @@ PASSWORD = "dummy-password"
 
 class Broker:
     def __init__(self, directory, *options):
-        self.store, self.port, self._monitor = directory / "store", free_port(), free_port()
+        self.store, self.port, self._monitor = tempfile.mkdtemp(dir=directory), free_port(), free_port()
         self._options = options or ("--user", "fleet", "--pass", PASSWORD)
         self.url = f"nats://fleet:{PASSWORD}@127.0.0.1:{self.port}"
         self.start()

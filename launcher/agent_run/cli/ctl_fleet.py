@@ -20,7 +20,7 @@ from agent_run.errors import PolicyError
 from agent_run.history.events import RunView
 from agent_run.policy.grants import parse_grants
 from agent_run.policy.units import parse_duration
-from agent_run.text import plural, shorten, storable
+from agent_run.text import plural, quoted, shorten, storable
 
 if TYPE_CHECKING:
     from agent_run.fleet.client import Fleet
@@ -82,7 +82,14 @@ def _flip(
     state: str, agent: str | None, tenant: str | None, reason: str | None, timeout: str, as_json: bool
 ) -> int:
     scope, seconds = scope_of(agent, tenant), parse_duration(timeout, "--timeout")
-    state, answers = _with_fleet(lambda opened: opened.flip(scope, state, reason, seconds))
+
+    async def tell(opened: Fleet) -> tuple[str, list[Answer]]:
+        told = await opened.flip(scope, state, reason, seconds)
+        if state != "on" and not opened.includes_this_machine:
+            say("this machine has no relay, so it is left as it is. To stop it too: agent-ctl off")
+        return told
+
+    state, answers = _with_fleet(tell)
 
     def confirmed(answer: Answer) -> str:
         if state == "on":
@@ -186,13 +193,16 @@ def stop(host: str | None, grace: str | None, timeout: str, as_json: bool, **cho
 
     async def tell(opened: Fleet) -> list[Answer]:
         if host:
+            await opened.check_host(host)
             return [await opened.act(host, action, patience)]
         return await opened.each(lambda one: opened.act(one, action, patience))
 
     answers = _with_fleet(tell)
-    if not any(answer.get("stopped") for answer in answers):
-        say("no run was stopped")
-    return _report(answers, as_json, lambda answer: f"stopped {', '.join(answer['stopped']) or 'nothing'}")
+    status = _report(answers, as_json, lambda answer: f"stopped {', '.join(answer['stopped']) or 'nothing'}")
+    matched = {name for answer in answers for name in answer.get("matched", ())}
+    for name in (unmatched := [name for name in action.runs if name not in matched]):
+        say(f"no machine answered for a live run {quoted(name)}. Give its whole id, or its name")
+    return status or int(bool(unmatched))
 
 
 @fleet.command(short_help="Print every machine's audit log.")

@@ -45,7 +45,7 @@ def join(url: str | None, host: str | None, lease: str | None, no_relay: bool, *
     require_extra("fleet", "nats")
     import asyncio
 
-    from agent_run.fleet import client, membership, relay
+    from agent_run.fleet import membership, relay, roster
 
     state = StateDirectory()
     state.create()
@@ -65,12 +65,8 @@ def join(url: str | None, host: str | None, lease: str | None, no_relay: bool, *
             raise PolicyError("--lease would lapse between two messages. Give 1s or more")
     member = replace(member, **given)
 
-    async def remember() -> None:
-        async with client.opened(member):
-            membership.save(state, member)
-
     if no_relay:
-        asyncio.run(remember())
+        asyncio.run(roster.join(state, member, known, has_relay=False))
         say(f"the broker at {member.broker} is remembered")
         return
     if not member.has_credentials:
@@ -78,7 +74,11 @@ def join(url: str | None, host: str | None, lease: str | None, no_relay: bool, *
     with locked(state, "\0relay", 1) as is_ours:
         if not is_ours:
             raise Error(f"a relay is already running for {state.root}. Stop that one first")
-        asyncio.run(relay.Relay(state, member, say).run(is_new=member != known))
+        if member != known:
+            asyncio.run(roster.join(state, member, known, has_relay=True))
+        if url and "@" in url:  # start again without it, or the password would stay in ps
+            os.execv(sys.executable, [*sys.orig_argv[: -len(sys.argv[1:])], "fleet", "join"])
+        asyncio.run(relay.Relay(state, member, say).run())
 
 
 @click.command(short_help="Print a unit that keeps the relay running.")

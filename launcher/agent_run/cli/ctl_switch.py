@@ -132,7 +132,7 @@ def on(
         return int(bool(failed))
     output.line(f"{scopes[0].title} is {'' if changed else 'already '}on.")
     for flip in still_off:
-        output.line(f"But {_flip_line(flip)}. To clear that: agent-ctl on{flip.scope.option}")
+        output.line(f"But {_flip_line(flip)}. To clear that: {flip.scope.remedy}")
     for line in (*map(errands.summary, settled), *(f"resumed {run_id}" for run_id in resumed)):
         output.line(line)
     if resume and not (resumed or failed):

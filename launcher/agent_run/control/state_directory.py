@@ -70,6 +70,7 @@ class StateDirectory:
         self.spool = f"{self.path}/spool"
         self.revoked = f"{self.path}/revoked"
         self.token_key = f"{self.path}/token.key"
+        self.credential_list = f"{self.path}/credential-files"
         self._check_owner()
 
     def _check_owner(self) -> None:
@@ -83,6 +84,14 @@ class StateDirectory:
 
     def output_log(self, run_id: str) -> str:
         return f"{self.logs}/{run_id}.log"
+
+    def credential_files(self) -> list[str]:
+        """Those of the fleet's broker, which no run may read."""
+        try:
+            with open(self.credential_list, "rb") as file:
+                return [os.fsdecode(path) for path in file.read().split(b"\0") if path]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
 
     def to_hide(self, writable: list[str]) -> list[str]:
         """The default directory too: moving one run's state must not open the other runs' to it."""

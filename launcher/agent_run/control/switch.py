@@ -40,10 +40,10 @@ class Scope(Struct, frozen=True):
         return self.value is None or self.value in (agents if self.kind == "agent" else (tenant,))
 
     @property
-    def option(self) -> str:
-        return " --fleet" * bool(self.origin) + (
-            "" if self.value is None else f" --{self.kind} {shlex.quote(self.value)}"
-        )
+    def remedy(self) -> str:
+        command = {"fleet": "fleet on", "lease": "on --fleet"}.get(self.origin or "", "on")
+        selector = "" if self.value is None else f" --{self.kind} {shlex.quote(self.value)}"
+        return f"agent-ctl {command}{selector}"
 
     @property
     def title(self) -> str:
@@ -101,7 +101,7 @@ class Flip(Struct, frozen=True):
 
     def refusal(self) -> str:
         by = f"is {self.state}, set by {self.actor} at {self.time[:19]}Z" if self.actor else "counts as off"
-        fix = f"To allow launches again: agent-ctl on{self.scope.option}"
+        fix = f"To allow launches again: {self.scope.remedy}"
         return f"{self.scope.title} {by}: {self.reason}. {fix}"
 
 

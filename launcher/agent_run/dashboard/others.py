@@ -56,7 +56,7 @@ class Others:
         self._roster_due = 0
         while True:
             if time.monotonic() >= self._roster_due:
-                hosts = [host for host in await fleet.hosts() if host != self._membership.host]
+                hosts = [one.host for one in await fleet.members() if one.machine != self._membership.machine]
                 self._answers = {host: self._answers.get(host, (float("-inf"), {})) for host in hosts}
                 self._wanted, self._problem = await fleet.wanted(), None
                 self._roster_due = time.monotonic() + _ROSTER_SECONDS
@@ -68,6 +68,10 @@ class Others:
         if self._fleet is None:
             raise Error(self._problem or "the broker cannot be reached")
         return self._fleet
+
+    @property
+    def includes_this_machine(self) -> bool:
+        return bool(self._fleet and self._fleet.includes_this_machine)
 
     async def act(self, host: str, action: Action) -> Answer:
         return await self._connected().act(host, action, _ACTION_SECONDS)

@@ -179,7 +179,8 @@ function render() {
   $("#switch-on").hidden = !state.machines[0].switches.some((one) => one.scope === "global" && !one.origin);
   setText($("#switch-off"), state.fleet ? "This machine off" : "Turn off");
   $("#fleet-off").hidden = !state.fleet;
-  $("#fleet-on").hidden = !state.fleet?.is_off;
+  const isHeld = ofAll("switches").some((one) => one.origin === "fleet" && one.scope === "global");
+  $("#fleet-on").hidden = !(state.fleet && (state.fleet.is_off || isHeld));
   $("#broker").hidden = !state.fleet?.problem;
   setText($("#broker"), `The fleet cannot be seen: ${state.fleet?.problem}`);
   showList($("#machines"), "#machine", state.machines, (machine) => machine.host, showMachine);

@@ -54,7 +54,7 @@ class _Flip(msgspec.Struct):
 class _Api:
     def __init__(self, member: membership.Membership | None) -> None:
         self._host, self._actor = (
-            member.host if member else os.uname().nodename,
+            f"{member.host} (here)" if member else os.uname().nodename,
             f"{actor()} at the dashboard",
         )
         self._tasks: set[asyncio.Task[None]] = set()
@@ -98,13 +98,14 @@ class _Api:
 
     async def flip(self, request: Request) -> Answer:
         asked = await _body(request, _Flip)
-        if asked.fleet:
-            return {"machines": await self._fleet().flip(asked.state, asked.reason)}
+        others = await self._fleet().flip(asked.state, asked.reason) if asked.fleet else []
+        if asked.fleet and (asked.state == "on" or self._fleet().includes_this_machine):
+            return {"machines": others}
         answer = await in_thread(machine.flip, GLOBAL, asked.state, self._actor, asked.reason)
         if asked.state == "on":
             self._tasks.add(task := asyncio.create_task(in_thread(machine.settle_debts, GLOBAL)))
             task.add_done_callback(self._tasks.discard)
-        return self._own(answer)
+        return {"machines": self._own(answer)["machines"] + others}
 
     def _own(self, answer: Answer) -> Answer:
         return {

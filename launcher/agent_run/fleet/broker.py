@@ -5,8 +5,10 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import re
 import ssl
 from collections.abc import AsyncIterator
+from pathlib import Path
 from typing import Any
 
 import nats
@@ -21,6 +23,8 @@ from agent_run.fleet.membership import Membership
 FAILURES = (nats.errors.Error, OSError)  # a timeout is one of the latter
 PATIENCE_SECONDS = 3.0
 _ORDERS_KEPT = 64
+_SEED = rb"\A\s*SU[A-Z2-7]{56}\s*\Z"
+_CREDS = rb"(?s)BEGIN NATS USER JWT.*BEGIN USER NKEY SEED-*\nSU[A-Z2-7]{56}\n"
 _EVENT_DAYS, _MOST_EVENTS = 30, 1_000_000
 
 
@@ -54,6 +58,16 @@ def _tls(membership: Membership) -> ssl.SSLContext | None:
     return context
 
 
+def _check_seeds(membership: Membership) -> None:
+    """The library reads a credentials file that lacks a JWT for ever."""
+    for option, path, shape in (("--creds", membership.creds, _CREDS), ("--nkey", membership.nkey, _SEED)):
+        try:
+            if path and not re.search(shape, Path(path).read_bytes()):
+                raise Refused(f"{path} is not what {option} takes. Give the file that nsc or nk wrote")
+        except OSError as error:
+            raise Refused(f"the file for {option} cannot be read: {describe(error)}") from None
+
+
 @contextlib.asynccontextmanager
 async def connected(membership: Membership) -> AsyncIterator[Client]:
     """It does not reconnect: whoever uses it starts afresh, and so misses nothing."""
@@ -63,6 +77,7 @@ async def connected(membership: Membership) -> AsyncIterator[Client]:
     async def note(error: Exception) -> None:
         errors[:] = [error]
 
+    _check_seeds(membership)
     try:
         options: dict[str, Any] = {
             "tls": _tls(membership),

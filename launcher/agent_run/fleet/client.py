@@ -18,7 +18,7 @@ from nats.js.errors import KeyNotFoundError
 from agent_run.control import slots
 from agent_run.control.switch import Scope
 from agent_run.errors import Error
-from agent_run.fleet import broker, protocol
+from agent_run.fleet import broker, protocol, roster
 from agent_run.fleet.membership import Membership
 from agent_run.history.events import timestamp
 from agent_run.host.account import actor
@@ -31,15 +31,16 @@ _ABSENT_SECONDS = 1.0  # a relay that is reconnecting gets this long
 @contextlib.asynccontextmanager
 async def opened(membership: Membership) -> AsyncIterator[Fleet]:
     async with broker.connected(membership) as client:
-        yield Fleet(client, await broker.prepared(client), membership.host)
+        yield Fleet(client, await broker.prepared(client), membership)
 
 
 class Fleet:
     """Each machine's answer has a `status`: confirmed, failed or unreachable."""
 
-    def __init__(self, client: Client, streams: JetStreamContext, own_host: str) -> None:
+    def __init__(self, client: Client, streams: JetStreamContext, own: Membership) -> None:
         self.client, self._streams = client, streams
-        self._actor = shorten(f"{actor()} on {own_host}", 128)
+        self._actor = shorten(f"{actor()} on {own.host}", 128)
+        self._own, self.includes_this_machine = own, False  # as of the last look at the members
 
     async def _values(self, bucket: str) -> list[bytes]:
         """Not with the library's watcher, which can report the end before any entry has arrived."""
@@ -54,21 +55,31 @@ class Fleet:
         return list(filter(None, await asyncio.gather(*map(value, subjects))))
 
     async def hosts(self) -> list[str]:
+        return [member.host for member in await self.members()]
+
+    async def members(self) -> list[protocol.Member]:
         entries = await self._values(protocol.MACHINES_BUCKET)
         try:
-            return sorted(msgspec.json.decode(entry, type=protocol.Member).host for entry in entries)
+            members = [msgspec.json.decode(entry, type=protocol.Member) for entry in entries]
         except msgspec.DecodeError:
             raise Error(
                 f"the bucket {protocol.MACHINES_BUCKET} holds an entry that is no machine's. Delete it"
             ) from None
+        self.includes_this_machine = any(member.machine == self._own.machine for member in members)
+        return sorted(members, key=lambda member: member.host)
 
     async def wanted(self) -> list[protocol.Order]:
         orders = filter(None, map(protocol.read_order, await self._values(protocol.SWITCH_BUCKET)))
         return [order for order in orders if order.state != "on"]
 
-    async def forget(self, host: str) -> None:
+    async def check_host(self, host: str) -> None:
         if host not in await self.hosts():
             raise Error(f"no machine has joined as {quoted(host)}. List them with: agent-ctl fleet ps")
+
+    async def forget(self, host: str) -> None:
+        await self.check_host(host)
+        if await roster.is_answering(self.client, host):
+            raise Error(f"{quoted(host)} is still connected. Stop its relay first")
         await (await self._streams.key_value(protocol.MACHINES_BUCKET)).delete(protocol.token(host))
 
     async def ask(self, host: str, question: protocol.Question, seconds: float) -> Answer:
@@ -76,7 +87,7 @@ class Fleet:
         while True:
             try:
                 reply = await self.client.request(
-                    f"{protocol.ASK}.{protocol.token(host)}", msgspec.json.encode(question), seconds
+                    protocol.subject_of(host), msgspec.json.encode(question), seconds
                 )
                 answer = msgspec.json.decode(reply.data, type=dict[str, Any])
                 return answer | {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import itertools
 import os
@@ -10,6 +11,7 @@ from typing import Any
 
 import msgspec
 from nats.js import JetStreamContext
+from nats.js.errors import APIError, NoStreamResponseError
 
 from agent_run.api.waiting import in_thread
 from agent_run.control.state_directory import StateDirectory
@@ -19,23 +21,40 @@ from agent_run.fleet.membership import Progress
 from agent_run.history.journal import Journal
 
 _BATCH, _MAX_BYTES = 200, 256 << 10
+_REFUSED_SECONDS = 2.0
 
 
 class Forwarder:
     def __init__(
-        self, state: StateDirectory, host: str, progress: Progress, save: Callable[[], None]
+        self,
+        state: StateDirectory,
+        host: str,
+        progress: Progress,
+        save: Callable[[], None],
+        say: Callable[[str], None],
     ) -> None:
         self._state, self._host, self._progress, self._save = state, host, progress, save
         self._path = Journal(state.path, print).path
         self._last_seen: object = None
+        self._say, self._is_refused = say, False
 
     async def begin(self, streams: JetStreamContext) -> None:
         made = str((await streams.stream_info(protocol.EVENTS_STREAM)).created)
         if made != self._progress.events_stream:
             self._progress.events_stream, self._progress.events_sent = made, 0
-        self._last_seen = None
 
     async def send_new(self, streams: JetStreamContext) -> None:
+        """A full stream must not cost the relay its connection."""
+        try:
+            await self._send_new(streams)
+            self._is_refused = False
+        except (APIError, NoStreamResponseError) as error:
+            if not self._is_refused:
+                self._say(f"the stream {protocol.EVENTS_STREAM} refuses events, so they wait here: {error}")
+            self._is_refused = True
+            await asyncio.sleep(_REFUSED_SECONDS)
+
+    async def _send_new(self, streams: JetStreamContext) -> None:
         if (seen := self._files()) == self._last_seen or not os.path.exists(self._path):
             return
         progress, inode = self._progress, os.stat(self._path).st_ino

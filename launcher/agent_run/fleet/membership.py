@@ -85,10 +85,16 @@ def load(state: StateDirectory, kind: type[T]) -> T | None:
 
 
 def save(state: StateDirectory, value: Membership | Progress) -> None:
-    path = _path(state, type(value))
+    if isinstance(value, Membership):
+        paths = filter(None, (value.creds, value.nkey, value.key or value.cert))
+        _replace(state.credential_list, b"\0".join(map(os.fsencode, paths)), is_durable=True)
+    _replace(_path(state, type(value)), msgspec.json.encode(value), is_durable=isinstance(value, Membership))
+
+
+def _replace(path: str, data: bytes, *, is_durable: bool) -> None:
     with open(os.open(f"{path}.tmp", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-        file.write(msgspec.json.encode(value))
-        if isinstance(value, Membership):
+        file.write(data)
+        if is_durable:
             file.flush()
             os.fsync(file.fileno())
     os.replace(f"{path}.tmp", path)

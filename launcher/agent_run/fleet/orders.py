@@ -7,11 +7,12 @@ import contextlib
 from collections.abc import Callable
 
 from nats.js import JetStreamContext
-from nats.js.errors import NotFoundError
+from nats.js.errors import KeyWrongLastSequenceError, NotFoundError
 
 from agent_run import machine
 from agent_run.api.waiting import in_thread
-from agent_run.control.switch import Scope
+from agent_run.control.state_directory import StateDirectory
+from agent_run.control.switch import Scope, Switch
 from agent_run.fleet import protocol
 from agent_run.fleet.membership import Progress
 from agent_run.fleet.protocol import Order, read_order
@@ -35,7 +36,9 @@ class Orders:
         """Every entry, not only each key's last, which could be an old one that was sent again."""
         progress, info = self._progress, await streams.stream_info(_STREAM)
         if progress.orders_stream != str(info.created) or info.state.last_seq < progress.orders_read:
+            await self._put_back(streams)
             progress.orders_stream, progress.orders_read = str(info.created), 0
+            info = await streams.stream_info(_STREAM)
         for seq in range(max(progress.orders_read + 1, info.state.first_seq, 1), info.state.last_seq + 1):
             with contextlib.suppress(NotFoundError):
                 data = (await streams.get_msg(_STREAM, seq)).data
@@ -47,13 +50,27 @@ class Orders:
             if seq == info.state.last_seq:
                 self._save()
 
+    async def _put_back(self, streams: JetStreamContext) -> None:
+        """Into a bucket that is new to us.
+
+        Where it has an order already, no `on` of ours may outrank that.
+        """
+        bucket = await streams.key_value(protocol.SWITCH_BUCKET)
+        for key, data in list(self._progress.orders.items()):
+            with contextlib.suppress(KeyWrongLastSequenceError):
+                await bucket.create(key, data.encode())
+            if (order := self.standing(key)) and order.state == "on":
+                del self._progress.orders[key]
+
     async def obey(self, again: str | None = None) -> None:
         """Off before on, so that nothing starts in between. `again` names one to verify anew."""
         async with self._turn:
             orders = filter(None, map(self.standing, list(self._progress.orders)))
+            held = {flip.scope for flip in Switch(StateDirectory().switch).flips()}
             for order in sorted(orders, key=lambda order: order.state == "on"):
                 serial, earlier = self._applied.get(order.key, (None, {}))
-                if serial == order.serial and earlier["verified"] and order.key != again:
+                is_in_force = order.state == "on" or order.scope in held
+                if serial == order.serial and earlier["verified"] and is_in_force and order.key != again:
                     continue
                 answer = await self._flip(order.scope, order.state, order.actor, order.reason)
                 if serial == order.serial and "stopped" in answer:

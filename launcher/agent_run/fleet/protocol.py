@@ -21,6 +21,10 @@ def token(text: str) -> str:
     return base64.urlsafe_b64encode(text.encode()).decode().rstrip("=")
 
 
+def subject_of(host: str) -> str:
+    return f"{ASK}.{token(host)}"
+
+
 class Order(Struct, frozen=True, kw_only=True):
     """The wanted state of one scope. The highest serial stands, so one that is sent again changes nothing."""
 

@@ -7,20 +7,19 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.js import JetStreamContext
-from nats.js.errors import KeyNotFoundError
 
 from agent_run import machine
 from agent_run.api.waiting import in_thread
 from agent_run.control.state_directory import StateDirectory
 from agent_run.control.switch import Switch
 from agent_run.errors import Error, describe
-from agent_run.fleet import broker, membership, protocol
+from agent_run.fleet import broker, membership, protocol, roster
 from agent_run.fleet.forwarding import Forwarder
 from agent_run.fleet.membership import Membership, Progress
 from agent_run.fleet.orders import LEASE, Orders
@@ -28,6 +27,7 @@ from agent_run.machine import Answer
 from agent_run.text import duration, printable
 
 _SYNC_SECONDS, _FORWARD_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 0.25, 2.0
+_ENROL_SECONDS = 10.0
 _TICKET_SECONDS, _MOST_TICKETS = 60.0, 1000
 
 
@@ -36,11 +36,9 @@ class Relay:
         self._state, self._member, self._say = state, member, say
         self._progress = membership.load(state, Progress) or Progress()
         self._orders = Orders(self._progress, self._save, say)
-        self._forwarder = Forwarder(state, member.host, self._progress, self._save)
         self._tickets: dict[str, float] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._last_contact = time.time()  # not the monotonic clock, which stands still while a laptop sleeps
-        self._has_joined = False
         self._last_problem: str | None = None
 
     def _save(self) -> None:
@@ -51,40 +49,39 @@ class Relay:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
 
-    async def run(self, *, is_new: bool) -> None:
-        """A new membership is remembered only once it has worked. A known one is tried for ever."""
+    async def run(self) -> None:
         if self._member.lease:
-            self._start(self._watch_lease(self._member.lease, is_new))
+            self._start(self._watch_lease(self._member.lease))
         retry = 0.1
         while True:
             try:
-                await self._serve(is_new)
-            except (Error, OSError) as error:
-                if is_new and not self._has_joined:
-                    raise
+                await self._serve()
+            except Exception as error:  # whatever it is, the lease must go on
                 if (problem := describe(error)) != self._last_problem:
                     self._last_problem, retry = problem, 0.1
                     self._say(f"{problem}. Trying again")
             await asyncio.sleep(retry := min(2 * retry, _LONGEST_RETRY_SECONDS))
 
-    async def _serve(self, is_new: bool) -> None:
+    async def _serve(self) -> None:
         async with broker.connected(self._member) as client:
             streams = await broker.prepared(client)
+            if await roster.is_answering(client, self._member.host):
+                self._take_another_name()
             await self._enrol(streams)
-            if is_new and not self._has_joined:
-                membership.save(self._state, self._member)
-            self._has_joined, self._last_problem = True, None
-            await self._forwarder.begin(streams)
+            self._last_problem = None
+            forwarder = Forwarder(self._state, self._member.host, self._progress, self._save, self._say)
+            await forwarder.begin(streams)
 
             async def on_question(message: Msg) -> None:
                 self._start(self._answer(client, streams, message))
 
-            await client.subscribe(f"{protocol.ASK}.{protocol.token(self._member.host)}", cb=on_question)
+            await client.subscribe(protocol.subject_of(self._member.host), cb=on_question)
             await self._sync(streams)
             self._say(f"joined {self._member.broker} as {self._member.host}")
             jobs = [
                 asyncio.create_task(_every(_SYNC_SECONDS, lambda: self._sync(streams))),
-                asyncio.create_task(_every(_FORWARD_SECONDS, lambda: self._forwarder.send_new(streams))),
+                asyncio.create_task(_every(_FORWARD_SECONDS, lambda: forwarder.send_new(streams))),
+                asyncio.create_task(_every(_ENROL_SECONDS, lambda: self._enrol(streams))),
             ]
             if lease := self._member.lease:
                 jobs.append(asyncio.create_task(_every(lease / 4, lambda: self._touch(streams))))
@@ -96,19 +93,13 @@ class Relay:
                 await asyncio.gather(*jobs, return_exceptions=True)
 
     async def _enrol(self, streams: JetStreamContext) -> None:
-        machines, own = await streams.key_value(protocol.MACHINES_BUCKET), self._member
-        entry = msgspec.json.encode(protocol.Member(own.host, own.machine))
-        try:
-            holder = (await machines.get(protocol.token(own.host))).value
-        except KeyNotFoundError:
-            await machines.create(protocol.token(own.host), entry)
-            return
-        if holder != entry:
-            raise broker.Refused(
-                f"another machine has joined as {own.host}. Choose a name with --host, or if that "
-                "one is gone, "
-                "run on a member: agent-ctl fleet forget HOST"
-            )
+        if not await roster.enrol(streams, self._member):
+            self._take_another_name()
+
+    def _take_another_name(self) -> NoReturn:
+        taken, self._member = self._member.host, roster.renamed(self._member)
+        membership.save(self._state, self._member)
+        raise Error(f"another machine is {taken} too, so this one is now {self._member.host}")
 
     async def _touch(self, streams: JetStreamContext) -> None:
         """Apart from obeying, which can be slow."""
@@ -125,11 +116,11 @@ class Relay:
     def _is_lapsed(self) -> bool:
         return any(flip.scope == LEASE for flip in Switch(self._state.switch).flips())
 
-    async def _watch_lease(self, lease: float, is_new: bool) -> None:
+    async def _watch_lease(self, lease: float) -> None:
         acted_for = None
         while True:
             await asyncio.sleep(min(lease / 10, 1))
-            is_due = time.time() - self._last_contact > lease and (self._has_joined or not is_new)
+            is_due = time.time() - self._last_contact > lease
             if is_due and acted_for != self._last_contact:
                 reason = f"this machine has not reached its broker for {duration(lease)}"
                 with contextlib.suppress(Error, OSError):

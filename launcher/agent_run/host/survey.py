@@ -45,6 +45,7 @@ def survey(
     state_directories: Sequence[str],
     kernel: Kernel,
     scratch: str,
+    credentials: Sequence[str] = (),
 ) -> tuple[Facts, list[str]]:
     """Also returns the paths that the host may execute, to compare with when the attempt ends."""
     is_macos = kernel.isolation == "seatbelt"
@@ -66,8 +67,10 @@ def survey(
     git_settings, git_ignore = git_config.callers_settings(caller, top.directory if top else None)
     executed = executed_paths(policy, homes, search, is_macos=is_macos)
     secrets = _secrets(homes, search, toolchains, is_macos) + _system_secrets(kernel.isolation)
-    if policy.token_file and os.path.isfile(policy.token_file):
-        secrets.append(structs.replace(guard(policy.token_file, "the run's token"), is_secondary=True))
+    named = {policy.token_file: "the run's token"} | dict.fromkeys(credentials, "the fleet's credentials")
+    for path, what in named.items():
+        if path and os.path.isfile(path):
+            secrets.append(structs.replace(guard(path, what), is_secondary=True))
     secrets += [guard(path, "a socket of the host's") for path in sockets]
     hidden = []
     if policy.hide:

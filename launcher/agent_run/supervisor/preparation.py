@@ -68,7 +68,9 @@ def prepare(
     others = tuple(Guarded(path, SCRATCHES, as_empty=True) for path in scratch.parents(caller))
 
     def facts_for(policy: Policy) -> tuple[Facts, list[str]]:
-        facts, executed = survey(policy, caller, state_directories, kernel, private_root)
+        facts, executed = survey(
+            policy, caller, state_directories, kernel, private_root, state.credential_files()
+        )
         return replace(facts, state=facts.state + others), executed
 
     facts, executed = facts_for(policy)
