@@ -2,7 +2,6 @@
 
 import collections
 import http.server
-import os
 import random
 import sys
 import threading
@@ -97,7 +96,7 @@ def trial(seed, server, state, journal):
         while LiveRun(state, run_id).exists():
             time.sleep(0.005)
         assert [made[path] for path in paths.values()] == [1] * len(STEPS), seed
-    with taken(state, journal, run_id, os.environ) as ended:
+    with taken(state, journal, run_id) as ended:
         undone = list(errands.carry_out(ended, errands.to_undo(ended, retry=False), "the test"))
     stated = {effect.name for effect in undone if effect.receipt.residue}
     assert {step for step, path in paths.items() if path in present} <= stated <= {"welcome"}, seed

@@ -82,7 +82,9 @@ def test_a_granted_host_answers_and_another_gets_a_403_that_names_the_grant(
 )
 def test_package_managers_and_git_go_through_it(me, backend, serve, command):
     program = shutil.which(command.split()[0]) or pytest.skip("it is not installed")
-    tls, authority = tls_for(me.workspace, ELSEWHERE)
+    tls, authority = tls_for(
+        me.workspace, ELSEWHERE, "localhost"
+    )  # in a tunnel, npm takes an address for that
     server = serve(Web, ELSEWHERE, tls)
     trust = [f"--env={name}={authority}" for name in ("GIT_SSL_CAINFO", "PIP_CERT", "npm_config_cafile")]
     words = (*backend, *CODING, *trust, *command.format(url=f"https://{ELSEWHERE}:{server.port}").split())

@@ -24,7 +24,7 @@ from agent_run.host.files import trace
 from agent_run.policy import recipes
 from agent_run.policy.policy import Policy
 from agent_run.policy.recipes import Recipe
-from agent_run.supervisor.supervisor import Sequel
+from agent_run.supervisor.sequel import Sequel
 from agent_run.system import caller
 
 _LOCK_SECONDS = 70.0  # longer than a release may take

@@ -27,7 +27,7 @@ from agent_run.history.ledger import Effect, Ledger, Receipt
 from agent_run.host import account
 from agent_run.policy.budgets import METERED
 from agent_run.policy.policy import Policy
-from agent_run.supervisor.supervisor import Sequel
+from agent_run.supervisor.sequel import Sequel
 from agent_run.text import printable
 
 TIMEOUT_SECONDS = {"claim": 60.0, "deferred": 300.0, "effect": 300.0}

@@ -17,7 +17,7 @@ from agent_run.history.journal import Journal
 from agent_run.host.hook_command import check_hook
 from agent_run.lifecycle.usage import Usage
 from agent_run.policy import budgets, recipes
-from agent_run.supervisor.supervisor import Sequel
+from agent_run.supervisor.sequel import Sequel
 
 _HOLDS_AND_RELEASES = ("paused", "unpaused", "resumed")
 

@@ -169,10 +169,11 @@ def _conclude_unreadable(journal: Journal, run: LiveRun) -> None:
     try:
         database = journal.for_reading()
         known = database.runs_with_prefix(run.id)
+        resumes = len(list(database.events(run=run.id, types=["resumed"])))
     except Error:
         return
     for view in (view for view in known if not view.ended):
-        life = f"unreadable{view.attempt}"
+        life = f"unreadable{resumes}" if resumes else ""
         lost = event("lost", run.id, _LOST.code, _LOST.reason, attempt=view.attempt, exit_code=None)
         ended = lost | {"type": "ended", "outcome": "lost"}
         journal.append(

@@ -24,8 +24,8 @@ from agent_run.service import replies
 from agent_run.service.frontends import Caller, DetachedForCaller, RunForCaller
 from agent_run.service.sandbox import SandboxFrontend, idle_timeout_of
 from agent_run.supervisor.launch import admitted, policy_for
+from agent_run.supervisor.sequel import Sequel
 from agent_run.supervisor.signals import WrapperSignals
-from agent_run.supervisor.supervisor import Sequel
 from agent_run.system.caller import watch_caller
 from agent_run.system.spawning import Spawner
 

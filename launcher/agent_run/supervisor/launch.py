@@ -20,7 +20,8 @@ from agent_run.host.resolve import check_secrets, resolve_policy
 from agent_run.policy.policy import Policy
 from agent_run.policy.settings import Settings
 from agent_run.supervisor.frontend import Frontend
-from agent_run.supervisor.supervisor import Launch, Sequel, Supervisor
+from agent_run.supervisor.sequel import Sequel
+from agent_run.supervisor.supervisor import Launch, Supervisor
 from agent_run.system import processes
 from agent_run.system.site import open_site
 from agent_run.system.spawning import Spawner

@@ -23,7 +23,6 @@ from agent_run.errors import LAUNCHER_FAILED, Error, describe
 from agent_run.history.journal import Journal
 from agent_run.lifecycle import machine
 from agent_run.lifecycle import model as m
-from agent_run.lifecycle.usage import Usage
 from agent_run.policy import protections, recipes
 from agent_run.policy.plan import Plan
 from agent_run.policy.policy import Policy
@@ -35,6 +34,7 @@ from agent_run.supervisor.attempt import Attempt
 from agent_run.supervisor.frontend import Frontend
 from agent_run.supervisor.gate import MAX_EXPLAINED, launch_failure
 from agent_run.supervisor.preparation import Prepared, prepare
+from agent_run.supervisor.sequel import Sequel
 from agent_run.system.processes import Tree
 from agent_run.system.site import Site
 from agent_run.text import storable
@@ -46,19 +46,6 @@ if TYPE_CHECKING:
     from agent_run.supervisor.guest_service import GuestService
     from agent_run.supervisor.parentage import Parent
     from agent_run.supervisor.warden import Warden
-
-
-class Sequel(Struct, frozen=True):
-    """A launch from a stored policy: a resume, or an errand that an ended run left."""
-
-    run_id: str
-    actor: str
-    attempts: int = 0
-    usage: Usage = Usage()
-    spent: dict[str, float] = {}
-    has_ledger: bool = False
-    despite: tuple[str, ...] = ()  # the flips that `compensate --while-off` sets aside
-    ancestors: tuple[str, ...] = ()  # a sub-agent's outbox stops when they do
 
 
 class Launch(Struct, frozen=True):
