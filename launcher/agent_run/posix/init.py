@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # `signal` turns each mask into enums, slowly
 import fcntl
+import itertools
 import os
 import signal
 import sys
@@ -74,9 +75,10 @@ class Init:
         self._is_over = True
 
     def _on_signals(self) -> None:
-        for request in os.read(self._signals, 4096):
-            if request in _REQUESTS:
-                self._broadcast(_REQUESTS[request])
+        requests = [_REQUESTS[request] for request in os.read(self._signals, 4096) if request in _REQUESTS]
+        # A pause is asked for until it holds. Obeying each of those would keep the next request waiting.
+        for number, _ in itertools.groupby(requests):
+            self._broadcast(number)
         self._reap()
 
     def _broadcast(self, number: int) -> None:
