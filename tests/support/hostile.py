@@ -3,6 +3,7 @@
 import time
 
 # Ignores SIGTERM, double-forks, calls setsid, and keeps forking: 8 lineages, for 40 seconds at most.
+# The first process writes for longer, since under emulation a pause can take most of that.
 STUBBORN = """
 import os, signal, time
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -25,7 +26,7 @@ for _ in range(8):
 while os.fstat(out).st_size < 24:
     time.sleep(0.01)
 print("up", flush=True)
-while time.monotonic() < deadline:
+while time.monotonic() < deadline + 110:
     os.write(out, b".")
     time.sleep(0.002)
 """
