@@ -114,7 +114,7 @@ def account_of(request, venv):
         yield make
 
 
-@pytest.fixture(params=["namespaces", "landlock"])
+@pytest.fixture(params=["namespaces", pytest.param("landlock", marks=pytest.mark.thorough)])
 def backend(request):
     """The options that choose it."""
     return ("--isolation", request.param)

@@ -251,6 +251,7 @@ def test_the_drill_passes_and_touches_no_real_run(account):
     ] == []
 
 
+@pytest.mark.thorough
 def test_the_drill_fails_where_the_switch_kills_nothing(me):
     sabotage = """
 from agent_run.control import flipping, stopping
@@ -271,6 +272,7 @@ OUTBOX = """
 
 
 @pytest.mark.parametrize("how", ["job", "--all", "signal"])
+@pytest.mark.thorough
 def test_a_stopped_outbox_never_goes_on(me, how):
     wrapper = me.spawn("agent-run", "--name", "job", *with_notes(OUTBOX))
     wait_until(lambda: notes(me) == ["slow"])
@@ -281,6 +283,7 @@ def test_a_stopped_outbox_never_goes_on(me, how):
 
 
 @pytest.mark.parametrize(("then", "expected"), [("on", ["sent", "released"]), ("compensate", ["released"])])
+@pytest.mark.thorough
 def test_a_parked_outbox_waits_for_its_own_scope_and_is_withdrawn_by_compensation(me, then, expected):
     wrapper = me.spawn("agent-run", "--name", "job", "--tenant", "a", *with_notes(OUTBOX))
     wait_until(lambda: notes(me) == ["slow"])
@@ -324,6 +327,7 @@ def test_a_sub_agents_outbox_stops_with_its_parent(me):
 
 
 @pytest.mark.parametrize("held_by", ["pause", "kill"])
+@pytest.mark.thorough
 def test_on_resume_passes_over_a_run_that_was_paused_or_selected_since(me, held_by):
     me.detach("--agent", "held", "sleep", "100")
     wanted = me.detach("sleep", "100")

@@ -169,6 +169,7 @@ def test_each_command_is_audited_without_its_environment(account):
     assert SECRET not in str(account.events())
 
 
+@pytest.mark.thorough
 def test_a_detached_sandbox_is_reattached_and_expires(account):
     run_id = account.check("""
         with agent_run.Sandbox(detach=True, name="kept") as box:

@@ -65,6 +65,7 @@ def spent(account):
     return account.events("--type", "ended")[-1]["spent"]
 
 
+@pytest.mark.thorough
 def test_the_real_clients_work_stream_and_are_metered(me, backend, models):
     wrapper = me.spawn(
         "agent-run", *backend, *models.options, "--env", "SSL_CERT_FILE=", sys.executable, "-c", CLIENTS

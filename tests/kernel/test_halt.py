@@ -149,6 +149,7 @@ def test_a_sandbox_has_health_checks_too(me):
     """)
 
 
+@pytest.mark.thorough
 def test_a_breaker_counts_across_runs_and_tries_again(me):
     profile = me.write(me.outside / "p.toml", 'breaker_failures = 2\nbreaker_cooldown = "3s"')
     code = """

@@ -66,6 +66,7 @@ def test_a_command_that_cannot_be_executed_is_not_retried(account):
     assert {(run["attempt"], run["exit_code"]) for run in account.ps("-a")} == {(1, None)}
 
 
+@pytest.mark.thorough
 def test_a_supervisor_leaks_no_descriptor_across_attempts(account):
     script = "case $AGENT_RUN_ATTEMPT in 2 | 60) echo up; read x;; esac; exit 1"
     options = ("--restart", "on-crash", "--backoff", "0", "--max-restarts", "59")

@@ -107,6 +107,7 @@ def test_a_second_signal_to_the_wrapper_ends_the_grace(account):
     assert wrapper.wait(20) == 143 and processes_with(account.marker) == []
 
 
+@pytest.mark.thorough
 def test_nothing_runs_while_paused_and_the_timeout_stands_still(account):
     wrapper, run = start_stubborn(account, "--timeout", "6", "--grace", "0")
     succeeded(account.ctl("pause", run["id"]))

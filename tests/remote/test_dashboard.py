@@ -99,6 +99,7 @@ def test_only_its_own_page_with_the_secret_gets_in(account):
 
 
 @pytest.mark.parametrize("viewport", [DESKTOP, PHONE], ids=["desktop", "phone"])
+@pytest.mark.thorough
 def test_an_operator_watches_approves_and_stops(me, visit, viewport):
     crawl = "for i in $(seq 300); do echo fetched page $i; sleep 0.3; done"
     me.detach(*CODING, "--name", "crawler", "sh", "-c", crawl)
@@ -158,6 +159,7 @@ def test_what_agents_say_stays_text(me, visit):
     picture(page, "hostile")
 
 
+@pytest.mark.thorough
 def test_a_stale_page_says_so_and_claims_no_stop(me, visit):
     me.detach("--name", "job", "sleep", "100")
     server, url = serve(me)
@@ -176,6 +178,7 @@ def test_a_stale_page_says_so_and_claims_no_stop(me, visit):
     assert len(me.ctl_json("off")["stopped"]) == 1
 
 
+@pytest.mark.thorough
 def test_the_whole_fleet_is_shown_and_worked(broker, machine, visit):
     a, b, away = (machine(name).join(broker.url) for name in ("a", "b", "away"))
     for name in ("first", "second"):
@@ -197,6 +200,7 @@ def test_the_whole_fleet_is_shown_and_worked(broker, machine, visit):
     expect(page.locator(".machine > h2 .badge")).to_have_text(["off", "unreachable", "unreachable"])
 
 
+@pytest.mark.thorough
 def test_fleet_off_includes_a_machine_with_no_relay_and_a_members_name(broker, machine, visit):
     member, laptop = machine("a").join(broker.url), machine("laptop")
     succeeded(laptop.ctl("fleet", "join", broker.url, "--no-relay", "--host", "a"))

@@ -51,6 +51,7 @@ def test_off_is_verified_everywhere_and_on_never_overrides_a_local_off(pair):
     assert (a.run("true").returncode, b.run("true").returncode) == (0, 123)
 
 
+@pytest.mark.thorough
 def test_scopes_and_stops_reach_only_what_they_name(pair):
     a, b = pair
     for name in ("crawler", "writer", "spared"):
@@ -65,6 +66,7 @@ def test_scopes_and_stops_reach_only_what_they_name(pair):
     assert "say which runs" in refusal(a.ctl("fleet", "stop"))
 
 
+@pytest.mark.thorough
 def test_a_machine_that_was_away_is_reported_and_obeys_as_it_returns(pair):
     a, b = pair
     wrapper, _ = b.start_sleeper()
@@ -78,7 +80,8 @@ def test_a_machine_that_was_away_is_reported_and_obeys_as_it_returns(pair):
     assert a.fleet("off") == (0, {"a": "confirmed"})
 
 
-@pytest.mark.parametrize("store", ["kept", pytest.param("lost", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("store", ["kept", "lost"])
+@pytest.mark.thorough
 def test_the_broker_restarts_and_nothing_is_lost_or_doubled(pair, broker, machine, store):
     a, b = pair
     succeeded(b.run("true"))
@@ -100,6 +103,7 @@ def test_the_broker_restarts_and_nothing_is_lost_or_doubled(pair, broker, machin
     assert ("fleet", "agent:x") in a.switches() & b.switches() & machine("c").join(broker.url).switches()
 
 
+@pytest.mark.thorough
 def test_an_event_that_reached_the_stream_twice_is_shown_once(broker, machine):
     a = machine("a").join(broker.url)
     succeeded(a.run("--name", "x", "true"))
@@ -113,6 +117,7 @@ def test_an_event_that_reached_the_stream_twice_is_shown_once(broker, machine):
     assert [event["seq"] for event in a.fleet_events()] == [1, 2, 3, 4]
 
 
+@pytest.mark.thorough
 def test_a_cut_connection_lets_the_lease_lapse_and_only_the_lease(broker, machine):
     with contextlib.closing(Cable(broker)) as cable:
         a, b = machine("a").join(cable.url, "--lease", "3s"), machine("b").join(cable.url)
@@ -159,6 +164,7 @@ def test_replayed_messages_change_nothing(broker, machine):
     assert [run["state"] for run in a.ps("-a")] == ["ended", "running"]
 
 
+@pytest.mark.thorough
 def test_a_join_that_cannot_work_says_why_and_is_not_remembered(broker, machine):
     a, b = machine("a").join(broker.url), machine("b")
     for arguments, expected in [
@@ -178,6 +184,7 @@ def test_a_join_that_cannot_work_says_why_and_is_not_remembered(broker, machine)
     assert PASSWORD not in a.shell(f"ps -ww -o args= -p {a.relay.pid}")
 
 
+@pytest.mark.thorough
 def test_a_seed_is_hidden_from_runs_and_losing_it_lets_the_lease_lapse(start_broker, machine):
     a, seed = machine("a"), nkeys.encode_seed(bytes(32), nkeys.PREFIX_BYTE_USER)
     users = f'authorization {{ users: [{{nkey: "{nkeys.from_seed(seed).public_key.decode()}"}}] }}'
@@ -192,6 +199,7 @@ def test_a_seed_is_hidden_from_runs_and_losing_it_lets_the_lease_lapse(start_bro
     assert wrapper.wait(60) == 123 and a.relay.poll() is None
 
 
+@pytest.mark.thorough
 def test_a_copied_machine_answers_for_itself_and_a_renamed_one_leaves_no_ghost(broker, machine):
     a, copy = machine("a").join(broker.url), machine("copy")
     succeeded(copy.run("true"))
@@ -203,6 +211,7 @@ def test_a_copied_machine_answers_for_itself_and_a_renamed_one_leaves_no_ghost(b
     assert status == 0 and len(hosts) == 2 and "renamed" in hosts
 
 
+@pytest.mark.thorough
 def test_a_machine_that_changes_fleets_obeys_the_new_one(broker, start_broker, machine):
     staging = start_broker()
     assert machine("a").join(broker.url).fleet("off")[0] == 0
@@ -213,6 +222,7 @@ def test_a_machine_that_changes_fleets_obeys_the_new_one(broker, start_broker, m
     assert machine("c").join(broker.url).switches() == {FLEET_OFF}
 
 
+@pytest.mark.thorough
 def test_a_full_stream_does_not_cost_the_switch(broker, machine):
     full = {"name": protocol.EVENTS_STREAM, "subjects": [f"{protocol.EVENTS}.*"], "discard": "new"}
     through(broker, lambda client: client.jetstream().add_stream(max_msgs=1, **full))
@@ -223,6 +233,7 @@ def test_a_full_stream_does_not_cost_the_switch(broker, machine):
     wait_until(lambda: len(a.fleet_events()) == 4)
 
 
+@pytest.mark.thorough
 def test_tls_with_a_client_certificate(start_broker, machine):
     a, authority = machine("a"), trustme.CA()
     ca, other = (
@@ -238,6 +249,7 @@ def test_tls_with_a_client_certificate(start_broker, machine):
     assert a.join(url, "--ca", ca, "--cert", both).fleet("off") == (0, {"a": "confirmed"})
 
 
+@pytest.mark.thorough
 def test_an_ordinary_user_can_run_a_relay(account, broker):
     with contextlib.closing(Machine(account, "a")) as a:
         wrapper, _ = start_stubborn(a.join(broker.url))

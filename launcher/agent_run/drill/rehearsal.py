@@ -19,7 +19,7 @@ from msgspec import Struct
 import agent_run
 from agent_run.aftermath import resuming
 from agent_run.control import lookup
-from agent_run.control.registry import LiveRun
+from agent_run.control.registry import LiveRun, live_records
 from agent_run.control.state_directory import StateDirectory
 from agent_run.control.switch import Scope
 from agent_run.drill import agents
@@ -209,6 +209,7 @@ class _Drill:
                 run.kill(reason="the drill is over")
         agent_run.switch.on(tenant=self._tenant, reason="the drill is over")
         _until(lambda: not (self._work / "lock").exists(), 5)
+        _until(lambda: all(one.identity.tenant != self._tenant for one in live_records(self._state)), 10)
 
 
 def _until(condition: Callable[[], bool], seconds: float = _PATIENCE_SECONDS) -> bool:
