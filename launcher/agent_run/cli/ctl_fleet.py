@@ -78,6 +78,10 @@ def _report(
     return int(not is_whole)
 
 
+def _switches(answer: Answer) -> list[str]:
+    return [f"{one['origin'] or 'local'} {one['scope']} is {one['state']}" for one in answer["switches"]]
+
+
 def _flip(
     state: str, agent: str | None, tenant: str | None, reason: str | None, timeout: str, as_json: bool
 ) -> int:
@@ -93,9 +97,7 @@ def _flip(
 
     def confirmed(answer: Answer) -> str:
         if state == "on":
-            still = [
-                f"{one['origin'] or 'local'} {one['scope']} is {one['state']}" for one in answer["switches"]
-            ]
+            still = _switches(answer)
             return f"on, but {', '.join(still)}" if still else "on"
         return (
             f"{'verified stopped' if state == 'off' else 'draining'}, "
@@ -144,10 +146,7 @@ def ps(timeout: str, as_json: bool) -> int:
         return await opened.each(lambda host: opened.ask(host, Snapshot(), seconds))
 
     def summary(answer: Answer) -> str:
-        switches = [
-            f"{one['origin'] or 'local'} {one['scope']} is {one['state']}" for one in answer["switches"]
-        ]
-        return ", ".join([plural(len(answer["runs"]) + answer["omitted"], "run"), *switches])
+        return ", ".join([plural(len(answer["runs"]) + answer["omitted"], "run"), *_switches(answer)])
 
     answers = _with_fleet(gather)
     status = _report(answers, as_json, summary)

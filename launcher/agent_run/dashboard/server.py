@@ -24,7 +24,7 @@ from agent_run.control.state_directory import StateDirectory
 from agent_run.control.switch import GLOBAL
 from agent_run.dashboard.guard import Guard
 from agent_run.errors import Error, PolicyError, describe
-from agent_run.fleet import membership
+from agent_run.fleet import background, membership
 from agent_run.host.account import actor
 from agent_run.machine import Action, Answer
 
@@ -57,7 +57,6 @@ class _Api:
             f"{member.host} (here)" if member else os.uname().nodename,
             f"{actor()} at the dashboard",
         )
-        self._tasks: set[asyncio.Task[None]] = set()
         self._lacks_extra = bool(member and not importlib.util.find_spec("nats"))
         self.others: Others | None = None
         if member and not self._lacks_extra:
@@ -94,7 +93,7 @@ class _Api:
         asked = await _body(request, _Act)
         if asked.host != self._host:
             return {"machines": [await self._fleet().act(asked.host, asked.action)]}
-        return self._own(await in_thread(machine.act, asked.action, self._actor))
+        return {"machines": [self._own(await in_thread(machine.act, asked.action, self._actor))]}
 
     async def flip(self, request: Request) -> Answer:
         asked = await _body(request, _Flip)
@@ -103,16 +102,11 @@ class _Api:
             return {"machines": others}
         answer = await in_thread(machine.flip, GLOBAL, asked.state, self._actor, asked.reason)
         if asked.state == "on":
-            self._tasks.add(task := asyncio.create_task(in_thread(machine.settle_debts, GLOBAL)))
-            task.add_done_callback(self._tasks.discard)
-        return {"machines": self._own(answer)["machines"] + others}
+            background.start(in_thread(machine.settle_debts, GLOBAL))
+        return {"machines": [self._own(answer), *others]}
 
     def _own(self, answer: Answer) -> Answer:
-        return {
-            "machines": [
-                answer | {"host": self._host, "status": "confirmed" if answer["verified"] else "failed"}
-            ]
-        }
+        return answer | {"host": self._host, "status": "confirmed" if answer["verified"] else "failed"}
 
 
 async def _body(request: Request, kind: type[T]) -> T:

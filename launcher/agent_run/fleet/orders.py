@@ -13,7 +13,7 @@ from agent_run import machine
 from agent_run.api.waiting import in_thread
 from agent_run.control.state_directory import StateDirectory
 from agent_run.control.switch import Scope, Switch
-from agent_run.fleet import protocol
+from agent_run.fleet import background, protocol
 from agent_run.fleet.membership import Progress
 from agent_run.fleet.protocol import Order, read_order
 from agent_run.machine import Answer
@@ -27,7 +27,6 @@ class Orders:
         self._progress, self._save, self._say = progress, save, say
         self._turn = asyncio.Lock()
         self._applied: dict[str, tuple[int, Answer]] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
 
     def standing(self, key: str) -> Order | None:
         return read_order(self._progress.orders.get(key))
@@ -96,6 +95,5 @@ class Orders:
     async def _flip(self, scope: Scope, state: str, actor: str, reason: str | None) -> Answer:
         answer = await in_thread(machine.flip, scope, state, actor, reason)
         if state == "on":  # releases can take minutes, and the next off must not wait for them
-            self._tasks.add(task := asyncio.create_task(in_thread(machine.settle_debts, scope)))
-            task.add_done_callback(self._tasks.discard)
+            background.start(in_thread(machine.settle_debts, scope))
         return answer

@@ -19,7 +19,7 @@ from agent_run.api.waiting import in_thread
 from agent_run.control.state_directory import StateDirectory
 from agent_run.control.switch import Switch
 from agent_run.errors import Error, describe
-from agent_run.fleet import broker, membership, protocol, roster
+from agent_run.fleet import background, broker, membership, protocol, roster
 from agent_run.fleet.forwarding import Forwarder
 from agent_run.fleet.membership import Membership, Progress
 from agent_run.fleet.orders import LEASE, Orders
@@ -37,7 +37,6 @@ class Relay:
         self._progress = membership.load(state, Progress) or Progress()
         self._orders = Orders(self._progress, self._save, say)
         self._tickets: dict[str, float] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
         self._last_contact = time.time()  # not the monotonic clock, which stands still while a laptop sleeps
         self._last_problem: str | None = None
 
@@ -45,13 +44,9 @@ class Relay:
         with contextlib.suppress(OSError):  # a full disk must not keep an order from being obeyed
             membership.save(self._state, self._progress)
 
-    def _start(self, work: Coroutine[Any, Any, None]) -> None:
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._tasks.discard)
-
     async def run(self) -> None:
         if self._member.lease:
-            self._start(self._watch_lease(self._member.lease))
+            background.start(self._watch_lease(self._member.lease))
         retry = 0.1
         while True:
             try:
@@ -73,7 +68,7 @@ class Relay:
             await forwarder.begin(streams)
 
             async def on_question(message: Msg) -> None:
-                self._start(self._answer(client, streams, message))
+                background.start(self._answer(client, streams, message))
 
             await client.subscribe(protocol.subject_of(self._member.host), cb=on_question)
             await self._sync(streams)

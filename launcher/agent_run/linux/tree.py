@@ -13,6 +13,7 @@ from agent_run.linux import process_table, processes
 from agent_run.linux.cgroups.cgroup import Cgroup
 from agent_run.linux.marker import Marked
 from agent_run.linux.processes import ProcessId
+from agent_run.posix import insisting
 from agent_run.posix.wire import BROADCASTS
 
 _RECHECK_SECONDS = 0.05
@@ -83,15 +84,13 @@ class Tree(Struct, frozen=True):
 
     def kill_until_gone(self, deadline: float) -> bool:
         """For after `kill`, which it repeats: cgroup.kill could miss a fork before Linux 6.14."""
-        spares_init_until = time.monotonic() + (_INIT_PATIENCE_SECONDS if self._marked else 0)
-        while not self.is_gone(wait=_RECHECK_SECONDS):
-            if time.monotonic() >= deadline:
-                return False
-            self.kill()
-            if time.monotonic() >= spares_init_until:
-                self._signal_init(signal.SIGKILL)
-            time.sleep(0.001)
-        return True
+        return insisting.kill_until_gone(
+            lambda: self.is_gone(wait=_RECHECK_SECONDS),
+            self.kill,
+            lambda: self._signal_init(signal.SIGKILL),
+            deadline,
+            _INIT_PATIENCE_SECONDS if self._marked else 0,
+        )
 
     def pause(self) -> None:
         if self.cgroup:

@@ -13,6 +13,7 @@ from agent_run.macos import libsystem, processes
 from agent_run.macos.census import UNKNOWN
 from agent_run.macos.processes import ProcessId
 from agent_run.macos.sweep import Sweep
+from agent_run.posix import insisting
 from agent_run.posix.wire import BROADCASTS
 
 _RECHECK_SECONDS = 0.05
@@ -73,15 +74,13 @@ class Tree(Struct, frozen=True):
         return False
 
     def kill_until_gone(self, deadline: float) -> bool:
-        spares_init_until = time.monotonic() + _INIT_PATIENCE_SECONDS
-        while not self.is_gone(wait=_RECHECK_SECONDS):
-            if time.monotonic() >= deadline:
-                return False
-            self.kill()
-            if time.monotonic() >= spares_init_until:
-                self._signal_init(signal.SIGKILL)
-            time.sleep(0.001)
-        return True
+        return insisting.kill_until_gone(
+            lambda: self.is_gone(wait=_RECHECK_SECONDS),
+            self.kill,
+            lambda: self._signal_init(signal.SIGKILL),
+            deadline,
+            _INIT_PATIENCE_SECONDS,
+        )
 
     def pause(self) -> None:
         self.hold()
