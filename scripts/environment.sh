@@ -11,7 +11,7 @@ fail() {
 }
 
 make_venv() {
-    for python in python3 python3.14 python3.13 python3.12 python3.11 ""; do
+    for python in python3 python3.15 python3.14 python3.13 python3.12 python3.11 ""; do
         [ -n "$python" ] || fail "Python 3.11 or later is needed. Install the package python3"
         (cd / && "$python" -I -c 'import sys; sys.exit(sys.version_info < (3, 11))') 2>/dev/null && break
     done

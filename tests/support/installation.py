@@ -25,8 +25,10 @@ def can_run(python, uid):
 
 
 def pip_install(venv, *arguments):
-    pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python", "install"]
-    command = [*pip, "-c", CHECKOUT / "constraints.txt", *arguments]
+    pip = [venv / "bin/pip"]
+    if not pip[0].exists():
+        pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python"]
+    command = [*pip, "install", "-c", CHECKOUT / "constraints.txt", *arguments]
     return subprocess.run(command, capture_output=True, text=True, umask=0o022)
 
 
@@ -40,8 +42,10 @@ def install(base):
         if not (venv / "bin/agent-run").exists():
             uid = NOBODY if os.geteuid() == 0 else os.geteuid()
             candidates = [os.path.realpath(sys.executable), "/usr/bin/python3"]
-            python = next((python for python in candidates if can_run(python, uid)), sys.executable)
-            subprocess.run([python, "-m", "venv", "--without-pip", venv], check=True, umask=0o022)
+            usable = (python for python in candidates if can_run(python, uid))
+            chosen = os.environ.get("AGENT_RUN_TEST_PYTHON")  # it may be too new for our own pip
+            make = [chosen or next(usable, sys.executable), "-m", "venv", *["--without-pip"] * (not chosen)]
+            subprocess.run([*make, venv], check=True, umask=0o022)
             build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", base]
             subprocess.run(build, cwd=CHECKOUT, check=True, capture_output=True)
             done = pip_install(

@@ -13,6 +13,7 @@ from typing import Any
 
 from agent_run.api.result import Chunk, ErrorChunk, OnOutput, Result
 from agent_run.errors import PolicyError
+from agent_run.posix import portable
 
 DEFAULT_MAX_OUTPUT = 10 << 20
 _USUAL_PIPE_BYTES = 64 << 10
@@ -95,7 +96,7 @@ class Capture:
         if sys.platform == "linux" and len(data) == _USUAL_PIPE_BYTES and not self._is_enlarged:
             self._is_enlarged = True
             with contextlib.suppress(OSError):
-                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _LARGE_PIPE_BYTES)
+                fcntl.fcntl(pipe, portable.F_SETPIPE_SZ, _LARGE_PIPE_BYTES)
         self.add(self._streams[pipe], data)
         return len(data)
 

@@ -18,6 +18,7 @@ from typing import TypeVar
 
 import msgspec
 
+from agent_run.posix import portable
 from agent_run.text import storable
 
 T = TypeVar("T")
@@ -29,7 +30,7 @@ if sys.platform == "darwin":
     _F_OFD_SETLK, _F_OFD_GETLK, _LOCK_TYPE_OFFSET = 90, 92, 20
     _sync_data = os.fsync
 else:
-    _F_OFD_SETLK, _F_OFD_GETLK, _LOCK_TYPE_OFFSET = fcntl.F_OFD_SETLK, fcntl.F_OFD_GETLK, 0
+    _F_OFD_SETLK, _F_OFD_GETLK, _LOCK_TYPE_OFFSET = portable.F_OFD_SETLK, portable.F_OFD_GETLK, 0
     _sync_data = os.fdatasync
 
 

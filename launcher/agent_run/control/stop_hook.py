@@ -15,7 +15,7 @@ from agent_run.errors import describe
 from agent_run.host.files import trace
 from agent_run.lifecycle.model import Log
 from agent_run.policy import paths
-from agent_run.posix import wire
+from agent_run.posix import portable, wire
 from agent_run.posix.polling import is_readable
 from agent_run.text import duration
 
@@ -74,15 +74,9 @@ def _environment(hook: Hook, caller: Mapping[str, str]) -> dict[str, str]:
 def _execute(words: tuple[str, ...], environment: dict[str, str]) -> tuple[int | None, str]:
     """The status is None if it had to be killed."""
     with wire.closing([*os.pipe()]) as (reader, writer):
-        streams = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)]
-        pid = os.posix_spawn(
-            _FROM_THE_ROOT[0],
-            [*_FROM_THE_ROOT, *words],
-            environment,
-            file_actions=[*streams, *((os.POSIX_SPAWN_DUP2, writer, number) for number in (1, 2))],
-            setsid=True,
-            setsigmask=(),
-            setsigdef=signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP},
+        streams = (None, writer, writer)
+        pid = portable.spawn(
+            [*_FROM_THE_ROOT, *words], environment, streams, new_session=True, reset_signals=True
         )
         deadline, output, status = time.monotonic() + TIMEOUT_SECONDS, b"", None
         while status is None and time.monotonic() < deadline:

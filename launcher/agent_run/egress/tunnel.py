@@ -9,6 +9,7 @@ import socket
 import sys
 import threading
 
+from agent_run.posix import portable
 from agent_run.posix.wire import closing
 
 _BUFFER_BYTES, _PIPE_BYTES = 64 << 10, 1 << 20
@@ -43,7 +44,7 @@ def _splice(source: socket.socket, sink: socket.socket) -> bool:
         try:
             with closing([*os.pipe()]) as (reader, writer):
                 with contextlib.suppress(OSError):
-                    fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+                    fcntl.fcntl(writer, portable.F_SETPIPE_SZ, _PIPE_BYTES)
                 while count := os.splice(source.fileno(), writer, _PIPE_BYTES):
                     while count:
                         count -= os.splice(reader, sink.fileno(), count)

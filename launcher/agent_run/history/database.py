@@ -153,7 +153,8 @@ class Database:
 
     def runs_left_to_the_switch(self) -> list[RunView]:
         is_dismissed = "id IN (SELECT run FROM recipes WHERE dismissed)"
-        return self._runs(f"json_extract(body, '$.outcome') = 'toggle-killed' AND NOT {is_dismissed}")
+        # Not json_extract, which SQLite can be built without. Inside a JSON string, quotes are escaped.
+        return self._runs(f"instr(body, ?) AND NOT {is_dismissed}", '"outcome":"toggle-killed"')
 
     def last_seq(self) -> int:
         return int(self.execute("SELECT coalesce(max(seq), 0) FROM events")[0][0])

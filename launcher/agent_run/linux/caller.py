@@ -6,6 +6,8 @@ import contextlib
 import os
 from collections.abc import Iterator
 
+from agent_run.posix import portable
+
 DIRECTORY_HANDLE = os.O_PATH
 
 
@@ -33,7 +35,7 @@ def placement() -> bytes:
 
 def introduction() -> list[int]:
     """The descriptors to send, last, to a process that is to watch this one."""
-    return [os.pidfd_open(os.getpid())]
+    return [portable.pidfd_open(os.getpid())]
 
 
 def watch_caller(pid: int, descriptors: list[int]) -> int:

@@ -11,6 +11,7 @@ import os
 import resource
 import signal
 
+from agent_run.posix import portable
 from agent_run.posix.polling import is_readable
 
 _RLIMIT_LOCKS = 10
@@ -105,7 +106,7 @@ class Marked:
 
     def _signal(self, pid: int, number: int) -> bool:
         try:
-            descriptor = os.pidfd_open(pid)
+            descriptor = portable.pidfd_open(pid)
         except OSError as error:
             if error.errno not in (errno.ESRCH, errno.ENOENT, errno.EINVAL):  # the last: reaped just now
                 raise
@@ -114,7 +115,7 @@ class Marked:
             # Asked again after opening, so the descriptor cannot be for a later holder of the pid.
             if is_readable(descriptor) or not self.includes(pid):
                 return False
-            signal.pidfd_send_signal(descriptor, number)
+            portable.pidfd_send_signal(descriptor, number)
             return True
         except ProcessLookupError:
             return False

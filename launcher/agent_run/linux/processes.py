@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import signal
 
 from msgspec import Struct
 
 from agent_run.linux.process_table import status
+from agent_run.posix import portable
 from agent_run.posix.polling import is_readable
 
 
@@ -54,7 +54,7 @@ def open_pidfd(process: ProcessId) -> int | None:
     if (process.boot, process.namespace) != (boot_id(), _namespace()):
         return None
     try:
-        descriptor = os.pidfd_open(process.pid)
+        descriptor = portable.pidfd_open(process.pid)
     except (ProcessLookupError, FileNotFoundError):
         return None
     except OSError:
@@ -73,7 +73,7 @@ def send_signal(process: ProcessId, number: int) -> None:
     descriptor = open_pidfd(process)
     if descriptor is not None:
         with contextlib.suppress(ProcessLookupError):
-            signal.pidfd_send_signal(descriptor, number)
+            portable.pidfd_send_signal(descriptor, number)
         os.close(descriptor)
 
 

@@ -6,7 +6,6 @@ import binascii
 import contextlib
 import errno
 import functools
-import os
 from collections.abc import Sequence
 
 import msgspec
@@ -14,6 +13,7 @@ import msgspec
 from agent_run.errors import Unenforceable
 from agent_run.linux import libc
 from agent_run.policy.syscalls import Rule
+from agent_run.posix import portable
 
 _COMPILER_VERSION = 2
 # Too new for some distributions' libseccomp; the numbers are the same on every architecture.
@@ -70,7 +70,7 @@ def compile_filter(rules: Sequence[Rule]) -> Filter:
                 for when in rule.when
             ]
             builder.add_rule(action, number(rule.syscall), *conditions)
-        with open(os.memfd_create("bpf"), "w+b") as file:
+        with open(portable.memfd_create("bpf"), "w+b") as file:
             builder.export_bpf(file)
             file.seek(0)
             return file.read()

@@ -21,7 +21,7 @@ from agent_run.policy.facts import Kernel
 from agent_run.policy.landlock_gaps import ABI_WITH_SOCKET_PATHS
 from agent_run.policy.plan import Plan, check_strict, namespaces_for
 from agent_run.policy.policy import Policy
-from agent_run.posix import wire
+from agent_run.posix import portable, wire
 
 if TYPE_CHECKING:
     from agent_run.linux.init import Confinement
@@ -75,7 +75,7 @@ class Site:
     def collect_init(self, tree: Tree) -> tuple[Tree, int]:
         """Also returns a descriptor that becomes readable when init, a child of this process, exits."""
         pid = self._spawner.collect()
-        return replace(tree, init=processes.identify(pid)), os.pidfd_open(pid)
+        return replace(tree, init=processes.identify(pid)), portable.pidfd_open(pid)
 
     def confinement(self, plan: Plan, tree: Tree, cache_directory: str) -> Confinement:
         compiled = compiled_filter(plan.syscalls, cache_directory)

@@ -6,7 +6,7 @@ import errno
 import os
 
 from agent_run.errors import Unenforceable
-from agent_run.posix import wire
+from agent_run.posix import portable, wire
 from agent_run.posix.starting import start_bare
 
 _SIGKILL = 9
@@ -40,7 +40,7 @@ class Spawner:
     def request(self, namespaces: tuple[str, ...], channel: int, entrances: list[int]) -> None:
         """Ask for an init, as a child of this process. It will wait on `channel` for its specification."""
         self.namespace_problem()
-        with wire.closing([os.pidfd_open(os.getpid())]) as (ourselves,):
+        with wire.closing([portable.pidfd_open(os.getpid())]) as (ourselves,):
             self._channel.send("spawn " + " ".join(namespaces), [channel, ourselves, *entrances])
 
     def collect(self) -> int:
@@ -61,7 +61,7 @@ class Spawner:
     def _reply(self) -> tuple[str, str]:
         word, rest, _ = self._channel.receive()
         if not word:
-            raise Unenforceable("the launcher's helper process died. Check that its Python has ctypes")
+            raise Unenforceable("the launcher's helper process died. See: agent-ctl doctor")
         return word, rest
 
     def retire(self) -> None:

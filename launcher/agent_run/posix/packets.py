@@ -8,6 +8,8 @@ import fcntl
 import os
 import sys
 
+from agent_run.posix import portable
+
 assert sys.platform == "linux"
 
 KIND = _socket.SOCK_SEQPACKET
@@ -39,9 +41,10 @@ def receive(socket: _socket.socket, size: int, space: int) -> tuple[bytes, Right
 
 def memory_file(content: bytes) -> int:
     """Sealed, so that whoever gets it can only read it."""
-    descriptor = os.memfd_create("agent-run", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    descriptor = portable.memfd_create("agent-run")
     with open(descriptor, "wb", closefd=False) as file:
         file.write(content)
     os.lseek(descriptor, 0, os.SEEK_SET)
-    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK)
+    seals = portable.F_SEAL_WRITE | portable.F_SEAL_GROW | portable.F_SEAL_SHRINK
+    fcntl.fcntl(descriptor, portable.F_ADD_SEALS, seals)
     return descriptor

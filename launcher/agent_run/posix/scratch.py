@@ -11,8 +11,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from agent_run.errors import Unenforceable
 from agent_run.policy import paths
 from agent_run.policy.view import Mount
+from agent_run.posix.wire import closing
 
 _PREFIX = "agent-run-"
+_O_PATH = 0o10000000  # Linux's
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
@@ -68,7 +70,7 @@ def remove(root: str) -> None:
             pending, spare_names = os.listdir(top), map(str, itertools.count())
             while pending:
                 name = pending.pop()
-                with contextlib.suppress(OSError, NotImplementedError):
+                with contextlib.suppress(OSError):
                     if not stat.S_ISDIR(os.lstat(name, dir_fd=top).st_mode):
                         os.unlink(name, dir_fd=top)
                         continue
@@ -99,5 +101,12 @@ def _remove_directory(top: int, name: str, spare_names: Iterator[str]) -> list[s
 
 
 def _open_up(name: str, parent: int) -> None:
-    if os.lstat(name, dir_fd=parent).st_mode & 0o700 != 0o700:
+    """Let the owner into a directory, without following a link."""
+    if os.lstat(name, dir_fd=parent).st_mode & 0o700 == 0o700:
+        return
+    if os.uname().sysname == "Darwin":
         os.chmod(name, 0o700, dir_fd=parent, follow_symlinks=False)
+        return
+    # Before glibc 2.32, chmod always follows links.
+    with closing([os.open(name, _DIRECTORY | _O_PATH, dir_fd=parent)]) as (handle,):
+        os.chmod(f"/proc/self/fd/{handle}", 0o700)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
+
+from agent_run.posix import portable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
-    from typing import Any
 
 _BOOTSTRAP = "import sys; sys.path.append(sys.argv[1]); from {} import main; main()"
 _OPEN_MAX_ON_MACOS = 10240
@@ -31,22 +33,10 @@ def start_python(
     # Just enough for both sides to agree on how file names are encoded, and for Python to start.
     kept = ("LC_ALL", "LC_CTYPE", "LANG", "LD_LIBRARY_PATH")
     words = [*prefix, sys.executable, "-I", f"-Xutf8={sys.flags.utf8_mode}", *arguments]
-    options: dict[str, Any] = {"setpgroup": 0} if in_our_session else {"setsid": True}
-    if as_new:
-        import signal
-
-        options["setsigdef"] = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
-    return os.posix_spawn(
-        words[0],
-        words,
-        {name: os.environ[name] for name in kept if name in os.environ},
-        file_actions=[
-            (os.POSIX_SPAWN_DUP2, channel, 0),
-            (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_RDWR, 0),
-            (os.POSIX_SPAWN_DUP2, errors, 2),
-        ],
-        setsigmask=blocked,
-        **options,
+    environment = {name: os.environ[name] for name in kept if name in os.environ}
+    streams = (channel, None, errors)
+    return portable.spawn(
+        words, environment, streams, new_session=not in_our_session, blocked=blocked, reset_signals=as_new
     )
 
 
@@ -66,13 +56,17 @@ def open_descriptors() -> list[int]:
 
 def close_all_but(*kept: int) -> None:
     """Close every descriptor above standard error that is not named."""
-    low = 3
-    for descriptor in sorted(kept):
-        if descriptor > low:
-            os.closerange(low, descriptor)
-        low = max(low, descriptor + 1)
-    # On macOS a range costs a system call for each number in it.
-    os.closerange(low, max(open_descriptors()) + 1 if sys.platform == "darwin" else 2**31 - 1)
+    if sys.platform == "linux":
+        edges = [2, *sorted(descriptor for descriptor in kept if descriptor > 2), 2**31]
+        try:
+            for below, above in itertools.pairwise(edges):
+                if above - below > 1:
+                    portable.close_range(below + 1, above - 1)
+            return
+        except OSError:  # before Linux 5.9, or in a container whose filter is as old
+            pass
+    for descriptor in set(open_descriptors()) - {0, 1, 2, *kept}:
+        os.closerange(descriptor, descriptor + 1)  # noqa: TID251  (it ignores the one that is closed already)
 
 
 def raise_file_limit() -> None:

@@ -9,6 +9,7 @@ import signal
 import time
 
 from agent_run.linux.cgroups import files
+from agent_run.posix import portable
 
 _FREEZE_PATIENCE_SECONDS = 0.05
 _RECHECK_SECONDS = 0.0005
@@ -62,14 +63,14 @@ def _kill_if_members(cgroup: str, pids: list[int]) -> set[int]:
     try:
         for pid in pids:
             try:
-                descriptors[pid] = os.pidfd_open(pid)
+                descriptors[pid] = portable.pidfd_open(pid)
             except OSError as error:
                 if error.errno not in _GONE:
                     raise
         confirmed = descriptors.keys() & files.members(cgroup)
         for pid in confirmed:
             with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(descriptors[pid], signal.SIGKILL)
+                portable.pidfd_send_signal(descriptors[pid], signal.SIGKILL)
         return confirmed
     finally:
         for descriptor in descriptors.values():
