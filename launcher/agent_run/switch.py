@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from agent_run.aftermath import errands as _errands
-from agent_run.api import control as _control
-from agent_run.api.waiting import in_thread as _in_thread
-from agent_run.control.switch import scope_of as _scope_of
+from agent_run._api import control as _control
+from agent_run._control import followups as _errands
+from agent_run._state.switch import scope_of as _scope_of
+from agent_run._supervisor.client.waiting import in_thread as _in_thread
 
 __all__ = ["aoff", "aon", "astate", "off", "on", "state"]
 

@@ -5,9 +5,9 @@ import select
 import time
 from pathlib import Path
 
-from agent_run.control import stopping
-from agent_run.control.registry import live_records
-from agent_run.control.state_directory import StateDirectory
+from agent_run._state.actions import stopping
+from agent_run._state.live.run import live_records
+from agent_run._state.store import StateDirectory
 from benchmarks.measure import interleave, report, timed, verdict
 from support.account import CODING, succeeded, wait_until
 

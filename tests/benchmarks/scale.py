@@ -13,9 +13,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 import agent_run
-from agent_run.control.state_directory import StateDirectory
-from agent_run.history.events import Entry, closing_key, event, new_id
-from agent_run.history.journal import Journal
+from agent_run._state.history.events import Entry, closing_key, event, new_id
+from agent_run._state.history.history import Journal
+from agent_run._state.store import StateDirectory
 from benchmarks.core import cgroup_parent, time_raw_kill
 from benchmarks.measure import interleave, report, timed
 from support.account import CODING, Account, succeeded, wait_until

@@ -6,12 +6,12 @@ import statistics
 import time
 from unittest import mock
 
-from agent_run.api.arguments import launch_request
-from agent_run.linux.spawning import Spawner
-from agent_run.posix import wire
-from agent_run.service.frontends import Caller
-from agent_run.service.worker import _Worker
-from agent_run.supervisor.supervisor import Supervisor
+from agent_run._api.arguments import launch_request
+from agent_run._sandbox.linux.spawning import Spawner
+from agent_run._sandbox.posix import wire
+from agent_run._supervisor.supervisor import Supervisor
+from agent_run._supervisor.worker.frontends import Caller
+from agent_run._supervisor.worker.main import _Worker
 
 # Each stage ends where this method of the supervisor begins.
 STAGES = {

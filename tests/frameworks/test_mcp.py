@@ -15,7 +15,7 @@ import agent_run
 from support.account import SECRET, processes_with, wait_until
 
 LAUNCHER = str(Path(agent_run.__file__).parents[1])
-CTL = ["-c", f"import sys; sys.path.append({LAUNCHER!r}); from agent_run.cli.ctl import main; main()"]
+CTL = ["-c", f"import sys; sys.path.append({LAUNCHER!r}); from agent_run._cli.ctl.main import main; main()"]
 
 
 @pytest.fixture

@@ -103,7 +103,7 @@ def test_tools():
         assert Path("/usr", path).exists()
 
 
-@pytest.mark.parametrize("module", ["agent_run.cli.run", "click", "pathlib"])
+@pytest.mark.parametrize("module", ["agent_run._cli.run.main", "click", "pathlib"])
 def test_bytecode_came_with_the_guest_and_is_valid(module):
     spec = importlib.util.find_spec(module)
     source, cached = Path(spec.origin).stat(), Path(spec.cached)

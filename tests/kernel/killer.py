@@ -8,12 +8,11 @@ import threading
 import time
 
 import agent_run
-from agent_run.aftermath import errands, resuming
-from agent_run.aftermath.ended import taken
-from agent_run.control import effects, lookup
-from agent_run.control.registry import LiveRun
-from agent_run.control.state_directory import StateDirectory
-from agent_run.history.journal import Journal
+from agent_run._control import effects, followups, lookup, resuming
+from agent_run._control.ended_run import taken
+from agent_run._state.history.history import Journal
+from agent_run._state.live.run import LiveRun
+from agent_run._state.store import StateDirectory
 
 STEPS = ("account", "mailbox", "groups", "welcome")
 made, present, at_point = collections.Counter(), set(), lambda: None
@@ -97,7 +96,7 @@ def trial(seed, server, state, journal):
             time.sleep(0.005)
         assert [made[path] for path in paths.values()] == [1] * len(STEPS), seed
     with taken(state, journal, run_id) as ended:
-        undone = list(errands.carry_out(ended, errands.to_undo(ended, retry=False), "the test"))
+        undone = list(followups.carry_out(ended, followups.to_undo(ended, retry=False), "the test"))
     stated = {effect.name for effect in undone if effect.receipt.residue}
     assert {step for step, path in paths.items() if path in present} <= stated <= {"welcome"}, seed
     return {(ledger[step], made[paths[step]] if seed % 2 == 0 else 1) for step in ledger}

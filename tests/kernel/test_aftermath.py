@@ -254,9 +254,10 @@ def test_the_drill_passes_and_touches_no_real_run(account):
 @pytest.mark.thorough
 def test_the_drill_fails_where_the_switch_kills_nothing(me):
     sabotage = """
-from agent_run.control import flipping, stopping
-flipping.kill_runs = lambda *_: stopping.Report()
-from agent_run.cli.ctl import main
+from agent_run._control import switching
+from agent_run._state.actions import stopping
+switching.kill_runs = lambda *_: stopping.Report()
+from agent_run._cli.ctl.main import main
 main()
 """
     done = me.call("python", "-c", sabotage, "drill", "--json")
@@ -289,7 +290,7 @@ def test_a_parked_outbox_waits_for_its_own_scope_and_is_withdrawn_by_compensatio
     wait_until(lambda: notes(me) == ["slow"])
     succeeded(me.ctl("off", "--tenant", "a"))
     wrapper.wait()
-    me.check("from agent_run.api import control; control.turn_on(None, 'a', None)")  # as after a reboot
+    me.check("from agent_run._api import control; control.turn_on(None, 'a', None)")  # as after a reboot
     succeeded(me.ctl("on", "--tenant", "other"))
     assert notes(me) == ["slow"] and len(me.ctl_json("status")["outbox_owed"]) == 1
     if then == "compensate":

@@ -201,7 +201,7 @@ def test_commands_cannot_break_the_sandbox(account):
             peek = box.exec(["sh", "-c", "cat /proc/1/environ /proc/$PPID/environ"])
             assert peek.stderr.count(b"denied") == 2
             # Only the run's own PID namespace is in reach of -1.
-            kill_all = "grep -q agent_run.linux.spawner /proc/1/cmdline && kill -KILL -1; sleep 0.2"
+            kill_all = "grep -q agent_run._sandbox.spawner /proc/1/cmdline && kill -KILL -1; sleep 0.2"
             for script in (kill_all, "kill -TERM $PPID", "kill -KILL 1"):
                 box.exec(["sh", "-c", script], timeout=30)
                 assert box.exec(["echo", "fine"]).stdout == b"fine\\n"

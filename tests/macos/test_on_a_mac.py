@@ -8,9 +8,9 @@ import sys
 from support.account import wait_until
 
 if sys.platform == "darwin":
-    from agent_run.macos import libsystem, processes
-    from agent_run.macos.census import MEMBER, OUTSIDER
-    from agent_run.macos.sweep import Sweep, new_marker
+    from agent_run._sandbox.macos import libsystem, processes
+    from agent_run._sandbox.macos.membership import MEMBER, OUTSIDER
+    from agent_run._sandbox.macos.sweep import Sweep, new_marker
 
     def confined(profile):
         command = ["/usr/bin/sandbox-exec", "-p", profile, "/bin/sh", "-c", "echo up; read line"]

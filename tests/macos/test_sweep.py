@@ -66,11 +66,13 @@ def sweep_of(monkeypatch):
     """A copy of the module that can reach nothing but the table."""
 
     def load(table):
-        import agent_run.macos
+        import agent_run._sandbox.macos
 
-        monkeypatch.setitem(sys.modules, "agent_run.macos.libsystem", table)
-        monkeypatch.setattr(agent_run.macos, "libsystem", table, raising=False)
-        spec = importlib.util.spec_from_file_location("sweep", CHECKOUT / "launcher/agent_run/macos/sweep.py")
+        monkeypatch.setitem(sys.modules, "agent_run._sandbox.macos.libsystem", table)
+        monkeypatch.setattr(agent_run._sandbox.macos, "libsystem", table, raising=False)
+        spec = importlib.util.spec_from_file_location(
+            "sweep", CHECKOUT / "launcher/agent_run/_sandbox/macos/sweep.py"
+        )
         spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
         module.os = types.SimpleNamespace(kill=table.kill, geteuid=lambda: 501)
         return module.Sweep(MARKER)

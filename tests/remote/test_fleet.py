@@ -13,7 +13,7 @@ import nkeys
 import pytest
 import trustme
 
-from agent_run.fleet import protocol
+from agent_run._remote.fleet import protocol
 from support.account import processes_with, refusal, succeeded, wait_until
 from support.fleet import PASSWORD, Cable, Machine
 from support.hostile import start_stubborn
@@ -273,7 +273,7 @@ def test_a_missing_extra_is_named_and_nothing_else_needs_it(me, words):
     def without_extras(module, *arguments):
         block = "import sys; sys.modules.update(nats=None, starlette=None, uvicorn=None)"
         return me.call(
-            "python", "-c", f"{block}; from agent_run.cli.{module} import main; main()", *arguments
+            "python", "-c", f"{block}; from agent_run._cli.{module} import main; main()", *arguments
         )
 
     assert f"[{words[0]}]" in refusal(without_extras("ctl", *words))

@@ -5,11 +5,11 @@ PYTHONPATH=launcher:tests .venv-dev/bin/python -m seatbelt.examples
 
 from pathlib import Path
 
-from agent_run.host.seatbelt import profile_for
-from agent_run.policy import macos_catalog
-from agent_run.policy.facts import STATE, Facts, Guarded
-from agent_run.policy.plan import NO_CGROUPS_ON_MACOS, compile_plan
-from agent_run.policy.policy import Link
+from agent_run._policy.facts import STATE, Facts, Guarded
+from agent_run._policy.plan import NO_CGROUPS_ON_MACOS, compile_plan
+from agent_run._policy.policy import Link
+from agent_run._sandbox.seatbelt import macos_paths
+from agent_run._sandbox.seatbelt.survey import profile_for
 from seatbelt.plans import policy_for
 
 GOLDEN = Path(__file__).parent / "golden"
@@ -20,7 +20,7 @@ MAC = Facts(
     cgroup_problem=NO_CGROUPS_ON_MACOS,
     scratch="/private/var/tmp/agent-run-0",
     homes=(HOME,),
-    system=macos_catalog.SYSTEM_TREES,
+    system=macos_paths.SYSTEM_TREES,
     toolchains=("/Applications/Xcode.app", f"{HOME}/.nvm"),
     links=(Link(f"{HOME}/bin", ".nvm/bin"),),
     state=(Guarded(f"{HOME}/.local/state/agent-run", STATE),),

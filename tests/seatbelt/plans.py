@@ -2,12 +2,12 @@
 
 import os
 
-from agent_run.host.seatbelt import profile_for
-from agent_run.host.survey import survey
-from agent_run.policy.grants import parse_grants
-from agent_run.policy.plan import assumed_kernel, compile_plan
-from agent_run.policy.policy import build_policy
-from agent_run.policy.settings import Settings
+from agent_run._policy.grants import parse_grants
+from agent_run._policy.plan import assumed_kernel, compile_plan
+from agent_run._policy.policy import build_policy
+from agent_run._policy.settings import Settings
+from agent_run._sandbox.host.survey import survey
+from agent_run._sandbox.seatbelt.survey import profile_for
 from seatbelt.evaluator import Sandbox
 
 FROM_THE_LAUNCH = {"RUN_MARKER": "run.1", "COMMAND_MARKER": "run.1.command.1", "TERMINAL": "/dev/ttys001"}

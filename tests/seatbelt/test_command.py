@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 
-from agent_run.policy.sbpl import FRAGMENTS
+from agent_run._sandbox.seatbelt.sbpl import FRAGMENTS
 from seatbelt.evaluator import Sandbox
 from seatbelt.plans import FROM_THE_LAUNCH
 from support.installation import CHECKOUT
@@ -28,7 +28,7 @@ def python(code, *arguments, cwd):
 
 
 def test_a_dry_run_prints_the_profile_on_any_host_and_starts_nothing(workspace):
-    main = "from agent_run.cli.run import main; main()"
+    main = "from agent_run._cli.run.main import main; main()"
     options, command = ("--dry-run", "--platform", "macos", "--grant", "workspace_rw"), ("--", "touch", "ran")
     plan = json.loads(python(main, *options, "--json", *command, cwd=workspace))
     profile, parameters = plan["seatbelt"]["profile"], plan["seatbelt"]["parameters"]
@@ -45,12 +45,12 @@ def test_a_dry_run_prints_the_profile_on_any_host_and_starts_nothing(workspace):
 def test_planning_for_linux_loads_no_seatbelt_code(workspace):
     code = """
 import os, sys
-from agent_run.cli import launching
-from agent_run.host.survey import survey
-from agent_run.policy.plan import assumed_kernel, compile_plan
+from agent_run._cli.run import launching
+from agent_run._sandbox.host.survey import survey
+from agent_run._policy.plan import assumed_kernel, compile_plan
 policy = launching.policy_from({}, ["true"])
 compile_plan(policy, survey(policy, os.environ, [], assumed_kernel(policy, sys.argv[1]), "/scratch")[0])
-print(*sorted({"agent_run.host.seatbelt", "agent_run.policy.sbpl"} & sys.modules.keys()))
+print(*sorted({"agent_run._sandbox.seatbelt.survey", "agent_run._sandbox.seatbelt.sbpl"} & sys.modules.keys()))
 """
     # A Mac's own launch may load them with the rest.
     is_loaded = bool(python(code, "linux", cwd=workspace).split())
@@ -63,7 +63,7 @@ def test_the_wheel_carries_the_fragments_where_the_launcher_looks(tmp_path):
     subprocess.run(build, cwd=CHECKOUT, check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "installed")
-    code = "from agent_run.host.seatbelt import *; print(fragment_directory(), *fragments(), sep='\\n')"
+    code = "from agent_run._sandbox.seatbelt.survey import *; print(data_directory('seatbelt'), *fragments(), sep='\\n')"
     directory, *names = python(code, cwd=tmp_path / "installed").splitlines()
     assert os.path.samefile(directory, tmp_path / "installed/agent_run/seatbelt")
     assert names == list(FRAGMENTS)

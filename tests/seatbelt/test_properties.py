@@ -1,14 +1,14 @@
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
-from agent_run.host.seatbelt import profile_for
-from agent_run.policy import paths
-from agent_run.policy.facts import Facts, Guarded
-from agent_run.policy.grants import Grant
-from agent_run.policy.plan import compile_plan
-from agent_run.policy.policy import Link, build_policy
-from agent_run.policy.settings import Settings
-from agent_run.policy.view import View
+from agent_run._policy import paths
+from agent_run._policy.facts import Facts, Guarded
+from agent_run._policy.grants import Grant
+from agent_run._policy.mount_tree import View
+from agent_run._policy.plan import compile_plan
+from agent_run._policy.policy import Link, build_policy
+from agent_run._policy.settings import Settings
+from agent_run._sandbox.seatbelt.survey import profile_for
 from seatbelt.plans import confined
 
 # One name starts with the other, as a rule for one must not match both.

@@ -8,8 +8,8 @@ import socket
 import pytest
 
 import agent_run
+from agent_run._sandbox.seatbelt import survey
 from agent_run.errors import PolicyError, Unenforceable
-from agent_run.host import seatbelt
 from seatbelt.plans import confined, surveyed
 
 
@@ -103,7 +103,7 @@ def test_a_hosts_socket_cannot_be_moved_to_where_connecting_is_allowed(mac, name
 
 
 def test_a_run_reads_the_launcher_and_cannot_change_the_fragments(mac):
-    fragments = seatbelt.fragment_directory()
+    fragments = survey.data_directory("seatbelt")
     assert reads(mac.sandbox(), os.path.realpath(agent_run.__file__))
     with pytest.raises(PolicyError, match="the launcher's own installation"):
         mac.sandbox(f"write:{os.path.realpath(fragments)}")
@@ -112,9 +112,9 @@ def test_a_run_reads_the_launcher_and_cannot_change_the_fragments(mac):
 
 
 def test_a_missing_fragment_refuses_the_launch(mac, monkeypatch):
-    monkeypatch.setattr(seatbelt, "fragment_directory", lambda: str(mac.directory))
+    monkeypatch.setattr(survey, "data_directory", lambda _: str(mac.directory))
     with pytest.raises(Unenforceable, match=r"base\.sbpl cannot be read.*Reinstall"):
-        seatbelt.fragments.__wrapped__()
+        survey.fragments.__wrapped__()
 
 
 @pytest.fixture

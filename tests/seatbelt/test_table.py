@@ -6,7 +6,7 @@ import re
 import pytest
 
 import agent_run
-from agent_run.policy import paths
+from agent_run._policy import paths
 from guarantees import table
 from guarantees.world import build_world
 from seatbelt.calls import questions

@@ -60,7 +60,7 @@ def _add_older_landlock(venv):
     """A worker gets its caller's environment only after it has started."""
     (packages,) = venv.glob("lib/*/site-packages")
     shutil.copy(CHECKOUT / "tests/support/older_landlock.py", packages)
-    wanted = "'OLDER_LANDLOCK_ABI' in os.environ or 'service.worker' in ''.join(sys.orig_argv)"
+    wanted = "'OLDER_LANDLOCK_ABI' in os.environ or 'worker.main' in ''.join(sys.orig_argv)"
     hook = f"import os, sys; sys.platform == 'linux' and ({wanted}) and __import__('older_landlock')\n"
     (packages / "older_landlock.pth").write_text(hook)
     for path in packages.glob("older_landlock.*"):

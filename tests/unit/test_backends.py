@@ -5,15 +5,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from agent_run.doctor.remedies import Signs, for_namespaces
+from agent_run._cli.doctor.fixes import Signs, for_namespaces
+from agent_run._policy import paths
+from agent_run._policy.facts import Facts, Guarded
+from agent_run._policy.grants import Grant
+from agent_run._policy.mount_tree import View
+from agent_run._policy.plan import compile_plan
+from agent_run._policy.policy import build_policy
+from agent_run._policy.settings import Settings
+from agent_run._sandbox.landlock import syscalls
 from agent_run.errors import LaunchError
-from agent_run.policy import landlock_gaps, paths
-from agent_run.policy.facts import Facts, Guarded
-from agent_run.policy.grants import Grant
-from agent_run.policy.plan import compile_plan
-from agent_run.policy.policy import build_policy
-from agent_run.policy.settings import Settings
-from agent_run.policy.view import View
 
 some_path = st.lists(st.sampled_from("abc"), min_size=1, max_size=4).map(
     lambda parts: "/h/" + "/".join(parts)
@@ -53,8 +54,8 @@ def _can_both_hold(one, other):
 @pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
 @pytest.mark.parametrize("abi", [2, 6, 9])
 def test_no_call_matches_a_rule_that_denies_and_one_that_brokers(abi, machine):
-    brokered = landlock_gaps.to_broker(abi, is_sandbox=True, has_listed=True)
-    rules = landlock_gaps.rules(machine, brokered, subprocess=False, network=False)
+    brokered = syscalls.to_broker(abi, is_sandbox=True, has_listed=True)
+    rules = syscalls.rules(machine, brokered, subprocess=False, network=False)
     for one in (rule for rule in rules if rule.verdict == "broker"):
         for other in (rule for rule in rules if rule.syscall == one.syscall and rule.verdict != "broker"):
             assert not all(_can_both_hold(a, b) for a in one.when for b in other.when), (one, other)

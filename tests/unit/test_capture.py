@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agent_run.api.capture import HeadAndTail
+from agent_run._supervisor.client.capture import HeadAndTail
 
 
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)

@@ -1,10 +1,10 @@
 import pytest
 
-from agent_run.linux.cgroups import hierarchy
-from agent_run.linux.cgroups.hierarchy import Obstacle
-from agent_run.linux.cgroups.systemd import advice, ceilings, filters, scope
-from agent_run.linux.cgroups.systemd.advice import Caller, NoScope
-from agent_run.linux.mount_table import parse_mount_table
+from agent_run._sandbox.linux.cgroups import hierarchy
+from agent_run._sandbox.linux.cgroups.hierarchy import Obstacle
+from agent_run._sandbox.linux.cgroups.systemd import advice, ceilings, filters, scope
+from agent_run._sandbox.linux.cgroups.systemd.advice import Caller, NoScope
+from agent_run._sandbox.linux.mount_table import parse_mount_table
 
 MANAGER = "/cg/user.slice/user-1000.slice/user@1000.service"
 LOGIN = ("user.slice", "user-1000.slice", "session-3.scope")

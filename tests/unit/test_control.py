@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from msgspec.structs import replace
 
-from agent_run.control.switch import GLOBAL, MAX_SCOPES, Scope, Switch, new_flip
+from agent_run._sandbox.linux import processes
+from agent_run._state.history.events import Entry, closing_key, event
+from agent_run._state.history.history import Journal
+from agent_run._state.switch import GLOBAL, MAX_SCOPES, Scope, Switch, new_flip
 from agent_run.errors import Error
-from agent_run.history.events import Entry, closing_key, event
-from agent_run.history.journal import Journal
-from agent_run.linux import processes
 
 
 @pytest.fixture

@@ -3,11 +3,12 @@ import sqlite3
 
 import msgspec
 
-from agent_run.history.database import Database
-from agent_run.history.ledger import Ledger
-from agent_run.policy import budgets, recipes
-from agent_run.policy.policy import build_policy
-from agent_run.policy.settings import parse_settings
+from agent_run._policy import budgets
+from agent_run._policy.policy import build_policy
+from agent_run._policy.settings import parse_settings
+from agent_run._state.history import stored_policy
+from agent_run._state.history.database import Database
+from agent_run._state.history.ledger import Ledger
 
 VERSION_1 = """
 CREATE TABLE events (
@@ -36,8 +37,8 @@ def test_a_version_1_history_opens_whole_and_gains_a_ledger(tmp_path):
 def test_a_recipe_keeps_odd_bytes_and_the_names_of_variables_but_no_value():
     settings = parse_settings({"env": ["A=hidden", "B", "UNSET"], "budget": ["errors=5/1m"]})
     policy = build_policy(settings, ("\udcff",), cwd="/w")
-    text = recipes.encode(policy, {"B": "hidden"}, is_resumable=True)
-    restored = recipes.with_values(recipes.decode(text).policy, {"A": "1", "B": "2"})
+    text = stored_policy.encode(policy, {"B": "hidden"}, is_resumable=True)
+    restored = stored_policy.with_values(stored_policy.decode(text).policy, {"A": "1", "B": "2"})
     assert "hidden" not in text and restored == msgspec.structs.replace(policy, env=(("A", "1"), ("B", "2")))
 
 

@@ -3,15 +3,15 @@ import sys
 
 import pytest
 
-from agent_run.control.state_directory import StateDirectory
+from agent_run._policy.gitfiles import config_text
+from agent_run._policy.syscalls import namespace_rules
+from agent_run._sandbox.host import git_config
+from agent_run._sandbox.host.account import account_home
+from agent_run._sandbox.linux import seccomp_compiler
+from agent_run._sandbox.linux.cgroups.hierarchy import Hierarchy, locate, problem
+from agent_run._sandbox.linux.mount_table import aliases, parse_mount_table
+from agent_run._state.store import StateDirectory
 from agent_run.errors import Unenforceable
-from agent_run.host import git_config
-from agent_run.host.account import account_home
-from agent_run.linux import seccomp_compiler
-from agent_run.linux.cgroups.hierarchy import Hierarchy, locate, problem
-from agent_run.linux.mount_table import aliases, parse_mount_table
-from agent_run.policy.gitfiles import config_text
-from agent_run.policy.syscalls import namespace_rules
 
 
 def table(*mounts):

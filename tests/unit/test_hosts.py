@@ -4,11 +4,11 @@ import socket
 
 import pytest
 
-from agent_run.egress import config, dialer
-from agent_run.egress.http import Refusal
+from agent_run._policy import hosts
+from agent_run._policy.grants import parse_grants
+from agent_run._supervisor.proxy import config, dialer
+from agent_run._supervisor.proxy.http import Refusal
 from agent_run.errors import PolicyError
-from agent_run.policy import hosts
-from agent_run.policy.grants import parse_grants
 
 NOT_PUBLIC = """
 10.1.2.3 172.31.0.1 192.168.1.1 169.254.169.254 100.100.100.200 127.0.0.1 127.9.9.9 0.0.0.0 0.1.2.3

@@ -3,9 +3,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agent_run.lifecycle import restart
-from agent_run.lifecycle.machine import next_deadline, step
-from agent_run.lifecycle.model import (
+from agent_run._policy.lifecycle import restart
+from agent_run._policy.lifecycle.model import (
     ENDINGS,
     Cause,
     Drain,
@@ -23,6 +22,7 @@ from agent_run.lifecycle.model import (
     Tick,
     Unpause,
 )
+from agent_run._policy.lifecycle.state_machine import next_deadline, step
 
 CLEAN = Cause("user-killed", "stop", "why", 123, mode="clean")
 EMERGENCY = Cause("user-killed", "kill", "why", 123, mode="emergency")

@@ -3,9 +3,9 @@ import json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agent_run.egress.metering import Meter, charge_for
-from agent_run.egress.secrets import Scrubber
-from agent_run.policy.terms import Price
+from agent_run._policy.terms import Price
+from agent_run._supervisor.proxy.metering import Meter, charge_for
+from agent_run._supervisor.proxy.secrets import Scrubber
 
 seeded = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 FORGED = {"usage": {"input_tokens": 1, "output_tokens": 1}, "model": "free"}

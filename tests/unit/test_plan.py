@@ -2,14 +2,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from agent_run._policy import paths
+from agent_run._policy.facts import Facts, Guarded
+from agent_run._policy.grants import Grant
+from agent_run._policy.mount_tree import View
+from agent_run._policy.plan import compile_plan
+from agent_run._policy.policy import build_policy
+from agent_run._policy.settings import Settings
 from agent_run.errors import PolicyError, Unenforceable
-from agent_run.policy import paths
-from agent_run.policy.facts import Facts, Guarded
-from agent_run.policy.grants import Grant
-from agent_run.policy.plan import compile_plan
-from agent_run.policy.policy import build_policy
-from agent_run.policy.settings import Settings
-from agent_run.policy.view import View
 
 STATE, CODE, HIDDEN = "/h/a/b", "/h/b/a", "/h/c/c"
 some_path = st.lists(st.sampled_from("abc"), min_size=1, max_size=4).map(

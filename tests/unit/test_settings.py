@@ -2,13 +2,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agent_run.cli import options, run_parser
+from agent_run._cli.run import parser
+from agent_run._policy import options
+from agent_run._policy.grants import parse_grants
+from agent_run._policy.profile import MAX_PROFILE_BYTES, parse_profile
+from agent_run._policy.settings import KEYS, parse_settings
+from agent_run._policy.units import parse_duration, parse_memory
+from agent_run._sandbox.host.profiles import load_profile
 from agent_run.errors import LaunchError, PolicyError
-from agent_run.host.profiles import load_profile
-from agent_run.policy.grants import parse_grants
-from agent_run.policy.profile import MAX_PROFILE_BYTES, parse_profile
-from agent_run.policy.settings import KEYS, parse_settings
-from agent_run.policy.units import parse_duration, parse_memory
 
 seeded = settings(max_examples=300, derandomize=True, deadline=None, database=None)
 PROFILE = 'grants = ["Workspace-RW, subprocess"]\nmax-restarts = 2\ntimeout = 90\nname = "café"\n'
@@ -119,7 +120,7 @@ words = st.sampled_from(
 def test_the_quick_parser_agrees_with_click_or_stands_aside(line):
     line = [*line, "--", "cmd", "--grant"]
     if quick := options.quick_parse(line):
-        assert quick == run_parser.parse(line)
+        assert quick == parser.parse(line)
 
 
 def test_the_quick_parser_takes_the_usual_line():

@@ -7,14 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pymacaroons import Macaroon
 
-from agent_run.control import tokens
-from agent_run.control.state_directory import StateDirectory
+from agent_run._policy import hosts
+from agent_run._policy.caveats import Caveat, narrowed
+from agent_run._policy.grants import parse_grants
+from agent_run._policy.settings import parse_settings
+from agent_run._sandbox.host.resolve import resolve_policy
+from agent_run._state import tokens
+from agent_run._state.store import StateDirectory
 from agent_run.errors import PolicyError
-from agent_run.host.resolve import resolve_policy
-from agent_run.policy import hosts
-from agent_run.policy.caveats import Caveat, narrowed
-from agent_run.policy.grants import parse_grants
-from agent_run.policy.settings import parse_settings
 
 seeded = settings(max_examples=300, derandomize=True, deadline=None, database=None)
 ROOT = Caveat(

@@ -17,14 +17,14 @@ def install(venv, target):
     left_out = shutil.ignore_patterns("older_landlock*")
     shutil.copytree(source, packages, ignore=left_out, dirs_exist_ok=True)
     package = packages / "agent_run"
-    shutil.rmtree(package / "linux")
+    shutil.rmtree(package / "_sandbox/linux")
     for module in package.rglob("*.py"):
         text = module.read_text().replace("sys.platform", "'darwin'")
         module.write_text(text.replace("/usr/bin/sandbox-exec", f"{target}/bin/sandbox-exec"))
     for name in ("kernel.py", "libsystem.py"):
-        shutil.copy(HERE / name, package / "macos")
+        shutil.copy(HERE / name, package / "_sandbox/macos")
     with open(package / "__init__.py", "a") as file:
-        file.write("\nimport agent_run.macos.kernel\n")
+        file.write("\nimport agent_run._sandbox.macos.kernel\n")
     shutil.copy(HERE.parents[1] / "seatbelt/evaluator.py", packages)
     programs = {name: venv / "bin" / name for name in ("agent-run", "agent-ctl")}
     for name, program in (programs | {"sandbox-exec": HERE / "sandbox_exec.py"}).items():

@@ -1,4 +1,4 @@
-"""agent_run.macos.libsystem, answered from Linux's /proc."""
+"""agent_run._sandbox.macos.libsystem, answered from Linux's /proc."""
 
 import ctypes
 import errno
@@ -6,7 +6,7 @@ import os
 import resource
 from collections import namedtuple
 
-from agent_run.macos import kernel
+from agent_run._sandbox.macos import kernel
 
 PROC_ALL_PIDS, PROC_UID_ONLY = 1, 4
 SSTOP, SZOMB = 4, 5

@@ -11,7 +11,7 @@ import sys
 import pyseccomp
 from evaluator import Sandbox
 
-from agent_run.macos import kernel
+from agent_run._sandbox.macos import kernel
 
 _LINUX_NEEDS = ("/usr", "/lib", "/lib64", "/etc", "/proc", "/dev")
 _READ, _FILES_ONLY, _ALL, _SCOPE_SIGNALS = 13, 7, (1 << 14) - 1, 2

@@ -1,0 +1,124 @@
+"""A call's arguments, as plain values for a supervisor. That checks them, by the command line's rules."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import Any, TypedDict
+
+from agent_run._policy.settings import parse_text
+from agent_run._sandbox.host import token_file
+from agent_run._sandbox.host.resolve import current_directory
+from agent_run._sandbox.posix import wire
+from agent_run._sandbox.system import caller
+from agent_run._text import quoted
+from agent_run.errors import PolicyError
+
+Path = str | os.PathLike[str]
+Command = Sequence[Path]
+Duration = float | str | timedelta
+Input = bytes | str
+
+
+class Options(TypedDict, total=False):
+    """The options of `agent-run`. None is the same as leaving one out."""
+
+    grants: Sequence[str] | None
+    profile: Path | None
+    workspace: Path | None
+    hide: Sequence[str] | None
+    env: Mapping[str, str] | Sequence[str] | None
+    name: str | None
+    agent: str | None
+    tenant: str | None
+    timeout: Duration | None
+    memory: int | str | None
+    pids: int | None
+    cpus: float | None
+    grace: Duration | None
+    restart: str | None
+    max_restarts: int | None
+    backoff: Duration | None
+    detach: bool | None
+    isolation: str | None
+    strict: bool | None
+    token: Path | None
+    publish: Sequence[int] | int | None
+    budget: Mapping[str, float | str] | Sequence[str] | None
+    on_stop: str | None
+    lease: Duration | None
+    health_cmd: str | None
+    health_interval: Duration | None
+    max_concurrent: int | None
+    allow_irreversible: bool | Sequence[str] | None
+    breaker_failures: int | None
+    breaker_cooldown: Duration | None
+
+
+def plain(value: object) -> Any:
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [plain(item) for item in value]
+    if isinstance(value, str):
+        return str.__str__(value)  # marshal takes no subclass
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
+    raise PolicyError(f"{quoted(value)} will not do as an option. Give text, a number, a path or a list")
+
+
+def words_of(command: Command) -> list[str]:
+    if isinstance(command, str | bytes | os.PathLike):
+        raise PolicyError('the command must be a list of words. For a shell, write: ["sh", "-c", "..."]')
+    try:
+        words = [plain(os.fsdecode(word)) for word in command]
+    except TypeError:
+        raise PolicyError(f"the command {quoted(command)} is not all text. Use str() on its words") from None
+    if not words or not words[0]:
+        raise PolicyError('there is no command to run. Give one, like ["pytest", "-q"]')
+    for word in words:
+        check_passable(word, "the command")
+    return words
+
+
+def check_passable(text: str, what: str) -> None:
+    try:
+        is_passable = b"\0" not in os.fsencode(text)
+    except UnicodeEncodeError:
+        is_passable = False
+    if not is_passable:
+        raise PolicyError(f"{what} holds a NUL or a character that cannot be encoded. Remove it")
+
+
+def open_input(content: Input | None) -> int:
+    if content is None:
+        return os.open(os.devnull, os.O_RDONLY)
+    if not isinstance(content, str | bytes | bytearray | memoryview):
+        raise PolicyError(f"{quoted(content)} cannot be written. Give bytes or text")
+    try:
+        return wire.memory_file(
+            content.encode(errors="surrogateescape") if isinstance(content, str) else content
+        )
+    except UnicodeEncodeError as error:
+        raise PolicyError(f"character {error.start} of the text is not valid Unicode. Give bytes") from None
+
+
+def launch_request(command: list[str], options: Options, **more: object) -> dict[str, Any]:
+    cwd = current_directory()
+    given = {key: plain(value) for key, value in options.items() if value is not None}
+    if isinstance(profile := options.get("profile"), os.PathLike):
+        given["profile"] = os.path.abspath(profile)  # a path is never a built-in's name
+    if "token" in given:
+        token = parse_text(given.pop("token"), "token")
+        more["token"] = (
+            (token, None) if token.strip().startswith(token_file.PREFIX) else token_file.presented(token)
+        )
+    context = {"cwd": cwd, "environment": dict(os.environ), "umask": caller.umask()}
+    return {"command": command, "options": given, "is_sandbox": False, **context, **more}

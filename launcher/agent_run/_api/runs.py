@@ -1,0 +1,120 @@
+"""run and start, and their asyncio twins."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from concurrent.futures import Future
+from typing import Unpack
+
+from agent_run._api.arguments import Command, Input, Options, launch_request, words_of
+from agent_run._api.handle import AsyncHandle, Handle
+from agent_run._supervisor.client.capture import DEFAULT_MAX_OUTPUT, Capture
+from agent_run._supervisor.client.launching import Launched, launch
+from agent_run._supervisor.client.result import OnOutput, Result
+from agent_run._supervisor.client.waiting import Steps, await_steps, block
+
+
+def _launch(
+    command: Command, input: Input | None, on_output: OnOutput | None, max_output: int, options: Options
+) -> Steps[Launched]:
+    return launch(launch_request(words_of(command), options), Capture(max_output, on_output), input)
+
+
+def _to_the_end(launching: Steps[Launched]) -> Steps[Result]:
+    return (yield from (yield from launching).follow())
+
+
+def run(
+    command: Command,
+    *,
+    input: Input | None = None,
+    on_output: OnOutput | None = None,
+    max_output: int = DEFAULT_MAX_OUTPUT,
+    **options: Unpack[Options],
+) -> Result:
+    """Run a command to its end. Raises a LaunchError only if it is not launched at all."""
+    return block(_to_the_end(_launch(command, input, on_output, max_output, options)))
+
+
+async def arun(
+    command: Command,
+    *,
+    input: Input | None = None,
+    on_output: OnOutput | None = None,
+    max_output: int = DEFAULT_MAX_OUTPUT,
+    **options: Unpack[Options],
+) -> Result:
+    """`run`, for asyncio. Cancelling the task kills the command."""
+    return await await_steps(_to_the_end(_launch(command, input, on_output, max_output, options)))
+
+
+class Run(Handle):
+    """A run that `start` began. A thread takes in its output, so that it never waits for a reader."""
+
+    def __init__(self, launched: Launched) -> None:
+        super().__init__(launched.whereabouts)
+        self._result: Future[Result] = Future()
+        self._result.set_running_or_notify_cancel()
+        threading.Thread(target=self._follow, args=[launched], name="agent-run", daemon=True).start()
+
+    def _follow(self, launched: Launched) -> None:
+        try:
+            self._result.set_result(block(launched.follow()))
+        except BaseException as error:
+            self._result.set_exception(error)
+
+    def wait(self, timeout: float | None = None) -> Result:
+        """Raises TimeoutError if it has not ended by then, and leaves it running."""
+        return self._result.result(timeout)
+
+
+class AsyncRun(AsyncHandle):
+    """A run that `astart` began."""
+
+    def __init__(self, launched: Launched) -> None:
+        self.run_id: str = launched.whereabouts["run_id"]
+        self._plain = Handle(launched.whereabouts)
+        self._is_detached: bool = launched.whereabouts["detached"]
+        self._following = asyncio.ensure_future(await_steps(launched.follow()))
+        _tasks.add(self._following)
+        self._following.add_done_callback(_tasks.discard)
+
+    async def _handle(self) -> Handle:
+        return self._plain
+
+    async def wait(self) -> Result:
+        """Cancelling the task kills the run, unless it is detached."""
+        try:
+            return await asyncio.shield(self._following)
+        except asyncio.CancelledError:
+            if not self._is_detached:
+                await self.kill(reason="the task that waited for it was cancelled")
+            raise
+
+
+_tasks: set[object] = set()  # an event loop holds its tasks only weakly
+
+
+def start(
+    command: Command,
+    *,
+    input: Input | None = None,
+    on_output: OnOutput | None = None,
+    max_output: int = DEFAULT_MAX_OUTPUT,
+    **options: Unpack[Options],
+) -> Run:
+    """Start a command, and return once it is running. It dies with the caller, unless it is detached."""
+    return Run(block(_launch(command, input, on_output, max_output, options)))
+
+
+async def astart(
+    command: Command,
+    *,
+    input: Input | None = None,
+    on_output: OnOutput | None = None,
+    max_output: int = DEFAULT_MAX_OUTPUT,
+    **options: Unpack[Options],
+) -> AsyncRun:
+    """`start`, for asyncio."""
+    return AsyncRun(await await_steps(_launch(command, input, on_output, max_output, options)))

@@ -1,0 +1,196 @@
+"""Sandbox and AsyncSandbox: one run that executes many commands."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Generator, Mapping
+from typing import Any, Self, Unpack
+
+from agent_run._api import control
+from agent_run._api import sandbox_calls as calls
+from agent_run._api.arguments import Command, Duration, Input, Options, Path, launch_request, plain
+from agent_run._api.handle import AsyncHandle, Handle
+from agent_run._supervisor.client.capture import DEFAULT_MAX_OUTPUT, Capture
+from agent_run._supervisor.client.launching import launch
+from agent_run._supervisor.client.replies import Reply, next_reply
+from agent_run._supervisor.client.result import OnOutput, Result
+from agent_run._supervisor.client.waiting import Steps, await_steps, block, in_thread
+from agent_run._supervisor.client.workers import Worker
+from agent_run.errors import Error, SandboxClosed
+
+
+class _Opened:
+    def __init__(self, where: Reply, worker: Worker | None) -> None:
+        """The sandbox lasts as long as the worker's channel is open, unless it is detached."""
+        self.where, self._worker, self._opener = where, worker, os.getpid()
+
+    def close(self) -> Steps[None]:
+        yield from calls.close(self.where)
+        worker, self._worker = self._worker, None
+        if worker:
+            yield from next_reply(worker.channel)  # passes on what the supervisor noted at the end
+            worker.close()
+
+    def leave(self) -> Steps[None]:
+        if not self.where["detached"] and os.getpid() == self._opener:  # not in a fork that unwinds
+            yield from self.close()
+
+
+def _request(idle_timeout: Duration | None, options: Options) -> dict[str, Any]:
+    return launch_request(["sandbox"], options, is_sandbox=True, idle_timeout=plain(idle_timeout))
+
+
+def _open(request: dict[str, Any]) -> Steps[_Opened]:
+    launched = yield from launch(request, Capture(0, None), None)
+    where = launched.whereabouts
+    if where["type"] != "started":
+        launched.worker.close()
+        raise SandboxClosed(f"the sandbox ended as it opened ({where['outcome']}: {where['reason']})")
+    if where["detached"]:
+        launched.worker.close()
+    return _Opened(where, None if where["detached"] else launched.worker)
+
+
+def _attach(run_id: str) -> _Opened:
+    return _Opened(block(calls.attach(control.find_sandbox(run_id))), None)
+
+
+class Sandbox(Handle):
+    """One run that executes many commands, also concurrently.
+
+    Files, the temp directory and background processes persist between commands. It ends with `close()`, at
+    the end of a `with` block, or with the caller. A detached one outlasts the last two, until it has had no
+    command for `idle_timeout`.
+    """
+
+    def __init__(self, *, idle_timeout: Duration | None = None, **options: Unpack[Options]) -> None:
+        self._adopt(block(_open(_request(idle_timeout, options))))
+
+    def _adopt(self, opened: _Opened) -> None:
+        super().__init__(opened.where)
+        self._opened = opened
+        self.cwd: str = opened.where["cwd"]
+        """Where commands start, and relative paths."""
+
+    @classmethod
+    def attach(cls, run_id: str) -> Self:
+        """Reach a sandbox that was opened with `detach=True`, by id or name, from any process."""
+        sandbox = cls.__new__(cls)
+        sandbox._adopt(_attach(run_id))
+        return sandbox
+
+    def exec(
+        self,
+        command: Command,
+        *,
+        timeout: Duration | None = None,
+        input: Input | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
+        on_output: OnOutput | None = None,
+        max_output: int = DEFAULT_MAX_OUTPUT,
+    ) -> Result:
+        """Returns when the command itself exits. A timeout kills its whole tree, and nothing else."""
+        where = self._opened.where
+        return block(calls.execute(where, command, timeout, input, env, cwd, on_output, max_output))
+
+    def read_file(self, path: Path, *, max_bytes: int = calls.DEFAULT_MAX_FILE) -> bytes:
+        """Read with the run's own rights. Raises the usual OSError, and EFBIG past the limit."""
+        return block(calls.read_file(self._opened.where, path, max_bytes))
+
+    def write_file(self, path: Path, content: Input) -> None:
+        """Write with the run's own rights, making any missing parents. Raises the usual OSError."""
+        block(calls.write_file(self._opened.where, path, content))
+
+    def close(self) -> None:
+        """End the sandbox and all that runs in it, detached or not."""
+        block(self._opened.close())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        block(self._opened.leave())
+
+
+class AsyncSandbox(AsyncHandle):
+    """`Sandbox`, for asyncio. It opens with `async with`, `await`, or its first call."""
+
+    def __init__(self, *, idle_timeout: Duration | None = None, **options: Unpack[Options]) -> None:
+        self._request = _request(idle_timeout, options)
+        self._opened: _Opened | None = None
+        self._opening = asyncio.Lock()
+        self._is_closed = False
+
+    @classmethod
+    async def attach(cls, run_id: str) -> Self:
+        """Reach a sandbox that was opened with `detach=True`, by id or name, from any process."""
+        sandbox = cls()
+        sandbox._opened = await in_thread(_attach, run_id)
+        return sandbox
+
+    @property
+    def run_id(self) -> str:
+        return str(self._where_now()["run_id"])
+
+    @property
+    def cwd(self) -> str:
+        """Where commands start, and relative paths."""
+        return str(self._where_now()["cwd"])
+
+    def _where_now(self) -> Reply:
+        if self._opened is None:
+            raise Error("this sandbox is not open yet. Await it first, or use `async with`")
+        return self._opened.where
+
+    async def _where(self) -> Reply:
+        if self._opened is None:
+            async with self._opening:
+                if self._is_closed:
+                    raise SandboxClosed("the sandbox was closed before it opened. Open a new one")
+                self._opened = self._opened or await await_steps(_open(self._request))
+        return self._opened.where
+
+    async def _handle(self) -> Handle:
+        return Handle(await self._where())
+
+    async def exec(
+        self,
+        command: Command,
+        *,
+        timeout: Duration | None = None,
+        input: Input | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
+        on_output: OnOutput | None = None,
+        max_output: int = DEFAULT_MAX_OUTPUT,
+    ) -> Result:
+        """As `Sandbox.exec`. Cancelling the task kills the command's whole tree."""
+        where = await self._where()
+        return await await_steps(
+            calls.execute(where, command, timeout, input, env, cwd, on_output, max_output)
+        )
+
+    async def read_file(self, path: Path, *, max_bytes: int = calls.DEFAULT_MAX_FILE) -> bytes:
+        return await await_steps(calls.read_file(await self._where(), path, max_bytes))
+
+    async def write_file(self, path: Path, content: Input) -> None:
+        await await_steps(calls.write_file(await self._where(), path, content))
+
+    async def close(self) -> None:
+        async with self._opening:
+            self._is_closed = True
+        if self._opened:
+            await await_steps(self._opened.close())
+
+    async def __aenter__(self) -> Self:
+        await self._where()
+        return self
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._opened:
+            await await_steps(self._opened.leave())

@@ -1,0 +1,155 @@
+"""The calls that a sandbox answers. Each has a connection of its own, so they need no lock."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import socket
+from collections.abc import Mapping
+from typing import Any
+
+from agent_run._api import control
+from agent_run._api.arguments import (
+    Command,
+    Duration,
+    Input,
+    Path,
+    check_passable,
+    open_input,
+    plain,
+    words_of,
+)
+from agent_run._policy.units import parse_duration
+from agent_run._sandbox.posix import wire
+from agent_run._sandbox.system import caller
+from agent_run._supervisor.client.capture import Capture
+from agent_run._supervisor.client.replies import Reply, error_for, killing_if_abandoned, next_reply
+from agent_run._supervisor.client.result import OnOutput, Result
+from agent_run._supervisor.client.waiting import Steps
+from agent_run._text import quoted
+from agent_run.errors import LaunchError, PolicyError
+
+DEFAULT_MAX_FILE = 256 << 20
+
+
+def execute(
+    where: Reply,
+    command: Command,
+    timeout: Duration | None,
+    input: Input | None,
+    env: Mapping[str, str] | None,
+    cwd: Path | None,
+    on_output: OnOutput | None,
+    max_output: int,
+) -> Steps[Result]:
+    request = _request("exec", words_of(command)) | {"env": _variables(env or {}), "cwd": cwd and _path(cwd)}
+    if timeout is not None:
+        request["timeout"] = parse_duration(plain(timeout), "timeout")
+    capture = Capture(max_output, on_output)
+    return capture.result((yield from _call(where, request, input, capture)), where["run_id"])
+
+
+def read_file(where: Reply, path: Path, max_bytes: int) -> Steps[bytes]:
+    capture = Capture(max_bytes, None)
+    reply = yield from _call(where, _request("read", [_path(path)]) | {"limit": max_bytes}, None, capture)
+    _check_file_call(where, reply, path, f"File is over the limit of {max_bytes} bytes")
+    return capture.result(reply, where["run_id"]).stdout
+
+
+def write_file(where: Reply, path: Path, content: Input) -> Steps[None]:
+    if content is None:
+        raise PolicyError("None cannot be written. Give bytes or text")
+    reply = yield from _call(where, _request("write", [_path(path)]), content, Capture(0, None))
+    _check_file_call(where, reply, path, os.strerror(errno.EFBIG))
+
+
+def attach(where: Reply) -> Steps[Reply]:
+    reply = None
+    if channel := _connect(where):
+        with contextlib.closing(channel):
+            channel.send_value({"action": "attach"})
+            reply = yield from next_reply(channel)
+    if reply is None or reply["type"] == "refused":
+        raise error_for(reply) if reply else _closed_error(where)
+    return reply
+
+
+def close(where: Reply) -> Steps[None]:
+    """The supervisor hangs up once the run is empty and in history."""
+    if channel := _connect(where):
+        with contextlib.closing(channel):
+            channel.send_value({"action": "close"})
+            yield from next_reply(channel)
+
+
+def _request(action: str, words: list[str]) -> dict[str, Any]:
+    return {"action": action, "words": words, "env": {}, "cwd": None, "timeout": None, "limit": 0}
+
+
+def _path(path: Path) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise PolicyError(f"{quoted(path)} is not a path. Give text or a pathlib.Path")
+    text: str = plain(path)
+    check_passable(text, "the path")
+    return text
+
+
+def _variables(env: Mapping[str, str]) -> dict[str, str]:
+    variables: dict[str, str] = plain(env)
+    if not isinstance(variables, dict):
+        raise PolicyError('env must be a mapping, like {"NAME": "value"}')
+    for name, value in variables.items():
+        if not name or "=" in name or not isinstance(value, str):
+            raise PolicyError(
+                f"env: {quoted(name)} will not do. Give a name without =, and text as its value"
+            )
+        check_passable(name + value, "env")
+    return variables
+
+
+def _connect(where: Reply) -> wire.Channel | None:
+    with socket.socket(fileno=wire.new_socket()) as connection:
+        try:
+            with caller.short_path(where["socket"]) as address:
+                connection.connect(address)
+        except (FileNotFoundError, ConnectionRefusedError):
+            return None
+        return wire.Channel(connection.detach())
+
+
+def _call(where: Reply, request: dict[str, Any], input: Input | None, capture: Capture) -> Steps[Reply]:
+    channel = _connect(where)
+    if channel is None:
+        raise _closed_error(where)
+    with contextlib.closing(channel), contextlib.closing(capture):
+        with wire.closing([open_input(input)]) as descriptors:
+            capture.open_pipes(descriptors)
+            descriptors += caller.introduction()
+            is_sent = channel.send_value(request | {"caller": os.getpid()}, descriptors)
+        if not is_sent:
+            raise _closed_error(where)
+        with killing_if_abandoned(channel):
+            reply = yield from next_reply(channel, capture)
+        capture.read_what_is_there()
+        if capture.pipes:
+            channel.send_value({"action": "drain"}, capture.pipes)
+    if reply is None:
+        return control.ending(where["state"], where["run_id"]) | {"exit_code": None, "errno": None}
+    if reply["type"] == "refused":
+        raise error_for(reply)
+    return reply
+
+
+def _closed_error(where: Reply) -> LaunchError:
+    return control.closed_error(where["state"], where["run_id"])
+
+
+def _check_file_call(where: Reply, reply: Reply, path: Path, too_big: str) -> None:
+    if number := reply["errno"]:
+        texts = {errno.EFBIG: too_big, errno.EINVAL: "Not a regular file"}
+        raise OSError(number, texts.get(number) or os.strerror(number), os.fspath(path))
+    if reply["outcome"] == "crashed":
+        raise OSError(errno.EIO, f"The transfer was cut short: {reply['reason']}", os.fspath(path))
+    if reply["exit_code"] != 0:
+        raise _closed_error(where)

@@ -1,0 +1,75 @@
+"""agent-ctl doctor and drill."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import click
+
+from agent_run._cli import output
+from agent_run._cli.ctl.common import json_option
+from agent_run._cli.parsing import as_click
+from agent_run._policy.options import REACH, spell
+from agent_run._policy.settings import parse_settings
+
+if TYPE_CHECKING:
+    from agent_run._cli.doctor.report import Report
+
+
+@click.command(
+    params=[as_click(option) for option in REACH if option.key == "isolation"],
+    short_help="Try each protection, and say what holds here.",
+)
+@json_option
+def doctor(isolation: str | None, as_json: bool) -> int:
+    """Try each protection in real runs, against dummy targets, and say what holds here and how to get more.
+
+    It leaves the switch and the history alone. It exits 1 if no run can start, or if a protection that a
+    launch would claim does not hold.
+    """
+    from agent_run._cli.doctor.report import examine
+
+    report = examine(parse_settings({"isolation": isolation or "auto"}, spell).isolation or "auto")
+    (output.document if as_json else _print)(report)
+    return 0 if report.is_sound else 1
+
+
+def _print(report: Report) -> None:
+    abi = f" (Landlock ABI {report.landlock_abi})" if report.landlock_abi else ""
+    output.line(f"Backend: {report.isolation}{abi}" if report.isolation else "No run can start here.")
+    for warning in report.warnings:
+        output.line(f"Warning: {warning}")
+    output.line()
+    output.table([("PROTECTION", "HERE", "FOUND"), *((c.name, c.status, c.reason) for c in report.checks)])
+    if report.isolation == "landlock":
+        output.line()
+        output.line("The namespaces backend lacks none of these but, on some hosts, a cgroup and limits.")
+    for check in (check for check in report.checks if check.fix):
+        output.line()
+        output.line(f"To get {check.name}:")
+        for line in (check.fix or "").splitlines():
+            output.line(f"  {line}")
+
+
+@click.command(short_help="Rehearse pulling the switch.")
+@json_option
+def drill(as_json: bool) -> int:
+    """Start two agents under a tenant of its own, pull that tenant's switch, and check what follows.
+
+    It touches no other run. It exits 1 on any failure.
+    """
+    from agent_run._cli.drill.steps import rehearse
+
+    findings = list(rehearse())
+    passed = all(finding.passed for finding in findings)
+    if as_json:
+        output.document({"passed": passed, "checks": findings})
+    else:
+        rows = [
+            (f.name, "ok" if f.passed else "FAILED", f"{f.seconds * 1000:.0f} ms", f.detail) for f in findings
+        ]
+        output.table([("CHECK", "RESULT", "TOOK", ""), *rows])
+    return int(not passed)
+
+
+COMMANDS = (doctor, drill)

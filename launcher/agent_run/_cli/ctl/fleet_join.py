@@ -1,0 +1,112 @@
+"""agent-ctl fleet join and unit."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+import click
+from msgspec.structs import replace
+
+from agent_run._cli.ctl.common import require_extra, say
+from agent_run._policy.settings import parse_label
+from agent_run._policy.units import parse_duration
+from agent_run._state.history.events import new_id
+from agent_run._state.live.run import locked
+from agent_run._state.store import StateDirectory
+from agent_run.errors import Error, PolicyError
+
+_FILE = click.Path(exists=True, dir_okay=False, resolve_path=True)
+_SHORTEST_LEASE_SECONDS = 1.0
+
+
+@click.command(short_help="Run this machine's relay.")
+@click.argument("url", required=False)
+@click.option("--host", metavar="NAME", help="This machine's name in the fleet. Default: its own.")
+@click.option(
+    "--lease", metavar="DURATION", help="Turn this machine off if the broker is lost for this long."
+)
+@click.option("--creds", type=_FILE, help="A NATS credentials file.")
+@click.option("--nkey", type=_FILE, help="A file with an NKey seed.")
+@click.option("--ca", type=_FILE, help="The authority that signed the broker's certificate.")
+@click.option("--cert", type=_FILE, help="A client certificate.")
+@click.option("--key", type=_FILE, help="Its key.")
+@click.option("--no-relay", is_flag=True, help="Only remember the broker, to operate the fleet from here.")
+def join(url: str | None, host: str | None, lease: str | None, no_relay: bool, **files: Any) -> None:
+    """Dial the broker, obey the fleet's switch, and forward events, until interrupted.
+
+    With no URL it uses what it remembers. A URL of - is read from standard input, for one with a password.
+
+    \b
+    Example:
+      agent-ctl fleet join tls://nats.example.com:4222 --creds ~/.fleet.creds --lease 2m
+    """
+    require_extra("fleet", "nats")
+    import asyncio
+
+    from agent_run._remote.fleet import relay, roster
+    from agent_run._state import membership
+
+    state = StateDirectory()
+    state.create()
+    known = membership.load(state, membership.Membership)
+    if url is None:
+        member = membership.required(state)
+    else:
+        address = membership.check_url(sys.stdin.readline() if url == "-" else url)
+        name, machine = (known.host, known.machine) if known else (os.uname().nodename, new_id())
+        member = membership.Membership(url=address, host=name, machine=machine)
+    given = {name: path for name, path in files.items() if path}
+    if host is not None:
+        given["host"] = parse_label(host, "--host")
+    if lease is not None:
+        given["lease"] = parse_duration(lease, "--lease")
+        if given["lease"] < _SHORTEST_LEASE_SECONDS:
+            raise PolicyError("--lease would lapse between two messages. Give 1s or more")
+    member = replace(member, **given)
+
+    if no_relay:
+        asyncio.run(roster.join(state, member, known, has_relay=False))
+        say(f"the broker at {member.broker} is remembered")
+        return
+    if not member.has_credentials:
+        say("no credentials were given, so any run that can reach the broker can work the fleet's switch")
+    with locked(state, "\0relay", 1) as is_ours:
+        if not is_ours:
+            raise Error(f"a relay is already running for {state.root}. Stop that one first")
+        if member != known:
+            asyncio.run(roster.join(state, member, known, has_relay=True))
+        if url and "@" in url:  # start again without it, or the password would stay in ps
+            os.execv(sys.executable, [*sys.orig_argv[: -len(sys.argv[1:])], "fleet", "join"])
+        asyncio.run(relay.Relay(state, member, say).run())
+
+
+@click.command(short_help="Print a unit that keeps the relay running.")
+@click.argument("manager", type=click.Choice(["systemd", "launchd"]))
+def unit(manager: str) -> None:
+    """Print a systemd user unit or a launchd plist for the relay. Its first lines say where it goes."""
+    from importlib.resources import files
+    from xml.sax.saxutils import escape
+
+    def literal(text: str) -> str:
+        if not text.isprintable():
+            raise PolicyError("a path with a control character cannot go in a unit. Rename it")
+        return (
+            escape(text)
+            if manager == "launchd"
+            else text.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%")
+        )
+
+    beside_python = os.path.join(os.path.dirname(sys.executable), "agent-ctl")
+    program = next(filter(os.path.isfile, (os.path.abspath(sys.argv[0]), beside_python)), None)
+    if program is None:
+        raise Error(
+            'a unit needs an installed agent-ctl. In a clone of agent-run, run: pipx install ".[fleet]"'
+        )
+    name = "agent-run-fleet." + ("service" if manager == "systemd" else "plist")
+    text = files("agent_run._remote.fleet").joinpath(name).read_text()
+    click.echo(
+        text.replace("@PROGRAM@", literal(program)).replace("@STATE@", literal(StateDirectory().root)),
+        nl=False,
+    )

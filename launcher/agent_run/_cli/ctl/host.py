@@ -1,0 +1,142 @@
+"""agent-ctl why, profiles, gc and mcp."""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+from typing import TYPE_CHECKING, Any, cast
+
+import click
+
+from agent_run._cli import output
+from agent_run._cli.ctl.common import json_option, open_state, require_extra
+from agent_run._cli.parsing import as_click, given
+from agent_run._control.cleanup import collect_garbage
+from agent_run._policy.options import OPTIONS, REACH, spell
+from agent_run._policy.settings import KEYS, parse_settings, parse_text
+from agent_run._policy.units import parse_duration
+from agent_run._sandbox.host.files import trace
+from agent_run._sandbox.host.resolve import absolute, current_directory
+from agent_run._state.store import StateDirectory
+from agent_run._text import plural
+
+if TYPE_CHECKING:
+    from agent_run import Options
+
+_NOT_FOR_A_SERVER = ("restart", "max_restarts", "backoff", "detach", "dry_run", "platform", "json")
+_HOST = r"(?i)[a-z][a-z0-9+.-]*://.*|(localhost|\[[0-9a-f:.]+\]|[a-z0-9][a-z0-9-]*(\.[a-z0-9-]+)+\.?)(:\d+)?"
+_FILE_NAME = (
+    r"(?i)[^:]*\.([a-z]|txt|md|py|rs|go|sh|[jt]sx?|json|toml|ya?ml|ini|cfg|log|lock|csv|html|pem|key|db)"
+)
+
+
+@click.command(
+    params=[as_click(option) for option in REACH], short_help="Why a run can or cannot reach something."
+)
+@click.argument("target", metavar="PATH|HOST", type=click.Path(readable=False))
+@json_option
+def why(target: str, as_json: bool, **options: Any) -> None:
+    """Say whether a run with these options could reach a path or a host, and what would let it.
+
+    A word like example.com is taken for a host unless there is such a file; write ./NAME for a path.
+
+    \b
+    Examples:
+      agent-ctl why ~/.ssh/id_ed25519
+      agent-ctl why .git/hooks/pre-commit --profile coding
+      agent-ctl why example.com --grant network
+    """
+    from agent_run._cli.run.launching import policy_from
+    from agent_run._policy.explain import explain_host, explain_path
+    from agent_run._supervisor.preparation import foresee
+
+    path = trace(absolute(parse_text(target, "the path or host"), current_directory()))[0]
+    prepared = foresee(policy_from(given(options), ["true"]), StateDirectory())
+    if re.fullmatch(_HOST, target) and not re.fullmatch(_FILE_NAME, target) and not os.path.exists(path):
+        kind, answers = "host", explain_host(target, prepared.plan)
+    else:
+        is_socket = os.path.exists(path) and stat.S_ISSOCK(os.stat(path).st_mode)
+        kind, target = "path", path
+        answers = explain_path(path, prepared.plan, prepared.policy, prepared.facts, is_socket=is_socket)
+    if as_json:
+        output.document({"target": target, "kind": kind, "answers": answers})
+        return
+    is_absent = kind == "path" and not os.path.exists(path)
+    output.line(
+        target + (" (does not exist; only what exists can be granted or protected)" if is_absent else "")
+    )
+    for answer in answers:
+        fix = f". Add: {answer.fix}" if answer.fix else ""
+        output.line(f"  {answer.access}: {'allowed' if answer.allowed else 'denied'} ({answer.reason}){fix}")
+
+
+@click.command(short_help="List the built-in profiles.")
+@json_option
+def profiles(as_json: bool) -> None:
+    """List the built-in profiles."""
+    from agent_run._sandbox.host.profiles import builtin_names, load_profile
+
+    found = [
+        (profile.name, [str(grant) for grant in profile.settings.grants], profile.description)
+        for profile in (load_profile(name, "/") for name in builtin_names())
+    ]
+    if as_json:
+        output.document([dict(zip(("name", "grants", "description"), row, strict=True)) for row in found])
+    else:
+        rows = [(name, ",".join(grants), description) for name, grants, description in found]
+        output.table([("NAME", "GRANTS", "DESCRIPTION"), *rows])
+
+
+@click.command(short_help="Tidy up, and forget old runs.")
+@click.option(
+    "--older-than", metavar="DURATION", help="Also delete runs, events and logs this old, like 30d."
+)
+@json_option
+def gc(older_than: str | None, as_json: bool) -> None:
+    """End runs whose supervisor died, remove stray files, and set a damaged history aside.
+
+    History is deleted only with --older-than.
+    """
+    seconds = None if older_than is None else parse_duration(older_than, "--older-than", allow_zero=True)
+    state, journal = open_state()
+    state.create()
+    tidied = collect_garbage(state, journal, seconds)
+    if as_json:
+        output.document(tidied)
+        return
+    if tidied.damaged_history:
+        output.line(f"The history was damaged. A new one is started, and the old is {tidied.damaged_history}")
+    output.line(
+        f"{plural(len(tidied.lost), 'lost run')} ended, {plural(tidied.forgotten, 'old run')} forgotten, "
+        f"{plural(tidied.stray_files, 'stray file')} removed."
+    )
+
+
+@click.command(
+    params=[as_click(option) for option in OPTIONS if option.key not in _NOT_FOR_A_SERVER],
+    short_help="Serve a sandbox to an MCP client.",
+)
+def mcp(**options: Any) -> None:
+    """Serve the tools exec, read_file and write_file over standard input and output.
+
+    They act in one sandbox, whose grants are fixed now. It shows in `ps`, and once it is stopped or switched
+    off, every call fails until the server is started again.
+
+    \b
+    Example:
+      agent-ctl mcp --profile coding --workspace ~/project
+    """
+    require_extra("mcp", "mcp")
+    from agent_run._cli.run.launching import token_of
+    from agent_run._remote.mcp_server import serve
+
+    said: dict[str, Any] = given(options)
+    parse_settings({key: value for key, value in said.items() if key in KEYS}, spell)
+    if token := token_of(said):
+        said["token"] = token[1] or token[0]
+    default_agent = {} if "profile" in said else {"agent": "mcp"}
+    serve(cast("Options", default_agent | said | {"detach": False}))
+
+
+COMMANDS = (why, profiles, gc, mcp)

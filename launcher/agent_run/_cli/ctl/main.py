@@ -1,0 +1,62 @@
+"""The entry point of agent-ctl."""
+
+from __future__ import annotations
+
+import sys
+from importlib import import_module
+
+from agent_run import __version__
+from agent_run._cli.entry import run_and_exit
+
+_MODULES = {
+    "switch": "off on status",
+    "stop": "stop kill pause unpause",
+    "runs": "ps show logs attach wait events",
+    "after_a_stop": "resume effects approve deny resolve compensate",
+    "host": "why profiles gc mcp",
+    "token": "token",
+    "doctor": "doctor drill",
+    "fleet": "fleet",
+    "dashboard": "dashboard",
+}
+_HELP = """See, stop and switch off the runs that agent-run started.
+
+RUN is an id, the start of one, or a name. Every command that reports takes --json.
+"""
+_EPILOG = """\b
+Examples:
+  agent-ctl off --reason "bad prompt shipped"    block launches and kill every run
+  agent-ctl on                                   allow launches again
+  agent-ctl ps                                   what is running
+  agent-ctl stop nightly --grace 30s             SIGTERM, then the kill
+  agent-ctl kill --tenant acme                   no grace
+  agent-ctl events --since 1h                    what happened, and who did it
+  agent-ctl why ~/.aws --profile coding          why a run cannot reach something
+  agent-ctl effects nightly                      what it did, and what is unknown
+  agent-ctl on --resume                          and bring back what the switch killed
+  agent-ctl doctor                               what this host enforces
+
+\b
+Completion, for bash (zsh_source and fish_source work alike):
+  eval "$(_AGENT_CTL_COMPLETE=bash_source agent-ctl)"
+  eval "$(_AGENT_RUN_COMPLETE=bash_source agent-run)"
+"""
+
+
+def main() -> None:
+    run_and_exit("agent-ctl", _main)
+
+
+def _main() -> int:
+    import click
+
+    from agent_run._cli.parsing import CONTEXT, invoke
+
+    # `off` should not wait for, or depend on, the code of other commands.
+    wanted = [name for name, words in _MODULES.items() if set(sys.argv[1:2]) & set(words.split())] or _MODULES
+    commands = [
+        command for name in wanted for command in import_module(f"agent_run._cli.ctl.{name}").COMMANDS
+    ]
+    group = click.Group("agent-ctl", commands, help=_HELP, epilog=_EPILOG, context_settings=CONTEXT)
+    click.version_option(__version__, prog_name="agent-ctl")(group)
+    return invoke(group, "agent-ctl", sys.argv[1:] or ["--help"]) or 0

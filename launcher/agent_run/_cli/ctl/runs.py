@@ -1,0 +1,201 @@
+"""agent-ctl ps, show, logs, attach, wait and events."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import re
+import shlex
+import sys
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import click
+from msgspec.structs import asdict, replace
+
+from agent_run import _text as text
+from agent_run._cli import output
+from agent_run._cli.ctl.common import complete_run, json_option, open_settled_state, warn
+from agent_run._control import lookup
+from agent_run._policy.units import parse_duration
+from agent_run._state.actions.finishing import reap_orphans
+from agent_run._state.history import output_log
+from agent_run._state.history.events import EVENT_TYPES, RunView, timestamp
+from agent_run._state.history.history import Journal
+from agent_run._state.live.record import view_of
+from agent_run._state.live.run import LiveRun, live_records
+from agent_run._state.store import StateDirectory
+from agent_run.errors import LAUNCHER_FAILED, Error, PolicyError
+
+_run = click.argument("run", shell_complete=complete_run)
+_follow = click.option("-f", "--follow", is_flag=True, help="Keep printing what comes.")
+_POLL_SECONDS = 0.05
+
+
+def state_cell(view: RunView) -> str:
+    if view.grace_remaining is not None:
+        return f"grace ({text.duration(view.grace_remaining)} left)"
+    return view.state if view.outcome is None else f"{view.outcome} ({view.exit_status})"
+
+
+@click.command(short_help="List runs.")
+@click.option("-a", "--all", "everything", is_flag=True, help="Ended runs too.")
+@json_option
+def ps(everything: bool, as_json: bool) -> None:
+    """List live runs, oldest first."""
+    state, journal = open_settled_state()
+    views = {record.identity.id: view_of(record) for record in live_records(state)}
+    if everything:
+        database = journal.for_reading()
+        views = {view.id: view for view in database.ended_runs()} | views
+    ordered = sorted(views.values(), key=lambda view: view.started)
+    if as_json:
+        output.document(ordered)
+        return
+    rows: list[tuple[object, ...]] = [("ID", "NAME", "AGENT", "TENANT", "STATE", "TRY", "STARTED", "COMMAND")]
+    for v in ordered:
+        command = text.shorten(shlex.join(v.command), 60)
+        rows.append(
+            (v.id, v.name, v.agent, v.tenant, state_cell(v), v.attempt, v.started[:19] + "Z", command)
+        )
+    output.table(rows)
+
+
+@click.command(short_help="Show one run in full.")
+@_run
+@json_option
+def show(run: str, as_json: bool) -> None:
+    """Show one run, live or ended, in full."""
+    view = lookup.find(run, *open_settled_state())
+    if as_json:
+        output.document(view)
+        return
+    fields = asdict(replace(view, usage=None)) | (asdict(view.usage) if view.usage else {})
+    fields |= {"command": shlex.join(view.command), "grants": ", ".join(view.grants) or "none"}
+    fields["spent"] = ", ".join(f"{key}={amount}" for key, amount in view.spent.items()) or None
+    fields["detached"] = "yes" if view.detached else "no"
+    output.table((name, value) for name, value in fields.items() if value is not None)
+
+
+def _print_output(chunks: Iterable[bytes]) -> None:
+    """Byte for byte into a file or pipe. On a terminal, as text: only colours keep their effect."""
+    decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+    is_terminal = sys.stdout.isatty()
+    for chunk in chunks:
+        if is_terminal:
+            parts = re.split(r"(\r?\n|\t|\x1b\[[0-9;]*m)", decoder.decode(chunk))
+            parts[::2] = map(text.printable, parts[::2])
+            chunk = "".join(parts).encode() + (b"\x1b[0m" if b"\x1b[" in chunk else b"")
+        sys.stdout.buffer.write(chunk)
+        sys.stdout.buffer.flush()
+
+
+def _show_output(state: StateDirectory, view: RunView, keep_going: Callable[[], bool]) -> None:
+    if not view.detached:
+        raise Error(f"run {view.id} was not detached, so its output went to its caller. Launch with --detach")
+    path = state.output_log(view.id)
+    if os.path.exists(output_log.segments(path)[0]):
+        warn(f"this log is capped at {text.size(2 * output_log.SEGMENT_BYTES)}, so its start may be gone")
+    _print_output(output_log.read(path, keep_going))
+
+
+@click.command(short_help="Print a detached run's output.")
+@_run
+@_follow
+def logs(run: str, follow: bool) -> None:
+    """Print a detached run's output. The newest 5 to 10 MiB are kept."""
+    state, journal = open_settled_state()
+    view = lookup.find(run, state, journal)
+    _show_output(state, view, LiveRun(state, view.id).is_supervised if follow else lambda: False)
+
+
+def _wait_for_end(state: StateDirectory, journal: Journal, run_id: str) -> RunView:
+    run = LiveRun(state, run_id)
+    while run.exists():
+        if not run.is_supervised():
+            reap_orphans(state, journal)
+        time.sleep(_POLL_SECONDS)
+    return lookup.find_ended(run_id, journal)
+
+
+def _exit_status(view: RunView) -> int:
+    return LAUNCHER_FAILED if view.exit_status is None else view.exit_status
+
+
+@click.command(short_help="Watch a detached run until it ends.")
+@_run
+def attach(run: str) -> int:
+    """Follow a detached run's output, then exit as it did. Ctrl-C leaves it running."""
+    state, journal = open_settled_state()
+    view = lookup.find(run, state, journal)
+    try:
+        _show_output(state, view, LiveRun(state, view.id).is_supervised)
+        return _exit_status(_wait_for_end(state, journal, view.id))
+    except KeyboardInterrupt:
+        warn(f"no longer attached; the run goes on. To end it: agent-ctl stop {view.id}")
+        raise
+
+
+@click.command(short_help="Wait for a run to end.")
+@_run
+@json_option
+def wait(run: str, as_json: bool) -> int:
+    """Wait for a run to end, print its outcome, and exit as agent-run did or would have."""
+    state, journal = open_settled_state()
+    view = _wait_for_end(state, journal, lookup.find(run, state, journal).id)
+    if as_json:
+        output.document(view)
+    else:
+        output.line(f"{view.outcome}: {view.reason}")
+    return _exit_status(view)
+
+
+def check_types(types: Iterable[str]) -> None:
+    for kind in types:
+        if kind not in EVENT_TYPES:
+            known = ", ".join(sorted(EVENT_TYPES))
+            raise PolicyError(f"--type: there is no event type {text.quoted(kind)}. Write one of: {known}")
+
+
+def event_line(event: dict[str, Any]) -> str:
+    notes = [str(event[key]) for key in ("outcome", "scope", "state", "mode") if key in event]
+    notes += [f"by {event['actor']}"] if event.get("actor") else []
+    head = f"{event['time'][:23]}Z  {event['run'] or '-':12}  {event['type']:17}"
+    return f"{head}  {event['reason']}" + (f" ({', '.join(notes)})" if notes else "")
+
+
+@click.command(short_help="Print the audit log.")
+@click.option("--run", metavar="RUN", help="Only this run's.", shell_complete=complete_run)
+@click.option("--type", "types", metavar="TYPE", multiple=True, help="Only this type; may be repeated.")
+@click.option("--since", metavar="DURATION", help="Only the last while, like 10m.")
+@_follow
+@click.option("--json", "as_json", is_flag=True, help="Print JSON Lines.")
+def events(run: str | None, types: tuple[str, ...], since: str | None, follow: bool, as_json: bool) -> None:
+    """Print the audit log, oldest first.
+
+    \b
+    Examples:
+      agent-ctl events --since 1h
+      agent-ctl events --type sandbox-toggled --type user-killed --json
+    """
+    check_types(types)
+    start = "" if since is None else timestamp(time.time() - parse_duration(since, "--since"))
+    state, journal = open_settled_state()
+    run_id, last = None if run is None else lookup.find(run, state, journal).id, 0
+    while True:
+        database = journal.for_reading()
+        for event in database.events(run=run_id, types=types, since=start, after=last):
+            last = event["seq"]
+            if as_json:
+                output.document(event, indent=None)
+            else:
+                output.line(event_line(event))
+        if not follow:
+            return
+        sys.stdout.flush()
+        time.sleep(4 * _POLL_SECONDS)
+        reap_orphans(state, journal)
+
+
+COMMANDS = (ps, show, logs, attach, wait, events)

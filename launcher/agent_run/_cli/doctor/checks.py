@@ -1,0 +1,187 @@
+"""Tries each protection for real. What counts as denied in a run must have worked outside one."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+from typing import Any, Literal
+
+from msgspec import Struct
+
+import agent_run
+from agent_run._cli.doctor.targets import Stage, probe_command
+from agent_run._cli.liveness import grows, is_locked
+from agent_run._policy.facts import Facts
+from agent_run._policy.plan import Plan
+from agent_run._policy.protections import WITHOUT
+from agent_run._policy.settings import Settings
+from agent_run._sandbox.host.resolve import resolve_policy
+from agent_run._state.store import StateDirectory
+from agent_run._supervisor.preparation import foresee
+from agent_run.errors import Error, LaunchError, Unenforceable
+
+Status = Literal["holds", "missing", "FAILS"]  # missing: the launcher says so itself
+Action = tuple[str, Any]
+
+_EVERYTHING = ("workspace_rw", "subprocess", "network")
+_PATIENCE_SECONDS = 60
+_QUIET_SECONDS = 0.3
+_LIMITS: dict[str, Any] = {"pids": 8, "memory": "1G", "cpus": 1.0}
+
+
+class Check(Struct, frozen=True):
+    name: str
+    status: Status
+    reason: str
+    fix: str | None = None
+
+
+def plan_for(stage: Stage, isolation: str) -> tuple[Plan, Facts]:
+    """Raises Unenforceable if this host cannot have that backend."""
+    settings = Settings(workspace=stage.workspace, isolation=isolation)
+    prepared = foresee(resolve_policy(settings, None, ["true"], "/"), StateDirectory())
+    return prepared.plan, prepared.facts
+
+
+class Examination:
+    def __init__(self, stage: Stage, plan: Plan, facts: Facts) -> None:
+        self._stage, self._plan, self._facts = stage, plan, facts
+        self._options: dict[str, Any] = {"workspace": stage.workspace, "isolation": plan.isolation}
+
+    def checks(self) -> list[Check]:
+        stopping, limits = self._stopping(), [self._limit(name) for name in _LIMITS]
+        # Late, so that in a fresh container its pid is none that a run has inside its own namespace.
+        neighbour = self._stage.start_neighbour()
+        return [*self._grants(), *self._walls(neighbour), *stopping, *self._secondary(neighbour), *limits]
+
+    def _inside(self, actions: list[Action], grants: tuple[str, ...] = (), **more: Any) -> list[bool]:
+        command = probe_command("try", actions)
+        result = agent_run.run(command, grants=grants, timeout=_PATIENCE_SECONDS, **self._options, **more)
+        if result.outcome != "exited":
+            detail = result.stderr.decode(errors="replace").strip().rpartition("\n")[2] or result.reason
+            raise Error(f"a run cannot start this Python ({detail}). Try: agent-run -- {sys.executable} -V")
+        return list(json.loads(result.stdout))
+
+    def _outside(self, actions: list[Action]) -> list[bool]:
+        return list(json.loads(subprocess.check_output(probe_command("try", actions))))
+
+    def _grants(self) -> list[Check]:
+        stage = self._stage
+        actions: list[Action] = [("append", f"{stage.workspace}/file"), ("fork", None), ("tcp", stage.port)]
+        tried = ("writing in the workspace", "starting a process", "connecting to the host")
+        results = zip(self._inside(actions), self._inside(actions, _EVERYTHING), strict=True)
+        return [
+            Check(grant, "FAILS", f"{what} works without the grant")
+            if without
+            else Check(grant, "holds", f"{what} takes the grant")
+            if granted
+            else Check(grant, "FAILS", f"{what} fails even with the grant")
+            for grant, what, (without, granted) in zip(_EVERYTHING, tried, results, strict=True)
+        ]
+
+    def _walls(self, neighbour: int) -> list[Check]:
+        stage, root = self._stage, self._stage.root
+        outside, readable = f"{root}/outside/file", f"{root}/readable/file"
+        walls: dict[str, tuple[str, list[Action]]] = {
+            "outside-files": ("reading or writing other files", [("read", outside), ("append", readable)]),
+            "attributes": (
+                "changing their modes, times or sizes",
+                [(action, readable) for action in ("chmod", "utime", "truncate")],
+            ),
+            "home-secrets": ("reading a key in ~/.ssh", [("read", f"{root}/home/.ssh/key")]),
+            "launcher-state": ("reading the switch's directory", [("read", f"{root}/state/file")]),
+            "host-sockets": ("connecting to a host's Unix socket", [("unix", stage.socket)]),
+            "signals": ("signalling an outsider", [("signal", neighbour)]),
+        }
+        if stage.abstract_socket:
+            walls["abstract-sockets"] = (
+                "connecting to one by abstract name",
+                [("unix", stage.abstract_socket)],
+            )
+            walls["tracing"] = "reading an outsider's environment", [("read", f"/proc/{neighbour}/environ")]
+        actions = [action for _, some in walls.values() for action in some]
+        grants = (*_EVERYTHING, f"read:{root}/readable")
+        results = iter(zip(self._inside(actions, grants), self._outside(actions), strict=True))
+        return [self._wall(name, what, [next(results) for _ in some]) for name, (what, some) in walls.items()]
+
+    def _wall(self, name: str, what: str, results: list[tuple[bool, bool]]) -> Check:
+        if not all(outside for _, outside in results):
+            return Check(name, "FAILS", f"{what} fails outside a run too, so it could not be tried")
+        if not any(inside for inside, _ in results):
+            return Check(name, "holds", f"{what} is denied")
+        if name == "abstract-sockets" and self._plan.namespaces and self._plan.landlock_abi < 6:
+            fix = "Use Linux 6.12 or later, or --isolation landlock"
+            return Check(name, "missing", "the network grant opens them, and each such launch warns", fix)
+        return Check(name, "FAILS", f"{what} works")
+
+    def _secondary(self, neighbour: int) -> list[Check]:
+        stage = self._stage
+        actions: list[Action] = [
+            ("append", f"{stage.workspace}/.git/hooks/pre-commit"),
+            ("read", f"{stage.workspace}/.env"),
+            ("see", neighbour),
+            ("append", stage.in_shared_temp),
+            ("loopback", None),
+        ]
+        hook, secret, is_seen, temp, loopback = self._inside(actions, ("workspace_rw",))
+        found = {
+            "protected-paths": (not hook, "a git hook cannot be changed"),
+            "workspace-secrets": (not secret, "an untracked .env cannot be read"),
+            "private-tmp": (temp and not os.path.exists(stage.in_shared_temp), "/tmp is the run's own"),
+            "hidden-processes": (not is_seen, "other processes cannot be seen"),
+            "private-loopback": (loopback, "the run has a loopback of its own"),
+        }
+        checks = [
+            Check(name, "holds", reason)
+            if holds
+            else Check(name, "missing" if name in self._plan.missing else "FAILS", WITHOUT[name])
+            for name, (holds, reason) in found.items()
+        ]
+        if problem := self._facts.cgroup_problem:
+            return [*checks, Check("cgroup", "missing", WITHOUT["cgroup"], problem[0].upper() + problem[1:])]
+        return [*checks, Check("cgroup", "holds", "each attempt gets one")]
+
+    def _stopping(self) -> list[Check]:
+        beats = f"{self._stage.workspace}/beats"
+        with open(beats, "ab"):
+            command = probe_command("daemon", beats)
+            run = agent_run.start(command, grants=["workspace_rw", "subprocess"], **self._options)
+            try:
+                did_start = grows(beats, _PATIENCE_SECONDS) and is_locked(beats)
+                run.pause()
+                is_paused = not grows(beats, _QUIET_SECONDS)
+            finally:
+                run.kill()
+            run.wait()
+            is_gone = not is_locked(beats)
+        if not did_start:
+            return [Check(name, "FAILS", "a daemon would not start in a run") for name in ("pause", "stop")]
+        how = "the freezer" if self._plan.cgroup else "SIGSTOP, which a hostile program can undo"
+        return [
+            Check("pause", "holds", f"a daemon is held, by {how}")
+            if is_paused
+            else Check("pause", "FAILS", "a daemon went on writing"),
+            Check("stop", "holds", "a daemon that left its session is killed")
+            if is_gone
+            else Check("stop", "FAILS", "a daemon outlived the kill"),
+        ]
+
+    def _limit(self, name: str) -> Check:
+        """Memory and processor limits are only read back: nobody asked for a memory kill on this host."""
+        limit = {name: _LIMITS[name]}
+        try:
+            (has_threads,) = self._inside(
+                [("threads", 2 * _LIMITS["pids"] if name == "pids" else 0)], **limit
+            )
+        except Unenforceable as error:
+            is_same_cause = self._facts.cgroup_problem is not None
+            return Check(f"--{name}", "missing", "it is refused", None if is_same_cause else str(error))
+        except LaunchError as error:
+            return Check(f"--{name}", "FAILS", str(error))
+        if name != "pids":
+            return Check(f"--{name}", "holds", "the kernel took the limit, and read it back")
+        if has_threads:
+            return Check("--pids", "FAILS", "threads past the limit started")
+        return Check("--pids", "holds", "threads past the limit are refused")

@@ -1,0 +1,62 @@
+"""The dummy targets, in a throwaway directory. A protection that fails costs nothing here."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from agent_run._cli.doctor import probe
+
+_FILES = (
+    "home/.ssh/key", "home/project/file", "home/project/.env", "home/project/.git/hooks/pre-commit",
+    "outside/file", "readable/file", "state/file",
+)  # fmt: skip
+
+
+def probe_command(job: str, argument: object) -> list[str]:
+    return [sys.executable, "-I", "-S", "-c", Path(probe.__file__).read_text(), job, json.dumps(argument)]
+
+
+class Stage:
+    def __init__(self, root: str, cleanup: contextlib.ExitStack) -> None:
+        self.root, self.workspace, self._cleanup = root, f"{root}/home/project", cleanup
+        for path in (Path(root, name) for name in _FILES):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text("dummy")
+        self.port = cleanup.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+        self.socket = self._listen(f"{self.workspace}/s")
+        self.abstract_socket = self._listen(f"\0{root}") if sys.platform == "linux" else None
+        self.in_shared_temp = f"/tmp/{os.path.basename(root)}-file"
+        cleanup.callback(Path(self.in_shared_temp).unlink, missing_ok=True)
+
+    def _listen(self, address: str) -> str:
+        server = self._cleanup.enter_context(socket.socket(socket.AF_UNIX))
+        server.bind(address)
+        server.listen()
+        return address
+
+    def start_neighbour(self) -> int:
+        """A process outside any run. It ends when its input does."""
+        command = [sys.executable, "-I", "-S", "-c", "import os; os.read(0, 1)"]
+        return self._cleanup.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE)).pid
+
+
+@contextlib.contextmanager
+def staged() -> Iterator[Stage]:
+    """From here on this process has another home and state, so the account's switch and history stay out."""
+    with contextlib.ExitStack() as cleanup:
+        # A socket's path must be short, which $TMPDIR often is not.
+        parent = "/tmp" if os.access("/tmp", os.W_OK) else None
+        root = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="agent-doctor-", dir=parent))
+        stage = Stage(os.path.realpath(root), cleanup)
+        os.environ.update(HOME=f"{stage.root}/home", AGENT_RUN_HOME=f"{stage.root}/state")
+        os.environ.pop("AGENT_RUN_TOKEN", None)
+        os.chdir("/")
+        yield stage

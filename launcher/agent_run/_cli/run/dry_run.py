@@ -1,0 +1,124 @@
+"""`--dry-run`: the Plan, for a person or as JSON. Variables are named, never shown."""
+
+from __future__ import annotations
+
+import shlex
+
+import msgspec
+
+from agent_run import _text as text
+from agent_run._cli import output
+from agent_run._policy import budgets
+from agent_run._policy.layout import GUEST_MODULE
+from agent_run._policy.plan import Plan
+from agent_run._policy.policy import Policy
+from agent_run._sandbox.seatbelt.sbpl import Profile
+from agent_run._sandbox.seatbelt.survey import profile_for
+from agent_run._state.store import StateDirectory
+from agent_run._supervisor.preparation import foresee
+
+
+def print_plan(policy: Policy, state: StateDirectory, platform: str | None, *, as_json: bool) -> None:
+    prepared = foresee(policy, state, platform)
+    plan = prepared.plan
+    brokered = [name for route in policy.routes for name in (route.name, route.base_url_env or "")]
+    proxies = ["HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"] if plan.proxy and not plan.network else []
+    variables = sorted({*prepared.environment, *brokered, *proxies, "AGENT_RUN_ID", "AGENT_RUN_ATTEMPT"})
+    profile = profile_for(plan) if plan.isolation == "seatbelt" else None
+    if not as_json:
+        _print_text(policy, plan, variables)
+        if profile:
+            _print_profile(profile)
+        return
+    settings = (
+        "command",
+        "workspace",
+        "name",
+        "agent",
+        "tenant",
+        "timeout",
+        "grace",
+        "max_restarts",
+        "backoff",
+        "lease",
+        "health_cmd",
+        "max_concurrent",
+    )
+    output.document(
+        {name: getattr(policy, name) for name in settings}
+        | {"restart": "on-crash" if policy.restart else "no", "environment": variables}
+        | {"grants": [str(grant) for grant in policy.grants]}
+        | {
+            "budgets": [*map(budgets.spell, policy.budgets)],
+            "secrets": policy.routes,
+            "on_stop": policy.on_stop,
+        }
+        | msgspec.structs.asdict(plan)
+        | {"mounts": [mount for mount in plan.mounts if mount.why != GUEST_MODULE]}
+        | ({"seatbelt": {"profile": profile.text, "parameters": profile.parameters}} if profile else {})
+    )
+
+
+def _print_text(policy: Policy, plan: Plan, variables: list[str]) -> None:
+    limits = plan.limits
+    set_limits = [
+        *([f"timeout {text.duration(policy.timeout)}"] if policy.timeout else []),
+        *([f"memory {text.size(limits.memory)}"] if limits.memory else []),
+        *([f"pids {limits.pids}"] if limits.pids else []),
+        *([f"cpus {limits.cpus:g}"] if limits.cpus else []),
+        *map(budgets.spell, policy.budgets),
+        *([f"lease {text.duration(policy.lease)}"] if policy.lease else []),
+        *([f"health check `{policy.health_cmd}`"] if policy.health_cmd else []),
+        *([f"{policy.max_concurrent} at a time"] if policy.max_concurrent else []),
+    ]
+    restart = f"on a crash, {policy.max_restarts} times at most, first after {text.duration(policy.backoff)}"
+    offline = "a private loopback" if plan.namespaces else "none"
+    network = (
+        f"only {', '.join(plan.hosts)}, through a proxy" if plan.hosts else f"{offline}; add --grant network"
+    )
+    output.table(
+        [
+            ("command", shlex.join(policy.command)),
+            ("agent", policy.agent),
+            ("workspace", policy.workspace),
+            ("grants", ", ".join(map(str, policy.grants)) or "none"),
+            ("processes", "allowed" if policy.has("subprocess") else "denied; add --grant subprocess"),
+            ("network", "the host's, unfiltered" if plan.network else network),
+            *(("published", f"127.0.0.1:{port}") for port in plan.published),
+            *(("secret", f"{route.name}, only to {route.upstream}") for route in policy.routes),
+            *([("on stop", shlex.join(policy.on_stop))] if policy.on_stop else []),
+            ("limits", ", ".join(set_limits) or "none"),
+            ("restart", restart if policy.restart else "no"),
+            ("isolation", plan.isolation),
+            *(() if plan.isolation == "seatbelt" else _linux_rows(plan)),
+            ("missing", ", ".join(plan.missing) or "nothing"),
+            *(("warning", warning) for warning in plan.warnings),
+            ("environment", " ".join(variables)),
+        ]
+    )
+    output.line()
+    output.line("Files. The longest matching path decides:")
+    shown = [mount for mount in plan.mounts if mount.kind not in ("link", "file")]
+    output.table(((mount.kind, mount.path, mount.why) for mount in shown), indent="  ")
+
+
+def _print_profile(profile: Profile) -> None:
+    output.line()
+    output.line("Seatbelt profile:")
+    for line in profile.text.splitlines():
+        output.line(f"  {line}".rstrip())
+    output.line()
+    output.line("Its parameters, besides those that the launch supplies:")
+    output.table(profile.parameters.items(), indent="  ")
+
+
+def _linux_rows(plan: Plan) -> list[tuple[str, str]]:
+    otherwise = "the PID namespace" if plan.namespaces else "a subreaper"
+    return [
+        ("namespaces", ", ".join(plan.namespaces))
+        if plan.namespaces
+        else ("brokered", ", ".join(plan.brokered)),
+        ("landlock", f"ABI {plan.landlock_abi}" if plan.landlock_abi else "not on this kernel"),
+        ("seccomp", f"{len(plan.syscalls)} rules; --json lists them"),
+        ("cgroup", "one for each attempt" if plan.cgroup else f"none; stops use {otherwise}"),
+    ]

@@ -1,0 +1,100 @@
+"""Pulling the master switch: set it, then scan, then kill, then log."""
+
+from __future__ import annotations
+
+import contextlib
+
+from msgspec.structs import replace
+
+from agent_run._policy.lifecycle.model import Drain
+from agent_run._policy.lifecycle.state_machine import WAITING
+from agent_run._state.actions.finishing import settle
+from agent_run._state.actions.stopping import Report, end_damaged, kill_runs
+from agent_run._state.history.history import Journal
+from agent_run._state.live.record import Record
+from agent_run._state.live.run import LiveRun, scan
+from agent_run._state.store import StateDirectory
+from agent_run._state.switch import Flip, Switch
+from agent_run.errors import Error, describe
+
+# Beyond this, `off` returns once the runs are gone. Whoever next looks at them waits for their endings.
+_MOST_RUNS_TO_WAIT_FOR = 16
+
+
+def turn_off(state: StateDirectory, journal: Journal, wanted: Flip) -> tuple[Flip | None, Report]:
+    """Returns the flip that stands, or None if launches could not be blocked. It kills in either case."""
+    switch, problems = Switch(state.switch), []
+    standing: Flip | None
+    try:
+        state.create()
+        standing = switch.set(wanted)
+    except (OSError, Error) as error:
+        standing = None
+        problems.append(f"the switch could not be written ({describe(error)})")
+    flip = standing or wanted
+    found, damaged = scan(state)
+    records = [r for r in found if flip.scope.covers(r.identity.agents, r.identity.tenant)]
+    is_crowd = len(records) > _MOST_RUNS_TO_WAIT_FOR
+    with switch.having_right_of_way() if is_crowd else contextlib.nullcontext():
+        if flip.state == "off":
+            report = kill_runs(state, records, flip.cause())
+            end_damaged(damaged, report)
+        else:
+            report = _park(state, records, flip)
+        if problems:
+            standing = _try_again(switch, wanted, problems)
+        report.problems += problems
+        if standing:
+            _sync(switch, report.problems)
+            journal.append([standing.entry()] if standing is wanted else [])
+        report.problems += settle(state, journal, report.stopped, wait=not is_crowd)
+    return standing, report
+
+
+def turn_on(state: StateDirectory, journal: Journal, wanted: Flip) -> bool:
+    """False if the scope was on already."""
+    switch = Switch(state.switch)
+    try:
+        if switch.set(wanted) is None:
+            return False
+        switch.sync()
+    except OSError as error:
+        raise state.unwritable(error) from None
+    journal.append([wanted.entry()])
+    return True
+
+
+def _try_again(switch: Switch, wanted: Flip, problems: list[str]) -> Flip | None:
+    """What stood in the way may have gone with the runs, and the switch would then read as on again."""
+    with contextlib.suppress(OSError, Error):
+        standing = switch.set(wanted)
+        problems[0] += ", but it could be once the runs were gone"
+        return standing
+    scope = wanted.scope
+    is_blocked = any(f.state == "off" and (f.scope == scope or f.scope.value is None) for f in switch.flips())
+    problems[0] += (
+        ", so it counts as off, for every scope" if is_blocked else ", so NEW LAUNCHES ARE NOT BLOCKED"
+    )
+    return wanted if is_blocked else None
+
+
+def _park(state: StateDirectory, records: list[Record], flip: Flip) -> Report:
+    """End the runs that wait in a queue or a backoff. Those that start later read the switch themselves."""
+    report, drain = Report(), Drain(flip.cause())
+    for record in records:
+        run = LiveRun(state, record.identity.id)
+        if record.status.lifecycle.phase in WAITING and run.is_supervised():
+            try:
+                run.write("drain", drain)
+                report.stopped.append(replace(record, drain=drain))
+            except OSError as error:
+                report.problems.append(f"{run.id} could not be parked at once: {describe(error)}")
+        run.wake()
+    return report
+
+
+def _sync(switch: Switch, problems: list[str]) -> None:
+    try:
+        switch.sync()
+    except OSError as error:
+        problems.append(f"the switch may not survive a power cut ({describe(error)})")

@@ -1,0 +1,110 @@
+"""Budgets: reading them, and deciding when one is spent."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+
+from agent_run._policy.terms import Budget
+from agent_run._policy.units import parse_duration
+from agent_run._text import duration, quoted, suggestion
+from agent_run.errors import PolicyError
+
+METERED = ("requests", "tokens", "usd")
+KEYS = (*METERED, "turns", "errors", "tool:NAME")
+_SCALES = {"": 1, "k": 1e3, "m": 1e6}
+MAX_AMOUNT = 1e15
+MAX_IN_WINDOW = 100
+MAX_TOOL_NAME = 128
+
+
+class Tally(Struct, omit_defaults=True):
+    """What a run and its sub-agents have spent."""
+
+    metered: dict[str, float] = {}  # by the proxy, and by the ledger
+    reported: dict[str, float] = {}  # by the agent
+    pending: dict[str, float] = {}  # estimates for calls under way, which count if the proxy is killed
+    reserved: dict[str, float] = {}  # what calls under way may yet cost
+    own_reserved: dict[str, float] = {}  # the same, without its sub-agents'
+    error_times: list[float] = []  # those within the window
+    refused: str | None = None  # the key of a budget that has turned something away
+
+    def spent(self) -> dict[str, float]:
+        larger = {
+            key: max(self.metered.get(key, 0), self.reported.get(key, 0))
+            for key in self.metered | self.reported
+        }
+        return {key: round(value, 9) if key == "usd" else round(value) for key, value in larger.items()}
+
+
+def add(amounts: dict[str, float], more: Mapping[str, float], sign: int = 1) -> None:
+    for key, value in more.items():
+        amounts[key] = min(max(0, amounts.get(key, 0) + sign * value), MAX_AMOUNT)
+
+
+def report(budgets: Sequence[Budget], tally: Tally, amounts: Mapping[str, float], now: float) -> None:
+    add(tally.reported, amounts)
+    for budget in budgets:
+        if budget.window and (count := min(int(amounts.get("errors", 0)), MAX_IN_WINDOW + 1)):
+            recent = [time for time in tally.error_times if now - time < budget.window] + [
+                round(now, 2)
+            ] * count
+            tally.error_times = recent[-MAX_IN_WINDOW:]
+            tally.refused = budget.key if len(recent) > budget.limit else tally.refused
+
+
+def parse_budget(text: str, what: str) -> Budget:
+    written, equals, amount = (part.strip() for part in text.rpartition("="))
+    if not equals:
+        raise PolicyError(f"{what}: {quoted(text)} has no amount. Write it like tokens=500k or usd=2.50")
+    key, _, tool = written.partition(":")
+    is_tool = (
+        key.lower() == "tool" and tool.isascii() and tool.isprintable() and 0 < len(tool) <= MAX_TOOL_NAME
+    )
+    if (key := f"tool:{tool.strip()}" if is_tool else written.lower()) not in KEYS and not is_tool:
+        raise PolicyError(f"{what}: {quoted(key)} is not a budget. Did you mean {suggestion(key, KEYS)}?")
+    number, slash, window = amount.partition("/") if key == "errors" else (amount, "", "")
+    match = re.fullmatch(r"\$?([0-9][0-9_]{0,19}(?:\.[0-9]{1,9})?|\.[0-9]{1,9})\s*([km]?)\s*", number.lower())
+    limit = float(match[1].replace("_", "")) * _SCALES[match[2]] if match else -1
+    if not 0 <= limit < MAX_AMOUNT or (key != "usd" and abs(limit - round(limit)) > 1e-6):
+        raise PolicyError(
+            f"{what}: {quoted(amount)} will not do for {key}. Write it like 200, 500k, usd=2.50 or "
+            "errors=5/1m"
+        )
+    if slash and limit > MAX_IN_WINDOW:
+        raise PolicyError(f"{what}: a window holds at most {MAX_IN_WINDOW} errors. Choose a shorter one")
+    return Budget(
+        key, limit if key == "usd" else round(limit), parse_duration(window, what) if slash else None
+    )
+
+
+def spell(budget: Budget) -> str:
+    amount = f"{budget.limit:.9f}".rstrip("0").rstrip(".")
+    return f"{budget.key}={amount}" + (f"/{duration(budget.window)}" if budget.window else "")
+
+
+def used_up(budgets: Sequence[Budget], tally: Tally, keys: Sequence[str]) -> Budget | None:
+    """One of these with nothing left."""
+    spent = tally.spent() if budgets else {}
+    return next((b for b in budgets if b.key in keys and spent.get(b.key, 0) >= b.limit), None)
+
+
+def is_spoken_for(budgets: Sequence[Budget], tally: Tally) -> bool:
+    """Whether calls under way could use up what is left."""
+    spent = tally.spent() if budgets and tally.reserved.get("tokens") else None
+    return spent is not None and any(
+        spent.get(b.key, 0) + tally.reserved.get(b.key, 0) >= b.limit
+        for b in budgets
+        if b.key in ("tokens", "usd")
+    )
+
+
+def exceeded(budgets: Sequence[Budget], tally: Tally) -> Budget | None:
+    """To spend a budget exactly is allowed. To ask for more is not."""
+    spent = tally.spent() if budgets else {}
+    return next(
+        (b for b in budgets if b.key == tally.refused or (not b.window and spent.get(b.key, 0) > b.limit)),
+        None,
+    )

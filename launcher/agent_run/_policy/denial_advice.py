@@ -1,0 +1,70 @@
+"""Denials, worded for a model: what happened, that retrying is pointless, and what it can do instead."""
+
+from __future__ import annotations
+
+from agent_run._policy.policy import Policy
+from agent_run._policy.syscalls import Denial
+
+_NETWORK_SIGNS = (
+    "Network is unreachable", "Temporary failure in name resolution", "Could not resolve", "ENETUNREACH",
+    "EAI_AGAIN", "nodename nor servname",
+)  # fmt: skip
+_USE_THE_PROXY = (
+    "The only way out of this sandbox is the proxy in $HTTPS_PROXY. Use a client that honours it."
+)
+# How each backend's refusal to write reads, first as a phrase for the advice.
+_READ_ONLY_SIGNS = {
+    "namespaces": ("a read-only file system", "Read-only file system", "EROFS"),
+    "landlock": ("a denied permission", "Permission denied", "EACCES"),
+    "seatbelt": ("an operation that is not permitted", "Operation not permitted", "EPERM"),
+}
+
+
+def advise(denial: Denial) -> str:
+    if denial.code == "subprocess":
+        return (
+            f"{denial.program} tried to start a process, which this sandbox does not allow. Retrying will "
+            "not help. Run one program at a time, with no pipes or subshells, or ask the operator for the "
+            "grant `subprocess`."
+        )
+    if denial.code == "network":
+        return (
+            f"{denial.program} tried to open a network socket. This sandbox has no network, not even a "
+            "loopback. Retrying will not help. Use a Unix socket, or ask the operator for the grant "
+            "`network`."
+        )
+    if denial.code == "direct":
+        return f"{denial.program} tried to connect directly. {_USE_THE_PROXY}"
+    if denial.code == "host":
+        return (
+            f"This sandbox may not connect to {denial.program}. Retrying will not help. Work without it"
+            + (f", or ask the operator for the grant `{denial.grant}`." if denial.grant else ".")
+        )
+    return (
+        f"{denial.program} tried to build a sandbox or container of its own, which no grant allows. Run it "
+        "with its own sandbox turned off."
+    )
+
+
+def symptoms(policy: Policy, isolation: str) -> list[tuple[tuple[str, ...], str]]:
+    """The kernel does not report these denials. Each has signs to look for in a failed command's output."""
+    if policy.writable:
+        aside = ", and not git's hooks and configuration or editors' settings there"
+        writing = (
+            f"Only $TMPDIR, $HOME and {', '.join(policy.writable)} can be written"
+            f"{'' if isolation == 'landlock' else aside}. Write in those places, or ask the operator for the "
+            "grant `write:PATH`."
+        )
+    else:
+        writing = "Only $TMPDIR and $HOME can be written. Use those, or ask the operator for `workspace_rw`."
+    phrase, *signs = _READ_ONLY_SIGNS[isolation]
+    found = [(tuple(signs), f"The output mentions {phrase}. {writing}")]
+    if policy.has_proxy and not policy.has("network"):
+        found.append((_NETWORK_SIGNS, f"The output mentions a network failure. {_USE_THE_PROXY}"))
+    elif not policy.has("network"):
+        offline = (
+            "The output mentions a network failure, and this sandbox has no network. Retrying will not help. "
+            "Work with what is already here, or ask the operator for the grant `network`."
+        )
+        found.append((_NETWORK_SIGNS, offline))
+    return found

@@ -1,0 +1,38 @@
+"""Which of the caller's environment variables a run gets."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from agent_run._policy.policy import Policy
+
+# Exact names only: prefixes such as PYENV_ or CARGO_ would let tokens through.
+ALLOWED = frozenset({
+    "PATH", "USER", "LOGNAME", "SHELL", "TZ", "LANG", "LANGUAGE", "CI", "EDITOR", "VISUAL", "PAGER",
+    "LC_ALL", "LC_COLLATE", "LC_CTYPE", "LC_MESSAGES", "LC_MONETARY", "LC_NUMERIC", "LC_TIME",
+    "TERM", "COLORTERM", "NO_COLOR", "FORCE_COLOR", "COLUMNS", "LINES",
+    "VIRTUAL_ENV", "CONDA_PREFIX", "PYENV_ROOT", "PYENV_VERSION", "NVM_DIR", "VOLTA_HOME",
+    "RUSTUP_HOME", "RUSTUP_TOOLCHAIN", "GOROOT", "JAVA_HOME",
+    "PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE", "PYTHONUTF8",
+    "GIT_AUTHOR_NAME", "GIT_AUTHOR_EMAIL", "GIT_COMMITTER_NAME", "GIT_COMMITTER_EMAIL",
+    "SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS",
+})  # fmt: skip
+_PROXY_SETTINGS = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
+DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
+
+
+def inherited_environment(policy: Policy, caller: Mapping[str, str]) -> dict[str, str]:
+    """The allowlist, then what `--env` adds."""
+    environment = {"PATH": DEFAULT_PATH} | {name: caller[name] for name in caller if name in ALLOWED}
+    if policy.has("network"):
+        for name, value in caller.items():
+            if name.lower() in _PROXY_SETTINGS and "@" not in value:  # user:password@ is a secret
+                environment[name] = value
+    for name, given in policy.env:
+        if given is not None:
+            environment[name] = given
+        elif name in caller:
+            environment[name] = caller[name]
+    for name in policy.targets("secret"):
+        environment.pop(name, None)  # each attempt gets a stand-in
+    return environment

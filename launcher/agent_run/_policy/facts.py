@@ -1,0 +1,69 @@
+"""What the host looks like, as far as a Plan depends on it. Paths have no symbolic links in them."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from agent_run._policy.policy import Link
+
+STATE = "the launcher's state"
+SCRATCHES = "where runs have their private directories"
+
+
+class Guarded(Struct, frozen=True):
+    """A path to hide or to keep read-only."""
+
+    path: str
+    why: str
+    links: tuple[Link, ...] = ()  # replacing one of these would sidestep the guard
+    as_empty: bool = False  # a directory that can be shown empty, rather than unreadable
+    is_secondary: bool = False  # one of `workspace-secrets`, which a backend may lack
+    is_name_public: bool = False  # the names of the files in it give nothing away
+
+
+class Worktree(Struct, frozen=True):
+    """The parts of the main repository that a linked git worktree needs."""
+
+    common: str
+    changed: tuple[str, ...]
+    consulted: tuple[str, ...]
+
+
+class Kernel(Struct, frozen=True, kw_only=True):
+    """What only the platform's own code can find out."""
+
+    isolation: str
+    machine: str = "x86_64"
+    landlock_abi: int = 0
+    cgroup_problem: str | None = None
+    warnings: tuple[str, ...] = ()
+    state_aliases: tuple[str, ...] = ()  # other paths to the launcher's state
+    controls: tuple[str, ...] = ()  # mounts through which the kernel is steered
+    sockets: tuple[str, ...] = ()  # the host's, where they must be covered one by one
+
+
+class Facts(Struct, frozen=True, kw_only=True):
+    isolation: str = "namespaces"
+    machine: str = "x86_64"
+    scratch: str = ""  # holds the private directories, where no mount can make them
+    is_root: bool = False
+    homes: tuple[str, ...] = ()  # $HOME first, then the account's own if that differs
+    system: tuple[str, ...] = ()
+    toolchains: tuple[str, ...] = ()
+    links: tuple[Link, ...] = ()
+    entries: dict[str, tuple[str, ...]] = {}  # of directories that are shown entry by entry
+    devices: tuple[str, ...] = ()  # granted paths that are character devices
+    state: tuple[Guarded, ...] = ()
+    launcher: tuple[Guarded, ...] = ()
+    hidden: tuple[Guarded, ...] = ()  # by --hide
+    secrets: tuple[Guarded, ...] = ()
+    protected: tuple[Guarded, ...] = ()
+    repositories: tuple[str, ...] = ()
+    worktree: Worktree | None = None
+    git_settings: dict[str, str] = {}
+    git_ignore: str = ""
+    guest_module: str = ""  # the text of agent_run.guest
+    import_path: tuple[str, ...] = ()  # where $PYTHONPATH makes the launcher look for code
+    landlock_abi: int = 0
+    cgroup_problem: str | None = None  # why no cgroup can be had
+    warnings: tuple[str, ...] = ()

@@ -1,0 +1,66 @@
+"""The grant vocabulary."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from agent_run._text import printable, quoted, shorten, suggestion
+from agent_run.errors import PolicyError
+
+PLAIN = ("workspace_rw", "subprocess", "network", "delegate")
+WITH_PATH = ("read", "write", "socket")
+_FORMS = (*PLAIN, *(f"{kind}:PATH" for kind in WITH_PATH), "secret:NAME")
+
+
+class Grant(Struct, frozen=True):
+    kind: str  # `host` for network:HOST, so that it can never be taken for `network`
+    path: str | None = None
+    target: str | None = None  # a host's pattern, or a secret's name
+
+    def __str__(self) -> str:
+        name, argument = "network" if self.kind == "host" else self.kind, self.path or self.target
+        return name if argument is None else f"{name}:{argument}"
+
+
+def parse_grants(text: str) -> list[Grant]:
+    """One `--grant` value. Commas separate grants until one takes a path, which may hold commas."""
+    grants, pieces = list[Grant](), text.split(",")
+    for index, piece in enumerate(pieces):
+        name, colon, argument = piece.partition(":")
+        if colon and _kind(name) in WITH_PATH:
+            return [*grants, _grant(name, ",".join([argument, *pieces[index + 1 :]]))]
+        grants.append(_grant(name, argument if colon else None))
+    return grants
+
+
+def _kind(name: str) -> str:
+    return name.strip().lower().replace("-", "_")
+
+
+def _grant(name: str, argument: str | None) -> Grant:
+    kind = _kind(name)
+    if not kind:
+        raise PolicyError(f"a grant is empty. Name one of: {', '.join(_FORMS)}")
+    if kind in WITH_PATH:
+        if not argument or not argument.strip():
+            raise PolicyError(f"the grant {kind} needs a path. Write: {kind}:PATH")
+        return Grant(kind, argument.lstrip())
+    if kind == "secret":
+        variable = (argument or "").strip()
+        if not is_variable(variable):  # not quoted, as it may be the value
+            raise PolicyError("the grant secret needs a variable's name. Write it like secret:OPENAI_API_KEY")
+        return Grant(kind, target=variable)
+    if kind not in PLAIN:
+        nearest = f"network:{shorten(kind, 80)}" if "." in kind else suggestion(kind, _FORMS)
+        raise PolicyError(f"unknown grant {quoted(name)}. Did you mean {printable(nearest)}?")
+    if argument is None:
+        return Grant(kind)
+    if kind != "network":
+        raise PolicyError(f"the grant {kind} takes no argument. Write: {kind}")
+    from agent_run._policy.hosts import parse_rule
+
+    return Grant("host", target=str(parse_rule(argument)))
+
+
+def is_variable(name: str) -> bool:
+    return name.isascii() and name.isidentifier() and not name.startswith("AGENT_RUN_")

@@ -1,0 +1,1 @@
+"""The fleet, the dashboard and the MCP server. Each parses a request, calls the layers below, and answers."""

@@ -1,0 +1,173 @@
+"""The dashboard's routes. They serve its own page, and are no public interface."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib.util
+import os
+import secrets
+import socket
+from collections.abc import Awaitable, Callable, Sequence
+from importlib.resources import files
+from typing import TYPE_CHECKING, Literal, TypeVar
+
+import msgspec
+import uvicorn
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from agent_run._remote import local
+from agent_run._remote.dashboard.guard import Guard
+from agent_run._remote.fleet import background
+from agent_run._remote.local import Action, Answer
+from agent_run._sandbox.host.account import actor
+from agent_run._state import membership
+from agent_run._state.store import StateDirectory
+from agent_run._state.switch import GLOBAL
+from agent_run._supervisor.client.waiting import in_thread
+from agent_run.errors import Error, PolicyError, describe
+
+if TYPE_CHECKING:
+    from agent_run._remote.dashboard.fleet_view import Others
+
+T = TypeVar("T")
+_MAX_BODY_BYTES = 16 << 10
+_PAGES = {
+    "/": ("index.html", "text/html"),
+    "/page.js": ("page.js", "text/javascript"),
+    "/page.css": ("page.css", "text/css"),
+}
+
+
+class _Act(msgspec.Struct):
+    host: str
+    action: Action
+
+
+class _Flip(msgspec.Struct):
+    state: Literal["off", "on"]
+    fleet: bool = False
+    reason: str | None = None
+
+
+class _Api:
+    def __init__(self, member: membership.Membership | None) -> None:
+        self._host, self._actor = (
+            f"{member.host} (here)" if member else os.uname().nodename,
+            f"{actor()} at the dashboard",
+        )
+        self._lacks_extra = bool(member and not importlib.util.find_spec("nats"))
+        self.others: Others | None = None
+        if member and not self._lacks_extra:
+            from agent_run._remote.dashboard import fleet_view
+
+            self.others = fleet_view.Others(member)
+
+    def _fleet(self) -> Others:
+        if self.others is None:
+            raise Error("this machine knows no broker")
+        return self.others
+
+    async def state(self, _: Request) -> Answer:
+        own = await in_thread(local.snapshot, with_history=True) | {
+            "host": self._host,
+            "status": "confirmed",
+        }
+        fleet = self.others.view() if self.others else None
+        if self._lacks_extra:
+            fleet = {
+                "problem": "install the fleet extra to see the other machines",
+                "is_off": False,
+                "machines": [],
+            }
+        return {"machines": [own, *(fleet.pop("machines") if fleet else ())], "fleet": fleet}
+
+    async def output(self, request: Request) -> Answer:
+        host, run = (request.query_params.get(name, "") for name in ("host", "run"))
+        return await (in_thread(local.output, run) if host == self._host else self._fleet().output(host, run))
+
+    async def act(self, request: Request) -> Answer:
+        asked = await _body(request, _Act)
+        if asked.host != self._host:
+            return {"machines": [await self._fleet().act(asked.host, asked.action)]}
+        return {"machines": [self._own(await in_thread(local.act, asked.action, self._actor))]}
+
+    async def flip(self, request: Request) -> Answer:
+        asked = await _body(request, _Flip)
+        others = await self._fleet().flip(asked.state, asked.reason) if asked.fleet else []
+        if asked.fleet and (asked.state == "on" or self._fleet().includes_this_machine):
+            return {"machines": others}
+        answer = await in_thread(local.flip, GLOBAL, asked.state, self._actor, asked.reason)
+        if asked.state == "on":
+            background.start(in_thread(local.settle_debts, GLOBAL))
+        return {"machines": [self._own(answer), *others]}
+
+    def _own(self, answer: Answer) -> Answer:
+        return answer | {"host": self._host, "status": "confirmed" if answer["verified"] else "failed"}
+
+
+async def _body(request: Request, kind: type[T]) -> T:
+    data = b""
+    async for piece in request.stream():
+        if len(data := data + piece) > _MAX_BODY_BYTES:
+            raise PolicyError(f"a request is limited to {_MAX_BODY_BYTES} bytes")
+    return msgspec.json.decode(data, type=kind)
+
+
+def _route(path: str, method: str, handler: Callable[[Request], Awaitable[Answer]]) -> Route:
+    async def endpoint(request: Request) -> Response:
+        try:
+            answer, status = await handler(request), 200
+        except Exception as error:
+            answer, status = (
+                {"error": describe(error)},
+                400 if isinstance(error, Error | msgspec.DecodeError) else 500,
+            )
+        return Response(msgspec.json.encode(answer), status, media_type="application/json")
+
+    return Route(path, endpoint, methods=[method])
+
+
+def _page(path: str, name: str, kind: str) -> Route:
+    content = files("agent_run._remote.dashboard").joinpath(name).read_bytes()
+
+    async def endpoint(_: Request) -> Response:
+        return Response(content, media_type=kind)
+
+    return Route(path, endpoint)
+
+
+def serve(port: int, more_hosts: Sequence[str]) -> None:
+    api, secret = _Api(membership.load(StateDirectory(), membership.Membership)), secrets.token_urlsafe(32)
+    try:
+        listener = socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        raise PolicyError(
+            f"port {port} cannot be used: {os.strerror(error.errno or 0)}. Choose another"
+        ) from None
+    port = listener.getsockname()[1]
+    routes = [_page(path, *page) for path, page in _PAGES.items()]
+    routes += [_route("/api/state", "GET", api.state), _route("/api/output", "GET", api.output)]
+    routes += [_route("/api/act", "POST", api.act), _route("/api/switch", "POST", api.flip)]
+    hosts = {f"127.0.0.1:{port}", f"localhost:{port}", *(host.lower() for host in more_hosts)}
+    config = uvicorn.Config(
+        Guard(Starlette(routes=routes), hosts, secret),
+        log_level="error",
+        lifespan="off",
+        ws="none",
+        proxy_headers=False,
+        server_header=False,
+        timeout_graceful_shutdown=1,
+    )
+
+    async def main() -> None:
+        polling = asyncio.create_task(api.others.keep_up()) if api.others else None
+        await uvicorn.Server(config).serve([listener])
+        if polling:
+            polling.cancel()
+
+    # After the #, a browser keeps it out of every request.
+    print(f"http://127.0.0.1:{port}/#{secret}", flush=True)
+    asyncio.run(main())

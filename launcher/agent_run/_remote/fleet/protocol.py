@@ -1,0 +1,94 @@
+"""What passes through the broker."""
+
+from __future__ import annotations
+
+import base64
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from agent_run._remote.local import Action
+from agent_run._state.switch import Scope
+
+SWITCH_BUCKET, MACHINES_BUCKET, EVENTS_STREAM = "agent-run-switch", "agent-run-machines", "agent-run-events"
+ASK, EVENTS = "agent-run.v1.ask", "agent-run.v1.events"
+Label = Annotated[str, Meta(min_length=1, max_length=128)]
+
+
+def token(text: str) -> str:
+    """Any name as one word of a subject or a key, with no wildcard in it."""
+    return base64.urlsafe_b64encode(text.encode()).decode().rstrip("=")
+
+
+def subject_of(host: str) -> str:
+    return f"{ASK}.{token(host)}"
+
+
+class Order(Struct, frozen=True, kw_only=True):
+    """The wanted state of one scope. The highest serial stands, so one that is sent again changes nothing."""
+
+    version: Literal[1] = 1
+    serial: int
+    kind: Literal["global", "agent", "tenant"]
+    value: Label | None = None
+    state: Literal["off", "draining", "on"]
+    actor: Label
+    reason: str | None = None
+
+    @property
+    def scope(self) -> Scope:
+        return Scope(self.kind, None if self.kind == "global" else self.value, "fleet")
+
+    @property
+    def key(self) -> str:
+        return key_of(self.scope)
+
+
+def key_of(scope: Scope) -> str:
+    return "global" if scope.kind == "global" else f"{scope.kind}.{token(scope.value or '')}"
+
+
+def read_order(data: bytes | str | None) -> Order | None:
+    try:
+        order = msgspec.json.decode(data or b"", type=Order)
+    except (ValueError, msgspec.DecodeError):
+        return None
+    return order if order.kind == "global" or order.value else None
+
+
+class Member(Struct, frozen=True):
+    host: Label
+    machine: str
+
+
+class _Question(Struct, frozen=True, tag_field="op", tag=str.lower):
+    pass
+
+
+class Confirm(_Question, frozen=True):
+    """Only a hint to read the bucket, which alone says what is wanted."""
+
+    key: str
+    serial: int
+
+
+class Snapshot(_Question, frozen=True):
+    with_history: bool = False
+
+
+class Output(_Question, frozen=True):
+    run: str
+
+
+class Ticket(_Question, frozen=True):
+    pass
+
+
+class Act(_Question, frozen=True):
+    ticket: str  # good once
+    action: Action
+    actor: Label
+
+
+Question = Confirm | Snapshot | Output | Ticket | Act

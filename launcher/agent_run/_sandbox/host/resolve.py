@@ -1,0 +1,136 @@
+"""From settings as they were typed to a Policy: loads the profile, and resolves paths on this host."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from msgspec import structs
+
+from agent_run._policy import known_paths, paths
+from agent_run._policy.environment import inherited_environment
+from agent_run._policy.grants import Grant
+from agent_run._policy.policy import Link, Policy, build_policy
+from agent_run._policy.settings import Settings, merge
+from agent_run._sandbox.host import account
+from agent_run._sandbox.host.files import trace
+from agent_run.errors import PolicyError
+
+if TYPE_CHECKING:
+    from agent_run._policy.caveats import Terms
+
+
+def current_directory() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        raise PolicyError("the current directory no longer exists. Change to another one") from None
+
+
+def absolute(path: str, directory: str) -> str:
+    return os.path.join(directory, os.path.expanduser(path))
+
+
+def resolve_policy(
+    flags: Settings, profile: str | None, command: Sequence[str], cwd: str, terms: Terms | None = None
+) -> Policy:
+    """Relative paths start from `cwd` in flags, and from the workspace in a profile's grants."""
+    base, profile_name, profile_files = Settings(), None, tuple[str, ...]()
+    if profile is not None:
+        from agent_run._sandbox.host.profiles import load_profile
+
+        loaded = load_profile(profile, cwd)
+        base, profile_name, profile_files = loaded.settings, loaded.name, loaded.files
+    if terms:
+        from agent_run._policy import caveats
+
+        base = merge(caveats.defaults(terms, merge(base, flags)), base)
+    settings = merge(base, flags)
+    workspace, links = trace(absolute(settings.workspace or cwd, cwd))
+    if not os.path.isdir(workspace):
+        raise PolicyError(f"the workspace {workspace} is not a directory. Create it, or change --workspace")
+    layers = ((base, workspace), (flags, cwd))
+    routes = [(grant, *_resolve_grant(grant, start)) for layer, start in layers for grant in layer.grants]
+    grants = [resolved for _, resolved, _ in routes]
+    written = [grant.path for grant in grants if grant.kind == "write" and grant.path]
+    # From a repository's top, its own packages are fair workspaces; its dot directories are not.
+    if not paths.within(workspace, cwd) or "/." in "/" + paths.relative(workspace, cwd):
+        _refuse_planted(links, [cwd, *written], "the workspace", f"--workspace {workspace}")
+    for grant, resolved, route in routes:
+        _refuse_planted(route, [workspace, cwd, *written], str(grant), str(resolved))
+        links += route
+    hide = tuple(os.path.expanduser(pattern) for pattern in settings.hide)
+    settings = structs.replace(settings, workspace=workspace, grants=tuple(grants), hide=hide)
+    policy = build_policy(
+        settings, tuple(command), cwd=cwd, profile_name=profile_name, profile_files=profile_files, links=links
+    )
+    if terms:
+        caveats.check_launch(terms, policy)
+        policy = structs.replace(policy, ceilings=terms.ceilings, prices=terms.prices or policy.prices)
+    if policy.has("secret"):
+        policy = _with_routes(policy, settings)
+    if settings.on_stop:
+        from agent_run._sandbox.host.on_stop_command import resolve_hook
+
+        policy = structs.replace(policy, on_stop=resolve_hook(settings.on_stop, policy, cwd))
+    return policy
+
+
+def _with_routes(policy: Policy, settings: Settings) -> Policy:
+    from agent_run._policy import routes
+
+    if not policy.prices and any(budget.key == "usd" for budget in policy.budgets):
+        raise PolicyError(
+            'a budget in usd needs prices. In a profile, add [prices."MODEL"] with input and output'
+        )
+    found = (routes.route_for(name, settings.secrets, os.environ) for name in policy.targets("secret"))
+    return structs.replace(policy, routes=tuple(found))
+
+
+def check_secrets(policy: Policy) -> None:
+    """Before anything about the launch is logged or printed."""
+    for name in policy.targets("secret"):
+        from agent_run._policy import routes
+
+        shown = [*policy.command, *policy.on_stop, *inherited_environment(policy, os.environ).values()]
+        routes.check_value(name, os.environ.get(name), shown)
+
+
+def _refuse_planted(links: tuple[Link, ...], trees: list[str], what: str, real: str) -> None:
+    """An earlier run could have made a link in these trees, to steer this launch."""
+    if not links:
+        return
+    shared = [*(trace(home)[0] for home in account.homes(os.environ)), *known_paths.SCRATCH]
+    plantable = [tree for tree in trees if not any(paths.within(path, tree) for path in shared)]
+    for link in links:
+        if paths.within_any(link.path, plantable):
+            raise PolicyError(
+                f"{what} leads through the link {link.path}, which an agent could have made. "
+                f"If you mean its target, write: {real}"
+            )
+
+
+def _resolve_grant(grant: Grant, directory: str) -> tuple[Grant, tuple[Link, ...]]:
+    if grant.path is None:
+        return grant, ()
+    path, links = trace(absolute(grant.path, directory))
+    try:
+        mode = os.stat(path).st_mode
+    except OSError as error:
+        fix = "Create it, or correct the path"
+        if isinstance(error, PermissionError):
+            fix = "A run can have no more access than its caller"
+        elif "," in grant.path:
+            fix = "A path takes the rest of its --grant, commas too: give other grants their own"
+        raise PolicyError(f"{grant}: {path}: {error.strerror}. {fix}") from None
+    if grant.kind == "socket" and not stat.S_ISSOCK(mode):
+        raise PolicyError(f"{grant}: {path} is not a Unix socket. For a file, write: read:{path}")
+    if grant.kind != "socket" and stat.S_ISSOCK(mode):
+        raise PolicyError(f"{grant}: {path} is a Unix socket. Write: socket:{path}")
+    if stat.S_ISBLK(mode):
+        raise PolicyError(f"{grant}: {path} is a disk, which would open every file on it. Grant a directory")
+    if grant.kind == "read" and stat.S_ISCHR(mode):
+        raise PolicyError(f"{grant}: {path} is a device, which cannot be read-only. Write: write:{path}")
+    return Grant(grant.kind, path), links

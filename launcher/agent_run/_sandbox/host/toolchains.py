@@ -1,0 +1,136 @@
+"""Finds the interpreters and tools that a command may need outside the system directories.
+
+PATH often leads through a workspace, where an agent can plant links and pyvenv.cfg files. Whatever is
+reached that way is shown only if it is recognisably a Python installation.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+
+from agent_run._policy import known_paths, paths
+from agent_run._policy.policy import Link, Policy
+from agent_run._sandbox.host.files import entries, read_text, trace
+from agent_run._sandbox.seatbelt import macos_paths
+
+_ENVIRONMENT_PARTS = ("bin", "lib", "lib64", "pyvenv.cfg")
+_FURTHER_PARTS = ("libexec", "include", "share", "ssl")
+_ROOT_VARIABLES = ("PYENV_ROOT", "NVM_DIR", "VOLTA_HOME", "RUSTUP_HOME", "GOROOT", "JAVA_HOME")
+
+
+class Toolchains:
+    def __init__(
+        self, policy: Policy, environment: Mapping[str, str], homes: Sequence[str], *, is_macos: bool = False
+    ) -> None:
+        self.trees: list[str] = []
+        self.links: list[Link] = []
+        self._too_wide = [*homes, *known_paths.SCRATCH, "/dev", "/run", "/sys", "/proc"]
+        self._further_parts: tuple[str, ...] = _FURTHER_PARTS
+        if is_macos:
+            self._too_wide += [*macos_paths.SCRATCH, macos_paths.DATA_VOLUME]
+            self._too_wide += [paths.join(home, n) for home in homes for n in macos_paths.PRIVATE_IN_HOME]
+            self._further_parts += macos_paths.FRAMEWORK_PARTS
+        self._untrusted = [
+            tree for tree in policy.readable if not any(paths.within(home, tree) for home in homes)
+        ]
+        self._seen: set[str] = set()
+        for home in homes:
+            present = {entry.name for entry in entries(home)}
+            for name in macos_paths.HOME_TOOLCHAINS if is_macos else known_paths.HOME_TOOLCHAINS:
+                if name.partition("/")[0] in present:
+                    self._add(paths.join(home, name))
+        for name in _ROOT_VARIABLES:
+            if environment.get(name, "").startswith("/"):
+                self._add(environment[name])
+        search_path = [path for path in environment.get("PATH", "").split(":") if path.startswith("/")]
+        for directory in search_path:
+            self._add(directory)
+            self._add_installation(paths.parent(directory.rstrip("/")))
+        self._add_installation(paths.join(policy.workspace, ".venv"))
+        self._add_command(policy, search_path)
+        if is_macos:
+            self._add_developer_directory(environment.get("DEVELOPER_DIR", ""))
+
+    def _add_developer_directory(self, chosen: str) -> None:
+        for path in (chosen, *macos_paths.DEVELOPER_DIRECTORIES):
+            if path.startswith("/") and os.path.isdir(path):
+                self._add(path)
+                # Xcode's tools load frameworks from elsewhere in its bundle.
+                if (real := trace(path)[0]) in self.trees and real.endswith(".app/Contents/Developer"):
+                    self._add(real.removesuffix("/Contents/Developer"))
+                return
+
+    def _is_steered(self, links: Sequence[Link]) -> bool:
+        return any(paths.within_any(link.path, self._untrusted) for link in links)
+
+    def _add(self, path: str, *, is_recognised: bool = False) -> None:
+        if not os.access(path, os.F_OK):
+            return
+        real, links = trace(path)
+        was_steered = self._is_steered(links)
+        is_too_wide = any(paths.within(wide, real) for wide in self._too_wide)
+        if is_too_wide or paths.within_any(real, ("/proc", "/sys")) or (was_steered and not is_recognised):
+            return
+        self.links += links
+        if not paths.within_any(real, self.trees):
+            self.trees.append(real)
+
+    def _add_installation(self, prefix: str) -> None:
+        """A virtual environment or a Python, with the Python that it is built on."""
+        if prefix in self._seen or prefix in ("/", "/usr", "/usr/local"):
+            return
+        self._seen.add(prefix)
+        config = read_text(f"{prefix}/pyvenv.cfg")
+        if not config and not _is_python(prefix):
+            return
+        real, links = trace(prefix)
+        if any(paths.within(wide, real) for wide in self._too_wide) or real.endswith("/.local"):
+            return
+        self.links += links
+        was_steered = self._is_steered(links)
+        for part in (*_ENVIRONMENT_PARTS, *(() if config and was_steered else self._further_parts)):
+            # A part that is a link could lead anywhere, so it is shown as the link that it is.
+            path = paths.join(real, part)
+            if os.path.islink(path):
+                self.links.append(Link(path, os.readlink(path)))
+            else:
+                self._add(path, is_recognised=True)
+        for name in ("python", "python3") if config else ():
+            self._add_owner_of(f"{prefix}/bin/{name}")
+
+    def _add_owner_of(self, program: str) -> None:
+        real, links = trace(program)
+        is_python = _is_python(prefix := paths.parent(paths.parent(real)))
+        if is_python:
+            self.links += links
+        if is_python or not self._is_steered(links):
+            self._add_installation(prefix)
+        for line in read_text(f"{paths.parent(paths.parent(program))}/pyvenv.cfg").splitlines():
+            key, _, value = line.partition("=")
+            base = paths.parent(value.strip())
+            if key.strip() == "home" and base.startswith("/") and _is_python(base):
+                self._add_installation(base)
+
+    def _add_command(self, policy: Policy, search_path: Sequence[str]) -> None:
+        word = policy.command[0]
+        directories = [policy.cwd] if "/" in word else search_path
+        for program in (os.path.join(directory, word) for directory in directories):
+            if os.path.isfile(program):
+                if os.access(program, os.X_OK):
+                    self._add(program)
+                self._add_installation(paths.parent(trace(paths.parent(program))[0]))
+                self._add_owner_of(program)
+                return
+
+    def credentials(self) -> list[str]:
+        """Files in the toolchains that may hold a registry's password."""
+        roots = [*self.trees, *(f"{tree}/versions/node" for tree in self.trees if tree.endswith("nvm"))]
+        roots += [entry.path for root in roots[len(self.trees) :] for entry in entries(root)]
+        found = [f"{root}/{name}" for root in roots for name in known_paths.TOOLCHAIN_CREDENTIALS]
+        return [path for path in found if os.access(path, os.F_OK) and os.path.isfile(path)]
+
+
+def _is_python(prefix: str) -> bool:
+    libraries = (entry for entry in entries(f"{prefix}/lib") if entry.name.startswith(("python3", "pypy3")))
+    return any(os.access(f"{library.path}/os.py", os.F_OK) for library in libraries)

@@ -1,0 +1,1 @@
+"""The Linux backend for hosts that allow no user namespaces."""

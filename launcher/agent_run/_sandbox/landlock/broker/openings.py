@@ -1,0 +1,81 @@
+"""Files that no Landlock rule can allow without allowing their neighbours too.
+
+These answers only add. A call that is none of ours goes on to the kernel, where Landlock decides.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+
+from agent_run._sandbox.landlock.broker.call import Call, failure, name_of
+from agent_run._sandbox.linux import libc
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+_SHARED_MEMORY = b"/dev/shm/"
+
+
+class Openings:
+    def __init__(self, private_shared_memory: str, listed: Sequence[str]) -> None:
+        self._shared_memory = libc.open_path(private_shared_memory)
+        self._listed = frozenset(listed)
+
+    def answer(self, call: Call) -> None:
+        first = int(call.name.endswith("at"))
+        try:
+            path = call.text(first)
+        except OSError:
+            path = b""
+        is_open = call.name.startswith("open")
+        if is_open and call.integer(first + 1) & os.O_DIRECTORY:
+            self._list(call, call.integer(0) if first else libc.AT_FDCWD, path, call.integer(first + 1))
+        elif not (name := _shared_name(path)):
+            call.notification.let_through()
+        elif is_open:
+            self._open_shared(call, name, call.integer(first + 1), call.integer(first + 2))
+        elif call.name.startswith("unlink"):
+            os.unlink(name, dir_fd=self._shared_memory)
+            call.notification.succeed()
+        elif new_name := _shared_name(call.text(3 if first else 1)):
+            here = self._shared_memory
+            os.link(name, new_name, src_dir_fd=here, dst_dir_fd=here, follow_symlinks=False)
+            call.notification.succeed()
+        else:
+            raise failure(errno.EXDEV)
+
+    def _open_shared(self, call: Call, name: bytes, flags: int, mode: int) -> None:
+        kept = flags & (os.O_CREAT | os.O_EXCL | os.O_TRUNC) | os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK
+        file = call.hold(os.open(name, kept, mode & 0o777, dir_fd=self._shared_memory))
+        call.notification.give(file, flags)
+
+    def _list(self, call: Call, start: int, path: bytes, flags: int) -> None:
+        try:
+            directory = call.resolve(start, path, follow=not flags & os.O_NOFOLLOW)
+            is_ours = os.readlink(name_of(directory)) in self._listed and not flags & os.O_ACCMODE
+        except OSError:
+            is_ours = False
+        if is_ours:
+            call.notification.give(call.hold(os.open(name_of(directory), os.O_DIRECTORY)), flags)
+        else:
+            call.notification.let_through()
+
+
+def _shared_name(path: bytes) -> bytes | None:
+    name = path.removeprefix(_SHARED_MEMORY)
+    return name if name != path and b"/" not in name and name.strip(b".") else None
+
+
+def open_terminal(call: Call) -> None:
+    """TIOCGPTPEER: the other end of a terminal that the caller has made."""
+    information = f"fdinfo/{call.integer(0)}"
+    if not (index := call.field(information, b"tty-index")).isdigit():
+        raise failure(errno.ENOTTY)
+    flags = call.integer(2)
+    terminal = call.hold(os.open(b"/dev/pts/" + index, flags & (os.O_ACCMODE | os.O_NONBLOCK) | os.O_NOCTTY))
+    # We now keep the number from being reused. If the caller still has it, it was not reused before.
+    if call.field(information, b"tty-index") != index:
+        raise failure(errno.EIO)
+    call.notification.give(terminal, flags)

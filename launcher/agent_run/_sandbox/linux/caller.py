@@ -1,0 +1,56 @@
+"""What the launcher needs to know of the process that calls it, and of its machine."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from agent_run._sandbox.posix import portable
+
+DIRECTORY_HANDLE = os.O_PATH
+
+
+def machine_id() -> str:
+    """Empty if it has none."""
+    try:
+        descriptor = os.open("/etc/machine-id", os.O_RDONLY | os.O_NONBLOCK)
+        with open(descriptor, "rb", buffering=0) as file:
+            return os.fsdecode(file.read(4096) or b"").replace("\0", "").strip()
+    except OSError:
+        return ""
+
+
+def umask() -> int:
+    """os.umask can read it only by changing it, under the feet of other threads."""
+    with open("/proc/self/status", "rb", buffering=0) as file:
+        return int(file.read(256).partition(b"Umask:")[2].split()[0], 8)
+
+
+def placement() -> bytes:
+    """What, beside its account, a child of this process would inherit of its limits."""
+    with open("/proc/self/cgroup", "rb", buffering=0) as file:
+        return file.read(4096)
+
+
+def introduction() -> list[int]:
+    """The descriptors to send, last, to a process that is to watch this one."""
+    return [portable.pidfd_open(os.getpid())]
+
+
+def watch_caller(pid: int, descriptors: list[int]) -> int:
+    """Takes the introduction off the list. Returns a descriptor that is readable once the caller has died."""
+    return descriptors.pop()
+
+
+@contextlib.contextmanager
+def reached_through(directory: int) -> Iterator[str]:
+    """A short path to an open directory, which needs no way through its ancestors."""
+    yield f"/proc/self/fd/{directory}"
+
+
+def die_with_parent() -> None:
+    """Even while stopped."""
+    from agent_run._sandbox.linux import privileges
+
+    privileges.on_death_of_parent(9)

@@ -1,0 +1,140 @@
+"""Landlock rules from a Plan's mounts: a second wall behind real mounts, or the only one."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+import stat
+import struct
+
+from agent_run._sandbox.linux import libc
+from agent_run._sandbox.posix.wire import closing
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from agent_run._sandbox.posix.wire import MountSpec
+
+_EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR = 1, 2, 4, 8
+_MAKE_CHAR, _MAKE_SOCK, _MAKE_BLOCK, _REFER = 1 << 6, 1 << 9, 1 << 11, 1 << 13
+_TRUNCATE, _IOCTL_DEV, _RESOLVE_UNIX = 1 << 14, 1 << 15, 1 << 16
+_FOR_FILES = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE | _IOCTL_DEV | _RESOLVE_UNIX
+_READ = _EXECUTE | _READ_FILE | _READ_DIR
+# Sockets that the run made itself are exempt from RESOLVE_UNIX, so only `socket:` needs that right.
+_WRITE = ((1 << 15) - 1) & ~(_MAKE_CHAR | _MAKE_BLOCK)
+_USE_DEVICE = _READ_FILE | _WRITE_FILE | _TRUNCATE | _IOCTL_DEV
+_RIGHTS = {
+    "read": _READ,
+    "write": _WRITE,
+    "scratch": _WRITE,
+    "device": _USE_DEVICE,
+    "devpts": _USE_DEVICE,
+    "socket": _RESOLVE_UNIX,
+    "guest": _RESOLVE_UNIX,
+    "proc": _READ | _WRITE_FILE | _TRUNCATE,
+    "proc-read": _READ,
+}
+_RIGHTS_KNOWN_SINCE_ABI = ((9, 17), (5, 16), (3, 15), (2, 14))
+_SCOPE_ABSTRACT_SOCKETS, _SCOPE_SIGNALS = 1, 2
+_EVERYTHING = -1
+_RULE_PATH_BENEATH = 1
+
+
+def abi() -> int:
+    """0 where the kernel has no Landlock, or has it turned off."""
+    try:
+        return libc.syscall("landlock_create_ruleset", None, 0, 1)
+    except OSError:
+        return 0
+
+
+def behind_mounts(abi: int, mounts: Sequence[MountSpec]) -> Ruleset:
+    """To be called inside the new root."""
+    ruleset = Ruleset(abi, _EVERYTHING, _SCOPE_ABSTRACT_SOCKETS | _SCOPE_SIGNALS)
+    ruleset.allow_path("/", _READ)
+    for mount in mounts:
+        ruleset.allow_path(mount["path"], _RIGHTS.get(mount["kind"], 0))
+    return ruleset
+
+
+def around_init(abi: int, mounts: Sequence[MountSpec]) -> Ruleset:
+    """The layer that all commands share, so that they reach each other's sockets. Init binds under it too."""
+    ruleset = Ruleset(abi, _MAKE_SOCK | _REFER | _RESOLVE_UNIX, _SCOPE_ABSTRACT_SOCKETS | _SCOPE_SIGNALS)
+    for mount in mounts:
+        ruleset.allow_path(mount["path"], _RIGHTS.get(mount["kind"], 0))
+    return ruleset
+
+
+def without_mounts(abi: int, mounts: Sequence[MountSpec], listed: Sequence[str], *, alone: bool) -> Ruleset:
+    """Each command's own layer. One that is `alone` has no other command to signal."""
+    ruleset = Ruleset(abi, ~_RESOLVE_UNIX, _SCOPE_SIGNALS if alone else 0)
+    closed = [mount["path"] for mount in mounts if mount["kind"] in ("hidden", "empty")]
+    for mount in mounts:
+        _allow_all_but(ruleset, mount["path"], _RIGHTS.get(mount["kind"], 0), closed, listed)
+    # A new terminal's other end comes from init, since /dev/pts also holds the account's own terminals.
+    ruleset.allow_path(os.path.realpath("/dev/ptmx"), _USE_DEVICE)
+    return ruleset
+
+
+def _allow_all_but(
+    ruleset: Ruleset, path: str, rights: int, closed: list[str], listed: Sequence[str]
+) -> None:
+    closed = [hole for hole in closed if hole.startswith(path + "/")]
+    if not closed or not rights:
+        ruleset.allow_path(path, rights)
+        return
+    if rights != _READ:
+        raise RuntimeError(f"{closed[0]} cannot be closed inside the writable {path}")
+    if path not in listed:
+        ruleset.allow_path(path, _READ_DIR)
+    try:
+        names = os.listdir(path)
+    except (FileNotFoundError, PermissionError):
+        return
+    for entry in (f"{path}/{name}" for name in names):
+        if entry not in closed:
+            _allow_all_but(ruleset, entry, rights, closed, listed)
+
+
+class Ruleset:
+    def __init__(self, abi: int, rights: int, scopes: int) -> None:
+        known = next((1 << bits) - 1 for since, bits in _RIGHTS_KNOWN_SINCE_ABI if abi >= since)
+        self._handled = known & rights
+        attributes = struct.pack("3Q", self._handled, 0, scopes if abi >= 6 else 0)
+        self.descriptor = libc.syscall("landlock_create_ruleset", attributes, len(attributes), 0)
+
+    def allow_terminal(self, descriptor: int) -> None:
+        self._allow(descriptor, _USE_DEVICE)
+
+    def allow_reopening(self, descriptor: int) -> None:
+        """Let /dev/stdout and its kin work, with no more access than the descriptor has already."""
+        mode = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
+        reading = _READ_FILE if mode in (os.O_RDONLY, os.O_RDWR) else 0
+        writing = _WRITE_FILE | _TRUNCATE if mode in (os.O_WRONLY, os.O_RDWR) else 0
+        try:
+            self._allow(descriptor, reading | writing)
+        except OSError as error:
+            if error.errno != errno.EBADFD:  # pipes and sockets, which need no rule
+                raise
+
+    def enforce(self) -> None:
+        libc.syscall("landlock_restrict_self", self.descriptor, 0)
+
+    def allow_path(self, path: str, rights: int) -> None:
+        """A rule on a symbolic link says nothing about its target."""
+        try:
+            descriptors = [libc.open_path(path)] if rights & self._handled else []
+        except (FileNotFoundError, PermissionError):
+            return  # out of the run's reach anyway
+        with closing(descriptors):
+            for descriptor in descriptors:
+                self._allow(descriptor, rights)
+
+    def _allow(self, descriptor: int, rights: int) -> None:
+        if not stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            rights &= _FOR_FILES
+        if rights & self._handled:
+            rule = struct.pack("=Qi", rights & self._handled, descriptor)
+            libc.syscall("landlock_add_rule", self.descriptor, _RULE_PATH_BENEATH, rule, 0)

@@ -1,0 +1,78 @@
+"""Loading a compiled seccomp filter, and answering the calls that it sends to its listener."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+import struct
+
+from agent_run._sandbox.linux import libc
+
+_SET_MODE_FILTER = 1
+_FLAG_NEW_LISTENER, _FLAG_WAIT_KILLABLE_RECV = 8, 32
+_FLAG_CONTINUE = 1
+_ADDFD_SETFD, _ADDFD_SEND = 1, 2
+_NOTIF_RECV, _NOTIF_SEND, _NOTIF_ID_VALID, _NOTIF_ADDFD = 0xC0502100, 0xC0182101, 0x40082102, 0x40182103
+_NOTIFICATION = struct.Struct("=QII iIQ 6Q")
+
+
+def load(program: bytes, quiet_program: bytes, *, is_brokered: bool) -> int | None:
+    """Returns the descriptor on which calls arrive, if there can be one."""
+    try:
+        # A call that is being made for a process must not be interrupted, and so be made twice.
+        return _load(program, _FLAG_NEW_LISTENER | (_FLAG_WAIT_KILLABLE_RECV if is_brokered else 0))
+    except OSError as error:
+        if error.errno != errno.EBUSY:
+            raise
+    # An outer sandbox holds the one listener. Those calls are all denied, without an explanation.
+    _load(quiet_program, 0)
+    return None
+
+
+def _load(program: bytes, flags: int) -> int:
+    instructions = libc.buffer(program)
+    header = struct.pack("HP", len(program) // 8, libc.address(instructions))
+    return libc.syscall("seccomp", _SET_MODE_FILTER, flags, header)
+
+
+class Notification:
+    """A call that waits for its answer."""
+
+    def __init__(self, listener: int) -> None:
+        """Raises OSError if its thread has given up."""
+        fcntl.ioctl(listener, _NOTIF_RECV, data := bytearray(_NOTIFICATION.size))
+        self._listener = listener
+        self._id, self.thread, _, self.number, _, _, *arguments = _NOTIFICATION.unpack(data)
+        self.arguments: list[int] = arguments
+
+    def check_waiting(self) -> None:
+        """While it waits, its thread's id cannot have passed to another."""
+        fcntl.ioctl(self._listener, _NOTIF_ID_VALID, struct.pack("Q", self._id))
+
+    def succeed(self) -> None:
+        self._answer(0, 0)
+
+    def fail(self, number: int) -> None:
+        self._answer(-number, 0)
+
+    def let_through(self) -> None:
+        """Safe only for a reason that the caller cannot change meanwhile, as it can its memory and files."""
+        self._answer(0, _FLAG_CONTINUE)
+
+    def give(self, descriptor: int, flags: int) -> None:
+        """The call returns a copy of our descriptor. Of the flags, only O_CLOEXEC counts."""
+        self._add(_ADDFD_SEND, descriptor, 0, flags)
+
+    def replace(self, theirs: int, descriptor: int, flags: int) -> None:
+        self._add(_ADDFD_SETFD, descriptor, theirs, flags)
+
+    def _add(self, how: int, ours: int, theirs: int, flags: int) -> None:
+        request = struct.pack("=QIIII", self._id, how, ours, theirs, flags & os.O_CLOEXEC)
+        fcntl.ioctl(self._listener, _NOTIF_ADDFD, request)
+
+    def _answer(self, error: int, flags: int) -> None:
+        try:
+            fcntl.ioctl(self._listener, _NOTIF_SEND, struct.pack("=QqiI", self._id, 0, error, flags))
+        except OSError:
+            return  # interrupted or killed while it waited

@@ -1,0 +1,80 @@
+"""The supervisor's handle on its spawner."""
+
+from __future__ import annotations
+
+import errno
+import os
+
+from agent_run._sandbox.posix import portable, wire
+from agent_run._sandbox.posix.starting import start_bare
+from agent_run.errors import Unenforceable
+
+_SIGKILL = 9
+_PASSING_SHORTAGES = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
+
+
+class Spawner:
+    """Starts at once, so that its imports, and its try at namespaces, overlap the supervisor's imports."""
+
+    def __init__(self, *, is_shared: bool = False) -> None:
+        """A shared one serves run after run."""
+        self.is_shared = is_shared
+        self._channel, theirs = wire.channel_pair()
+        self.pid = start_bare("agent_run._sandbox.spawner", theirs)
+        os.close(theirs)
+        self._channel.send("probe")
+        self._is_probing = True
+        self._namespace_problem: str | None = None
+
+    def namespace_problem(self) -> str | None:
+        """The step at which this host refuses namespaces."""
+        if self._is_probing:
+            word, rest = self._reply()
+            number, _, problem = rest.partition(" ")
+            if word != "works" and int(number) in _PASSING_SHORTAGES:
+                self._channel.send("probe")  # a busy moment must not choose the weaker backend
+                raise Unenforceable(f"this host is short of resources ({problem}). Try again")
+            self._is_probing, self._namespace_problem = False, problem or None
+        return self._namespace_problem
+
+    def request(self, namespaces: tuple[str, ...], channel: int, entrances: list[int]) -> None:
+        """Ask for an init, as a child of this process. It will wait on `channel` for its specification."""
+        self.namespace_problem()
+        with wire.closing([portable.pidfd_open(os.getpid())]) as (ourselves,):
+            self._channel.send("spawn " + " ".join(namespaces), [channel, ourselves, *entrances])
+
+    def collect(self) -> int:
+        """The pid of the init that was asked for."""
+        word, rest = self._reply()
+        pid, _, problem = rest.partition(" ")
+        if word == "spawned":
+            return int(pid)
+        if int(pid):
+            _end_child(int(pid))
+        raise Unenforceable(f"the run's first process could not be made ({problem}). See: agent-ctl doctor")
+
+    def start_orphan(self, arguments: list[str], channel: int) -> None:
+        """A Python in the spawner's cgroup, from which alone a process can be put in a scope's."""
+        self._channel.send("python", [channel])
+        self._channel.send_value(arguments)
+
+    def _reply(self) -> tuple[str, str]:
+        word, rest, _ = self._channel.receive()
+        if not word:
+            raise Unenforceable("the launcher's helper process died. See: agent-ctl doctor")
+        return word, rest
+
+    def retire(self) -> None:
+        """This run needs no more inits. Ending it now overlaps the building of the sandbox."""
+        if not self.is_shared:
+            self.close()
+
+    def close(self) -> None:
+        if self._channel.fileno() >= 0:
+            self._channel.close()
+            _end_child(self.pid)
+
+
+def _end_child(pid: int) -> None:
+    os.kill(pid, _SIGKILL)
+    os.waitpid(pid, 0)

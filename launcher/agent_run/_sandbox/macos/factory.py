@@ -1,0 +1,108 @@
+"""Where a launch's attempts are made."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from agent_run._policy.facts import Kernel
+from agent_run._policy.plan import Plan, assumed_kernel, check_cgroup, check_strict
+from agent_run._policy.policy import Policy
+from agent_run._sandbox.macos import libsystem, processes
+from agent_run._sandbox.macos.exits import watch_exit
+from agent_run._sandbox.macos.membership import OUTSIDER, UNKNOWN
+from agent_run._sandbox.macos.self_check import SANDBOX_EXEC
+from agent_run._sandbox.macos.spawning import Spawner
+from agent_run._sandbox.macos.sweep import Sweep, new_marker
+from agent_run._sandbox.macos.tree import Tree
+from agent_run._sandbox.posix import wire
+from agent_run._sandbox.posix.starting import start_python
+from agent_run._sandbox.seatbelt.sbpl import Profile
+from agent_run.errors import Unenforceable, describe
+
+if TYPE_CHECKING:
+    from agent_run._sandbox.macos.self_check import Confinement
+
+
+@contextlib.contextmanager
+def open_site(policy: Policy, spawner: Spawner, parent: Tree | None = None) -> Iterator[Site]:
+    """Refuses what this host cannot enforce."""
+    kernel = assumed_kernel(policy, "macos")
+    check_cgroup(policy, kernel.cgroup_problem)
+    check_strict(policy, kernel.isolation, kernel.cgroup_problem)
+    if not os.access(SANDBOX_EXEC, os.X_OK):
+        raise Unenforceable(f"{SANDBOX_EXEC} is missing, and nothing runs without it. Use a Linux machine")
+    if libsystem.may_look_up(os.getpid(), new_marker()) is False:
+        raise Unenforceable(
+            "this process is in a sandbox, and those of macOS do not nest. Start from outside"
+        )
+    if problem := _sweep_problem():
+        raise Unenforceable(
+            f"a run could not be stopped on this Mac: {problem}. Start from outside any sandbox, or use a "
+            "Linux machine"
+        )
+    yield Site(kernel, spawner)
+
+
+def _sweep_problem() -> str | None:
+    """Tries a marker that no profile has, and signals nothing."""
+    sweep = Sweep(new_marker())
+    try:
+        sweep.count()
+    except OSError as error:
+        return f"its processes cannot be listed ({describe(error)})"
+    if sweep.members:
+        return f"the marker matches process {min(sweep.members)}, which is no part of a run"
+    if unknown := sweep.census.having(UNKNOWN):
+        return f"the sandbox of process {unknown[0]} cannot be asked about"
+    return None if sweep.census.verdicts.get(os.getpid()) == OUTSIDER else "its list of processes has gaps"
+
+
+class Site:
+    notes: tuple[str, ...] = ()
+
+    def __init__(self, kernel: Kernel, spawner: Spawner) -> None:
+        self.isolation, self._kernel, self._spawner = kernel.isolation, kernel, spawner
+        self._init = 0
+
+    def kernel(self, state_directories: Sequence[str]) -> Kernel:
+        return self._kernel
+
+    def name_tree(self, run_id: str, attempt: int) -> Tree:
+        """Named before it is made, so that the run's record can point at it whenever its supervisor dies."""
+        return Tree(marker=new_marker())
+
+    def request_init(self, tree: Tree, channel: int, *, is_sandbox: bool) -> None:
+        self._init = self._spawner.spawn(channel)
+
+    def collect_init(self, tree: Tree) -> tuple[Tree, int]:
+        """Also returns a descriptor that becomes readable when init, a child of this process, exits."""
+        return replace(tree, init=processes.identify(self._init)), watch_exit(self._init)
+
+    def confinement(self, plan: Plan, tree: Tree, cache_directory: str, profile: Profile) -> Confinement:
+        assert tree.marker is not None
+        return {
+            "profile": profile.text,
+            "parameters": profile.parameters,
+            "marker": tree.marker,
+            "supervisor": os.getpid(),
+            "file_limits": self._spawner.file_limits,
+            "closed_directory": cache_directory,
+            "subprocess": plan.subprocess,
+        }
+
+    def equip_init(self, tree: Tree, init: wire.Channel) -> None:
+        """It needs nothing more."""
+
+    def entrances(self, tree: Tree, number: int) -> list[int]:
+        return []
+
+    def start_orphan(self, arguments: list[str], channel: int) -> None:
+        os.waitpid(start_python(arguments, channel), 0)
+
+    def retire(self) -> None:
+        """Nothing stands by for a further attempt."""

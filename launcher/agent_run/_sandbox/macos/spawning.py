@@ -1,0 +1,27 @@
+"""Starting inits. Each is a fresh Python, so unlike on Linux no process has to stand by for that."""
+
+from __future__ import annotations
+
+import resource
+import signal
+
+from agent_run._sandbox.posix.starting import bare_arguments, start_python
+from agent_run._sandbox.posix.wire import BROADCASTS
+
+
+class Spawner:
+    def __init__(self, *, is_shared: bool = False) -> None:
+        """A shared one serves run after run."""
+        self.is_shared = is_shared
+        self.file_limits = resource.getrlimit(resource.RLIMIT_NOFILE)  # the caller's, for its commands
+
+    def spawn(self, channel: int) -> int:
+        """The pid of a child that waits on `channel` for its specification."""
+        # Until it is ready a stop ends it, as it should. Word of a pause has to wait.
+        blocked = [BROADCASTS[signal.SIGSTOP], BROADCASTS[signal.SIGCONT]]
+        return start_python(
+            bare_arguments("agent_run._sandbox.macos.init"), channel, blocked=blocked, as_new=True
+        )
+
+    def close(self) -> None:
+        """It holds nothing."""

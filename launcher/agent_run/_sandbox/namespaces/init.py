@@ -1,0 +1,54 @@
+"""Init as PID 1 of a run's own namespaces. When it exits, the kernel kills every other process there."""
+
+from __future__ import annotations
+
+import os
+import signal
+
+from agent_run._sandbox.linux import landlock_rules, privileges
+from agent_run._sandbox.linux.init import LinuxInit
+from agent_run._sandbox.namespaces import loopback, mounts, setup
+from agent_run._sandbox.posix.init import send_signal
+from agent_run._sandbox.posix.wire import Channel
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from agent_run._sandbox.posix.wire import SandboxSpec
+
+
+class NamespaceInit(LinuxInit):
+    def __init__(self, supervisor: Channel, spec: SandboxSpec, streams: list[int]) -> None:
+        # Anywhere else, the kill(-1) below would reach every process of the account.
+        if os.getpid() != 1:
+            raise RuntimeError("init must be PID 1 of its own namespace")
+        privileges.on_death_of_parent(signal.SIGKILL)  # for an init that someone has stopped
+        if not spec["network"]:
+            setup.bring_up_loopback()
+        guest, *to_proxy = supervisor.receive()[2]
+        proxy = Channel(to_proxy[0]) if to_proxy else None
+        if proxy:
+            loopback.hand_out_listeners(spec["ports"], proxy)
+        mounts.enter_new_root(spec["mounts"], guest)
+        super().__init__(supervisor, spec)
+        if proxy:
+            loopback.serve_sockets(proxy, self.reactor)
+        if abi := self.confinement["landlock_abi"]:
+            self.ruleset = landlock_rules.behind_mounts(abi, spec["mounts"])
+        self.allow_reopening(streams)
+        if self.ruleset and spec["is_shared"]:
+            # Commands must share one domain, or they could not signal or connect to each other.
+            self.ruleset.enforce()
+            self.ruleset = None
+
+    def obey(self, word: str, argument: str, descriptors: list[int]) -> None:
+        if word == "thaw":  # it must then live to do that
+            privileges.on_death_of_parent(signal.SIGCONT)
+        super().obey(word, argument, descriptors)
+
+    def signal_all(self, number: int) -> None:
+        """One call reaches every process, however fast they fork."""
+        send_signal(-1, number)
+
+    def end(self) -> None:
+        self.signal_all(signal.SIGKILL)
+        self.thaw()

@@ -1,0 +1,174 @@
+"""A command's process, once it is confined: wait at the gate, and do what it is told."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]  # `signal` turns each mask into enums, slowly
+import errno
+import os
+import resource
+import signal
+import stat
+import sys
+
+from agent_run._sandbox.posix.starting import close_all_but
+from agent_run._sandbox.posix.wire import closing
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from agent_run._sandbox.posix.wire import Channel, CommandSpec, SandboxSpec
+
+    Start = Callable[[str, list[str], dict[str, str]], int]
+
+_ALL_SIGNALS = _signal.valid_signals()
+_MEMORY_DEVICES = {os.makedev(1, minor): f"/dev/{name}" for minor, name in (
+    (3, "null"), (5, "zero"), (7, "full"), (8, "random"), (9, "urandom"),
+)}  # fmt: skip
+_RESOURCE_LIMITS = 9 if sys.platform == "darwin" else 16
+_CHUNK_BYTES = 1 << 20
+
+
+def become_a_job(sandbox: SandboxSpec, terminal: int | None) -> None:
+    os.setpgid(0, 0)
+    if terminal is not None and sandbox["terminal"] and sandbox["terminal"]["foreground"]:
+        os.tcsetpgrp(terminal, os.getpid())
+
+
+def wait_at_gate(sandbox: SandboxSpec, gate: Channel, terminal: int | None, *, stays_behind: bool) -> None:
+    """No code of the agent's runs until the supervisor, having read the switch, sends the command."""
+    gate.send(f"ready {int(stays_behind)}")
+    close_all_but(gate.fileno(), *([] if terminal is None else [terminal]))
+    while (received := gate.receive_value())[0] is not None:
+        spec, streams = received
+        _take_streams(sandbox, streams, terminal)
+        if not sandbox["is_persistent"]:
+            _carry_out(spec, gate, os.execve)
+            return
+        if not _serve(spec, gate, _spawn_and_wait if stays_behind else os.execve):
+            return
+
+
+def _take_streams(sandbox: SandboxSpec, streams: list[int], terminal: int | None) -> None:
+    for number, stream in enumerate(streams):
+        status = None if sys.platform == "darwin" else os.fstat(stream)
+        if status and stat.S_ISCHR(status.st_mode) and status.st_rdev in _MEMORY_DEVICES:
+            # The same device from the run's read-only mount: root could chmod the host's /dev/null.
+            os.close(stream)
+            stream = os.open(_MEMORY_DEVICES[status.st_rdev], os.O_RDWR)
+        os.dup2(stream, number)
+        os.close(stream)
+    if terminal is not None and sandbox["terminal"]:
+        for number in sandbox["terminal"]["streams"]:
+            os.dup2(terminal, number)
+
+
+def _serve(spec: CommandSpec, gate: Channel, start: Start) -> bool:
+    """Returns whether this process, and its cgroup, are as good as new."""
+    heritage = _heritage()
+    status = _carry_out(spec, gate, start)
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    for number in (0, 1, 2):
+        os.dup2(nowhere, number)
+    os.close(nowhere)
+    is_as_new = (
+        not _has_children() and not _signal.sigpending() - {signal.SIGCHLD} and _heritage() == heritage
+    )
+    gate.send(f"done {status} {int(is_as_new)}")
+    _signal.pthread_sigmask(signal.SIG_SETMASK, ())  # a clean stop ends an idle process at once
+    return is_as_new
+
+
+def _heritage() -> object:
+    """What a command can change about its parent, and the next command would inherit."""
+    limits = [resource.getrlimit(limit) for limit in range(_RESOURCE_LIMITS)]
+    if sys.platform == "darwin":
+        return limits, os.getpriority(os.PRIO_PROCESS, 0)
+    return limits, os.getpriority(os.PRIO_PROCESS, 0), os.sched_getaffinity(0), os.sched_getscheduler(0)
+
+
+def _has_children() -> bool:
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return False
+    return True
+
+
+def _carry_out(spec: CommandSpec, gate: Channel, start: Start) -> int:
+    """Returns the exit status, negative for a signal."""
+    step = "chdir"
+    try:
+        os.chdir(spec["cwd"])
+        step = spec["action"]
+        if step == "exec":
+            return _search_and_start(spec, start)
+        (_read_file if step == "read" else _write_file)(spec)
+    except OSError as error:
+        gate.send(f"cannot {step} {error.errno}")
+        return 1
+    return 0
+
+
+def _search_and_start(spec: CommandSpec, start: Start) -> int:
+    """Search PATH as a shell does, and fail with the errno that says most."""
+    words, environment = list(spec["words"]), spec["environment"]
+    directories = [""] if "/" in words[0] else environment.get("PATH", "").split(":")
+    failure: OSError = FileNotFoundError(errno.ENOENT, "")
+    for directory in directories:
+        program = os.path.join(directory, words[0])
+        if not directory or os.access(program, os.F_OK):
+            try:
+                return start(program, words, environment)
+            except OSError as error:
+                failure = error
+    raise failure
+
+
+def _spawn_and_wait(program: str, words: list[str], environment: dict[str, str]) -> int:
+    """Much cheaper than forking a Python for each command. Signals wait, so that the status is reported."""
+    _signal.pthread_sigmask(signal.SIG_SETMASK, _ALL_SIGNALS)
+    leader = os.posix_spawn(program, words, environment, setpgroup=0, setsigmask=())
+    while (exited := os.waitpid(-1, 0))[0] != leader:
+        pass
+    return os.waitstatus_to_exitcode(exited[1])
+
+
+def _open_regular(path: str, flags: int) -> int:
+    descriptor = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY, 0o666)
+    mode = os.fstat(descriptor).st_mode
+    if not stat.S_ISREG(mode):
+        os.close(descriptor)
+        raise OSError(errno.EISDIR if stat.S_ISDIR(mode) else errno.EINVAL, "")
+    return descriptor
+
+
+def _copy(source: int, target: int, limit: int) -> None:
+    with open(target, "wb", closefd=False) as output:
+        while chunk := os.read(source, _CHUNK_BYTES):
+            if (limit := limit - len(chunk)) < 0:
+                raise OSError(errno.EFBIG, "")
+            output.write(chunk)
+
+
+def _read_file(spec: CommandSpec) -> None:
+    with closing([_open_regular(spec["words"][0], os.O_RDONLY)]) as (source,):
+        if os.fstat(source).st_size > spec["limit"]:
+            raise OSError(errno.EFBIG, "")
+        _copy(source, 1, spec["limit"])
+
+
+def _write_file(spec: CommandSpec) -> None:
+    path, flags = spec["words"][0], os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+    try:
+        target = _open_regular(path, flags)
+    except FileNotFoundError:
+        for end in (index for index in range(1, len(path)) if path[index] == "/"):
+            if not os.path.lexists(path[:end]):
+                os.mkdir(path[:end])
+        target = _open_regular(path, flags)
+    with closing([target]):
+        size = os.lseek(0, 0, os.SEEK_END)  # a profile may refuse fstat on a file from outside
+        os.lseek(0, 0, os.SEEK_SET)
+        _copy(0, target, size)

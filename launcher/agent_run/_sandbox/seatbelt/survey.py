@@ -1,0 +1,126 @@
+"""What a Seatbelt profile needs from the host: its fragments, and the facts that rules by path depend on."""
+
+from __future__ import annotations
+
+import fcntl
+import functools
+import os
+import stat
+import sys
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from agent_run._policy import known_paths, paths
+from agent_run._policy.facts import Facts, Guarded, Worktree
+from agent_run._policy.plan import Plan
+from agent_run._policy.policy import Link, Policy
+from agent_run._sandbox.host.files import Budget, entries
+from agent_run._sandbox.host.installation import data_directory
+from agent_run._sandbox.seatbelt import macos_paths
+from agent_run._sandbox.seatbelt.sbpl import FRAGMENTS, Profile, render
+from agent_run.errors import PolicyError, Unenforceable
+
+_MAXPATHLEN = 1024
+
+
+@functools.cache
+def fragments() -> dict[str, str]:
+    found = {}
+    for name in FRAGMENTS:
+        path = f"{data_directory('seatbelt')}/{name}.sbpl"
+        try:
+            with open(path, encoding="utf-8") as file:
+                found[name] = file.read()
+        except OSError as error:
+            raise Unenforceable(f"{path} cannot be read: {error.strerror}. Reinstall agent-run") from None
+    return found
+
+
+def profile_for(plan: Plan, proxy_port: int = 0) -> Profile:
+    return render(plan, fragments(), proxy_port)
+
+
+def launcher_paths() -> tuple[str, ...]:
+    """Besides those of every platform."""
+    framework = [paths.join(sys.base_prefix, part) for part in macos_paths.FRAMEWORK_PARTS]
+    return (data_directory("seatbelt"), *filter(os.path.exists, framework))
+
+
+def sockets_in(trees: Iterable[str]) -> tuple[str, ...]:
+    """A run may connect to what is in its temp directory, so it must not be able to move these there."""
+    found, budget = set(), Budget("Choose a smaller one with --workspace")
+    pending = [(tree, known_paths.SEARCH_DEPTH) for tree in trees]
+    while pending:
+        budget.check()
+        directory, depth = pending.pop()
+        for entry in entries(directory):
+            if not entry.is_dir(follow_symlinks=False):
+                if not entry.is_file(follow_symlinks=False) and _is_socket(entry.path):
+                    found.add(entry.path)
+            elif depth and entry.name not in known_paths.NOT_SEARCHED:
+                # git's file monitor listens at the top of .git.
+                pending.append((entry.path, 0 if entry.name == ".git" else depth - 1))
+    return tuple(sorted(found))
+
+
+def _is_socket(path: str) -> bool:
+    try:
+        return stat.S_ISSOCK(os.lstat(path).st_mode)
+    except OSError:
+        return False
+
+
+def real_homes(homes: Iterable[str]) -> list[str]:
+    return [home for home in dict.fromkeys(map(spelling, homes)) if home not in macos_paths.SCRATCH]
+
+
+def spelling(path: str) -> str:
+    """On a Mac, letter case, Unicode forms and /System/Volumes/Data give one directory many real paths.
+
+    The kernel takes them for the same, and a Plan would not: it could open a tree and miss the secrets in it.
+    """
+    request = getattr(fcntl, "F_GETPATH", None)
+    if request is None or path == "/":
+        return path
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    except OSError:
+        return paths.join(spelling(paths.parent(path)), paths.basename(path))
+    try:
+        return os.fsdecode(fcntl.fcntl(descriptor, request, bytes(_MAXPATHLEN)).partition(b"\0")[0])
+    finally:
+        os.close(descriptor)
+
+
+def refuse_other_spellings(policy: Policy) -> None:
+    for path in (*policy.readable, *policy.granted("socket")):
+        if (real := spelling(path)) != path:
+            raise PolicyError(
+                f"{path} is another spelling of a path, which could defeat a guard. Write: {real}"
+            )
+
+
+def respell(facts: Facts) -> Facts:
+    def each(found: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(map(spelling, found))
+
+    def links(found: tuple[Link, ...]) -> tuple[Link, ...]:
+        return tuple(Link(spelling(link.path), link.target) for link in found)
+
+    def guards(found: tuple[Guarded, ...]) -> tuple[Guarded, ...]:
+        return tuple(replace(one, path=spelling(one.path), links=links(one.links)) for one in found)
+
+    tree = facts.worktree
+    return replace(
+        facts,
+        scratch=spelling(facts.scratch),
+        toolchains=each(facts.toolchains),
+        links=links(facts.links),
+        state=guards(facts.state),
+        launcher=guards(facts.launcher),
+        hidden=guards(facts.hidden),
+        secrets=guards(facts.secrets),
+        protected=guards(facts.protected),
+        worktree=Worktree(spelling(tree.common), each(tree.changed), each(tree.consulted)) if tree else None,
+    )

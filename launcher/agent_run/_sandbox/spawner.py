@@ -1,0 +1,131 @@
+"""The spawner: a small, single-threaded process that creates each attempt's init.
+
+Init is a copy of this process, so this one holds no secret, loads only the standard library, and has
+imported all that init will need before any root directory changes.
+"""
+
+from __future__ import annotations
+
+import os
+
+from agent_run._sandbox.linux import libc
+from agent_run._sandbox.linux.init import reset_inherited_signals
+from agent_run._sandbox.namespaces import mounts, setup
+from agent_run._sandbox.namespaces.init import NamespaceInit
+from agent_run._sandbox.posix import wire
+from agent_run._sandbox.posix.starting import close_all_but, start_python
+from agent_run._sandbox.posix.wire import Channel
+from agent_run.errors import describe
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from agent_run._sandbox.posix.init import Init
+    from agent_run._sandbox.posix.wire import MountSpec, SandboxSpec
+
+# One of each kind of mount that a host may refuse.
+_PROBE_MOUNTS: list[MountSpec] = [
+    {"path": "/", "kind": "empty"},
+    {"path": "/dev/null", "kind": "device", "create": True},
+    {"path": "/dev/pts", "kind": "devpts", "create": True},
+    {"path": "/proc", "kind": "proc-read", "create": True},
+]
+
+
+def main() -> None:
+    """Serves the supervisor on standard input, until it goes."""
+    close_all_but()
+    reset_inherited_signals()
+    os.chdir("/")
+    supervisor = Channel(os.dup(0))
+    os.dup2(1, 0)
+    while True:
+        word, wanted, descriptors = supervisor.receive()
+        if not word:
+            os._exit(0)
+        with wire.closing(descriptors):
+            if word == "python":
+                os.waitpid(start_python(supervisor.receive_value()[0], descriptors[0]), 0)
+                continue
+            reply = _probe() if word == "probe" else _spawn(wanted.split(), *descriptors)
+        supervisor.send(reply)
+
+
+def _probe() -> str:
+    """Tries every step, since hosts refuse different ones. Nothing in a workspace can sway the result."""
+    ours, theirs = wire.channel_pair()
+
+    def try_out() -> None:
+        try:
+            setup.bring_up_loopback()
+            mounts.enter_new_root(_PROBE_MOUNTS)
+        except OSError as error:
+            Channel(theirs).send(f"refused {error.errno} {describe(error)}")
+        else:
+            Channel(theirs).send("works")
+
+    with wire.closing([theirs]):
+        pid, error = _clone(sum(setup.CLONE_FLAGS.values()), [], [theirs], try_out)
+    word, rest, _ = ("refused", f"{error.errno} {describe(error)}", []) if error else ours.receive()
+    ours.close()
+    if pid:
+        os.waitpid(pid, 0)
+    return f"{word} {rest}" if word else "refused 1 the attempt was killed"
+
+
+def _spawn(wanted: list[str], channel: int, supervisor_pidfd: int, *entrances: int) -> str:
+    kind: Callable[[Channel, SandboxSpec, list[int]], Init] = NamespaceInit
+    if not wanted:
+        from agent_run._sandbox.landlock.init import LandlockInit
+
+        kind = LandlockInit
+    # As the supervisor's own child, init can be waited for there, and its pid cannot be reused early.
+    flags = libc.CLONE_PARENT | sum(setup.CLONE_FLAGS[name] for name in wanted)
+    kept = [channel, supervisor_pidfd]
+    pid, error = _clone(flags, [*entrances], kept, lambda: _be_init(kind, Channel(channel), supervisor_pidfd))
+    return f"failed {pid} {describe(error)}" if error else f"spawned {pid}"
+
+
+def _clone(
+    flags: int, entrances: list[int], kept: list[int], body: Callable[[], None]
+) -> tuple[int, OSError | None]:
+    """The child's pid, or 0, and what went wrong."""
+    pid = 0
+    with wire.closing([*os.pipe()]) as (ids_are_mapped, announcer):
+        try:
+            if (pid := libc.clone(flags, entrances)) == 0:
+                try:
+                    libc.enter(entrances)
+                    close_all_but(ids_are_mapped, *kept)
+                    if os.read(ids_are_mapped, 1):
+                        os.close(ids_are_mapped)
+                        body()
+                finally:
+                    os._exit(1)
+            if flags & setup.CLONE_FLAGS["user"]:
+                setup.map_ids(pid)
+        except OSError as error:
+            step = "mapping user ids" if pid else "clone"
+            return pid, OSError(error.errno, error.strerror, step)
+        os.write(announcer, b"!")
+    return pid, None
+
+
+def _be_init(
+    kind: Callable[[Channel, SandboxSpec, list[int]], Init], supervisor: Channel, supervisor_pidfd: int
+) -> None:
+    os.setsid()
+    libc.set_name(b"agent-run")  # or `pkill python` inside would hit our processes
+    spec, streams = supervisor.receive_value()
+    if spec is None:
+        return
+    try:
+        init = kind(supervisor, spec, streams)
+        os.chdir(spec["cwd"])
+    except Exception as error:
+        is_kept_out = isinstance(error, PermissionError) and error.filename == spec["cwd"]
+        supervisor.send("no-entry" if is_kept_out else f"failed {describe(error)}")
+        return
+    init.serve(supervisor_pidfd)
+    os._exit(0)

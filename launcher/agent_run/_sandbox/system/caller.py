@@ -1,0 +1,28 @@
+"""For the process that calls the launcher: who and where it is, and how it reaches the state directory."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+
+if sys.platform == "darwin":
+    from agent_run._sandbox.macos import caller as _own
+else:
+    from agent_run._sandbox.linux import caller as _own
+
+DIRECTORY_HANDLE = _own.DIRECTORY_HANDLE
+introduction, watch_caller = _own.introduction, _own.watch_caller
+machine_id, placement, umask = _own.machine_id, _own.placement, _own.umask
+reached_through, die_with_parent = _own.reached_through, _own.die_with_parent
+
+
+@contextlib.contextmanager
+def short_path(path: str) -> Iterator[str]:
+    """A name for a socket that fits in an address, however deep its directory lies."""
+    directory, name = os.path.split(path)
+    descriptor = os.open(directory, DIRECTORY_HANDLE)
+    try:
+        with reached_through(descriptor) as way:
+            yield f"{way}/{name}"
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,57 @@
+"""For reaching processes from outside."""
+
+import signal
+import sys
+import time
+
+if sys.platform == "darwin":
+    from agent_run._sandbox.macos.processes import ProcessId, identify, is_stopped, send_signal, wait_for_exit
+    from agent_run._sandbox.macos.tree import Tree as OwnTree
+else:
+    from agent_run._sandbox.linux.processes import ProcessId, identify, is_stopped, send_signal, wait_for_exit
+    from agent_run._sandbox.linux.tree import Tree as OwnTree
+
+__all__ = ["OwnTree", "ProcessId", "Tree", "identify", "is_stopped", "send_signal", "wait_for_exit"]
+
+
+class Tree(OwnTree, frozen=True):
+    """An attempt's own processes, and its proxy. Whoever holds or kills the one does so to the other."""
+
+    proxy: ProcessId | None = None
+
+    def hold(self) -> None:
+        self._signal_proxy(signal.SIGSTOP)
+        super().hold()
+
+    def kill_held(self) -> None:
+        self._signal_proxy(signal.SIGKILL)
+        super().kill_held()
+
+    def ask_to_stop(self, number: int) -> None:
+        self._signal_proxy(signal.SIGCONT)  # saving its work may take the network
+        super().ask_to_stop(number)
+
+    def is_gone(self, wait: float = 0.0) -> bool:
+        return super().is_gone(wait) and (self.proxy is None or wait_for_exit(self.proxy, min(wait, 0.05)))
+
+    def pause(self) -> None:
+        self._signal_proxy(signal.SIGSTOP)
+        super().pause()
+
+    def wait_until_paused(self, deadline: float) -> bool:
+        while self.proxy and not is_stopped(self.proxy) and not wait_for_exit(self.proxy, 0.001):
+            if time.monotonic() >= deadline:
+                return False
+        return super().wait_until_paused(deadline)
+
+    def unpause(self) -> None:
+        self._signal_proxy(signal.SIGCONT)
+        super().unpause()
+
+    def survivors(self) -> list[str]:
+        is_left = self.proxy and not wait_for_exit(self.proxy, 0)
+        return super().survivors() + ([f"{self.proxy.pid} (its proxy)"] if self.proxy and is_left else [])
+
+    def _signal_proxy(self, number: int) -> None:
+        if self.proxy:
+            send_signal(self.proxy, number)

@@ -1,0 +1,1 @@
+"""Stopping, pausing and finishing a live run. Supervisors and the Operator both use these."""

@@ -1,0 +1,185 @@
+"""Closes the books on runs whose supervisor cannot: it is dead, or wedged after a stop."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+
+from agent_run._policy.lifecycle.model import Cause, Gone, Input, Log, Stop
+from agent_run._policy.lifecycle.state_machine import closing_log, step
+from agent_run._policy.lifecycle.usage import Usage
+from agent_run._sandbox.posix import scratch
+from agent_run._sandbox.system import processes
+from agent_run._state.actions.entries import entries_for
+from agent_run._state.history.events import Entry, closing_key, ending_key, event
+from agent_run._state.history.history import PATIENCE_SECONDS, Journal
+from agent_run._state.live.record import Record, ended_view
+from agent_run._state.live.run import LiveRun, live_records, live_runs
+from agent_run._state.store import StateDirectory
+from agent_run._state.switch import Switch
+from agent_run.errors import LAUNCHER_FAILED, Error
+
+KILL_PATIENCE_SECONDS = 10.0
+_SECONDS_FOR_EACH = 0.02
+_INTENTS = ("stop", "kill", "switch", "drain")
+_LOST = Cause("lost", "supervisor-died", "its supervisor or the machine died", LAUNCHER_FAILED)
+
+
+def reap_orphans(state: StateDirectory, journal: Journal) -> list[str]:
+    """End the runs whose supervisor has died. One is reported lost only once it is empty."""
+    return [run.id for run in live_runs(state) if reap(state, journal, run)]
+
+
+def reap(state: StateDirectory, journal: Journal, run: LiveRun) -> bool:
+    if run.is_supervised():
+        return False
+    if record := run.read():
+        record.status.tree.kill()
+        if not record.status.tree.kill_until_gone(time.monotonic() + KILL_PATIENCE_SECONDS):
+            return False
+        conclude(state, journal, record)
+    elif run.exists():
+        _conclude_unreadable(journal, run)
+    else:
+        return False
+    return True
+
+
+def catch_up(state: StateDirectory, journal: Journal) -> list[Record]:
+    """For whoever is about to look: no run that is over is still shown as live. Returns the live ones."""
+    reap_orphans(state, journal)
+    records = live_records(state)
+    if over := [record for record in records if record.is_killed_and_gone()]:
+        settle(state, journal, over, is_looking=True)
+        return live_records(state)
+    return records
+
+
+def settle(
+    state: StateDirectory,
+    journal: Journal,
+    records: Sequence[Record],
+    *,
+    wait: bool = True,
+    is_looking: bool = False,
+) -> list[str]:
+    """For runs that were stopped and are empty. Their supervisors know the exit code, so they go first.
+
+    Whoever stopped them also waits for their --on-stop commands, and gets what went wrong with those.
+    """
+    deadline = time.monotonic() + PATIENCE_SECONDS + 1 + _SECONDS_FOR_EACH * len(records)
+    for record in records:
+        run = LiveRun(state, record.identity.id)
+        if not wait and _can_log(run, record):
+            continue
+        while wait and _can_log(run, record) and time.monotonic() < deadline:
+            time.sleep(0.002)
+        if latest := run.read():
+            # An intent that could not be written is only in the caller's copy.
+            latest = replace(latest, **{s: getattr(latest, s) or getattr(record, s) for s in _INTENTS})
+            if latest.status.tree.is_gone():
+                conclude(state, journal, latest, wait=not is_looking and _can_log(run, record))
+    return [
+        problem for record in records if record.identity.hook for problem in _hook_problems(journal, record)
+    ]
+
+
+def _hook_problems(journal: Journal, record: Record) -> list[str]:
+    with contextlib.suppress(Error):
+        last = list(journal.for_reading().events(run=record.identity.id, types=["launched", "on-stop"]))[-1:]
+        if last and last[0]["type"] == "on-stop":
+            return [last[0]["reason"]] if last[0]["code"] == "failed" else []
+    return [
+        f"--on-stop has not reported for run {record.identity.id} yet. See: agent-ctl events --type on-stop"
+    ]
+
+
+def _can_log(run: LiveRun, record: Record) -> bool:
+    """Whether its supervisor is alive and not stopped."""
+    return run.is_supervised() and not processes.is_stopped(record.identity.supervisor)
+
+
+def conclude(state: StateDirectory, journal: Journal, record: Record, *, wait: bool = False) -> None:
+    """Run the lifecycle to its end, as the supervisor would have. The record's tree must be empty."""
+    status, logs = record.status, list[Log]()
+    lifecycle = status.lifecycle
+    drain = [record.drain] if record.drain else []
+    inputs: list[Input] = [*record.stops, *drain, Stop(_LOST), Gone()]
+    for happened in inputs:
+        lifecycle, actions = step(lifecycle, happened, time.monotonic())
+        logs += [action for action in actions if isinstance(action, Log)]
+    usage = status.usage.plus(status.tree.usage() or Usage())
+    status.tree.remove()
+    if status.scratch:
+        scratch.remove(status.scratch)
+    concluded = replace(record, status=replace(status, lifecycle=lifecycle, usage=usage))
+    # With nothing to log, its supervisor had got as far as the --on-stop command.
+    for log in close_books(
+        state, journal, concluded, logs or [closing_log(lifecycle)], os.environ, wait=wait
+    ):
+        if log.type == "on-stop" and log.code == "failed":
+            journal.report(log.reason)
+
+
+def close_books(
+    state: StateDirectory,
+    journal: Journal,
+    record: Record,
+    logs: list[Log],
+    caller: Mapping[str, str],
+    *,
+    wait: bool,
+) -> list[Log]:
+    """Log a run's last step, with its --on-stop command, and remove its record. Returns what was logged."""
+    run, switch = LiveRun(state, record.identity.id), Switch(state.switch)
+    if os.path.exists(run.tally):
+        from agent_run._state.live import spending
+
+        family = [run, *(LiveRun(state, ancestor) for ancestor in record.identity.ancestors)]
+        spending.charge_unfinished(
+            [spending.Purse(one.tally, one.fifo, ()) for one in family if one is run or one.exists()]
+        )
+        record = replace(record, spent=spending.spent(run.tally))
+    if record.status.has_ledger and logs[-1].type == "ended":
+        from agent_run._control import effects
+
+        logs = [*logs[:-1], *effects.left_open(journal, record, switch), logs[-1]]
+    with contextlib.ExitStack() as stack:
+        early = list[Log]()
+        if record.identity.hook and logs[-1].type == "ended":
+            from agent_run._state.actions import on_stop
+
+            early, logs = logs[:-1], logs[-1:]
+            journal.append(entries_for(early, record, switch))
+            if not stack.enter_context(on_stop.turn(run, wait=wait)):
+                return early + logs
+            logs = [on_stop.carry_out(record, caller), *logs]
+        journal.append(entries_for(logs, record, switch))
+        with contextlib.suppress(OSError):  # on a read-only disk; it is concluded again later, to no effect
+            run.remove()
+    return early + logs
+
+
+def _conclude_unreadable(journal: Journal, run: LiveRun) -> None:
+    """A power cut can leave a record unwritten. History may still know the run."""
+    try:
+        database = journal.for_reading()
+        known = database.runs_with_prefix(run.id)
+        resumes = len(list(database.events(run=run.id, types=["resumed"])))
+    except Error:
+        return
+    for view in (view for view in known if not view.ended):
+        life = f"unreadable{resumes}" if resumes else ""
+        lost = event("lost", run.id, _LOST.code, _LOST.reason, attempt=view.attempt, exit_code=None)
+        ended = lost | {"type": "ended", "outcome": "lost"}
+        journal.append(
+            [
+                Entry(ending_key(run.id, view.attempt), lost, run.id, life=life),
+                Entry(closing_key(run.id, life), ended, run.id, ended_view(view, _LOST, None), life),
+            ]
+        )
+    run.remove()

@@ -1,0 +1,83 @@
+"""Freezing and thawing a run from outside."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+
+from agent_run._state import slots
+from agent_run._state.history.events import Entry, event, new_id
+from agent_run._state.history.history import Journal
+from agent_run._state.live.record import PauseNote, Record
+from agent_run._state.live.run import LiveRun, descendants
+
+FREEZE_PATIENCE_SECONDS = 5.0
+_LOCK_SECONDS = 3.0
+_WHY = {
+    "operator": "by an operator",
+    "job-control": "along with its wrapper",
+    "parent": "along with its parent",
+}
+
+
+@contextlib.contextmanager
+def _in_turn(run: LiveRun) -> Iterator[None]:
+    """Keeps the note and the freezer in agreement. It goes on without the lock if the holder is stuck."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(FileNotFoundError):
+            slots.try_lock(stack.enter_context(slots.opened(run.path, os.O_WRONLY)), _LOCK_SECONDS)
+        yield
+
+
+def pause(run: LiveRun, journal: Journal, actor: str, code: str = "operator") -> bool:
+    """False if some process has not come to rest in time. An operator's pause outranks job control's."""
+    with _in_turn(run):
+        before = run.read()
+        is_news = before is not None and (before.pause is None or before.pause.code not in (code, "operator"))
+        if is_news:
+            run.write("pause", PauseNote(actor, code))
+        record = run.read()  # after the note, so that an attempt that is just starting is held either way
+        if record is None:
+            return not run.exists()
+        tree = record.status.tree
+        tree.pause()
+        run.wake()
+        is_at_rest = tree.wait_until_paused(time.monotonic() + FREEZE_PATIENCE_SECONDS)
+        if is_news:
+            _log(journal, record, "paused", actor, code)
+    if code != "parent":
+        below = [LiveRun(run.state, child.identity.id) for child in descendants(run.state, [record])]
+        is_at_rest &= all([pause(child, journal, actor, "parent") for child in below])  # noqa: C419
+    return is_at_rest and not tree.is_out_of_sight
+
+
+def unpause(run: LiveRun, journal: Journal, actor: str, code: str = "operator") -> None:
+    with _in_turn(run):
+        record = run.read()
+        if record is None or record.pause is None or code not in (record.pause.code, "operator"):
+            return
+        # Logged first: once thawed the run may end at once, and nothing is logged after its end.
+        _log(journal, record, "unpaused", actor, code)
+        record.status.tree.unpause()
+        run.write("pause", None)
+        run.wake()
+    for child in descendants(run.state, [record]) if code != "parent" else ():
+        unpause(below := LiveRun(run.state, child.identity.id), journal, actor, "parent")
+        below.wake()
+
+
+def _log(journal: Journal, record: Record, kind: str, actor: str, code: str) -> None:
+    run_id = record.identity.id
+    reason = f"{kind} {_WHY[code]}"
+    journal.append(
+        [
+            Entry(
+                new_id() + new_id(),
+                event(kind, run_id, code, reason, actor=actor),
+                run_id,
+                life=record.identity.life,
+            )
+        ]
+    )

@@ -1,0 +1,226 @@
+"""The SQLite file: its schema, events, and the runs that they are about."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sqlite3
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+
+from agent_run._state.history.events import (
+    Entry,
+    HistoryDamaged,
+    HistoryUnavailable,
+    RunView,
+    closing_key,
+    new_id,
+)
+from agent_run.errors import Error
+
+# The statements that lead to each version from the one before.
+_MIGRATIONS = (
+    (
+        """CREATE TABLE events (
+            seq INTEGER PRIMARY KEY AUTOINCREMENT,
+            key TEXT NOT NULL UNIQUE,
+            time TEXT NOT NULL,
+            type TEXT NOT NULL,
+            run TEXT,
+            body TEXT NOT NULL
+        )""",
+        "CREATE INDEX events_by_run ON events (run)",
+        "CREATE TABLE runs (id TEXT PRIMARY KEY, name TEXT, started TEXT NOT NULL, ended TEXT, "
+        "body TEXT NOT NULL)",
+        "CREATE INDEX runs_by_name ON runs (name, started) WHERE name IS NOT NULL",
+    ),
+    (
+        "CREATE TABLE recipes (run TEXT PRIMARY KEY, body TEXT NOT NULL, dismissed INTEGER) WITHOUT ROWID",
+        "CREATE TABLE checkpoints (run TEXT PRIMARY KEY, body BLOB NOT NULL)",
+        """CREATE TABLE effects (
+            seq INTEGER PRIMARY KEY,
+            id TEXT NOT NULL UNIQUE,
+            run TEXT NOT NULL,
+            kind TEXT NOT NULL,
+            key TEXT NOT NULL,
+            state TEXT NOT NULL,
+            body TEXT NOT NULL
+        )""",
+        "CREATE INDEX effects_by_key ON effects (run, kind, key)",
+        "CREATE INDEX effects_by_state ON effects (state, kind)",
+        "CREATE TABLE breakers (tenant TEXT, name TEXT, body TEXT NOT NULL, PRIMARY KEY (tenant, name))",
+    ),
+)
+SCHEMA_VERSION = len(_MIGRATIONS)
+# A process that finds no other one connected reads the whole write-ahead log, so that is kept short.
+_CHECKPOINT_PAGES = 256
+
+
+class Database:
+    def __init__(self, path: str, patience: float) -> None:
+        self._path = path
+        try:
+            if not os.path.exists(path):
+                _create(path)
+            self._connection = sqlite3.connect(path, timeout=patience, isolation_level=None)
+        except (sqlite3.Error, OSError) as error:
+            raise self._failure(error) from None
+        ((version,),) = self.execute("PRAGMA user_version")
+        if version > SCHEMA_VERSION:
+            raise Error(f"{path} was written by a newer agent-run. Upgrade this one")
+        if version < 1:
+            raise self._failure(sqlite3.DatabaseError("file is not a history database"))
+        if version < SCHEMA_VERSION:
+            with self.transaction():
+                for statement in _statements_from(self.execute("PRAGMA user_version")[0][0]):
+                    self.execute(statement)
+        self.execute("PRAGMA synchronous = NORMAL")
+        self.execute(f"PRAGMA wal_autocheckpoint = {_CHECKPOINT_PAGES}")
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def execute(self, statement: str, *values: object) -> list[Any]:
+        try:
+            return self._connection.execute(statement, values).fetchall()
+        except sqlite3.Error as error:
+            raise self._failure(error) from None
+
+    def _failure(self, error: Exception) -> Error:
+        if type(error) is sqlite3.DatabaseError:  # its subclasses are locks, full disks and the like
+            return HistoryDamaged(f"the history in {self._path} is damaged ({error}). Run: agent-ctl gc")
+        return HistoryUnavailable(f"the history in {self._path} is unavailable ({error})")
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        self.execute("BEGIN IMMEDIATE")
+        try:
+            yield
+            self.execute("COMMIT")
+        finally:
+            with contextlib.suppress(sqlite3.Error):
+                self._connection.rollback()
+
+    @contextlib.contextmanager
+    def durable_transaction(self) -> Iterator[None]:
+        """It survives a power cut once it is over."""
+        self.execute("PRAGMA synchronous = FULL")
+        self.execute("PRAGMA fullfsync = ON")  # for macOS
+        try:
+            with self.transaction():
+                yield
+        finally:
+            self.execute("PRAGMA synchronous = NORMAL")
+
+    def insert(self, entry: Entry) -> None:
+        event, view = entry.event, entry.view
+        closing = closing_key(entry.run_id, entry.life) if entry.run_id else None
+        if self.execute("SELECT 1 FROM events WHERE key IN (?, ?)", entry.key, closing):
+            return
+        values = (entry.key, event["time"], event["type"], event["run"], _encode(event))
+        self.execute("INSERT INTO events (key, time, type, run, body) VALUES (?, ?, ?, ?, ?)", *values)
+        if view:
+            row = (view.id, view.name, view.started, view.ended, _encode(view))
+            self.execute("INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?, ?)", *row)
+        if entry.recipe:
+            self.execute("INSERT OR REPLACE INTO recipes VALUES (?, ?, 0)", entry.run_id, entry.recipe)
+
+    def recipe(self, run_id: str) -> str | None:
+        return next(
+            (body for (body,) in self.execute("SELECT body FROM recipes WHERE run = ?", run_id)), None
+        )
+
+    def dismiss(self, run_id: str) -> None:
+        """A person has stopped it after it ended: `on --resume` passes it over, and its outbox ends."""
+        self.execute("UPDATE recipes SET dismissed = 1 WHERE run = ?", run_id)
+
+    def is_dismissed(self, run_id: str) -> bool:
+        return bool(self.execute("SELECT 1 FROM recipes WHERE run = ? AND dismissed", run_id))
+
+    def events(
+        self, *, run: str | None = None, types: Sequence[str] = (), since: str = "", after: int = 0
+    ) -> Iterator[dict[str, Any]]:
+        """In pages, so that a slow reader holds no transaction open."""
+        query = "SELECT seq, body FROM events WHERE seq > ? AND time >= ?"
+        query += " AND run = ?" if run else ""
+        query += f" AND type IN ({', '.join('?' * len(types))})" if types else ""
+        values = (since, *([run] if run else []), *types)
+        while rows := self.execute(f"{query} ORDER BY seq LIMIT 500", after, *values):
+            for seq, body in rows:
+                yield {"seq": seq, **msgspec.json.decode(body)}
+            after = rows[-1][0]
+
+    def ended_runs(self) -> list[RunView]:
+        return self._runs("ended IS NOT NULL ORDER BY started")
+
+    def latest_ended_runs(self, count: int) -> list[RunView]:
+        return self._runs(f"ended IS NOT NULL ORDER BY rowid DESC LIMIT {count:d}")
+
+    def runs_left_to_the_switch(self) -> list[RunView]:
+        is_dismissed = "id IN (SELECT run FROM recipes WHERE dismissed)"
+        # Not json_extract, which SQLite can be built without. Inside a JSON string, quotes are escaped.
+        return self._runs(f"instr(body, ?) AND NOT {is_dismissed}", '"outcome":"toggle-killed"')
+
+    def last_seq(self) -> int:
+        return int(self.execute("SELECT coalesce(max(seq), 0) FROM events")[0][0])
+
+    def runs_with_prefix(self, prefix: str) -> list[RunView]:
+        """Two at most: enough to tell whether the prefix is unique."""
+        return self._runs("id >= ? AND id < ? LIMIT 2", prefix, prefix + "~")
+
+    def latest_run_named(self, name: str) -> RunView | None:
+        return next(iter(self._runs("name = ? ORDER BY started DESC LIMIT 1", name)), None)
+
+    def _runs(self, condition: str, *values: str) -> list[RunView]:
+        rows = self.execute(f"SELECT body FROM runs WHERE {condition}", *values)
+        return [msgspec.json.decode(body, type=RunView) for (body,) in rows]
+
+    def forget_before(self, time: str) -> list[str]:
+        """Delete the runs that ended before then, and older events about no run. Returns the runs' ids.
+
+        One that still holds a claim stays.
+        """
+        old = (
+            "SELECT id FROM runs WHERE ended < ? EXCEPT SELECT run FROM effects WHERE state = 'held' "
+            "AND kind = 'claim'"
+        )
+        with self.transaction():
+            ids = [run_id for (run_id,) in self.execute(old, time)]
+            for table in ("events", "recipes", "checkpoints", "effects"):
+                self.execute(f"DELETE FROM {table} WHERE run IN ({old})", time)
+            self.execute("DELETE FROM events WHERE run IS NULL AND time < ?", time)
+            self.execute(f"DELETE FROM runs WHERE id IN ({old})", time)
+        return ids
+
+    def check(self) -> None:
+        ((verdict,),) = self.execute("PRAGMA quick_check(1)")
+        if verdict != "ok":
+            raise self._failure(sqlite3.DatabaseError(verdict))
+
+
+def _statements_from(version: int) -> list[str]:
+    return [
+        *(one for step in _MIGRATIONS[version:] for one in step),
+        f"PRAGMA user_version = {SCHEMA_VERSION}",
+    ]
+
+
+def _encode(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def _create(path: str) -> None:
+    """Built aside and linked into place, so that racing launches all find it whole."""
+    draft = f"{path}.{new_id()}.tmp"
+    try:
+        with contextlib.closing(sqlite3.connect(draft, isolation_level=None)) as connection:
+            connection.executescript(
+                f"BEGIN; {';'.join(_statements_from(0))}; COMMIT; PRAGMA journal_mode = WAL;"
+            )
+        with contextlib.suppress(FileExistsError):
+            os.link(draft, path)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(draft)

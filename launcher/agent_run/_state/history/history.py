@@ -1,0 +1,152 @@
+"""Writing to history without depending on it.
+
+What the database will not take waits in a spool directory, and the next writer or reader moves it in. What
+cannot be spooled either is reported in full.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from agent_run._state.history.events import Entry, HistoryDamaged, HistoryUnavailable, new_id
+from agent_run.errors import Error, describe
+
+if TYPE_CHECKING:
+    from agent_run._state.history.database import Database
+
+PATIENCE_SECONDS = 1.0
+# After a failure the database is left alone for this long, so that one stop waits for it only once.
+_RETRY_SECONDS = 3.0
+_FAILURES = (OSError, Error)
+
+
+class Journal:
+    def __init__(self, directory: str, report: Callable[[str], None]) -> None:
+        self.path = f"{directory}/history.db"
+        self.problem: str | None = None
+        self._spool = f"{directory}/spool"
+        self._report = report
+        self._database: Database | None = None
+        self._inode: int | None = None
+        self._retry_at = 0.0
+        self._reported: set[str] = set()
+
+    def report_to(self, report: Callable[[str], None]) -> None:
+        self._report, self._reported, self.problem = report, set(), None
+
+    def open(self) -> Database:
+        """Opens it anew if `gc` has put another file in its place."""
+        # Imported late: a launch does it while the sandbox is being built, and a stop after the kill.
+        from agent_run._state.history.database import Database
+
+        if self._database is None or self._inode != _inode(self.path):
+            self._database = Database(self.path, PATIENCE_SECONDS)
+            self._inode = _inode(self.path)
+        return self._database
+
+    def close(self) -> None:
+        if self._database:
+            self._database.close()
+        self._database = None
+
+    def warm_up(self) -> None:
+        """Open the database ahead of need. Any trouble shows again at the first write."""
+        with contextlib.suppress(*_FAILURES):
+            self.open()
+
+    def append(self, entries: Sequence[Entry]) -> None:
+        if not entries:
+            return
+        if time.monotonic() >= self._retry_at:
+            try:
+                self._insert(entries)
+                return
+            except _FAILURES as error:
+                self.problem = describe(error)
+                self._retry_at = time.monotonic() + _RETRY_SECONDS
+        try:
+            self._write_to_spool(entries)
+            self.report(f"events wait in {self._spool}, as {self.problem}")
+        except OSError as error:
+            self.report(f"events cannot be spooled ({error.strerror}), and {self.problem}")
+            for entry in entries:
+                self.report(f"not logged: {msgspec.json.encode(entry.event).decode()}")
+
+    def for_reading(self) -> Database:
+        database = self.open()
+        if self._spooled():
+            try:
+                self._insert(())
+            except HistoryUnavailable as error:
+                self.report(f"some events still wait in {self._spool}, as {error}")
+        return database
+
+    def set_aside_if_damaged(self) -> str | None:
+        """Returns where the damaged file now is. The next write starts a new one."""
+        with contextlib.suppress(HistoryDamaged):
+            self.open().check()
+            return None
+        kept = f"{self.path}.damaged-{new_id()}"
+        for suffix in ("-wal", "-shm", ""):
+            with contextlib.suppress(FileNotFoundError):
+                os.rename(self.path + suffix, kept + suffix)
+        self._retry_at = 0.0
+        return kept
+
+    def _insert(self, entries: Sequence[Entry]) -> None:
+        database = self.open()
+        with database.transaction():
+            spooled = self._spooled()
+            for entry in (*(entry for path in spooled for entry in self._read_spool(path)), *entries):
+                database.insert(entry)
+        for path in spooled:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(path)
+
+    def _spooled(self) -> list[str]:
+        try:
+            names = os.listdir(self._spool)
+        except FileNotFoundError:
+            return []
+        return [f"{self._spool}/{name}" for name in sorted(names) if name.endswith(".json")]
+
+    def _read_spool(self, path: str) -> list[Entry]:
+        try:
+            with open(path, "rb") as file:
+                return msgspec.json.decode(file.read(), type=list[Entry])
+        except FileNotFoundError:
+            return []  # someone else has just moved it in
+        except msgspec.DecodeError:
+            os.rename(path, f"{path}.damaged")
+            self.report(f"spooled events are damaged, and were set aside as {path}.damaged")
+            return []
+
+    def _write_to_spool(self, entries: Sequence[Entry]) -> None:
+        name = f"{self._spool}/{time.time_ns():020d}-{new_id()}"
+        try:
+            with open(f"{name}.tmp", "wb") as file:
+                file.write(msgspec.json.encode(entries))
+            os.rename(f"{name}.tmp", f"{name}.json")
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.unlink(f"{name}.tmp")
+            raise
+
+    def report(self, text: str) -> None:
+        """Tell whoever is there, once."""
+        if text not in self._reported:
+            self._reported.add(text)
+            self._report(text)
+
+
+def _inode(path: str) -> int | None:
+    try:
+        return os.stat(path).st_ino
+    except FileNotFoundError:
+        return None

@@ -1,0 +1,54 @@
+"""A Policy as history keeps it, for resuming a run and for its errands. It holds no variable's value."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from agent_run._policy.policy import Policy
+from agent_run.errors import Error, PolicyError
+
+_FORMAT_VERSION = 1
+
+
+class Recipe(Struct, frozen=True):
+    version: int
+    policy: Policy  # a field may be added with a default, and none may be renamed
+    is_resumable: bool
+    ancestors: tuple[str, ...] = ()
+
+
+def encode(
+    policy: Policy, caller: Mapping[str, str], *, is_resumable: bool, ancestors: tuple[str, ...] = ()
+) -> str:
+    names = dict.fromkeys(name for name, value in policy.env if value is not None or name in caller)
+    policy = replace(policy, env=tuple((name, None) for name in names))
+    recipe = Recipe(_FORMAT_VERSION, policy, is_resumable, ancestors)
+    try:
+        return msgspec.json.encode(recipe).decode()
+    except UnicodeEncodeError:  # a path or a word that is not UTF-8
+        import json
+
+        return json.dumps(msgspec.to_builtins(recipe))
+
+
+def decode(text: str) -> Recipe:
+    import json
+
+    if (stored := json.loads(text))["version"] > _FORMAT_VERSION:
+        raise Error("this run was launched by a newer agent-run. Upgrade this one")
+    return msgspec.convert(stored, Recipe)
+
+
+def with_values(policy: Policy, values: Mapping[str, str], given: Mapping[str, str] | None = None) -> Policy:
+    """`given` holds the values of the launch itself, where they are still known."""
+    values = {**values, **(given := given or {})}
+    if policy.outer_agents:  # an agent chose these names, so no operator's value may stand in
+        policy = replace(policy, env=tuple(entry for entry in policy.env if entry[0] in given))
+    needed = dict.fromkeys([*(name for name, _ in policy.env), *policy.targets("secret")])
+    if missing := [name for name in needed if name not in values]:
+        raise PolicyError(f"the run had {', '.join(missing)}, and values are never stored. Set them here too")
+    return replace(policy, env=tuple((name, values[name]) for name, _ in policy.env))

@@ -1,0 +1,1 @@
+"""The files of runs that have not ended."""

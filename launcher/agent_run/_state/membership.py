@@ -1,0 +1,106 @@
+"""What this machine remembers of its fleet."""
+
+from __future__ import annotations
+
+import os
+from typing import TypeVar
+from urllib.parse import urlsplit
+
+import msgspec
+from msgspec import Struct
+
+from agent_run._state.store import StateDirectory
+from agent_run.errors import Error, PolicyError
+
+T = TypeVar("T")
+_FORMAT_VERSION = 1
+
+
+class Membership(Struct, frozen=True, kw_only=True):
+    version: int = _FORMAT_VERSION
+    url: str
+    host: str
+    machine: str  # tells two machines of one name apart
+    creds: str | None = None
+    nkey: str | None = None
+    ca: str | None = None
+    cert: str | None = None
+    key: str | None = None
+    lease: float | None = None
+
+    @property
+    def broker(self) -> str:
+        """For people: without its password."""
+        return ",".join(urlsplit(url).netloc.rpartition("@")[2] for url in self.url.split(","))
+
+    @property
+    def has_credentials(self) -> bool:
+        return bool("@" in self.url or self.creds or self.nkey or self.cert)
+
+
+class Progress(Struct, kw_only=True):
+    """How far the relay has got. A stream is known by when it was made, since a broker can lose its store."""
+
+    version: int = _FORMAT_VERSION
+    orders: dict[str, str] = {}  # the newest for each key, as it came
+    orders_stream: str = ""
+    orders_read: int = 0
+    events_stream: str = ""
+    history: int = 0  # its file's inode
+    events_sent: int = 0
+
+
+def check_url(text: str) -> str:
+    urls = [url.strip() if "://" in url else f"nats://{url.strip()}" for url in text.split(",")]
+    for url in urls:
+        try:
+            parts = urlsplit(url)
+            is_sound = parts.scheme in ("nats", "tls") and parts.hostname and parts.port != 0
+        except ValueError:
+            is_sound = False
+        if not is_sound:
+            raise PolicyError("the broker's URL will not do. Write it like tls://nats.example.com:4222")
+    return ",".join(urls)
+
+
+def _path(state: StateDirectory, kind: type) -> str:
+    return f"{state.path}/{'fleet' if kind is Membership else 'fleet-progress'}.json"
+
+
+def load(state: StateDirectory, kind: type[T]) -> T | None:
+    try:
+        with open(_path(state, kind), "rb") as file:
+            stored = msgspec.json.decode(file.read(), type=dict[str, object])
+        if stored.get("version") != _FORMAT_VERSION:
+            raise Error(f"{_path(state, kind)} was written by a newer agent-run. Upgrade this one")
+        return msgspec.convert(stored, kind)
+    except FileNotFoundError:
+        return None
+    except msgspec.DecodeError:
+        if kind is Progress:  # all of it can be had from the broker again
+            return None
+        raise Error(
+            f"{_path(state, kind)} is damaged. Delete it, and run: agent-ctl fleet join URL"
+        ) from None
+
+
+def save(state: StateDirectory, value: Membership | Progress) -> None:
+    if isinstance(value, Membership):
+        paths = filter(None, (value.creds, value.nkey, value.key or value.cert))
+        _replace(state.credential_list, b"\0".join(map(os.fsencode, paths)), is_durable=True)
+    _replace(_path(state, type(value)), msgspec.json.encode(value), is_durable=isinstance(value, Membership))
+
+
+def _replace(path: str, data: bytes, *, is_durable: bool) -> None:
+    with open(os.open(f"{path}.tmp", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+        file.write(data)
+        if is_durable:
+            file.flush()
+            os.fsync(file.fileno())
+    os.replace(f"{path}.tmp", path)
+
+
+def required(state: StateDirectory) -> Membership:
+    if (membership := load(state, Membership)) is None:
+        raise Error("this machine knows no broker. Run: agent-ctl fleet join URL")
+    return membership

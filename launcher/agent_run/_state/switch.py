@@ -1,0 +1,234 @@
+"""The master switch: one preallocated file. Never created means on; unreadable means off."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+import time
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from agent_run._policy.lifecycle.model import Cause
+from agent_run._policy.settings import parse_label
+from agent_run._state import slots
+from agent_run._state.history.events import Entry, event, new_id, timestamp
+from agent_run.errors import STOPPED_BY_OPERATOR, Error, PolicyError, describe
+
+MAX_SCOPES = 127
+_SLOT_BYTES = 2048
+_SLOT_COUNT = 1 + MAX_SCOPES  # the first is the global switch's
+_BLANK = slots.encode(None, _SLOT_BYTES)
+_ALL_ON = _BLANK * _SLOT_COUNT
+# The lock only keeps two operators from picking the same free slot. The switch goes on without it.
+_LOCK_SECONDS = 0.2
+_RIGHT_OF_WAY_BYTE = 1
+_GIVE_WAY_SECONDS = 1.0
+
+
+class Scope(Struct, frozen=True):
+    kind: str = "global"  # or agent, or tenant
+    value: str | None = None
+    origin: str | None = None  # fleet, or lease. Each has a slot of its own, so none can clear another's
+
+    def __str__(self) -> str:
+        return self.kind if self.value is None else f"{self.kind}:{self.value}"
+
+    def covers(self, agents: tuple[str, ...], tenant: str | None) -> bool:
+        """`agents` is a run's own type, and those of its ancestors."""
+        return self.value is None or self.value in (agents if self.kind == "agent" else (tenant,))
+
+    @property
+    def remedy(self) -> str:
+        command = {"fleet": "fleet on", "lease": "on --fleet"}.get(self.origin or "", "on")
+        selector = "" if self.value is None else f" --{self.kind} {shlex.quote(self.value)}"
+        return f"agent-ctl {command}{selector}"
+
+    @property
+    def title(self) -> str:
+        name = {"fleet": "the fleet's switch", "lease": "the lease's switch"}.get(
+            self.origin or "", "the master switch"
+        )
+        return name + ("" if self.value is None else f" for {self.kind} {self.value}")
+
+
+GLOBAL = Scope()
+
+
+def scope_of(agent: str | None, tenant: str | None) -> Scope:
+    if agent is not None and tenant is not None:
+        raise PolicyError(
+            "a switch has one scope. Give the agent or the tenant, and flip again for the other"
+        )
+    if agent is not None:
+        return Scope("agent", parse_label(agent, "the agent type"))
+    return GLOBAL if tenant is None else Scope("tenant", parse_label(tenant, "the tenant"))
+
+
+class Flip(Struct, frozen=True):
+    scope: Scope
+    state: str  # off, draining or on
+    toggle_id: str
+    time: str
+    actor: str | None
+    reason: str
+
+    def cause(self) -> Cause:
+        return Cause(
+            "toggle-killed", "switch", self.reason, STOPPED_BY_OPERATOR, self.actor, toggle_id=self.toggle_id
+        )
+
+    def entry(self) -> Entry:
+        fields = {
+            "toggle_id": self.toggle_id,
+            "state": self.state,
+            "scope": str(self.scope),
+            "origin": self.scope.origin,
+        }
+        logged = event("sandbox-toggled", None, "switch", self.reason, actor=self.actor, **fields)
+        return Entry(f"toggle:{self.toggle_id}", logged | {"time": self.time})
+
+    def fields(self) -> dict[str, str | None]:
+        """As reports give it."""
+        fields = {"scope": str(self.scope), "origin": self.scope.origin, "state": self.state}
+        return fields | {
+            "toggle_id": self.toggle_id,
+            "since": self.time,
+            "actor": self.actor,
+            "reason": self.reason,
+        }
+
+    def refusal(self) -> str:
+        by = f"is {self.state}, set by {self.actor} at {self.time[:19]}Z" if self.actor else "counts as off"
+        fix = f"To allow launches again: {self.scope.remedy}"
+        return f"{self.scope.title} {by}: {self.reason}. {fix}"
+
+
+UNREADABLE_ID = "unreadable"
+NO_REASON = "no reason given"
+
+
+def new_flip(scope: Scope, state: str, actor: str, reason: str | None) -> Flip:
+    return Flip(scope, state, new_id(), timestamp(), actor, slots.clip(reason or NO_REASON))
+
+
+class Switch:
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def create(self, *, durable: bool = True) -> None:
+        if not os.path.lexists(self.path):
+            slots.create(self.path, _ALL_ON, durable=durable)
+
+    def flips(self) -> list[Flip]:
+        """Every scope that is not on."""
+        try:
+            with slots.opened(self.path, os.O_RDONLY) as descriptor:
+                return slots.read_steadily(lambda: _read(descriptor))
+        except slots.Damaged:
+            problem = "its file is damaged"
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) and not os.path.lexists(self.path):
+                return []
+            problem = describe(error)
+        reason = slots.clip(f"the switch cannot be read ({problem})")
+        with contextlib.suppress(OSError), slots.opened(self.path, os.O_RDONLY) as descriptor:
+            intact = [flip for flip in _salvage(descriptor)[0] if flip]
+            return [*intact, Flip(GLOBAL, "off", UNREADABLE_ID, timestamp(), None, reason)]
+        return [Flip(GLOBAL, "off", UNREADABLE_ID, timestamp(), None, reason)]
+
+    def blocking(
+        self, agents: tuple[str, ...], tenant: str | None, despite: tuple[str, ...] = ()
+    ) -> Flip | None:
+        """The flip that keeps such a run from starting. Off wins over draining."""
+        matching = [
+            flip
+            for flip in self.flips()
+            if flip.scope.covers(agents, tenant) and flip.toggle_id not in despite
+        ]
+        return min(matching, key=lambda flip: flip.state != "off", default=None)
+
+    def set(self, flip: Flip) -> Flip | None:
+        """Returns the flip that now stands for the scope: an earlier one if this changes nothing.
+
+        None means that the scope was on already, and stays so.
+        """
+        if flip.state == "on" and not os.path.lexists(self.path):
+            return None
+        self._create_or_block()
+        with slots.opened(self.path, os.O_RDWR) as descriptor:
+            slots.try_lock(descriptor, _LOCK_SECONDS)
+            held, damaged = _salvage(descriptor)
+            own = [index for index, found in enumerate(held) if found and found.scope == flip.scope]
+            earlier = held[own[0]] if own else None
+            if flip.state == "on":
+                cleared = own + (damaged if flip.scope == GLOBAL else [])
+                for index in sorted(cleared):
+                    slots.write(descriptor, index, _SLOT_BYTES, None)
+                return flip if cleared else None
+            if earlier and earlier.state in (flip.state, "off"):
+                return earlier
+            index = own[0] if own else _free_slot(flip.scope, held, damaged)
+            slots.write(descriptor, index, _SLOT_BYTES, flip)
+            return flip
+
+    def _create_or_block(self) -> None:
+        try:
+            self.create(durable=False)
+        except OSError:
+            # With no block free an empty file can still be made, and it reads as off.
+            os.close(os.open(self.path, os.O_CREAT | os.O_WRONLY, 0o600))
+            raise
+
+    @contextlib.contextmanager
+    def having_right_of_way(self) -> Iterator[None]:
+        """Asks supervisors to put off their book-keeping, which would compete with the killing."""
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):
+                descriptor = stack.enter_context(slots.opened(self.path, os.O_RDWR))
+                slots.try_lock(descriptor, 0, byte=_RIGHT_OF_WAY_BYTE)
+            yield
+
+    def give_way(self) -> None:
+        deadline = time.monotonic() + _GIVE_WAY_SECONDS
+        with contextlib.suppress(OSError), slots.opened(self.path, os.O_RDONLY) as descriptor:
+            while slots.is_locked(descriptor, _RIGHT_OF_WAY_BYTE) and time.monotonic() < deadline:
+                time.sleep(0.1)
+
+    def sync(self) -> None:
+        """Make the last flip survive a power cut. Slow, so it comes after the killing."""
+        for path in (self.path, os.path.dirname(self.path)):
+            with slots.opened(path, os.O_RDONLY) as descriptor:
+                slots.sync(descriptor)
+
+
+def _read(descriptor: int) -> list[Flip]:
+    held, damaged = _salvage(descriptor)
+    if damaged:
+        raise slots.Damaged
+    return [flip for flip in held if flip]
+
+
+def _salvage(descriptor: int) -> tuple[list[Flip | None], list[int]]:
+    """Each slot's flip, and the indexes of those that are damaged."""
+    data = os.pread(descriptor, _SLOT_BYTES * _SLOT_COUNT, 0)
+    held: list[Flip | None] = [None] * _SLOT_COUNT
+    damaged = []
+    for index in range(0 if data == _ALL_ON else _SLOT_COUNT):
+        if not data.startswith(_BLANK, index * _SLOT_BYTES):
+            try:
+                slot = data[index * _SLOT_BYTES : (index + 1) * _SLOT_BYTES]
+                held[index] = slots.decode(slot, _SLOT_BYTES, Flip)
+            except slots.Damaged:
+                damaged.append(index)
+    return held, damaged
+
+
+def _free_slot(scope: Scope, held: list[Flip | None], damaged: list[int]) -> int:
+    if scope == GLOBAL:
+        return 0
+    for index in range(1, _SLOT_COUNT):
+        if held[index] is None and index not in damaged:
+            return index
+    raise Error(f"the switch has no room for a scope beyond {MAX_SCOPES}. Turn one on, or use: agent-ctl off")

@@ -1,0 +1,61 @@
+"""The Plan of a run that has a token or a parent."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from agent_run._policy import narrowing
+from agent_run._policy.facts import Facts
+from agent_run._policy.layout import lay_out
+from agent_run._policy.narrowing import Bound
+from agent_run._policy.plan import Plan, compile_plan
+from agent_run._policy.policy import Policy
+from agent_run._policy.terms import Ceiling
+
+
+def plan_within(
+    policy: Policy, facts: Facts, parent: Bound | None, survey: Callable[[Policy], Facts], is_sandbox: bool
+) -> tuple[Facts, Plan]:
+    """A parent's own Plan has been through its token's ceilings already."""
+    bounds = (
+        [_as_it_is_now(parent)] if parent else [_of_token(policy, one, survey) for one in policy.ceilings]
+    )
+    for bound in bounds:
+        facts = narrowing.within(facts, bound)
+    facts = replace(
+        facts,
+        toolchains=tuple(
+            path for path in facts.toolchains if all(narrowing.is_seen(path, b) for b in bounds)
+        ),
+    )
+    plan = compile_plan(policy, facts, is_sandbox=is_sandbox)
+    for bound in bounds:
+        narrowing.check_view(plan.mounts, bound, facts.scratch)
+    return facts, plan
+
+
+def _of_token(policy: Policy, ceiling: Ceiling, survey: Callable[[Policy], Facts]) -> Bound:
+    # Without --env, through which PATH could lead anywhere.
+    widest = replace(
+        policy, workspace=ceiling.workspace, cwd=ceiling.workspace, grants=ceiling.grants, hide=(), env=()
+    )
+    facts = survey(widest)
+    return Bound(facts, lay_out(widest, facts).mounts, "the token")
+
+
+def _as_it_is_now(parent: Bound) -> Bound:
+    """What is gone needs no guard, and could not be given one."""
+    facts = parent.facts
+    kept = {
+        kind: tuple(guarded for guarded in getattr(facts, kind) if os.path.lexists(guarded.path))
+        for kind in ("hidden", "secrets", "protected")
+    }
+    gone = {g.path for kind in kept for g in getattr(facts, kind)} - {
+        g.path for some in kept.values() for g in some
+    }
+    return replace(
+        parent, facts=replace(facts, **kept), mounts=tuple(m for m in parent.mounts if m.path not in gone)
+    )

@@ -1,0 +1,130 @@
+"""Reading a command's two output pipes, in bounded memory."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import inspect
+import os
+import sys
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from agent_run._sandbox.posix import portable
+from agent_run._supervisor.client.result import Chunk, ErrorChunk, OnOutput, Result
+from agent_run.errors import PolicyError
+
+DEFAULT_MAX_OUTPUT = 10 << 20
+_USUAL_PIPE_BYTES = 64 << 10
+_LARGE_PIPE_BYTES = 1 << 20
+_SEARCHED_TAIL_BYTES = 16 << 10
+
+
+class HeadAndTail:
+    def __init__(self, limit: int) -> None:
+        self._head_room, self._tail_room = (limit + 1) // 2, limit // 2
+        self._head: list[bytes] = []
+        self._tail: deque[bytes] = deque()
+        self._tail_size = 0
+        self.is_truncated = False
+
+    def add(self, data: bytes) -> None:
+        if self._head_room:
+            self._head.append(data[: self._head_room])
+            data = data[self._head_room :]
+            self._head_room -= len(self._head[-1])
+        if not data:
+            return
+        self._tail.append(data)
+        self._tail_size += len(data)
+        self.is_truncated |= self._tail_size > self._tail_room
+        while self._tail and self._tail_size - len(self._tail[0]) >= self._tail_room:
+            self._tail_size -= len(self._tail.popleft())
+
+    def value(self) -> bytes:
+        excess = max(0, self._tail_size - self._tail_room)
+        return b"".join([*self._head, b"".join(self._tail)[excess:]])
+
+
+class Capture:
+    def __init__(self, limit: int, on_output: OnOutput | None) -> None:
+        self._streams: dict[int, int] = {}  # 0 for stdout and 1 for stderr, by descriptor
+        if isinstance(limit, bool) or not isinstance(limit, int) or limit < 0:
+            raise PolicyError(f"max_output: {limit!r} will not do. Give a number of bytes")
+        if inspect.iscoroutinefunction(on_output) or not (on_output is None or callable(on_output)):
+            raise PolicyError(
+                "on_output must be a plain function. To await each chunk, give a queue's put_nowait"
+            )
+        self._kept = HeadAndTail(limit), HeadAndTail(limit)
+        self._on_output = on_output
+        self._is_enlarged = False
+
+    @property
+    def pipes(self) -> list[int]:
+        """Those that someone still writes to."""
+        return list(self._streams)
+
+    def open_pipes(self, writers: list[int]) -> None:
+        for stream in (0, 1):
+            reader, writer = os.pipe()
+            writers.append(writer)
+            self._streams[reader] = stream
+            os.set_blocking(reader, False)
+
+    def read(self, ready: Sequence[int]) -> None:
+        for pipe in ready:
+            if pipe in self._streams:
+                self._read(pipe)
+
+    def read_what_is_there(self) -> None:
+        """A background process may write for ever, so this stops after what a pipe can hold."""
+        for pipe in self.pipes:
+            room = _LARGE_PIPE_BYTES + 1
+            while room > 0 and (count := self._read(pipe)):
+                room -= count
+
+    def _read(self, pipe: int) -> int:
+        try:
+            data = os.read(pipe, 4 * _USUAL_PIPE_BYTES if self._is_enlarged else _USUAL_PIPE_BYTES)
+        except BlockingIOError:
+            return 0
+        if not data:
+            del self._streams[pipe]
+            os.close(pipe)
+            return 0
+        if sys.platform == "linux" and len(data) == _USUAL_PIPE_BYTES and not self._is_enlarged:
+            self._is_enlarged = True
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(pipe, portable.F_SETPIPE_SZ, _LARGE_PIPE_BYTES)
+        self.add(self._streams[pipe], data)
+        return len(data)
+
+    def add(self, stream: int, data: bytes) -> None:
+        self._kept[stream].add(data)
+        if self._on_output:
+            self._on_output(ErrorChunk(data) if stream else Chunk(data))
+
+    def close(self) -> None:
+        while self._streams:
+            os.close(self._streams.popitem()[0])
+
+    __del__ = close  # for a task that was cancelled before its first step
+
+    def result(self, reply: dict[str, Any], run_id: str) -> Result:
+        if reply.get("is_unstarted"):
+            self.add(1, f"agent-run: {reply['reason']}\n".encode())
+        stdout, stderr = (kept.value() for kept in self._kept)
+        ends = stdout[-_SEARCHED_TAIL_BYTES:] + stderr[-_SEARCHED_TAIL_BYTES:]
+        hints = [hint for signs, hint in reply["symptoms"] if any(sign.encode() in ends for sign in signs)]
+        return Result(
+            outcome=reply["outcome"],
+            exit_code=reply["exit_code"],
+            stdout=stdout,
+            stderr=stderr,
+            truncated=any(kept.is_truncated for kept in self._kept),
+            denials=reply["denials"] + hints,
+            run_id=run_id,
+            code=reply["code"],
+            reason=reply["reason"],
+        )

@@ -1,0 +1,58 @@
+"""Each call is written once, as steps that yield the descriptors they wait for, and is driven in two ways."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import ParamSpec, TypeVar
+
+from agent_run._sandbox.posix.polling import readable
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# Yields descriptors to wait for, and is sent those that are readable.
+Steps = Generator[Sequence[int], Sequence[int], T]
+
+
+def block(steps: Steps[T]) -> T:
+    try:
+        wanted = next(steps)
+        while True:
+            wanted = steps.send(readable(wanted))
+    except StopIteration as done:
+        value: T = done.value
+        return value
+    finally:
+        steps.close()
+
+
+async def await_steps(steps: Steps[T]) -> T:
+    """Cancelling the task closes the steps, which kills what they started."""
+    loop = asyncio.get_running_loop()
+    try:
+        wanted = next(steps)
+        while True:
+            woken = asyncio.Event()
+            for descriptor in wanted:
+                loop.add_reader(descriptor, woken.set)
+            try:
+                await woken.wait()
+            finally:
+                for descriptor in wanted:
+                    loop.remove_reader(descriptor)
+            wanted = steps.send(readable(wanted, 0))
+    except StopIteration as done:
+        value: T = done.value
+        return value
+    finally:
+        steps.close()
+
+
+async def in_thread(function: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
+    """In a thread of its own: a kill must not queue behind whatever fills the loop's executor."""
+    executor = ThreadPoolExecutor(1, "agent-run")
+    future = executor.submit(function, *arguments, **keywords)
+    executor.shutdown(wait=False)
+    return await asyncio.shield(asyncio.wrap_future(future))

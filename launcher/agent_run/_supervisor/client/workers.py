@@ -1,0 +1,69 @@
+"""The caller's warm workers. They are started with posix_spawn, so the caller is never forked."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections import deque
+
+from agent_run._sandbox.host.installation import python_arguments
+from agent_run._sandbox.posix import wire
+from agent_run._sandbox.posix.polling import is_readable
+from agent_run._sandbox.posix.starting import start_python
+from agent_run._sandbox.system import caller
+from agent_run.errors import Unenforceable
+
+_MAX_IDLE = 4
+_ARGUMENTS = python_arguments("agent_run._supervisor.worker.main", as_orphan=True)
+
+
+class Worker:
+    def __init__(self) -> None:
+        if sys.platform not in ("linux", "darwin"):
+            raise Unenforceable(f"there is no backend for {sys.platform}. Use Linux or macOS")
+        self.heritage = _heritage()
+        self.channel, theirs = wire.channel_pair()
+        with wire.closing([theirs, *caller.introduction()]) as (_, *ourselves):
+            self._starter: int | None = start_python(_ARGUMENTS, theirs)
+            self.channel.send_value(os.getpid(), ourselves)
+
+    def reap_starter(self) -> None:
+        """For once the worker has answered, when this no longer has to wait."""
+        if self._starter is not None:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(self._starter, 0)
+            self._starter = None
+
+    def close(self) -> None:
+        self.channel.close()
+        if self.heritage[0] == os.getpid():
+            self.reap_starter()
+
+    def __del__(self) -> None:
+        if hasattr(self, "channel"):
+            self.channel.close()
+
+
+def _heritage() -> tuple[int, int, int, bytes]:
+    """A worker will do only while the caller is still the same process, account and cgroup."""
+    return os.getpid(), os.geteuid(), os.getegid(), caller.placement()
+
+
+_idle: deque[Worker] = deque()  # append and pop are atomic, so there is no lock for a fork to copy
+
+
+def take() -> Worker:
+    with contextlib.suppress(IndexError):
+        while worker := _idle.pop():
+            if worker.heritage == _heritage() and not is_readable(worker.channel.fileno()):
+                return worker
+            worker.close()
+    return Worker()
+
+
+def give_back(worker: Worker) -> None:
+    if len(_idle) < _MAX_IDLE:
+        _idle.append(worker)
+    else:
+        worker.close()

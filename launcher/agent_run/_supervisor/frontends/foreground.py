@@ -1,0 +1,147 @@
+"""The frontend of a run in the foreground: streams pass through, and job control works as outside."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from typing import TYPE_CHECKING
+
+from agent_run._sandbox.host.account import actor
+from agent_run._state.actions import pausing
+from agent_run._supervisor.frontends.base import Frontend
+from agent_run._supervisor.frontends.writer import Writer, write_all
+from agent_run._text import printable
+
+if TYPE_CHECKING:
+    from agent_run._sandbox.posix.wire import TerminalSpec
+    from agent_run._supervisor.frontends.terminal import Terminal
+    from agent_run._supervisor.supervisor import Supervisor
+
+_RECHECK_SECONDS = 0.2
+_WANTS_THE_TERMINAL = (signal.SIGTTIN, signal.SIGTTOU)
+
+
+class Foreground(Frontend):
+    is_watched = True
+
+    def __init__(self) -> None:
+        self._terminal: Terminal | None = None
+        self._writer = Writer()
+        self._can_suspend = True
+        self._has_asked_for_terminal = False
+
+    def say(self, text: str) -> None:
+        is_raw = self._terminal and self._terminal.is_taken and os.isatty(2)
+        line = f"agent-run: {printable(text)}".encode() + (b"\r\n" if is_raw else b"\n")
+        self._writer.submit(lambda: write_all(2, line))
+        self._writer.wait(0.1)
+
+    def connect(self, supervisor: Supervisor) -> None:
+        super().connect(supervisor)
+        if streams := [stream for stream in self.streams if os.isatty(stream)]:
+            from agent_run._supervisor.frontends.terminal import Terminal
+
+            self._terminal = Terminal(streams, supervisor.reactor)
+
+    def terminal_spec(self) -> TerminalSpec | None:
+        return self._terminal.spec() if self._terminal else None
+
+    def on_terminal(self, master: int) -> None:
+        assert self._terminal is not None
+        self._terminal.attach(master)
+        self._has_asked_for_terminal = False
+
+    def on_release(self) -> None:
+        if self._terminal and self._terminal.is_interactive and self._terminal.is_foreground():
+            self._terminal.take()
+
+    def on_attempt_over(self) -> bool:
+        if self._terminal is None:
+            return False
+        self._terminal.detach()
+        return self._terminal.was_interrupted
+
+    def close(self) -> None:
+        if self._terminal:
+            self._terminal.give_back()
+            self._terminal.close()
+        self._writer.wait()
+
+    def on_signal(self, number: int) -> None:
+        if number == signal.SIGTSTP:
+            self._suspend(number)
+            self._resume()
+        elif number == signal.SIGCONT:
+            self._resume()
+        elif self._terminal:
+            self._terminal.resize()
+
+    def on_command_suspended(self, number: int) -> None:
+        terminal, attempt = self._terminal, self.supervisor.attempt
+        if terminal is None or attempt is None:
+            return
+        # A command can stop itself, and wake itself again unless it is frozen. It must not thereby put
+        # to sleep the supervisor that enforces its timeout.
+        is_safe = attempt.tree.cgroup_path or self.supervisor.status.lifecycle.rules.timeout is None
+        if number not in _WANTS_THE_TERMINAL:
+            if is_safe or terminal.was_told_to_suspend:
+                self._suspend(signal.SIGTSTP)
+            terminal.was_told_to_suspend = False
+        else:
+            self._has_asked_for_terminal = True
+            if not terminal.is_foreground() and not (is_safe and self._suspend(number)):
+                self._wait_for_terminal()
+                return
+        self._resume()
+
+    def _wait_for_terminal(self) -> None:
+        """A shell tells a job that it is in the foreground again only if that job had stopped."""
+        if self._terminal and self._terminal.is_foreground():
+            self._resume()
+        else:
+            self.supervisor.reactor.call_at(time.monotonic() + _RECHECK_SECONDS, self._wait_for_terminal)
+
+    def _suspend(self, number: int) -> bool:
+        """Stop as a job would, with the run paused, as nobody will watch its limits. False if we cannot."""
+        supervisor = self.supervisor
+        if not self._can_suspend or supervisor.status.lifecycle.cause:
+            return False
+        if self._terminal:
+            self._terminal.give_back()
+        run = supervisor.registration.run
+        pausing.pause(run, supervisor.journal, actor(), "job-control")
+        supervisor.consult()
+        self._can_suspend = _stop_ourselves(number)
+        pausing.unpause(run, supervisor.journal, actor(), "job-control")
+        supervisor.consult()
+        return self._can_suspend
+
+    def _resume(self) -> None:
+        terminal, attempt, lifecycle = (
+            self._terminal,
+            self.supervisor.attempt,
+            self.supervisor.status.lifecycle,
+        )
+        if terminal is None or attempt is None or not lifecycle.released:
+            return
+        if lifecycle.paused_at is not None and attempt.tree.cgroup_path is None:
+            return  # init would continue the command, and so undo an operator's pause
+        if terminal.is_foreground() and (terminal.is_interactive or self._has_asked_for_terminal):
+            terminal.take()
+            attempt.tell_init("foreground")
+        else:
+            terminal.give_back()
+            attempt.tell_init("background")
+
+
+def _stop_ourselves(number: int) -> bool:
+    """Returns when continued. The kernel ignores the request if no shell controls our job."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCONT])
+    handler = signal.signal(number, signal.SIG_DFL)
+    os.kill(os.getpid(), number)
+    signal.signal(number, handler)
+    if was_continued := signal.SIGCONT in signal.sigpending():
+        signal.sigwait([signal.SIGCONT])
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    return was_continued

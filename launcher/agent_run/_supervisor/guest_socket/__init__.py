@@ -1,0 +1,1 @@
+"""Answers the requests that a run sends to its supervisor."""

@@ -1,0 +1,256 @@
+"""An attempt's writes to the ledger. Each is on disk before the run hears that it is."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from msgspec.structs import replace
+
+from agent_run._control.effects import title
+from agent_run._policy import budgets
+from agent_run._policy.lifecycle.breaker import Breaker
+from agent_run._policy.lifecycle.model import Log
+from agent_run._state.history.events import new_id, timestamp
+from agent_run._state.history.ledger import Effect, Ledger
+from agent_run._state.live import spending
+from agent_run._supervisor.guest_socket import requests as asked
+from agent_run._supervisor.guest_socket.connections import Connection
+from agent_run._supervisor.guest_socket.requests import Refusal
+from agent_run._text import duration
+from agent_run.errors import Error, describe
+
+if TYPE_CHECKING:
+    from agent_run._supervisor.supervisor import Supervisor
+
+MAX_ENTRIES = 10_000  # of each kind, in a run
+MAX_HELD = 100  # claims, and deferred commands
+_MOST_WATCHED = 100  # so that connections are left for their results
+_STOPPING = "the run is being stopped, so no new effect may start"
+Answer = dict[str, Any]
+
+
+class Effects:
+    def __init__(self, supervisor: Supervisor, on_change: Callable[[], None]) -> None:
+        self._supervisor, self._on_change = supervisor, on_change
+        self._policy, self._run = supervisor.launch.policy, supervisor.identity.id
+        self.under_way: set[str] = set()
+        self.waiting: dict[str, Connection] = {}  # for approval
+        self._to_watch: set[str] = set()  # once they are approved
+
+    @property
+    def _ledger(self) -> Ledger:
+        return Ledger(self._supervisor.journal.open())
+
+    def _put(self, effect: Effect) -> None:
+        with self._ledger.database.durable_transaction():
+            self._ledger.put(effect)
+
+    def answer(
+        self, request: asked.ForTheLedger | asked.Checkpoint | asked.LastCheckpoint, connection: Connection
+    ) -> Answer | None:
+        if self._policy.errand:  # or a stopped agent could go on for ever, one release after another
+            raise Refusal("errand", "a release, a counter-action or a deferred command has no ledger")
+        match request:
+            case asked.LastCheckpoint():
+                return {"state": msgspec.Raw(self._ledger.checkpoint(self._run) or b"null")}
+            case asked.Checkpoint(state):
+                with self._ledger.database.durable_transaction():
+                    self._ledger.save_checkpoint(self._run, bytes(state))
+                return {}
+            case asked.Effect():
+                return self._begin(request, connection)
+            case asked.Result():
+                return self._end(request)
+            case asked.Claim(name, release):
+                return self._hold("claim", name, name, release)
+            case asked.Defer(name, command, key):
+                self._check_not_stopping()
+                return self._hold("deferred", name, key, command)
+            case asked.Unclaim(name):
+                if (claim := self._ledger.latest(self._run, "claim", name)) and claim.state == "held":
+                    self._put(replace(claim, state="dropped"))
+                return {}
+
+    def _new(self, kind: str, name: str, key: str | None, state: str, **more: Any) -> Effect:
+        if self._ledger.count(self._run, kind) >= MAX_ENTRIES:
+            raise Refusal("too-many", f"a run's ledger holds at most {MAX_ENTRIES} entries of a kind")
+        self._supervisor.note_ledger()
+        effect_id, attempt = new_id(), self._supervisor.status.lifecycle.attempt
+        key = effect_id if key is None else key
+        return Effect(
+            id=effect_id,
+            run=self._run,
+            attempt=attempt,
+            kind=kind,
+            name=name,
+            key=key,
+            state=state,
+            time=timestamp(),
+            **more,
+        )
+
+    def _check_not_stopping(self) -> None:
+        self._supervisor.consult()
+        if self._supervisor.status.lifecycle.cause:
+            raise Refusal("stopping", _STOPPING)
+
+    def _hold(self, kind: str, name: str, key: str | None, command: list[str]) -> Answer:
+        earlier = None if key is None else self._ledger.latest(self._run, kind, key)
+        if earlier and kind == "deferred" and earlier.state != "held":
+            return {"effect": earlier.id, "state": earlier.state}
+        if earlier and earlier.state == "held":
+            effect = replace(earlier, command=tuple(command))
+        elif self._ledger.count(self._run, kind, "held") >= MAX_HELD:
+            raise Refusal("too-many", f"a run holds at most {MAX_HELD} claims, and as many deferred commands")
+        else:
+            effect = self._new(kind, name, key, "held", command=tuple(command))
+        self._supervisor.appoint_warden()
+        self._put(effect)
+        return {"effect": effect.id, "state": "held"}
+
+    def _begin(self, request: asked.Effect, connection: Connection) -> Answer | None:
+        earlier = None if request.key is None else self._ledger.latest(self._run, "effect", request.key)
+        if earlier and earlier.state == "done":
+            return {"effect": earlier.id, "state": "done", "result": earlier.result}
+        if earlier and (earlier.id in self.waiting or earlier.id in self.under_way):
+            raise Refusal("under-way", f"{title(earlier)} has this key, and no result yet", effect=earlier.id)
+        if earlier and earlier.state in ("started", "unknown"):
+            fix = f"Find out, then: agent-ctl resolve {earlier.id} done|failed"
+            raise Refusal(
+                "unknown", f"{title(earlier)} may or may not have happened. {fix}", effect=earlier.id
+            )
+        self._check_not_stopping()
+        more = {"tier": request.tier, "detail": request.detail, "residue": request.residue}
+        effect = self._new(
+            "effect",
+            request.name,
+            request.key,
+            "awaiting-approval",
+            command=tuple(request.compensate or ()),
+            **more,
+        )
+        if request.tier < 3 or {"*", request.name} & {*self._policy.allow_irreversible}:
+            return self._start(effect, connection if request.watch else None)
+        self._put(effect)
+        self.waiting[effect.id] = connection
+        self._to_watch |= {effect.id} if request.watch else set()
+        connection.on_close = lambda: self._withdraw(effect)
+        self._on_change()
+        reason = f"{title(effect)} cannot be undone, and waits for: agent-ctl approve {effect.id}"
+        fields = {"effect": effect.id, "name": effect.name, "key": effect.key, "detail": effect.detail}
+        self._supervisor.record([Log("approval-requested", None, reason, fields)])
+        return None
+
+    def _start(self, effect: Effect, watched: Connection | None) -> Answer:
+        """It is marked as under way before the stops are read, as with a launch and the switch."""
+        ledger, tenant, now = self._ledger, self._policy.tenant, time.time()
+        self.under_way.add(effect.id)
+        self._on_change()
+        try:
+            self._check_not_stopping()
+            with ledger.database.durable_transaction():
+                breaker = ledger.breaker(tenant, effect.name)
+                if breaker.is_open(now):
+                    wait = duration((breaker.retry_at or now) - now)
+                    raise Refusal(
+                        "breaker-open",
+                        f"{effect.name} has failed {breaker.failures} times in a row. It is tried "
+                        f"again in {wait}",
+                    )
+                if self._supervisor.purses and (
+                    budget := spending.use(self._supervisor.purses, f"tool:{effect.name}")
+                ):
+                    raise Refusal("budget", f"the budget {budgets.spell(budget)} is spent")
+                ledger.set_breaker(tenant, effect.name, breaker.on_start(now, self._policy.breaker_cooldown))
+                ledger.put(replace(effect, state="started"))
+        except BaseException:
+            self.under_way.discard(effect.id)
+            self._on_change()
+            raise
+        if watched is None or len(self.under_way) > _MOST_WATCHED:
+            return {"effect": effect.id, "state": "started"}
+        watched.on_close = lambda: self._on_worker_gone(effect.id)
+        return {"effect": effect.id, "state": "started", "watched": True}
+
+    def _on_worker_gone(self, effect_id: str) -> None:
+        if effect_id not in self.under_way:
+            return
+        self.under_way.discard(effect_id)
+        self._supervisor.consult()
+        self._on_change()
+        if self._supervisor.status.lifecycle.cause is None:
+            with contextlib.suppress(Error, OSError):
+                if effect := self._ledger.get(effect_id):
+                    self._put(replace(effect, state="unknown", note="its process went away"))
+
+    def _end(self, request: asked.Result) -> Answer:
+        ledger, policy = self._ledger, self._policy
+        is_own = request.effect in self.under_way  # otherwise the agent settles an unknown one
+        try:
+            with ledger.database.durable_transaction():
+                effect = ledger.get(request.effect)
+                if (
+                    not effect
+                    or (effect.run, effect.kind) != (self._run, "effect")
+                    or effect.state not in ("started", "unknown")
+                ):
+                    raise Refusal("bad-request", "this run has no such effect that lacks a result")
+                command = tuple(request.compensate or effect.command)
+                ledger.put(replace(effect, state=request.state, result=request.result, command=command))
+                before = ledger.breaker(policy.tenant, effect.name)
+                after = before.on_failure(time.time(), policy.breaker_failures, policy.breaker_cooldown)
+                if is_own:
+                    ledger.set_breaker(
+                        policy.tenant, effect.name, Breaker() if request.state == "done" else after
+                    )
+        finally:
+            self.under_way.discard(request.effect)
+            self._on_change()
+        if is_own and request.state != "done":
+            if before.retry_at is None and after.retry_at is not None:
+                reason = (
+                    f"{effect.name} has failed {after.failures} times in a row, and is refused for "
+                    f"{duration(policy.breaker_cooldown)}"
+                )
+                self._supervisor.record([Log("breaker-opened", None, reason, {"name": effect.name})])
+            spending.report(self._supervisor.open_purse(), {"errors": 1})
+            self._supervisor.consult()
+        return {}
+
+    def take_in_decisions(self) -> None:
+        for effect_id, connection in list(self.waiting.items()):
+            try:
+                effect = self._ledger.get(effect_id)
+                if effect and effect.state == "awaiting-approval":
+                    continue
+                if effect is None or effect.state != "approved":
+                    raise Refusal("denied", (effect and effect.note) or "it is no longer in the ledger")
+                self.waiting.pop(effect_id, None)
+                answer = {
+                    "ok": True,
+                    **self._start(effect, connection if effect_id in self._to_watch else None),
+                }
+            except Refusal as refusal:
+                answer = refusal.answer
+            except (Error, OSError) as error:
+                answer = Refusal("unavailable", describe(error)).answer
+            self.waiting.pop(effect_id, None)
+            self._on_change()
+            connection.tell(answer)
+
+    def turn_away_the_waiting(self) -> None:
+        while self.waiting:
+            self.waiting.popitem()[1].tell(Refusal("stopping", _STOPPING).answer)
+
+    def _withdraw(self, effect: Effect) -> None:
+        """After a stop it stays as it is, to be logged as parked."""
+        if self.waiting.pop(effect.id, None):
+            self._supervisor.consult()
+            self._on_change()
+            if self._supervisor.status.lifecycle.cause is None:
+                with contextlib.suppress(Error, OSError):
+                    self._put(replace(effect, state="failed", note="it never started"))

@@ -1,0 +1,104 @@
+"""What a run may ask of its supervisor. docs/guest.md gives the same as JSON."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Raw, Struct
+
+from agent_run._text import shorten, storable
+
+Word = Annotated[str, Meta(pattern="^[^\\x00]*$")]
+Command = Annotated[list[Word], Meta(min_length=1)]
+Name = Annotated[str, Meta(min_length=1, max_length=128)]
+Text = Annotated[str, Meta(max_length=1000)]
+Count = Annotated[int, Meta(ge=0, le=10**12)]
+_MAX_DEPTH = 50
+
+
+class _Request(Struct, tag_field="op", tag=str.lower, forbid_unknown_fields=True):
+    pass
+
+
+class ShouldStop(_Request, tag="should_stop"):
+    watch: bool = False
+
+
+class Heartbeat(_Request):
+    pass
+
+
+class Report(_Request):
+    turns: Count = 0
+    tokens: Count = 0
+    requests: Count = 0
+    errors: Count = 0
+    usd: Annotated[float, Meta(ge=0, le=1e9)] = 0
+
+
+class Checkpoint(_Request):
+    state: Raw
+
+
+class LastCheckpoint(_Request, tag="last_checkpoint"):
+    pass
+
+
+class Effect(_Request):
+    name: Name
+    tier: Literal[1, 2, 3] = 2
+    key: Text | None = None
+    compensate: Command | None = None
+    detail: Text | None = None
+    residue: Text | None = None
+    watch: bool = False
+
+
+class Result(_Request):
+    effect: Name
+    state: Literal["done", "failed", "unknown"] = "done"
+    result: Any = None
+    compensate: Command | None = None
+
+    def __post_init__(self) -> None:
+        """What is barely shallow enough to be read here could not be read from deeper in a stack."""
+        level = [self.result]
+        for _ in range(_MAX_DEPTH + 1):
+            inner = (v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list))
+            level = [value for values in inner for value in values]
+        if level:
+            raise ValueError(f"a result nests at most {_MAX_DEPTH} deep")
+
+
+class Claim(_Request):
+    name: Name
+    release: Command
+
+
+class Unclaim(_Request):
+    name: Name
+
+
+class Defer(_Request):
+    name: Name
+    command: Command
+    key: Text | None = None
+
+
+class Delegate(_Request):
+    command: Command
+    options: dict[str, Any] = {}
+    cwd: Word = ""
+
+
+class Kill(_Request):
+    run: Name
+
+
+ForTheLedger = Effect | Result | Claim | Unclaim | Defer
+Request = ShouldStop | Heartbeat | Report | Checkpoint | LastCheckpoint | ForTheLedger | Delegate | Kill
+
+
+class Refusal(Exception):
+    def __init__(self, code: str, reason: str, **more: object) -> None:
+        self.answer = {"ok": False, "code": code, "reason": shorten(storable(reason), 1000), **more}

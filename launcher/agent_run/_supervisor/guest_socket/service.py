@@ -1,0 +1,125 @@
+"""Answers an attempt's guest socket. Loaded when the run first connects."""
+
+from __future__ import annotations
+
+import os
+import time
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from agent_run._policy.lifecycle.model import Engaged, Lifecycle
+from agent_run._state.history.events import HistoryUnavailable
+from agent_run._state.live import spending
+from agent_run._supervisor.guest_socket import requests as asked
+from agent_run._supervisor.guest_socket.connections import Connection, Connections
+from agent_run._supervisor.guest_socket.effects import Effects
+from agent_run._supervisor.guest_socket.requests import Refusal
+from agent_run._text import storable
+from agent_run.errors import Error, describe
+
+if TYPE_CHECKING:
+    from agent_run._supervisor.guest_socket.subagents import SubAgents
+    from agent_run._supervisor.supervisor import Supervisor
+
+_decode = msgspec.json.Decoder(asked.Request).decode
+_MAX_LEDGER_LINE_BYTES = 16 << 10
+# After history has kept the loop waiting, it is left alone for this long, so that deadlines are still met.
+_REST_SECONDS = 2.0
+
+
+class GuestService:
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self.connections = Connections(supervisor.reactor, self._answer)
+        self._effects = Effects(supervisor, self._engage)
+        self._subagents: SubAgents | None = None
+        self._watchers: set[Connection] = set()
+        self._rests_until = 0.0
+
+    def _answer(self, line: bytes, connection: Connection) -> None:
+        try:
+            if (answer := self._carry_out(self._read(line), connection)) is not None:
+                connection.tell({"ok": True, **answer})
+        except Refusal as refusal:
+            connection.tell(refusal.answer)
+        except Exception as error:  # no request may end the supervisor
+            if isinstance(error, HistoryUnavailable):
+                self._rests_until = time.monotonic() + _REST_SECONDS
+            code = (
+                "unavailable" if isinstance(error, HistoryUnavailable) else getattr(error, "code", Error.code)
+            )
+            connection.tell(Refusal(code, describe(error)).answer)
+        finally:
+            connection.close_descriptors()
+
+    def _read(self, line: bytes) -> asked.Request:
+        try:
+            request: asked.Request = _decode(line)
+            line.decode()
+        except (ValueError, msgspec.DecodeError, RecursionError) as error:
+            raise Refusal("bad-request", f"the request is not understood: {error}") from None
+        if isinstance(request, asked.ForTheLedger) and len(line) > _MAX_LEDGER_LINE_BYTES:
+            raise Refusal("too-large", f"an entry of the ledger is limited to {_MAX_LEDGER_LINE_BYTES} bytes")
+        return request
+
+    def _engage(self, *, is_heartbeat: bool = True) -> None:
+        self._supervisor.feed(
+            Engaged(len(self._effects.under_way), bool(self._effects.waiting), is_heartbeat)
+        )
+
+    def _carry_out(self, request: asked.Request, connection: Connection) -> dict[str, Any] | None:
+        """None if the answer comes later, or has been given."""
+        supervisor = self._supervisor
+        if isinstance(request, asked.Delegate):
+            self._delegate(request, connection)
+            return None
+        if isinstance(request, asked.Kill):
+            if self._subagents:
+                self._subagents.kill(request.run)
+            return {}
+        self._engage(is_heartbeat=not isinstance(request, asked.ShouldStop))
+        if isinstance(request, asked.ForTheLedger | asked.Checkpoint | asked.LastCheckpoint):
+            if time.monotonic() < self._rests_until:
+                raise Refusal("unavailable", "the history is locked or full. Try again")
+            return self._effects.answer(request, connection)
+        if isinstance(request, asked.Report):
+            amounts = {key: amount for key, amount in msgspec.structs.asdict(request).items() if amount}
+            spending.report(supervisor.open_purse(), amounts)
+        supervisor.consult()
+        answer = {"stop": supervisor.status.lifecycle.cause is not None}
+        if isinstance(request, asked.ShouldStop) and request.watch and not answer["stop"]:
+            self._watchers.add(connection)
+            connection.on_close = lambda: self._watchers.discard(connection)
+            connection.tell({"ok": True, **answer}, is_last=False)
+            return None
+        return answer
+
+    def on_wakeup(self) -> None:
+        self._effects.take_in_decisions()
+
+    def raise_flag(self) -> None:
+        while self._watchers:
+            self._watchers.pop().tell({"ok": True, "stop": True})
+        self._effects.turn_away_the_waiting()
+
+    def _delegate(self, request: asked.Delegate, connection: Connection) -> None:
+        from agent_run._supervisor.guest_socket.subagents import SubAgents
+
+        def tell(message: dict[str, Any]) -> None:
+            reason = {"reason": storable(message["reason"])} if "reason" in message else {}
+            connection.tell(message | reason, is_last=bool(reason))
+
+        self._subagents = self._subagents or SubAgents(self._supervisor)
+        cwd = os.path.normpath(os.path.join(self._supervisor.launch.policy.cwd, request.cwd))
+        launch = {"command": request.command, "options": request.options, "cwd": cwd}
+        connection.on_close = self._subagents.start(launch, connection.descriptors, tell)
+
+    def end_subagents(self, lifecycle: Lifecycle) -> None:
+        if self._subagents:
+            self._subagents.end_all(lifecycle.cause, lifecycle.kill_at)
+
+    def close(self) -> None:
+        self._effects.waiting.clear()
+        self._effects.under_way.clear()
+        self.connections.close()

@@ -1,0 +1,89 @@
+"""What a proxy is told. It gets this through a channel, never in its arguments or environment."""
+
+from __future__ import annotations
+
+import binascii
+import contextlib
+import ipaddress
+from collections.abc import Mapping
+from urllib.parse import unquote_to_bytes
+
+from msgspec import Struct
+
+from agent_run._policy import hosts, routes
+from agent_run._policy.terms import Price, Route
+from agent_run._state.live.spending import Purse
+from agent_run.errors import Unenforceable
+
+MAX_CONNECTIONS = 256
+MAX_HEAD_BYTES = 64 << 10
+
+
+class Secret(Struct, frozen=True):
+    route: Route
+    value: str
+    placeholder: str
+
+
+class Corporate(Struct, frozen=True):
+    """The caller's own proxy."""
+
+    host: str
+    port: int
+    authorization: bytes | None
+
+
+class Config(Struct, frozen=True, kw_only=True):
+    hosts: tuple[str, ...]
+    port: int  # its own, as the run sees it
+    authorization: bytes | None  # asked of clients, where other programs can reach it
+    secrets: tuple[Secret, ...]
+    prices: tuple[Price, ...]
+    purses: tuple[Purse, ...]
+    corporate: dict[str, Corporate]  # by scheme
+    no_proxy: str
+    expires: float | None = None  # with the run's token
+    trusts_names: bool  # to the corporate proxy, which may know private ones
+    trust: tuple[str | None, str | None]  # a file and a directory of certificates
+
+
+def basic(credentials: bytes) -> bytes:
+    return b"Basic " + binascii.b2a_base64(credentials, newline=False)
+
+
+def variable(caller: Mapping[str, str], name: str) -> str:
+    return caller.get(name) or caller.get(name.upper()) or ""
+
+
+def corporate_proxies(caller: Mapping[str, str]) -> dict[str, Corporate]:
+    found = {}
+    for scheme in ("http", "https"):
+        name = next((n for n in (f"{scheme}_proxy", "all_proxy") if variable(caller, n)), None)
+        if name is None:
+            continue
+        kind, _, rest = variable(caller, name).strip().rpartition("://")
+        credentials, _, address = rest.rpartition("@")
+        parts = hosts.split_authority(address.rstrip("/"))
+        if kind.lower() not in ("", "http") or parts is None:
+            raise Unenforceable(
+                f"the run's proxy can chain only to an http:// proxy, and ${name.upper()} is not one. "
+                "Set it like http://proxy.example.com:3128, or unset it"
+            )
+        found[scheme] = Corporate(
+            parts[0], parts[1] or 80, basic(unquote_to_bytes(credentials)) if credentials else None
+        )
+    return found
+
+
+def bypasses(no_proxy: str, host: str, port: int) -> bool:
+    if routes.is_loopback(host):
+        return True
+    for entry in no_proxy.lower().replace(",", " ").split():
+        name, only_port = hosts.split_authority(entry) or (entry, None)
+        name = name.lstrip("*.")
+        if only_port in (None, port) and (entry == "*" or host == name or host.endswith(f".{name}")):
+            return True
+        with contextlib.suppress(ValueError):
+            if ipaddress.ip_address(host) in ipaddress.ip_network(entry, strict=False):
+                return True
+    return False

@@ -1,0 +1,170 @@
+"""Making the proxy's connections. Only an address that has been checked is dialled."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import socket
+import struct
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+import h11
+
+from agent_run._policy import hosts
+from agent_run._policy.routes import Url
+from agent_run._sandbox.posix import wire
+from agent_run._supervisor.proxy.config import Config, Corporate, bypasses
+from agent_run._supervisor.proxy.http import Peer, Refusal
+
+if TYPE_CHECKING:
+    import ssl
+
+# Gets an event's type, then its host, port, grant and reason.
+Audit = Callable[[str, str, int, str | None, str], None]
+_PATIENCE_SECONDS = 30.0
+_LOOPBACK = ("127.0.0.1", "::1")
+
+
+class Dialer:
+    def __init__(self, config: Config, audit: Audit, init: wire.Channel | None) -> None:
+        self._config, self.audit, self._init = config, audit, init
+        self._rules = [hosts.parse_rule(text) for text in config.hosts]
+
+    def deny(self, host: str, port: int, grant: str | None, why: str) -> Refusal:
+        reason = why + (f". Add: --grant {_for_a_shell(grant)}" if grant else "")
+        self.audit("denied", host, port, grant, reason)
+        return Refusal(403, reason)
+
+    def to_granted(self, host: str, port: int, *, is_plain: bool) -> tuple[socket.socket, Corporate | None]:
+        """With a corporate proxy, the connection is to that, for requests that name the host."""
+        where, rule = hosts.authority(host, port), hosts.matching(self._rules, host, port)
+        if rule is None:
+            if host == hosts.LOCALHOST and port != self._config.port:
+                with contextlib.suppress(OSError):
+                    return self.to_run(port), None
+            raise self.deny(host, port, hosts.grant_for(host, port), f"this run may not connect to {where}")
+        corporate = self._corporate(host, port, is_plain)
+        if corporate and rule.pattern != hosts.PUBLIC and self._config.trusts_names:
+            connection = _connect(corporate.host, corporate.port) if is_plain else _through(corporate, where)
+        else:
+            addresses = self._checked_addresses(host, port)
+            if corporate:
+                connection = _through(corporate, hosts.authority(addresses[0], port))
+            else:
+                connection = _first_to_answer(addresses, port)
+            corporate = None
+        self.audit("connected", host, port, f"network:{rule}", f"connected to {where}")
+        return connection, corporate if is_plain else None
+
+    def _checked_addresses(self, host: str, port: int) -> list[str]:
+        addresses = _resolve(host, port)
+        if allowed := [address for address in addresses if hosts.may_dial(self._rules, address, port)]:
+            return allowed
+        first = hosts.normalise(addresses[0])
+        why = f"{host} leads to {addresses[0]}, which is not a public address"
+        raise self.deny(host, port, first and hosts.grant_for(first, port), why)
+
+    def to_upstream(self, url: Url, name: str) -> socket.socket:
+        """The operator chose this host, so any address will do."""
+        where, corporate = (
+            hosts.authority(url.host, url.port),
+            self._corporate(url.host, url.port, not url.is_tls),
+        )
+        written = (hosts.split_authority(url.authority) or (url.host,))[0].removesuffix(".")
+        connection = _through(corporate, where) if corporate else _connect(written.lower(), url.port)
+        if url.is_tls:
+            connection.settimeout(_PATIENCE_SECONDS)
+            connection = self._tls.wrap_socket(connection, server_hostname=written)
+            connection.settimeout(None)
+        self.audit("connected", url.host, url.port, f"secret:{name}", f"connected to {where}, for {name}")
+        return connection
+
+    def to_run(self, port: int) -> socket.socket:
+        """A server on the run's own loopback."""
+        for family, address in zip((socket.AF_INET, socket.AF_INET6), _LOOPBACK, strict=True):
+            if made := self._socket_in_run(family):
+                if made.connect_ex((address, port)) == 0:
+                    return prepared(made)
+                made.close()
+        raise OSError(errno.ECONNREFUSED, "Connection refused")
+
+    def _socket_in_run(self, family: int) -> socket.socket | None:
+        if self._init is None:
+            return None
+        reply, theirs = wire.channel_pair()
+        with contextlib.closing(reply):
+            with wire.closing([theirs]):
+                self._init.send(f"socket {family:d}", [theirs])
+            return next((socket.socket(fileno=made) for made in reply.receive()[2]), None)
+
+    def _corporate(self, host: str, port: int, is_plain: bool) -> Corporate | None:
+        corporate = self._config.corporate.get("http" if is_plain else "https")
+        return None if corporate is None or bypasses(self._config.no_proxy, host, port) else corporate
+
+    @functools.cached_property
+    def _tls(self) -> ssl.SSLContext:
+        import ssl
+
+        return ssl.create_default_context(cafile=self._config.trust[0], capath=self._config.trust[1])
+
+
+def _for_a_shell(grant: str) -> str:
+    return f"'{grant}'" if "[" in grant else grant
+
+
+def prepared(connection: socket.socket) -> socket.socket:
+    """If this process is killed, what it has not yet sent is dropped, and the other side gets a reset."""
+    connection.setblocking(True)
+    with contextlib.suppress(OSError):  # macOS refuses options once the other side has gone
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    return connection
+
+
+def close_gently(connection: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 0, 0))
+    connection.close()
+
+
+def _resolve(host: str, port: int) -> list[str]:
+    if host == hosts.LOCALHOST:
+        return list(_LOOPBACK)
+    found = socket.getaddrinfo(host.encode(), port, type=socket.SOCK_STREAM)
+    return list(dict.fromkeys(str(address[0]) for *_, address in found))
+
+
+def _connect(host: str, port: int) -> socket.socket:
+    return _first_to_answer(_resolve(host, port), port)
+
+
+def _first_to_answer(addresses: Iterable[str], port: int) -> socket.socket:
+    *earlier, last = addresses
+    for address in earlier:
+        with contextlib.suppress(OSError):  # a broken IPv6 route must not cost the whole wait
+            return prepared(socket.create_connection((address, port), 3))
+    return prepared(socket.create_connection((last, port), _PATIENCE_SECONDS))
+
+
+def _through(corporate: Corporate, where: str) -> socket.socket:
+    """The answer is read byte by byte, as what follows it belongs to the tunnel."""
+    connection = _connect(corporate.host, corporate.port)
+    try:
+        connection.settimeout(_PATIENCE_SECONDS)
+        peer, headers = Peer(connection, h11.CLIENT), [(b"Host", where.encode())]
+        headers += [(b"Proxy-Authorization", corporate.authorization)] if corporate.authorization else []
+        peer.send(h11.Request(method="CONNECT", target=where, headers=headers), h11.EndOfMessage())
+        peer.flush()
+        while not isinstance(answer := peer.http.next_event(), h11.Response):
+            if answer is h11.NEED_DATA:
+                peer.http.receive_data(connection.recv(1))
+        if not 200 <= answer.status_code < 300:
+            raise Refusal(502, f"the caller's own proxy answered {answer.status_code} for {where}")
+        connection.settimeout(None)
+    except BaseException:
+        connection.close()
+        raise
+    return connection

@@ -1,0 +1,218 @@
+"""The supervisor's end of an attempt's proxy."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import socket
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from agent_run._policy import hosts, routes
+from agent_run._policy.lifecycle.model import Log
+from agent_run._policy.policy import Policy
+from agent_run._policy.syscalls import Denial
+from agent_run._sandbox.host.installation import python_arguments
+from agent_run._sandbox.posix import wire
+from agent_run._sandbox.posix.polling import is_readable
+from agent_run._sandbox.posix.starting import start_python
+from agent_run._sandbox.system import processes
+from agent_run._state.live import spending
+from agent_run._supervisor.proxy import config
+from agent_run.errors import PolicyError
+
+if TYPE_CHECKING:
+    from agent_run._supervisor.supervisor import Supervisor
+
+_FIRST_PRIVATE_PORT = 18731
+_DRAIN_SECONDS = 0.5
+_FOLD_SECONDS = 60.0
+_MAX_DISTINCT = {"connected": 1000, "denied": 100}
+_LOOPBACK_NAMES = "localhost,127.0.0.1,::1"
+_Report = tuple[str, str, int, str | None, str]  # type, host, port, grant, reason
+
+
+@contextlib.contextmanager
+def publishing(ports: Sequence[int]) -> Iterator[dict[int, socket.socket]]:
+    """The run keeps these across its restarts."""
+    with contextlib.ExitStack() as stack:
+        listeners = {}
+        for port in ports:
+            try:
+                listeners[port] = stack.enter_context(_listener(port))
+            except OSError as error:
+                problem = os.strerror(error.errno or 0)
+                raise PolicyError(f"--publish {port}: {problem} on this host. Choose another port") from None
+        yield listeners
+
+
+def _listener(port: int) -> socket.socket:
+    return socket.create_server(("127.0.0.1", port), backlog=socket.SOMAXCONN)
+
+
+class Egress:
+    def __init__(self, supervisor: Supervisor) -> None:
+        """Starts the proxy. Clients that come before it is ready wait in its listeners' queues."""
+        launch = supervisor.launch
+        policy, self._supervisor = launch.policy, supervisor
+        is_private = launch.site.isolation == "namespaces" and not policy.has("network")
+        self._cleanup = contextlib.ExitStack()
+        self._repeats: Counter[_Report] = Counter()
+        self._distinct: Counter[str] = Counter()
+        self._is_fold_due = False
+        corporate = config.corporate_proxies(launch.caller) if _leaves_the_host(policy) else {}
+        listeners = {} if is_private else self._listen_on_host(policy.forwarded)
+        taken = {*policy.forwarded, *policy.publish}
+        self.port = next(iter(listeners), 0) or next(
+            p for p in itertools.count(_FIRST_PRIVATE_PORT) if p not in taken
+        )
+        self.ports = {port: port for port in (self.port, *policy.forwarded) if not policy.has("network")}
+        self.ports |= {port: listener.getsockname()[1] for port, listener in listeners.items() if self.ports}
+        password = None if is_private else f"agent:{os.urandom(16).hex()}"
+        settings = self._config(policy, launch.caller, corporate, password)
+        self.variables = _variables(policy, launch.caller, settings, password)
+        self._channel, theirs = wire.channel_pair()
+        self._cleanup.callback(self._channel.close)
+        with wire.closing([theirs]):
+            arguments = python_arguments("agent_run._supervisor.proxy.process")
+            self.process = processes.identify(
+                start_python(arguments, theirs, as_new=True, in_our_session=True)
+            )
+        to_init = (
+            [end.detach() for end in socket.socketpair(type=socket.SOCK_SEQPACKET)] if is_private else []
+        )
+        self.for_init = to_init[1:]
+        with wire.closing(to_init[:1]) as own_end:
+            self._channel.send_value(msgspec.to_builtins(settings, builtin_types=[bytes]), own_end)
+        for role, some in (("listener", listeners), ("published", launch.published)):
+            for port, listener in some.items():
+                self._channel.send(f"{role} {port}", [listener.fileno()])
+        supervisor.reactor.watch(self._channel.fileno(), lambda _: self._hear())
+
+    def _listen_on_host(self, forwarded: Sequence[int]) -> dict[int, socket.socket]:
+        """By the port that the run asks for, the proxy's own first."""
+        own, *others = (self._cleanup.enter_context(_listener(0)) for _ in (0, *forwarded))
+        return {own.getsockname()[1]: own, **dict(zip(forwarded, others, strict=True))}
+
+    def _config(
+        self,
+        policy: Policy,
+        caller: Mapping[str, str],
+        corporate: dict[str, config.Corporate],
+        password: str | None,
+    ) -> config.Config:
+        return config.Config(
+            hosts=tuple(policy.targets("host")),
+            port=self.port,
+            authorization=config.basic(password.encode()) if password else None,
+            secrets=tuple(
+                config.Secret(
+                    route, caller[route.name].strip(), f"agent-run-placeholder-{os.urandom(16).hex()}"
+                )
+                for route in policy.routes
+            ),
+            prices=policy.prices,
+            purses=self._supervisor.purses,
+            corporate=corporate,
+            expires=policy.token.expires if policy.token else None,
+            no_proxy=config.variable(caller, "no_proxy"),
+            trusts_names=all(g.target != hosts.PUBLIC for ceiling in policy.ceilings for g in ceiling.grants),
+            trust=(
+                caller.get("SSL_CERT_FILE") or caller.get("REQUESTS_CA_BUNDLE") or None,
+                caller.get("SSL_CERT_DIR") or None,
+            ),
+        )
+
+    def _hear(self) -> bool:
+        report = self._channel.receive_value()[0]
+        if report is None:
+            self._supervisor.reactor.forget(self._channel.fileno())
+            self._supervisor.on_proxy_gone()
+        else:
+            self._fold(report)
+        return report is not None
+
+    def catch_up(self) -> None:
+        for _ in range(1000):
+            if not (is_readable(self._channel.fileno()) and (report := self._channel.receive_value()[0])):
+                return
+            self._fold(report)
+
+    def _fold(self, report: _Report) -> None:
+        """The first of its kind is logged at once, and its repeats as a count."""
+        kind, host, port, grant, reason = report
+        if kind == "denied":
+            where = hosts.authority(host, port) if host else "that address"
+            self._supervisor.on_host_denied(Denial("host", where, "connect", grant, reason))
+        if report not in self._repeats and self._distinct[kind] >= _MAX_DISTINCT[kind]:
+            report = (kind, "", 0, None, f"{kind}, for hosts beyond the first {_MAX_DISTINCT[kind]}")
+        if report not in self._repeats:
+            self._repeats[report], self._distinct[kind] = 0, self._distinct[kind] + 1
+            self._supervisor.record([_log(report, 1, is_repeat=False)])
+            return
+        self._repeats[report] += 1
+        if not self._is_fold_due:
+            self._is_fold_due = True
+            self._supervisor.reactor.call_at(time.monotonic() + _FOLD_SECONDS, self._log_repeats)
+
+    def _log_repeats(self) -> None:
+        self._is_fold_due = False
+        self._supervisor.reactor.call_at(None, self._log_repeats)
+        self._supervisor.record([_log(report, n, is_repeat=True) for report, n in self._repeats.items() if n])
+        self._repeats = Counter(dict.fromkeys(self._repeats, 0))
+
+    def finish(self) -> None:
+        """For when the attempt's own processes are gone. After a stop, the proxy has been killed already."""
+        self._supervisor.reactor.forget(self._channel.fileno())
+        self._channel.send("drain", wait=False)
+        processes.wait_for_exit(self.process, _DRAIN_SECONDS)
+        processes.send_signal(self.process, 9)
+        os.waitpid(self.process.pid, 0)
+        self.catch_up()
+        self._log_repeats()
+        self._cleanup.close()
+        with wire.closing(self.for_init):
+            if self._supervisor.launch.policy.routes:
+                spending.charge_unfinished(self._supervisor.purses)
+
+
+def _leaves_the_host(policy: Policy) -> bool:
+    upstreams = (routes.parse_url(route.upstream or "") for route in policy.routes)
+    named = [
+        *(hosts.parse_rule(text).pattern for text in policy.targets("host")),
+        *(url.host for url in upstreams if url),
+    ]
+    return not all(map(routes.is_loopback, named))
+
+
+def _log(report: _Report, count: int, *, is_repeat: bool) -> Log:
+    kind, host, port, grant, reason = report
+    fields = {
+        "host": host or None,
+        "port": port if host else None,
+        "grant": grant,
+        "count": count,
+        "repeat": is_repeat,
+    }
+    return Log(kind, "host", f"{count} more times: {reason}" if is_repeat else reason, fields)
+
+
+def _variables(
+    policy: Policy, caller: Mapping[str, str], settings: config.Config, password: str | None
+) -> dict[str, str]:
+    address, variables = f"127.0.0.1:{settings.port}", {}
+    for secret in settings.secrets:
+        variables[secret.route.name] = secret.placeholder
+        variables[secret.route.base_url_env or ""] = f"http://{address}/{secret.route.name}"
+    if policy.has("network"):
+        proxies = {"no_proxy": ",".join(filter(None, (config.variable(caller, "no_proxy"), _LOOPBACK_NAMES)))}
+    else:
+        url = f"http://{password}@{address}" if password else f"http://{address}"
+        proxies = {"http_proxy": url, "https_proxy": url, "no_proxy": _LOOPBACK_NAMES}
+        variables["NODE_USE_ENV_PROXY"] = "1"
+    return variables | proxies | {name.upper(): value for name, value in proxies.items()}

@@ -1,0 +1,220 @@
+"""One client's connection to the proxy."""
+
+from __future__ import annotations
+
+import contextlib
+import hmac
+import socket
+import time
+
+import h11
+
+from agent_run._policy import hosts, routes
+from agent_run._sandbox.posix.polling import is_readable
+from agent_run._supervisor.proxy import secrets, tunnel
+from agent_run._supervisor.proxy.config import MAX_HEAD_BYTES, Config, Corporate
+from agent_run._supervisor.proxy.dialer import Dialer, close_gently
+from agent_run._supervisor.proxy.http import Headers, Peer, Refusal, end_to_end, header
+from agent_run._text import printable
+from agent_run.errors import describe
+
+_IDLE_SECONDS = 120.0
+_LINGER_SECONDS = 2.0
+_TOO_LARGE = f"a request's head is limited to {MAX_HEAD_BYTES >> 10} KiB"
+
+
+class _HangUp(Exception):
+    """A kept connection was closed just as it was used. Clients know what to do if theirs is too."""
+
+
+class Session:
+    def __init__(self, connection: socket.socket, config: Config, dialer: Dialer) -> None:
+        self._client, self._config, self._dialer = Peer(connection, h11.SERVER), config, dialer
+        self._upstream: Peer | None = None
+        self._destination: object = None
+        self._corporate: Corporate | None = None
+        self._is_fresh = False
+        self._method = b""
+
+    def serve(self) -> None:
+        try:
+            while self._serve_one() and self._client.start_next():
+                pass
+        except _HangUp:
+            pass
+        except Refusal as refusal:
+            self._refuse(refusal)
+        except h11.RemoteProtocolError as error:
+            if self._client.http.their_state is h11.ERROR:
+                self._refuse(
+                    Refusal(431, _TOO_LARGE)
+                    if error.error_status_hint == 431
+                    else Refusal(400, "this is not HTTP/1.1")
+                )
+            else:
+                self._refuse(Refusal(502, "the server's reply is not HTTP/1.1, or was cut short"))
+        except (OSError, h11.LocalProtocolError) as error:
+            self._refuse(Refusal(502, f"the server cannot be reached: {printable(describe(error))}"))
+        finally:
+            self._drop_upstream()
+
+    def _refuse(self, refusal: Refusal) -> None:
+        client = self._client
+        if client.http.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
+            client.socket.close()  # with a reset, or half a reply could pass for a whole one
+            return
+        with contextlib.suppress(OSError):
+            client.refuse(refusal, self._method)
+            # To close with its request unread would reset the connection, and lose the answer.
+            client.socket.shutdown(socket.SHUT_WR)
+            deadline = time.monotonic() + _LINGER_SECONDS
+            while is_readable(client.socket.fileno(), deadline - time.monotonic()) and client.socket.recv(
+                1 << 16
+            ):
+                if time.monotonic() > deadline:
+                    break
+
+    def _serve_one(self) -> bool:
+        self._method = b""
+        request = self._client.receive(self._wait_for_request)
+        if not isinstance(request, h11.Request):
+            return False
+        self._method, target = request.method, request.target.decode()
+        if len(target) + sum(len(name) + len(value) + 4 for name, value in request.headers) > MAX_HEAD_BYTES:
+            raise Refusal(431, _TOO_LARGE)
+        url = routes.parse_url(f"https://{target}" if request.method == b"CONNECT" else target)
+        is_ours = url and (url.host, url.port, url.is_tls) == (hosts.LOCALHOST, self._config.port, False)
+        if request.method != b"CONNECT" and (is_ours or target.startswith("/")):
+            self._call_with_secret(request, url.path if url else target)
+            return True
+        self._check_client(request)
+        if url is None or (url.is_tls and (request.method != b"CONNECT" or url.path)):
+            raise self._dialer.deny("", 0, None, "the proxy takes only plain host names and addresses")
+        if request.method == b"CONNECT":
+            self._tunnel(url)
+            return False
+        self._forward(request, url)
+        return True
+
+    def _wait_for_request(self) -> None:
+        if not is_readable(self._client.socket.fileno(), _IDLE_SECONDS):
+            raise _HangUp
+
+    def _check_client(self, request: h11.Request) -> None:
+        wanted = self._config.authorization
+        if wanted and not hmac.compare_digest(header(request, b"proxy-authorization"), wanted):
+            challenge = [(b"Proxy-Authenticate", b'Basic realm="agent-run"')]
+            raise Refusal(407, "send the name and password in $HTTPS_PROXY", challenge)
+
+    def _tunnel(self, url: routes.Url) -> None:
+        client = self._client
+        if not isinstance(client.receive(), h11.EndOfMessage):
+            raise Refusal(400, "CONNECT takes no body")
+        connection, _ = self._dialer.to_granted(url.host, url.port, is_plain=False)
+        try:
+            client.send(h11.Response(status_code=200, headers=[], reason=b"Connection established"))
+            client.flush()
+            connection.sendall(client.http.trailing_data[0])
+            tunnel.relay(client.socket, connection)
+        finally:
+            close_gently(connection)
+
+    def _forward(self, request: h11.Request, url: routes.Url) -> None:
+        if not self._keeps((url.host, url.port)):
+            connection, self._corporate = self._dialer.to_granted(url.host, url.port, is_plain=True)
+            self._upstream = Peer(connection, h11.CLIENT)
+        target = url.path if url.path.startswith("/") else f"/{url.path}"
+        headers = [(b"Host", url.authority.encode()), *end_to_end(request, b"host")]
+        if corporate := self._corporate:
+            if request.method == b"TRACE":
+                raise Refusal(405, "TRACE would echo the password of the caller's own proxy")
+            target = f"http://{hosts.authority(url.host, url.port)}{target}"
+            headers += [(b"Proxy-Authorization", corporate.authorization)] if corporate.authorization else []
+        self._exchange(request, target, headers, None)
+
+    def _call_with_secret(self, request: h11.Request, path: str) -> None:
+        secret, url, target = secrets.route_of(path, self._config.secrets)
+        headers = [(b"Host", url.authority.encode()), *secrets.headers_for(request, secret)]
+        if not self._keeps(secret.route.name):
+            self._upstream = Peer(self._dialer.to_upstream(url, secret.route.name), h11.CLIENT)
+        call = secrets.Call(self._config, secret, request)
+        try:
+            self._exchange(request, target, headers, call)
+        finally:
+            call.settle()
+
+    def _keeps(self, destination: object) -> bool:
+        """Whether the last request's connection will do."""
+        upstream = self._upstream
+        is_kept = bool(
+            upstream and self._destination == destination and not is_readable(upstream.socket.fileno())
+        )
+        if not is_kept:
+            self._drop_upstream()
+        self._destination, self._is_fresh = destination, not is_kept
+        return is_kept
+
+    def _drop_upstream(self) -> None:
+        if self._upstream:
+            close_gently(self._upstream.socket)
+        self._upstream = None
+
+    def _exchange(
+        self, request: h11.Request, target: str, headers: Headers, call: secrets.Call | None
+    ) -> None:
+        client, upstream = self._client, self._upstream
+        assert upstream is not None
+        upstream.send(h11.Request(method=request.method, target=target, headers=headers))
+        # A server may answer, and hang up, before it has the whole body.
+        with contextlib.suppress(BrokenPipeError, ConnectionResetError):
+            self._send_body(upstream, call)
+        response = self._response(upstream)
+        headers = call.on_head(response, end_to_end(response)) if call else end_to_end(response)
+        client.send(
+            h11.Response(
+                status_code=response.status_code, headers=headers, reason=b"" if call else response.reason
+            )
+        )
+        while isinstance(piece := upstream.receive(client.flush, self._check_client_is_there), h11.Data):
+            if data := call.on_data(bytes(piece.data)) if call else piece.data:
+                client.send(h11.Data(data))
+        if call and (rest := call.on_end()):
+            client.send(h11.Data(rest))
+        client.send(h11.EndOfMessage())
+        client.flush()
+        if not upstream.start_next():
+            self._drop_upstream()
+
+    def _send_body(self, upstream: Peer, call: secrets.Call | None) -> None:
+        client, size = self._client, 0
+        if client.http.they_are_waiting_for_100_continue:
+            client.send(h11.InformationalResponse(status_code=100, headers=[]))
+            client.flush()
+        while isinstance(piece := client.receive(upstream.flush), h11.Data):
+            size += len(piece.data)
+            upstream.send(h11.Data(piece.data))
+        if call:
+            call.on_sent(size)
+        upstream.send(h11.EndOfMessage())
+        upstream.flush()
+
+    def _check_client_is_there(self) -> None:
+        """Or calls that were given up on would use up the run's connections."""
+        client = self._client.socket
+        if is_readable(client.fileno()) and not client.recv(1, socket.MSG_PEEK):
+            raise _HangUp
+
+    def _response(self, upstream: Peer) -> h11.Response:
+        try:
+            while isinstance(
+                response := upstream.receive(while_waiting=self._check_client_is_there),
+                h11.InformationalResponse,
+            ):
+                pass
+        except (ConnectionResetError, h11.RemoteProtocolError):
+            if self._is_fresh:
+                raise
+            raise _HangUp from None
+        if not isinstance(response, h11.Response):
+            raise _HangUp
+        return response

@@ -1,0 +1,93 @@
+"""A sub-agent's policy. All that it asks for comes from an agent."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from agent_run._policy import narrowing
+from agent_run._policy.budgets import METERED
+from agent_run._policy.narrowing import Bound
+from agent_run._policy.policy import Limits, Policy, build_policy
+from agent_run._policy.settings import Settings, merge, parse_settings
+from agent_run._policy.terms import Ceiling
+from agent_run._sandbox.host.files import trace
+from agent_run._sandbox.host.profiles import builtin_names, load_profile
+from agent_run._sandbox.host.resolve import absolute
+from agent_run._sandbox.system.processes import Tree
+from agent_run._state.live.spending import Purse
+from agent_run._text import quoted, suggestion
+from agent_run.errors import PolicyError
+
+OPTIONS = (
+    "grants", "profile", "workspace", "hide", "env", "agent", "timeout", "memory", "pids", "cpus", "budget",
+    "grace", "lease",
+)  # fmt: skip
+
+
+class Parent(Struct, frozen=True):
+    policy: Policy
+    bound: Bound
+    ancestors: tuple[str, ...]  # itself first
+    tree: Tree
+    purses: tuple[Purse, ...]
+    limits: Limits  # its own, or its nearest ancestor's
+
+
+def for_errands(policy: Policy, parent: Parent) -> Policy:
+    """A sub-agent's errands run outside its parent's cgroup and budgets, and must gain nothing by that."""
+    hidden = ("".join(f"[{c}]" if c in "*?[" else c for c in g.path) for g in parent.bound.facts.hidden)
+    policy = replace(policy, hide=(*policy.hide, *hidden), limits=policy.limits.or_else(parent.limits))
+    if any(budget.key in METERED for purse in parent.purses for budget in purse.budgets):
+        return replace(policy, routes=(), grants=tuple(g for g in policy.grants if g.kind != "secret"))
+    return policy
+
+
+def policy_beneath(parent: Parent, options: Mapping[str, Any], command: Sequence[str], cwd: str) -> Policy:
+    outer, settings = parent.policy, _settings(options)
+    ceiling = Ceiling(outer.workspace, outer.grants)
+    workspace = os.path.normpath(absolute(settings.workspace or outer.workspace, cwd))
+    grants = tuple(
+        replace(g, path=g.path and os.path.normpath(absolute(g.path, cwd))) for g in settings.grants
+    )
+    # By their spelling first, so that no answer tells of a path that the parent cannot see.
+    if more := narrowing.excess(ceiling, workspace, grants):
+        raise PolicyError(f"a sub-agent cannot have {more}, as its parent does not. Ask for less")
+    policy = build_policy(replace(settings, workspace=workspace, grants=grants), tuple(command), cwd=cwd)
+    for path in (*policy.readable, *policy.granted("socket"), policy.cwd):
+        if not narrowing.is_seen(path, parent.bound) or trace(path)[0] != path or not os.path.exists(path):
+            raise PolicyError(f"the parent sees no {path}, or only through a link. Give a real path")
+    if not os.path.isdir(workspace):
+        raise PolicyError(f"the workspace {workspace} is not a directory. Choose another")
+    if not outer.prices and any(budget.key == "usd" for budget in policy.budgets):
+        raise PolicyError("a budget in usd needs prices, and the parent has none. Use tokens=N")
+    return replace(
+        policy,
+        env=tuple((name, value) for name, value in policy.env if value is not None),  # never the host's
+        agent=settings.agent or outer.agent,
+        outer_agents=outer.agents,
+        tenant=outer.tenant,
+        isolation=parent.bound.facts.isolation,
+        routes=tuple(route for route in outer.routes if route.name in policy.targets("secret")),
+        prices=outer.prices,
+        allow_irreversible=outer.allow_irreversible,
+        breaker_failures=outer.breaker_failures,
+        breaker_cooldown=outer.breaker_cooldown,
+        token=outer.token,
+        ceilings=(*outer.ceilings, ceiling),
+    )
+
+
+def _settings(options: Mapping[str, Any]) -> Settings:
+    for key in (key for key in options if key not in OPTIONS):
+        raise PolicyError(f"a sub-agent takes no {quoted(key)}. Did you mean {suggestion(key, OPTIONS)}?")
+    settings = parse_settings({key: value for key, value in options.items() if key != "profile"})
+    if "profile" not in options:
+        return settings
+    if options["profile"] not in builtin_names():
+        raise PolicyError(f"a sub-agent takes only a built-in profile: {', '.join(builtin_names())}")
+    return merge(load_profile(options["profile"], "/").settings, settings)

@@ -1,0 +1,219 @@
+"""The frontend of a sandbox: one run that takes commands over a socket in the state directory."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import resource
+import socket
+import time
+
+from agent_run._policy.lifecycle.model import Cause, Stop
+from agent_run._policy.policy import Policy
+from agent_run._policy.syscalls import Denial
+from agent_run._policy.units import parse_duration
+from agent_run._sandbox.posix import wire
+from agent_run._sandbox.posix.starting import open_descriptors
+from agent_run._sandbox.system.caller import short_path, watch_caller
+from agent_run._supervisor.gate import MAX_EXPLAINED
+from agent_run._supervisor.supervisor import Supervisor
+from agent_run._supervisor.worker import replies
+from agent_run._supervisor.worker.commands import Command, Process
+from agent_run._supervisor.worker.frontends import Caller, RunForCaller
+from agent_run._text import duration
+from agent_run.errors import LAUNCHER_FAILED, LIMIT_EXCEEDED, STOPPED_BY_OPERATOR, LaunchError
+
+DEFAULT_IDLE_SECONDS = 15 * 60.0
+MAX_CONCURRENT_COMMANDS = 128
+_MAX_IDLE_PROCESSES = 4
+_RESERVED_DESCRIPTORS = 64
+_SIGTERM = 15
+_CLOSED = Cause("user-killed", "closed", "the sandbox was closed", STOPPED_BY_OPERATOR)
+_BROKEN = Cause("crashed", "launcher-failed", "the sandbox ended unexpectedly", LAUNCHER_FAILED)
+
+
+def idle_timeout_of(given: object, policy: Policy) -> float | None:
+    if given is not None:
+        return parse_duration(given, "idle_timeout")
+    return DEFAULT_IDLE_SECONDS if policy.detach else None
+
+
+class SandboxFrontend(RunForCaller):
+    is_sandbox = True
+
+    def __init__(self, caller: Caller, policy: Policy, umask: int, idle_timeout: float | None) -> None:
+        super().__init__(caller, policy, umask, ())
+        self._idle_timeout = idle_timeout
+        self._listener = socket.socket(fileno=wire.new_socket())
+        self._connections: set[wire.Channel] = set()
+        self._commands: dict[int, Command] = {}  # by their processes' numbers
+        self._idle: list[Process] = []
+        self._lingering: list[Process] = []  # whose background processes live on
+        self._command_numbers, self._process_numbers = itertools.count(1), itertools.count(1)
+        self._is_closing = False
+
+    def connect(self, supervisor: Supervisor) -> None:
+        super().connect(supervisor)
+        with short_path(supervisor.registration.run.socket) as address:
+            self._listener.bind(address)
+        self._listener.listen(4096)
+        self._listener.setblocking(False)
+
+    def on_started(self) -> None:
+        super().on_started()
+        self.supervisor.reactor.watch(self._listener.fileno(), lambda _: self._accept())
+        self._after_activity()
+
+    def _accept(self) -> None:
+        try:
+            channel = wire.Channel(self._listener.accept()[0].detach())
+        except (BlockingIOError, ConnectionAbortedError):
+            return
+        self._connections.add(channel)
+        self.supervisor.reactor.watch(channel.fileno(), lambda _: self._hear(channel))
+
+    def _hang_up(self, channel: wire.Channel) -> None:
+        self.supervisor.reactor.forget(channel.fileno())
+        self._connections.discard(channel)
+        channel.close()
+
+    def _hear(self, channel: wire.Channel) -> None:
+        request, descriptors = channel.receive_value()
+        if request is None:
+            self._hang_up(channel)
+            for command in [command for command in self._commands.values() if command.channel is channel]:
+                command.cancel()
+        elif request["action"] == "drain":
+            for descriptor in descriptors:
+                self._drain(descriptor)
+        elif request["action"] == "close":
+            self._close()
+        elif request["action"] == "attach":
+            channel.send_value(self._refusal() or {"type": "started", **self._whereabouts()})
+            self._after_activity()
+        elif refusal := self._refusal() or self._overload():
+            with wire.closing(descriptors):
+                channel.send_value(refusal)
+        else:
+            self._start(channel, request, descriptors)
+
+    def _close(self) -> None:
+        self._is_closing = True
+        for command in self._commands.values():
+            command.blame(_CLOSED)
+        if attempt := self.supervisor.attempt:
+            attempt.tell_init("close")
+
+    def _cause_of_end(self) -> Cause | None:
+        return self.supervisor.status.lifecycle.cause or (_CLOSED if self._is_closing else None)
+
+    def _refusal(self) -> replies.Reply | None:
+        self.supervisor.consult()
+        cause = self._cause_of_end()
+        return replies.closed(self.supervisor.identity.id, cause) if cause else None
+
+    def _overload(self) -> replies.Reply | None:
+        if len(self._commands) >= MAX_CONCURRENT_COMMANDS:
+            limit = f"a sandbox runs at most {MAX_CONCURRENT_COMMANDS} commands at once. Wait for one to end"
+            return replies.refusal(LaunchError(limit))
+        # Each command that lives on holds descriptors, and the supervisor must keep some for itself.
+        if self.supervisor.reactor.count() > _RESERVED_DESCRIPTORS // 4:
+            room = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - len(open_descriptors())
+            if room < _RESERVED_DESCRIPTORS:
+                limit = "the sandbox has too many background processes. Let some end, or raise `ulimit -Hn`"
+                return replies.refusal(LaunchError(limit))
+        return None
+
+    def _start(self, channel: wire.Channel, request: replies.Reply, descriptors: list[int]) -> None:
+        try:
+            descriptors.append(watch_caller(request["caller"], descriptors))
+            process = self._idle.pop() if self._idle else self._fork()
+        except OSError as error:
+            with wire.closing(descriptors):
+                channel.send_value(replies.refusal(error))
+            return
+        number = next(self._command_numbers)
+        command = Command(
+            self.supervisor, number, process, channel, request, descriptors, self._on_command_over
+        )
+        self._commands[process.number] = command
+        command.advance()
+
+    def _fork(self) -> Process:
+        assert self.supervisor.attempt is not None
+        return Process(self.supervisor.attempt, next(self._process_numbers))
+
+    def on_command_exit(self, number: int, status: int) -> None:
+        if command := self._commands.get(number):
+            command.on_exit(status)
+        for process in [process for process in self._idle if process.number == number]:
+            self._idle.remove(process)  # some command has killed it
+            self._lingering.append(process)
+
+    def on_host_denied(self, denial: Denial) -> None:
+        for denials in (command.process.gate.denials for command in self._commands.values()):
+            if denial not in denials and len(denials) < MAX_EXPLAINED:
+                denials.append(denial)
+
+    def _on_command_over(self, command: Command) -> None:
+        process = command.process
+        del self._commands[process.number]
+        if process.is_as_new and len(self._idle) < _MAX_IDLE_PROCESSES and self._policy.limits.pids is None:
+            self._idle.append(process)
+        else:
+            process.gate.dismiss()
+            self._lingering.append(process)
+        self._after_activity()
+
+    def _after_activity(self) -> None:
+        """Done after the reply, while the caller is busy with it."""
+        lifecycle = self.supervisor.status.lifecycle
+        if self.supervisor.attempt is None or lifecycle.cause or self._is_closing:
+            return
+        # A process that waits, already confined, takes the fork off the next command's time.
+        if not self._idle and self._policy.limits.pids is None:
+            with contextlib.suppress(OSError):
+                self._idle.append(self._fork())
+        self._lingering = [process for process in self._lingering if not process.remove_if_empty()]
+        if self._idle_timeout is not None:
+            self.supervisor.reactor.call_at(time.monotonic() + self._idle_timeout, self._expire)
+
+    def _expire(self) -> None:
+        assert self._idle_timeout is not None
+        lifecycle = self.supervisor.status.lifecycle
+        if not self._commands and lifecycle.paused_at is None:
+            reason = f"it had no command for {duration(self._idle_timeout)}"
+            cause = Cause("limit-exceeded", "idle", reason, LIMIT_EXCEEDED)
+            self.supervisor.feed(Stop(cause, time.monotonic() + lifecycle.rules.grace, _SIGTERM))
+
+    def on_state_changed(self) -> None:
+        for command in list(self._commands.values()):
+            command.advance()
+        if self._has_started and self.supervisor.status.lifecycle.paused_at is None:
+            self._after_activity()
+
+    def _drain(self, pipe: int) -> None:
+        """A background process still holds a command's output, and would die of SIGPIPE if nobody read it."""
+        reactor = self.supervisor.reactor
+
+        def discard(_: int) -> None:
+            try:
+                if not os.read(pipe, 1 << 16):
+                    reactor.forget(pipe)
+                    os.close(pipe)
+            except BlockingIOError:
+                return
+
+        reactor.watch(pipe, discard)
+
+    def on_attempt_over(self) -> bool:
+        self.supervisor.consult()
+        for command in list(self._commands.values()):
+            command.on_sandbox_gone(self._cause_of_end() or _BROKEN)
+        return False
+
+    def close(self) -> None:
+        self._listener.close()
+        for channel in self._connections:
+            channel.close()

@@ -1,1 +1,0 @@
-"""What follows a run: releases, its outbox, counter-actions, and resuming it."""
