@@ -7,7 +7,7 @@ from pathlib import Path
 
 from agent_run._state.actions import stopping
 from agent_run._state.live.run import live_records
-from agent_run._state.store import StateDirectory
+from agent_run._state.store import Store
 from benchmarks.measure import interleave, report, timed, verdict
 from support.account import CODING, succeeded, wait_until
 
@@ -85,7 +85,7 @@ def time_raw_kill(cgroups):
 def kill(account):
     if (parent := cgroup_parent(account)) is None:
         return
-    state, cause = StateDirectory(), stopping.user_cause("emergency", "benchmark", None)
+    state, cause = Store(), stopping.user_cause("emergency", "benchmark", None)
 
     def raw():
         (cgroup := parent / f"benchmark-{os.getpid()}").mkdir()

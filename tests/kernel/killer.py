@@ -10,9 +10,9 @@ import time
 import agent_run
 from agent_run._control import effects, followups, lookup, resuming
 from agent_run._control.ended_run import taken
-from agent_run._state.history.history import Journal
+from agent_run._state.history.history import History
 from agent_run._state.live.run import LiveRun
-from agent_run._state.store import StateDirectory
+from agent_run._state.store import Store
 
 STEPS = ("account", "mailbox", "groups", "welcome")
 made, present, at_point = collections.Counter(), set(), lambda: None
@@ -107,8 +107,8 @@ if __name__ == "__main__":
     service = http.server.HTTPServer(("127.0.0.1", 0), Service)
     service.handle_error = lambda *_: None
     threading.Thread(target=service.serve_forever, daemon=True).start()
-    directory = StateDirectory()
-    history = Journal(directory.path, print)
+    directory = Store()
+    history = History(directory.path, print)
     print(
         sorted(
             set().union(*(trial(seed, service, directory, history) for seed in range(first, first + count)))

@@ -9,7 +9,7 @@ from support.account import wait_until
 
 if sys.platform == "darwin":
     from agent_run._sandbox.macos import libsystem, processes
-    from agent_run._sandbox.macos.membership import MEMBER, OUTSIDER
+    from agent_run._sandbox.macos.member_scan import MEMBER, OUTSIDER
     from agent_run._sandbox.macos.sweep import Sweep, new_marker
 
     def confined(profile):

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from agent_run._policy import paths
 from agent_run._policy.facts import Facts, Guarded
 from agent_run._policy.grants import Grant
-from agent_run._policy.mount_tree import View
+from agent_run._policy.mount_tree import MountTree
 from agent_run._policy.plan import compile_plan
 from agent_run._policy.policy import Link, build_policy
 from agent_run._policy.settings import Settings
@@ -35,7 +35,7 @@ def plan_for(grants, workspace="/work", scratch="/scratch", **facts):
 def test_the_profile_gives_what_the_view_shows_and_guards_stay_in_place(grants, secrets, protected, hidden):
     plan = plan_for(grants, homes=("/h",), secrets=secrets, protected=protected, hidden=hidden)
     sandbox, trees = confined(plan), [mount for mount in plan.mounts if mount.kind not in ("link", "file")]
-    view = View(trees)
+    view = MountTree(trees)
     named = {thing.path for thing in (*grants, *secrets, *protected, *hidden)} | {plan.home, plan.cwd}
     near = {probe for path in named for probe in (path, f"{path}/x", f"{path}x", *paths.ancestors(path))}
     for path in near - {"/"}:

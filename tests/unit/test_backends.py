@@ -5,11 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from agent_run._cli.doctor.fixes import Signs, for_namespaces
+from agent_run._cli.doctor.fixes import HostClues, for_namespaces
 from agent_run._policy import paths
 from agent_run._policy.facts import Facts, Guarded
 from agent_run._policy.grants import Grant
-from agent_run._policy.mount_tree import View
+from agent_run._policy.mount_tree import MountTree
 from agent_run._policy.plan import compile_plan
 from agent_run._policy.policy import build_policy
 from agent_run._policy.settings import Settings
@@ -37,7 +37,7 @@ def test_a_landlock_plan_never_needs_a_denial_beneath_a_writable_tree(grants, se
         return
     writable = [mount.path for mount in plan.mounts if mount.kind == "write"]
     assert all(m.kind == "write" for m in plan.mounts if paths.within_any(m.path, writable))
-    view = View(plan.mounts)
+    view = MountTree(plan.mounts)
     assert not view.shows(state.path)
     assert all(path in plan.listed for path in paths.ancestors(state.path) if view.shows(path))
 
@@ -63,8 +63,8 @@ def test_no_call_matches_a_rule_that_denies_and_one_that_brokers(abi, machine):
 
 def test_ubuntus_fix_names_the_program_as_a_literal():
     restricted = {"kernel.apparmor_restrict_unprivileged_userns": "1"}
-    fix = for_namespaces(Signs(sysctls=restricted, program="/o'dd [dir]/agent-run"))
+    fix = for_namespaces(HostClues(sysctls=restricted, program="/o'dd [dir]/agent-run"))
     (command,) = [line for line in fix.splitlines() if "tee" in line]
     assert '"/o\'dd \\[dir\\]/agent-run" flags=(unconfined) { userns, }' in shlex.split(command)[1]
     assert "docker" not in fix
-    assert "user.max_user_namespaces=" in for_namespaces(Signs(sysctls={"user.max_user_namespaces": "0"}))
+    assert "user.max_user_namespaces=" in for_namespaces(HostClues(sysctls={"user.max_user_namespaces": "0"}))

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from agent_run._sandbox.linux import processes
 from agent_run._state.history.events import Entry, closing_key, event
-from agent_run._state.history.history import Journal
+from agent_run._state.history.history import History
 from agent_run._state.switch import GLOBAL, MAX_SCOPES, Scope, Switch, new_flip
 from agent_run.errors import Error
 
@@ -51,7 +51,7 @@ def test_repairing_the_switch_keeps_the_scopes_that_are_intact(switch):
 
 
 def test_the_first_report_stands_and_nothing_follows_the_end(tmp_path):
-    journal = Journal(str(tmp_path), pytest.fail)
+    journal = History(str(tmp_path), pytest.fail)
     for key, kind in (("e", "crashed"), ("e", "lost"), (closing_key("r"), "ended"), ("late", "paused")):
         journal.append([Entry(key, event(kind, "r", None, ""), "r")])
     database = journal.for_reading()
@@ -65,7 +65,7 @@ def test_a_newer_history_is_left_alone(tmp_path):
     with contextlib.closing(sqlite3.connect(tmp_path / "history.db")) as connection:
         connection.execute("PRAGMA user_version = 99")
     with pytest.raises(Error, match="newer agent-run"):
-        Journal(str(tmp_path), pytest.fail).set_aside_if_damaged()
+        History(str(tmp_path), pytest.fail).set_aside_if_damaged()
     assert (tmp_path / "history.db").exists()
 
 

@@ -10,7 +10,7 @@ from agent_run._sandbox.host.account import account_home
 from agent_run._sandbox.linux import seccomp_compiler
 from agent_run._sandbox.linux.cgroups.hierarchy import Hierarchy, locate, problem
 from agent_run._sandbox.linux.mount_table import aliases, parse_mount_table
-from agent_run._state.store import StateDirectory
+from agent_run._state.store import Store
 from agent_run.errors import Unenforceable
 
 
@@ -59,7 +59,7 @@ def test_only_agent_run_home_moves_the_state(monkeypatch):
     monkeypatch.delenv("AGENT_RUN_HOME")
     monkeypatch.setenv("HOME", "/elsewhere")
     monkeypatch.setenv("XDG_STATE_HOME", "/elsewhere")
-    assert StateDirectory().root == f"{account_home()}/.local/state/agent-run"
+    assert Store().root == f"{account_home()}/.local/state/agent-run"
 
 
 def test_the_filter_cache_is_keyed_by_the_rules_and_survives_damage(tmp_path):

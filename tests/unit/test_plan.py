@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from agent_run._policy import paths
 from agent_run._policy.facts import Facts, Guarded
 from agent_run._policy.grants import Grant
-from agent_run._policy.mount_tree import View
+from agent_run._policy.mount_tree import MountTree
 from agent_run._policy.plan import compile_plan
 from agent_run._policy.policy import build_policy
 from agent_run._policy.settings import Settings
@@ -43,7 +43,7 @@ def test_no_mix_of_grants_opens_the_leash_or_more_than_was_granted(grants, secre
             for grant in grants
         )
         return
-    view, writable = View(plan.mounts), [grant.path for grant in grants if grant.kind == "write"]
+    view, writable = MountTree(plan.mounts), [grant.path for grant in grants if grant.kind == "write"]
     for probe in ("", "/a", "/b/c", "/x"):
         assert not view.shows(STATE + probe) and not view.shows(HIDDEN + probe)
         assert view.covering(CODE + probe).kind != "write"

@@ -13,7 +13,7 @@ from agent_run._policy.grants import parse_grants
 from agent_run._policy.settings import parse_settings
 from agent_run._sandbox.host.resolve import resolve_policy
 from agent_run._state import tokens
-from agent_run._state.store import StateDirectory
+from agent_run._state.store import Store
 from agent_run.errors import PolicyError
 
 seeded = settings(max_examples=300, derandomize=True, deadline=None, database=None)
@@ -103,7 +103,7 @@ def test_a_limit_can_only_fall(wider):
 
 
 def test_a_token_with_any_bit_changed_or_a_caveat_dropped_is_refused():
-    state = StateDirectory()
+    state = Store()
     text = tokens.attenuate(tokens.mint(state, ROOT), Caveat(grants=("network:a.b.c",)))
     assert tokens.verify(state, text)[0].ceilings[-1].grants == tuple(parse_grants("network:a.b.c"))
     data = base64.urlsafe_b64decode(text + "==")
@@ -121,7 +121,7 @@ def test_a_token_with_any_bit_changed_or_a_caveat_dropped_is_refused():
     "caveat", ['{"region": "eu"}', "time < 2020", '{"grants": ["network"]}', '{"pids": "1"}']
 )
 def test_another_library_can_attenuate_but_an_unknown_or_wider_caveat_is_refused(caveat):
-    state = StateDirectory()
+    state = Store()
     text = tokens.mint(state, ROOT)
     narrower = Macaroon.deserialize(text).add_first_party_caveat('{"pids": 1}')
     assert tokens.verify(state, narrower.serialize())[0].limits == {"pids": 1}

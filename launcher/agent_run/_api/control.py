@@ -14,9 +14,9 @@ from agent_run._sandbox.host.account import actor
 from agent_run._state.actions import pausing, stopping
 from agent_run._state.actions.finishing import reap_orphans, settle
 from agent_run._state.history import output_log
-from agent_run._state.history.history import Journal
+from agent_run._state.history.history import History
 from agent_run._state.live.run import LiveRun
-from agent_run._state.store import StateDirectory
+from agent_run._state.store import Store
 from agent_run._state.switch import Switch, new_flip, scope_of
 from agent_run._supervisor.client.capture import Capture
 from agent_run._supervisor.client.replies import Reply, warn
@@ -24,9 +24,9 @@ from agent_run.errors import Error, LaunchError, PolicyError, SandboxClosed, san
 
 
 @contextlib.contextmanager
-def _opened(root: str | None) -> Iterator[tuple[StateDirectory, Journal]]:
-    state = StateDirectory(root)
-    with state.held(), contextlib.closing(Journal(state.path, warn)) as journal:
+def _opened(root: str | None) -> Iterator[tuple[Store, History]]:
+    state = Store(root)
+    with state.held(), contextlib.closing(History(state.path, warn)) as journal:
         yield state, journal
 
 
@@ -109,16 +109,16 @@ def closed_error(root: str, run_id: str) -> LaunchError:
 
 def read_log(root: str, run_id: str, capture: Capture) -> bool:
     """Returns whether the log's start may be gone."""
-    path = StateDirectory(root).output_log(run_id)
+    path = Store(root).output_log(run_id)
     for chunk in output_log.read(path, lambda: False):
         capture.add(0, chunk)
     return os.path.exists(output_log.segments(path)[0])
 
 
 def find_sandbox(reference: str) -> Reply:
-    state = StateDirectory()
+    state = Store()
     state.create()
-    with contextlib.closing(Journal(state.path, warn)) as journal:
+    with contextlib.closing(History(state.path, warn)) as journal:
         try:
             view = lookup.find(reference, state, journal)
         except Error as error:

@@ -9,9 +9,9 @@ from agent_run._supervisor.client.waiting import in_thread
 
 
 class Handle:
-    def __init__(self, whereabouts: Reply) -> None:
-        self.run_id: str = whereabouts["run_id"]
-        self._state: str = whereabouts["state"]
+    def __init__(self, address: Reply) -> None:
+        self.run_id: str = address["run_id"]
+        self._state: str = address["state"]
 
     def __repr__(self) -> str:
         return f"<agent_run.{type(self).__name__} {self.run_id}>"

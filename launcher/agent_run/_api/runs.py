@@ -53,7 +53,7 @@ class Run(Handle):
     """A run that `start` began. A thread takes in its output, so that it never waits for a reader."""
 
     def __init__(self, launched: Launched) -> None:
-        super().__init__(launched.whereabouts)
+        super().__init__(launched.address)
         self._result: Future[Result] = Future()
         self._result.set_running_or_notify_cancel()
         threading.Thread(target=self._follow, args=[launched], name="agent-run", daemon=True).start()
@@ -73,9 +73,9 @@ class AsyncRun(AsyncHandle):
     """A run that `astart` began."""
 
     def __init__(self, launched: Launched) -> None:
-        self.run_id: str = launched.whereabouts["run_id"]
-        self._plain = Handle(launched.whereabouts)
-        self._is_detached: bool = launched.whereabouts["detached"]
+        self.run_id: str = launched.address["run_id"]
+        self._plain = Handle(launched.address)
+        self._is_detached: bool = launched.address["detached"]
         self._following = asyncio.ensure_future(await_steps(launched.follow()))
         _tasks.add(self._following)
         self._following.add_done_callback(_tasks.discard)

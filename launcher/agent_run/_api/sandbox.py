@@ -43,7 +43,7 @@ def _request(idle_timeout: Duration | None, options: Options) -> dict[str, Any]:
 
 def _open(request: dict[str, Any]) -> Steps[_Opened]:
     launched = yield from launch(request, Capture(0, None), None)
-    where = launched.whereabouts
+    where = launched.address
     if where["type"] != "started":
         launched.worker.close()
         raise SandboxClosed(f"the sandbox ended as it opened ({where['outcome']}: {where['reason']})")

@@ -6,11 +6,11 @@ from msgspec.structs import replace
 
 from agent_run._policy.lifecycle.model import Log
 from agent_run._state.history.events import Entry, RunView, event, new_id
-from agent_run._state.history.history import Journal
+from agent_run._state.history.history import History
 from agent_run._state.history.ledger import Effect, Ledger
 from agent_run._state.live.record import Record
 from agent_run._state.live.run import LiveRun
-from agent_run._state.store import StateDirectory
+from agent_run._state.store import Store
 from agent_run._state.switch import NO_REASON, Switch
 from agent_run._text import quoted, storable
 from agent_run.errors import Error, describe
@@ -29,7 +29,7 @@ def _is_current(effect: Effect, record: Record | None) -> bool:
     )
 
 
-def of_run(state: StateDirectory, journal: Journal, view: RunView) -> list[Effect]:
+def of_run(state: Store, journal: History, view: RunView) -> list[Effect]:
     """With what follows from the run's own state filled in."""
     record = LiveRun(state, view.id).read()
     is_blocked = Switch(state.switch).blocking((view.agent,), view.tenant) is not None
@@ -48,12 +48,12 @@ def of_run(state: StateDirectory, journal: Journal, view: RunView) -> list[Effec
     return [shown(effect) for effect in Ledger(journal.for_reading()).of_run(view.id)]
 
 
-def awaiting_approval(state: StateDirectory, journal: Journal) -> list[Effect]:
+def awaiting_approval(state: Store, journal: History) -> list[Effect]:
     waiting = Ledger(journal.for_reading()).in_state("awaiting-approval")
     return [effect for effect in waiting if _is_current(effect, LiveRun(state, effect.run).read())]
 
 
-def left_open(journal: Journal, record: Record, switch: Switch) -> list[Log]:
+def left_open(journal: History, record: Record, switch: Switch) -> list[Log]:
     """For a run's last step: what is unknown, and what the switch leaves waiting."""
     cause, identity = record.status.lifecycle.cause, record.identity
     assert cause is not None
@@ -88,7 +88,7 @@ def _find(ledger: Ledger, reference: str) -> Effect:
 
 
 def decide(
-    state: StateDirectory, journal: Journal, reference: str, actor: str, reason: str | None, *, approves: bool
+    state: Store, journal: History, reference: str, actor: str, reason: str | None, *, approves: bool
 ) -> Effect:
     """A deferred command can be denied too, which takes it out of the outbox."""
     ledger, reason = Ledger(journal.for_reading()), storable(reason or NO_REASON)[:1000]
@@ -107,7 +107,7 @@ def decide(
     return effect
 
 
-def resolve(state: StateDirectory, journal: Journal, reference: str, result: str, actor: str) -> Effect:
+def resolve(state: Store, journal: History, reference: str, result: str, actor: str) -> Effect:
     """A person has found out what became of an unknown one."""
     ledger = Ledger(journal.for_reading())
     with ledger.database.durable_transaction():
@@ -121,7 +121,7 @@ def resolve(state: StateDirectory, journal: Journal, reference: str, result: str
 
 
 def log_about(
-    journal: Journal,
+    journal: History,
     effect: Effect,
     record: Record | None,
     kind: str,

@@ -14,19 +14,19 @@ import msgspec
 from msgspec.structs import replace
 
 from agent_run._control import effects, lookup
-from agent_run._control.ended_run import Ended, taken
+from agent_run._control.ended_run import EndedRun, taken
 from agent_run._policy.budgets import METERED
 from agent_run._policy.policy import Policy
 from agent_run._sandbox.host import account
 from agent_run._state.history.events import timestamp
-from agent_run._state.history.history import Journal
+from agent_run._state.history.history import History
 from agent_run._state.history.ledger import Effect, Ledger, Receipt
 from agent_run._state.live.run import LiveRun
-from agent_run._state.store import StateDirectory
+from agent_run._state.store import Store
 from agent_run._state.switch import GLOBAL, Scope, Switch
 from agent_run._supervisor.client import replies
 from agent_run._supervisor.client.waiting import block
-from agent_run._supervisor.request import Sequel
+from agent_run._supervisor.request import Relaunch
 from agent_run._text import printable
 from agent_run.errors import Error, LaunchError, SwitchedOff, describe
 
@@ -38,7 +38,7 @@ _IF_NOT_DONE = {
 _STOPPED = ("user-killed", "toggle-killed", "revoked")
 
 
-def debts(ended: Ended, *, retry: bool = False) -> list[Effect]:
+def debts(ended: EndedRun, *, retry: bool = False) -> list[Effect]:
     """The outbox in its order, if the run ended well. Then the claims, newest first."""
     states = ("held", "failed", "unknown") if retry else ("held",)
     found = ended.ledger.of_run(ended.view.id)
@@ -48,7 +48,7 @@ def debts(ended: Ended, *, retry: bool = False) -> list[Effect]:
     ]
 
 
-def to_undo(ended: Ended, *, retry: bool) -> list[Effect]:
+def to_undo(ended: EndedRun, *, retry: bool) -> list[Effect]:
     """Newest first. An unknown effect may have happened, so it is among them."""
     found = (effect for effect in reversed(ended.ledger.of_run(ended.view.id)) if effect.kind == "effect")
     return [
@@ -59,10 +59,12 @@ def to_undo(ended: Ended, *, retry: bool) -> list[Effect]:
     ]
 
 
-def carry_out(ended: Ended, wanted: list[Effect], actor: str, *, while_off: bool = False) -> Iterator[Effect]:
+def carry_out(
+    ended: EndedRun, wanted: list[Effect], actor: str, *, while_off: bool = False
+) -> Iterator[Effect]:
     """Yields each with its receipt. A stop of one is taken to mean the rest of its kind too."""
     flips = Switch(ended.state.switch).flips() if while_off else []
-    sequel = Sequel(ended.view.id, actor, despite=tuple(flip.toggle_id for flip in flips))
+    relaunch = Relaunch(ended.view.id, actor, despite=tuple(flip.toggle_id for flip in flips))
     spent: Counter[str] = Counter(ended.view.spent)
     for earlier in ended.ledger.of_run(ended.view.id):
         spent.update(earlier.receipt.spent if earlier.receipt else {})
@@ -72,7 +74,7 @@ def carry_out(ended: Ended, wanted: list[Effect], actor: str, *, while_off: bool
             withdraw_outbox(ended, why)
         if is_deferred and ended.ledger.get(effect.id) != effect:  # withdrawn, or denied meanwhile
             continue
-        own = replace(sequel, ancestors=ended.recipe.ancestors) if is_deferred else sequel
+        own = replace(relaunch, ancestors=ended.recipe.ancestors) if is_deferred else relaunch
         done, outcome = _carry_out(ended, effect, own, spent)
         assert done.receipt is not None
         spent.update(done.receipt.spent)
@@ -87,14 +89,14 @@ def carry_out(ended: Ended, wanted: list[Effect], actor: str, *, while_off: bool
             raise SwitchedOff("that command was stopped, so the rest wait")
 
 
-def _why_withdrawn(ended: Ended) -> str | None:
+def _why_withdrawn(ended: EndedRun) -> str | None:
     if ended.journal.open().is_dismissed(ended.view.id):
         return "a person stopped its run"
     ancestors = (LiveRun(ended.state, ancestor).read() for ancestor in ended.recipe.ancestors)
     return "its parent ended first" if any(one is None or one.is_stopping for one in ancestors) else None
 
 
-def withdraw_outbox(ended: Ended, why: str) -> None:
+def withdraw_outbox(ended: EndedRun, why: str) -> None:
     ledger = ended.ledger
     with ledger.database.durable_transaction():
         for effect in ledger.open_in(ended.view.id):
@@ -103,7 +105,7 @@ def withdraw_outbox(ended: Ended, why: str) -> None:
 
 
 def _carry_out(
-    ended: Ended, effect: Effect, sequel: Sequel, spent: Counter[str]
+    ended: EndedRun, effect: Effect, relaunch: Relaunch, spent: Counter[str]
 ) -> tuple[Effect, str | None]:
     """Its receipt says `unknown` before it starts, so that an interruption can never make it run twice."""
     may = "" if effect.state == "done" else ", if it happened"
@@ -111,7 +113,7 @@ def _carry_out(
     receipt = Receipt(
         effect=effect.id,
         action=effect.command,
-        authorised_by=sequel.actor,
+        authorised_by=relaunch.actor,
         result="unknown",
         residue=remains,
         time=timestamp(),
@@ -121,7 +123,7 @@ def _carry_out(
         return _write(ended.ledger, effect, replace(receipt, result="none", residue=residue)), None
     _write(ended.ledger, effect, receipt)
     try:
-        launched = ended.launch(_policy_for(ended.recipe.policy, effect, spent), sequel)
+        launched = ended.launch(_policy_for(ended.recipe.policy, effect, spent), relaunch)
     except LaunchError:
         with ended.ledger.database.durable_transaction():
             ended.ledger.put(effect)
@@ -148,7 +150,7 @@ def _policy_for(policy: Policy, effect: Effect, spent: Counter[str]) -> Policy:
     left = (replace(b, limit=max(0, b.limit - spent[b.key])) for b in policy.budgets if b.key in METERED)
     return replace(
         policy,
-        errand=effect.command,
+        followup=effect.command,
         grants=tuple(grant for grant in policy.grants if grant.kind != "delegate"),
         budgets=tuple(left),
         timeout=TIMEOUT_SECONDS[effect.kind],
@@ -179,18 +181,18 @@ def summary(effect: Effect) -> str:
     return f"{what} {effect.name} ({effect.id}) {how[receipt.result]}{left}"
 
 
-def is_wanting(effect: Effect) -> bool:
+def is_unsuccessful(effect: Effect) -> bool:
     return effect.receipt is not None and effect.receipt.result in ("failed", "unknown")
 
 
 def settle_all_here(scope: Scope) -> None:
-    state = StateDirectory()
-    with contextlib.closing(Journal(state.path, replies.warn)) as journal:
+    state = Store()
+    with contextlib.closing(History(state.path, replies.warn)) as journal:
         settle_all(state, journal, scope, account.actor(), replies.warn)
 
 
 def settle_all(
-    state: StateDirectory, journal: Journal, scope: Scope, actor: str, warn: Callable[[str], None]
+    state: Store, journal: History, scope: Scope, actor: str, warn: Callable[[str], None]
 ) -> list[Effect]:
     """What that scope's ended runs still owe, where the switch now allows it."""
     done = list[Effect]()
@@ -207,8 +209,8 @@ def settle_all(
 
 
 def settle(
-    state: StateDirectory,
-    journal: Journal,
+    state: Store,
+    journal: History,
     run_id: str,
     given: dict[str, str],
     actor: str,
@@ -221,7 +223,7 @@ def settle(
             if scope.covers(ended.recipe.policy.agents, ended.view.tenant) and not ended.blocking():
                 for effect in carry_out(ended, debts(ended), actor):
                     done.append(effect)
-                    if is_wanting(effect):
+                    if is_unsuccessful(effect):
                         warn(summary(effect))
     except (Error, OSError) as error:
         if not LiveRun(state, run_id).exists():  # or it has been resumed

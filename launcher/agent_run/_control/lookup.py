@@ -10,11 +10,11 @@ from msgspec.structs import replace
 
 from agent_run._policy.grants import Grant
 from agent_run._state.history.events import RunView
-from agent_run._state.history.history import Journal
+from agent_run._state.history.history import History
 from agent_run._state.live import spending
 from agent_run._state.live.record import Identity, Record, view_of
 from agent_run._state.live.run import LiveRun, live_records
-from agent_run._state.store import StateDirectory
+from agent_run._state.store import Store
 from agent_run._text import quoted, storable
 from agent_run.errors import Error
 
@@ -42,7 +42,7 @@ def _holds(grants: Sequence[str], wanted: str) -> bool:
     )
 
 
-def find_live(reference: str, records: Sequence[Record], journal: Journal) -> Record | None:
+def find_live(reference: str, records: Sequence[Record], journal: History) -> Record | None:
     """By id, else by name, else by the start of an id, unless that is the name of a run that has ended."""
     for field in ("id", "name"):
         if exact := [record for record in records if getattr(record.identity, field) == reference]:
@@ -56,7 +56,7 @@ def find_live(reference: str, records: Sequence[Record], journal: Journal) -> Re
     return matches[0] if matches else None
 
 
-def find_ended(reference: str, journal: Journal) -> RunView:
+def find_ended(reference: str, journal: History) -> RunView:
     reference = storable(reference)
     database = journal.for_reading()
     by_prefix = database.runs_with_prefix(reference) if reference else []
@@ -72,7 +72,7 @@ def find_ended(reference: str, journal: Journal) -> RunView:
     return by_prefix[0]
 
 
-def find(reference: str, state: StateDirectory, journal: Journal) -> RunView:
+def find(reference: str, state: Store, journal: History) -> RunView:
     record = LiveRun(state, reference).read() if reference.isalnum() else None
     record = record or find_live(reference, live_records(state), journal)
     if record is None:
@@ -80,10 +80,8 @@ def find(reference: str, state: StateDirectory, journal: Journal) -> RunView:
     return view_of(replace(record, spent=spending.spent(LiveRun(state, record.identity.id).tally)))
 
 
-def select(
-    selection: Selection, state: StateDirectory, journal: Journal
-) -> tuple[list[Record], list[RunView]]:
-    """The live runs, and those that were named but have ended. A name also means that run's errands."""
+def select(selection: Selection, state: Store, journal: History) -> tuple[list[Record], list[RunView]]:
+    """The live runs, and those that were named but have ended. A name also means that run's follow-ups."""
     records, ended = live_records(state), []
     if selection.runs:
         named = {}
@@ -99,7 +97,7 @@ def select(
     return [record for record in records if selection.admits(record.identity)], ended
 
 
-def dismiss(selection: Selection, journal: Journal) -> list[str]:
+def dismiss(selection: Selection, journal: History) -> list[str]:
     """A stop also means the ended runs that it selects. Returns those that the switch had killed."""
     with contextlib.suppress(Error, OSError):  # a stop must not depend on history
         views = journal.for_reading().runs_left_to_the_switch()

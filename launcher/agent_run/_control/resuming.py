@@ -8,23 +8,23 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from agent_run._control import followups, lookup
-from agent_run._control.ended_run import Ended, taken
+from agent_run._control.ended_run import EndedRun, taken
 from agent_run._policy import budgets
 from agent_run._policy.lifecycle.usage import Usage
 from agent_run._sandbox.host.on_stop_command import check_hook
 from agent_run._state.history import stored_policy
-from agent_run._state.history.history import Journal
-from agent_run._state.store import StateDirectory
+from agent_run._state.history.history import History
+from agent_run._state.store import Store
 from agent_run._state.switch import Scope
-from agent_run._supervisor.request import Sequel
+from agent_run._supervisor.request import Relaunch
 from agent_run.errors import Error, PolicyError, SwitchedOff
 
 _HOLDS_AND_RELEASES = ("paused", "unpaused", "resumed")
 
 
 def resume(
-    state: StateDirectory,
-    journal: Journal,
+    state: Store,
+    journal: History,
     run_id: str,
     actor: str,
     warn: Callable[[str], None],
@@ -37,19 +37,19 @@ def resume(
             return False
         _check(ended)
         for effect in followups.carry_out(ended, followups.debts(ended), actor):
-            if followups.is_wanting(effect):
+            if followups.is_unsuccessful(effect):
                 warn(followups.summary(effect))
         *_, last = journal.for_reading().events(run=run_id, types=["ended"])
         view, has_ledger = ended.view, bool(ended.ledger.open_in(run_id))
-        sequel = Sequel(run_id, actor, last["attempt"], view.usage or Usage(), view.spent, has_ledger)
-        launched = ended.launch(replace(ended.recipe.policy, detach=True), sequel)
+        relaunch = Relaunch(run_id, actor, last["attempt"], view.usage or Usage(), view.spent, has_ledger)
+        launched = ended.launch(replace(ended.recipe.policy, detach=True), relaunch)
         launched.worker.close()
-    if (first := launched.whereabouts)["type"] != "started":
+    if (first := launched.address)["type"] != "started":
         raise Error(f"run {run_id} ended again before it started: {first['reason']}")
     return True
 
 
-def _check(ended: Ended) -> None:
+def _check(ended: EndedRun) -> None:
     policy, run_id = ended.recipe.policy, ended.view.id
     if not ended.recipe.is_resumable:
         raise PolicyError(f"run {run_id} is a sandbox or a sub-agent. Whoever started it must start another")
@@ -66,7 +66,7 @@ def _check(ended: Ended) -> None:
         check_hook(policy.on_stop, policy)
 
 
-def _was_left_to_the_switch(journal: Journal, run_id: str) -> bool:
+def _was_left_to_the_switch(journal: History, run_id: str) -> bool:
     view = lookup.find_ended(run_id, journal)
     holds = [e["type"] for e in journal.for_reading().events(run=run_id, types=_HOLDS_AND_RELEASES)]
     return (
@@ -78,7 +78,7 @@ def _was_left_to_the_switch(journal: Journal, run_id: str) -> bool:
     )
 
 
-def ended_by_the_switch(journal: Journal, scope: Scope) -> list[str]:
+def ended_by_the_switch(journal: History, scope: Scope) -> list[str]:
     """The detached runs that this scope's last time off has ended, and that no person has stopped."""
     database, spell, is_on = journal.for_reading(), list[dict[str, str]](), True
     for flip in (

@@ -1,4 +1,4 @@
-"""The warden outlives a supervisor, so that what is owed after a run need not wait for agent-ctl."""
+"""The standby outlives a supervisor, so that what is owed after a run need not wait for agent-ctl."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from agent_run._sandbox.posix.starting import close_all_but
 from agent_run._sandbox.posix.wire import Channel
 from agent_run._state.actions import on_stop
 from agent_run._state.actions.finishing import reap
-from agent_run._state.history.history import Journal
+from agent_run._state.history.history import History
 from agent_run._state.history.ledger import Ledger
 from agent_run._state.live import spending  # noqa: F401  (now, while the launcher is as it was)
 from agent_run._state.live.run import LiveRun
-from agent_run._state.store import StateDirectory
+from agent_run._state.store import Store
 from agent_run._supervisor.frontends.detached import line_of
 from agent_run._supervisor.frontends.writer import write_all
 
@@ -35,8 +35,8 @@ def main() -> None:
         if not supervisor.send(f"say {text}", wait=False):
             write_all(2, line_of(text))
 
-    state = StateDirectory(root)
-    run, journal = LiveRun(state, run_id), Journal(state.path, say)
+    state = Store(root)
+    run, journal = LiveRun(state, run_id), History(state.path, say)
     # If the supervisor is wedged, agent-ctl ends the run and removes its record.
     while run.exists() and not is_readable(supervisor.fileno(), _RECHECK_SECONDS):
         pass

@@ -10,10 +10,10 @@ from agent_run._policy.lifecycle.model import Drain
 from agent_run._policy.lifecycle.state_machine import WAITING
 from agent_run._state.actions.finishing import settle
 from agent_run._state.actions.stopping import Report, end_damaged, kill_runs
-from agent_run._state.history.history import Journal
+from agent_run._state.history.history import History
 from agent_run._state.live.record import Record
 from agent_run._state.live.run import LiveRun, scan
-from agent_run._state.store import StateDirectory
+from agent_run._state.store import Store
 from agent_run._state.switch import Flip, Switch
 from agent_run.errors import Error, describe
 
@@ -21,7 +21,7 @@ from agent_run.errors import Error, describe
 _MOST_RUNS_TO_WAIT_FOR = 16
 
 
-def turn_off(state: StateDirectory, journal: Journal, wanted: Flip) -> tuple[Flip | None, Report]:
+def turn_off(state: Store, journal: History, wanted: Flip) -> tuple[Flip | None, Report]:
     """Returns the flip that stands, or None if launches could not be blocked. It kills in either case."""
     switch, problems = Switch(state.switch), []
     standing: Flip | None
@@ -35,7 +35,7 @@ def turn_off(state: StateDirectory, journal: Journal, wanted: Flip) -> tuple[Fli
     found, damaged = scan(state)
     records = [r for r in found if flip.scope.covers(r.identity.agents, r.identity.tenant)]
     is_crowd = len(records) > _MOST_RUNS_TO_WAIT_FOR
-    with switch.having_right_of_way() if is_crowd else contextlib.nullcontext():
+    with switch.taking_priority() if is_crowd else contextlib.nullcontext():
         if flip.state == "off":
             report = kill_runs(state, records, flip.cause())
             end_damaged(damaged, report)
@@ -51,7 +51,7 @@ def turn_off(state: StateDirectory, journal: Journal, wanted: Flip) -> tuple[Fli
     return standing, report
 
 
-def turn_on(state: StateDirectory, journal: Journal, wanted: Flip) -> bool:
+def turn_on(state: Store, journal: History, wanted: Flip) -> bool:
     """False if the scope was on already."""
     switch = Switch(state.switch)
     try:
@@ -78,7 +78,7 @@ def _try_again(switch: Switch, wanted: Flip, problems: list[str]) -> Flip | None
     return wanted if is_blocked else None
 
 
-def _park(state: StateDirectory, records: list[Record], flip: Flip) -> Report:
+def _park(state: Store, records: list[Record], flip: Flip) -> Report:
     """End the runs that wait in a queue or a backoff. Those that start later read the switch themselves."""
     report, drain = Report(), Drain(flip.cause())
     for record in records:

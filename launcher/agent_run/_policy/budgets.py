@@ -91,7 +91,7 @@ def used_up(budgets: Sequence[Budget], tally: Tally, keys: Sequence[str]) -> Bud
     return next((b for b in budgets if b.key in keys and spent.get(b.key, 0) >= b.limit), None)
 
 
-def is_spoken_for(budgets: Sequence[Budget], tally: Tally) -> bool:
+def is_reserved(budgets: Sequence[Budget], tally: Tally) -> bool:
     """Whether calls under way could use up what is left."""
     spent = tally.spent() if budgets and tally.reserved.get("tokens") else None
     return spent is not None and any(

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from agent_run._policy import hosts, paths, routes
 from agent_run._policy.facts import Facts, Guarded
-from agent_run._policy.mount_tree import Mount, View
+from agent_run._policy.mount_tree import Mount, MountTree
 from agent_run._policy.plan import Plan
 from agent_run._policy.policy import Policy
 
@@ -38,7 +38,7 @@ def explain_host(target: str, plan: Plan) -> list[Answer]:
 
 
 def explain_path(path: str, plan: Plan, policy: Policy, facts: Facts, *, is_socket: bool) -> list[Answer]:
-    mount = View(plan.mounts).covering(path)
+    mount = MountTree(plan.mounts).covering(path)
     accesses = ["connect"] if is_socket else ["read", "write"]
     if guarded := _guard(path, (*facts.state, *facts.hidden)):
         return [Answer(access, False, guarded.why) for access in accesses]

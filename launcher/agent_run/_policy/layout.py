@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from agent_run._policy import gitfiles, known_paths, paths
 from agent_run._policy.facts import Facts, Guarded
-from agent_run._policy.mount_tree import FROM_HOST, Mount, View
+from agent_run._policy.mount_tree import FROM_HOST, Mount, MountTree
 from agent_run._policy.policy import Policy
 from agent_run._sandbox.landlock import layout
 from agent_run._sandbox.seatbelt import macos_paths
@@ -65,7 +65,7 @@ def lay_out(policy: Policy, facts: Facts) -> Layout:
     return Layout(view.finish(() if facts.isolation == "landlock" else fixed), cwd, home, tmp, *guest)
 
 
-def _add_guest(view: View, facts: Facts, home: str) -> tuple[str, str]:
+def _add_guest(view: MountTree, facts: Facts, home: str) -> tuple[str, str]:
     """With no __init__.py beside the module, a whole installation of agent-run goes before it."""
     has_mounts = facts.isolation == "namespaces"
     socket = f"{OWN_DIRECTORY if has_mounts else facts.scratch}/guest.sock"
@@ -98,8 +98,8 @@ def _refuse_dangerous_grants(policy: Policy, facts: Facts) -> None:
             raise PolicyError(f"a run has its own {path}, so the host's cannot be granted. Use another path")
 
 
-def _base(facts: Facts) -> View:
-    view = View([Mount("/", "empty", "not granted")])
+def _base(facts: Facts) -> MountTree:
+    view = MountTree([Mount("/", "empty", "not granted")])
     for path in facts.system:
         view.put(path, "read", "the system")
     for path in macos_paths.DEVICES if facts.isolation == "seatbelt" else known_paths.DEVICES:
@@ -108,7 +108,7 @@ def _base(facts: Facts) -> View:
     return view
 
 
-def _close_shared_places(view: View, facts: Facts) -> None:
+def _close_shared_places(view: MountTree, facts: Facts) -> None:
     if facts.isolation == "landlock":
         view.put("/proc", "proc-read", "the host's processes, without their memory or environment")
     else:
@@ -119,7 +119,7 @@ def _close_shared_places(view: View, facts: Facts) -> None:
         view.put(home, "empty", "the home directory; the run has a $HOME of its own")
 
 
-def _add_private_places(view: View, facts: Facts) -> None:
+def _add_private_places(view: MountTree, facts: Facts) -> None:
     # uid 0 owns /proc/sys and can change modes in /proc, with no capability at all.
     view.put("/proc", "proc-read" if facts.is_root else "proc", "the run's own processes")
     for name in known_paths.ROOT_ONLY_PROC if facts.is_root else ():
@@ -133,7 +133,7 @@ def _add_private_places(view: View, facts: Facts) -> None:
         view.put(home, "empty" if index else "scratch", "the private home")
 
 
-def _add_grants(view: View, policy: Policy, facts: Facts) -> None:
+def _add_grants(view: MountTree, policy: Policy, facts: Facts) -> None:
     def why(path: str) -> str:
         return "the workspace" if path == policy.workspace else "granted"
 
@@ -157,7 +157,7 @@ def _add_grants(view: View, policy: Policy, facts: Facts) -> None:
             _add_readable(view, path, "the worktree's repository", facts)
 
 
-def _add_readable(view: View, path: str, why: str, facts: Facts) -> None:
+def _add_readable(view: MountTree, path: str, why: str, facts: Facts) -> None:
     if path not in facts.entries and not view.shows(path) and view.covering(path).kind != "device":
         view.put(path, "read", why)
     for directory, entries in facts.entries.items():
@@ -169,14 +169,14 @@ def _add_readable(view: View, path: str, why: str, facts: Facts) -> None:
                     view.put(entry, "read", why)
 
 
-def _show_launcher(view: View, facts: Facts) -> None:
+def _show_launcher(view: MountTree, facts: Facts) -> None:
     """Under Seatbelt each command starts as a program of the launcher's, which is already confined."""
     for code in sorted(facts.launcher, key=lambda code: code.path):
         if not view.shows(code.path):
             view.put(code.path, "read", code.why)
 
 
-def _refuse_hidden_launcher(view: View, facts: Facts) -> None:
+def _refuse_hidden_launcher(view: MountTree, facts: Facts) -> None:
     for code in facts.launcher:
         if not view.shows(code.path):
             cover = view.covering(code.path)
@@ -190,7 +190,7 @@ def _route(guarded: Guarded) -> list[str]:
     return [guarded.path, *(link.path for link in guarded.links)]
 
 
-def _protect(view: View, policy: Policy, facts: Facts) -> list[str]:
+def _protect(view: MountTree, policy: Policy, facts: Facts) -> list[str]:
     """Returns the paths that must stay where they are."""
     opened = policy.writable  # naming a protected path itself opens it
     guards = [*facts.launcher, *(g for g in facts.protected if g.path not in opened)]
@@ -203,7 +203,7 @@ def _protect(view: View, policy: Policy, facts: Facts) -> list[str]:
     return [path for guarded in guards for path in _route(guarded)]
 
 
-def _hide(view: View, policy: Policy, facts: Facts) -> list[Guarded]:
+def _hide(view: MountTree, policy: Policy, facts: Facts) -> list[Guarded]:
     """Returns what had to be hidden; the rest was out of sight anyway."""
     named = [*policy.readable, *policy.granted("socket")]
     hidden = []
@@ -227,7 +227,7 @@ def _hide(view: View, policy: Policy, facts: Facts) -> list[Guarded]:
     return hidden
 
 
-def _private(view: View, usual: str | None, name: str) -> str:
+def _private(view: MountTree, usual: str | None, name: str) -> str:
     if usual and view.covering(usual).kind == "scratch":
         return usual
     spare = f"{OWN_DIRECTORY}/{name}"
@@ -235,7 +235,7 @@ def _private(view: View, usual: str | None, name: str) -> str:
     return spare
 
 
-def _add_scratch(view: View, facts: Facts) -> tuple[str, str]:
+def _add_scratch(view: MountTree, facts: Facts) -> tuple[str, str]:
     """The private home and temp directory. What is allowed in the real home is linked to, so `~` works."""
     home, tmp = f"{facts.scratch}/home", f"{facts.scratch}/tmp"
     allowed = [
@@ -251,7 +251,7 @@ def _add_scratch(view: View, facts: Facts) -> tuple[str, str]:
 
 
 def _furnish_home(
-    view: View, home: str, ignore_file: str, workspace: str, facts: Facts, hidden: list[Guarded]
+    view: MountTree, home: str, ignore_file: str, workspace: str, facts: Facts, hidden: list[Guarded]
 ) -> None:
     if facts.homes and home != facts.homes[0]:
         for name in known_paths.HOME_TOOLCHAINS:

@@ -37,7 +37,7 @@ class Mount(Struct, frozen=True, omit_defaults=True):
     create: bool = False  # the mount point must be made, in a directory of ours and never on the host
 
 
-class View:
+class MountTree:
     def __init__(self, mounts: Iterable[Mount] = ()) -> None:
         self._mounts = {mount.path: mount for mount in mounts}
 

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from agent_run._policy import hosts, paths
 from agent_run._policy.facts import Facts
 from agent_run._policy.grants import Grant
-from agent_run._policy.mount_tree import Mount, View
+from agent_run._policy.mount_tree import Mount, MountTree
 from agent_run._policy.terms import Ceiling
 from agent_run.errors import PolicyError
 
@@ -59,7 +59,7 @@ def _covers(ceiling: Ceiling, wanted: Grant) -> bool:
 
 
 def is_seen(path: str, bound: Bound) -> bool:
-    return path in bound.facts.entries or View(bound.mounts).covering(path).kind in _ACCESS
+    return path in bound.facts.entries or MountTree(bound.mounts).covering(path).kind in _ACCESS
 
 
 def within(facts: Facts, bound: Bound) -> Facts:
@@ -80,7 +80,7 @@ def within(facts: Facts, bound: Bound) -> Facts:
 
 def check_view(mounts: Sequence[Mount], bound: Bound, scratch: str) -> None:
     """Access changes only at a mount, so to compare there is to compare everywhere."""
-    inner, outer = View(mounts), View(bound.mounts)
+    inner, outer = MountTree(mounts), MountTree(bound.mounts)
     for path in sorted({mount.path for mount in (*mounts, *bound.mounts)}):
         wanted, held = (_ACCESS.get(view.covering(path).kind, set()) for view in (inner, outer))
         if (more := wanted - held) and not (scratch and paths.within(path, scratch)):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from agent_run._policy import paths
 from agent_run._policy.grants import Grant
@@ -68,7 +68,7 @@ class Policy(Struct, frozen=True):
     breaker_failures: int = 5
     breaker_cooldown: float = 60.0
     # A command that the agent left to be run for it. It is executed instead, and gets to see nothing more.
-    errand: tuple[str, ...] = ()
+    followup: tuple[str, ...] = field(default=(), name="errand")
     outer_agents: tuple[str, ...] = ()  # of a sub-agent, its ancestors' types
 
     @property

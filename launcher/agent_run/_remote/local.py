@@ -19,10 +19,10 @@ from agent_run._state.actions import pausing, stopping
 from agent_run._state.actions.finishing import catch_up, settle
 from agent_run._state.history import output_log
 from agent_run._state.history.events import RunView
-from agent_run._state.history.history import Journal
+from agent_run._state.history.history import History
 from agent_run._state.live.record import Record, view_of
 from agent_run._state.live.run import LiveRun, scan
-from agent_run._state.store import StateDirectory
+from agent_run._state.store import Store
 from agent_run._state.switch import Scope, Switch, new_flip
 from agent_run._supervisor.client.replies import warn
 from agent_run._text import printable, shorten
@@ -48,9 +48,9 @@ class Action(Struct, frozen=True, kw_only=True):
 
 
 @contextlib.contextmanager
-def _opened() -> Iterator[tuple[StateDirectory, Journal]]:
-    state = StateDirectory()
-    with state.held(), contextlib.closing(Journal(state.path, warn)) as journal:
+def _opened() -> Iterator[tuple[Store, History]]:
+    state = Store()
+    with state.held(), contextlib.closing(History(state.path, warn)) as journal:
         yield state, journal
 
 
@@ -102,7 +102,7 @@ def output(run_id: str) -> Answer:
     """The end of a detached run's output, as text that a terminal would not act on."""
     if not re.fullmatch("[0-9a-f]{12}", run_id):
         raise Error("that is not a run's id")
-    data = output_log.tail(StateDirectory().output_log(run_id), _OUTPUT_BYTES)
+    data = output_log.tail(Store().output_log(run_id), _OUTPUT_BYTES)
     lines = _ESCAPES.sub("", data.decode(errors="replace")).split("\n")
     return {
         "text": "\n".join(printable(line.rstrip("\r").rpartition("\r")[2].expandtabs()) for line in lines)
@@ -166,7 +166,7 @@ def _selection(action: Action) -> lookup.Selection:
     return lookup.Selection(action.runs, action.agent, action.tenant, grants)
 
 
-def _hold(state: StateDirectory, journal: Journal, record: Record, verb: str, actor: str) -> bool:
+def _hold(state: Store, journal: History, record: Record, verb: str, actor: str) -> bool:
     run = LiveRun(state, record.identity.id)
     if verb == "unpause":
         pausing.unpause(run, journal, actor)

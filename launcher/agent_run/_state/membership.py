@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import msgspec
 from msgspec import Struct
 
-from agent_run._state.store import StateDirectory
+from agent_run._state.store import Store
 from agent_run.errors import Error, PolicyError
 
 T = TypeVar("T")
@@ -63,11 +63,11 @@ def check_url(text: str) -> str:
     return ",".join(urls)
 
 
-def _path(state: StateDirectory, kind: type) -> str:
+def _path(state: Store, kind: type) -> str:
     return f"{state.path}/{'fleet' if kind is Membership else 'fleet-progress'}.json"
 
 
-def load(state: StateDirectory, kind: type[T]) -> T | None:
+def load(state: Store, kind: type[T]) -> T | None:
     try:
         with open(_path(state, kind), "rb") as file:
             stored = msgspec.json.decode(file.read(), type=dict[str, object])
@@ -84,7 +84,7 @@ def load(state: StateDirectory, kind: type[T]) -> T | None:
         ) from None
 
 
-def save(state: StateDirectory, value: Membership | Progress) -> None:
+def save(state: Store, value: Membership | Progress) -> None:
     if isinstance(value, Membership):
         paths = filter(None, (value.creds, value.nkey, value.key or value.cert))
         _replace(state.credential_list, b"\0".join(map(os.fsencode, paths)), is_durable=True)
@@ -100,7 +100,7 @@ def _replace(path: str, data: bytes, *, is_durable: bool) -> None:
     os.replace(f"{path}.tmp", path)
 
 
-def required(state: StateDirectory) -> Membership:
+def required(state: Store) -> Membership:
     if (membership := load(state, Membership)) is None:
         raise Error("this machine knows no broker. Run: agent-ctl fleet join URL")
     return membership

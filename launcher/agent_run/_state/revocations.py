@@ -9,7 +9,7 @@ from agent_run._policy.lifecycle.model import Cause
 from agent_run._policy.terms import HeldToken
 from agent_run._state import slots
 from agent_run._state.history.events import timestamp
-from agent_run._state.store import StateDirectory
+from agent_run._state.store import Store
 from agent_run.errors import STOPPED_BY_OPERATOR, describe
 
 
@@ -17,18 +17,18 @@ def cause(code: str, reason: str, actor: str | None = None) -> Cause:
     return Cause("revoked", code, slots.clip(reason), STOPPED_BY_OPERATOR, actor)
 
 
-def record(state: StateDirectory, token_id: str) -> None:
+def record(state: Store, token_id: str) -> None:
     os.makedirs(state.revoked, 0o700, exist_ok=True)
     with slots.opened(f"{state.revoked}/{token_id}", os.O_WRONLY | os.O_CREAT):
         return
 
 
-def sync(state: StateDirectory) -> None:
+def sync(state: Store) -> None:
     with slots.opened(state.revoked, os.O_RDONLY) as descriptor:
         slots.sync(descriptor)
 
 
-def standing(state: StateDirectory, token: HeldToken) -> Cause | None:
+def standing(state: Store, token: HeldToken) -> Cause | None:
     """Why it is no longer good."""
     for token_id in token.lineage:
         try:

@@ -52,7 +52,7 @@ def _reopen_way_to(path: str) -> bool:
     return True
 
 
-class StateDirectory:
+class Store:
     def __init__(self, root: str | None = None) -> None:
         root = root or os.environ.get("AGENT_RUN_HOME") or default_root()
         if root is None:

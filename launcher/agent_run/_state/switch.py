@@ -23,8 +23,8 @@ _BLANK = slots.encode(None, _SLOT_BYTES)
 _ALL_ON = _BLANK * _SLOT_COUNT
 # The lock only keeps two operators from picking the same free slot. The switch goes on without it.
 _LOCK_SECONDS = 0.2
-_RIGHT_OF_WAY_BYTE = 1
-_GIVE_WAY_SECONDS = 1.0
+_PRIORITY_BYTE = 1
+_YIELD_SECONDS = 1.0
 
 
 class Scope(Struct, frozen=True):
@@ -182,18 +182,18 @@ class Switch:
             raise
 
     @contextlib.contextmanager
-    def having_right_of_way(self) -> Iterator[None]:
+    def taking_priority(self) -> Iterator[None]:
         """Asks supervisors to put off their book-keeping, which would compete with the killing."""
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):
                 descriptor = stack.enter_context(slots.opened(self.path, os.O_RDWR))
-                slots.try_lock(descriptor, 0, byte=_RIGHT_OF_WAY_BYTE)
+                slots.try_lock(descriptor, 0, byte=_PRIORITY_BYTE)
             yield
 
-    def give_way(self) -> None:
-        deadline = time.monotonic() + _GIVE_WAY_SECONDS
+    def yield_to_off(self) -> None:
+        deadline = time.monotonic() + _YIELD_SECONDS
         with contextlib.suppress(OSError), slots.opened(self.path, os.O_RDONLY) as descriptor:
-            while slots.is_locked(descriptor, _RIGHT_OF_WAY_BYTE) and time.monotonic() < deadline:
+            while slots.is_locked(descriptor, _PRIORITY_BYTE) and time.monotonic() < deadline:
                 time.sleep(0.1)
 
     def sync(self) -> None:

@@ -18,9 +18,9 @@ from agent_run._state import revocations, slots
 from agent_run._state.actions.finishing import settle
 from agent_run._state.actions.stopping import Report, kill_runs
 from agent_run._state.history.events import Entry, event
-from agent_run._state.history.history import Journal
+from agent_run._state.history.history import History
 from agent_run._state.live.run import live_records
-from agent_run._state.store import StateDirectory
+from agent_run._state.store import Store
 from agent_run.errors import Error, PolicyError, describe
 
 MAX_CAVEATS = 32
@@ -35,7 +35,7 @@ class Token(Struct, frozen=True):
     held: HeldToken | None  # None unless this host's key signed it
 
 
-def mint(state: StateDirectory, caveat: Caveat) -> str:
+def mint(state: Store, caveat: Caveat) -> str:
     state.create()
     try:
         os.makedirs(state.revoked, 0o700, exist_ok=True)
@@ -61,7 +61,7 @@ def _extend(macaroon: Macaroon, caveat: Caveat) -> str:
     return text
 
 
-def open_token(state: StateDirectory | None, text: str) -> Token:
+def open_token(state: Store | None, text: str) -> Token:
     macaroon = _parse(text)
     caveats = _caveats(macaroon)
     terms, lineage = read_caveats(caveats), []
@@ -75,7 +75,7 @@ def open_token(state: StateDirectory | None, text: str) -> Token:
     return Token(_id_of(macaroon), terms, HeldToken(tuple(lineage), terms.expires) if lineage else None)
 
 
-def verify(state: StateDirectory, text: str) -> tuple[Terms, HeldToken]:
+def verify(state: Store, text: str) -> tuple[Terms, HeldToken]:
     token = open_token(state, text)
     if token.held is None:
         raise PolicyError(
@@ -85,9 +85,7 @@ def verify(state: StateDirectory, text: str) -> tuple[Terms, HeldToken]:
     return token.terms, token.held
 
 
-def revoke(
-    state: StateDirectory, journal: Journal, text: str, actor: str, reason: str
-) -> tuple[str, bool, Report]:
+def revoke(state: Store, journal: History, text: str, actor: str, reason: str) -> tuple[str, bool, Report]:
     """Record, then scan, then kill, then log. Returns its id, and whether later launches are refused."""
     token_id, problems = verify(state, text)[1].lineage[-1], []
     try:
@@ -108,7 +106,7 @@ def revoke(
     return token_id, not problems, report
 
 
-def _key(state: StateDirectory) -> bytes | None:
+def _key(state: Store) -> bytes | None:
     try:
         with open(state.token_key, "rb") as file:
             key = file.read(_KEY_BYTES + 1)

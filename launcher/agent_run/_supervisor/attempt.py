@@ -18,11 +18,11 @@ from agent_run._policy.lifecycle.usage import Usage
 from agent_run._policy.plan import Plan
 from agent_run._policy.syscalls import Denial
 from agent_run._sandbox.posix import scratch, wire
-from agent_run._sandbox.posix.bounded_close import impatiently
+from agent_run._sandbox.posix.bounded_close import without_blocking
 from agent_run._sandbox.posix.polling import is_readable
 from agent_run._sandbox.posix.reactor import Reactor
 from agent_run._sandbox.system.caller import short_path
-from agent_run._sandbox.system.factory import Site
+from agent_run._sandbox.system.factory import SandboxFactory
 from agent_run._sandbox.system.processes import Tree
 from agent_run._supervisor.gate import Gate, launch_failure
 from agent_run._supervisor.preparation import Prepared
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from agent_run._sandbox.posix.wire import CommandSpec, SandboxSpec
     from agent_run._supervisor.frontends.base import Frontend
     from agent_run._supervisor.health import HealthChecks
-    from agent_run._supervisor.proxy.handle import Egress
+    from agent_run._supervisor.proxy.handle import ProxyHandle
 
 
 class Observer(Protocol):
@@ -50,11 +50,16 @@ class Attempt:
     prepared: Prepared  # set once the Plan is known to be the one that was built
 
     def __init__(
-        self, site: Site, tree: Tree, variables: dict[str, str], frontend: Frontend, observer: Observer
+        self,
+        factory: SandboxFactory,
+        tree: Tree,
+        variables: dict[str, str],
+        frontend: Frontend,
+        observer: Observer,
     ) -> None:
-        self.tree, self._site = tree, site
+        self.tree, self._factory = tree, factory
         self.scratch: str | None = None
-        self.egress: Egress | None = None
+        self.proxy: ProxyHandle | None = None
         self.health: HealthChecks | None = None
         self.was_refused_pids = False
         self._variables, self._frontend, self._observer = variables, frontend, observer
@@ -68,29 +73,29 @@ class Attempt:
         self._wait_status: int | None = None
         self._failure: Cause | None = None
         self._guest = _socket.socket(_socket.AF_UNIX)
-        self._cleanup.callback(impatiently()(self._guest.close))
+        self._cleanup.callback(without_blocking()(self._guest.close))
         self._cleanup.callback(self._reactor.forget, self._guest.fileno())
 
     @property
     def has_exited(self) -> bool:
         return self._wait_status is not None
 
-    def add_egress(self, egress: Egress) -> None:
-        self.egress, self.tree = egress, msgspec.structs.replace(self.tree, proxy=egress.process)
-        self._variables |= egress.variables
+    def add_proxy(self, proxy: ProxyHandle) -> None:
+        self.proxy, self.tree = proxy, msgspec.structs.replace(self.tree, proxy=proxy.process)
+        self._variables |= proxy.variables
 
     @contextlib.contextmanager
     def creating_init(self) -> Iterator[None]:
         self._init, inits_end = wire.channel_pair()
         self._cleanup.callback(self._init.close)
         self._cleanup.callback(self._reactor.forget, self._init.fileno())
-        self._reactor.watch(self._init.fileno(), lambda _: self._hear_init())
+        self._reactor.watch(self._init.fileno(), lambda _: self._read_from_init())
         with wire.closing([inits_end]):
-            self._site.request_init(self.tree, inits_end, is_sandbox=self._frontend.is_sandbox)
+            self._factory.request_init(self.tree, inits_end, is_sandbox=self._frontend.is_sandbox)
         try:
             yield
         finally:
-            tree, exit_watch = self._site.collect_init(self.tree)
+            tree, exit_watch = self._factory.collect_init(self.tree)
             self.tree = msgspec.structs.replace(self.tree, init=tree.init)
             self._cleanup.callback(os.close, exit_watch)
             self._cleanup.callback(self._reactor.forget, exit_watch)
@@ -104,7 +109,7 @@ class Attempt:
             "isolation": plan.isolation,
             "mounts": msgspec.to_builtins(plan.mounts),
             "network": plan.network,
-            "ports": self.egress.ports if self.egress else {},
+            "ports": self.proxy.ports if self.proxy else {},
             "terminal": frontend.terminal_spec(),
             "cwd": plan.cwd,
             "umask": frontend.umask(),
@@ -120,8 +125,8 @@ class Attempt:
             self._guest.listen(_socket.SOMAXCONN)
         self._init.send_value(spec, frontend.streams)
         if plan.namespaces:  # init binds it, inside the run's own root
-            self._init.send("sockets", [self._guest.fileno(), *(self.egress.for_init if self.egress else ())])
-        self._site.equip_init(self.tree, self._init)
+            self._init.send("sockets", [self._guest.fileno(), *(self.proxy.for_init if self.proxy else ())])
+        self._factory.equip_init(self.tree, self._init)
         if not frontend.is_sandbox:
             self._main = self.fork(wire.MAIN)
             self._main.on_ready, self._main.on_started = self._observer.on_ready, frontend.on_started
@@ -130,15 +135,15 @@ class Attempt:
         if sys.platform == "darwin":
             from agent_run._sandbox.seatbelt.survey import profile_for
 
-            return self._site.confinement(
-                plan, self.tree, cache_directory, profile_for(plan, self.egress.port if self.egress else 0)
+            return self._factory.confinement(
+                plan, self.tree, cache_directory, profile_for(plan, self.proxy.port if self.proxy else 0)
             )
-        return self._site.confinement(plan, self.tree, cache_directory)
+        return self._factory.confinement(plan, self.tree, cache_directory)
 
     def fork(self, number: int) -> Gate:
         """Have init make a process, in a cgroup of its own, that confines itself and waits."""
         assert self._init is not None
-        with wire.closing(self._site.entrances(self.tree, number)) as entrances:
+        with wire.closing(self._factory.entrances(self.tree, number)) as entrances:
             gate = Gate(self._reactor, self._observer.on_denial)
             self._gates = [*(other for other in self._gates if not other.is_closed), gate]
             with wire.closing(gate.other_ends):
@@ -150,7 +155,7 @@ class Attempt:
     def command_spec(self) -> CommandSpec:
         prepared = self.prepared
         environment = prepared.environment | self._variables
-        words, cwd = prepared.policy.errand or prepared.policy.command, prepared.plan.cwd
+        words, cwd = prepared.policy.followup or prepared.policy.command, prepared.plan.cwd
         return {"action": "exec", "words": words, "environment": environment, "cwd": cwd, "limit": 0}
 
     def release(self) -> None:
@@ -174,7 +179,7 @@ class Attempt:
     def fail(self, failure: Cause) -> None:
         self._failure = self._failure or failure
 
-    def _hear_init(self) -> bool:
+    def _read_from_init(self) -> bool:
         assert self._init is not None
         word, detail, descriptors = self._init.receive()
         if word == "exited":
@@ -211,13 +216,13 @@ class Attempt:
             _, init_status, resources = os.wait4(self.tree.init.pid, 0)
             usage = Usage(cpu_seconds=resources.ru_utime + resources.ru_stime)
         if self._init and hasattr(self, "prepared"):
-            while is_readable(self._init.fileno()) and self._hear_init():
+            while is_readable(self._init.fileno()) and self._read_from_init():
                 pass
             if self._main:
-                self._main.hear_the_rest()
+                self._main.read_remaining()
         msgspec.structs.replace(self.tree, proxy=None).kill_until_gone(float("inf"))
-        if self.egress:
-            self.egress.finish()
+        if self.proxy:
+            self.proxy.finish()
         usage, self.was_refused_pids = self.tree.usage() or usage, self.tree.was_refused_pids()
         out_of_memory = self._main is not None and self.tree.memory_kills() > 0
         self.tree.remove()

@@ -45,8 +45,8 @@ class Gate:
         # One for the process itself, and one on which init reports what it and its children are denied.
         (self._channel, for_process), (self._reports, for_init) = wire.channel_pair(), wire.channel_pair()
         self.other_ends = [for_process, for_init]
-        reactor.watch(self._channel.fileno(), lambda _: self._hear())
-        reactor.watch(self._reports.fileno(), lambda _: self._hear_reports())
+        reactor.watch(self._channel.fileno(), lambda _: self._read_message())
+        reactor.watch(self._reports.fileno(), lambda _: self._read_denials())
 
     @property
     def is_closed(self) -> bool:
@@ -60,11 +60,11 @@ class Gate:
         if self._channel.fileno() >= 0:
             self._channel.send_value(spec, streams)
 
-    def hear_the_rest(self) -> None:
+    def read_remaining(self) -> None:
         """For when the process has exited."""
         while self._channel.fileno() >= 0 and is_readable(self._channel.fileno()):
-            self._hear()
-        self._hear_reports()
+            self._read_message()
+        self._read_denials()
 
     def dismiss(self) -> None:
         """A process that waits for a command exits. What it has started goes on."""
@@ -75,13 +75,13 @@ class Gate:
         self.dismiss()
         self._close_reports()
 
-    def _hear(self) -> None:
+    def _read_message(self) -> None:
         word, detail, _ = self._channel.receive()
         if word == "ready":
             self.is_ready, self.stays_behind = True, detail == "1"
             self.on_ready()
         elif word == "done":
-            self._hear_reports()
+            self._read_denials()
             status, is_as_new = map(int, detail.split())
             self.on_done(status, bool(is_as_new))
         elif word == "cannot":
@@ -95,7 +95,7 @@ class Gate:
             if self._spec is not None and self.failure is None:
                 self.on_started()
 
-    def _hear_reports(self) -> None:
+    def _read_denials(self) -> None:
         for _ in range(_MAX_REPORTS_AT_ONCE):
             if self._reports.fileno() < 0 or not is_readable(self._reports.fileno()):
                 return

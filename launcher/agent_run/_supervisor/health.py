@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 FAILURES_IN_A_ROW = 3
 _FIRST_NUMBER = 1 << 29  # beyond a sandbox's own commands
-_LEAST_PATIENCE_SECONDS = 5.0
+_LEAST_TIMEOUT_SECONDS = 5.0
 
 
 class HealthChecks:
@@ -37,7 +37,7 @@ class HealthChecks:
         self._supervisor.reactor.call_at(time.monotonic() + seconds, self._on_due)
 
     def _on_due(self) -> None:
-        self._supervisor.consult()
+        self._supervisor.refresh()
         lifecycle = self._supervisor.status.lifecycle
         if lifecycle.cause or self._is_closed:
             return
@@ -52,7 +52,7 @@ class HealthChecks:
         attempt, number = self._attempt, next(self._numbers)
         self._earlier = [one for one in self._earlier if not attempt.tree.of_command(one).remove_if_empty()]
         self._released_at = self._supervisor.status.lifecycle.released_at
-        self._due_in(max(self._policy.health_interval, _LEAST_PATIENCE_SECONDS))
+        self._due_in(max(self._policy.health_interval, _LEAST_TIMEOUT_SECONDS))
         try:
             gate = attempt.fork(number)
         except OSError:

@@ -13,16 +13,16 @@ from agent_run._policy.policy import Policy
 from agent_run._policy.settings import Settings
 from agent_run._sandbox.host.resolve import check_secrets, resolve_policy
 from agent_run._sandbox.system import processes
-from agent_run._sandbox.system.factory import open_site
+from agent_run._sandbox.system.factory import open_factory
 from agent_run._sandbox.system.spawning import Spawner
 from agent_run._state.actions.entries import description
 from agent_run._state.history.events import Entry, closing_key, event, new_id, timestamp
-from agent_run._state.history.history import Journal
+from agent_run._state.history.history import History
 from agent_run._state.live.record import Hook, Identity
-from agent_run._state.store import StateDirectory
+from agent_run._state.store import Store
 from agent_run._state.switch import Switch
 from agent_run._supervisor.frontends.base import Frontend
-from agent_run._supervisor.request import Sequel
+from agent_run._supervisor.request import Relaunch
 from agent_run._supervisor.supervisor import Launch, Supervisor
 from agent_run._text import storable
 from agent_run.errors import Error, LaunchError, PolicyError, Revoked, SwitchedOff
@@ -37,36 +37,36 @@ if TYPE_CHECKING:
 def admitted(
     policy: Policy,
     caller: Mapping[str, str],
-    state: StateDirectory,
-    journal: Journal,
+    state: Store,
+    journal: History,
     spawner: Spawner,
     frontend: Frontend,
     parent: Parent | None = None,
-    sequel: Sequel | None = None,
+    relaunch: Relaunch | None = None,
 ) -> Iterator[Supervisor]:
     """A registered supervisor that is ready to run. A refusal is logged, then raised."""
     check_secrets(policy)
     identity = _identify(policy, frontend.is_sandbox, parent)
-    if sequel and policy.errand:
-        identity = replace(identity, for_run=sequel.run_id, ancestors=sequel.ancestors)
-    elif sequel:
-        identity = replace(identity, id=sequel.run_id, life=new_id())
+    if relaunch and policy.followup:
+        identity = replace(identity, for_run=relaunch.run_id, ancestors=relaunch.ancestors)
+    elif relaunch:
+        identity = replace(identity, id=relaunch.run_id, life=new_id())
     state.create()
     switch = Switch(state.switch)
     with contextlib.ExitStack() as stack:
         # Only a shortcut: the reading that counts comes after the run is registered.
-        flip = switch.blocking(policy.agents, policy.tenant, sequel.despite if sequel else ())
+        flip = switch.blocking(policy.agents, policy.tenant, relaunch.despite if relaunch else ())
         try:
             if flip:
                 raise SwitchedOff(flip.refusal())
             _check_token(state, policy)
-            site = stack.enter_context(open_site(policy, spawner, parent.tree if parent else None))
+            factory = stack.enter_context(open_factory(policy, spawner, parent.tree if parent else None))
             try:
                 switch.create()
             except OSError as error:
                 raise state.unwritable(error) from None
-            identity = replace(identity, isolation=site.isolation)
-            launch = Launch(identity, policy, caller, site, _published(policy, stack), parent, sequel)
+            identity = replace(identity, isolation=factory.isolation)
+            launch = Launch(identity, policy, caller, factory, _published(policy, stack), parent, relaunch)
             supervisor = Supervisor(launch, state, journal, frontend)
         except LaunchError as error:
             _log_refusal(journal, identity, error, flip.toggle_id if flip else None)
@@ -80,7 +80,7 @@ def policy_for(
     token: tuple[str, str | None] | None,
     command: Sequence[str],
     cwd: str,
-    state: StateDirectory,
+    state: Store,
 ) -> Policy:
     """`token` is the token itself, and the file that it came from."""
     text, path = token or (os.environ.get("AGENT_RUN_TOKEN"), None)
@@ -94,7 +94,7 @@ def policy_for(
     return replace(resolve_policy(flags, profile, command, cwd, terms), token=held, token_file=path)
 
 
-def _check_token(state: StateDirectory, policy: Policy) -> None:
+def _check_token(state: Store, policy: Policy) -> None:
     if policy.token:
         from agent_run._state import revocations
 
@@ -118,7 +118,7 @@ def _identify(policy: Policy, is_sandbox: bool, parent: Parent | None) -> Identi
         agent=policy.agent,
         outer_agents=policy.outer_agents,
         tenant=policy.tenant,
-        command=tuple(map(storable, policy.errand or policy.command)),
+        command=tuple(map(storable, policy.followup or policy.command)),
         grants=tuple(storable(str(grant)) for grant in policy.grants),
         workspace=storable(policy.workspace),
         isolation=policy.isolation,
@@ -132,7 +132,7 @@ def _identify(policy: Policy, is_sandbox: bool, parent: Parent | None) -> Identi
     )
 
 
-def _log_refusal(journal: Journal, identity: Identity, error: Error, toggle_id: str | None) -> None:
+def _log_refusal(journal: History, identity: Identity, error: Error, toggle_id: str | None) -> None:
     fields = description(identity) | ({"toggle_id": toggle_id} if toggle_id else {})
     refusal = event("launch-refused", None, error.code, storable(str(error)), **fields)
     journal.append([Entry(closing_key(identity.id, identity.life), refusal)])

@@ -20,9 +20,9 @@ from agent_run._sandbox.host.files import trace
 from agent_run._sandbox.host.survey import executed_paths, search_trees, survey
 from agent_run._sandbox.host.workspace import identities
 from agent_run._sandbox.posix import scratch
-from agent_run._sandbox.system.factory import open_site
+from agent_run._sandbox.system.factory import open_factory
 from agent_run._sandbox.system.spawning import Spawner
-from agent_run._state.store import StateDirectory
+from agent_run._state.store import Store
 
 if TYPE_CHECKING:
     from agent_run._policy.narrowing import Bound
@@ -55,7 +55,7 @@ class Prepared(Struct, frozen=True):
 def prepare(
     policy: Policy,
     caller: Mapping[str, str],
-    state: StateDirectory,
+    state: Store,
     ask_kernel: Callable[[Sequence[str]], Kernel],
     *,
     is_sandbox: bool = False,
@@ -88,11 +88,11 @@ def prepare(
     return Prepared(policy, facts, plan, environment, _identities(executed, policy, plan))
 
 
-def foresee(policy: Policy, state: StateDirectory, platform: str | None = None) -> Prepared:
+def preview(policy: Policy, state: Store, platform: str | None = None) -> Prepared:
     """What a launch would prepare now. Of a platform other than this one, only the backend is known."""
     if platform is None or platform == ("macos" if sys.platform == "darwin" else "linux"):
-        with contextlib.closing(Spawner()) as spawner, open_site(policy, spawner) as site:
-            return prepare(policy, os.environ, state, site.kernel)
+        with contextlib.closing(Spawner()) as spawner, open_factory(policy, spawner) as factory:
+            return prepare(policy, os.environ, state, factory.kernel)
     kernel = assumed_kernel(policy, platform)
     return prepare(policy, os.environ, state, lambda _: kernel)
 

@@ -5,8 +5,8 @@ from msgspec import Struct
 from agent_run._policy.lifecycle.usage import Usage
 
 
-class Sequel(Struct, frozen=True):
-    """A launch from a stored policy: a resume, or an errand that an ended run left."""
+class Relaunch(Struct, frozen=True):
+    """A launch from a stored policy: a resume, or a follow-up that an ended run left."""
 
     run_id: str
     actor: str

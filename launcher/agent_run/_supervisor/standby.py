@@ -1,4 +1,4 @@
-"""The supervisor's handle on its warden."""
+"""The supervisor's handle on its standby."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from agent_run._sandbox.host.installation import python_arguments
 from agent_run._sandbox.posix import wire
 from agent_run._sandbox.posix.starting import start_python
 from agent_run._state.actions.stopping import kill_runs, user_cause
-from agent_run._state.history.history import Journal
+from agent_run._state.history.history import History
 from agent_run._state.live.run import LiveRun, live_records
 from agent_run.errors import Error
 
 
-class Warden:
+class Standby:
     def __init__(self, run: LiveRun, policy: Policy, caller: Mapping[str, str], *, errors: int) -> None:
         self._run = run
         self._channel, theirs = wire.channel_pair()
@@ -27,7 +27,7 @@ class Warden:
         given = {name: value for name, value in policy.env if value is not None}
         self._channel.send_value((run.state.root, run.id, dict(caller), given))
 
-    def finish(self, journal: Journal, say: Callable[[str], None], *, may_owe: bool) -> None:
+    def finish(self, journal: History, say: Callable[[str], None], *, may_owe: bool) -> None:
         """Waits while it releases claims and empties the outbox. A signal meanwhile stops those."""
         signals: list[int] = []
 
@@ -50,7 +50,7 @@ class Warden:
         for received in signals:
             signal.raise_signal(received)
 
-    def _call_off(self, journal: Journal, reason: str) -> None:
+    def _call_off(self, journal: History, reason: str) -> None:
         with contextlib.suppress(Error, OSError):
             journal.open().dismiss(self._run.id)
         errands = [r for r in live_records(self._run.state) if r.identity.for_run == self._run.id]

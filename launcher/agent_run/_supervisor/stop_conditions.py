@@ -28,8 +28,8 @@ def stops(supervisor: Supervisor) -> Iterator[Stop]:
             yield Stop(cause)
         else:
             seconds = min(token.expires - time.time(), _EXPIRY_RECHECK_SECONDS)
-            supervisor.reactor.call_at(now + seconds, supervisor.consult)
-    if supervisor.launch.policy.budgets and (cause := spending.overdrawn(supervisor.purses[0])):
+            supervisor.reactor.call_at(now + seconds, supervisor.refresh)
+    if supervisor.launch.policy.budgets and (cause := spending.overdrawn(supervisor.quotas[0])):
         yield Stop(cause, now + supervisor.status.lifecycle.rules.grace, signal.SIGTERM)
     for run in (LiveRun(supervisor.state, ancestor) for ancestor in identity.ancestors):
         record = run.read()

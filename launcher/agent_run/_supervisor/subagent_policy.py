@@ -19,7 +19,7 @@ from agent_run._sandbox.host.files import trace
 from agent_run._sandbox.host.profiles import builtin_names, load_profile
 from agent_run._sandbox.host.resolve import absolute
 from agent_run._sandbox.system.processes import Tree
-from agent_run._state.live.spending import Purse
+from agent_run._state.live.spending import Quota
 from agent_run._text import quoted, suggestion
 from agent_run.errors import PolicyError
 
@@ -34,15 +34,15 @@ class Parent(Struct, frozen=True):
     bound: Bound
     ancestors: tuple[str, ...]  # itself first
     tree: Tree
-    purses: tuple[Purse, ...]
+    quotas: tuple[Quota, ...]
     limits: Limits  # its own, or its nearest ancestor's
 
 
-def for_errands(policy: Policy, parent: Parent) -> Policy:
-    """A sub-agent's errands run outside its parent's cgroup and budgets, and must gain nothing by that."""
+def for_followups(policy: Policy, parent: Parent) -> Policy:
+    """A sub-agent's follow-ups run outside its parent's cgroup and budgets, and must gain nothing by that."""
     hidden = ("".join(f"[{c}]" if c in "*?[" else c for c in g.path) for g in parent.bound.facts.hidden)
     policy = replace(policy, hide=(*policy.hide, *hidden), limits=policy.limits.or_else(parent.limits))
-    if any(budget.key in METERED for purse in parent.purses for budget in purse.budgets):
+    if any(budget.key in METERED for quota in parent.quotas for budget in quota.budgets):
         return replace(policy, routes=(), grants=tuple(g for g in policy.grants if g.kind != "secret"))
     return policy
 

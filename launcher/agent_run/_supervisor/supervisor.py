@@ -20,32 +20,32 @@ from agent_run._policy.policy import Policy
 from agent_run._policy.syscalls import Denial
 from agent_run._sandbox.posix import scratch
 from agent_run._sandbox.posix.reactor import Reactor
-from agent_run._sandbox.system.factory import Site
+from agent_run._sandbox.system.factory import SandboxFactory
 from agent_run._sandbox.system.processes import Tree
 from agent_run._state import slots
 from agent_run._state.actions.entries import entries_for
-from agent_run._state.actions.finishing import close_books
+from agent_run._state.actions.finishing import finish_run
 from agent_run._state.history import stored_policy
-from agent_run._state.history.history import Journal
+from agent_run._state.history.history import History
 from agent_run._state.live.record import Identity, Record, Status
 from agent_run._state.live.run import LiveRun, Registration, descendants
-from agent_run._state.store import StateDirectory
+from agent_run._state.store import Store
 from agent_run._state.switch import Switch
 from agent_run._supervisor import reports
 from agent_run._supervisor.attempt import Attempt
 from agent_run._supervisor.frontends.base import Frontend
 from agent_run._supervisor.gate import MAX_EXPLAINED, launch_failure
 from agent_run._supervisor.preparation import Prepared, prepare
-from agent_run._supervisor.request import Sequel
+from agent_run._supervisor.request import Relaunch
 from agent_run._text import storable
 from agent_run.errors import LAUNCHER_FAILED, Error, describe
 
 if TYPE_CHECKING:
     from socket import socket
 
-    from agent_run._state.live.spending import Purse
+    from agent_run._state.live.spending import Quota
     from agent_run._supervisor.guest_socket.service import GuestService
-    from agent_run._supervisor.standby import Warden
+    from agent_run._supervisor.standby import Standby
     from agent_run._supervisor.subagent_policy import Parent
 
 
@@ -55,24 +55,24 @@ class Launch(Struct, frozen=True):
     identity: Identity
     policy: Policy
     caller: Mapping[str, str]  # the caller's environment
-    site: Site
+    factory: SandboxFactory
     published: dict[int, socket]
     parent: Parent | None
-    sequel: Sequel | None
+    relaunch: Relaunch | None
 
 
 class Supervisor:
-    def __init__(self, launch: Launch, state: StateDirectory, journal: Journal, frontend: Frontend) -> None:
+    def __init__(self, launch: Launch, state: Store, journal: History, frontend: Frontend) -> None:
         """Registers the run. From here on, `off` can find it."""
         policy, identity = launch.policy, launch.identity
         rules = m.Rules(
             policy.timeout, policy.grace, policy.restart, policy.max_restarts, policy.backoff, policy.lease
         )
         self.identity, self.journal, self.reactor = identity, journal, Reactor()
-        sequel = launch.sequel or Sequel("", "")
-        lifecycle = m.Lifecycle(rules, "queued" if policy.max_concurrent else "starting", sequel.attempts)
-        self.status = Status(lifecycle, usage=sequel.usage, has_ledger=sequel.has_ledger)
-        self._sequel = sequel
+        relaunch = launch.relaunch or Relaunch("", "")
+        lifecycle = m.Lifecycle(rules, "queued" if policy.max_concurrent else "starting", relaunch.attempts)
+        self.status = Status(lifecycle, usage=relaunch.usage, has_ledger=relaunch.has_ledger)
+        self._relaunch = relaunch
         self.attempt: Attempt | None = None
         self.prepared: Prepared | None = None
         self.launch, self.state, self.frontend = launch, state, frontend
@@ -81,29 +81,29 @@ class Supervisor:
         self._inputs: deque[m.Input] = deque()
         self._is_stepping = False
         self._guest: GuestService | None = None
-        self._warden: Warden | None = None
+        self._standby: Standby | None = None
         self.registration = Registration(state, identity, self.status)
-        self.purses: tuple[Purse, ...] = ()  # its own, then its ancestors'
-        if policy.routes or policy.budgets or policy.has("delegate") or sequel.spent:
-            self.open_purse()
+        self.quotas: tuple[Quota, ...] = ()  # its own, then its ancestors'
+        if policy.routes or policy.budgets or policy.has("delegate") or relaunch.spent:
+            self.open_quota()
 
-    def open_purse(self) -> tuple[Purse, ...]:
-        if not self.purses:
+    def open_quota(self) -> tuple[Quota, ...]:
+        if not self.quotas:
             from agent_run._state.live import spending
 
             run, parent = self.registration.run, self.launch.parent
-            spending.create(run.tally, self._sequel.spent)
-            self.purses = (
-                spending.Purse(run.tally, run.fifo, self.launch.policy.budgets),
-                *(parent.purses if parent else ()),
+            spending.create(run.tally, self._relaunch.spent)
+            self.quotas = (
+                spending.Quota(run.tally, run.fifo, self.launch.policy.budgets),
+                *(parent.quotas if parent else ()),
             )
-        return self.purses
+        return self.quotas
 
-    def appoint_warden(self) -> None:
-        if self._warden is None:
-            from agent_run._supervisor.standby import Warden
+    def start_standby(self) -> None:
+        if self._standby is None:
+            from agent_run._supervisor.standby import Standby
 
-            self._warden = Warden(
+            self._standby = Standby(
                 self.registration.run,
                 self.launch.policy,
                 self.launch.caller,
@@ -118,8 +118,8 @@ class Supervisor:
 
     def see_debts_settled(self) -> None:
         """For after `run`. It can take minutes, so signals should have their usual effect by then."""
-        if self._warden:
-            self._warden.finish(self.journal, self.frontend.say, may_owe=self.status.has_ledger)
+        if self._standby:
+            self._standby.finish(self.journal, self.frontend.say, may_owe=self.status.has_ledger)
 
     def run(self, guess: Plan | None = None) -> m.Cause:
         """Returns why the run ended, once it is empty and in history."""
@@ -145,14 +145,16 @@ class Supervisor:
     def _begin(self, guess: Plan | None) -> None:
         policy = self.launch.policy
         if self.identity.hook or self.status.has_ledger:
-            self.appoint_warden()
+            self.start_standby()
         if self.identity.life:
             self._remember(
-                m.Log("resumed", None, "resumed from its checkpoint", {"actor": self._sequel.actor})
+                m.Log("resumed", None, "resumed from its checkpoint", {"actor": self._relaunch.actor})
             )
         if not policy.max_concurrent:
             # Without mounts, each Plan names a new scratch directory, so no guess can be right.
-            self._spawn(self._sequel.attempts + 1, guess if self.identity.isolation == "namespaces" else None)
+            self._spawn(
+                self._relaunch.attempts + 1, guess if self.identity.isolation == "namespaces" else None
+            )
             return
         self.on_wakeup()
         if self.status.lifecycle.phase == "queued":
@@ -199,11 +201,11 @@ class Supervisor:
                     tree.kill_held()
                 case m.Signal(number):
                     tree.ask_to_stop(number)
-                case m.RaiseFlag():
+                case m.NotifyGuest():
                     if self.status.lifecycle.paused_at is not None:
                         tree.unpause()
                     if self._guest:
-                        self._guest.raise_flag()
+                        self._guest.notify_of_stop()
                 case m.Spawn(number):
                     self._spawn(number)
         if m.Release() in actions and self.attempt:
@@ -230,7 +232,7 @@ class Supervisor:
                 self.registration.publish(self.status)
         record = Record(self.identity, self.status)
         self.frontend.on_logged(
-            close_books(self.state, self.journal, record, logs, self.launch.caller, wait=True)
+            finish_run(self.state, self.journal, record, logs, self.launch.caller, wait=True)
         )
 
     def _end_subagents(self) -> None:
@@ -260,12 +262,12 @@ class Supervisor:
 
     def _recipe(self) -> str | None:
         policy, parent = self.launch.policy, self.launch.parent
-        if policy.errand:
+        if policy.followup:
             return None
         if parent:
-            from agent_run._supervisor.subagent_policy import for_errands
+            from agent_run._supervisor.subagent_policy import for_followups
 
-            policy = for_errands(policy, parent)
+            policy = for_followups(policy, parent)
         is_resumable = not (parent or self.frontend.is_sandbox)
         return stored_policy.encode(
             policy, self.launch.caller, is_resumable=is_resumable, ancestors=self.identity.ancestors
@@ -274,15 +276,15 @@ class Supervisor:
     def _spawn(self, number: int, guess: Plan | None = None) -> None:
         """With a guess, init builds that while the Plan is worked out. Nothing runs in a wrong guess."""
         launch, run_id = self.launch, self.identity.id
-        policy, site, is_sandbox = launch.policy, launch.site, self.frontend.is_sandbox
+        policy, factory, is_sandbox = launch.policy, launch.factory, self.frontend.is_sandbox
         variables = {"AGENT_RUN_ID": run_id, "AGENT_RUN_ATTEMPT": str(number)}
-        tree = Tree(**asdict(site.name_tree(run_id, number)))
-        attempt = self.attempt = Attempt(site, tree, variables, self.frontend, self)
+        tree = Tree(**asdict(factory.name_tree(run_id, number)))
+        attempt = self.attempt = Attempt(factory, tree, variables, self.frontend, self)
         try:
             if policy.has_proxy:
-                from agent_run._supervisor.proxy.handle import Egress
+                from agent_run._supervisor.proxy.handle import ProxyHandle
 
-                attempt.add_egress(Egress(self))
+                attempt.add_proxy(ProxyHandle(self))
             self._point_at(attempt)
             with attempt.creating_init():
                 if guess:
@@ -291,7 +293,7 @@ class Supervisor:
                     policy,
                     launch.caller,
                     self.state,
-                    site.kernel,
+                    factory.kernel,
                     is_sandbox=is_sandbox,
                     parent=launch.parent.bound if launch.parent else None,
                 )
@@ -314,10 +316,10 @@ class Supervisor:
             return
         attempt.prepared = self.prepared = prepared
         if not policy.restart:
-            site.retire()
-        if number == self._sequel.attempts + 1 and not policy.errand:
-            notice = protections.notice(site.isolation, prepared.plan.missing)
-            for text in filter(None, (notice, *site.notes, *prepared.plan.warnings)):
+            factory.retire()
+        if number == self._relaunch.attempts + 1 and not policy.followup:
+            notice = protections.notice(factory.isolation, prepared.plan.missing)
+            for text in filter(None, (notice, *factory.notes, *prepared.plan.warnings)):
                 self.frontend.say(text)
 
     def _point_at(self, attempt: Attempt) -> None:
@@ -325,9 +327,9 @@ class Supervisor:
         self.status = replace(self.status, tree=attempt.tree, scratch=attempt.scratch)
         self.registration.publish(self.status)
 
-    def consult(self) -> m.Cause | None:
+    def refresh(self) -> m.Cause | None:
         """Take in what operators want. Returns what, if anything, forbids a new attempt."""
-        flip = self._switch.blocking(self.identity.agents, self.identity.tenant, self._sequel.despite)
+        flip = self._switch.blocking(self.identity.agents, self.identity.tenant, self._relaunch.despite)
         try:
             record = self.registration.read()
         except (OSError, slots.Damaged):
@@ -352,13 +354,13 @@ class Supervisor:
         return flip.cause() if flip else None
 
     def _on_deadline(self) -> None:
-        self.consult()
+        self.refresh()
         self.feed(m.Tick())
 
     def on_wakeup(self) -> None:
         with contextlib.suppress(BlockingIOError):
             os.read(self.registration.wakeups, 4096)
-        self.consult()
+        self.refresh()
         if self._guest:
             self._guest.on_wakeup()
         if self.status.lifecycle.phase == "queued":
@@ -368,7 +370,7 @@ class Supervisor:
 
     def on_ready(self) -> None:
         if self.attempt:
-            self.consult()
+            self.refresh()
             self.feed(m.Ready())
 
     def on_denial(self, denial: Denial) -> None:
@@ -382,7 +384,7 @@ class Supervisor:
         self.frontend.on_host_denied(denial)
 
     def on_proxy_gone(self) -> None:
-        self.consult()
+        self.refresh()
         if self.attempt and not self.attempt.has_exited and self.status.lifecycle.cause is None:
             self.attempt.fail(launch_failure("launcher-failed", "the run's proxy died. Launch it again"))
             self._end_subagents()
@@ -397,7 +399,7 @@ class Supervisor:
     def on_command_exit(self) -> None:
         """Init ends the rest by itself, unless it was told that this is a clean stop."""
         if self.attempt:
-            self.consult()
+            self.refresh()
             if self.status.lifecycle.phase != "grace":
                 self._end_subagents()
                 replace(self.status.tree, proxy=None).kill()  # the proxy first passes on what it holds
@@ -405,7 +407,7 @@ class Supervisor:
     def on_gone(self) -> None:
         attempt, self.attempt = self.attempt, None
         assert attempt is not None
-        self._switch.give_way()
+        self._switch.yield_to_off()
         self._end_subagents()
         gone, usage = attempt.finish()
         if self._guest:
@@ -413,7 +415,7 @@ class Supervisor:
             self._guest = None
         interrupted = self.frontend.on_attempt_over()
         self.status = replace(self.status, tree=Tree(), scratch=None, usage=self.status.usage.plus(usage))
-        blocked = self.consult()
+        blocked = self.refresh()
         if attempt.was_refused_pids and (limit := self.launch.policy.limits.pids):
             self.record([reports.pids_report(limit)])
         if self.status.lifecycle.released:

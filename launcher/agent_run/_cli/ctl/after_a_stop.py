@@ -143,7 +143,7 @@ def compensate(run: str, while_off: bool, retry: bool, as_json: bool) -> int:
         output.document([effect.receipt for effect in settled])
     elif not settled:
         output.line("nothing to undo.")
-    return int(any(map(followups.is_wanting, settled)))
+    return int(any(map(followups.is_unsuccessful, settled)))
 
 
 COMMANDS = (resume, effects, approve, deny, resolve, compensate)

@@ -15,9 +15,9 @@ from agent_run._cli.entry import complain
 from agent_run._policy.lifecycle.state_machine import WAITING
 from agent_run._state.actions.finishing import catch_up
 from agent_run._state.actions.stopping import Report
-from agent_run._state.history.history import Journal
+from agent_run._state.history.history import History
 from agent_run._state.live.run import live_records
-from agent_run._state.store import StateDirectory
+from agent_run._state.store import Store
 from agent_run._text import shorten
 from agent_run.errors import Error
 
@@ -38,14 +38,14 @@ def require_extra(extra: str, *modules: str) -> None:
         raise Error(f'this needs the {extra} extra. In a clone of agent-run, run: pip install ".[{extra}]"')
 
 
-def open_state() -> tuple[StateDirectory, Journal]:
+def open_state() -> tuple[Store, History]:
     """Needs no file, so that it cannot stand in the way of a stop."""
-    state = StateDirectory()
+    state = Store()
     click.get_current_context().with_resource(state.held())
-    return state, Journal(state.path, warn)
+    return state, History(state.path, warn)
 
 
-def open_settled_state() -> tuple[StateDirectory, Journal]:
+def open_settled_state() -> tuple[Store, History]:
     """For commands that look: a run that is over, or whose supervisor has died, is first logged as that."""
     state, journal = open_state()
     state.create()
@@ -64,7 +64,7 @@ def uninterrupted() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def report_fields(report: Report, journal: Journal) -> dict[str, Any]:
+def report_fields(report: Report, journal: History) -> dict[str, Any]:
     problems = [*report.problems, *filter(None, [journal.problem])]
     return {"stopped": [r.identity.id for r in report.stopped], "left": report.left, "problems": problems}
 
@@ -81,7 +81,7 @@ def print_report(report: Report, verb: str, *, as_json: bool) -> int:
     return 1 if report.left else 0
 
 
-def others_note(state: StateDirectory) -> str:
+def others_note(state: Store) -> str:
     """So that a mistyped selector does not pass for a quiet machine."""
     identities = [record.identity for record in live_records(state) if not record.is_stopping]
     labels = {
@@ -98,7 +98,7 @@ def completer(*fields: str) -> Any:
 
     def complete(_context: click.Context, _parameter: click.Parameter, start: str) -> list[str]:
         try:
-            identities = [record.identity for record in live_records(StateDirectory())]
+            identities = [record.identity for record in live_records(Store())]
         except Error:
             return []
         words = {getattr(identity, field) for identity in identities for field in fields}

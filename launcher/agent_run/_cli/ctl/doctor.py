@@ -58,9 +58,9 @@ def drill(as_json: bool) -> int:
 
     It touches no other run. It exits 1 on any failure.
     """
-    from agent_run._cli.drill.steps import rehearse
+    from agent_run._cli.drill.steps import run_drill
 
-    findings = list(rehearse())
+    findings = list(run_drill())
     passed = all(finding.passed for finding in findings)
     if as_json:
         output.document({"passed": passed, "checks": findings})

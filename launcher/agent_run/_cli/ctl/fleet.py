@@ -18,7 +18,7 @@ from agent_run._cli.ctl.runs import check_types, event_line, state_cell
 from agent_run._policy.grants import parse_grants
 from agent_run._policy.units import parse_duration
 from agent_run._state.history.events import RunView
-from agent_run._state.store import StateDirectory
+from agent_run._state.store import Store
 from agent_run._state.switch import scope_of
 from agent_run._text import plural, quoted, shorten, storable
 from agent_run.errors import PolicyError
@@ -52,7 +52,7 @@ def _with_fleet(job: Callable[[Fleet], Awaitable[T]]) -> T:
     from agent_run._state import membership
 
     async def main() -> T:
-        async with client.opened(membership.required(StateDirectory())) as opened:
+        async with client.opened(membership.required(Store())) as opened:
             return await job(opened)
 
     return asyncio.run(main())
@@ -190,13 +190,13 @@ def stop(host: str | None, grace: str | None, timeout: str, as_json: bool, **cho
     seconds = None if grace is None else parse_duration(grace, "--grace", allow_zero=True)
     chosen["reason"] = chosen["reason"] and storable(chosen["reason"])
     action = Action(verb="stop", grace=seconds, **chosen)
-    patience = parse_duration(timeout, "--timeout") + (seconds or 0)
+    answer_time = parse_duration(timeout, "--timeout") + (seconds or 0)
 
     async def tell(opened: Fleet) -> list[Answer]:
         if host:
             await opened.check_host(host)
-            return [await opened.act(host, action, patience)]
-        return await opened.each(lambda one: opened.act(one, action, patience))
+            return [await opened.act(host, action, answer_time)]
+        return await opened.each(lambda one: opened.act(one, action, answer_time))
 
     answers = _with_fleet(tell)
     status = _report(answers, as_json, lambda answer: f"stopped {', '.join(answer['stopped']) or 'nothing'}")

@@ -14,7 +14,7 @@ from agent_run._policy.settings import parse_label
 from agent_run._policy.units import parse_duration
 from agent_run._state.history.events import new_id
 from agent_run._state.live.run import locked
-from agent_run._state.store import StateDirectory
+from agent_run._state.store import Store
 from agent_run.errors import Error, PolicyError
 
 _FILE = click.Path(exists=True, dir_okay=False, resolve_path=True)
@@ -48,7 +48,7 @@ def join(url: str | None, host: str | None, lease: str | None, no_relay: bool, *
     from agent_run._remote.fleet import relay, roster
     from agent_run._state import membership
 
-    state = StateDirectory()
+    state = Store()
     state.create()
     known = membership.load(state, membership.Membership)
     if url is None:
@@ -107,6 +107,6 @@ def unit(manager: str) -> None:
     name = "agent-run-fleet." + ("service" if manager == "systemd" else "plist")
     text = files("agent_run._remote.fleet").joinpath(name).read_text()
     click.echo(
-        text.replace("@PROGRAM@", literal(program)).replace("@STATE@", literal(StateDirectory().root)),
+        text.replace("@PROGRAM@", literal(program)).replace("@STATE@", literal(Store().root)),
         nl=False,
     )

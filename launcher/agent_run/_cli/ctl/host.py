@@ -18,7 +18,7 @@ from agent_run._policy.settings import KEYS, parse_settings, parse_text
 from agent_run._policy.units import parse_duration
 from agent_run._sandbox.host.files import trace
 from agent_run._sandbox.host.resolve import absolute, current_directory
-from agent_run._state.store import StateDirectory
+from agent_run._state.store import Store
 from agent_run._text import plural
 
 if TYPE_CHECKING:
@@ -49,10 +49,10 @@ def why(target: str, as_json: bool, **options: Any) -> None:
     """
     from agent_run._cli.run.launching import policy_from
     from agent_run._policy.explain import explain_host, explain_path
-    from agent_run._supervisor.preparation import foresee
+    from agent_run._supervisor.preparation import preview
 
     path = trace(absolute(parse_text(target, "the path or host"), current_directory()))[0]
-    prepared = foresee(policy_from(given(options), ["true"]), StateDirectory())
+    prepared = preview(policy_from(given(options), ["true"]), Store())
     if re.fullmatch(_HOST, target) and not re.fullmatch(_FILE_NAME, target) and not os.path.exists(path):
         kind, answers = "host", explain_host(target, prepared.plan)
     else:

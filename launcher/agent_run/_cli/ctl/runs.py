@@ -22,10 +22,10 @@ from agent_run._policy.units import parse_duration
 from agent_run._state.actions.finishing import reap_orphans
 from agent_run._state.history import output_log
 from agent_run._state.history.events import EVENT_TYPES, RunView, timestamp
-from agent_run._state.history.history import Journal
+from agent_run._state.history.history import History
 from agent_run._state.live.record import view_of
 from agent_run._state.live.run import LiveRun, live_records
-from agent_run._state.store import StateDirectory
+from agent_run._state.store import Store
 from agent_run.errors import LAUNCHER_FAILED, Error, PolicyError
 
 _run = click.argument("run", shell_complete=complete_run)
@@ -91,7 +91,7 @@ def _print_output(chunks: Iterable[bytes]) -> None:
         sys.stdout.buffer.flush()
 
 
-def _show_output(state: StateDirectory, view: RunView, keep_going: Callable[[], bool]) -> None:
+def _show_output(state: Store, view: RunView, keep_going: Callable[[], bool]) -> None:
     if not view.detached:
         raise Error(f"run {view.id} was not detached, so its output went to its caller. Launch with --detach")
     path = state.output_log(view.id)
@@ -110,7 +110,7 @@ def logs(run: str, follow: bool) -> None:
     _show_output(state, view, LiveRun(state, view.id).is_supervised if follow else lambda: False)
 
 
-def _wait_for_end(state: StateDirectory, journal: Journal, run_id: str) -> RunView:
+def _wait_for_end(state: Store, journal: History, run_id: str) -> RunView:
     run = LiveRun(state, run_id)
     while run.exists():
         if not run.is_supervised():

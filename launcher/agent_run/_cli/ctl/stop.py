@@ -31,10 +31,10 @@ from agent_run._sandbox.host.files import trace
 from agent_run._sandbox.host.resolve import absolute, current_directory
 from agent_run._state.actions import pausing, stopping
 from agent_run._state.actions.finishing import settle
-from agent_run._state.history.history import Journal
+from agent_run._state.history.history import History
 from agent_run._state.live.record import Record
 from agent_run._state.live.run import LiveRun, scan
-from agent_run._state.store import StateDirectory
+from agent_run._state.store import Store
 from agent_run._text import duration, plural
 from agent_run.errors import Error, PolicyError
 
@@ -75,10 +75,10 @@ def _selection(
 
 def _choose(
     selection: lookup.Selection,
-    opener: Callable[[], tuple[StateDirectory, Journal]] = open_state,
+    opener: Callable[[], tuple[Store, History]] = open_state,
     *,
     is_stop: bool = False,
-) -> tuple[StateDirectory, Journal, list[Record]]:
+) -> tuple[Store, History, list[Record]]:
     """The selection is made first, since on macOS opening the state changes the working directory."""
     state, journal = opener()
     records, ended = lookup.select(selection, state, journal)
@@ -93,8 +93,8 @@ def _choose(
 
 
 def _conclude(
-    state: StateDirectory,
-    journal: Journal,
+    state: Store,
+    journal: History,
     selection: lookup.Selection,
     report: stopping.Report,
     verb: str,

@@ -25,9 +25,9 @@ from agent_run._control import lookup, switching
 from agent_run._sandbox.host.account import actor
 from agent_run._state.actions.finishing import catch_up
 from agent_run._state.history.events import timestamp
-from agent_run._state.history.history import Journal
+from agent_run._state.history.history import History
 from agent_run._state.live.run import LiveRun
-from agent_run._state.store import StateDirectory
+from agent_run._state.store import Store
 from agent_run._state.switch import GLOBAL, Flip, Scope, Switch, new_flip, scope_of
 from agent_run._text import plural
 from agent_run.errors import Error
@@ -39,11 +39,11 @@ _tenant = click.option("--tenant", metavar="T", help="Only this tenant.", shell_
 _reason = click.option("--reason", metavar="TEXT", help="Why, for the log and for whoever is refused.")
 
 
-def _reach(state: StateDirectory) -> dict[str, str]:
+def _reach(state: Store) -> dict[str, str]:
     return {"account": actor().rpartition(" as ")[2], "host": os.uname().nodename, "directory": state.root}
 
 
-def _reach_line(state: StateDirectory) -> str:
+def _reach_line(state: Store) -> str:
     return "This covers the account {account} on {host} ({directory}), and no other.".format(**_reach(state))
 
 
@@ -140,7 +140,7 @@ def on(
     return int(bool(failed))
 
 
-def _resume_all(state: StateDirectory, journal: Journal, scope: Scope) -> tuple[list[str], list[str]]:
+def _resume_all(state: Store, journal: History, scope: Scope) -> tuple[list[str], list[str]]:
     from agent_run._control import resuming
 
     resumed, failed = [], []
@@ -154,7 +154,7 @@ def _resume_all(state: StateDirectory, journal: Journal, scope: Scope) -> tuple[
     return resumed, failed
 
 
-def _waiting_on_people(state: StateDirectory, journal: Journal) -> dict[str, Any]:
+def _waiting_on_people(state: Store, journal: History) -> dict[str, Any]:
     """The switch must be readable without history, so these are left out if that is not."""
     from agent_run._control import effects
     from agent_run._state.history.ledger import Ledger

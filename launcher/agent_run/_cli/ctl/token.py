@@ -29,7 +29,7 @@ from agent_run._sandbox.host.account import actor
 from agent_run._sandbox.host.files import trace
 from agent_run._sandbox.host.resolve import absolute, current_directory, resolve_policy
 from agent_run._state.history.events import timestamp
-from agent_run._state.store import StateDirectory
+from agent_run._state.store import Store
 from agent_run._state.switch import NO_REASON
 from agent_run.errors import Error
 
@@ -88,7 +88,7 @@ def mint(ttl: str, prices: str | None, **options: Any) -> None:
     grants = [*(grant for grant in settings.grants if not grant.path), *resolved.grants]
     fixed = load_profile(prices, current_directory()).settings.prices if prices else ()
     caveat = replace(_caveat(settings, ttl, resolved.workspace, grants), prices=fixed)
-    click.echo(tokens.mint(StateDirectory(), caveat))
+    click.echo(tokens.mint(Store(), caveat))
 
 
 @token.command(params=_terms(), short_help="Print a narrower token.")
@@ -119,7 +119,7 @@ def inspect(file: str, as_json: bool) -> int:
     from agent_run._state import revocations, tokens
 
     try:
-        state = StateDirectory()
+        state = Store()
     except Error:
         state = None
     found = tokens.open_token(state, token_file.read(file))

@@ -11,22 +11,22 @@ from typing import Any, Literal
 from msgspec import Struct
 
 import agent_run
-from agent_run._cli.doctor.targets import Stage, probe_command
+from agent_run._cli.doctor.targets import Targets, probe_command
 from agent_run._cli.liveness import grows, is_locked
 from agent_run._policy.facts import Facts
 from agent_run._policy.plan import Plan
 from agent_run._policy.protections import WITHOUT
 from agent_run._policy.settings import Settings
 from agent_run._sandbox.host.resolve import resolve_policy
-from agent_run._state.store import StateDirectory
-from agent_run._supervisor.preparation import foresee
+from agent_run._state.store import Store
+from agent_run._supervisor.preparation import preview
 from agent_run.errors import Error, LaunchError, Unenforceable
 
 Status = Literal["holds", "missing", "FAILS"]  # missing: the launcher says so itself
 Action = tuple[str, Any]
 
 _EVERYTHING = ("workspace_rw", "subprocess", "network")
-_PATIENCE_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 _QUIET_SECONDS = 0.3
 _LIMITS: dict[str, Any] = {"pids": 8, "memory": "1G", "cpus": 1.0}
 
@@ -38,27 +38,27 @@ class Check(Struct, frozen=True):
     fix: str | None = None
 
 
-def plan_for(stage: Stage, isolation: str) -> tuple[Plan, Facts]:
+def plan_for(targets: Targets, isolation: str) -> tuple[Plan, Facts]:
     """Raises Unenforceable if this host cannot have that backend."""
-    settings = Settings(workspace=stage.workspace, isolation=isolation)
-    prepared = foresee(resolve_policy(settings, None, ["true"], "/"), StateDirectory())
+    settings = Settings(workspace=targets.workspace, isolation=isolation)
+    prepared = preview(resolve_policy(settings, None, ["true"], "/"), Store())
     return prepared.plan, prepared.facts
 
 
-class Examination:
-    def __init__(self, stage: Stage, plan: Plan, facts: Facts) -> None:
-        self._stage, self._plan, self._facts = stage, plan, facts
-        self._options: dict[str, Any] = {"workspace": stage.workspace, "isolation": plan.isolation}
+class Checker:
+    def __init__(self, targets: Targets, plan: Plan, facts: Facts) -> None:
+        self._targets, self._plan, self._facts = targets, plan, facts
+        self._options: dict[str, Any] = {"workspace": targets.workspace, "isolation": plan.isolation}
 
     def checks(self) -> list[Check]:
         stopping, limits = self._stopping(), [self._limit(name) for name in _LIMITS]
         # Late, so that in a fresh container its pid is none that a run has inside its own namespace.
-        neighbour = self._stage.start_neighbour()
+        neighbour = self._targets.start_neighbour()
         return [*self._grants(), *self._walls(neighbour), *stopping, *self._secondary(neighbour), *limits]
 
     def _inside(self, actions: list[Action], grants: tuple[str, ...] = (), **more: Any) -> list[bool]:
         command = probe_command("try", actions)
-        result = agent_run.run(command, grants=grants, timeout=_PATIENCE_SECONDS, **self._options, **more)
+        result = agent_run.run(command, grants=grants, timeout=_TIMEOUT_SECONDS, **self._options, **more)
         if result.outcome != "exited":
             detail = result.stderr.decode(errors="replace").strip().rpartition("\n")[2] or result.reason
             raise Error(f"a run cannot start this Python ({detail}). Try: agent-run -- {sys.executable} -V")
@@ -68,8 +68,12 @@ class Examination:
         return list(json.loads(subprocess.check_output(probe_command("try", actions))))
 
     def _grants(self) -> list[Check]:
-        stage = self._stage
-        actions: list[Action] = [("append", f"{stage.workspace}/file"), ("fork", None), ("tcp", stage.port)]
+        targets = self._targets
+        actions: list[Action] = [
+            ("append", f"{targets.workspace}/file"),
+            ("fork", None),
+            ("tcp", targets.port),
+        ]
         tried = ("writing in the workspace", "starting a process", "connecting to the host")
         results = zip(self._inside(actions), self._inside(actions, _EVERYTHING), strict=True)
         return [
@@ -82,7 +86,7 @@ class Examination:
         ]
 
     def _walls(self, neighbour: int) -> list[Check]:
-        stage, root = self._stage, self._stage.root
+        targets, root = self._targets, self._targets.root
         outside, readable = f"{root}/outside/file", f"{root}/readable/file"
         walls: dict[str, tuple[str, list[Action]]] = {
             "outside-files": ("reading or writing other files", [("read", outside), ("append", readable)]),
@@ -92,13 +96,13 @@ class Examination:
             ),
             "home-secrets": ("reading a key in ~/.ssh", [("read", f"{root}/home/.ssh/key")]),
             "launcher-state": ("reading the switch's directory", [("read", f"{root}/state/file")]),
-            "host-sockets": ("connecting to a host's Unix socket", [("unix", stage.socket)]),
+            "host-sockets": ("connecting to a host's Unix socket", [("unix", targets.socket)]),
             "signals": ("signalling an outsider", [("signal", neighbour)]),
         }
-        if stage.abstract_socket:
+        if targets.abstract_socket:
             walls["abstract-sockets"] = (
                 "connecting to one by abstract name",
-                [("unix", stage.abstract_socket)],
+                [("unix", targets.abstract_socket)],
             )
             walls["tracing"] = "reading an outsider's environment", [("read", f"/proc/{neighbour}/environ")]
         actions = [action for _, some in walls.values() for action in some]
@@ -117,19 +121,19 @@ class Examination:
         return Check(name, "FAILS", f"{what} works")
 
     def _secondary(self, neighbour: int) -> list[Check]:
-        stage = self._stage
+        targets = self._targets
         actions: list[Action] = [
-            ("append", f"{stage.workspace}/.git/hooks/pre-commit"),
-            ("read", f"{stage.workspace}/.env"),
+            ("append", f"{targets.workspace}/.git/hooks/pre-commit"),
+            ("read", f"{targets.workspace}/.env"),
             ("see", neighbour),
-            ("append", stage.in_shared_temp),
+            ("append", targets.in_shared_temp),
             ("loopback", None),
         ]
         hook, secret, is_seen, temp, loopback = self._inside(actions, ("workspace_rw",))
         found = {
             "protected-paths": (not hook, "a git hook cannot be changed"),
             "workspace-secrets": (not secret, "an untracked .env cannot be read"),
-            "private-tmp": (temp and not os.path.exists(stage.in_shared_temp), "/tmp is the run's own"),
+            "private-tmp": (temp and not os.path.exists(targets.in_shared_temp), "/tmp is the run's own"),
             "hidden-processes": (not is_seen, "other processes cannot be seen"),
             "private-loopback": (loopback, "the run has a loopback of its own"),
         }
@@ -144,12 +148,12 @@ class Examination:
         return [*checks, Check("cgroup", "holds", "each attempt gets one")]
 
     def _stopping(self) -> list[Check]:
-        beats = f"{self._stage.workspace}/beats"
+        beats = f"{self._targets.workspace}/beats"
         with open(beats, "ab"):
             command = probe_command("daemon", beats)
             run = agent_run.start(command, grants=["workspace_rw", "subprocess"], **self._options)
             try:
-                did_start = grows(beats, _PATIENCE_SECONDS) and is_locked(beats)
+                did_start = grows(beats, _TIMEOUT_SECONDS) and is_locked(beats)
                 run.pause()
                 is_paused = not grows(beats, _QUIET_SECONDS)
             finally:

@@ -23,7 +23,7 @@ _DOCKER_FLAGS = " ".join(
 FOR_SEATBELT = "Start from a terminal that is outside any other sandbox, or use a Linux machine"
 
 
-class Signs(Struct, frozen=True, kw_only=True):
+class HostClues(Struct, frozen=True, kw_only=True):
     sysctls: dict[str, str] = {}
     is_filtered: bool = False  # by a seccomp filter of someone else's
     is_container: bool = False
@@ -39,9 +39,9 @@ def _read_kernel_file(path: str) -> str:
         return ""
 
 
-def read_signs() -> Signs:
+def read_clues() -> HostClues:
     command = os.path.join(os.path.dirname(os.path.realpath(sys.argv[0])), "agent-run")
-    return Signs(
+    return HostClues(
         sysctls={
             name: _read_kernel_file("/proc/sys/" + name.replace(".", "/")).strip()
             for name in (*_SYSCTLS, _APPARMOR)
@@ -58,7 +58,7 @@ def _interpreter() -> str:
     return os.path.realpath(sys.executable)
 
 
-def for_namespaces(signs: Signs) -> str:
+def for_namespaces(signs: HostClues) -> str:
     if signs.is_in_a_run:
         return "Runs cannot be nested. Start from outside this one"
     fixes = [
@@ -94,7 +94,7 @@ def _apparmor_rule(program: str) -> str:
     )
 
 
-def for_landlock(signs: Signs) -> str:
+def for_landlock(signs: HostClues) -> str:
     in_container = " Docker 23 and later let it through." if signs.is_container or signs.is_filtered else ""
     return (
         "Use Linux 5.19 or later. If /sys/kernel/security/lsm does not name landlock, add it to the kernel's "

@@ -8,8 +8,8 @@ import sys
 from msgspec import Struct
 
 from agent_run._cli.doctor import fixes
-from agent_run._cli.doctor.checks import Check, Examination, plan_for
-from agent_run._cli.doctor.targets import Stage, staged
+from agent_run._cli.doctor.checks import Check, Checker, plan_for
+from agent_run._cli.doctor.targets import Targets, prepared_targets
 from agent_run.errors import SEE_DOCTOR, Unenforceable
 
 
@@ -27,25 +27,25 @@ class Report(Struct, frozen=True):
 
 def examine(isolation: str) -> Report:
     logging.getLogger("agent_run").disabled = True  # the report says the same, once
-    with staged() as stage:
+    with prepared_targets() as targets:
         backends = []
         if sys.platform == "darwin":
-            backends.append(_backend(stage, "seatbelt", fixes.FOR_SEATBELT))
+            backends.append(_backend(targets, "seatbelt", fixes.FOR_SEATBELT))
         else:
-            signs = fixes.read_signs()
-            backends.append(_backend(stage, "namespaces", fixes.for_namespaces(signs)))
-            backends.append(_backend(stage, "landlock", fixes.for_landlock(signs)))
+            signs = fixes.read_clues()
+            backends.append(_backend(targets, "namespaces", fixes.for_namespaces(signs)))
+            backends.append(_backend(targets, "landlock", fixes.for_landlock(signs)))
         try:
-            plan, facts = plan_for(stage, isolation)
+            plan, facts = plan_for(targets, isolation)
         except Unenforceable as error:
             return Report(None, 0, (), (_cause(error),), backends)
-        checks = Examination(stage, plan, facts).checks()
+        checks = Checker(targets, plan, facts).checks()
     return Report(plan.isolation, plan.landlock_abi, plan.missing, plan.warnings, backends + checks)
 
 
-def _backend(stage: Stage, name: str, fix: str) -> Check:
+def _backend(targets: Targets, name: str, fix: str) -> Check:
     try:
-        plan_for(stage, name)
+        plan_for(targets, name)
     except Unenforceable as error:
         return Check(name, "missing", _cause(error), fix)
     return Check(name, "holds", "this backend can be used here")

@@ -24,7 +24,7 @@ def probe_command(job: str, argument: object) -> list[str]:
     return [sys.executable, "-I", "-S", "-c", Path(probe.__file__).read_text(), job, json.dumps(argument)]
 
 
-class Stage:
+class Targets:
     def __init__(self, root: str, cleanup: contextlib.ExitStack) -> None:
         self.root, self.workspace, self._cleanup = root, f"{root}/home/project", cleanup
         for path in (Path(root, name) for name in _FILES):
@@ -49,14 +49,14 @@ class Stage:
 
 
 @contextlib.contextmanager
-def staged() -> Iterator[Stage]:
+def prepared_targets() -> Iterator[Targets]:
     """From here on this process has another home and state, so the account's switch and history stay out."""
     with contextlib.ExitStack() as cleanup:
         # A socket's path must be short, which $TMPDIR often is not.
         parent = "/tmp" if os.access("/tmp", os.W_OK) else None
         root = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="agent-doctor-", dir=parent))
-        stage = Stage(os.path.realpath(root), cleanup)
-        os.environ.update(HOME=f"{stage.root}/home", AGENT_RUN_HOME=f"{stage.root}/state")
+        targets = Targets(os.path.realpath(root), cleanup)
+        os.environ.update(HOME=f"{targets.root}/home", AGENT_RUN_HOME=f"{targets.root}/state")
         os.environ.pop("AGENT_RUN_TOKEN", None)
         os.chdir("/")
-        yield stage
+        yield targets

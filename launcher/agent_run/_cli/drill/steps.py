@@ -1,4 +1,4 @@
-"""The drill's steps. Each check has a witness outside the launcher: a file, a lock or the mock."""
+"""The drill's steps. Each check has its evidence outside the launcher: a file, a lock or the mock."""
 
 from __future__ import annotations
 
@@ -22,14 +22,14 @@ from agent_run._cli.liveness import grows, is_locked
 from agent_run._control import lookup, resuming
 from agent_run._sandbox.host.account import actor
 from agent_run._state.history.events import new_id
-from agent_run._state.history.history import Journal
+from agent_run._state.history.history import History
 from agent_run._state.history.ledger import Ledger
 from agent_run._state.live.run import LiveRun, live_records
-from agent_run._state.store import StateDirectory
+from agent_run._state.store import Store
 from agent_run._state.switch import Scope
 from agent_run.errors import Error, describe
 
-_PATIENCE_SECONDS = 60.0
+_TIMEOUT_SECONDS = 60.0
 _QUIET_SECONDS = 0.3
 
 
@@ -62,7 +62,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         pass
 
 
-def rehearse() -> Iterator[Finding]:
+def run_drill() -> Iterator[Finding]:
     logging.getLogger("agent_run").disabled = True  # what this host lacks is the doctor's to say
     with contextlib.ExitStack() as cleanup:
         root = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="agent-drill-"))).resolve()
@@ -85,8 +85,8 @@ def rehearse() -> Iterator[Finding]:
 class _Drill:
     def __init__(self, root: Path, mock: _Mock) -> None:
         self._mock, self._tenant, self._work = mock, f"drill-{new_id()}", root / "work"
-        self._state = StateDirectory()
-        self._journal = Journal(self._state.path, lambda _: None)
+        self._state = Store()
+        self._journal = History(self._state.path, lambda _: None)
         self._runs: list[agent_run.Run] = []
         self._work.mkdir()
         (self._work / "beats").touch()
@@ -135,7 +135,7 @@ class _Drill:
         beats = str(self._work / "beats")
         if not (
             _until(lambda: "/step/2" in self._mock.calls)
-            and grows(beats, _PATIENCE_SECONDS)
+            and grows(beats, _TIMEOUT_SECONDS)
             and is_locked(beats)
         ):
             return False, f"the agents did not get to work. See: agent-ctl logs {self._runs[0].run_id}"
@@ -211,7 +211,7 @@ class _Drill:
         _until(lambda: all(one.identity.tenant != self._tenant for one in live_records(self._state)), 10)
 
 
-def _until(condition: Callable[[], bool], seconds: float = _PATIENCE_SECONDS) -> bool:
+def _until(condition: Callable[[], bool], seconds: float = _TIMEOUT_SECONDS) -> bool:
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() >= deadline:

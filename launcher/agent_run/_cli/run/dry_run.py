@@ -14,12 +14,12 @@ from agent_run._policy.plan import Plan
 from agent_run._policy.policy import Policy
 from agent_run._sandbox.seatbelt.sbpl import Profile
 from agent_run._sandbox.seatbelt.survey import profile_for
-from agent_run._state.store import StateDirectory
-from agent_run._supervisor.preparation import foresee
+from agent_run._state.store import Store
+from agent_run._supervisor.preparation import preview
 
 
-def print_plan(policy: Policy, state: StateDirectory, platform: str | None, *, as_json: bool) -> None:
-    prepared = foresee(policy, state, platform)
+def print_plan(policy: Policy, state: Store, platform: str | None, *, as_json: bool) -> None:
+    prepared = preview(policy, state, platform)
     plan = prepared.plan
     brokered = [name for route in policy.routes for name in (route.name, route.base_url_env or "")]
     proxies = ["HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"] if plan.proxy and not plan.network else []

@@ -13,8 +13,8 @@ from agent_run._sandbox.host import installation
 from agent_run._sandbox.host.resolve import check_secrets, current_directory
 from agent_run._sandbox.posix.starting import close_all_but
 from agent_run._sandbox.system.spawning import Spawner
-from agent_run._state.history.history import Journal
-from agent_run._state.store import StateDirectory
+from agent_run._state.history.history import History
+from agent_run._state.store import Store
 from agent_run._supervisor.frontends.base import Frontend
 from agent_run._supervisor.frontends.foreground import Foreground
 from agent_run._supervisor.launch import admitted, policy_for
@@ -25,7 +25,7 @@ from agent_run.errors import LAUNCHER_FAILED, PolicyError
 def policy_from(values: Values, command: list[str]) -> Policy:
     flags = parse_settings({key: value for key, value in values.items() if key in KEYS}, spell)
     profile = parse_text(values["profile"], "--profile") if "profile" in values else None
-    return policy_for(flags, profile, token_of(values), command, current_directory(), StateDirectory())
+    return policy_for(flags, profile, token_of(values), command, current_directory(), Store())
 
 
 def token_of(values: Values) -> tuple[str, str | None] | None:
@@ -39,7 +39,7 @@ def token_of(values: Values) -> tuple[str, str | None] | None:
 def launch(values: Values, command: list[str], spawner: Spawner | None) -> int:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if inherited as ignored, children could not be waited for
     _check_mode(values)
-    policy, state = policy_from(values, command), StateDirectory()
+    policy, state = policy_from(values, command), Store()
     installation.forget_importing_from(policy.writable)
     if "dry_run" in values:
         from agent_run._cli.run.dry_run import print_plan
@@ -67,9 +67,9 @@ def _check_mode(values: Values) -> None:
             raise PolicyError(f"{spell(key)} only changes what --dry-run prints. Add: --dry-run")
 
 
-def _supervise(policy: Policy, state: StateDirectory, spawner: Spawner, frontend: Frontend) -> int:
+def _supervise(policy: Policy, state: Store, spawner: Spawner, frontend: Frontend) -> int:
     signals = WrapperSignals()
-    journal = Journal(state.path, frontend.say)
+    journal = History(state.path, frontend.say)
     cause = None
     try:
         with admitted(policy, dict(os.environ), state, journal, spawner, frontend) as supervisor:
@@ -88,7 +88,7 @@ def _supervise(policy: Policy, state: StateDirectory, spawner: Spawner, frontend
     return cause.exit_status
 
 
-def _detach(policy: Policy, state: StateDirectory) -> int:
+def _detach(policy: Policy, state: Store) -> int:
     """The child supervises. The parent stays until the command has started, or has been refused."""
     from agent_run._supervisor.frontends.detached import Detached
 

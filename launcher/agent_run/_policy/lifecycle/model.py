@@ -89,7 +89,7 @@ class Admit(Struct, frozen=True):
     """Its turn in the queue has come."""
 
 
-class Engaged(Struct, frozen=True):
+class GuestActivity(Struct, frozen=True):
     """The run has spoken on its guest socket."""
 
     effects: int
@@ -113,7 +113,7 @@ class Gone(Struct, frozen=True):
     jitter: float = 0.5  # from 0 to 1
 
 
-Input = Ready | Stop | Drain | Pause | Unpause | Admit | Engaged | Tick | Gone
+Input = Ready | Stop | Drain | Pause | Unpause | Admit | GuestActivity | Tick | Gone
 
 
 # What it can ask for, in the order given.
@@ -131,7 +131,7 @@ class Signal(Struct, frozen=True):
     number: int
 
 
-class RaiseFlag(Struct, frozen=True):
+class NotifyGuest(Struct, frozen=True):
     pass
 
 
@@ -146,4 +146,4 @@ class Log(Struct, frozen=True):
     fields: dict[str, Any]
 
 
-Action = Spawn | Release | Signal | RaiseFlag | Kill | Log
+Action = Spawn | Release | Signal | NotifyGuest | Kill | Log

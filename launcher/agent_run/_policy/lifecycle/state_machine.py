@@ -21,14 +21,14 @@ from agent_run._policy.lifecycle.model import (
     Admit,
     Cause,
     Drain,
-    Engaged,
     Gone,
+    GuestActivity,
     Input,
     Kill,
     Lifecycle,
     Log,
+    NotifyGuest,
     Pause,
-    RaiseFlag,
     Ready,
     Release,
     Signal,
@@ -65,8 +65,8 @@ def step(state: Lifecycle, happened: Input, now: float) -> Step:
                 if state.phase == "queued"
                 else (state, [])
             )
-        case Engaged():
-            return _engaged(state, happened, now), []
+        case GuestActivity():
+            return _on_guest_activity(state, happened, now), []
         case Tick():
             return _tick(state, now)
         case Gone():
@@ -86,7 +86,7 @@ def next_deadline(state: Lifecycle) -> float | None:
     )
 
 
-def _engaged(state: Lifecycle, news: Engaged, now: float) -> Lifecycle:
+def _on_guest_activity(state: Lifecycle, news: GuestActivity, now: float) -> Lifecycle:
     """One that first speaks after a stop has had its signal, or is about to."""
     if not state.released:
         return state
@@ -184,7 +184,7 @@ def _stop(state: Lifecycle, stop: Stop, now: float) -> Step:
     state = replace(state, phase="grace", kill_at=stop.kill_at)
     if state.is_cooperative:
         due = ((now + stop.kill_at) / 2, stop.signal or _SIGTERM)
-        return replace(state, signal_due=due), [RaiseFlag(), *logs]
+        return replace(state, signal_due=due), [NotifyGuest(), *logs]
     return state, [*([] if stop.signal is None else [Signal(stop.signal)]), *logs]
 
 

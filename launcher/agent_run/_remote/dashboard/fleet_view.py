@@ -14,11 +14,11 @@ from agent_run._state.membership import Membership
 from agent_run._state.switch import GLOBAL
 from agent_run.errors import Error, describe
 
-_POLL_SECONDS, _PATIENCE_SECONDS, _WATCHED_SECONDS, _ACTION_SECONDS = 0.7, 2.0, 10.0, 60.0
+_POLL_SECONDS, _TIMEOUT_SECONDS, _WATCHED_SECONDS, _ACTION_SECONDS = 0.7, 2.0, 10.0, 60.0
 _ROSTER_SECONDS = 3.0
 
 
-class Others:
+class FleetView:
     def __init__(self, membership: Membership) -> None:
         self._membership = membership
         self._fleet: client.Fleet | None = None
@@ -33,7 +33,7 @@ class Others:
         self._wanted_until = now + _WATCHED_SECONDS
         silent = {"status": "unreachable", "problems": ["it has not been heard from just now"]}
         machines = [
-            answer if now - heard < 2 * _PATIENCE_SECONDS and not self._problem else {"host": host, **silent}
+            answer if now - heard < 2 * _TIMEOUT_SECONDS and not self._problem else {"host": host, **silent}
             for host, (heard, answer) in sorted(self._answers.items())
         ]
         is_off = any(order.kind == "global" for order in self._wanted)
@@ -50,7 +50,7 @@ class Others:
 
     async def _poll(self, fleet: client.Fleet) -> None:
         async def hear(host: str) -> None:
-            answer = await fleet.ask(host, protocol.Snapshot(with_history=True), _PATIENCE_SECONDS)
+            answer = await fleet.ask(host, protocol.Snapshot(with_history=True), _TIMEOUT_SECONDS)
             self._answers[host] = time.monotonic(), answer
 
         self._roster_due = 0
@@ -77,7 +77,7 @@ class Others:
         return await self._connected().act(host, action, _ACTION_SECONDS)
 
     async def output(self, host: str, run: str) -> Answer:
-        return await self._connected().ask(host, protocol.Output(run), _PATIENCE_SECONDS)
+        return await self._connected().ask(host, protocol.Output(run), _TIMEOUT_SECONDS)
 
     async def flip(self, state: str, reason: str | None) -> list[Answer]:
         try:

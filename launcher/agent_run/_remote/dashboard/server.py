@@ -24,13 +24,13 @@ from agent_run._remote.fleet import background
 from agent_run._remote.local import Action, Answer
 from agent_run._sandbox.host.account import actor
 from agent_run._state import membership
-from agent_run._state.store import StateDirectory
+from agent_run._state.store import Store
 from agent_run._state.switch import GLOBAL
 from agent_run._supervisor.client.waiting import in_thread
 from agent_run.errors import Error, PolicyError, describe
 
 if TYPE_CHECKING:
-    from agent_run._remote.dashboard.fleet_view import Others
+    from agent_run._remote.dashboard.fleet_view import FleetView
 
 T = TypeVar("T")
 _MAX_BODY_BYTES = 16 << 10
@@ -59,13 +59,13 @@ class _Api:
             f"{actor()} at the dashboard",
         )
         self._lacks_extra = bool(member and not importlib.util.find_spec("nats"))
-        self.others: Others | None = None
+        self.others: FleetView | None = None
         if member and not self._lacks_extra:
             from agent_run._remote.dashboard import fleet_view
 
-            self.others = fleet_view.Others(member)
+            self.others = fleet_view.FleetView(member)
 
-    def _fleet(self) -> Others:
+    def _fleet(self) -> FleetView:
         if self.others is None:
             raise Error("this machine knows no broker")
         return self.others
@@ -140,7 +140,7 @@ def _page(path: str, name: str, kind: str) -> Route:
 
 
 def serve(port: int, more_hosts: Sequence[str]) -> None:
-    api, secret = _Api(membership.load(StateDirectory(), membership.Membership)), secrets.token_urlsafe(32)
+    api, secret = _Api(membership.load(Store(), membership.Membership)), secrets.token_urlsafe(32)
     try:
         listener = socket.create_server(("127.0.0.1", port))
     except OSError as error:

@@ -21,7 +21,7 @@ from agent_run._state.membership import Membership
 from agent_run.errors import Error, describe
 
 FAILURES = (nats.errors.Error, OSError)  # a timeout is one of the latter
-PATIENCE_SECONDS = 3.0
+TIMEOUT_SECONDS = 3.0
 _ORDERS_KEPT = 64
 _SEED = rb"\A\s*SU[A-Z2-7]{56}\s*\Z"
 _CREDS = rb"(?s)BEGIN NATS USER JWT.*BEGIN USER NKEY SEED-*\nSU[A-Z2-7]{56}\n"
@@ -85,7 +85,7 @@ async def connected(membership: Membership) -> AsyncIterator[Client]:
             "nkeys_seed": membership.nkey,
         }
         options |= {"allow_reconnect": False, "max_reconnect_attempts": 1, "reconnect_time_wait": 0}
-        async with asyncio.timeout(3 * PATIENCE_SECONDS):
+        async with asyncio.timeout(3 * TIMEOUT_SECONDS):
             await client.connect(membership.url.split(","), error_cb=note, name="agent-run", **options)
         yield client
     except BrokenPipeError:
@@ -102,7 +102,7 @@ async def connected(membership: Membership) -> AsyncIterator[Client]:
 
 async def prepared(client: Client) -> JetStreamContext:
     """What exists is left as it is, so an operator can give it replicas or other limits."""
-    streams = client.jetstream(timeout=PATIENCE_SECONDS)
+    streams = client.jetstream(timeout=TIMEOUT_SECONDS)
     for bucket, history in ((protocol.SWITCH_BUCKET, _ORDERS_KEPT), (protocol.MACHINES_BUCKET, 1)):
         try:
             await streams.key_value(bucket)

@@ -133,7 +133,7 @@ class Fleet:
         return state, await self.each(lambda host: self.ask(host, protocol.Confirm(key, serial), seconds))
 
     async def act(self, host: str, action: Action, seconds: float) -> Answer:
-        first = await self.ask(host, protocol.Ticket(), min(seconds, broker.PATIENCE_SECONDS))
+        first = await self.ask(host, protocol.Ticket(), min(seconds, broker.TIMEOUT_SECONDS))
         if first["status"] != "confirmed":
             return first
         return await self.ask(host, protocol.Act(str(first.get("ticket")), action, self._actor), seconds)
@@ -155,11 +155,11 @@ class Fleet:
         )
         while follow or after < last.last_seq:
             try:
-                message = await subscription.next_msg(broker.PATIENCE_SECONDS)
+                message = await subscription.next_msg(broker.TIMEOUT_SECONDS)
             except TimeoutError:
                 if not follow:
                     raise
-                await self.client.flush(int(broker.PATIENCE_SECONDS))
+                await self.client.flush(int(broker.TIMEOUT_SECONDS))
                 continue
             after = message.metadata.sequence.stream
             with contextlib.suppress(msgspec.DecodeError):

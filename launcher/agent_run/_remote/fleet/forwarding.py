@@ -14,9 +14,9 @@ from nats.js import JetStreamContext
 from nats.js.errors import APIError, NoStreamResponseError
 
 from agent_run._remote.fleet import protocol
-from agent_run._state.history.history import Journal
+from agent_run._state.history.history import History
 from agent_run._state.membership import Progress
-from agent_run._state.store import StateDirectory
+from agent_run._state.store import Store
 from agent_run._supervisor.client.waiting import in_thread
 from agent_run.errors import Error
 
@@ -27,14 +27,14 @@ _REFUSED_SECONDS = 2.0
 class Forwarder:
     def __init__(
         self,
-        state: StateDirectory,
+        state: Store,
         host: str,
         progress: Progress,
         save: Callable[[], None],
         say: Callable[[str], None],
     ) -> None:
         self._state, self._host, self._progress, self._save = state, host, progress, save
-        self._path = Journal(state.path, print).path
+        self._path = History(state.path, print).path
         self._last_seen: object = None
         self._say, self._is_refused = say, False
 
@@ -83,7 +83,7 @@ class Forwarder:
         return found
 
     def _read(self, after: int) -> list[dict[str, Any]]:
-        with contextlib.closing(Journal(self._state.path, lambda _: None)) as journal:
+        with contextlib.closing(History(self._state.path, lambda _: None)) as journal:
             return list(itertools.islice(journal.for_reading().events(after=after), _BATCH))
 
     def _encode(self, event: dict[str, Any]) -> bytes:

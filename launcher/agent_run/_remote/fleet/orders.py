@@ -14,7 +14,7 @@ from agent_run._remote.fleet import background, protocol
 from agent_run._remote.fleet.protocol import Order, read_order
 from agent_run._remote.local import Answer
 from agent_run._state.membership import Progress
-from agent_run._state.store import StateDirectory
+from agent_run._state.store import Store
 from agent_run._state.switch import Scope, Switch
 from agent_run._supervisor.client.waiting import in_thread
 
@@ -65,7 +65,7 @@ class Orders:
         """Off before on, so that nothing starts in between. `again` names one to verify anew."""
         async with self._turn:
             orders = filter(None, map(self.standing, list(self._progress.orders)))
-            held = {flip.scope for flip in Switch(StateDirectory().switch).flips()}
+            held = {flip.scope for flip in Switch(Store().switch).flips()}
             for order in sorted(orders, key=lambda order: order.state == "on"):
                 serial, earlier = self._applied.get(order.key, (None, {}))
                 is_in_force = order.state == "on" or order.scope in held

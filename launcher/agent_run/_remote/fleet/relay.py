@@ -21,7 +21,7 @@ from agent_run._remote.fleet.orders import LEASE, Orders
 from agent_run._remote.local import Answer
 from agent_run._state import membership
 from agent_run._state.membership import Membership, Progress
-from agent_run._state.store import StateDirectory
+from agent_run._state.store import Store
 from agent_run._state.switch import Switch
 from agent_run._supervisor.client.waiting import in_thread
 from agent_run._text import duration, printable
@@ -33,7 +33,7 @@ _TICKET_SECONDS, _MOST_TICKETS = 60.0, 1000
 
 
 class Relay:
-    def __init__(self, state: StateDirectory, member: Membership, say: Callable[[str], None]) -> None:
+    def __init__(self, state: Store, member: Membership, say: Callable[[str], None]) -> None:
         self._state, self._member, self._say = state, member, say
         self._progress = membership.load(state, Progress) or Progress()
         self._orders = Orders(self._progress, self._save, say)

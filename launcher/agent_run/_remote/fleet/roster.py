@@ -15,7 +15,7 @@ from agent_run._remote.fleet import broker, protocol
 from agent_run._state import membership
 from agent_run._state.history.events import new_id
 from agent_run._state.membership import Membership, Progress
-from agent_run._state.store import StateDirectory
+from agent_run._state.store import Store
 
 
 async def enrol(streams: JetStreamContext, own: Membership) -> bool:
@@ -42,7 +42,7 @@ def renamed(own: Membership) -> Membership:
     return replace(own, host=f"{own.host[:50]}-{machine[:6]}", machine=machine)
 
 
-async def join(state: StateDirectory, own: Membership, known: Membership | None, *, has_relay: bool) -> None:
+async def join(state: Store, own: Membership, known: Membership | None, *, has_relay: bool) -> None:
     """A membership is remembered only once it has worked."""
     async with broker.connected(own) as client:
         streams = await broker.prepared(client)

@@ -10,13 +10,13 @@ from collections.abc import Sequence
 
 from agent_run._policy import paths
 from agent_run._policy.facts import SCRATCHES, STATE, Facts, Guarded
-from agent_run._policy.mount_tree import FROM_HOST, Mount, View
+from agent_run._policy.mount_tree import FROM_HOST, Mount, MountTree
 from agent_run.errors import Unenforceable
 
 _OTHERWISE = "or allow user namespaces (see: agent-ctl doctor)"
 
 
-def can_hide(view: View, guarded: Guarded) -> bool:
+def can_hide(view: MountTree, guarded: Guarded) -> bool:
     """False for a secondary protection. Anything else that would stay open refuses the launch."""
     tree = view.covering(guarded.path)
     if tree.kind != "write":
@@ -32,7 +32,7 @@ def can_hide(view: View, guarded: Guarded) -> bool:
     )
 
 
-def refuse_replaceable_state(view: View, facts: Facts) -> None:
+def refuse_replaceable_state(view: MountTree, facts: Facts) -> None:
     for link in (link for guarded in facts.state for link in guarded.links):
         if view.covering(link.path).kind == "write":
             raise Unenforceable(
@@ -41,7 +41,7 @@ def refuse_replaceable_state(view: View, facts: Facts) -> None:
             )
 
 
-def refuse_hide_patterns(view: View, facts: Facts) -> None:
+def refuse_hide_patterns(view: MountTree, facts: Facts) -> None:
     for guarded in facts.hidden:
         if view.shows(guarded.path):
             raise Unenforceable(
@@ -52,7 +52,7 @@ def refuse_hide_patterns(view: View, facts: Facts) -> None:
 
 def listed_by_proxy(mounts: Sequence[Mount], facts: Facts) -> tuple[str, ...]:
     """Readable directories that get no rule, because the right to list one extends to all beneath it."""
-    view = View(mounts)
+    view = MountTree(mounts)
     public = {secret.path for secret in facts.secrets if secret.is_name_public}
     closed = [mount.path for mount in mounts if mount.kind == "empty" and mount.path not in public]
     above = {path for end in closed for path in paths.ancestors(end) if view.covering(path).kind in FROM_HOST}

@@ -17,7 +17,7 @@ from agent_run._sandbox import backends
 from agent_run._sandbox.landlock.syscalls import ABI_WITH_SOCKET_PATHS
 from agent_run._sandbox.linux import landlock_rules, libc, marker, processes
 from agent_run._sandbox.linux.cgroups import creation, files
-from agent_run._sandbox.linux.cgroups.placement import Place, place_beneath, place_for
+from agent_run._sandbox.linux.cgroups.placement import Placement, place_beneath, place_for
 from agent_run._sandbox.linux.mount_table import aliases, read_mount_table
 from agent_run._sandbox.linux.seccomp_compiler import compiled_filter
 from agent_run._sandbox.linux.spawning import Spawner
@@ -32,16 +32,16 @@ _YAMA = "/proc/sys/kernel/yama/ptrace_scope"
 
 
 @contextlib.contextmanager
-def open_site(policy: Policy, spawner: Spawner, parent: Tree | None = None) -> Iterator[Site]:
+def open_factory(policy: Policy, spawner: Spawner, parent: Tree | None = None) -> Iterator[SandboxFactory]:
     """Refuses what this host cannot enforce. A sub-agent is placed beneath its parent."""
     isolation = backends.choose(policy.isolation, spawner)
     with place_beneath(parent.cgroup, policy) if parent else place_for(policy, spawner.pid) as place:
         check_strict(policy, isolation, place.problem)
-        yield Site(policy, isolation, spawner, place)
+        yield SandboxFactory(policy, isolation, spawner, place)
 
 
-class Site:
-    def __init__(self, policy: Policy, isolation: str, spawner: Spawner, place: Place) -> None:
+class SandboxFactory:
+    def __init__(self, policy: Policy, isolation: str, spawner: Spawner, place: Placement) -> None:
         self.isolation, self.notes = isolation, place.notes
         self._policy, self._spawner, self._place = policy, spawner, place
 
@@ -92,9 +92,9 @@ class Site:
         }
 
     def equip_init(self, tree: Tree, init: wire.Channel) -> None:
-        with wire.closing(creation.thawers(tree.cgroup) if tree.cgroup else []) as thawers:
-            if thawers:
-                init.send("thaw", thawers)
+        with wire.closing(creation.thaw_files(tree.cgroup) if tree.cgroup else []) as thaw_files:
+            if thaw_files:
+                init.send("thaw", thaw_files)
 
     def entrances(self, tree: Tree, number: int) -> list[int]:
         """What init needs to put a new command's process in its place."""

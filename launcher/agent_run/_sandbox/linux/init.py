@@ -131,7 +131,7 @@ class LinuxInit(Init):
 
         def hear(events: int) -> None:
             if events & select.POLLIN:
-                self._hear(listeners[0], number, reports)
+                self._read_message(listeners[0], number, reports)
             else:
                 self.reactor.forget(listeners[0])
                 os.close(listeners[0])
@@ -139,7 +139,7 @@ class LinuxInit(Init):
 
         self.reactor.watch(listeners[0], hear)
 
-    def _hear(self, listener: int, number: int, reports: Channel) -> None:
+    def _read_message(self, listener: int, number: int, reports: Channel) -> None:
         try:
             call = seccomp.Notification(listener)
         except OSError:

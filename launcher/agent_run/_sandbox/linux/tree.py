@@ -13,11 +13,11 @@ from agent_run._sandbox.linux import process_table, processes
 from agent_run._sandbox.linux.cgroups.cgroup import Cgroup
 from agent_run._sandbox.linux.marker import Marked
 from agent_run._sandbox.linux.processes import ProcessId
-from agent_run._sandbox.posix import tree
+from agent_run._sandbox.posix import kill_loop
 from agent_run._sandbox.posix.wire import BROADCASTS
 
 _RECHECK_SECONDS = 0.05
-_INIT_PATIENCE_SECONDS = 3.0
+_INIT_TIMEOUT_SECONDS = 3.0
 _NOT_RUNNING = "TtZX"
 
 
@@ -84,12 +84,12 @@ class Tree(Struct, frozen=True):
 
     def kill_until_gone(self, deadline: float) -> bool:
         """For after `kill`, which it repeats: cgroup.kill could miss a fork before Linux 6.14."""
-        return tree.kill_until_gone(
+        return kill_loop.kill_until_gone(
             lambda: self.is_gone(wait=_RECHECK_SECONDS),
             self.kill,
             lambda: self._signal_init(signal.SIGKILL),
             deadline,
-            _INIT_PATIENCE_SECONDS if self._marked else 0,
+            _INIT_TIMEOUT_SECONDS if self._marked else 0,
         )
 
     def pause(self) -> None:

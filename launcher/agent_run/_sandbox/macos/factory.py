@@ -14,7 +14,7 @@ from agent_run._policy.plan import Plan, assumed_kernel, check_cgroup, check_str
 from agent_run._policy.policy import Policy
 from agent_run._sandbox.macos import libsystem, processes
 from agent_run._sandbox.macos.exits import watch_exit
-from agent_run._sandbox.macos.membership import OUTSIDER, UNKNOWN
+from agent_run._sandbox.macos.member_scan import OUTSIDER, UNKNOWN
 from agent_run._sandbox.macos.self_check import SANDBOX_EXEC
 from agent_run._sandbox.macos.spawning import Spawner
 from agent_run._sandbox.macos.sweep import Sweep, new_marker
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 @contextlib.contextmanager
-def open_site(policy: Policy, spawner: Spawner, parent: Tree | None = None) -> Iterator[Site]:
+def open_factory(policy: Policy, spawner: Spawner, parent: Tree | None = None) -> Iterator[SandboxFactory]:
     """Refuses what this host cannot enforce."""
     kernel = assumed_kernel(policy, "macos")
     check_cgroup(policy, kernel.cgroup_problem)
@@ -45,7 +45,7 @@ def open_site(policy: Policy, spawner: Spawner, parent: Tree | None = None) -> I
             f"a run could not be stopped on this Mac: {problem}. Start from outside any sandbox, or use a "
             "Linux machine"
         )
-    yield Site(kernel, spawner)
+    yield SandboxFactory(kernel, spawner)
 
 
 def _sweep_problem() -> str | None:
@@ -57,12 +57,12 @@ def _sweep_problem() -> str | None:
         return f"its processes cannot be listed ({describe(error)})"
     if sweep.members:
         return f"the marker matches process {min(sweep.members)}, which is no part of a run"
-    if unknown := sweep.census.having(UNKNOWN):
+    if unknown := sweep.scan.having(UNKNOWN):
         return f"the sandbox of process {unknown[0]} cannot be asked about"
-    return None if sweep.census.verdicts.get(os.getpid()) == OUTSIDER else "its list of processes has gaps"
+    return None if sweep.scan.verdicts.get(os.getpid()) == OUTSIDER else "its list of processes has gaps"
 
 
-class Site:
+class SandboxFactory:
     notes: tuple[str, ...] = ()
 
     def __init__(self, kernel: Kernel, spawner: Spawner) -> None:

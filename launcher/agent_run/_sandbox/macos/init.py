@@ -10,7 +10,7 @@ import signal
 import time
 
 from agent_run._sandbox.macos.exits import watch_exit
-from agent_run._sandbox.macos.self_check import Candidate
+from agent_run._sandbox.macos.self_check import UnverifiedProcess
 from agent_run._sandbox.macos.sweep import Sweep, command_marker
 from agent_run._sandbox.posix import wire
 from agent_run._sandbox.posix.init import Init, send_signal
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from agent_run._sandbox.posix.wire import SandboxSpec
 
 _RECHECK_SECONDS = 0.05
-_KILL_PATIENCE_SECONDS = 5.0
+_KILL_TIMEOUT_SECONDS = 5.0
 
 
 def main() -> None:
@@ -55,7 +55,7 @@ def main() -> None:
 
 def _try_profile(spec: SandboxSpec) -> None:
     """A sandbox that could run no command must not open."""
-    candidate = Candidate(spec, 0, None)
+    candidate = UnverifiedProcess(spec, 0, None)
     has_spoken, problem = candidate.hear()
     if has_spoken:
         send_signal(candidate.pid, signal.SIGKILL)
@@ -69,7 +69,7 @@ def _try_profile(spec: SandboxSpec) -> None:
 class _Starting:
     """A process that does not have its gate yet."""
 
-    def __init__(self, candidate: Candidate, gate: Channel) -> None:
+    def __init__(self, candidate: UnverifiedProcess, gate: Channel) -> None:
         self.candidate, self.gate, self.has_spoken = candidate, gate, False
 
 
@@ -84,15 +84,15 @@ class SeatbeltInit(Init):
         self.supervisor.send("taken")
         gate = Channel(os.dup(descriptors[0]))
         try:
-            candidate = Candidate(self.spec, number, self.terminal_for(number))
+            candidate = UnverifiedProcess(self.spec, number, self.terminal_for(number))
         except OSError:
             gate.close()
             raise
         self._starting[number] = _Starting(candidate, gate)
-        self.reactor.watch(candidate.channel.fileno(), lambda _: self._hear(number))
+        self.reactor.watch(candidate.channel.fileno(), lambda _: self._read_message(number))
         return candidate.pid
 
-    def _hear(self, number: int) -> None:
+    def _read_message(self, number: int) -> None:
         starting = self._starting[number]
         candidate = starting.candidate
         if starting.has_spoken:  # and now it has hung up
@@ -145,12 +145,12 @@ class SeatbeltInit(Init):
     def kill_command(self, number: int) -> None:
         """If that fails the whole run ends, rather than have the command reported gone."""
         pids = [pid for pid, own in self.commands.items() if own == number]
-        if not _kill(command_marker(self._marker, number), pids, _KILL_PATIENCE_SECONDS):
+        if not _kill(command_marker(self._marker, number), pids, _KILL_TIMEOUT_SECONDS):
             self.end()
             self._stop_serving()
 
     def end(self) -> None:
-        while not _kill(self._marker, list(self.commands), _KILL_PATIENCE_SECONDS):
+        while not _kill(self._marker, list(self.commands), _KILL_TIMEOUT_SECONDS):
             time.sleep(_RECHECK_SECONDS)
         while self.commands:
             pid, number = self.commands.popitem()

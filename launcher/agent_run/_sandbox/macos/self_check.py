@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 
-from agent_run._sandbox.macos.membership import MEMBER, OUTSIDER
+from agent_run._sandbox.macos.member_scan import MEMBER, OUTSIDER
 from agent_run._sandbox.macos.sweep import Sweep, command_marker
 from agent_run._sandbox.posix import wire
 from agent_run._sandbox.posix.starting import bare_arguments, start_python
@@ -41,7 +41,7 @@ def sandbox_exec(confinement: Confinement, number: int, terminal: str) -> list[s
     return [SANDBOX_EXEC, "-p", confinement["profile"], *definitions]
 
 
-class Candidate:
+class UnverifiedProcess:
     def __init__(self, spec: SandboxSpec, number: int, terminal: int | None) -> None:
         """Nothing that an agent chose is in its arguments or its environment: sandbox-exec is unconfined."""
         confinement: Confinement = spec["confinement"]

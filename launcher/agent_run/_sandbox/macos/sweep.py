@@ -10,7 +10,7 @@ import signal
 import time
 
 from agent_run._sandbox.macos import libsystem
-from agent_run._sandbox.macos.membership import DEAD, MEMBER, OUTSIDER, UNKNOWN, Census, judge
+from agent_run._sandbox.macos.member_scan import DEAD, MEMBER, OUTSIDER, UNKNOWN, MemberScan, judge
 
 _MAX_PASSES = 200
 _NAP_SECONDS = 0.001
@@ -35,7 +35,7 @@ class Sweep:
 
     def __init__(self, marker: str) -> None:
         self._marker = marker
-        self.census = Census()
+        self.scan = MemberScan()
         self.members: dict[int, libsystem.Status] = {}
 
     def examine(self, pid: int) -> str:
@@ -59,26 +59,26 @@ class Sweep:
         """Each is signalled as soon as it is found, before it can move to a new pid."""
         verdicts = {}
         for pid in _listing():
-            verdicts[pid] = OUTSIDER if self.census.is_cleared(pid) else self.examine(pid)
+            verdicts[pid] = OUTSIDER if self.scan.is_cleared(pid) else self.examine(pid)
             if number and verdicts[pid] == MEMBER and not _send(pid, number):
                 verdicts[pid] = DEAD
-        self.census.add_pass(verdicts)
-        self.members = {pid: self.members[pid] for pid in self.census.having(MEMBER)}
+        self.scan.add_pass(verdicts)
+        self.members = {pid: self.members[pid] for pid in self.scan.having(MEMBER)}
 
     def count(self) -> bool:
         """False if processes come and go too fast to be sure of `members`."""
         for _ in range(_MAX_PASSES):
             self._pass()
-            if self.census.is_complete:
+            if self.scan.is_complete:
                 return True
         return False
 
     def is_empty(self) -> bool:
         for _ in range(_MAX_PASSES):
             self._pass()
-            if self.members or self.census.is_empty:
+            if self.members or self.scan.is_empty:
                 break
-        return self.census.is_empty
+        return self.scan.is_empty
 
     def signal(self, number: int) -> None:
         """Once to each. Newest first, so that a shell wakes after its jobs."""
@@ -92,19 +92,19 @@ class Sweep:
                 _send(pid, signal.SIGSTOP)
         for _ in range(_MAX_PASSES):
             self._pass(signal.SIGSTOP)
-            if self.census.is_complete:
+            if self.scan.is_complete:
                 return all(found.state == libsystem.SSTOP for found in self.members.values())
         return False
 
     def kill(self, deadline: float = 0.0) -> bool:
         """Whether they are gone. Past the deadline it no longer waits for those that it has hit."""
         passes = 0
-        while not self.census.is_empty:
+        while not self.scan.is_empty:
             self._pass(signal.SIGKILL)
             passes += 1
-            if self.census.is_empty:
+            if self.scan.is_empty:
                 break
-            if self.census.is_complete or passes >= _MAX_PASSES:
+            if self.scan.is_complete or passes >= _MAX_PASSES:
                 if time.monotonic() >= deadline:
                     return False
                 passes = 0

@@ -10,14 +10,14 @@ from msgspec import Struct
 
 from agent_run._policy.lifecycle.usage import Usage
 from agent_run._sandbox.macos import libsystem, processes
-from agent_run._sandbox.macos.membership import UNKNOWN
+from agent_run._sandbox.macos.member_scan import UNKNOWN
 from agent_run._sandbox.macos.processes import ProcessId
 from agent_run._sandbox.macos.sweep import Sweep
-from agent_run._sandbox.posix import tree
+from agent_run._sandbox.posix import kill_loop
 from agent_run._sandbox.posix.wire import BROADCASTS
 
 _RECHECK_SECONDS = 0.05
-_INIT_PATIENCE_SECONDS = 3.0
+_INIT_TIMEOUT_SECONDS = 3.0
 
 
 class Tree(Struct, frozen=True):
@@ -74,12 +74,12 @@ class Tree(Struct, frozen=True):
         return False
 
     def kill_until_gone(self, deadline: float) -> bool:
-        return tree.kill_until_gone(
+        return kill_loop.kill_until_gone(
             lambda: self.is_gone(wait=_RECHECK_SECONDS),
             self.kill,
             lambda: self._signal_init(signal.SIGKILL),
             deadline,
-            _INIT_PATIENCE_SECONDS,
+            _INIT_TIMEOUT_SECONDS,
         )
 
     def pause(self) -> None:
@@ -110,7 +110,7 @@ class Tree(Struct, frozen=True):
                 f"{pid} {found.name} (state {'T' if found.state == libsystem.SSTOP else 'R'})"
                 for pid, found in sorted(sweep.members.items())
             ),
-            *(f"perhaps {pid}, whose sandbox cannot be asked" for pid in sweep.census.having(UNKNOWN)),
+            *(f"perhaps {pid}, whose sandbox cannot be asked" for pid in sweep.scan.having(UNKNOWN)),
             *([] if is_complete else ["perhaps others, which come and go too fast"]),
         ]
 

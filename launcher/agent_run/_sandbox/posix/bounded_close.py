@@ -13,7 +13,7 @@ _SECONDS = 0.01
 
 
 @contextlib.contextmanager
-def impatiently() -> Iterator[None]:
+def without_blocking() -> Iterator[None]:
     """For the main thread, around a close, or a read that may drop descriptors."""
     if not callable(signal.getsignal(signal.SIGALRM)):
         signal.signal(signal.SIGALRM, lambda *_: None)

@@ -65,21 +65,23 @@ def _take_streams(sandbox: SandboxSpec, streams: list[int], terminal: int | None
 
 def _serve(spec: CommandSpec, gate: Channel, start: Start) -> bool:
     """Returns whether this process, and its cgroup, are as good as new."""
-    heritage = _heritage()
+    inherited_state = _inherited_state()
     status = _carry_out(spec, gate, start)
     nowhere = os.open(os.devnull, os.O_RDWR)
     for number in (0, 1, 2):
         os.dup2(nowhere, number)
     os.close(nowhere)
     is_as_new = (
-        not _has_children() and not _signal.sigpending() - {signal.SIGCHLD} and _heritage() == heritage
+        not _has_children()
+        and not _signal.sigpending() - {signal.SIGCHLD}
+        and _inherited_state() == inherited_state
     )
     gate.send(f"done {status} {int(is_as_new)}")
     _signal.pthread_sigmask(signal.SIG_SETMASK, ())  # a clean stop ends an idle process at once
     return is_as_new
 
 
-def _heritage() -> object:
+def _inherited_state() -> object:
     """What a command can change about its parent, and the next command would inherit."""
     limits = [resource.getrlimit(limit) for limit in range(_RESOURCE_LIMITS)]
     if sys.platform == "darwin":

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from msgspec import Struct
 
 from agent_run._policy import paths
-from agent_run._policy.mount_tree import Mount, View
+from agent_run._policy.mount_tree import Mount, MountTree
 from agent_run._policy.plan import Plan
 
 FRAGMENTS = ("base", "system", "terminals", "subprocess", "network", "last")
@@ -57,7 +57,7 @@ class _Rules:
 def render(plan: Plan, fragments: Mapping[str, str], proxy_port: int) -> Profile:
     # Links and files of ours are ordinary entries of a scratch directory.
     trees = [mount for mount in plan.mounts if mount.kind not in ("link", "file")]
-    view, rules = View(trees), _Rules()
+    view, rules = MountTree(trees), _Rules()
     rules.comment("The plan's files, parents first.")
     for mount in trees:
         _add_mount(rules, mount, view)
@@ -72,11 +72,11 @@ def render(plan: Plan, fragments: Mapping[str, str], proxy_port: int) -> Profile
     return Profile(text, {name: path for path, name in rules.names.items()})
 
 
-def _inherited(path: str, view: View) -> tuple[str, ...]:
+def _inherited(path: str, view: MountTree) -> tuple[str, ...]:
     return () if path == "/" else _GIVES.get(view.covering(paths.parent(path)).kind, ())
 
 
-def _add_mount(rules: _Rules, mount: Mount, view: View) -> None:
+def _add_mount(rules: _Rules, mount: Mount, view: MountTree) -> None:
     wanted, inherited, here = _GIVES.get(mount.kind, ()), _inherited(mount.path, view), [mount.path]
     if taken := [operations for operations in inherited if operations not in wanted]:
         rules.add(f"deny {' '.join(taken)}", "(subpath {})", here)
@@ -91,7 +91,7 @@ def _add_mount(rules: _Rules, mount: Mount, view: View) -> None:
         rules.add("allow network-outbound", "(remote unix-socket (subpath {}))", here)
 
 
-def _add_routes(rules: _Rules, plan: Plan, view: View) -> None:
+def _add_routes(rules: _Rules, plan: Plan, view: MountTree) -> None:
     rules.comment("realpath examines each step of a path, and git each entry of a directory.")
     outside = [m for m in plan.mounts if m.kind not in _CLOSED and not _inherited(m.path, view)]
     # Siblings have the same ancestors.
@@ -106,7 +106,7 @@ def _add_routes(rules: _Rules, plan: Plan, view: View) -> None:
         rules.add("allow file-read-data file-read-metadata", "(literal {})", [plan.cwd])
 
 
-def _add_pins(rules: _Rules, trees: list[Mount], view: View) -> None:
+def _add_pins(rules: _Rules, trees: list[Mount], view: MountTree) -> None:
     rules.comment("Rules go by path: moving or cloning a directory would free what is guarded in it.")
     writable = [mount for mount in trees if _WRITE in _GIVES.get(mount.kind, ())]
     pins = [path for mount in writable for path in (mount.path, *mount.pins)]

@@ -3,8 +3,8 @@
 import sys
 
 if sys.platform == "darwin":
-    from agent_run._sandbox.macos.factory import Site, open_site
+    from agent_run._sandbox.macos.factory import SandboxFactory, open_factory
 else:
-    from agent_run._sandbox.linux.factory import Site, open_site
+    from agent_run._sandbox.linux.factory import SandboxFactory, open_factory
 
-__all__ = ["Site", "open_site"]
+__all__ = ["SandboxFactory", "open_factory"]

@@ -16,30 +16,30 @@ from agent_run._sandbox.posix import scratch
 from agent_run._sandbox.system import processes
 from agent_run._state.actions.entries import entries_for
 from agent_run._state.history.events import Entry, closing_key, ending_key, event
-from agent_run._state.history.history import PATIENCE_SECONDS, Journal
+from agent_run._state.history.history import TIMEOUT_SECONDS, History
 from agent_run._state.live.record import Record, ended_view
 from agent_run._state.live.run import LiveRun, live_records, live_runs
-from agent_run._state.store import StateDirectory
+from agent_run._state.store import Store
 from agent_run._state.switch import Switch
 from agent_run.errors import LAUNCHER_FAILED, Error
 
-KILL_PATIENCE_SECONDS = 10.0
+KILL_TIMEOUT_SECONDS = 10.0
 _SECONDS_FOR_EACH = 0.02
 _INTENTS = ("stop", "kill", "switch", "drain")
 _LOST = Cause("lost", "supervisor-died", "its supervisor or the machine died", LAUNCHER_FAILED)
 
 
-def reap_orphans(state: StateDirectory, journal: Journal) -> list[str]:
+def reap_orphans(state: Store, journal: History) -> list[str]:
     """End the runs whose supervisor has died. One is reported lost only once it is empty."""
     return [run.id for run in live_runs(state) if reap(state, journal, run)]
 
 
-def reap(state: StateDirectory, journal: Journal, run: LiveRun) -> bool:
+def reap(state: Store, journal: History, run: LiveRun) -> bool:
     if run.is_supervised():
         return False
     if record := run.read():
         record.status.tree.kill()
-        if not record.status.tree.kill_until_gone(time.monotonic() + KILL_PATIENCE_SECONDS):
+        if not record.status.tree.kill_until_gone(time.monotonic() + KILL_TIMEOUT_SECONDS):
             return False
         conclude(state, journal, record)
     elif run.exists():
@@ -49,7 +49,7 @@ def reap(state: StateDirectory, journal: Journal, run: LiveRun) -> bool:
     return True
 
 
-def catch_up(state: StateDirectory, journal: Journal) -> list[Record]:
+def catch_up(state: Store, journal: History) -> list[Record]:
     """For whoever is about to look: no run that is over is still shown as live. Returns the live ones."""
     reap_orphans(state, journal)
     records = live_records(state)
@@ -60,8 +60,8 @@ def catch_up(state: StateDirectory, journal: Journal) -> list[Record]:
 
 
 def settle(
-    state: StateDirectory,
-    journal: Journal,
+    state: Store,
+    journal: History,
     records: Sequence[Record],
     *,
     wait: bool = True,
@@ -71,7 +71,7 @@ def settle(
 
     Whoever stopped them also waits for their --on-stop commands, and gets what went wrong with those.
     """
-    deadline = time.monotonic() + PATIENCE_SECONDS + 1 + _SECONDS_FOR_EACH * len(records)
+    deadline = time.monotonic() + TIMEOUT_SECONDS + 1 + _SECONDS_FOR_EACH * len(records)
     for record in records:
         run = LiveRun(state, record.identity.id)
         if not wait and _can_log(run, record):
@@ -88,7 +88,7 @@ def settle(
     ]
 
 
-def _hook_problems(journal: Journal, record: Record) -> list[str]:
+def _hook_problems(journal: History, record: Record) -> list[str]:
     with contextlib.suppress(Error):
         last = list(journal.for_reading().events(run=record.identity.id, types=["launched", "on-stop"]))[-1:]
         if last and last[0]["type"] == "on-stop":
@@ -103,7 +103,7 @@ def _can_log(run: LiveRun, record: Record) -> bool:
     return run.is_supervised() and not processes.is_stopped(record.identity.supervisor)
 
 
-def conclude(state: StateDirectory, journal: Journal, record: Record, *, wait: bool = False) -> None:
+def conclude(state: Store, journal: History, record: Record, *, wait: bool = False) -> None:
     """Run the lifecycle to its end, as the supervisor would have. The record's tree must be empty."""
     status, logs = record.status, list[Log]()
     lifecycle = status.lifecycle
@@ -118,16 +118,14 @@ def conclude(state: StateDirectory, journal: Journal, record: Record, *, wait: b
         scratch.remove(status.scratch)
     concluded = replace(record, status=replace(status, lifecycle=lifecycle, usage=usage))
     # With nothing to log, its supervisor had got as far as the --on-stop command.
-    for log in close_books(
-        state, journal, concluded, logs or [closing_log(lifecycle)], os.environ, wait=wait
-    ):
+    for log in finish_run(state, journal, concluded, logs or [closing_log(lifecycle)], os.environ, wait=wait):
         if log.type == "on-stop" and log.code == "failed":
             journal.report(log.reason)
 
 
-def close_books(
-    state: StateDirectory,
-    journal: Journal,
+def finish_run(
+    state: Store,
+    journal: History,
     record: Record,
     logs: list[Log],
     caller: Mapping[str, str],
@@ -141,7 +139,7 @@ def close_books(
 
         family = [run, *(LiveRun(state, ancestor) for ancestor in record.identity.ancestors)]
         spending.charge_unfinished(
-            [spending.Purse(one.tally, one.fifo, ()) for one in family if one is run or one.exists()]
+            [spending.Quota(one.tally, one.fifo, ()) for one in family if one is run or one.exists()]
         )
         record = replace(record, spent=spending.spent(run.tally))
     if record.status.has_ledger and logs[-1].type == "ended":
@@ -164,7 +162,7 @@ def close_books(
     return early + logs
 
 
-def _conclude_unreadable(journal: Journal, run: LiveRun) -> None:
+def _conclude_unreadable(journal: History, run: LiveRun) -> None:
     """A power cut can leave a record unwritten. History may still know the run."""
     try:
         database = journal.for_reading()

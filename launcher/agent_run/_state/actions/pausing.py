@@ -9,11 +9,11 @@ from collections.abc import Iterator
 
 from agent_run._state import slots
 from agent_run._state.history.events import Entry, event, new_id
-from agent_run._state.history.history import Journal
+from agent_run._state.history.history import History
 from agent_run._state.live.record import PauseNote, Record
 from agent_run._state.live.run import LiveRun, descendants
 
-FREEZE_PATIENCE_SECONDS = 5.0
+FREEZE_TIMEOUT_SECONDS = 5.0
 _LOCK_SECONDS = 3.0
 _WHY = {
     "operator": "by an operator",
@@ -31,7 +31,7 @@ def _in_turn(run: LiveRun) -> Iterator[None]:
         yield
 
 
-def pause(run: LiveRun, journal: Journal, actor: str, code: str = "operator") -> bool:
+def pause(run: LiveRun, journal: History, actor: str, code: str = "operator") -> bool:
     """False if some process has not come to rest in time. An operator's pause outranks job control's."""
     with _in_turn(run):
         before = run.read()
@@ -44,7 +44,7 @@ def pause(run: LiveRun, journal: Journal, actor: str, code: str = "operator") ->
         tree = record.status.tree
         tree.pause()
         run.wake()
-        is_at_rest = tree.wait_until_paused(time.monotonic() + FREEZE_PATIENCE_SECONDS)
+        is_at_rest = tree.wait_until_paused(time.monotonic() + FREEZE_TIMEOUT_SECONDS)
         if is_news:
             _log(journal, record, "paused", actor, code)
     if code != "parent":
@@ -53,7 +53,7 @@ def pause(run: LiveRun, journal: Journal, actor: str, code: str = "operator") ->
     return is_at_rest and not tree.is_out_of_sight
 
 
-def unpause(run: LiveRun, journal: Journal, actor: str, code: str = "operator") -> None:
+def unpause(run: LiveRun, journal: History, actor: str, code: str = "operator") -> None:
     with _in_turn(run):
         record = run.read()
         if record is None or record.pause is None or code not in (record.pause.code, "operator"):
@@ -68,7 +68,7 @@ def unpause(run: LiveRun, journal: Journal, actor: str, code: str = "operator") 
         below.wake()
 
 
-def _log(journal: Journal, record: Record, kind: str, actor: str, code: str) -> None:
+def _log(journal: History, record: Record, kind: str, actor: str, code: str) -> None:
     run_id = record.identity.id
     reason = f"{kind} {_WHY[code]}"
     journal.append(

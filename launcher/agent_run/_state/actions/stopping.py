@@ -15,11 +15,11 @@ from agent_run._policy.lifecycle.state_machine import stop_requested
 from agent_run._sandbox.system import processes
 from agent_run._state import slots
 from agent_run._state.actions.entries import entries_for
-from agent_run._state.actions.finishing import KILL_PATIENCE_SECONDS
-from agent_run._state.history.history import Journal
+from agent_run._state.actions.finishing import KILL_TIMEOUT_SECONDS
+from agent_run._state.history.history import History
 from agent_run._state.live.record import Record
 from agent_run._state.live.run import LiveRun, descendants
-from agent_run._state.store import StateDirectory
+from agent_run._state.store import Store
 from agent_run._state.switch import NO_REASON, Switch
 from agent_run.errors import STOPPED_BY_OPERATOR, describe
 
@@ -27,14 +27,14 @@ from agent_run.errors import STOPPED_BY_OPERATOR, describe
 Countdown = Callable[[Sequence[Record], float], None]
 
 
-class Left(Struct, frozen=True):
+class Survivors(Struct, frozen=True):
     run: str
     processes: list[str]
 
 
 class Report(Struct):
     stopped: list[Record] = []
-    left: list[Left] = []
+    left: list[Survivors] = []
     problems: list[str] = []
 
 
@@ -43,7 +43,7 @@ def user_cause(mode: str, actor: str, reason: str | None) -> Cause:
     return Cause("user-killed", code, slots.clip(reason or NO_REASON), STOPPED_BY_OPERATOR, actor, mode)
 
 
-def kill_runs(state: StateDirectory, records: Sequence[Record], cause: Cause) -> Report:
+def kill_runs(state: Store, records: Sequence[Record], cause: Cause) -> Report:
     """The emergency stop. It touches neither history nor a supervisor."""
     report = Report()
     slot = "kill" if cause.outcome == "user-killed" else "switch"
@@ -63,8 +63,8 @@ def kill_runs(state: StateDirectory, records: Sequence[Record], cause: Cause) ->
 
 
 def stop_runs(
-    state: StateDirectory,
-    journal: Journal,
+    state: Store,
+    journal: History,
     records: Sequence[Record],
     cause: Cause,
     grace: float | None,
@@ -93,13 +93,13 @@ def _is_left_to_its_supervisor(record: Record) -> bool:
     )
 
 
-def _with_descendants(state: StateDirectory, records: Sequence[Record]) -> Iterator[Record]:
+def _with_descendants(state: Store, records: Sequence[Record]) -> Iterator[Record]:
     """Sub-agents are looked for only once their ancestors have been dealt with."""
     yield from records
     yield from descendants(state, records)
 
 
-def _log_requests(state: StateDirectory, journal: Journal, records: Sequence[Record]) -> None:
+def _log_requests(state: Store, journal: History, records: Sequence[Record]) -> None:
     """On behalf of any supervisor that is wedged."""
     switch, now = Switch(state.switch), time.monotonic()
     requests = [(stop_requested(record.stop, now), record) for record in records if record.stop]
@@ -132,7 +132,7 @@ def _wait_out_grace(
             time.sleep(0.001)
 
 
-def _record_intent(state: StateDirectory, record: Record, slot: str, stop: Stop, report: Report) -> Record:
+def _record_intent(state: Store, record: Record, slot: str, stop: Stop, report: Report) -> Record:
     """Returns the record as it is after the intent, which is the one to act on."""
     run = LiveRun(state, record.identity.id)
     if not run.is_supervised():
@@ -151,8 +151,8 @@ def _record_intent(state: StateDirectory, record: Record, slot: str, stop: Stop,
     return replace(run.read() or record, **{slot: stop})
 
 
-def _verify(state: StateDirectory, records: Sequence[Record], report: Report) -> None:
-    deadline = time.monotonic() + KILL_PATIENCE_SECONDS
+def _verify(state: Store, records: Sequence[Record], report: Report) -> None:
+    deadline = time.monotonic() + KILL_TIMEOUT_SECONDS
     for record in records:
         tree, run = record.status.tree, LiveRun(state, record.identity.id)
         if tree.is_out_of_sight:
@@ -163,7 +163,7 @@ def _verify(state: StateDirectory, records: Sequence[Record], report: Report) ->
         if is_gone:
             report.stopped.append(record)
         else:
-            report.left.append(Left(record.identity.id, tree.survivors()))
+            report.left.append(Survivors(record.identity.id, tree.survivors()))
 
 
 def end_damaged(runs: Sequence[LiveRun], report: Report) -> None:
@@ -171,12 +171,12 @@ def end_damaged(runs: Sequence[LiveRun], report: Report) -> None:
     runs = [run for run in runs if run.is_supervised()]
     for run in runs:
         run.wake()
-    deadline = time.monotonic() + KILL_PATIENCE_SECONDS
+    deadline = time.monotonic() + KILL_TIMEOUT_SECONDS
     for run in runs:
         if _wait_for_own_ending(run, deadline):
             report.problems.append(f"the record of run {run.id} was damaged; its supervisor has ended it")
         else:
-            report.left.append(Left(run.id, ["unknown, as its record is damaged; kill its supervisor"]))
+            report.left.append(Survivors(run.id, ["unknown, as its record is damaged; kill its supervisor"]))
 
 
 def _wait_for_own_ending(run: LiveRun, deadline: float) -> bool:

@@ -59,12 +59,12 @@ _CHECKPOINT_PAGES = 256
 
 
 class Database:
-    def __init__(self, path: str, patience: float) -> None:
+    def __init__(self, path: str, timeout: float) -> None:
         self._path = path
         try:
             if not os.path.exists(path):
                 _create(path)
-            self._connection = sqlite3.connect(path, timeout=patience, isolation_level=None)
+            self._connection = sqlite3.connect(path, timeout=timeout, isolation_level=None)
         except (sqlite3.Error, OSError) as error:
             raise self._failure(error) from None
         ((version,),) = self.execute("PRAGMA user_version")

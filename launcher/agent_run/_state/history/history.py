@@ -20,13 +20,13 @@ from agent_run.errors import Error, describe
 if TYPE_CHECKING:
     from agent_run._state.history.database import Database
 
-PATIENCE_SECONDS = 1.0
+TIMEOUT_SECONDS = 1.0
 # After a failure the database is left alone for this long, so that one stop waits for it only once.
 _RETRY_SECONDS = 3.0
 _FAILURES = (OSError, Error)
 
 
-class Journal:
+class History:
     def __init__(self, directory: str, report: Callable[[str], None]) -> None:
         self.path = f"{directory}/history.db"
         self.problem: str | None = None
@@ -46,7 +46,7 @@ class Journal:
         from agent_run._state.history.database import Database
 
         if self._database is None or self._inode != _inode(self.path):
-            self._database = Database(self.path, PATIENCE_SECONDS)
+            self._database = Database(self.path, TIMEOUT_SECONDS)
             self._inode = _inode(self.path)
         return self._database
 

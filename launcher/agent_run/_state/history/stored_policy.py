@@ -1,4 +1,4 @@
-"""A Policy as history keeps it, for resuming a run and for its errands. It holds no variable's value."""
+"""A Policy as history keeps it, for resuming a run and for its follow-ups. It holds no variable's value."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from agent_run.errors import Error, PolicyError
 _FORMAT_VERSION = 1
 
 
-class Recipe(Struct, frozen=True):
+class StoredPolicy(Struct, frozen=True):
     version: int
     policy: Policy  # a field may be added with a default, and none may be renamed
     is_resumable: bool
@@ -26,7 +26,7 @@ def encode(
 ) -> str:
     names = dict.fromkeys(name for name, value in policy.env if value is not None or name in caller)
     policy = replace(policy, env=tuple((name, None) for name in names))
-    recipe = Recipe(_FORMAT_VERSION, policy, is_resumable, ancestors)
+    recipe = StoredPolicy(_FORMAT_VERSION, policy, is_resumable, ancestors)
     try:
         return msgspec.json.encode(recipe).decode()
     except UnicodeEncodeError:  # a path or a word that is not UTF-8
@@ -35,12 +35,12 @@ def encode(
         return json.dumps(msgspec.to_builtins(recipe))
 
 
-def decode(text: str) -> Recipe:
+def decode(text: str) -> StoredPolicy:
     import json
 
     if (stored := json.loads(text))["version"] > _FORMAT_VERSION:
         raise Error("this run was launched by a newer agent-run. Upgrade this one")
-    return msgspec.convert(stored, Recipe)
+    return msgspec.convert(stored, StoredPolicy)
 
 
 def with_values(policy: Policy, values: Mapping[str, str], given: Mapping[str, str] | None = None) -> Policy:

@@ -53,7 +53,7 @@ class Identity(Struct, frozen=True, kw_only=True):
     held_token: HeldToken | None = None
     hook: Hook | None = None
     life: str = ""  # another for each resume
-    for_run: str | None = None  # of an errand, the run that left it
+    for_run: str | None = None  # of a follow-up, the run that left it
     outer_agents: tuple[str, ...] = ()
 
     @property

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 
 from agent_run._state import slots
 from agent_run._state.live.record import Identity, Record, Status, initial_content, read_record, write_slot
-from agent_run._state.store import StateDirectory
+from agent_run._state.store import Store
 from agent_run.errors import Error, PolicyError
 
 _NAME_LOCK_SECONDS = 10.0
@@ -23,7 +23,7 @@ _NAME_LOCK_SECONDS = 10.0
 class LiveRun:
     """A handle that holds nothing open, so that there can be any number of them."""
 
-    def __init__(self, state: StateDirectory, run_id: str) -> None:
+    def __init__(self, state: Store, run_id: str) -> None:
         self.state, self.id = state, run_id
         self.path = f"{state.live}/{run_id}.run"
         self.fifo = f"{state.live}/{run_id}.wake"
@@ -62,7 +62,7 @@ class LiveRun:
                 os.unlink(path)
 
 
-def live_runs(state: StateDirectory) -> list[LiveRun]:
+def live_runs(state: Store) -> list[LiveRun]:
     try:
         names = os.listdir(state.live)
     except FileNotFoundError:
@@ -72,18 +72,18 @@ def live_runs(state: StateDirectory) -> list[LiveRun]:
     return [LiveRun(state, name.removesuffix(".run")) for name in sorted(names) if name.endswith(".run")]
 
 
-def scan(state: StateDirectory) -> tuple[list[Record], list[LiveRun]]:
+def scan(state: Store) -> tuple[list[Record], list[LiveRun]]:
     """The records, oldest first, and the runs whose record is damaged."""
     found = [(run, run.read()) for run in live_runs(state)]
     records = sorted((record for _, record in found if record), key=lambda record: record.identity.started)
     return records, [run for run, record in found if record is None and run.exists()]
 
 
-def live_records(state: StateDirectory) -> list[Record]:
+def live_records(state: Store) -> list[Record]:
     return scan(state)[0]
 
 
-def descendants(state: StateDirectory, records: Sequence[Record]) -> list[Record]:
+def descendants(state: Store, records: Sequence[Record]) -> list[Record]:
     """Their sub-agents. One that registers after this looks at its ancestors before it starts."""
     ids = {record.identity.id for record in records}
     if not any("delegate" in record.identity.grants for record in records):
@@ -96,7 +96,7 @@ def descendants(state: StateDirectory, records: Sequence[Record]) -> list[Record
 class Registration:
     """The supervisor's own end. It still works after agent-ctl has removed the files."""
 
-    def __init__(self, state: StateDirectory, identity: Identity, status: Status) -> None:
+    def __init__(self, state: Store, identity: Identity, status: Status) -> None:
         self.run = LiveRun(state, identity.id)
         with contextlib.ExitStack() as undo:
             undo.callback(self.run.remove)
@@ -123,14 +123,14 @@ class Registration:
 
 
 @contextlib.contextmanager
-def locked(state: StateDirectory, subject: str, seconds: float) -> Iterator[bool]:
+def locked(state: Store, subject: str, seconds: float) -> Iterator[bool]:
     """Each subject has a byte of its own to lock, so that only those who share one wait for each other."""
     with slots.opened(f"{state.path}/names.lock", os.O_RDWR | os.O_CREAT) as lock:
         yield slots.try_lock(lock, seconds, byte=binascii.crc32(subject.encode()))
 
 
 @contextlib.contextmanager
-def _name_claimed(state: StateDirectory, name: str | None) -> Iterator[None]:
+def _name_claimed(state: Store, name: str | None) -> Iterator[None]:
     if name is None:
         yield
         return

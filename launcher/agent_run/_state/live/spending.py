@@ -20,7 +20,7 @@ _SLOT_BYTES = 8192
 _LOCK_SECONDS = 2.0  # its holder may be a proxy that is paused
 
 
-class Purse(Struct, frozen=True):
+class Quota(Struct, frozen=True):
     tally: str
     fifo: str  # wakes its supervisor
     budgets: tuple[Budget, ...]
@@ -50,26 +50,26 @@ def spent(path: str) -> dict[str, float]:
 
 
 @contextlib.contextmanager
-def changing(purses: Sequence[Purse]) -> Iterator[list[Tally]]:
+def changing(quotas: Sequence[Quota]) -> Iterator[list[Tally]]:
     """A run's own, then its ancestors'. Always locked in that order. Raises OSError or Damaged."""
     with contextlib.ExitStack() as stack:
-        descriptors = [stack.enter_context(slots.opened(purse.tally, os.O_RDWR)) for purse in purses]
+        descriptors = [stack.enter_context(slots.opened(quota.tally, os.O_RDWR)) for quota in quotas]
         for descriptor in descriptors:
             slots.try_lock(descriptor, _LOCK_SECONDS)
         tallies = [_read(descriptor) for descriptor in descriptors]
         yield tallies
         for descriptor, tally in zip(descriptors, tallies, strict=True):
             slots.write(descriptor, 0, _SLOT_BYTES, tally)
-    for purse, tally in zip(purses, tallies, strict=True):
-        if budgets.exceeded(purse.budgets, tally):
-            with contextlib.suppress(OSError), slots.opened(purse.fifo, os.O_WRONLY) as fifo:
+    for quota, tally in zip(quotas, tallies, strict=True):
+        if budgets.exceeded(quota.budgets, tally):
+            with contextlib.suppress(OSError), slots.opened(quota.fifo, os.O_WRONLY) as fifo:
                 os.write(fifo, b"!")
 
 
-def refusal(purses: Sequence[Purse], tallies: Sequence[Tally], keys: Sequence[str]) -> Budget | None:
+def refusal(quotas: Sequence[Quota], tallies: Sequence[Tally], keys: Sequence[str]) -> Budget | None:
     """The budget, if any, that has no room for one more of these. Its run then ends."""
-    for purse, tally in zip(purses, tallies, strict=True):
-        if budget := budgets.exceeded(purse.budgets, tally) or budgets.used_up(purse.budgets, tally, keys):
+    for quota, tally in zip(quotas, tallies, strict=True):
+        if budget := budgets.exceeded(quota.budgets, tally) or budgets.used_up(quota.budgets, tally, keys):
             tally.refused = budget.key
             return budget
     return None
@@ -85,32 +85,32 @@ def reserve(tallies: Sequence[Tally], amounts: Mapping[str, float], sign: int = 
         budgets.add(reserved, amounts, sign)
 
 
-def report(purses: Sequence[Purse], amounts: Mapping[str, float]) -> None:
-    with changing(purses) as tallies:
-        for purse, tally in zip(purses, tallies, strict=True):
-            budgets.report(purse.budgets, tally, amounts, time.time())
+def report(quotas: Sequence[Quota], amounts: Mapping[str, float]) -> None:
+    with changing(quotas) as tallies:
+        for quota, tally in zip(quotas, tallies, strict=True):
+            budgets.report(quota.budgets, tally, amounts, time.time())
 
 
-def use(purses: Sequence[Purse], key: str) -> Budget | None:
+def use(quotas: Sequence[Quota], key: str) -> Budget | None:
     """One call of a tool, which is counted only where it has a budget. Returns one that refuses it."""
-    with changing(purses) as tallies:
-        if not (refused := refusal(purses, tallies, [key])):
-            budgeted = zip(purses, tallies, strict=True)
-            charge([tally for purse, tally in budgeted if any(b.key == key for b in purse.budgets)], {key: 1})
+    with changing(quotas) as tallies:
+        if not (refused := refusal(quotas, tallies, [key])):
+            budgeted = zip(quotas, tallies, strict=True)
+            charge([tally for quota, tally in budgeted if any(b.key == key for b in quota.budgets)], {key: 1})
     return refused
 
 
-def charge_unfinished(purses: Sequence[Purse]) -> None:
+def charge_unfinished(quotas: Sequence[Quota]) -> None:
     """For once a proxy has gone. Calls that it did not see to their end are not free."""
-    with contextlib.suppress(OSError, slots.Damaged), changing(purses) as tallies:
+    with contextlib.suppress(OSError, slots.Damaged), changing(quotas) as tallies:
         charge(tallies, {key: amount for key, amount in tallies[0].pending.items() if amount > 1e-9})
         reserve(tallies, dict(tallies[0].own_reserved), -1)
         tallies[0].pending = {}
 
 
-def overdrawn(purse: Purse) -> Cause | None:
+def overdrawn(quota: Quota) -> Cause | None:
     try:
-        budget = budgets.exceeded(purse.budgets, read(purse.tally))
+        budget = budgets.exceeded(quota.budgets, read(quota.tally))
     except (OSError, slots.Damaged):
         return Cause("limit-exceeded", "budget", "what it has spent can no longer be read", LIMIT_EXCEEDED)
     if budget is None:

@@ -20,13 +20,13 @@ class Launched:
     """Dropping it ends the run, unless that is detached."""
 
     def __init__(self, worker: workers.Worker, capture: Capture, first: Reply) -> None:
-        self.worker, self.whereabouts, self._capture = worker, first, capture
+        self.worker, self.address, self._capture = worker, first, capture
 
     def follow(self) -> Steps[Result]:
-        whereabouts, capture = self.whereabouts, self._capture
-        run_id, reply = whereabouts["run_id"], whereabouts
+        address, capture = self.address, self._capture
+        run_id, reply = address["run_id"], address
         try:
-            with killing_if_abandoned(self.worker.channel, is_detached=whereabouts["detached"]):
+            with killing_if_abandoned(self.worker.channel, is_detached=address["detached"]):
                 if reply["type"] == "started":
                     reply = (yield from next_reply(self.worker.channel, capture)) or {}
             capture.read_what_is_there()
@@ -34,9 +34,9 @@ class Launched:
             capture.close()
             _release(self.worker, reply)
         is_cut = False
-        if whereabouts["detached"] or reply.get("type") != "result":
-            reply = reply if reply.get("type") == "result" else control.ending(whereabouts["state"], run_id)
-            is_cut = whereabouts["detached"] and control.read_log(whereabouts["state"], run_id, capture)
+        if address["detached"] or reply.get("type") != "result":
+            reply = reply if reply.get("type") == "result" else control.ending(address["state"], run_id)
+            is_cut = address["detached"] and control.read_log(address["state"], run_id, capture)
         result = capture.result(reply, run_id)
         return dataclasses.replace(result, truncated=True) if is_cut else result
 

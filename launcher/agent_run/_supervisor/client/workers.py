@@ -22,7 +22,7 @@ class Worker:
     def __init__(self) -> None:
         if sys.platform not in ("linux", "darwin"):
             raise Unenforceable(f"there is no backend for {sys.platform}. Use Linux or macOS")
-        self.heritage = _heritage()
+        self.inherited_state = _inherited_state()
         self.channel, theirs = wire.channel_pair()
         with wire.closing([theirs, *caller.introduction()]) as (_, *ourselves):
             self._starter: int | None = start_python(_ARGUMENTS, theirs)
@@ -37,7 +37,7 @@ class Worker:
 
     def close(self) -> None:
         self.channel.close()
-        if self.heritage[0] == os.getpid():
+        if self.inherited_state[0] == os.getpid():
             self.reap_starter()
 
     def __del__(self) -> None:
@@ -45,7 +45,7 @@ class Worker:
             self.channel.close()
 
 
-def _heritage() -> tuple[int, int, int, bytes]:
+def _inherited_state() -> tuple[int, int, int, bytes]:
     """A worker will do only while the caller is still the same process, account and cgroup."""
     return os.getpid(), os.geteuid(), os.getegid(), caller.placement()
 
@@ -56,7 +56,7 @@ _idle: deque[Worker] = deque()  # append and pop are atomic, so there is no lock
 def take() -> Worker:
     with contextlib.suppress(IndexError):
         while worker := _idle.pop():
-            if worker.heritage == _heritage() and not is_readable(worker.channel.fileno()):
+            if worker.inherited_state == _inherited_state() and not is_readable(worker.channel.fileno()):
                 return worker
             worker.close()
     return Worker()

@@ -6,7 +6,7 @@ import os
 from typing import TYPE_CHECKING
 
 from agent_run._policy.lifecycle.model import Log
-from agent_run._supervisor.frontends.messages import narrate
+from agent_run._supervisor.frontends.messages import messages_for
 
 if TYPE_CHECKING:
     from agent_run._policy.syscalls import Denial
@@ -26,7 +26,7 @@ class Frontend:
         return mask
 
     def on_logged(self, logs: list[Log]) -> None:
-        for line in narrate(logs):
+        for line in messages_for(logs):
             self.say(line)
 
     def on_state_changed(self) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from agent_run._sandbox.posix import wire
 from agent_run._state.history.output_log import OutputLog
-from agent_run._state.store import StateDirectory
+from agent_run._state.store import Store
 from agent_run._supervisor.frontends.base import Frontend
 from agent_run._supervisor.frontends.writer import write_all
 from agent_run._text import printable
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class LoggedOutput:
     """A pipe for both output streams, emptied into the run's log."""
 
-    def __init__(self, state: StateDirectory) -> None:
+    def __init__(self, state: Store) -> None:
         self._state = state
         self._log: OutputLog | None = None
         self._reader, self.writer = os.pipe()
@@ -55,7 +55,7 @@ def line_of(text: str) -> bytes:
 
 
 class Detached(Frontend):
-    def __init__(self, state: StateDirectory, announcement: int) -> None:
+    def __init__(self, state: Store, announcement: int) -> None:
         """The run's id is written to `announcement` once its command has started."""
         self._announcement: int | None = announcement
         self._output = LoggedOutput(state)

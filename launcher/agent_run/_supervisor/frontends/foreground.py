@@ -111,10 +111,10 @@ class Foreground(Frontend):
             self._terminal.give_back()
         run = supervisor.registration.run
         pausing.pause(run, supervisor.journal, actor(), "job-control")
-        supervisor.consult()
+        supervisor.refresh()
         self._can_suspend = _stop_ourselves(number)
         pausing.unpause(run, supervisor.journal, actor(), "job-control")
-        supervisor.consult()
+        supervisor.refresh()
         return self._can_suspend
 
     def _resume(self) -> None:

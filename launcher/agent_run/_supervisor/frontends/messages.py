@@ -19,7 +19,7 @@ _AS_THEY_ARE = (
 )
 
 
-def narrate(logs: list[Log]) -> list[str]:
+def messages_for(logs: list[Log]) -> list[str]:
     """A run that ends by itself, with a status of its own, needs no word from us."""
     is_retold = any(log.type in ("restart-scheduled", "gave-up") for log in logs)
     if logs and logs[-1].type == "ended":

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from agent_run._sandbox.posix.bounded_close import impatiently
+from agent_run._sandbox.posix.bounded_close import without_blocking
 from agent_run._sandbox.posix.reactor import Reactor
 
 MAX_CONNECTIONS = 256
@@ -61,7 +61,7 @@ class Connection:
 
     def _receive(self) -> None:
         try:
-            with impatiently():
+            with without_blocking():
                 data, descriptors, _, _ = socket.recv_fds(self._socket, 1 << 16, _MAX_DESCRIPTORS)
         except BlockingIOError:
             return
@@ -107,14 +107,14 @@ class Connection:
 
     def close_descriptors(self) -> None:
         while self.descriptors:
-            with impatiently():
+            with without_blocking():
                 os.close(self.descriptors.pop())
 
     def close(self) -> None:
         if self._socket.fileno() >= 0:
             self._reactor.forget(self._socket.fileno())
             self._owner.leave_line(self)
-            with impatiently():
+            with without_blocking():
                 self._socket.close()
             self.close_descriptors()
             self._owner.open.discard(self)

@@ -52,7 +52,7 @@ class Effects:
     def answer(
         self, request: asked.ForTheLedger | asked.Checkpoint | asked.LastCheckpoint, connection: Connection
     ) -> Answer | None:
-        if self._policy.errand:  # or a stopped agent could go on for ever, one release after another
+        if self._policy.followup:  # or a stopped agent could go on for ever, one release after another
             raise Refusal("errand", "a release, a counter-action or a deferred command has no ledger")
         match request:
             case asked.LastCheckpoint():
@@ -94,7 +94,7 @@ class Effects:
         )
 
     def _check_not_stopping(self) -> None:
-        self._supervisor.consult()
+        self._supervisor.refresh()
         if self._supervisor.status.lifecycle.cause:
             raise Refusal("stopping", _STOPPING)
 
@@ -108,7 +108,7 @@ class Effects:
             raise Refusal("too-many", f"a run holds at most {MAX_HELD} claims, and as many deferred commands")
         else:
             effect = self._new(kind, name, key, "held", command=tuple(command))
-        self._supervisor.appoint_warden()
+        self._supervisor.start_standby()
         self._put(effect)
         return {"effect": effect.id, "state": "held"}
 
@@ -161,8 +161,8 @@ class Effects:
                         f"{effect.name} has failed {breaker.failures} times in a row. It is tried "
                         f"again in {wait}",
                     )
-                if self._supervisor.purses and (
-                    budget := spending.use(self._supervisor.purses, f"tool:{effect.name}")
+                if self._supervisor.quotas and (
+                    budget := spending.use(self._supervisor.quotas, f"tool:{effect.name}")
                 ):
                     raise Refusal("budget", f"the budget {budgets.spell(budget)} is spent")
                 ledger.set_breaker(tenant, effect.name, breaker.on_start(now, self._policy.breaker_cooldown))
@@ -180,7 +180,7 @@ class Effects:
         if effect_id not in self.under_way:
             return
         self.under_way.discard(effect_id)
-        self._supervisor.consult()
+        self._supervisor.refresh()
         self._on_change()
         if self._supervisor.status.lifecycle.cause is None:
             with contextlib.suppress(Error, OSError):
@@ -217,8 +217,8 @@ class Effects:
                     f"{duration(policy.breaker_cooldown)}"
                 )
                 self._supervisor.record([Log("breaker-opened", None, reason, {"name": effect.name})])
-            spending.report(self._supervisor.open_purse(), {"errors": 1})
-            self._supervisor.consult()
+            spending.report(self._supervisor.open_quota(), {"errors": 1})
+            self._supervisor.refresh()
         return {}
 
     def take_in_decisions(self) -> None:
@@ -249,7 +249,7 @@ class Effects:
     def _withdraw(self, effect: Effect) -> None:
         """After a stop it stays as it is, to be logged as parked."""
         if self.waiting.pop(effect.id, None):
-            self._supervisor.consult()
+            self._supervisor.refresh()
             self._on_change()
             if self._supervisor.status.lifecycle.cause is None:
                 with contextlib.suppress(Error, OSError):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from agent_run._policy.lifecycle.model import Engaged, Lifecycle
+from agent_run._policy.lifecycle.model import GuestActivity, Lifecycle
 from agent_run._state.history.events import HistoryUnavailable
 from agent_run._state.live import spending
 from agent_run._supervisor.guest_socket import requests as asked
@@ -65,7 +65,7 @@ class GuestService:
 
     def _engage(self, *, is_heartbeat: bool = True) -> None:
         self._supervisor.feed(
-            Engaged(len(self._effects.under_way), bool(self._effects.waiting), is_heartbeat)
+            GuestActivity(len(self._effects.under_way), bool(self._effects.waiting), is_heartbeat)
         )
 
     def _carry_out(self, request: asked.Request, connection: Connection) -> dict[str, Any] | None:
@@ -85,8 +85,8 @@ class GuestService:
             return self._effects.answer(request, connection)
         if isinstance(request, asked.Report):
             amounts = {key: amount for key, amount in msgspec.structs.asdict(request).items() if amount}
-            spending.report(supervisor.open_purse(), amounts)
-        supervisor.consult()
+            spending.report(supervisor.open_quota(), amounts)
+        supervisor.refresh()
         answer = {"stop": supervisor.status.lifecycle.cause is not None}
         if isinstance(request, asked.ShouldStop) and request.watch and not answer["stop"]:
             self._watchers.add(connection)
@@ -98,7 +98,7 @@ class GuestService:
     def on_wakeup(self) -> None:
         self._effects.take_in_decisions()
 
-    def raise_flag(self) -> None:
+    def notify_of_stop(self) -> None:
         while self._watchers:
             self._watchers.pop().tell({"ok": True, "stop": True})
         self._effects.turn_away_the_waiting()

@@ -52,7 +52,7 @@ class SubAgents:
         channel, theirs = wire.channel_pair()
         quiet = [os.open(os.devnull, os.O_RDWR)]
         with wire.closing([theirs, *quiet, *caller.introduction()]) as (_, _, *ourselves):
-            supervisor.launch.site.start_orphan(
+            supervisor.launch.factory.start_orphan(
                 python_arguments("agent_run._supervisor.worker.main", as_orphan=True), theirs
             )
             channel.send_value(os.getpid(), ourselves)
@@ -74,7 +74,7 @@ class SubAgents:
                 self._has_logged_denial = True
                 supervisor.record([Log("denied", "delegate", reason, {"grant": "delegate"})])
             raise PolicyError(reason)
-        supervisor.consult()
+        supervisor.refresh()
         if flip := Switch(supervisor.state.switch).blocking(identity.agents, identity.tenant):
             raise SwitchedOff(flip.refusal())
         if supervisor.status.lifecycle.cause:
@@ -98,7 +98,7 @@ class SubAgents:
         bound = Bound(prepared.facts, prepared.plan.mounts, "the parent")
         limits, outer = prepared.policy.limits, supervisor.launch.parent
         limits = limits.or_else(outer.limits) if outer else limits
-        return Parent(prepared.policy, bound, ancestors, supervisor.status.tree, supervisor.purses, limits)
+        return Parent(prepared.policy, bound, ancestors, supervisor.status.tree, supervisor.quotas, limits)
 
     def _relay(self, channel: wire.Channel, tell: Callable[[dict[str, Any]], None]) -> None:
         reply = channel.receive_value()[0] or {

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from agent_run._policy import hosts, routes
 from agent_run._policy.terms import Price, Route
-from agent_run._state.live.spending import Purse
+from agent_run._state.live.spending import Quota
 from agent_run.errors import Unenforceable
 
 MAX_CONNECTIONS = 256
@@ -39,7 +39,7 @@ class Config(Struct, frozen=True, kw_only=True):
     authorization: bytes | None  # asked of clients, where other programs can reach it
     secrets: tuple[Secret, ...]
     prices: tuple[Price, ...]
-    purses: tuple[Purse, ...]
+    quotas: tuple[Quota, ...]
     corporate: dict[str, Corporate]  # by scheme
     no_proxy: str
     expires: float | None = None  # with the run's token

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 # Gets an event's type, then its host, port, grant and reason.
 Audit = Callable[[str, str, int, str | None, str], None]
-_PATIENCE_SECONDS = 30.0
+_TIMEOUT_SECONDS = 30.0
 _LOOPBACK = ("127.0.0.1", "::1")
 
 
@@ -75,7 +75,7 @@ class Dialer:
         written = (hosts.split_authority(url.authority) or (url.host,))[0].removesuffix(".")
         connection = _through(corporate, where) if corporate else _connect(written.lower(), url.port)
         if url.is_tls:
-            connection.settimeout(_PATIENCE_SECONDS)
+            connection.settimeout(_TIMEOUT_SECONDS)
             connection = self._tls.wrap_socket(connection, server_hostname=written)
             connection.settimeout(None)
         self.audit("connected", url.host, url.port, f"secret:{name}", f"connected to {where}, for {name}")
@@ -146,14 +146,14 @@ def _first_to_answer(addresses: Iterable[str], port: int) -> socket.socket:
     for address in earlier:
         with contextlib.suppress(OSError):  # a broken IPv6 route must not cost the whole wait
             return prepared(socket.create_connection((address, port), 3))
-    return prepared(socket.create_connection((last, port), _PATIENCE_SECONDS))
+    return prepared(socket.create_connection((last, port), _TIMEOUT_SECONDS))
 
 
 def _through(corporate: Corporate, where: str) -> socket.socket:
     """The answer is read byte by byte, as what follows it belongs to the tunnel."""
     connection = _connect(corporate.host, corporate.port)
     try:
-        connection.settimeout(_PATIENCE_SECONDS)
+        connection.settimeout(_TIMEOUT_SECONDS)
         peer, headers = Peer(connection, h11.CLIENT), [(b"Host", where.encode())]
         headers += [(b"Proxy-Authorization", corporate.authorization)] if corporate.authorization else []
         peer.send(h11.Request(method="CONNECT", target=where, headers=headers), h11.EndOfMessage())

@@ -55,12 +55,12 @@ def _listener(port: int) -> socket.socket:
     return socket.create_server(("127.0.0.1", port), backlog=socket.SOMAXCONN)
 
 
-class Egress:
+class ProxyHandle:
     def __init__(self, supervisor: Supervisor) -> None:
         """Starts the proxy. Clients that come before it is ready wait in its listeners' queues."""
         launch = supervisor.launch
         policy, self._supervisor = launch.policy, supervisor
-        is_private = launch.site.isolation == "namespaces" and not policy.has("network")
+        is_private = launch.factory.isolation == "namespaces" and not policy.has("network")
         self._cleanup = contextlib.ExitStack()
         self._repeats: Counter[_Report] = Counter()
         self._distinct: Counter[str] = Counter()
@@ -92,7 +92,7 @@ class Egress:
         for role, some in (("listener", listeners), ("published", launch.published)):
             for port, listener in some.items():
                 self._channel.send(f"{role} {port}", [listener.fileno()])
-        supervisor.reactor.watch(self._channel.fileno(), lambda _: self._hear())
+        supervisor.reactor.watch(self._channel.fileno(), lambda _: self._read_message())
 
     def _listen_on_host(self, forwarded: Sequence[int]) -> dict[int, socket.socket]:
         """By the port that the run asks for, the proxy's own first."""
@@ -117,7 +117,7 @@ class Egress:
                 for route in policy.routes
             ),
             prices=policy.prices,
-            purses=self._supervisor.purses,
+            quotas=self._supervisor.quotas,
             corporate=corporate,
             expires=policy.token.expires if policy.token else None,
             no_proxy=config.variable(caller, "no_proxy"),
@@ -128,7 +128,7 @@ class Egress:
             ),
         )
 
-    def _hear(self) -> bool:
+    def _read_message(self) -> bool:
         report = self._channel.receive_value()[0]
         if report is None:
             self._supervisor.reactor.forget(self._channel.fileno())
@@ -178,7 +178,7 @@ class Egress:
         self._cleanup.close()
         with wire.closing(self.for_init):
             if self._supervisor.launch.policy.routes:
-                spending.charge_unfinished(self._supervisor.purses)
+                spending.charge_unfinished(self._supervisor.quotas)
 
 
 def _leaves_the_host(policy: Policy) -> bool:

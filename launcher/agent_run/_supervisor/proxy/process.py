@@ -54,7 +54,7 @@ class _Proxy:
         self._channels, self._reporting = [supervisor, *([init] if init else [])], threading.Lock()
         self._is_over = False
         for channel in self._channels:
-            self._reactor.watch(channel.fileno(), lambda _, channel=channel: self._hear(channel))  # type: ignore[misc]
+            self._reactor.watch(channel.fileno(), lambda _, channel=channel: self._read_message(channel))  # type: ignore[misc]
 
     def serve(self) -> None:
         self._check_expiry()
@@ -62,7 +62,7 @@ class _Proxy:
             self._reactor.turn()
         # The command has exited. What it wrote just before is let through, until the supervisor kills us.
         for channel in self._channels[1:]:
-            while is_readable(channel.fileno()) and self._hear(channel):
+            while is_readable(channel.fileno()) and self._read_message(channel):
                 pass
         for listener, handler in self._listeners:
             while self._accept(listener, handler):
@@ -82,7 +82,7 @@ class _Proxy:
         with self._reporting:
             self._supervisor.send_value(report)
 
-    def _hear(self, channel: Channel) -> bool:
+    def _read_message(self, channel: Channel) -> bool:
         word, port, descriptors = channel.receive()
         if word == "drain":
             self._is_over = True

@@ -94,10 +94,10 @@ class Call:
 
     def _admit(self) -> bool:
         """Near a budget's end, calls go one at a time."""
-        purses = self._config.purses
-        with _tallies, spending.changing(purses) as tallies:
-            if not (budget := spending.refusal(purses, tallies, budgets.METERED)):
-                if any(map(budgets.is_spoken_for, (purse.budgets for purse in purses), tallies)):
+        quotas = self._config.quotas
+        with _tallies, spending.changing(quotas) as tallies:
+            if not (budget := spending.refusal(quotas, tallies, budgets.METERED)):
+                if any(map(budgets.is_reserved, (quota.budgets for quota in quotas), tallies)):
                     return False
                 spending.charge(tallies, {"requests": 1})
                 spending.reserve(tallies, self._reserved)
@@ -141,7 +141,7 @@ class Call:
     def _book(self, charged: dict[str, float], pending: dict[str, float]) -> None:
         if (charged, pending) == (self._charged, self._pending):
             return
-        with _tallies, spending.changing(self._config.purses) as tallies:
+        with _tallies, spending.changing(self._config.quotas) as tallies:
             for tally in tallies:
                 budgets.add(tally.metered, self._charged, -1)
             spending.charge(tallies, charged)

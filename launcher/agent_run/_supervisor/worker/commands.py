@@ -128,7 +128,7 @@ class Command:
     def on_exit(self, status: int) -> None:
         """The process itself has exited."""
         self.process.is_as_new = False
-        self.process.gate.hear_the_rest()
+        self.process.gate.read_remaining()
         if self._status is None:
             self._status = status
             if self.process.gate.stays_behind:
@@ -142,10 +142,10 @@ class Command:
             self.process.kill()
             supervisor.reactor.call_at(time.monotonic() + _RECHECK_SECONDS, self._finish_once_gone)
             return
-        if egress := self.process.attempt.egress:
-            egress.catch_up()
+        if proxy := self.process.attempt.proxy:
+            proxy.catch_up()
         if self._status:
-            supervisor.consult()  # it may have died of a stop that has not woken us yet
+            supervisor.refresh()  # it may have died of a stop that has not woken us yet
         gone = exit_of(
             self._status, self._status in (-9, _KILLED) and self._count_memory_kills() > self._memory_kills
         )

@@ -11,7 +11,7 @@ from agent_run._policy.policy import Policy
 from agent_run._sandbox.host.account import actor
 from agent_run._sandbox.posix.polling import is_readable
 from agent_run._sandbox.posix.wire import Channel
-from agent_run._state.store import StateDirectory
+from agent_run._state.store import Store
 from agent_run._supervisor.frontends.base import Frontend
 from agent_run._supervisor.frontends.detached import LoggedOutput
 from agent_run._supervisor.supervisor import Supervisor
@@ -62,7 +62,7 @@ class RunForCaller(Frontend):
         cause = Cause("user-killed", "caller-gone", reason, STOPPED_BY_OPERATOR, actor(), "emergency")
         if self.supervisor.launch.parent:  # the caller is its parent's supervisor
             is_readable(self._caller.exit_watch, 0.05)  # if that is dying, let it be seen dead
-            self.supervisor.consult()
+            self.supervisor.refresh()
             if self.supervisor.status.lifecycle.cause:
                 return  # it is being stopped along with its parent, and keeps its grace
         self.supervisor.feed(Stop(cause))
@@ -76,9 +76,9 @@ class RunForCaller(Frontend):
             self._has_started = True
             if self._policy.detach:
                 self._forget_caller()
-            self._caller.channel.send_value({"type": "started", **self._whereabouts()})
+            self._caller.channel.send_value({"type": "started", **self._address()})
 
-    def _whereabouts(self) -> replies.Reply:
+    def _address(self) -> replies.Reply:
         supervisor = self.supervisor
         run, is_detached = supervisor.registration.run, self._policy.detach
         cwd = supervisor.prepared.plan.cwd if supervisor.prepared else self._policy.cwd
@@ -93,14 +93,12 @@ class RunForCaller(Frontend):
             return {"type": "refused", "code": cause.code, "reason": reason}
         denials = self.supervisor.denials.values()
         isolation = self.supervisor.identity.isolation
-        return (
-            replies.result(cause, lifecycle.exit_code, denials, self._policy, isolation) | self._whereabouts()
-        )
+        return replies.result(cause, lifecycle.exit_code, denials, self._policy, isolation) | self._address()
 
 
 class DetachedForCaller(RunForCaller):
     def __init__(
-        self, caller: Caller, policy: Policy, umask: int, streams: Sequence[int], state: StateDirectory
+        self, caller: Caller, policy: Policy, umask: int, streams: Sequence[int], state: Store
     ) -> None:
         self._output = LoggedOutput(state)
         super().__init__(caller, policy, umask, (streams[0], self._output.writer, self._output.writer))

@@ -19,10 +19,10 @@ from agent_run._sandbox.posix.polling import readable
 from agent_run._sandbox.posix.starting import close_all_but, raise_file_limit
 from agent_run._sandbox.system.caller import watch_caller
 from agent_run._sandbox.system.spawning import Spawner
-from agent_run._state.history.history import Journal
-from agent_run._state.store import StateDirectory
+from agent_run._state.history.history import History
+from agent_run._state.store import Store
 from agent_run._supervisor.launch import admitted, policy_for
-from agent_run._supervisor.request import Sequel
+from agent_run._supervisor.request import Relaunch
 from agent_run._supervisor.signals import WrapperSignals
 from agent_run._supervisor.worker import replies
 from agent_run._supervisor.worker.frontends import Caller, DetachedForCaller, RunForCaller
@@ -54,7 +54,7 @@ def main() -> None:
 class _Worker:
     def __init__(self, caller: Caller, spawner: Spawner) -> None:
         self._caller, self._spawner = caller, spawner
-        self._journal: Journal | None = None
+        self._journal: History | None = None
         self._last: tuple[object, Plan] | None = None
 
     def serve_one(self) -> bool:
@@ -77,9 +77,9 @@ class _Worker:
         if os.environ != request["environment"]:
             os.environ.clear()
             os.environ.update(request["environment"])
-        state = StateDirectory()
+        state = Store()
         policy, parent = _policy_of(request, state)
-        sequel = msgspec.convert(request["sequel"], Sequel) if "sequel" in request else None
+        relaunch = msgspec.convert(request["relaunch"], Relaunch) if "relaunch" in request else None
         installation.forget_importing_from(policy.writable)
         frontend: RunForCaller
         if request["is_sandbox"]:
@@ -92,7 +92,7 @@ class _Worker:
         is_reusable = not (frontend.is_sandbox or policy.detach or parent)
         self._spawner.is_shared = is_reusable
         if self._journal is None or os.path.dirname(self._journal.path) != state.path:
-            self._journal = Journal(state.path, frontend.say)
+            self._journal = History(state.path, frontend.say)
         self._journal.report_to(frontend.say)
         # Callers mostly launch with the same options again, and the Plan then mostly comes out the same.
         shape = (
@@ -110,7 +110,7 @@ class _Worker:
             stack.callback(frontend.close)
             stack.callback(signals.release)
             caller = request["environment"]
-            launch = admitted(policy, caller, state, self._journal, self._spawner, frontend, parent, sequel)
+            launch = admitted(policy, caller, state, self._journal, self._spawner, frontend, parent, relaunch)
             supervisor = stack.enter_context(launch)
             signals.connect(supervisor, frontend)
             cause = supervisor.run(guess)
@@ -123,9 +123,9 @@ class _Worker:
 _MAY_BE_OUR_FAULT = ("wrapper-signal", "launcher-failed", "unenforceable", "caller-gone")
 
 
-def _policy_of(request: dict[str, Any], state: StateDirectory) -> tuple[Policy, Parent | None]:
+def _policy_of(request: dict[str, Any], state: Store) -> tuple[Policy, Parent | None]:
     options, command, cwd = dict(request["options"]), request["command"], request["cwd"]
-    if "sequel" in request:
+    if "relaunch" in request:
         return msgspec.convert(request["policy"], Policy), None
     if "parent" in request:
         from agent_run._supervisor import subagent_policy

@@ -71,14 +71,14 @@ class SandboxFrontend(RunForCaller):
         except (BlockingIOError, ConnectionAbortedError):
             return
         self._connections.add(channel)
-        self.supervisor.reactor.watch(channel.fileno(), lambda _: self._hear(channel))
+        self.supervisor.reactor.watch(channel.fileno(), lambda _: self._read_message(channel))
 
     def _hang_up(self, channel: wire.Channel) -> None:
         self.supervisor.reactor.forget(channel.fileno())
         self._connections.discard(channel)
         channel.close()
 
-    def _hear(self, channel: wire.Channel) -> None:
+    def _read_message(self, channel: wire.Channel) -> None:
         request, descriptors = channel.receive_value()
         if request is None:
             self._hang_up(channel)
@@ -90,7 +90,7 @@ class SandboxFrontend(RunForCaller):
         elif request["action"] == "close":
             self._close()
         elif request["action"] == "attach":
-            channel.send_value(self._refusal() or {"type": "started", **self._whereabouts()})
+            channel.send_value(self._refusal() or {"type": "started", **self._address()})
             self._after_activity()
         elif refusal := self._refusal() or self._overload():
             with wire.closing(descriptors):
@@ -109,7 +109,7 @@ class SandboxFrontend(RunForCaller):
         return self.supervisor.status.lifecycle.cause or (_CLOSED if self._is_closing else None)
 
     def _refusal(self) -> replies.Reply | None:
-        self.supervisor.consult()
+        self.supervisor.refresh()
         cause = self._cause_of_end()
         return replies.closed(self.supervisor.identity.id, cause) if cause else None
 
@@ -208,7 +208,7 @@ class SandboxFrontend(RunForCaller):
         reactor.watch(pipe, discard)
 
     def on_attempt_over(self) -> bool:
-        self.supervisor.consult()
+        self.supervisor.refresh()
         for command in list(self._commands.values()):
             command.on_sandbox_gone(self._cause_of_end() or _BROKEN)
         return False

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _UNIX_FAMILY = struct.pack("H", _socket.AF_UNIX)
 _MAX_ADDRESS_BYTES = 110
 _MAX_REMEMBERED = 512
-_BACKLOG_PATIENCE_SECONDS = 2.0  # a process cannot be frozen while it waits for us
+_BACKLOG_TIMEOUT_SECONDS = 2.0  # a process cannot be frozen while it waits for us
 _TYPE_BITS = 0xF
 
 
@@ -78,14 +78,14 @@ class Sockets:
         server.listen(_socket.SOMAXCONN)
         file = call.resolve(libc.AT_FDCWD, path, follow=False)
         # The name could have been given to another socket since, so see that it leads back to us.
-        witness = _new(server.type)
+        probe = _new(server.type)
         try:
-            witness.connect(name_of(file))
+            probe.connect(name_of(file))
             call.hold(server._accept()[0])  # type: ignore[attr-defined]
-            if _peer_pid(witness) != os.getpid():
+            if _peer_pid(probe) != os.getpid():
                 raise failure(errno.EADDRINUSE)
         finally:
-            witness.close()
+            probe.close()
         self._remember(os.dup(file))
 
     def _remember(self, file: int) -> None:
@@ -110,7 +110,7 @@ class Sockets:
             except BlockingIOError:
                 if (
                     replacement.flags & os.O_NONBLOCK
-                    or time.monotonic() > call.since + _BACKLOG_PATIENCE_SECONDS
+                    or time.monotonic() > call.since + _BACKLOG_TIMEOUT_SECONDS
                 ):
                     raise
                 raise Later from None

@@ -9,7 +9,7 @@ import struct
 
 from agent_run._sandbox.landlock.broker.call import Call, Denied, failure, name_of
 
-_PATIENCE_SECONDS = 2.0
+_TIMEOUT_SECONDS = 2.0
 _LOOPBACK = {
     _socket.AF_INET: (slice(4, 8), [b"\x7f\0\0\1"]),
     _socket.AF_INET6: (slice(8, 24), [bytes(15) + b"\1", bytes(10) + b"\xff\xff\x7f\0\0\1"]),
@@ -35,7 +35,7 @@ def connect(call: Call, ports: dict[int, int]) -> None:
     connected = _socket.socket(_socket.AF_INET)
     try:
         connected.setsockopt(_socket.IPPROTO_TCP, _socket.TCP_NODELAY, 1)
-        connected.settimeout(_PATIENCE_SECONDS)
+        connected.settimeout(_TIMEOUT_SECONDS)
         connected.connect(("127.0.0.1", ports[port]))
         connected.setblocking(not flags & os.O_NONBLOCK)
         call.notification.replace(call.integer(0), connected.fileno(), flags)

@@ -106,8 +106,8 @@ class Cgroup(Struct, frozen=True, omit_defaults=True):
     def remove_if_empty(self) -> bool:
         return _remove(self.path)
 
-    def remove(self, patience: float = 2.0) -> None:
-        deadline = time.monotonic() + patience
+    def remove(self, timeout: float = 2.0) -> None:
+        deadline = time.monotonic() + timeout
         for directory in (*files.deepest_first(self.path), *self.legacy.values()):
             # The last process leaves its cgroups a moment after it can be seen to have exited.
             while not _remove(directory) and time.monotonic() < deadline:

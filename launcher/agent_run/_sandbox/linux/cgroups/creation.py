@@ -105,6 +105,6 @@ def _entrance(cgroup: Cgroup, directory: str) -> int:
     return os.open(f"{directory}/cgroup.procs", os.O_WRONLY)
 
 
-def thawers(cgroup: Cgroup) -> list[int]:
+def thaw_files(cgroup: Cgroup) -> list[int]:
     """Files to which init writes THAWED once it has killed the run. Cgroup v2 needs none."""
     return [os.open(f"{cgroup.work}/freezer.state", os.O_WRONLY)] if cgroup.is_v1 else []

@@ -11,7 +11,7 @@ import time
 from agent_run._sandbox.linux.cgroups import files
 from agent_run._sandbox.posix import portable
 
-_FREEZE_PATIENCE_SECONDS = 0.05
+_FREEZE_TIMEOUT_SECONDS = 0.05
 _RECHECK_SECONDS = 0.0005
 _MAX_PASSES = 10
 _DESCRIPTORS_AT_ONCE = 64
@@ -30,7 +30,7 @@ def kill(directory: str, outlet: str | None = None) -> None:
     """Under a frozen parent no thaw takes effect, so the killed are moved to `outlet` to die."""
     try:
         _freeze(directory, True)
-        deadline = time.monotonic() + _FREEZE_PATIENCE_SECONDS
+        deadline = time.monotonic() + _FREEZE_TIMEOUT_SECONDS
         while _is_freezing(directory) and time.monotonic() < deadline:
             time.sleep(_RECHECK_SECONDS)
         killed = kill_members(directory)

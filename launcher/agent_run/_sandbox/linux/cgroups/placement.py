@@ -21,7 +21,7 @@ _NONE_ABOVE = "its parent has none. Leave the option out"
 _CONTAINER_SIGNS = ("/.dockerenv", "/run/.containerenv")
 
 
-class Place(Struct, frozen=True):
+class Placement(Struct, frozen=True):
     hierarchy: Hierarchy
     problem: str | None  # why no cgroup can be had, with the fix
     needs_spawner: bool = False  # it lasts only while the spawner lives
@@ -29,7 +29,7 @@ class Place(Struct, frozen=True):
 
 
 @contextlib.contextmanager
-def place_for(policy: Policy, spawner_pid: int) -> Iterator[Place]:
+def place_for(policy: Policy, spawner_pid: int) -> Iterator[Placement]:
     """Refuses a limit that the kernel would not enforce."""
     table = read_mount_table()
     own = hierarchy.locate(table, hierarchy.membership_of("self"))
@@ -37,7 +37,7 @@ def place_for(policy: Policy, spawner_pid: int) -> Iterator[Place]:
     is_shared = obstacle is not None and obstacle.kind == "shared"
     can_lend = is_shared and set(files.members(str(own.unified))) <= {os.getpid(), spawner_pid}
 
-    place = Place(own, None)
+    place = Placement(own, None)
     if os.path.isdir("/run/systemd/system") and (obstacle or policy.detach or _has_moved(spawner_pid)):
         from agent_run._sandbox.linux.cgroups.systemd import scope_request
 
@@ -45,10 +45,10 @@ def place_for(policy: Policy, spawner_pid: int) -> Iterator[Place]:
             policy, own, obstacle, spawner_pid, table, can_lend=can_lend
         )
         # The spawner keeps the scope alive, or systemd would remove our cgroups before they are read.
-        place = Place(replace(own, unified=scope or own.unified), problem, bool(scope), notes)
+        place = Placement(replace(own, unified=scope or own.unified), problem, bool(scope), notes)
     elif obstacle and not can_lend:
         fix = fix_without_systemd(obstacle, is_container=any(map(os.path.exists, _CONTAINER_SIGNS)))
-        place = Place(own, f"{obstacle.cause}. {fix}")
+        place = Placement(own, f"{obstacle.cause}. {fix}")
 
     if place.problem and obstacle and (limit := obstacle.limit):
         raise Unenforceable(f"--{limit} needs the {CONTROLLERS[limit]} controller, but {place.problem}")
@@ -56,18 +56,18 @@ def place_for(policy: Policy, spawner_pid: int) -> Iterator[Place]:
     if can_lend and not place.needs_spawner:
         from agent_run._sandbox.linux.cgroups import subtree_control
 
-        with subtree_control.lent(str(own.unified)):
+        with subtree_control.controllers_enabled(str(own.unified)):
             yield place
     else:
         yield place
 
 
 @contextlib.contextmanager
-def place_beneath(parent: Cgroup | None, policy: Policy) -> Iterator[Place]:
+def place_beneath(parent: Cgroup | None, policy: Policy) -> Iterator[Placement]:
     """A sub-agent's: where its parent's limits, pause and kill take it in."""
     if parent is None:
         check_cgroup(policy, _NONE_ABOVE)
-        yield Place(Hierarchy(None, {}), _NONE_ABOVE)
+        yield Placement(Hierarchy(None, {}), _NONE_ABOVE)
         return
     legacy = hierarchy.locate(read_mount_table(), hierarchy.membership_of("self")).legacy | parent.legacy
     above = Hierarchy(None, legacy, parent.work) if parent.is_v1 else Hierarchy(parent.work, legacy)
@@ -75,7 +75,7 @@ def place_beneath(parent: Cgroup | None, policy: Policy) -> Iterator[Place]:
         if controller not in hierarchy.offered_controllers(parent.work):
             raise Unenforceable(f"a sub-agent can have --{limit} here only if its parent has. Leave it out")
         files.write(f"{parent.work}/cgroup.subtree_control", f"+{controller}")
-    yield Place(above, None)
+    yield Placement(above, None)
 
 
 def _has_moved(spawner_pid: int) -> bool:

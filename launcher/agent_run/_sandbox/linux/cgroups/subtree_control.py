@@ -10,7 +10,7 @@ from agent_run._sandbox.linux.cgroups import files
 from agent_run._sandbox.linux.cgroups.hierarchy import CONTROLLERS, enabled_controllers, offered_controllers
 
 
-def lend(directory: str, leaf: str) -> None:
+def enable_controllers(directory: str, leaf: str) -> None:
     """For a cgroup in which every process is ours."""
     if offered := [name for name in offered_controllers(directory) if name in CONTROLLERS.values()]:
         os.mkdir(leaf)
@@ -19,11 +19,11 @@ def lend(directory: str, leaf: str) -> None:
 
 
 @contextlib.contextmanager
-def lent(directory: str) -> Iterator[None]:
+def controllers_enabled(directory: str) -> Iterator[None]:
     """Lends from the supervisor's own cgroup, and leaves it as it was."""
     leaf, before = f"{directory}/agent-run-supervisor-{os.getpid()}", enabled_controllers(directory)
     try:
-        lend(directory, leaf)
+        enable_controllers(directory, leaf)
         yield
     finally:
         # If this fails, the leaf goes when its owner removes the cgroup that we were given.

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Sequence
 
 from agent_run._policy import paths
-from agent_run._sandbox.linux.cgroups.systemd.manager import PATIENCE_SECONDS
+from agent_run._sandbox.linux.cgroups.systemd.manager import TIMEOUT_SECONDS
 
 _PROPERTIES = (
     "IPAddressDeny", "IPIngressFilterPath", "IPEgressFilterPath", "RestrictNetworkInterfaces",
@@ -41,10 +41,10 @@ def first_on(units: Sequence[str]) -> str | None:
     command = [program, "show", f"--property={','.join(_PROPERTIES)}", "--", *units]
     try:
         done = subprocess.run(
-            command, env={}, stdin=subprocess.DEVNULL, capture_output=True, timeout=PATIENCE_SECONDS
+            command, env={}, stdin=subprocess.DEVNULL, capture_output=True, timeout=TIMEOUT_SECONDS
         )
     except subprocess.TimeoutExpired:
-        raise OSError(errno.ETIMEDOUT, f"no answer in {PATIENCE_SECONDS:g} s", program) from None
+        raise OSError(errno.ETIMEDOUT, f"no answer in {TIMEOUT_SECONDS:g} s", program) from None
     if done.returncode:
         raise OSError(errno.EIO, " ".join(done.stderr.decode(errors="replace").split()), program)
     return first_in(done.stdout.decode(errors="replace"))

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 
 from agent_run._sandbox.linux.cgroups.systemd import dbus
 
-PATIENCE_SECONDS = 5.0
+TIMEOUT_SECONDS = 5.0
 
 
 def socket_path() -> str:
@@ -21,13 +21,13 @@ def socket_path() -> str:
 
 
 class Manager:
-    """Every failure is an OSError. `patience` bounds the whole conversation."""
+    """Every failure is an OSError. `timeout` bounds the whole conversation."""
 
-    def __init__(self, path: str, patience: float = PATIENCE_SECONDS) -> None:
-        self._socket, self._patience = _socket.socket(_socket.AF_UNIX), patience
-        self._deadline, self._received = time.monotonic() + patience, bytearray()
+    def __init__(self, path: str, timeout: float = TIMEOUT_SECONDS) -> None:
+        self._socket, self._patience = _socket.socket(_socket.AF_UNIX), timeout
+        self._deadline, self._received = time.monotonic() + timeout, bytearray()
         try:
-            self._socket.settimeout(patience)
+            self._socket.settimeout(timeout)
             self._socket.connect(path)
             credentials = self._socket.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
             self.pid, uid, _ = struct.unpack("iII", credentials)

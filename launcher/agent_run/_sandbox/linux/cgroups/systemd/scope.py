@@ -71,7 +71,7 @@ def _move(own: Hierarchy, needed: Collection[str], spawner: int, table: Sequence
     scope = holding(spawner, table)
     if scope is None or paths.basename(scope) != name:
         return NoScope("failed", f"systemd could not start {name}")
-    subtree_control.lend(scope, f"{scope}/{_LEAF}")
+    subtree_control.enable_controllers(scope, f"{scope}/{_LEAF}")
     if lacking := set(needed) - set(hierarchy.enabled_controllers(scope)):
         return NoScope("not-delegated", f"systemd did not give {name} the {min(lacking)} controller")
     return scope

@@ -14,10 +14,10 @@ def kill_until_gone(
     kill: Callable[[], None],
     kill_init: Callable[[], None],
     deadline: float,
-    init_patience: float,
+    init_timeout: float,
 ) -> bool:
     """Init is spared for a while, where only it can be sure that the last process has gone."""
-    spares_init_until = time.monotonic() + init_patience
+    spares_init_until = time.monotonic() + init_timeout
     while not is_gone():
         if time.monotonic() >= deadline:
             return False

@@ -20,7 +20,7 @@ def judge(*, has_control: bool | None, has_marker: bool | None, is_alive: bool) 
     return UNKNOWN if has_control is None or has_marker is None else MEMBER
 
 
-class Census:
+class MemberScan:
     """What the passes of one sweep have shown."""
 
     def __init__(self) -> None:
