@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import array
 import contextlib
+import functools
 import json
 import os
 import socket
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator, Sequence
+    from collections.abc import Awaitable, Callable, Sequence
 
 __all__ = [
     "Effect", "Refused", "StopRequested", "SubAgent", "UnknownEffect", "checkpoint", "claim", "defer",
@@ -146,7 +147,6 @@ class Effect:
         self.result, self.compensate = answer.get("result"), compensate
 
 
-@contextlib.contextmanager
 def effect(
     name: str,
     *,
@@ -155,51 +155,110 @@ def effect(
     compensate: Sequence[str] | None = None,
     detail: str | None = None,
     residue: str | None = None,
-    check: Callable[[], bool] | None = None,
-) -> Iterator[Effect]:
-    """Record an action before the block and its result after. Tier 3 first waits for a person.
+    check: Callable[[], bool | Awaitable[bool]] | None = None,
+) -> _EffectBlock:
+    """Record an action before a `with` or `async with` block, and its result after.
 
-    `check` says whether an unknown effect with this key did happen. Without it, that raises UnknownEffect.
+    Tier 3 first waits for a person. `check` says whether an unknown effect with this key did happen.
+    Without it, that raises UnknownEffect.
     """
-    intent = {
-        "name": name,
-        "tier": tier,
-        "key": key,
-        "compensate": compensate,
-        "detail": detail,
-        "residue": residue,
-    }
-    with contextlib.ExitStack() as stack:
+    request = {"op": "effect", "watch": True, "name": name, "tier": tier, "key": key}
+    return _EffectBlock({**request, "compensate": compensate, "detail": detail, "residue": residue}, check)
+
+
+class _EffectBlock:
+    """Its connection stays open for the block, so that the supervisor learns if this process dies in it."""
+
+    def __init__(self, request: dict[str, Any], check: Callable[[], Any] | None) -> None:
+        self._request, self._check = request, check
+        self._line: _Line | None = None
+
+    def __enter__(self) -> Effect:
         try:
-            answer = _begin(intent, stack)
+            return self._begin(self._send())
         except UnknownEffect as unknown:
-            if check is None:
+            if self._check is None:
                 raise
-            _ask("result", effect=unknown.effect_id, state="done" if check() else "failed")
-            answer = _begin(intent, stack)
-        current = Effect(answer, compensate)
-        if current.already_done:
-            yield current
-            return
+            _resolve(unknown, self._check())
+            return self._begin(self._send())
+
+    async def __aenter__(self) -> Effect:
         try:
-            yield current
-        except BaseException as error:
-            with contextlib.suppress(TypeError, ValueError, Refused, OSError):
-                _end(current, "unknown" if _is_inconclusive(error) else "failed", ascii(error)[:500])
+            return self._begin(await _answered(self._send()))
+        except UnknownEffect as unknown:
+            if self._check is None:
+                raise
+            has_happened = self._check()
+            _resolve(unknown, await has_happened if hasattr(has_happened, "__await__") else has_happened)
+            return self._begin(await _answered(self._send()))
+
+    def _send(self) -> _Line | None:
+        return _Line(self._request) if _SOCKET in os.environ else None
+
+    def _begin(self, line: _Line | None) -> Effect:
+        answer: dict[str, Any] = {}
+        try:
+            answer = line.read() if line else {}
+        finally:
+            self._line = line if answer.get("watched") else None
+            if line and not self._line:
+                line.socket.close()
+        self._effect = Effect(answer, self._request["compensate"])
+        return self._effect
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        with self._line.socket if self._line else contextlib.nullcontext():
+            if self._effect.already_done:
+                return
+            if error is None:
+                _end(self._effect, "done", self._effect.result)
+                return
+            # If the result cannot be worked out or sent, hanging up leaves it unknown.
+            with contextlib.suppress(Exception):
+                _end(self._effect, "unknown" if _is_inconclusive(error) else "failed", ascii(error)[:500])
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.__exit__(kind, error, traceback)  # it awaits nothing, so that a cancelled task still reports
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """As a decorator, it makes each call an effect."""
+
+        @functools.wraps(function)
+        def recorded(*arguments: Any, **keywords: Any) -> Any:
+            with _EffectBlock(self._request, self._check):
+                return function(*arguments, **keywords)
+
+        @functools.wraps(function)
+        async def recorded_when_awaited(*arguments: Any, **keywords: Any) -> Any:
+            async with _EffectBlock(self._request, self._check):
+                return await function(*arguments, **keywords)
+
+        import inspect
+
+        return recorded_when_awaited if inspect.iscoroutinefunction(function) else recorded
+
+
+async def _answered(line: _Line | None) -> _Line | None:
+    """Wait without holding up the event loop, since an approval can take hours. To cancel withdraws it."""
+    if line:
+        import asyncio
+
+        loop, is_readable = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(line.socket, is_readable.set)
+        try:
+            await is_readable.wait()
+        except BaseException:
+            loop.remove_reader(line.socket)
+            line.socket.close()
             raise
-        _end(current, "done", current.result)
+        loop.remove_reader(line.socket)
+    return line
 
 
-def _begin(intent: dict[str, Any], stack: contextlib.ExitStack) -> dict[str, Any]:
-    """The connection stays open for the block, so that the supervisor learns if this process dies in it."""
-    if _SOCKET not in os.environ:
-        return {}
-    line = _Line({"op": "effect", "watch": True, **intent})
-    stack.enter_context(line.socket)
-    answer = line.read()
-    if not answer.get("watched"):
-        line.socket.close()
-    return answer
+def _resolve(unknown: UnknownEffect, has_happened: object) -> None:
+    if hasattr(has_happened, "__await__"):
+        raise TypeError("an async `check` needs `async with`")
+    _ask("result", effect=unknown.effect_id, state="done" if has_happened else "failed")
 
 
 def _end(current: Effect, state: str, result: Any) -> None:
@@ -214,18 +273,42 @@ def _end(current: Effect, state: str, result: Any) -> None:
         raise
 
 
+_CUT_SHORT = ("timeout", "Timeout", "Reset", "Aborted", "BrokenPipe", "Disconnected", "IncompleteRead")
+_NO_WHOLE_REPLY = (
+    "Connection", "ProtocolError", "ReadError", "WriteError", "SSLEOF", "ChunkedEncoding", "Payload",
+    "JSONDecode", "Deadline", "Gateway",
+)  # fmt: skip
+# A gateway answers these when it has lost touch with the server, and a server when it failed half-way.
+_UNCERTAIN_STATUSES = {408, 499, *range(500, 600)} - {501, 505}
+
+
 def _is_inconclusive(error: BaseException) -> bool:
-    """After a timeout or a broken connection, the other side may have acted. Libraries wrap those errors."""
-    chain: list[BaseException] = [error]
-    while len(chain) < 20 and (cause := chain[-1].__cause__ or chain[-1].__context__):
-        chain.append(cause)
-    signs = ("timeout", "Timeout", "Reset", "Aborted", "BrokenPipe", "Disconnected", "IncompleteRead")
-    if not isinstance(error, Exception) or any(s in type(one).__name__ for one in chain for s in signs):
+    """Whether the other side may have acted, although the call failed. Libraries wrap and group errors."""
+    errors: list[BaseException] = [error]
+    for one in errors:
+        grouped = getattr(one, "exceptions", ()) if hasattr(one, "subgroup") else ()
+        inner = [one.__cause__ or one.__context__, *grouped]
+        errors += [each for each in inner if isinstance(each, BaseException) and len(errors) < 100]
+    if not isinstance(error, Exception) or any(map(_was_cut_short, errors)):
         return True
-    if any(isinstance(one, ConnectionRefusedError) for one in chain):
+    if any(isinstance(one, ConnectionRefusedError) for one in errors):
         return False
-    names = " ".join(kind.__name__ for one in chain for kind in type(one).__mro__)
-    return any(sign in names for sign in (*signs, "Connection", "ProtocolError"))
+    names = " ".join(kind.__name__ for one in errors for kind in type(one).__mro__)
+    return any(sign in names for sign in (*_CUT_SHORT, *_NO_WHOLE_REPLY))
+
+
+def _was_cut_short(error: BaseException) -> bool:
+    """By its name, by a signal that ended a child process, or by a status as HTTP clients attach one."""
+    found: list[Any] = []
+    for holder in (error, getattr(error, "response", None), getattr(error, "resp", None)):
+        found += [getattr(holder, name, None) for name in ("status_code", "status", "http_status", "code")]
+        if isinstance(holder, dict):
+            found.append(holder.get("ResponseMetadata", {}).get("HTTPStatusCode"))
+    return (
+        any(sign in type(error).__name__ for sign in _CUT_SHORT)
+        or (getattr(error, "returncode", None) or 0) < 0
+        or any(status in _UNCERTAIN_STATUSES for status in found if isinstance(status, int))
+    )
 
 
 def claim(name: str, *, release: Sequence[str]) -> None:
