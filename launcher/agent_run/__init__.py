@@ -6,9 +6,9 @@ __version__ = "0.1.0"
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from agent_run import switch
-    from agent_run._api.arguments import Options
     from agent_run._api.runs import AsyncRun, Run, arun, astart, run, start
     from agent_run._api.sandbox import AsyncSandbox, Sandbox
+    from agent_run._policy.options import Options
     from agent_run._supervisor.client.result import Chunk, Result
     from agent_run.errors import (
         Error,
@@ -26,7 +26,7 @@ else:
 
         if name == "switch":
             return import_module("agent_run.switch")
-        for module in ("errors", "_supervisor.client.result", "_api.arguments", "_api.runs", "_api.sandbox"):
+        for module in ("errors", "_supervisor.client.result", "_policy.options", "_api.runs", "_api.sandbox"):
             if name in __all__ and (value := getattr(import_module(f"agent_run.{module}"), name, None)):
                 globals()[name] = value
                 return value

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from agent_run._api import control as _control
-from agent_run._control import followups as _errands
 from agent_run._state.switch import scope_of as _scope_of
+from agent_run._supervisor.client.replies import warn as _warn
 from agent_run._supervisor.client.waiting import in_thread as _in_thread
+from agent_run.errors import Error as _Error
 
 __all__ = ["aoff", "aon", "astate", "off", "on", "state"]
 
@@ -14,18 +15,26 @@ def off(
     *, reason: str | None = None, agent: str | None = None, tenant: str | None = None, drain: bool = False
 ) -> list[str]:
     """Block launches and kill what runs. Returns the ended runs' ids, once every process is gone."""
-    return _control.turn_off(agent, tenant, drain, reason)
+    with _control.operating() as operator:
+        report = operator.off(_scope_of(agent, tenant), drain=drain, reason=reason)
+    _control.check(report)
+    if report.flip is None:
+        raise _Error("; ".join(report.problems))
+    return [record.identity.id for record in report.stopped]
 
 
 def on(*, reason: str | None = None, agent: str | None = None, tenant: str | None = None) -> None:
     """Clear this one scope, and release the claims that it parked. Nothing that was stopped comes back."""
-    _control.turn_on(agent, tenant, reason)
-    _errands.settle_all_here(_scope_of(agent, tenant))
+    with _control.operating() as operator:
+        for note in operator.on(_scope_of(agent, tenant), reason=reason).notes:
+            _warn(note)
 
 
 def state(*, agent: str | None = None, tenant: str | None = None) -> str:
     """What a launch of this agent type and tenant would meet: `on`, `draining` or `off`."""
-    return _control.switch_state(agent, tenant)
+    with _control.operating() as operator:
+        flip = operator.store.switch.blocking((agent or "",), tenant)
+    return flip.state if flip else "on"
 
 
 async def aoff(

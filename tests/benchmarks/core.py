@@ -6,7 +6,6 @@ import time
 from pathlib import Path
 
 from agent_run._state.actions import stopping
-from agent_run._state.live.run import live_records
 from agent_run._state.store import Store
 from benchmarks.measure import interleave, report, timed, verdict
 from support.account import CODING, succeeded, wait_until
@@ -85,7 +84,7 @@ def time_raw_kill(cgroups):
 def kill(account):
     if (parent := cgroup_parent(account)) is None:
         return
-    state, cause = Store(), stopping.user_cause("emergency", "benchmark", None)
+    store, cause = Store(), stopping.user_cause("emergency", "benchmark", None)
 
     def raw():
         (cgroup := parent / f"benchmark-{os.getpid()}").mkdir()
@@ -99,10 +98,13 @@ def kill(account):
         tree.communicate()
         return seconds
 
+    def find_and_kill():
+        stopping.kill_runs(store, store.runs.scan_thoroughly()[0], cause, stopping.KillReport())
+
     def ours():
         wrapper, _ = account.start(*CODING, "sh", "-c", TREE)
         time.sleep(0.1)
-        seconds = timed(lambda: stopping.kill_runs(state, live_records(state), cause))()
+        seconds = timed(find_and_kill)()
         assert wrapper.wait() == 123
         return seconds
 

@@ -14,7 +14,6 @@ from msgspec.structs import replace
 
 import agent_run
 from agent_run._state.history.events import Entry, closing_key, event, new_id
-from agent_run._state.history.history import History
 from agent_run._state.store import Store
 from benchmarks.core import cgroup_parent, time_raw_kill
 from benchmarks.measure import interleave, report, timed
@@ -94,7 +93,7 @@ def output(account):
 def history(account):
     old = Account(account.uid, account.venv, account.directory / "old")
     succeeded(old.run("true"))
-    with contextlib.closing(History(Store(str(old.state)).path, print)) as journal:
+    with contextlib.closing(Store(str(old.state), print).history) as journal:
         (view,) = journal.for_reading().ended_runs()
         for _ in range(100):
             entries = []

@@ -6,6 +6,8 @@ import statistics
 import time
 from unittest import mock
 
+import msgspec
+
 from agent_run._api.arguments import launch_request
 from agent_run._sandbox.linux.spawning import Spawner
 from agent_run._sandbox.posix import wire
@@ -17,7 +19,7 @@ from agent_run._supervisor.worker.main import _Worker
 STAGES = {
     "run": "check the options and the switch, and register",
     "on_ready": "cgroups, namespaces, mounts, Landlock, seccomp",
-    "on_command_exit": "log the launch, and run /bin/true",
+    "on_main_exit": "log the launch, and run /bin/true",
     "on_gone": "init exits, and its namespaces go",
     "end": "remove the cgroups, search the workspace, log the end",
 }
@@ -38,7 +40,7 @@ def stages(account):
         worker = _Worker(Caller(wire.Channel(theirs), os.pidfd_open(os.getpid())), spawner)
         nowhere = stack.enter_context(open(os.devnull, "r+b")).fileno()
         for _ in range(200):
-            ours.send_value(launch_request(["/bin/true"], options), [nowhere] * 3)
+            ours.send_value(msgspec.to_builtins(launch_request(["/bin/true"], options)), [nowhere] * 3)
             last = time.perf_counter()
             assert worker.serve_one()
             marks["end"] = time.perf_counter()

@@ -8,10 +8,8 @@ import threading
 import time
 
 import agent_run
-from agent_run._control import effects, followups, lookup, resuming
-from agent_run._control.ended_run import taken
-from agent_run._state.history.history import History
-from agent_run._state.live.run import LiveRun
+from agent_run._control import effects, lookup
+from agent_run._control.operator import Operator
 from agent_run._state.store import Store
 
 STEPS = ("account", "mailbox", "groups", "welcome")
@@ -81,9 +79,9 @@ def launch_and_kill(seed, server):
     return run.run_id
 
 
-def trial(seed, server, state, journal):
+def trial(seed, server, store):
     run_id, paths = launch_and_kill(seed, server), {step: f"/{step}/p{seed}" for step in STEPS}
-    ledger = {e.name: e.state for e in effects.of_run(state, journal, lookup.find(run_id, state, journal))}
+    ledger = {e.name: e.state for e in effects.of_run(store, lookup.find(run_id, store))}
     for step, path in paths.items():
         assert made[path] in {"done": [1], "unknown": [0, 1], None: [0]}[ledger.get(step)], (
             seed,
@@ -91,12 +89,11 @@ def trial(seed, server, state, journal):
             made[path],
         )
     if seed % 2:
-        resuming.resume(state, journal, run_id, "the test", print)
-        while LiveRun(state, run_id).exists():
+        Operator(store, "the test").resume(run_id)
+        while store.runs[run_id].exists():
             time.sleep(0.005)
         assert [made[path] for path in paths.values()] == [1] * len(STEPS), seed
-    with taken(state, journal, run_id) as ended:
-        undone = list(followups.carry_out(ended, followups.to_undo(ended, retry=False), "the test"))
+    undone = Operator(store, "the test").compensate(run_id)
     stated = {effect.name for effect in undone if effect.receipt.residue}
     assert {step for step, path in paths.items() if path in present} <= stated <= {"welcome"}, seed
     return {(ledger[step], made[paths[step]] if seed % 2 == 0 else 1) for step in ledger}
@@ -107,10 +104,4 @@ if __name__ == "__main__":
     service = http.server.HTTPServer(("127.0.0.1", 0), Service)
     service.handle_error = lambda *_: None
     threading.Thread(target=service.serve_forever, daemon=True).start()
-    directory = Store()
-    history = History(directory.path, print)
-    print(
-        sorted(
-            set().union(*(trial(seed, service, directory, history) for seed in range(first, first + count)))
-        )
-    )
+    print(sorted(set().union(*(trial(seed, service, Store()) for seed in range(first, first + count)))))

@@ -114,7 +114,7 @@ def test_tier_3_waits_for_a_person_unless_the_profile_allows_it(me):
     last = waiting("parked")
     succeeded(me.ctl("off"))
     assert wrapper.stdout.readline() == "approved\n" and "not today" in wrapper.stdout.read()
-    assert [state for _, state in states(me, run["id"])] == ["done", "done", "failed", "failed"]
+    assert [state for _, state in states(me, run["id"])] == ["done", "done", "failed", "parked"]
     assert [event["effect"] for event in me.events("--type", "parked")] == [last]
     assert "not awaiting" in refusal(me.ctl("approve", last))
 
@@ -255,8 +255,7 @@ def test_the_drill_passes_and_touches_no_real_run(account):
 def test_the_drill_fails_where_the_switch_kills_nothing(me):
     sabotage = """
 from agent_run._control import switching
-from agent_run._state.actions import stopping
-switching.kill_runs = lambda *_: stopping.Report()
+switching.kill_runs = lambda *_: None
 from agent_run._cli.ctl.main import main
 main()
 """
@@ -290,7 +289,10 @@ def test_a_parked_outbox_waits_for_its_own_scope_and_is_withdrawn_by_compensatio
     wait_until(lambda: notes(me) == ["slow"])
     succeeded(me.ctl("off", "--tenant", "a"))
     wrapper.wait()
-    me.check("from agent_run._api import control; control.turn_on(None, 'a', None)")  # as after a reboot
+    me.check("""
+        from agent_run._state import store, switch
+        store.Store().switch.set(switch.new_flip(switch.Scope("tenant", "a"), "on", "test", None))
+    """)  # as after a reboot
     succeeded(me.ctl("on", "--tenant", "other"))
     assert notes(me) == ["slow"] and len(me.ctl_json("status")["outbox_owed"]) == 1
     if then == "compensate":

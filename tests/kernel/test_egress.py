@@ -41,7 +41,7 @@ def proxy_of(run):
     children = (
         Path(f"/proc/{run['supervisor_pid']}/task/{run['supervisor_pid']}/children").read_text().split()
     )
-    return next(int(pid) for pid in children if b"egress" in Path(f"/proc/{pid}/cmdline").read_bytes())
+    return next(int(pid) for pid in children if b"proxy.process" in Path(f"/proc/{pid}/cmdline").read_bytes())
 
 
 CLIENTS = {

@@ -164,6 +164,8 @@ def fill(account):
 
 def test_off_with_the_disk_full_says_what_it_could_not_log(small_disk):
     wrapper, _ = start_stubborn(small_disk, "--restart", "on-crash", "--backoff", "0")
+    # Or the run's end would free the blocks of its record, perhaps before `off` has tried to log.
+    small_disk.shell(f"ln {small_disk.state}/v1/*/live/*.run {small_disk.state}/kept")
     fill(small_disk)
     done = small_disk.ctl("off", "--reason", "no room")
     assert done.returncode == 0 and processes_with(small_disk.marker) == []
@@ -206,7 +208,7 @@ def test_a_stop_reaches_a_run_whose_record_is_damaged(account, command):
     account.state_file("live/*.run").write_bytes(b"garbage")
     succeeded(account.ctl(*command))
     assert processes_with(account.marker) == []
-    assert wrapper.wait(30) == (123 if command == ("off",) else 125)
+    assert wrapper.wait(30) == 123
 
 
 def test_the_switch_is_found_whatever_the_environment_says(account):

@@ -273,7 +273,7 @@ def test_a_missing_extra_is_named_and_nothing_else_needs_it(me, words):
     def without_extras(module, *arguments):
         block = "import sys; sys.modules.update(nats=None, starlette=None, uvicorn=None)"
         return me.call(
-            "python", "-c", f"{block}; from agent_run._cli.{module} import main; main()", *arguments
+            "python", "-c", f"{block}; from agent_run._cli.{module}.main import main; main()", *arguments
         )
 
     assert f"[{words[0]}]" in refusal(without_extras("ctl", *words))

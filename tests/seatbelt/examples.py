@@ -6,9 +6,10 @@ PYTHONPATH=launcher:tests .venv-dev/bin/python -m seatbelt.examples
 from pathlib import Path
 
 from agent_run._policy.facts import STATE, Facts, Guarded
-from agent_run._policy.plan import NO_CGROUPS_ON_MACOS, compile_plan
 from agent_run._policy.policy import Link
 from agent_run._sandbox.seatbelt import macos_paths
+from agent_run._sandbox.seatbelt.backend import BACKEND
+from agent_run._sandbox.seatbelt.planner import SeatbeltPlanner
 from agent_run._sandbox.seatbelt.survey import profile_for
 from seatbelt.plans import policy_for
 
@@ -16,8 +17,7 @@ GOLDEN = Path(__file__).parent / "golden"
 HOME = "/Users/ada"
 WORKSPACE = f"{HOME}/code/project"
 MAC = Facts(
-    isolation="seatbelt",
-    cgroup_problem=NO_CGROUPS_ON_MACOS,
+    cgroup_problem=BACKEND.assumed_kernel.cgroup_problem,
     scratch="/private/var/tmp/agent-run-0",
     homes=(HOME,),
     system=macos_paths.SYSTEM_TREES,
@@ -43,7 +43,7 @@ GRANTS = {
 
 
 def plan_on_a_mac(*grants):
-    return compile_plan(policy_for(WORKSPACE, grants), MAC)
+    return SeatbeltPlanner(policy_for(WORKSPACE, grants), MAC).compile()
 
 
 def golden_text(name):

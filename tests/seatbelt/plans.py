@@ -2,11 +2,10 @@
 
 import os
 
+from agent_run._policy.build import build_policy
 from agent_run._policy.grants import parse_grants
-from agent_run._policy.plan import assumed_kernel, compile_plan
-from agent_run._policy.policy import build_policy
-from agent_run._policy.settings import Settings
-from agent_run._sandbox.host.survey import survey
+from agent_run._sandbox.host.survey import Surroundings
+from agent_run._sandbox.seatbelt.backend import BACKEND
 from agent_run._sandbox.seatbelt.survey import profile_for
 from seatbelt.evaluator import Sandbox
 
@@ -16,7 +15,7 @@ FROM_THE_LAUNCH = {"RUN_MARKER": "run.1", "COMMAND_MARKER": "run.1.command.1", "
 def policy_for(workspace, grants=(), hide=(), env=()):
     parsed = tuple(grant for text in grants for grant in parse_grants(text))
     return build_policy(
-        Settings(grants=parsed, hide=tuple(hide), env=tuple(env)), ("true",), cwd=str(workspace)
+        {"grants": parsed, "hide": tuple(hide), "env": tuple(env)}, ("true",), cwd=str(workspace)
     )
 
 
@@ -24,9 +23,8 @@ def surveyed(directory, workspace, grants=(), hide=(), env=(), **environment):
     """From real files. `directory` holds `home` and `state`."""
     policy = policy_for(workspace, grants, hide, env)
     caller = {"HOME": f"{directory}/home", "PATH": os.defpath, **environment}
-    kernel = assumed_kernel(policy, "macos")
-    facts, _ = survey(policy, caller, [f"{directory}/state"], kernel, f"{directory}/scratch")
-    return compile_plan(policy, facts)
+    around = Surroundings(caller, BACKEND.assumed_kernel, [f"{directory}/state"], f"{directory}/scratch")
+    return BACKEND.planner(policy, BACKEND.survey(policy, around)).compile()
 
 
 def confined(plan, change=str):

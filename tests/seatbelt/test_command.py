@@ -45,12 +45,13 @@ def test_a_dry_run_prints_the_profile_on_any_host_and_starts_nothing(workspace):
 def test_planning_for_linux_loads_no_seatbelt_code(workspace):
     code = """
 import os, sys
-from agent_run._cli.run import launching
-from agent_run._sandbox.host.survey import survey
-from agent_run._policy.plan import assumed_kernel, compile_plan
-policy = launching.policy_from({}, ["true"])
-compile_plan(policy, survey(policy, os.environ, [], assumed_kernel(policy, sys.argv[1]), "/scratch")[0])
-print(*sorted({"agent_run._sandbox.seatbelt.survey", "agent_run._sandbox.seatbelt.sbpl"} & sys.modules.keys()))
+from agent_run._cli.run.launching import request_from
+from agent_run._state.store import Store
+from agent_run._supervisor.admission import resolve
+from agent_run._supervisor.preparation import preview
+request = request_from({}, ["true"])
+preview(resolve(request, Store())[0], request, Store(), sys.argv[1])
+print(*(name for name in sys.modules if name.endswith(("seatbelt.survey", "seatbelt.sbpl"))))
 """
     # A Mac's own launch may load them with the rest.
     is_loaded = bool(python(code, "linux", cwd=workspace).split())
@@ -63,7 +64,8 @@ def test_the_wheel_carries_the_fragments_where_the_launcher_looks(tmp_path):
     subprocess.run(build, cwd=CHECKOUT, check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "installed")
-    code = "from agent_run._sandbox.seatbelt.survey import *; print(data_directory('seatbelt'), *fragments(), sep='\\n')"
+    code = "from agent_run._sandbox.seatbelt.survey import *; "
+    code += "print(data_directory('seatbelt'), *fragments(), sep='\\n')"
     directory, *names = python(code, cwd=tmp_path / "installed").splitlines()
     assert os.path.samefile(directory, tmp_path / "installed/agent_run/seatbelt")
     assert names == list(FRAGMENTS)

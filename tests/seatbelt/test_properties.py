@@ -2,12 +2,12 @@ from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from agent_run._policy import paths
+from agent_run._policy.build import build_policy
 from agent_run._policy.facts import Facts, Guarded
 from agent_run._policy.grants import Grant
 from agent_run._policy.mount_tree import MountTree
-from agent_run._policy.plan import compile_plan
-from agent_run._policy.policy import Link, build_policy
-from agent_run._policy.settings import Settings
+from agent_run._policy.policy import Link
+from agent_run._sandbox.seatbelt.planner import SeatbeltPlanner
 from agent_run._sandbox.seatbelt.survey import profile_for
 from seatbelt.plans import confined
 
@@ -26,8 +26,8 @@ def quickly(examples):
 
 
 def plan_for(grants, workspace="/work", scratch="/scratch", **facts):
-    policy = build_policy(Settings(grants=tuple(grants)), ("true",), cwd=workspace)
-    return compile_plan(policy, Facts(isolation="seatbelt", scratch=scratch, **facts))
+    policy = build_policy({"grants": tuple(grants)}, ("true",), cwd=workspace)
+    return SeatbeltPlanner(policy, Facts(scratch=scratch, **facts)).compile()
 
 
 @quickly(200)

@@ -5,15 +5,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from agent_run._cli.doctor.fixes import HostClues, for_namespaces
 from agent_run._policy import paths
+from agent_run._policy.build import build_policy
 from agent_run._policy.facts import Facts, Guarded
 from agent_run._policy.grants import Grant
 from agent_run._policy.mount_tree import MountTree
-from agent_run._policy.plan import compile_plan
-from agent_run._policy.policy import build_policy
-from agent_run._policy.settings import Settings
 from agent_run._sandbox.landlock import syscalls
+from agent_run._sandbox.landlock.planner import LandlockPlanner
+from agent_run._sandbox.linux.fixes import HostClues, for_namespaces
 from agent_run.errors import LaunchError
 
 some_path = st.lists(st.sampled_from("abc"), min_size=1, max_size=4).map(
@@ -27,12 +26,10 @@ secrets = st.lists(st.builds(Guarded, some_path, st.just("why"), as_empty=st.boo
 @given(grants, secrets)
 def test_a_landlock_plan_never_needs_a_denial_beneath_a_writable_tree(grants, secrets):
     state = Guarded("/h/a/b", "state", as_empty=True)
-    facts = Facts(
-        isolation="landlock", scratch="/var/tmp/s", homes=("/h",), state=(state,), secrets=(*secrets,)
-    )
-    policy = build_policy(Settings(grants=tuple(grants)), ("true",), cwd="/work")
+    facts = Facts(scratch="/var/tmp/s", homes=("/h",), state=(state,), secrets=(*secrets,))
+    policy = build_policy({"grants": tuple(grants)}, ("true",), cwd="/work")
     try:
-        plan = compile_plan(policy, replace(facts, landlock_abi=2))
+        plan = LandlockPlanner(policy, replace(facts, landlock_abi=2)).compile()
     except LaunchError:
         return
     writable = [mount.path for mount in plan.mounts if mount.kind == "write"]

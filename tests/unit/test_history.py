@@ -4,8 +4,8 @@ import sqlite3
 import msgspec
 
 from agent_run._policy import budgets
-from agent_run._policy.policy import build_policy
-from agent_run._policy.settings import parse_settings
+from agent_run._policy.build import build_policy
+from agent_run._policy.options import parse_options
 from agent_run._state.history import stored_policy
 from agent_run._state.history.database import Database
 from agent_run._state.history.ledger import Ledger
@@ -29,13 +29,13 @@ def test_a_version_1_history_opens_whole_and_gains_a_ledger(tmp_path):
         connection.executescript(VERSION_1)
     with contextlib.closing(Database(str(tmp_path / "db"), 1)) as database:
         assert list(database.events()) == [{"seq": 7, "type": "ended"}]
-        assert [run.id for run in database.ended_runs()] == ["a"] and database.recipe("a") is None
+        assert [run.id for run in database.ended_runs()] == ["a"] and database.stored_policy("a") is None
         Ledger(database).save_checkpoint("a", b"1")
         assert Ledger(database).checkpoint("a") == b"1"
 
 
 def test_a_recipe_keeps_odd_bytes_and_the_names_of_variables_but_no_value():
-    settings = parse_settings({"env": ["A=hidden", "B", "UNSET"], "budget": ["errors=5/1m"]})
+    settings = parse_options({"env": ["A=hidden", "B", "UNSET"], "budget": ["errors=5/1m"]})
     policy = build_policy(settings, ("\udcff",), cwd="/w")
     text = stored_policy.encode(policy, {"B": "hidden"}, is_resumable=True)
     restored = stored_policy.with_values(stored_policy.decode(text).policy, {"A": "1", "B": "2"})

@@ -4,12 +4,12 @@ import sys
 import pytest
 
 from agent_run._policy.gitfiles import config_text
-from agent_run._policy.syscalls import namespace_rules
 from agent_run._sandbox.host import git_config
 from agent_run._sandbox.host.account import account_home
 from agent_run._sandbox.linux import seccomp_compiler
 from agent_run._sandbox.linux.cgroups.hierarchy import Hierarchy, locate, problem
 from agent_run._sandbox.linux.mount_table import aliases, parse_mount_table
+from agent_run._sandbox.namespaces.planner import namespace_rules
 from agent_run._state.store import Store
 from agent_run.errors import Unenforceable
 

@@ -61,7 +61,7 @@ any_ending = st.builds(
     Gone,
     exit_code=st.sampled_from([None, 0, 1, 130, 137]),
     out_of_memory=st.booleans(),
-    interrupted=st.booleans(),
+    interrupted_at=st.sampled_from([None, 0.0]),
     failure=st.sampled_from([None, None, Cause("crashed", "not-found", "why", 127)]),
     blocked=st.sampled_from([None, None, SWITCH]),
 )

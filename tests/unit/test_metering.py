@@ -3,7 +3,7 @@ import json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agent_run._policy.terms import Price
+from agent_run._policy.policy import Price
 from agent_run._supervisor.proxy.metering import Meter, charge_for
 from agent_run._supervisor.proxy.secrets import Scrubber
 

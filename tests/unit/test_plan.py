@@ -3,12 +3,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agent_run._policy import paths
+from agent_run._policy.build import build_policy
 from agent_run._policy.facts import Facts, Guarded
 from agent_run._policy.grants import Grant
 from agent_run._policy.mount_tree import MountTree
-from agent_run._policy.plan import compile_plan
-from agent_run._policy.policy import build_policy
-from agent_run._policy.settings import Settings
+from agent_run._sandbox.namespaces.planner import NamespacesPlanner
 from agent_run.errors import PolicyError, Unenforceable
 
 STATE, CODE, HIDDEN = "/h/a/b", "/h/b/a", "/h/c/c"
@@ -20,7 +19,7 @@ guards = st.lists(st.builds(Guarded, some_path, st.just("why")), max_size=3).map
 
 
 def plan_for(facts, **said):
-    return compile_plan(build_policy(Settings(**said), ("true",), cwd="/work"), facts)
+    return NamespacesPlanner(build_policy(said, ("true",), cwd="/work"), facts).compile()
 
 
 @settings(max_examples=600, derandomize=True, deadline=None, database=None)

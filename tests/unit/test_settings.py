@@ -2,12 +2,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from agent_run._cli import flags
 from agent_run._cli.run import parser
-from agent_run._policy import options
 from agent_run._policy.grants import parse_grants
+from agent_run._policy.options import PROFILE_KEYS, parse_options
 from agent_run._policy.profile import MAX_PROFILE_BYTES, parse_profile
-from agent_run._policy.settings import KEYS, parse_settings
-from agent_run._policy.units import parse_duration, parse_memory
+from agent_run._policy.values import parse_duration, parse_memory
 from agent_run._sandbox.host.profiles import load_profile
 from agent_run.errors import LaunchError, PolicyError
 
@@ -49,8 +49,8 @@ def test_commas_separate_grants_but_not_paths():
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_profiles_as_editors_save_them(encoding, newline):
     read = parse_profile(PROFILE.replace("\n", newline).encode(encoding)).settings
-    assert list(map(str, read.grants)) == ["workspace_rw", "subprocess"]
-    assert (read.max_restarts, read.timeout, read.name) == (2, 90, "café")
+    assert list(map(str, read["grants"])) == ["workspace_rw", "subprocess"]
+    assert (read["max_restarts"], read["timeout"], read["name"]) == (2, 90, "café")
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_bad_profiles_name_the_cause(data, message):
 
 
 def test_an_empty_list_allows_nothing():
-    assert parse_profile(b"grants = []").settings.grants == ()
+    assert parse_profile(b"grants = []").settings["grants"] == ()
 
 
 def test_grants_add_up_and_the_last_setting_wins(tmp_path):
@@ -83,14 +83,14 @@ def test_grants_add_up_and_the_last_setting_wins(tmp_path):
         'extends = "base.toml"\ntimeout = 2\nstrict = false\ngrants = "network"'
     )
     read = load_profile(str(tmp_path / "top.toml"), "/").settings
-    assert list(map(str, read.grants)) == ["subprocess", "network"]
-    assert (read.timeout, read.strict, read.env) == (2, False, (("A", "1"),))
+    assert list(map(str, read["grants"])) == ["subprocess", "network"]
+    assert (read["timeout"], read["strict"], read["env"]) == (2, False, (("A", "1"),))
 
 
 def test_a_bare_name_never_means_a_file_in_the_workspace(tmp_path):
     for name in ("readonly", "readonly.toml"):
         (tmp_path / name).write_text('grants = ["network"]')
-    assert list(map(str, load_profile("readonly", str(tmp_path)).settings.grants)) == ["subprocess"]
+    assert list(map(str, load_profile("readonly", str(tmp_path)).settings["grants"])) == ["subprocess"]
 
 
 values = st.recursive(
@@ -101,16 +101,16 @@ values = st.recursive(
 
 
 @seeded
-@given(st.sampled_from(KEYS), values)
+@given(st.sampled_from(PROFILE_KEYS), values)
 def test_any_value_is_taken_or_refused_in_one_line(key, value):
     try:
-        assert getattr(parse_settings({key: value}), key) is not None
+        assert parse_options({key: value})[key] is not None
     except LaunchError as error:
         assert str(error).isprintable()
 
 
 words = st.sampled_from(
-    [option.flag for option in options.OPTIONS]
+    [option.flag for option in flags.FLAGS.values()]
     + ["--", "-", "-x", "--name=a", "--name=", "--grant=b=c", "--strict=1", "--=", "", "a", "b", "c", "d"] * 2
 )
 
@@ -119,10 +119,10 @@ words = st.sampled_from(
 @given(st.lists(words, max_size=6))
 def test_the_quick_parser_agrees_with_click_or_stands_aside(line):
     line = [*line, "--", "cmd", "--grant"]
-    if quick := options.quick_parse(line):
+    if quick := flags.quick_parse(line):
         assert quick == parser.parse(line)
 
 
 def test_the_quick_parser_takes_the_usual_line():
     line = ["--grant", "a", "--grant=b", "--detach", "ls", "-l"]
-    assert options.quick_parse(line) == ({"grants": ("a", "b"), "detach": True}, ["ls", "-l"])
+    assert flags.quick_parse(line) == ({"grants": ("a", "b"), "detach": True}, ["ls", "-l"])

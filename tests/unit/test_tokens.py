@@ -10,7 +10,7 @@ from pymacaroons import Macaroon
 from agent_run._policy import hosts
 from agent_run._policy.caveats import Caveat, narrowed
 from agent_run._policy.grants import parse_grants
-from agent_run._policy.settings import parse_settings
+from agent_run._policy.options import parse_options
 from agent_run._sandbox.host.resolve import resolve_policy
 from agent_run._state import tokens
 from agent_run._state.store import Store
@@ -87,7 +87,7 @@ def test_no_link_or_dots_lead_a_launch_out_of_its_token(linked, steps):
     terms = narrowed(None, Caveat(grants=("workspace_rw",), workspace=f"{linked}/w", expires=1))
     path = linked.joinpath(*steps)
     try:
-        resolve_policy(parse_settings({"grants": [f"write:{path}"]}), None, ["true"], "/", terms)
+        resolve_policy(parse_options({"grants": [f"write:{path}"]}), None, ["true"], "/", terms)
     except PolicyError:
         assert steps not in (["w"], ["w", "a"])
     else:

@@ -4,4 +4,8 @@ It imports all that it will need before the first launch. A caller's sys.path of
 a later import could find a module that the agent wrote.
 """
 
-import agent_run._state.history.database  # noqa: F401  (the journal would import it on first use)
+# ruff: noqa: F401  (the Operator would import these on first use)
+import agent_run._control.followups
+import agent_run._control.resuming
+import agent_run._state.actions.on_stop
+import agent_run._state.actions.open_effects

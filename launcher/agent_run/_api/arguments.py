@@ -5,55 +5,18 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
-from typing import Any, TypedDict
+from typing import Any
 
-from agent_run._policy.settings import parse_text
+from agent_run._policy.options import Options, Path
+from agent_run._policy.values import parse_text
 from agent_run._sandbox.host import token_file
-from agent_run._sandbox.host.resolve import current_directory
-from agent_run._sandbox.posix import wire
+from agent_run._sandbox.host.files import current_directory
 from agent_run._sandbox.system import caller
+from agent_run._supervisor.request import LaunchRequest
 from agent_run._text import quoted
 from agent_run.errors import PolicyError
 
-Path = str | os.PathLike[str]
 Command = Sequence[Path]
-Duration = float | str | timedelta
-Input = bytes | str
-
-
-class Options(TypedDict, total=False):
-    """The options of `agent-run`. None is the same as leaving one out."""
-
-    grants: Sequence[str] | None
-    profile: Path | None
-    workspace: Path | None
-    hide: Sequence[str] | None
-    env: Mapping[str, str] | Sequence[str] | None
-    name: str | None
-    agent: str | None
-    tenant: str | None
-    timeout: Duration | None
-    memory: int | str | None
-    pids: int | None
-    cpus: float | None
-    grace: Duration | None
-    restart: str | None
-    max_restarts: int | None
-    backoff: Duration | None
-    detach: bool | None
-    isolation: str | None
-    strict: bool | None
-    token: Path | None
-    publish: Sequence[int] | int | None
-    budget: Mapping[str, float | str] | Sequence[str] | None
-    on_stop: str | None
-    lease: Duration | None
-    health_cmd: str | None
-    health_interval: Duration | None
-    max_concurrent: int | None
-    allow_irreversible: bool | Sequence[str] | None
-    breaker_failures: int | None
-    breaker_cooldown: Duration | None
 
 
 def plain(value: object) -> Any:
@@ -97,21 +60,7 @@ def check_passable(text: str, what: str) -> None:
         raise PolicyError(f"{what} holds a NUL or a character that cannot be encoded. Remove it")
 
 
-def open_input(content: Input | None) -> int:
-    if content is None:
-        return os.open(os.devnull, os.O_RDONLY)
-    if not isinstance(content, str | bytes | bytearray | memoryview):
-        raise PolicyError(f"{quoted(content)} cannot be written. Give bytes or text")
-    try:
-        return wire.memory_file(
-            content.encode(errors="surrogateescape") if isinstance(content, str) else content
-        )
-    except UnicodeEncodeError as error:
-        raise PolicyError(f"character {error.start} of the text is not valid Unicode. Give bytes") from None
-
-
-def launch_request(command: list[str], options: Options, **more: object) -> dict[str, Any]:
-    cwd = current_directory()
+def launch_request(command: list[str], options: Options, **more: Any) -> LaunchRequest:
     given = {key: plain(value) for key, value in options.items() if value is not None}
     if isinstance(profile := options.get("profile"), os.PathLike):
         given["profile"] = os.path.abspath(profile)  # a path is never a built-in's name
@@ -120,5 +69,5 @@ def launch_request(command: list[str], options: Options, **more: object) -> dict
         more["token"] = (
             (token, None) if token.strip().startswith(token_file.PREFIX) else token_file.presented(token)
         )
-    context = {"cwd": cwd, "environment": dict(os.environ), "umask": caller.umask()}
-    return {"command": command, "options": given, "is_sandbox": False, **context, **more}
+    more |= {"cwd": current_directory(), "environment": dict(os.environ), "umask": caller.umask()}
+    return LaunchRequest(command=command, options=given, **more)

@@ -2,33 +2,44 @@
 
 from __future__ import annotations
 
-from agent_run._api import control
-from agent_run._api.arguments import Duration
+from agent_run._api.arguments import plain
+from agent_run._api.control import check, operating
+from agent_run._control.lookup import Selection
+from agent_run._policy.options import Duration
+from agent_run._policy.values import parse_duration_or_zero
 from agent_run._supervisor.client.replies import Reply
 from agent_run._supervisor.client.waiting import in_thread
+from agent_run.errors import Error
 
 
 class Handle:
     def __init__(self, address: Reply) -> None:
         self.run_id: str = address["run_id"]
-        self._state: str = address["state"]
+        self._root: str = address["state"]
+        self._selection = Selection([self.run_id], is_exact=True)
 
     def __repr__(self) -> str:
         return f"<agent_run.{type(self).__name__} {self.run_id}>"
 
     def stop(self, *, grace: Duration | None = None, reason: str | None = None) -> None:
         """SIGTERM to every process, then the kill. Returns once all are gone."""
-        control.stop(self._state, self.run_id, "clean", grace, reason)
+        seconds = None if grace is None else parse_duration_or_zero(plain(grace), "grace")
+        with operating(self._root) as operator:
+            check(operator.stop(self._selection, grace=seconds, reason=reason))
 
     def kill(self, *, reason: str | None = None) -> None:
         """Freeze and kill every process. Returns once all are gone."""
-        control.stop(self._state, self.run_id, "emergency", None, reason)
+        with operating(self._root) as operator:
+            check(operator.kill(self._selection, reason=reason))
 
     def pause(self) -> None:
-        control.set_paused(self._state, self.run_id, True)
+        with operating(self._root) as operator:
+            if operator.pause(self._selection).failed:
+                raise Error(f"run {self.run_id} could not be brought to rest. To end it, use kill()")
 
     def unpause(self) -> None:
-        control.set_paused(self._state, self.run_id, False)
+        with operating(self._root) as operator:
+            operator.unpause(self._selection)
 
 
 class AsyncHandle:

@@ -7,9 +7,10 @@ import threading
 from concurrent.futures import Future
 from typing import Unpack
 
-from agent_run._api.arguments import Command, Input, Options, launch_request, words_of
+from agent_run._api.arguments import Command, launch_request, words_of
 from agent_run._api.handle import AsyncHandle, Handle
-from agent_run._supervisor.client.capture import DEFAULT_MAX_OUTPUT, Capture
+from agent_run._policy.options import Options
+from agent_run._supervisor.client.capture import DEFAULT_MAX_OUTPUT, Capture, Input
 from agent_run._supervisor.client.launching import Launched, launch
 from agent_run._supervisor.client.result import OnOutput, Result
 from agent_run._supervisor.client.waiting import Steps, await_steps, block

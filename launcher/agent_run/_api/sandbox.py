@@ -7,16 +7,17 @@ import os
 from collections.abc import Generator, Mapping
 from typing import Any, Self, Unpack
 
-from agent_run._api import control
 from agent_run._api import sandbox_calls as calls
-from agent_run._api.arguments import Command, Duration, Input, Options, Path, launch_request, plain
+from agent_run._api.arguments import Command, launch_request, plain
 from agent_run._api.handle import AsyncHandle, Handle
-from agent_run._supervisor.client.capture import DEFAULT_MAX_OUTPUT, Capture
+from agent_run._policy.options import Duration, Options, Path
+from agent_run._supervisor.client.capture import DEFAULT_MAX_OUTPUT, Capture, Input
 from agent_run._supervisor.client.launching import launch
 from agent_run._supervisor.client.replies import Reply, next_reply
 from agent_run._supervisor.client.result import OnOutput, Result
 from agent_run._supervisor.client.waiting import Steps, await_steps, block, in_thread
 from agent_run._supervisor.client.workers import Worker
+from agent_run._supervisor.request import LaunchRequest
 from agent_run.errors import Error, SandboxClosed
 
 
@@ -37,11 +38,11 @@ class _Opened:
             yield from self.close()
 
 
-def _request(idle_timeout: Duration | None, options: Options) -> dict[str, Any]:
+def _request(idle_timeout: Duration | None, options: Options) -> LaunchRequest:
     return launch_request(["sandbox"], options, is_sandbox=True, idle_timeout=plain(idle_timeout))
 
 
-def _open(request: dict[str, Any]) -> Steps[_Opened]:
+def _open(request: LaunchRequest) -> Steps[_Opened]:
     launched = yield from launch(request, Capture(0, None), None)
     where = launched.address
     if where["type"] != "started":
@@ -53,7 +54,7 @@ def _open(request: dict[str, Any]) -> Steps[_Opened]:
 
 
 def _attach(run_id: str) -> _Opened:
-    return _Opened(block(calls.attach(control.find_sandbox(run_id))), None)
+    return _Opened(block(calls.attach(run_id)), None)
 
 
 class Sandbox(Handle):

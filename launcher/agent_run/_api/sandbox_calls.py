@@ -9,26 +9,20 @@ import socket
 from collections.abc import Mapping
 from typing import Any
 
-from agent_run._api import control
-from agent_run._api.arguments import (
-    Command,
-    Duration,
-    Input,
-    Path,
-    check_passable,
-    open_input,
-    plain,
-    words_of,
-)
-from agent_run._policy.units import parse_duration
+from agent_run._api.arguments import Command, check_passable, plain, words_of
+from agent_run._control import lookup
+from agent_run._policy.options import Duration, Path
+from agent_run._policy.values import parse_duration
 from agent_run._sandbox.posix import wire
 from agent_run._sandbox.system import caller
-from agent_run._supervisor.client.capture import Capture
-from agent_run._supervisor.client.replies import Reply, error_for, killing_if_abandoned, next_reply
+from agent_run._state.store import Store
+from agent_run._supervisor.client.capture import Capture, Input, open_input
+from agent_run._supervisor.client.launching import read_ending
+from agent_run._supervisor.client.replies import Reply, error_for, killing_if_abandoned, next_reply, warn
 from agent_run._supervisor.client.result import OnOutput, Result
 from agent_run._supervisor.client.waiting import Steps
 from agent_run._text import quoted
-from agent_run.errors import LaunchError, PolicyError
+from agent_run.errors import Error, LaunchError, PolicyError, SandboxClosed, sandbox_ended
 
 DEFAULT_MAX_FILE = 256 << 20
 
@@ -64,8 +58,25 @@ def write_file(where: Reply, path: Path, content: Input) -> Steps[None]:
     _check_file_call(where, reply, path, os.strerror(errno.EFBIG))
 
 
-def attach(where: Reply) -> Steps[Reply]:
-    reply = None
+def _find(reference: str) -> Reply:
+    (store := Store(warn=warn)).create()
+    with contextlib.closing(store.history):
+        try:
+            view = lookup.find(reference, store)
+        except Error as error:
+            raise SandboxClosed(str(error)) from None
+    where = {"run_id": view.id, "state": store.root, "socket": store.runs[view.id].socket}
+    if not view.sandbox:
+        raise PolicyError(f"run {view.id} is not a sandbox. Give the run_id of a Sandbox(detach=True)")
+    if not store.runs[view.id].is_supervised():
+        raise _closed_error(where)
+    if not view.detached:
+        raise PolicyError(f"the sandbox {view.id} is its opener's alone. Open it with detach=True")
+    return where
+
+
+def attach(reference: str) -> Steps[Reply]:
+    where, reply = _find(reference), None
     if channel := _connect(where):
         with contextlib.closing(channel):
             channel.send_value({"action": "attach"})
@@ -135,14 +146,15 @@ def _call(where: Reply, request: dict[str, Any], input: Input | None, capture: C
         if capture.pipes:
             channel.send_value({"action": "drain"}, capture.pipes)
     if reply is None:
-        return control.ending(where["state"], where["run_id"]) | {"exit_code": None, "errno": None}
+        return read_ending(where["state"], where["run_id"]) | {"exit_code": None, "errno": None}
     if reply["type"] == "refused":
         raise error_for(reply)
     return reply
 
 
 def _closed_error(where: Reply) -> LaunchError:
-    return control.closed_error(where["state"], where["run_id"])
+    ended = read_ending(where["state"], where["run_id"])
+    return sandbox_ended(where["run_id"], ended["outcome"], ended["reason"])
 
 
 def _check_file_call(where: Reply, reply: Reply, path: Path, too_big: str) -> None:

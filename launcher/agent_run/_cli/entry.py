@@ -6,19 +6,12 @@ import os
 import sys
 from collections.abc import Callable
 
-from agent_run._text import printable
+from agent_run._cli.streams import complain
 from agent_run.errors import LAUNCHER_FAILED, Error, describe
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
-
-
-def complain(program: str, text: str) -> None:
-    try:
-        os.write(2, f"{program}: {printable(text)}\n".encode())
-    except OSError:
-        return
 
 
 def run_and_exit(program: str, body: Callable[[], int]) -> NoReturn:

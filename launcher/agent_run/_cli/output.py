@@ -8,16 +8,21 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
+from agent_run._cli import streams
 from agent_run._text import printable
 
 
+def lines(texts: Iterable[str]) -> None:
+    encoding = sys.stdout.encoding if sys.stdout else "utf-8"
+    streams.write("".join(printable(text) + "\n" for text in texts).encode(encoding, "backslashreplace"))
+
+
 def line(text: str = "") -> None:
-    encoding = sys.stdout.encoding
-    sys.stdout.write(printable(text).encode(encoding, "backslashreplace").decode(encoding) + "\n")
+    lines([text])
 
 
 def document(value: object, *, indent: int | None = 2) -> None:
-    sys.stdout.write(json.dumps(value, indent=indent, default=_as_builtin) + "\n")
+    streams.write(json.dumps(value, indent=indent, default=_as_builtin).encode() + b"\n")
 
 
 def _as_builtin(value: msgspec.Struct) -> dict[str, object]:
@@ -27,5 +32,5 @@ def _as_builtin(value: msgspec.Struct) -> dict[str, object]:
 def table(rows: Iterable[Sequence[object]], indent: str = "") -> None:
     cells = [[printable("-" if cell is None else str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        line(indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    padded = (map(str.ljust, row, widths) for row in cells)
+    lines(indent + "  ".join(row).rstrip() for row in padded)

@@ -3,29 +3,52 @@
 from __future__ import annotations
 
 import os
+import string
 from collections.abc import Sequence
 from typing import Any
 
 import click
 from click.shell_completion import shell_complete
 
-from agent_run._policy.options import Option, Values
-from agent_run._policy.settings import ISOLATION_CHOICES
+from agent_run._cli.flags import FLAGS, Values
+from agent_run._policy.grants import GRANTS
+from agent_run._policy.options import BACKENDS, GROUPS, RESTART_CHOICES, Option
+from agent_run._text import duration
 from agent_run.errors import PolicyError
 
 CONTEXT = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 
 
 def as_click(option: Option) -> click.Option:
+    default = duration(option.default) if isinstance(option.default, float) else option.default
+    remarks = ["May be repeated."] if option.adds_up else [f"Default: {default}."] if default else []
     return click.Option(
-        [option.flag, option.key],
+        [option.flag, option.name],
         metavar=option.metavar,
-        help=option.help,
+        help=" ".join([option.help, *remarks]),
         is_flag=option.metavar is None or None,
-        multiple=option.many,
-        type=click.Path(readable=False) if option.key == "workspace" else None,
-        shell_complete=_COMPLETERS.get(option.key),
+        multiple=option.adds_up,
+        type=click.Path(readable=False) if option.name == "workspace" else None,
+        shell_complete=_COMPLETERS.get(option.name),
     )
+
+
+def flags_named(*names: str) -> list[click.Parameter]:
+    return [as_click(FLAGS[name]) for name in names]
+
+
+class GroupedOptions(click.Command):
+    """Its help lists the options of a launch by job."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        groups: dict[str, list[tuple[str, str]]] = {title: [] for title in (*GROUPS, "Other options")}
+        for parameter in self.get_params(ctx):
+            option = FLAGS.get(parameter.name or "")
+            if row := parameter.get_help_record(ctx):
+                groups[(option and option.group) or "Other options"].append(row)
+        for title in filter(groups.get, groups):
+            with formatter.section(title):
+                formatter.write_dl(groups[title])
 
 
 def given(parameters: dict[str, Any]) -> Values:
@@ -68,18 +91,8 @@ def _complete_profile(_context: click.Context, _parameter: click.Parameter, star
 
 
 _COMPLETERS = {
-    "grants": _completer(
-        "workspace_rw",
-        "subprocess",
-        "network",
-        "network:",
-        "secret:",
-        "delegate",
-        "read:",
-        "write:",
-        "socket:",
-    ),
-    "restart": _completer("no", "on-crash"),
-    "isolation": _completer(*ISOLATION_CHOICES),
+    "grants": _completer(*(form.rstrip(string.ascii_uppercase) for form in GRANTS)),
+    "restart": _completer(*RESTART_CHOICES),
+    "isolation": _completer("auto", *BACKENDS),
     "profile": _complete_profile,
 }

@@ -1,1 +1,1 @@
-"""The control plane: plain files and the kernel. Stopping needs nothing else."""
+"""Every verb that a person can apply to runs. `Operator` is the way in."""

@@ -6,44 +6,55 @@ import contextlib
 import os
 import time
 
-from msgspec import Struct
-
+from agent_run._control import effects
+from agent_run._control.reports import CleanupReport
 from agent_run._sandbox.host.files import entries
-from agent_run._state.actions.finishing import catch_up, reap_orphans
+from agent_run._state.actions.finishing import finish_ended_runs, finish_unreadable, reap_orphans
 from agent_run._state.history import output_log
 from agent_run._state.history.events import timestamp
-from agent_run._state.history.history import History
-from agent_run._state.live.run import LiveRun
+from agent_run._state.history.ledger import Ledger
 from agent_run._state.store import Store
 
 # Younger drafts may belong to a launch that is under way.
 _DRAFT_SECONDS = 60
 
 
-class CleanupReport(Struct, frozen=True):
-    lost: list[str]
-    forgotten: int
-    stray_files: int
-    damaged_history: str | None
+def collect_garbage(store: Store, older_than: float | None, *, force: bool) -> CleanupReport:
+    store.create()
+    damaged = store.history.set_aside_if_damaged()
+    report = CleanupReport(reap_orphans(store), damaged)
+    finish_ended_runs(store)
+    for view in store.history.for_reading().unended_runs():
+        if not ((run := store.runs[view.id]).exists() or run.is_supervised()):
+            finish_unreadable(store, run)
+    if older_than is not None:
+        _forget(store, timestamp(time.time() - older_than), report, force)
+    report.stray_files = _remove_strays(store)
+    return report
 
 
-def collect_garbage(state: Store, journal: History, older_than: float | None) -> CleanupReport:
-    damaged = journal.set_aside_if_damaged()
-    lost = reap_orphans(state, journal)
-    catch_up(state, journal)
-    database = journal.for_reading()
-    forgotten = [] if older_than is None else database.forget_before(timestamp(time.time() - older_than))
+def _forget(store: Store, before: str, report: CleanupReport, force: bool) -> None:
+    database, forgotten = store.history.for_reading(), list[str]()
+    with database.transaction():
+        for view in database.runs_ended_before(before):
+            is_kept = not force and effects.has_open_items(Ledger(database), view)
+            (report.kept if is_kept else forgotten).append(view.id)
+        database.forget(forgotten, before)
     for run_id in forgotten:
-        output_log.remove(state.output_log(run_id))
-    return CleanupReport(lost, len(forgotten), _remove_strays(state), damaged)
+        output_log.remove(store.output_log(run_id))
+    report.forgotten = len(forgotten)
 
 
-def _remove_strays(state: Store) -> int:
+def _remove_strays(store: Store) -> int:
     """What a process left behind by dying between two steps."""
     removed = 0
-    for entry in (entry for path in (state.path, state.live, state.spool) for entry in entries(path)):
-        run = LiveRun(state, entry.name.removesuffix(".wake"))
-        is_stray = ".tmp" in entry.name or (entry.path == run.fifo and not run.exists())
+    for entry in (
+        entry for path in (store.path, store.runs.directory, store.spool) for entry in entries(path)
+    ):
+        run = store.runs[entry.name.removesuffix(".wake")]
+        is_stray = ".tmp" in entry.name or (
+            entry.path == run.fifo and not (run.exists() or run.is_supervised())
+        )
         with contextlib.suppress(FileNotFoundError):
             if is_stray and time.time() - entry.stat().st_mtime > _DRAFT_SECONDS:
                 os.unlink(entry.path)

@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Collection
+
 from msgspec.structs import replace
 
-from agent_run._policy.lifecycle.model import Log
 from agent_run._state.history.events import Entry, RunView, event, new_id
-from agent_run._state.history.history import History
-from agent_run._state.history.ledger import Effect, Ledger
+from agent_run._state.history.ledger import NOT_STARTED, Effect, Ledger
 from agent_run._state.live.record import Record
-from agent_run._state.live.run import LiveRun
 from agent_run._state.store import Store
-from agent_run._state.switch import NO_REASON, Switch
+from agent_run._state.switch import NO_REASON
 from agent_run._text import quoted, storable
-from agent_run.errors import Error, describe
-
-_NOT_STARTED = ("awaiting-approval", "approved")
-_MOST_NAMED = 200
-
-
-def title(effect: Effect) -> str:
-    return f"{effect.kind} {effect.name} ({effect.id})"
+from agent_run.errors import Error
 
 
 def _is_current(effect: Effect, record: Record | None) -> bool:
@@ -29,10 +22,21 @@ def _is_current(effect: Effect, record: Record | None) -> bool:
     )
 
 
-def of_run(state: Store, journal: History, view: RunView) -> list[Effect]:
+def _is_parked(effect: Effect, view: RunView, ledger: Ledger) -> bool:
+    """It was waiting for approval when the switch ended its run, which will ask again once it is resumed."""
+    is_last = (view.outcome, view.attempt) == ("toggle-killed", effect.attempt)
+    return effect.state in NOT_STARTED and is_last and not ledger.database.is_dismissed(view.id)
+
+
+def _is_uncertain(effect: Effect) -> bool:
+    """Nobody knows whether it happened, and no counter-action has made that moot."""
+    return effect.state in ("started", "unknown") and not (effect.receipt and effect.receipt.result == "done")
+
+
+def of_run(store: Store, view: RunView) -> list[Effect]:
     """With what follows from the run's own state filled in."""
-    record = LiveRun(state, view.id).read()
-    is_blocked = Switch(state.switch).blocking((view.agent,), view.tenant) is not None
+    record, ledger = store.runs[view.id].read(), store.ledger
+    is_blocked = store.switch.blocking((view.agent,), view.tenant) is not None
 
     def shown(effect: Effect) -> Effect:
         if effect.state == "held" and record is None:
@@ -41,42 +45,49 @@ def of_run(state: Store, journal: History, view: RunView) -> list[Effect]:
             return replace(effect, state="parked" if is_blocked else "owed")
         if _is_current(effect, record):
             return effect
-        if effect.state in _NOT_STARTED:
+        if _is_parked(effect, view, ledger):
+            return replace(effect, state="parked", note="it never started; a resumed run asks again")
+        if effect.state in NOT_STARTED:
             return replace(effect, state="failed", note="it never started")
         return replace(effect, state="unknown") if effect.state == "started" else effect
 
-    return [shown(effect) for effect in Ledger(journal.for_reading()).of_run(view.id)]
+    return [shown(effect) for effect in ledger.of_run(view.id)]
 
 
-def awaiting_approval(state: Store, journal: History) -> list[Effect]:
-    waiting = Ledger(journal.for_reading()).in_state("awaiting-approval")
-    return [effect for effect in waiting if _is_current(effect, LiveRun(state, effect.run).read())]
+def unknown(
+    store: Store, run_ids: Collection[str] | None = None, *, have_stopped: bool = False
+) -> list[Effect]:
+    """What may or may not have happened, in these runs or in any. Empty if the history cannot be read."""
+
+    def is_under_way(effect: Effect) -> bool:
+        if have_stopped:
+            return False
+        if effect.kind != "effect":  # a follow-up is written as unknown before it starts
+            return any(record.identity.for_run == effect.run for record in store.runs.records())
+        return effect.state == "started" and _is_current(effect, store.runs[effect.run].read())
+
+    with contextlib.suppress(Error, OSError):
+        found = filter(_is_uncertain, [*store.ledger.in_state("started"), *store.ledger.in_state("unknown")])
+        return [e for e in found if (run_ids is None or e.run in run_ids) and not is_under_way(e)]
+    return []
 
 
-def left_open(journal: History, record: Record, switch: Switch) -> list[Log]:
-    """For a run's last step: what is unknown, and what the switch leaves waiting."""
-    cause, identity = record.status.lifecycle.cause, record.identity
-    assert cause is not None
-    flip = switch.blocking(identity.agents, identity.tenant)
-    try:
-        found = Ledger(journal.open()).open_in(identity.id)[:_MOST_NAMED]
-    except Exception as error:  # whatever is in the ledger, the run must still end
-        journal.report(f"the effects of run {identity.id} cannot be read: {describe(error)}")
-        return []
-    logs, is_toggled = [], cause.outcome == "toggle-killed"
-    for effect in found:
-        fields = {"effect": effect.id, "kind": effect.kind, "name": effect.name, "key": effect.key}
-        is_owed = effect.state == "held" and (effect.kind == "claim" or cause.outcome == "exited")
-        is_waiting = effect.state == "held" or (
-            effect.state in _NOT_STARTED and effect.attempt == record.status.lifecycle.attempt
-        )
-        if effect.kind == "effect" and effect.state in ("started", "unknown"):
-            reason = f"the result of {title(effect)} is unknown. See: agent-ctl effects {identity.id}"
-            logs.append(Log("effect-unknown", None, reason, fields))
-        elif (is_toggled and is_waiting) or (flip and is_owed):
-            toggle = {"toggle_id": flip.toggle_id if flip else cause.toggle_id}
-            logs.append(Log("parked", "switch", f"the switch has parked {title(effect)}", fields | toggle))
-    return logs
+def has_open_items(ledger: Ledger, view: RunView) -> bool:
+    """Whether an ended run has anything that a person, or `on`, still has to deal with."""
+    will_send = view.outcome in ("exited", "toggle-killed")
+    return any(
+        _is_uncertain(effect)
+        or _is_parked(effect, view, ledger)
+        or (effect.kind == "effect" and effect.has_bad_receipt)
+        or (effect.kind == "claim" and effect.state in ("held", "failed"))
+        or (effect.state == "held" and will_send and not ledger.database.is_dismissed(view.id))
+        for effect in ledger.of_run(view.id)
+    )
+
+
+def awaiting_approval(store: Store) -> list[Effect]:
+    waiting = store.ledger.in_state("awaiting-approval")
+    return [effect for effect in waiting if _is_current(effect, store.runs[effect.run].read())]
 
 
 def _find(ledger: Ledger, reference: str) -> Effect:
@@ -87,41 +98,42 @@ def _find(ledger: Ledger, reference: str) -> Effect:
     return found[0]
 
 
-def decide(
-    state: Store, journal: History, reference: str, actor: str, reason: str | None, *, approves: bool
-) -> Effect:
-    """A deferred command can be denied too, which takes it out of the outbox."""
-    ledger, reason = Ledger(journal.for_reading()), storable(reason or NO_REASON)[:1000]
+def decide(store: Store, reference: str, actor: str, reason: str | None, *, approves: bool) -> Effect:
+    """A parked approval or a deferred command can be denied too, so that it no longer waits."""
+    ledger, reason = store.ledger, storable(reason or NO_REASON)[:1000]
     with ledger.database.durable_transaction():
         effect = _find(ledger, reference)
-        run = LiveRun(state, effect.run)
+        run = store.runs[effect.run]
         record = run.read()
         is_waiting = effect.state == "awaiting-approval" and _is_current(effect, record)
-        if not (is_waiting or (not approves and (effect.kind, effect.state) == ("deferred", "held"))):
-            raise Error(f"{title(effect)} is not awaiting approval. See: agent-ctl effects {effect.run}")
+        is_left_over = (effect.kind, effect.state) == ("deferred", "held") or (
+            record is None and effect.state in NOT_STARTED
+        )
+        if not (is_waiting or (is_left_over and not approves)):
+            raise Error(f"{effect.title} is not awaiting approval. See: agent-ctl effects {effect.run}")
         denied = replace(effect, state="failed", note=f"denied by {actor}: {reason}")
         ledger.put(effect := replace(effect, state="approved", approved_by=actor) if approves else denied)
     code = "approved" if approves else "denied"
-    log_about(journal, effect, record, "approval", code, f"{title(effect)} was {code}: {reason}", actor=actor)
+    log_about(store, effect, record, "approval", code, f"{effect.title} was {code}: {reason}", actor=actor)
     run.wake()
     return effect
 
 
-def resolve(state: Store, journal: History, reference: str, result: str, actor: str) -> Effect:
+def resolve(store: Store, reference: str, result: str, actor: str) -> Effect:
     """A person has found out what became of an unknown one."""
-    ledger = Ledger(journal.for_reading())
+    ledger = store.ledger
     with ledger.database.durable_transaction():
         effect = _find(ledger, reference)
-        record = LiveRun(state, effect.run).read()
+        record = store.runs[effect.run].read()
         if effect.state != "unknown" and (effect.state != "started" or _is_current(effect, record)):
-            raise Error(f"{title(effect)} is not unknown. See: agent-ctl effects {effect.run}")
+            raise Error(f"{effect.title} is not unknown. See: agent-ctl effects {effect.run}")
         ledger.put(effect := replace(effect, state=result, note=f"resolved by {actor}"))
-    log_about(journal, effect, record, "effect-resolved", result, f"{title(effect)} is {result}", actor=actor)
+    log_about(store, effect, record, "effect-resolved", result, f"{effect.title} is {result}", actor=actor)
     return effect
 
 
 def log_about(
-    journal: History,
+    store: Store,
     effect: Effect,
     record: Record | None,
     kind: str,
@@ -133,4 +145,4 @@ def log_about(
     """A run's last event stays its last, so what comes later names it in `for_run`."""
     run_id, life = (effect.run, record.identity.life) if record else (None, "")
     logged = event(kind, run_id, code, reason, **{"effect": effect.id, "for_run": effect.run, **fields})
-    journal.append([Entry(new_id() + new_id(), logged, run_id, life=life)])
+    store.history.append([Entry(new_id() + new_id(), logged, run_id, life=life)])

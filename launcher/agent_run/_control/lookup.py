@@ -8,15 +8,16 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from agent_run._policy.grants import Grant
+from agent_run._policy.grants import Grant, parse_grants
+from agent_run._policy.values import parse_label
+from agent_run._sandbox.host.files import real_path
 from agent_run._state.history.events import RunView
-from agent_run._state.history.history import History
 from agent_run._state.live import spending
 from agent_run._state.live.record import Identity, Record, view_of
-from agent_run._state.live.run import LiveRun, live_records
+from agent_run._state.live.run import LiveRun
 from agent_run._state.store import Store
 from agent_run._text import quoted, storable
-from agent_run.errors import Error
+from agent_run.errors import Error, PolicyError
 
 
 class Selection(Struct, frozen=True):
@@ -26,6 +27,7 @@ class Selection(Struct, frozen=True):
     agent: str | None = None
     tenant: str | None = None
     grants: Sequence[Grant] = ()
+    is_exact: bool = False  # only whole ids and names count, and one that means no run is no error
 
     def admits(self, identity: Identity | RunView) -> bool:
         return (
@@ -35,6 +37,32 @@ class Selection(Struct, frozen=True):
         )
 
 
+class Selected(Struct):
+    live: list[Record]
+    unreadable: list[LiveRun]  # these could be anything
+    ended: list[RunView] = []
+    unmatched: list[str] = []
+
+
+def parse_selection(
+    runs: Sequence[str],
+    agent: str | None,
+    tenant: str | None,
+    grants: Sequence[str],
+    everything: bool,
+    cwd: str,
+) -> Selection:
+    if bool(runs or grants or agent is not None or tenant is not None) == everything:
+        raise PolicyError("say which runs, with either RUN..., --agent, --tenant and --grant, or --all")
+    wanted = [grant for text in grants for grant in parse_grants(text)]
+    return Selection(
+        runs,
+        agent if agent is None else parse_label(agent, "--agent"),
+        tenant if tenant is None else parse_label(tenant, "--tenant"),
+        [replace(grant, path=grant.path and real_path(grant.path, cwd)) for grant in wanted],
+    )
+
+
 def _holds(grants: Sequence[str], wanted: str) -> bool:
     """Whoever selects by `network` means every way out."""
     return wanted in grants or (
@@ -42,23 +70,27 @@ def _holds(grants: Sequence[str], wanted: str) -> bool:
     )
 
 
-def find_live(reference: str, records: Sequence[Record], journal: History) -> Record | None:
+def find_live(
+    reference: str, records: Sequence[Record], store: Store, *, is_exact: bool = False
+) -> Record | None:
     """By id, else by name, else by the start of an id, unless that is the name of a run that has ended."""
     for field in ("id", "name"):
         if exact := [record for record in records if getattr(record.identity, field) == reference]:
             return exact[-1]
     matches = [record for record in records if reference and record.identity.id.startswith(reference)]
+    if is_exact or not matches:
+        return None
     with contextlib.suppress(Error):  # a stop must not depend on history
-        if matches and journal.for_reading().latest_run_named(reference):
+        if store.history.for_reading().latest_run_named(reference):
             return None
     if len(matches) > 1:
         raise _ambiguous(reference)
-    return matches[0] if matches else None
+    return matches[0]
 
 
-def find_ended(reference: str, journal: History) -> RunView:
+def find_ended(reference: str, store: Store) -> RunView:
     reference = storable(reference)
-    database = journal.for_reading()
+    database = store.history.for_reading()
     by_prefix = database.runs_with_prefix(reference) if reference else []
     by_name = database.latest_run_named(reference)
     if by_name and not (by_prefix and by_prefix[0].id == reference):
@@ -72,40 +104,48 @@ def find_ended(reference: str, journal: History) -> RunView:
     return by_prefix[0]
 
 
-def find(reference: str, state: Store, journal: History) -> RunView:
-    record = LiveRun(state, reference).read() if reference.isalnum() else None
-    record = record or find_live(reference, live_records(state), journal)
+def find(reference: str, store: Store) -> RunView:
+    record = store.runs[reference].read() if reference.isalnum() else None
+    record = record or find_live(reference, store.runs.records(), store)
     if record is None:
-        return find_ended(reference, journal)
-    return view_of(replace(record, spent=spending.spent(LiveRun(state, record.identity.id).tally)))
+        return find_ended(reference, store)
+    return view_of(replace(record, spent=spending.spent(store.runs[record.identity.id].tally)))
 
 
-def select(selection: Selection, state: Store, journal: History) -> tuple[list[Record], list[RunView]]:
-    """The live runs, and those that were named but have ended. A name also means that run's follow-ups."""
-    records, ended = live_records(state), []
-    if selection.runs:
-        named = {}
-        for reference in selection.runs:
-            if record := find_live(reference, records, journal):
-                named[record.identity.id] = record
-            elif (view := find_ended(reference, journal)).ended:
-                ended.append(view)
-                named |= {r.identity.id: r for r in records if r.identity.for_run == view.id}
-            else:
-                raise Error(f"the record of run {view.id} is gone. Stop it with: kill {view.supervisor_pid}")
-        records = list(named.values())
-    return [record for record in records if selection.admits(record.identity)], ended
+def select(selection: Selection, store: Store) -> Selected:
+    """The name of a run that has ended also means its follow-ups."""
+    records, unreadable = store.runs.scan_thoroughly()
+    found, named = Selected([], unreadable), set[str]()
+    for reference in selection.runs:
+        if record := find_live(reference, records, store, is_exact=selection.is_exact):
+            named.add(record.identity.id)
+            continue
+        view = _named_in_history(reference, store) if selection.is_exact else find_ended(reference, store)
+        if view and view.ended:
+            found.ended += [view] if selection.admits(view) else []
+        elif selection.is_exact:
+            found.unmatched.append(reference)
+        elif view and view.id not in {run.id for run in unreadable}:
+            raise Error(f"the record of run {view.id} is gone. Stop it with: kill {view.supervisor_pid}")
+        named |= {r.identity.id for r in records if r.identity.for_run == (view.id if view else reference)}
+    found.live = [
+        r for r in records if (r.identity.id in named or not selection.runs) and selection.admits(r.identity)
+    ]
+    return found
 
 
-def dismiss(selection: Selection, journal: History) -> list[str]:
-    """A stop also means the ended runs that it selects. Returns those that the switch had killed."""
+def _named_in_history(reference: str, store: Store) -> RunView | None:
+    with contextlib.suppress(Error, OSError):
+        view = find_ended(reference, store)
+        return view if reference in (view.id, view.name) else None
+    return None
+
+
+def ended_but_pending(selection: Selection, store: Store) -> list[RunView]:
+    """The selected runs that have ended, but that `on` could resume, or whose outbox could still be sent."""
     with contextlib.suppress(Error, OSError):  # a stop must not depend on history
-        views = journal.for_reading().runs_left_to_the_switch()
-        named = {view.id for view in views if {view.id, view.name} & {*selection.runs}}
-        chosen = [v for v in views if selection.admits(v) and (v.id in named or not selection.runs)]
-        for view in chosen:
-            journal.open().dismiss(view.id)
-        return [view.id for view in chosen if view.detached and not view.sandbox]
+        views = store.history.for_reading().runs_that_could_go_on([storable(one) for one in selection.runs])
+        return [view for view in views if selection.admits(view)]
     return []
 
 

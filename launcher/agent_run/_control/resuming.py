@@ -2,99 +2,116 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable
+from collections.abc import Sequence
+from typing import Any
 
 from msgspec.structs import replace
 
-from agent_run._control import followups, lookup
-from agent_run._control.ended_run import EndedRun, taken
+from agent_run._control import followups
+from agent_run._control.ended_run import EndedRun, MayDiffer, locked
+from agent_run._control.reports import OnReport
 from agent_run._policy import budgets
 from agent_run._policy.lifecycle.usage import Usage
 from agent_run._sandbox.host.on_stop_command import check_hook
-from agent_run._state.history import stored_policy
-from agent_run._state.history.history import History
+from agent_run._state.history.events import RunView
 from agent_run._state.store import Store
 from agent_run._state.switch import Scope
 from agent_run._supervisor.request import Relaunch
 from agent_run.errors import Error, PolicyError, SwitchedOff
 
-_HOLDS_AND_RELEASES = ("paused", "unpaused", "resumed")
+Event = dict[str, Any]
 
 
 def resume(
-    state: Store,
-    journal: History,
+    store: Store,
     run_id: str,
     actor: str,
-    warn: Callable[[str], None],
+    notes: list[str],
+    may_differ: MayDiffer,
     *,
-    only_if_toggled: bool = False,
+    if_left: bool = False,
 ) -> bool:
-    """In the background. Returns once its command has started, or it is queued."""
-    with taken(state, journal, run_id) as ended:
-        if only_if_toggled and not _was_left_to_the_switch(journal, run_id):
+    """Returns once its command has started, or it is queued. With `if_left`, a person's stop wins."""
+    with locked(store, run_id, may_differ=may_differ) as ended:
+        view = ended.view
+        if if_left and not _was_left_to_the_switch(store, view):
             return False
         _check(ended)
-        for effect in followups.carry_out(ended, followups.debts(ended), actor):
-            if followups.is_unsuccessful(effect):
-                warn(followups.summary(effect))
-        *_, last = journal.for_reading().events(run=run_id, types=["ended"])
-        view, has_ledger = ended.view, bool(ended.ledger.open_in(run_id))
-        relaunch = Relaunch(run_id, actor, last["attempt"], view.usage or Usage(), view.spent, has_ledger)
-        launched = ended.launch(replace(ended.recipe.policy, detach=True), relaunch)
+        done = followups.carry_out(ended, followups.pending(ended), actor)
+        notes += [followups.summary(effect) for effect in done if effect.has_bad_receipt]
+        policy, has_ledger = replace(ended.stored.policy, detach=True), bool(store.ledger.open_in(run_id))
+        attempts, usage = _last_ending(store, run_id)["attempt"], view.usage or Usage()
+        launched = ended.launch(Relaunch(policy, run_id, actor, attempts, usage, view.spent, has_ledger))
         launched.worker.close()
     if (first := launched.address)["type"] != "started":
         raise Error(f"run {run_id} ended again before it started: {first['reason']}")
     return True
 
 
+def resume_all(store: Store, scope: Scope, actor: str, report: OnReport, may_differ: MayDiffer) -> None:
+    """Resume the detached runs that the switch killed, and that this scope's last `off` kept down."""
+    database = store.history.for_reading()
+    flips = list(database.events(types=["sandbox-toggled"]))
+    own = [flip["toggle_id"] for flip in flips if flip["scope"] == str(scope) and flip["state"] != "on"]
+    for view in sorted(database.runs_that_could_go_on(()), key=lambda view: view.started) if own else ():
+        if not _was_left_to_the_switch(store, view):
+            continue
+        killed_by = _last_ending(store, view.id).get("toggle_id")
+        if own[-1] not in outage(flips, view.agent, view.tenant, killed_by):
+            continue
+        if flip := store.switch.blocking((view.agent,), view.tenant):
+            remedy = f"{replace(flip.scope, origin=None).remedy} --resume"
+            report.notes.append(f"run {view.id} waits for {flip.scope.title}. Once that is clear: {remedy}")
+            report.failed += [view.id] if killed_by in own else []
+            continue
+        try:
+            if resume(store, view.id, actor, report.notes, may_differ, if_left=True):
+                report.resumed.append(view.id)
+        except Error as error:
+            report.notes.append(f"run {view.id} was not resumed: {error}. Then: agent-ctl resume {view.id}")
+            report.failed.append(view.id)
+
+
+def outage(flips: Sequence[Event], agent: str, tenant: str | None, killed_by: str | None) -> set[str]:
+    """The ids of the flips that kept a run down with no break, around the one that killed it."""
+    covering = {"global", f"agent:{agent}", *([f"tenant:{tenant}"] if tenant else [])}
+    off, ids = set[tuple[str, str | None]](), set[str]()
+    for flip in (flip for flip in flips if flip["scope"] in covering):
+        if flip["state"] != "on":
+            off.add((flip["scope"], flip.get("origin")))
+            ids.add(flip["toggle_id"])
+            continue
+        off.discard((flip["scope"], flip.get("origin")))
+        if not off and killed_by in ids:
+            break
+        ids = ids if off else set()
+    return ids if killed_by in ids else set()
+
+
+def _last_ending(store: Store, run_id: str) -> Event:
+    return list(store.history.for_reading().events(run=run_id, types=["ended"]))[-1]
+
+
 def _check(ended: EndedRun) -> None:
-    policy, run_id = ended.recipe.policy, ended.view.id
-    if not ended.recipe.is_resumable:
+    policy, run_id = ended.stored.policy, ended.view.id
+    if not ended.stored.is_resumable:
         raise PolicyError(f"run {run_id} is a sandbox or a sub-agent. Whoever started it must start another")
     if flip := ended.blocking():
         raise SwitchedOff(flip.refusal())
-    if any(effect.kind == "effect" and effect.receipt for effect in ended.ledger.of_run(run_id)):
+    if any(effect.kind == "effect" and effect.receipt for effect in ended.store.ledger.of_run(run_id)):
         raise PolicyError(
             f"run {run_id} was compensated, so its checkpoint is no longer true. Launch it anew"
         )
     if budget := budgets.exceeded(policy.budgets, budgets.Tally(ended.view.spent)):
         raise PolicyError(f"run {run_id} has spent its budget {budgets.spell(budget)}. Launch it anew")
-    stored_policy.with_values(policy, os.environ)
+    ended.with_values(policy)
     if policy.on_stop:
         check_hook(policy.on_stop, policy)
 
 
-def _was_left_to_the_switch(journal: History, run_id: str) -> bool:
-    view = lookup.find_ended(run_id, journal)
-    holds = [e["type"] for e in journal.for_reading().events(run=run_id, types=_HOLDS_AND_RELEASES)]
-    return (
-        view.detached
-        and holds[-1:] != ["paused"]
-        and not view.sandbox
-        and view.outcome == "toggle-killed"
-        and not journal.open().is_dismissed(run_id)
-    )
-
-
-def ended_by_the_switch(journal: History, scope: Scope) -> list[str]:
-    """The detached runs that this scope's last time off has ended, and that no person has stopped."""
-    database, spell, is_on = journal.for_reading(), list[dict[str, str]](), True
-    for flip in (
-        event for event in database.events(types=["sandbox-toggled"]) if event["scope"] == str(scope)
-    ):
-        if flip["state"] != "on":
-            spell = [flip] if is_on else [*spell, flip]
-        is_on = flip["state"] == "on"
-    toggles = {flip["toggle_id"] for flip in spell}
-    endings = (
-        {event["run"]: event for event in database.events(types=["ended"], since=spell[0]["time"])}
-        if spell
-        else {}
-    )
-    found = [run for run, ending in endings.items() if ending.get("toggle_id") in toggles]
-    return sorted(
-        filter(lambda run: _was_left_to_the_switch(journal, run), found),
-        key=lambda run: lookup.find_ended(run, journal).started,
-    )
+def _was_left_to_the_switch(store: Store, view: RunView) -> bool:
+    if view.outcome != "toggle-killed" or not view.detached or view.sandbox:
+        return False
+    database = store.history.for_reading()
+    holds = [event["type"] for event in database.events(run=view.id, types=("paused", "unpaused", "resumed"))]
+    return holds[-1:] != ["paused"] and not database.is_dismissed(view.id)

@@ -1,24 +1,23 @@
-"""The standby outlives a supervisor, so that what is owed after a run need not wait for agent-ctl."""
+"""The standby process. It finishes a run if the supervisor dies, and then runs the run's follow-ups."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 
-from agent_run._control import followups
+from agent_run._control import followups, lookup
+from agent_run._control.ended_run import locked
 from agent_run._sandbox.host.account import actor
 from agent_run._sandbox.posix.polling import is_readable
 from agent_run._sandbox.posix.starting import close_all_but
 from agent_run._sandbox.posix.wire import Channel
 from agent_run._state.actions import on_stop
 from agent_run._state.actions.finishing import reap
-from agent_run._state.history.history import History
-from agent_run._state.history.ledger import Ledger
 from agent_run._state.live import spending  # noqa: F401  (now, while the launcher is as it was)
-from agent_run._state.live.run import LiveRun
 from agent_run._state.store import Store
-from agent_run._supervisor.frontends.detached import line_of
-from agent_run._supervisor.frontends.writer import write_all
+from agent_run._supervisor.frontends.writer import line_of, write_all
+from agent_run.errors import Error
 
 _RECHECK_SECONDS = 1.0
 
@@ -35,20 +34,33 @@ def main() -> None:
         if not supervisor.send(f"say {text}", wait=False):
             write_all(2, line_of(text))
 
-    state = Store(root)
-    run, journal = LiveRun(state, run_id), History(state.path, say)
-    # If the supervisor is wedged, agent-ctl ends the run and removes its record.
-    while run.exists() and not is_readable(supervisor.fileno(), _RECHECK_SECONDS):
+    store = Store(root, say)
+    run = store.runs[run_id]
+    # If the supervisor is stuck, agent-ctl ends the run and removes its record.
+    while not is_readable(supervisor.fileno(), _RECHECK_SECONDS) and (
+        run.exists() or not _has_ended(store, run_id)
+    ):
         pass
     if is_readable(supervisor.fileno()) and not supervisor.receive()[0]:
         deadline = time.monotonic() + 2
         while run.is_supervised() and time.monotonic() < deadline:
             time.sleep(0.002)
-        reap(state, journal, run)
+        reap(store, run)
         while (
             run.exists() and not run.is_supervised() and time.monotonic() < deadline + on_stop.TIMEOUT_SECONDS
         ):
             time.sleep(0.05)  # agent-ctl got there first
-    if any(effect.state == "held" for effect in Ledger(journal.for_reading()).open_in(run_id)):
-        followups.settle(state, journal, run_id, given, f"the launch by {actor()}", say)
+    if any(effect.state == "held" for effect in store.ledger.open_in(run_id)):
+        list(
+            followups.run_pending(
+                store, run_id, locked(store, run_id, given), f"the launch by {actor()}", say
+            )
+        )
     os._exit(0)
+
+
+def _has_ended(store: Store, run_id: str) -> bool:
+    """A record can also go missing because someone deleted it."""
+    with contextlib.suppress(Error, OSError):
+        return lookup.find_ended(run_id, store).ended is not None
+    return False

@@ -6,13 +6,12 @@ import contextlib
 
 from msgspec.structs import replace
 
+from agent_run._control.reports import OffReport
 from agent_run._policy.lifecycle.model import Drain
 from agent_run._policy.lifecycle.state_machine import WAITING
-from agent_run._state.actions.finishing import settle
-from agent_run._state.actions.stopping import Report, end_damaged, kill_runs
-from agent_run._state.history.history import History
+from agent_run._state.actions.finishing import wait_until_finished
+from agent_run._state.actions.stopping import end_unreadable, kill_runs
 from agent_run._state.live.record import Record
-from agent_run._state.live.run import LiveRun, scan
 from agent_run._state.store import Store
 from agent_run._state.switch import Flip, Switch
 from agent_run.errors import Error, describe
@@ -21,46 +20,45 @@ from agent_run.errors import Error, describe
 _MOST_RUNS_TO_WAIT_FOR = 16
 
 
-def turn_off(state: Store, journal: History, wanted: Flip) -> tuple[Flip | None, Report]:
-    """Returns the flip that stands, or None if launches could not be blocked. It kills in either case."""
-    switch, problems = Switch(state.switch), []
-    standing: Flip | None
+def turn_off(store: Store, wanted: Flip) -> OffReport:
+    """It kills even if launches could not be blocked."""
+    switch, report, problems = store.switch, OffReport(), []
     try:
-        state.create()
-        standing = switch.set(wanted)
+        store.create()
+        report.flip = switch.set(wanted)
     except (OSError, Error) as error:
-        standing = None
         problems.append(f"the switch could not be written ({describe(error)})")
-    flip = standing or wanted
-    found, damaged = scan(state)
+    flip = report.flip or wanted
+    found, unreadable = store.runs.scan_thoroughly()
     records = [r for r in found if flip.scope.covers(r.identity.agents, r.identity.tenant)]
     is_crowd = len(records) > _MOST_RUNS_TO_WAIT_FOR
     with switch.taking_priority() if is_crowd else contextlib.nullcontext():
         if flip.state == "off":
-            report = kill_runs(state, records, flip.cause())
-            end_damaged(damaged, report)
+            kill_runs(store, records, flip.cause(), report)
+            end_unreadable(unreadable, report)
         else:
-            report = _park(state, records, flip)
+            _park(store, records, flip, report)
         if problems:
-            standing = _try_again(switch, wanted, problems)
+            report.flip = _try_again(switch, wanted, problems)
         report.problems += problems
-        if standing:
+        report.is_new = report.flip is wanted
+        if report.flip:
             _sync(switch, report.problems)
-            journal.append([standing.entry()] if standing is wanted else [])
-        report.problems += settle(state, journal, report.stopped, wait=not is_crowd)
-    return standing, report
+            store.history.append([wanted.entry()] if report.is_new else [])
+        report.problems += wait_until_finished(store, report.stopped, wait=not is_crowd)
+    return report
 
 
-def turn_on(state: Store, journal: History, wanted: Flip) -> bool:
+def turn_on(store: Store, wanted: Flip) -> bool:
     """False if the scope was on already."""
-    switch = Switch(state.switch)
+    switch = store.switch
     try:
         if switch.set(wanted) is None:
             return False
         switch.sync()
     except OSError as error:
-        raise state.unwritable(error) from None
-    journal.append([wanted.entry()])
+        raise store.unwritable(error) from None
+    store.history.append([wanted.entry()])
     return True
 
 
@@ -78,11 +76,11 @@ def _try_again(switch: Switch, wanted: Flip, problems: list[str]) -> Flip | None
     return wanted if is_blocked else None
 
 
-def _park(state: Store, records: list[Record], flip: Flip) -> Report:
+def _park(store: Store, records: list[Record], flip: Flip, report: OffReport) -> None:
     """End the runs that wait in a queue or a backoff. Those that start later read the switch themselves."""
-    report, drain = Report(), Drain(flip.cause())
+    drain = Drain(flip.cause())
     for record in records:
-        run = LiveRun(state, record.identity.id)
+        run = store.runs[record.identity.id]
         if record.status.lifecycle.phase in WAITING and run.is_supervised():
             try:
                 run.write("drain", drain)
@@ -90,7 +88,6 @@ def _park(state: Store, records: list[Record], flip: Flip) -> Report:
             except OSError as error:
                 report.problems.append(f"{run.id} could not be parked at once: {describe(error)}")
         run.wake()
-    return report
 
 
 def _sync(switch: Switch, problems: list[str]) -> None:

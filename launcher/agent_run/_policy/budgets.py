@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
-from agent_run._policy.terms import Budget
-from agent_run._policy.units import parse_duration
+from agent_run._policy.policy import Budget
+from agent_run._policy.values import parse_duration, parse_texts
 from agent_run._text import duration, quoted, suggestion
 from agent_run.errors import PolicyError
 
@@ -16,6 +16,7 @@ METERED = ("requests", "tokens", "usd")
 KEYS = (*METERED, "turns", "errors", "tool:NAME")
 _SCALES = {"": 1, "k": 1e3, "m": 1e6}
 MAX_AMOUNT = 1e15
+MAX_BUDGETS = 32
 MAX_IN_WINDOW = 100
 MAX_TOOL_NAME = 128
 
@@ -53,6 +54,17 @@ def report(budgets: Sequence[Budget], tally: Tally, amounts: Mapping[str, float]
             ] * count
             tally.error_times = recent[-MAX_IN_WINDOW:]
             tally.refused = budget.key if len(recent) > budget.limit else tally.refused
+
+
+def parse_budgets(value: object, what: str) -> tuple[Budget, ...]:
+    if isinstance(value, Mapping):
+        value = [
+            f"{key}={amount:.9f}" if type(amount) is float else f"{key}={amount}"
+            for key, amount in value.items()
+        ]
+    if len(texts := parse_texts(value, what)) > MAX_BUDGETS:
+        raise PolicyError(f"{what} is over the limit of {MAX_BUDGETS} entries. Use fewer")
+    return tuple(parse_budget(text, what) for text in texts)
 
 
 def parse_budget(text: str, what: str) -> Budget:

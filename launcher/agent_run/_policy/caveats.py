@@ -7,13 +7,12 @@ from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
-from msgspec.structs import replace
 
 from agent_run._policy import budgets, narrowing, paths
 from agent_run._policy.grants import Grant, parse_grants
-from agent_run._policy.policy import Policy
-from agent_run._policy.settings import Settings, parse_label
-from agent_run._policy.terms import Budget, Ceiling, Price
+from agent_run._policy.options import Settings
+from agent_run._policy.policy import Budget, Ceiling, Policy, Price
+from agent_run._policy.values import parse_label
 from agent_run._text import quoted
 from agent_run.errors import PolicyError
 
@@ -129,8 +128,9 @@ def _is_looser(wanted: Budget, held: Budget) -> bool:
 def defaults(terms: Terms, asked: Settings) -> Settings:
     """What a launch gets where it asks for nothing."""
     last = terms.ceilings[-1]
-    base = Settings(workspace=last.workspace, tenant=terms.tenant, budget=terms.budgets)
-    return replace(base, grants=() if asked.grants else last.grants, **terms.limits)
+    grants = () if asked.get("grants") else last.grants
+    base = {"workspace": last.workspace, "tenant": terms.tenant, "budget": terms.budgets, "grants": grants}
+    return base | terms.limits
 
 
 def check_launch(terms: Terms, policy: Policy) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from agent_run._policy.policy import Policy
 from agent_run._policy.syscalls import Denial
 
@@ -12,12 +14,6 @@ _NETWORK_SIGNS = (
 _USE_THE_PROXY = (
     "The only way out of this sandbox is the proxy in $HTTPS_PROXY. Use a client that honours it."
 )
-# How each backend's refusal to write reads, first as a phrase for the advice.
-_READ_ONLY_SIGNS = {
-    "namespaces": ("a read-only file system", "Read-only file system", "EROFS"),
-    "landlock": ("a denied permission", "Permission denied", "EACCES"),
-    "seatbelt": ("an operation that is not permitted", "Operation not permitted", "EPERM"),
-}
 
 
 def advise(denial: Denial) -> str:
@@ -46,18 +42,20 @@ def advise(denial: Denial) -> str:
     )
 
 
-def symptoms(policy: Policy, isolation: str) -> list[tuple[tuple[str, ...], str]]:
+def symptoms(
+    policy: Policy, write_refusal: Sequence[str], lacks: Sequence[str]
+) -> list[tuple[tuple[str, ...], str]]:
     """The kernel does not report these denials. Each has signs to look for in a failed command's output."""
     if policy.writable:
         aside = ", and not git's hooks and configuration or editors' settings there"
         writing = (
             f"Only $TMPDIR, $HOME and {', '.join(policy.writable)} can be written"
-            f"{'' if isolation == 'landlock' else aside}. Write in those places, or ask the operator for the "
-            "grant `write:PATH`."
+            f"{'' if 'protected-paths' in lacks else aside}. Write in those places, or ask the operator "
+            "for the grant `write:PATH`."
         )
     else:
         writing = "Only $TMPDIR and $HOME can be written. Use those, or ask the operator for `workspace_rw`."
-    phrase, *signs = _READ_ONLY_SIGNS[isolation]
+    phrase, *signs = write_refusal
     found = [(tuple(signs), f"The output mentions {phrase}. {writing}")]
     if policy.has_proxy and not policy.has("network"):
         found.append((_NETWORK_SIGNS, f"The output mentions a network failure. {_USE_THE_PROXY}"))

@@ -18,6 +18,7 @@ ALLOWED = frozenset({
     "SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS",
 })  # fmt: skip
 _PROXY_SETTINGS = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
+_CREDENTIAL_WORDS = ("KEY", "TOKEN", "SECRET", "PASSW", "CREDENTIAL", "COOKIE", "AUTHORIZATION")
 DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
 
 
@@ -36,3 +37,15 @@ def inherited_environment(policy: Policy, caller: Mapping[str, str]) -> dict[str
     for name in policy.targets("secret"):
         environment.pop(name, None)  # each attempt gets a stand-in
     return environment
+
+
+def looks_like_a_credential(name: str, value: str) -> bool:
+    """By a word in its name, or as a URL with a password in it."""
+    return any(word in name.upper() for word in _CREDENTIAL_WORDS) or "@" in value.partition("://")[2]
+
+
+def credentials(policy: Policy, caller: Mapping[str, str]) -> dict[str, str]:
+    """The values of the run's secrets, and of those `--env` variables that look like credentials."""
+    given = {name: caller.get(name, "") if value is None else value for name, value in policy.env}
+    found = {name: value for name, value in given.items() if value and looks_like_a_credential(name, value)}
+    return found | {name: caller.get(name, "") for name in policy.targets("secret")}

@@ -32,7 +32,9 @@ def explain_host(target: str, plan: Plan) -> list[Answer]:
         return [
             Answer("connect", True, f"granted by network:{rule}" + is_name * ", if its address is public")
         ]
-    has = "only a loopback of its own" if plan.namespaces else "no network, and no loopback"
+    has = (
+        "no network, and no loopback" if "private-loopback" in plan.missing else "only a loopback of its own"
+    )
     fix = "--grant " + shlex.quote(hosts.grant_for(url.host, url.port))
     return [Answer("connect", False, "no grant names it" if plan.proxy else f"the run has {has}", fix)]
 

@@ -7,6 +7,8 @@ from msgspec import Struct
 from agent_run._policy.policy import Link
 
 STATE = "the launcher's state"
+LAUNCHER = "the launcher's own code"
+HOST_SOCKET = "a socket of the host's"
 SCRATCHES = "where runs have their private directories"
 
 
@@ -32,18 +34,15 @@ class Worktree(Struct, frozen=True):
 class Kernel(Struct, frozen=True, kw_only=True):
     """What only the platform's own code can find out."""
 
-    isolation: str
     machine: str = "x86_64"
     landlock_abi: int = 0
     cgroup_problem: str | None = None
-    warnings: tuple[str, ...] = ()
+    forbids_tracing: bool = False  # no process may read another's memory
     state_aliases: tuple[str, ...] = ()  # other paths to the launcher's state
     controls: tuple[str, ...] = ()  # mounts through which the kernel is steered
-    sockets: tuple[str, ...] = ()  # the host's, where they must be covered one by one
 
 
 class Facts(Struct, frozen=True, kw_only=True):
-    isolation: str = "namespaces"
     machine: str = "x86_64"
     scratch: str = ""  # holds the private directories, where no mount can make them
     is_root: bool = False
@@ -58,6 +57,7 @@ class Facts(Struct, frozen=True, kw_only=True):
     hidden: tuple[Guarded, ...] = ()  # by --hide
     secrets: tuple[Guarded, ...] = ()
     protected: tuple[Guarded, ...] = ()
+    executed: tuple[str, ...] = ()  # what the host may execute, to compare with when the attempt ends
     repositories: tuple[str, ...] = ()
     worktree: Worktree | None = None
     git_settings: dict[str, str] = {}

@@ -7,9 +7,20 @@ from msgspec import Struct
 from agent_run._text import printable, quoted, shorten, suggestion
 from agent_run.errors import PolicyError
 
-PLAIN = ("workspace_rw", "subprocess", "network", "delegate")
-WITH_PATH = ("read", "write", "socket")
-_FORMS = (*PLAIN, *(f"{kind}:PATH" for kind in WITH_PATH), "secret:NAME")
+# How each grant is written, and what it allows. The help and the shell's completion come from this.
+GRANTS = {
+    "workspace_rw": "write in the workspace",
+    "subprocess": "start child processes",
+    "network": "use the host's network, unfiltered",
+    "network:HOST": "reach HOST[:PORT], *.DOMAIN, @public or localhost:PORT, through the run's proxy",
+    "secret:NAME": "use the credential in $NAME, without seeing it",
+    "delegate": "start sub-agents with the same grants or fewer",
+    "read:PATH": "read one more file or tree",
+    "write:PATH": "write one more file or tree",
+    "socket:PATH": "connect to one Unix socket of the host's",
+}
+PLAIN = tuple(form for form in GRANTS if ":" not in form)
+WITH_PATH = tuple(form.removesuffix(":PATH") for form in GRANTS if form.endswith(":PATH"))
 
 
 class Grant(Struct, frozen=True):
@@ -40,7 +51,7 @@ def _kind(name: str) -> str:
 def _grant(name: str, argument: str | None) -> Grant:
     kind = _kind(name)
     if not kind:
-        raise PolicyError(f"a grant is empty. Name one of: {', '.join(_FORMS)}")
+        raise PolicyError(f"a grant is empty. Name one of: {', '.join(GRANTS)}")
     if kind in WITH_PATH:
         if not argument or not argument.strip():
             raise PolicyError(f"the grant {kind} needs a path. Write: {kind}:PATH")
@@ -51,7 +62,7 @@ def _grant(name: str, argument: str | None) -> Grant:
             raise PolicyError("the grant secret needs a variable's name. Write it like secret:OPENAI_API_KEY")
         return Grant(kind, target=variable)
     if kind not in PLAIN:
-        nearest = f"network:{shorten(kind, 80)}" if "." in kind else suggestion(kind, _FORMS)
+        nearest = f"network:{shorten(kind, 80)}" if "." in kind else suggestion(kind, GRANTS)
         raise PolicyError(f"unknown grant {quoted(name)}. Did you mean {printable(nearest)}?")
     if argument is None:
         return Grant(kind)

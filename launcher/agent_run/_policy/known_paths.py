@@ -1,5 +1,26 @@
 """Which paths are system, toolchain, secret or run by the host. docs/sandbox.md lists them for users."""
 
+from msgspec import Struct
+
+
+class PlatformPaths(Struct, frozen=True, kw_only=True):
+    """The lists that differ between Linux and macOS."""
+
+    system_trees: tuple[str, ...]
+    system_secrets: tuple[str, ...]
+    etc: str
+    scratch: tuple[str, ...]
+    devices: tuple[str, ...]
+    home_toolchains: tuple[str, ...]
+    home_secrets: tuple[str, ...]
+    home_protected: tuple[str, ...]
+    are_real: bool = False  # the system trees have no links on their way, so they need no looking up
+    private_in_home: tuple[str, ...] = ()  # hidden like the dot files
+    never_toolchains: tuple[str, ...] = ()
+    python_parts: tuple[str, ...] = ()
+    developer_directories: tuple[str, ...] = ()
+
+
 SYSTEM_TREES = (
     "/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/etc", "/opt",
     "/nix/store", "/gnu/store", "/snap", "/home/linuxbrew/.linuxbrew",
@@ -51,6 +72,17 @@ HOME_PROTECTED = (
     ".config/autostart", ".config/systemd", ".config/environment.d", ".config/git", ".config/fish",
     ".local/bin", ".local/share/applications", ".local/share/systemd", ".cargo/bin", ".cargo/config.toml",
 )  # fmt: skip
+
+LINUX = PlatformPaths(
+    system_trees=SYSTEM_TREES,
+    system_secrets=SYSTEM_SECRETS,
+    etc="/etc",
+    scratch=SCRATCH,
+    devices=DEVICES,
+    home_toolchains=HOME_TOOLCHAINS,
+    home_secrets=HOME_SECRETS,
+    home_protected=HOME_PROTECTED,
+)
 
 # The workspace is searched this many directories down, for the names below.
 SEARCH_DEPTH = 3

@@ -15,7 +15,7 @@ from agent_run._policy import hosts, paths
 from agent_run._policy.facts import Facts
 from agent_run._policy.grants import Grant
 from agent_run._policy.mount_tree import Mount, MountTree
-from agent_run._policy.terms import Ceiling
+from agent_run._policy.policy import Ceiling
 from agent_run.errors import PolicyError
 
 _ACCESS = {

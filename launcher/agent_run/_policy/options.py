@@ -1,82 +1,197 @@
-"""The options of agent-run, as a table.
+"""Every option of a launch, declared once.
 
-click builds the real parser and the help from it. Importing click would be a third of a launch, though, so
-a command line with nothing unusual in it is read by `quick_parse`.
+The flag, the profile key, the Python keyword and the help all come from `Options`. To add an option, add a
+row here and a field of the same name to `Policy`.
 """
 
-from __future__ import annotations
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from importlib import import_module
+from os import PathLike
+from typing import Annotated, Any, TypedDict
+
+from agent_run._policy import values as v
+from agent_run._text import quoted, suggestion
+from agent_run.errors import PolicyError
+
+BACKENDS = {"namespaces": "linux", "landlock": "linux", "seatbelt": "macos"}  # strongest first
+RESTART_CHOICES = ("no", "on-crash")
+
+# The groups of --help, most used first.
+POWERS, LIMITS, RUNNING = "What it may do", "Limits", "Running it"
+STOPPING, CHECKING = "Stopping and restarting", "Checking the sandbox"
+GROUPS = (POWERS, LIMITS, RUNNING, STOPPING, CHECKING)
+
+Path = str | PathLike[str]
+Duration = float | str | timedelta
+# One layer of parsed options: a profile, a token's defaults, or the flags. It lacks what was not said.
+Settings = dict[str, Any]
 
 
 class Option:
     def __init__(
-        self, flag: str, metavar: str | None, help: str, *, key: str = "", many: bool = False
+        self,
+        parse: Callable[[object, str], Any],
+        group: str | None = None,
+        metavar: str | None = None,
+        help: str = "",
+        *,
+        default: object = None,
+        adds_up: bool = False,
+        flag: str = "",
     ) -> None:
-        """With no metavar, it takes no value."""
-        self.flag, self.metavar, self.help, self.many = flag, metavar, help, many
-        self.key = key or flag[2:].replace("-", "_")
+        """With no group it has no flag, and with no metavar its flag takes no value.
+
+        Values that add up are joined across profiles and flags. For any other option, the last one wins.
+        """
+        self.parse, self.group, self.metavar, self.help = parse, group, metavar, help
+        self.name, self.flag, self.adds_up = "", flag, adds_up
+        self.default = () if adds_up else default
+
+    def named(self, name: str) -> "Option":
+        self.name, self.flag = name, self.flag or "--" + name.replace("_", "-")
+        return self
 
 
-REACH = (
-    Option("--grant", "GRANT", "Allow something; may be repeated. Listed below.", key="grants", many=True),
-    Option("--profile", "NAME|FILE", "Start from a built-in profile, or from a TOML file."),
-    Option("--workspace", "DIR", "The directory that the run works on. Default: the current one."),
-    Option("--hide", "GLOB", "Make matching paths unreadable; may be repeated.", many=True),
-    Option("--isolation", "BACKEND", "auto, namespaces, landlock or seatbelt. Default: auto."),
-    Option("--token", "FILE", "Take the grants from a token, and never have more. Or set AGENT_RUN_TOKEN."),
-)
-OPTIONS = (
-    *REACH,
-    Option("--env", "NAME[=VALUE]", "Pass on or set a variable; may be repeated.", many=True),
-    Option("--publish", "PORT", "Show a server inside on the host's loopback; may be repeated.", many=True),
-    Option("--name", "NAME", "A name for the run, unique among live runs."),
-    Option("--agent", "TYPE", "Its agent type. Default: the profile's name, else the command's."),
-    Option("--tenant", "TENANT", "Whose run it is."),
-    Option("--timeout", "DURATION", "Stop it after this long, like 90 or 10m. Pauses do not count."),
-    Option("--memory", "SIZE", "Limit its memory, swap included, like 512M or 2G."),
-    Option("--pids", "N", "Limit its processes and threads."),
-    Option("--cpus", "N", "Limit its processor time, in cores, like 1.5."),
-    Option("--budget", "KEY=N", "End it past this, like tokens=500k or usd=2; may be repeated.", many=True),
-    Option("--lease", "DURATION", "End it if it sends no heartbeat for this long."),
-    Option("--health-cmd", "COMMAND", "End it if this shell line, run inside, fails three times in a row."),
-    Option("--health-interval", "DURATION", "The time between health checks. Default: 5s."),
-    Option("--on-stop", "COMMAND", "Run this outside the sandbox once the run has ended, however it did."),
-    Option("--grace", "DURATION", "The time between SIGTERM and the kill. Default: 5s."),
-    Option("--restart", "no|on-crash", "Start it again after a crash; never after a stop. Default: no."),
-    Option("--max-restarts", "N", "Give up after this many in a row. Default: 5."),
-    Option("--backoff", "DURATION", "The first wait before a restart; it then doubles. Default: 1s."),
-    Option("--detach", None, "Run in the background, and print the run's id."),
-    Option("--strict", None, "Refuse to start if any protection is missing."),
-    Option("--dry-run", None, "Print the compiled plan, and start nothing."),
-    Option("--platform", "linux|macos", "With --dry-run: the platform to plan for."),
-    Option("--json", None, "With --dry-run: print JSON."),
-)
-_BY_FLAG = {option.flag: option for option in OPTIONS}
-
-Values = dict[str, "str | bool | tuple[str, ...]"]
+def _from(module: str, parser: str) -> Callable[[object, str], Any]:
+    """A parser whose module is loaded only if its option is used."""
+    return lambda value, what: getattr(import_module(f"agent_run._policy.{module}"), parser)(value, what)
 
 
-def quick_parse(words: list[str]) -> tuple[Values, list[str]] | None:
-    """The options that were given, and the command. None leaves the line to click."""
-    values: Values = {}
-    rest = list(words)
-    while rest and rest[0].startswith("-"):
-        flag, equals, value = rest.pop(0).partition("=")
-        if flag == "--" and not equals:
-            break
-        option = _BY_FLAG.get(flag)
-        if option is None or (option.metavar is None and equals):
-            return None
-        if option.metavar is None:
-            values[option.key] = True
-            continue
-        if not equals:
-            if not rest or rest[0].startswith("-"):
-                return None
-            value = rest.pop(0)
-        earlier = values.get(option.key, ())
-        values[option.key] = (*earlier, value) if option.many and isinstance(earlier, tuple) else value
-    return (values, rest) if rest else None
+_budgets = _from("budgets", "parse_budgets")
+_secrets, _prices = _from("routes", "parse_routes"), _from("routes", "parse_prices")
 
 
-def spell(key: str) -> str:
-    return next(option.flag for option in OPTIONS if option.key == key)
+class Options(TypedDict, total=False):
+    """The options of `agent-run`. None is the same as leaving one out."""
+
+    grants: Annotated[
+        Sequence[str] | None,
+        Option(v.parse_grant_list, POWERS, "GRANT", "Allow one of the grants.", adds_up=True, flag="--grant"),
+    ]
+    profile: Annotated[
+        Path | None,
+        Option(v.parse_text, POWERS, "NAME|FILE", "Start from a built-in profile, or a TOML file."),
+    ]
+    workspace: Annotated[
+        Path | None,
+        Option(v.parse_text, POWERS, "DIR", "The directory to work on. Default: the current one."),
+    ]
+    env: Annotated[
+        Mapping[str, str] | Sequence[str] | None,
+        Option(v.parse_env, POWERS, "NAME[=VALUE]", "Pass on or set a variable.", adds_up=True),
+    ]
+    hide: Annotated[
+        Sequence[str] | None, Option(v.parse_texts, POWERS, "GLOB", "Make matches unreadable.", adds_up=True)
+    ]
+    publish: Annotated[
+        Sequence[int] | int | None,
+        Option(v.parse_ports, POWERS, "PORT", "Show a server inside on the host's loopback.", adds_up=True),
+    ]
+    token: Annotated[
+        Path | None,
+        Option(v.parse_text, POWERS, "FILE", "Take the grants from a token. Or set AGENT_RUN_TOKEN."),
+    ]
+
+    timeout: Annotated[
+        Duration | None,
+        Option(v.parse_duration, LIMITS, "DURATION", "Stop it after this long, like 90 or 10m."),
+    ]
+    memory: Annotated[
+        int | str | None, Option(v.parse_memory, LIMITS, "SIZE", "Limit its memory, like 512M or 2G.")
+    ]
+    pids: Annotated[int | None, Option(v.count_from(1, 1 << 22), LIMITS, "N", "Limit processes and threads.")]
+    cpus: Annotated[float | None, Option(v.parse_cpus, LIMITS, "N", "Limit processor time, in cores.")]
+    budget: Annotated[
+        Mapping[str, float | str] | Sequence[str] | None,
+        Option(_budgets, LIMITS, "KEY=N", "End it past this, like tokens=500k or usd=2.", adds_up=True),
+    ]
+    lease: Annotated[
+        Duration | None,
+        Option(v.parse_duration, LIMITS, "DURATION", "End it after this long with no heartbeat."),
+    ]
+    health_cmd: Annotated[
+        str | None,
+        Option(v.parse_text, LIMITS, "COMMAND", "End it if this shell line fails 3 times in a row."),
+    ]
+    health_interval: Annotated[
+        Duration | None, Option(v.parse_duration, LIMITS, "DURATION", "The time between checks.", default=5.0)
+    ]
+
+    detach: Annotated[
+        bool | None,
+        Option(v.parse_boolean, RUNNING, None, "Run in the background; print its id.", default=False),
+    ]
+    name: Annotated[str | None, Option(v.parse_label, RUNNING, "NAME", "A name, unique among live runs.")]
+    agent: Annotated[
+        str | None,
+        Option(v.parse_label, RUNNING, "TYPE", "Its type. Default: the profile's or command's name."),
+    ]
+    tenant: Annotated[str | None, Option(v.parse_label, RUNNING, "TENANT", "Whose run it is.")]
+
+    grace: Annotated[
+        Duration | None,
+        Option(v.parse_duration_or_zero, STOPPING, "DURATION", "From SIGTERM to the kill.", default=5.0),
+    ]
+    on_stop: Annotated[
+        str | None,
+        Option(v.parse_text, STOPPING, "COMMAND", "Run this outside the sandbox once it has ended."),
+    ]
+    restart: Annotated[
+        str | None,
+        Option(
+            v.one_of(*RESTART_CHOICES), STOPPING, "no|on-crash", "Restart it after a crash.", default="no"
+        ),
+    ]
+    max_restarts: Annotated[
+        int | None, Option(v.count_from(0), STOPPING, "N", "Give up after this many in a row.", default=5)
+    ]
+    backoff: Annotated[
+        Duration | None,
+        Option(
+            v.parse_duration_or_zero, STOPPING, "DURATION", "The first wait. It then doubles.", default=1.0
+        ),
+    ]
+
+    isolation: Annotated[
+        str | None,
+        Option(v.one_of("auto", *BACKENDS), CHECKING, "BACKEND", f"{', '.join(BACKENDS)}.", default="auto"),
+    ]
+    strict: Annotated[
+        bool | None,
+        Option(v.parse_boolean, CHECKING, None, "Refuse if a protection is missing.", default=False),
+    ]
+
+    secrets: Annotated[Mapping[str, Mapping[str, str]] | None, Option(_secrets, adds_up=True)]
+    prices: Annotated[Mapping[str, Mapping[str, float]] | None, Option(_prices, adds_up=True)]
+    max_concurrent: Annotated[int | None, Option(v.count_from(1))]
+    allow_irreversible: Annotated[bool | Sequence[str] | None, Option(v.parse_names_or_all, default=())]
+    breaker_failures: Annotated[int | None, Option(v.count_from(1), default=5)]
+    breaker_cooldown: Annotated[Duration | None, Option(v.parse_duration, default=60.0)]
+
+
+OPTIONS: dict[str, Option] = {
+    name: annotation.__metadata__[0].named(name) for name, annotation in Options.__annotations__.items()
+}
+DEFAULTS: Settings = {name: option.default for name, option in OPTIONS.items()}
+PROFILE_KEYS = tuple(name for name in OPTIONS if name not in ("profile", "token"))
+
+
+def parse_options(values: Mapping[str, object], *, as_flags: bool = False) -> Settings:
+    """Check one layer of options. With `as_flags`, errors name the flag and not the key."""
+    for key in values:
+        if key not in OPTIONS:
+            raise unknown_key(key)
+    return {
+        key: OPTIONS[key].parse(raw, OPTIONS[key].flag if as_flags else key) for key, raw in values.items()
+    }
+
+
+def merge(earlier: Settings, later: Settings) -> Settings:
+    joined = {key: earlier[key] + later[key] for key in later if key in earlier and OPTIONS[key].adds_up}
+    return earlier | later | joined
+
+
+def unknown_key(key: str, *also_known: str) -> PolicyError:
+    nearest = suggestion(key, [*PROFILE_KEYS, *also_known])
+    return PolicyError(f"unknown key {quoted(key)}. Did you mean {nearest}?")

@@ -4,12 +4,46 @@ from __future__ import annotations
 
 from msgspec import Struct, field
 
-from agent_run._policy import paths
 from agent_run._policy.grants import Grant
-from agent_run._policy.settings import MAX_LABEL_LENGTH, Settings
-from agent_run._policy.terms import Budget, Ceiling, HeldToken, Price, Route
-from agent_run._text import printable
-from agent_run.errors import PolicyError
+
+
+class Budget(Struct, frozen=True):
+    key: str
+    limit: float
+    window: float | None = None  # seconds
+
+
+class Route(Struct, frozen=True):
+    """Where a secret goes. None stands for "not said in this layer"."""
+
+    name: str
+    upstream: str | None = None
+    header: str | None = None
+    base_url_env: str | None = None
+
+
+class Price(Struct, frozen=True):
+    """In US dollars for a million tokens."""
+
+    model: str
+    input: float
+    output: float
+    cache_read: float
+    cache_write: float
+
+
+class Ceiling(Struct, frozen=True):
+    """The most that a token, or a parent, lets a run reach."""
+
+    workspace: str
+    grants: tuple[Grant, ...]
+
+
+class HeldToken(Struct, frozen=True):
+    """Enough to know that a token has been revoked or has expired, and nothing to present it with."""
+
+    lineage: tuple[str, ...]  # its ancestors' ids, and then its own
+    expires: float
 
 
 class Limits(Struct, frozen=True):
@@ -32,6 +66,8 @@ class Link(Struct, frozen=True):
 
 
 class Policy(Struct, frozen=True):
+    """History stores this. A new field needs a default, and no field may change its stored name."""
+
     command: tuple[str, ...]
     workspace: str
     cwd: str
@@ -101,53 +137,3 @@ class Policy(Struct, frozen=True):
     @property
     def readable(self) -> list[str]:
         return [self.workspace, *self.granted("read", "write")]
-
-
-def build_policy(
-    settings: Settings,
-    command: tuple[str, ...],
-    *,
-    cwd: str,
-    profile_name: str | None = None,
-    profile_files: tuple[str, ...] = (),
-    links: tuple[Link, ...] = (),
-) -> Policy:
-    """Fill in the defaults. The paths in `settings` are already resolved."""
-    if not command or not command[0]:
-        raise PolicyError("there is no command to run. Write: agent-run [OPTIONS] -- COMMAND...")
-    if any("\0" in word for word in command):
-        raise PolicyError("the command holds a NUL character. Remove it")
-    workspace = settings.workspace or cwd
-    default_agent = printable(profile_name or paths.basename(command[0]) or command[0]).strip()
-    return Policy(
-        command=command,
-        workspace=workspace,
-        cwd=cwd if paths.within(cwd, workspace) else workspace,
-        grants=tuple(dict.fromkeys(settings.grants)),
-        hide=tuple(dict.fromkeys(settings.hide)),
-        env=settings.env,
-        name=settings.name,
-        agent=settings.agent or default_agent[:MAX_LABEL_LENGTH],
-        tenant=settings.tenant,
-        limits=Limits(settings.memory, settings.pids, settings.cpus),
-        timeout=settings.timeout,
-        grace=5.0 if settings.grace is None else settings.grace,
-        restart=settings.restart == "on-crash",
-        max_restarts=5 if settings.max_restarts is None else settings.max_restarts,
-        backoff=1.0 if settings.backoff is None else settings.backoff,
-        detach=bool(settings.detach),
-        isolation=settings.isolation or "auto",
-        strict=bool(settings.strict),
-        profile_files=profile_files,
-        links=links,
-        publish=tuple(dict.fromkeys(settings.publish)),
-        budgets=tuple({budget.key: budget for budget in settings.budget}.values()),
-        prices=settings.prices,
-        lease=settings.lease,
-        health_cmd=settings.health_cmd,
-        health_interval=settings.health_interval or 5.0,
-        max_concurrent=settings.max_concurrent,
-        allow_irreversible=settings.allow_irreversible,
-        breaker_failures=settings.breaker_failures or 5,
-        breaker_cooldown=settings.breaker_cooldown or 60.0,
-    )

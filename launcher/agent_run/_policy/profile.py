@@ -7,7 +7,8 @@ import tomllib
 
 from msgspec import Struct
 
-from agent_run._policy.settings import KEYS, Settings, parse_settings, parse_text, unknown_key
+from agent_run._policy.options import PROFILE_KEYS, Settings, parse_options, unknown_key
+from agent_run._policy.values import parse_text
 from agent_run._text import quoted
 from agent_run.errors import PolicyError
 
@@ -38,12 +39,12 @@ def parse_profile(data: bytes) -> Profile:
     if values.get("description") == "":
         del values["description"]
     for key in values:
-        if key not in KEYS and key not in _OWN_KEYS:
+        if key not in PROFILE_KEYS and key not in _OWN_KEYS:
             raise unknown_key(key, *_OWN_KEYS)
     extends, description = (
         parse_text(values.pop(key), key) if key in values else None for key in ("extends", "description")
     )
-    return Profile(parse_settings(values), extends, description)
+    return Profile(parse_options(values), extends, description)
 
 
 def _decode(data: bytes) -> str:

@@ -10,7 +10,7 @@ from msgspec import Struct, structs
 
 from agent_run._policy import hosts
 from agent_run._policy.grants import is_variable
-from agent_run._policy.terms import Price, Route
+from agent_run._policy.policy import Price, Route
 from agent_run._text import quoted, suggestion
 from agent_run.errors import PolicyError
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Literal
 
 from msgspec import Struct
@@ -10,6 +9,12 @@ from msgspec import Struct
 # "explain" is EPERM too, but by way of init, which has it logged. Only calls that are denied anyway take that
 # detour, so it costs ordinary work nothing. With "broker", init decides.
 Verdict = Literal["explain", "broker", "EPERM", "EACCES", "ENOSYS", "EAFNOSUPPORT"]
+
+# Landlock's versions.
+FIRST_USABLE_ABI = 2  # ABI 1 forbids every rename between directories, which breaks git
+ABI_WITH_TRUNCATION = 3
+ABI_WITH_SCOPES = 6
+ABI_WITH_SOCKET_PATHS = 9
 
 CLONE_THREAD = 0x10000
 NAMESPACE_FLAGS = (0x80, 0x20000, 0x2000000, 0x4000000, 0x8000000, 0x10000000, 0x20000000, 0x40000000)
@@ -73,13 +78,6 @@ def common_rules(*, subprocess: bool) -> list[Rule]:
         rules += [Rule("fork", "explain"), Rule("vfork", "explain")]
         rules.append(Rule("clone", "explain", (Condition(0, CLONE_THREAD, 0),)))
     return rules
-
-
-@functools.cache
-def namespace_rules(*, subprocess: bool) -> tuple[Rule, ...]:
-    on_init = [Rule(name, "EPERM", (equals(0, 1),)) for name in ("prlimit64", *SCHEDULING_CALLS)]
-    on_init.append(Rule("setpriority", "EPERM", (equals(1, 1),)))
-    return (*common_rules(subprocess=subprocess), *on_init, Rule("prlimit64", "EPERM", SETS_THE_MARKER))
 
 
 class Denial(Struct, frozen=True):

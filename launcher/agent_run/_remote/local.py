@@ -1,30 +1,31 @@
-"""This machine, as the relay and the dashboard see and work it: through the control plane, like agent-ctl.
+"""This machine, as the fleet's relay and the dashboard reach it: JSON in, the Operator, and JSON out.
 
-Every call opens what it needs, so any thread may make one. Requests and answers are plain JSON values.
+Every call opens what it needs, so any thread may make one.
 """
 
 from __future__ import annotations
 
-import contextlib
+import asyncio
 import re
-from collections.abc import Iterator
+from concurrent.futures import Future
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
-from agent_run._control import effects, followups, lookup, switching
-from agent_run._policy.grants import parse_grants
-from agent_run._state.actions import pausing, stopping
-from agent_run._state.actions.finishing import catch_up, settle
+from agent_run._control import effects
+from agent_run._control.lookup import Selection, parse_selection
+from agent_run._control.operator import Operator
+from agent_run._control.reports import OnReport, StopReport
+from agent_run._remote import background
+from agent_run._state.actions.finishing import finish_ended_runs
 from agent_run._state.history import output_log
 from agent_run._state.history.events import RunView
-from agent_run._state.history.history import History
-from agent_run._state.live.record import Record, view_of
-from agent_run._state.live.run import LiveRun, scan
+from agent_run._state.live.record import view_of
 from agent_run._state.store import Store
-from agent_run._state.switch import Scope, Switch, new_flip
+from agent_run._state.switch import Scope
 from agent_run._supervisor.client.replies import warn
+from agent_run._supervisor.client.waiting import in_thread
 from agent_run._text import printable, shorten
 from agent_run.errors import Error, describe
 
@@ -47,35 +48,28 @@ class Action(Struct, frozen=True, kw_only=True):
     reason: str | None = None
 
 
-@contextlib.contextmanager
-def _opened() -> Iterator[tuple[Store, History]]:
-    state = Store()
-    with state.held(), contextlib.closing(History(state.path, warn)) as journal:
-        yield state, journal
-
-
 def snapshot(*, with_history: bool) -> Answer:
     """Without history it still has the switch and the live runs."""
-    with _opened() as (state, journal):
-        state.create()
-        live = [view_of(record) for record in catch_up(state, journal)]
-        answer: Answer = {"switches": [flip.fields() for flip in Switch(state.switch).flips()]}
+    with Store(warn=warn) as store:
+        store.create()
+        live = [view_of(record) for record in finish_ended_runs(store)]
+        answer: Answer = {"switches": [flip.fields() for flip in store.switch.flips()]}
         answer |= {
             "runs": live[:_MOST_RUNS],
-            "omitted": max(0, len(live) - _MOST_RUNS),
+            "omitted": len(live[_MOST_RUNS:]),
             "approvals": [],
             "events": [],
         }
         try:
             if with_history:
-                database, ids = journal.for_reading(), {view.id for view in live}
+                database, ids = store.history.for_reading(), {view.id for view in live}
                 answer["runs"] += [
                     view for view in database.latest_ended_runs(_ENDED_RUNS) if view.id not in ids
                 ]
                 answer["events"] = list(map(_brief, database.events(after=database.last_seq() - _EVENTS)))
                 answer["approvals"] = [
                     {name: getattr(effect, name) for name in ("id", "run", "name", "key", "detail", "time")}
-                    for effect in effects.awaiting_approval(state, journal)[:_APPROVALS]
+                    for effect in effects.awaiting_approval(store)[:_APPROVALS]
                 ]
         except (Error, OSError) as error:
             answer["problem"] = describe(error)
@@ -109,66 +103,59 @@ def output(run_id: str) -> Answer:
     }
 
 
-def _outcome(report: stopping.Report) -> Answer:
-    stopped = [record.identity.id for record in report.stopped]
+def _outcome(report: StopReport) -> Answer:
     left = [{"run": one.run, "processes": one.processes[:20]} for one in report.left]
-    return {"verified": not left, "stopped": stopped, "left": left, "problems": report.problems}
+    return report.fields() | {"verified": not left, "left": left, "problems": report.notes}
 
 
-def flip(scope: Scope, wanted: str, actor: str, reason: str | None) -> Answer:
-    """After `on`, call `settle_debts`."""
-    with _opened() as (state, journal):
-        if wanted == "on":
-            switching.turn_on(state, journal, new_flip(scope, "on", actor, reason))
-            return {"verified": True, "switches": [one.fields() for one in Switch(state.switch).flips()]}
-        standing, report = switching.turn_off(state, journal, new_flip(scope, wanted, actor, reason))
-    return _outcome(report) | ({} if standing else {"verified": False})
+async def flip(scope: Scope, state: str, actor: str, reason: str | None) -> Answer:
+    """An `on` is answered once launches are allowed, since its follow-ups can take minutes."""
+    if state != "on":
+        return await in_thread(_turn_off, scope, state == "draining", actor, reason)
+    cleared: Future[OnReport] = Future()
+    cleared.set_running_or_notify_cancel()
+    background.start(in_thread(_turn_on, scope, actor, reason, cleared))
+    report = await asyncio.wrap_future(cleared)
+    return {"verified": True, "switches": [one.fields() for one in report.still_off]}
 
 
-def settle_debts(scope: Scope) -> None:
-    followups.settle_all_here(scope)
+def _turn_off(scope: Scope, drain: bool, actor: str, reason: str | None) -> Answer:
+    with Store(warn=warn) as store:
+        report = Operator(store, actor).off(scope, drain=drain, reason=reason)
+    return _outcome(report) | ({} if report.flip else {"verified": False})
+
+
+def _turn_on(scope: Scope, actor: str, reason: str | None, cleared: Future[OnReport]) -> None:
+    try:
+        with Store(warn=warn) as store:
+            for note in Operator(store, actor).on(scope, reason=reason, on_cleared=cleared.set_result).notes:
+                warn(note)
+    except Exception as error:
+        warn(describe(error)) if cleared.done() else cleared.set_exception(error)
 
 
 def act(action: Action, actor: str) -> Answer:
-    with _opened() as (state, journal):
-        if action.verb in ("approve", "deny"):
-            effects.decide(
-                state, journal, action.effect, actor, action.reason, approves=action.verb == "approve"
-            )
-            return {"verified": True}
-        records, damaged = scan(state)
-        records = _chosen(action, records)
-        if action.verb in ("pause", "unpause"):
-            return {"verified": all([_hold(state, journal, one, action.verb, actor) for one in records])}  # noqa: C419
-        cause = stopping.user_cause("clean" if action.verb == "stop" else "emergency", actor, action.reason)
-        if action.verb == "stop":
-            report = stopping.stop_runs(state, journal, records, cause, action.grace, lambda *_: None)
-        else:
-            report = stopping.kill_runs(state, records, cause)
-        stopping.end_damaged(damaged, report)
-        report.problems += settle(state, journal, report.stopped)
-        lookup.dismiss(_selection(action), journal)
-    names = {name for record in records for name in (record.identity.id, record.identity.name)}
-    return _outcome(report) | {"matched": [name for name in action.runs if name in names]}
+    with Store(warn=warn) as store:
+        operator = Operator(store, actor)
+        match action.verb:
+            case "approve" | "deny":
+                (operator.approve if action.verb == "approve" else operator.deny)(
+                    action.effect, reason=action.reason
+                )
+                return {"verified": True}
+            case "pause" | "unpause":
+                held = (operator.pause if action.verb == "pause" else operator.unpause)(_selection(action))
+                return {"verified": not held.failed, "problems": held.notes if held.failed else []}
+            case "stop":
+                report = operator.stop(_selection(action), grace=action.grace, reason=action.reason)
+            case "kill":
+                report = operator.kill(_selection(action), reason=action.reason)
+    return _outcome(report) | {"matched": [name for name in action.runs if name not in report.unmatched]}
 
 
-def _chosen(action: Action, records: list[Record]) -> list[Record]:
+def _selection(action: Action) -> Selection:
     """By whole id or name only: the start of an id could mean another run on each machine."""
-    if not (action.everything or action.runs or action.agent or action.tenant or action.grants):
-        raise Error("no run was named")
-    selection = _selection(action)
-    named = [r for r in records if not action.runs or {r.identity.id, r.identity.name} & {*action.runs}]
-    return [record for record in named if selection.admits(record.identity)]
-
-
-def _selection(action: Action) -> lookup.Selection:
-    grants = [grant for text in action.grants for grant in parse_grants(text)]
-    return lookup.Selection(action.runs, action.agent, action.tenant, grants)
-
-
-def _hold(state: Store, journal: History, record: Record, verb: str, actor: str) -> bool:
-    run = LiveRun(state, record.identity.id)
-    if verb == "unpause":
-        pausing.unpause(run, journal, actor)
-        return True
-    return not record.is_stopping and pausing.pause(run, journal, actor)
+    selection = parse_selection(
+        action.runs, action.agent, action.tenant, action.grants, action.everything, "/"
+    )
+    return msgspec.structs.replace(selection, is_exact=True)

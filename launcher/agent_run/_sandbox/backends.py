@@ -1,39 +1,61 @@
-"""Which backend this host allows, and how to get the stronger one."""
+"""Finding a backend. Each is loaded only when it is asked for."""
 
 from __future__ import annotations
 
+import contextlib
 import os
+import sys
+from collections.abc import Iterator
+from importlib import import_module
 
-from agent_run._sandbox.landlock.syscalls import FIRST_USABLE_ABI
-from agent_run._sandbox.linux import landlock_rules, libc, marker
-from agent_run._sandbox.linux.spawning import Spawner
-from agent_run.errors import SEE_DOCTOR, Unenforceable
+from agent_run._policy import protections
+from agent_run._policy.options import BACKENDS
+from agent_run._policy.policy import Policy
+from agent_run._sandbox.backend import Backend
+from agent_run._sandbox.system.factory import SandboxFactory
+from agent_run._sandbox.system.processes import Tree
+from agent_run._sandbox.system.spawning import Spawner
+from agent_run._text import quoted
+from agent_run.errors import SEE_DOCTOR, PolicyError, Unenforceable
+
+THIS_PLATFORM = "macos" if sys.platform == "darwin" else "linux"
+_TITLES = {"linux": "Linux", "macos": "macOS"}
 
 
-def choose(wanted: str, spawner: Spawner) -> str:
-    libc.check_machine()
-    if wanted == "seatbelt":
-        raise Unenforceable("the seatbelt backend exists only on macOS. Use: --isolation auto")
-    no_namespaces = spawner.namespace_problem()
-    if wanted != "landlock" and no_namespaces is None:
-        return "namespaces"
-    no_landlock = landlock_problem()
-    if wanted != "namespaces" and no_landlock is None:
-        return "landlock"
+def named(name: str) -> Backend:
+    backend: Backend = import_module(f"agent_run._sandbox.{name}.backend").BACKEND
+    return backend
+
+
+def candidates(wanted: str, platform: str = THIS_PLATFORM) -> list[str]:
+    """The names that `--isolation` leaves on that platform, strongest first."""
+    if platform not in _TITLES:
+        raise PolicyError(f"--platform: {quoted(platform)} is not known. Write one of: {', '.join(_TITLES)}")
+    if names := [name for name, own in BACKENDS.items() if own == platform and wanted in ("auto", name)]:
+        return names
+    raise Unenforceable(
+        f"the {wanted} backend exists only on {_TITLES[BACKENDS[wanted]]}. Use: --isolation auto"
+    )
+
+
+def choose(wanted: str, spawner: Spawner) -> Backend:
+    """The strongest that works here."""
+    problems = []
+    for backend in map(named, candidates(wanted)):
+        if (problem := backend.problem(spawner)) is None:
+            return backend
+        problems.append(problem)
     if "AGENT_RUN_ID" in os.environ:
         raise Unenforceable("runs cannot be nested. Start this one from outside")
-    reasons = [
-        *([f"this host will not create namespaces ({no_namespaces})"] if wanted != "landlock" else []),
-        *([no_landlock or ""] if wanted != "namespaces" else []),
-    ]
-    raise Unenforceable(", and ".join(reasons) + SEE_DOCTOR)
+    raise Unenforceable(", and ".join(problems) + SEE_DOCTOR)
 
 
-def landlock_problem() -> str | None:
-    if (abi := landlock_rules.abi()) == 0:
-        return "Landlock is turned off, filtered out, or not in this kernel"
-    if abi < FIRST_USABLE_ABI:
-        return "this kernel's Landlock is too old; it takes Linux 5.19"
-    if "AGENT_RUN_ID" in os.environ or not marker.is_available():
-        return "the landlock backend needs `ulimit -Hx` to be unlimited, and no run around it"
-    return None
+@contextlib.contextmanager
+def opened(
+    policy: Policy, spawner: Spawner, parent: Tree | None = None
+) -> Iterator[tuple[Backend, SandboxFactory]]:
+    """Refuses what this host cannot enforce. A sub-agent is placed beneath its parent."""
+    backend = choose(policy.isolation, spawner)
+    with backend.open(policy, spawner, parent) as factory:
+        protections.check(policy, backend.planner.name, backend.planner.lacks, factory.cgroup_problem)
+        yield backend, factory

@@ -10,8 +10,11 @@ import os
 
 from agent_run._sandbox.linux import libc
 from agent_run._sandbox.linux.init import reset_inherited_signals
-from agent_run._sandbox.namespaces import mounts, setup
-from agent_run._sandbox.namespaces.init import NamespaceInit
+from agent_run._sandbox.namespaces import (
+    init,  # noqa: F401  (the usual one, loaded ahead of need)
+    mounts,
+    setup,
+)
 from agent_run._sandbox.posix import wire
 from agent_run._sandbox.posix.starting import close_all_but, start_python
 from agent_run._sandbox.posix.wire import Channel
@@ -74,12 +77,9 @@ def _probe() -> str:
     return f"{word} {rest}" if word else "refused 1 the attempt was killed"
 
 
-def _spawn(wanted: list[str], channel: int, supervisor_pidfd: int, *entrances: int) -> str:
-    kind: Callable[[Channel, SandboxSpec, list[int]], Init] = NamespaceInit
-    if not wanted:
-        from agent_run._sandbox.landlock.init import LandlockInit
-
-        kind = LandlockInit
+def _spawn(request: list[str], channel: int, supervisor_pidfd: int, *entrances: int) -> str:
+    backend, *wanted = request
+    kind = __import__(f"agent_run._sandbox.{backend}.init", fromlist=["INIT"]).INIT
     # As the supervisor's own child, init can be waited for there, and its pid cannot be reused early.
     flags = libc.CLONE_PARENT | sum(setup.CLONE_FLAGS[name] for name in wanted)
     kept = [channel, supervisor_pidfd]
@@ -121,11 +121,11 @@ def _be_init(
     if spec is None:
         return
     try:
-        init = kind(supervisor, spec, streams)
+        process = kind(supervisor, spec, streams)
         os.chdir(spec["cwd"])
     except Exception as error:
         is_kept_out = isinstance(error, PermissionError) and error.filename == spec["cwd"]
         supervisor.send("no-entry" if is_kept_out else f"failed {describe(error)}")
         return
-    init.serve(supervisor_pidfd)
+    process.serve(supervisor_pidfd)
     os._exit(0)

@@ -63,16 +63,16 @@ def check_url(text: str) -> str:
     return ",".join(urls)
 
 
-def _path(state: Store, kind: type) -> str:
-    return f"{state.path}/{'fleet' if kind is Membership else 'fleet-progress'}.json"
+def _path(store: Store, kind: type) -> str:
+    return f"{store.path}/{'fleet' if kind is Membership else 'fleet-progress'}.json"
 
 
-def load(state: Store, kind: type[T]) -> T | None:
+def load(store: Store, kind: type[T]) -> T | None:
     try:
-        with open(_path(state, kind), "rb") as file:
+        with open(_path(store, kind), "rb") as file:
             stored = msgspec.json.decode(file.read(), type=dict[str, object])
         if stored.get("version") != _FORMAT_VERSION:
-            raise Error(f"{_path(state, kind)} was written by a newer agent-run. Upgrade this one")
+            raise Error(f"{_path(store, kind)} was written by a newer agent-run. Upgrade this one")
         return msgspec.convert(stored, kind)
     except FileNotFoundError:
         return None
@@ -80,15 +80,15 @@ def load(state: Store, kind: type[T]) -> T | None:
         if kind is Progress:  # all of it can be had from the broker again
             return None
         raise Error(
-            f"{_path(state, kind)} is damaged. Delete it, and run: agent-ctl fleet join URL"
+            f"{_path(store, kind)} is damaged. Delete it, and run: agent-ctl fleet join URL"
         ) from None
 
 
-def save(state: Store, value: Membership | Progress) -> None:
+def save(store: Store, value: Membership | Progress) -> None:
     if isinstance(value, Membership):
         paths = filter(None, (value.creds, value.nkey, value.key or value.cert))
-        _replace(state.credential_list, b"\0".join(map(os.fsencode, paths)), is_durable=True)
-    _replace(_path(state, type(value)), msgspec.json.encode(value), is_durable=isinstance(value, Membership))
+        _replace(store.credential_list, b"\0".join(map(os.fsencode, paths)), is_durable=True)
+    _replace(_path(store, type(value)), msgspec.json.encode(value), is_durable=isinstance(value, Membership))
 
 
 def _replace(path: str, data: bytes, *, is_durable: bool) -> None:
@@ -100,7 +100,7 @@ def _replace(path: str, data: bytes, *, is_durable: bool) -> None:
     os.replace(f"{path}.tmp", path)
 
 
-def required(state: Store) -> Membership:
-    if (membership := load(state, Membership)) is None:
+def required(store: Store) -> Membership:
+    if (membership := load(store, Membership)) is None:
         raise Error("this machine knows no broker. Run: agent-ctl fleet join URL")
     return membership

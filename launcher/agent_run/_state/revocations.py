@@ -6,7 +6,7 @@ import os
 import time
 
 from agent_run._policy.lifecycle.model import Cause
-from agent_run._policy.terms import HeldToken
+from agent_run._policy.policy import HeldToken
 from agent_run._state import slots
 from agent_run._state.history.events import timestamp
 from agent_run._state.store import Store
@@ -17,22 +17,22 @@ def cause(code: str, reason: str, actor: str | None = None) -> Cause:
     return Cause("revoked", code, slots.clip(reason), STOPPED_BY_OPERATOR, actor)
 
 
-def record(state: Store, token_id: str) -> None:
-    os.makedirs(state.revoked, 0o700, exist_ok=True)
-    with slots.opened(f"{state.revoked}/{token_id}", os.O_WRONLY | os.O_CREAT):
+def record(store: Store, token_id: str) -> None:
+    os.makedirs(store.revoked, 0o700, exist_ok=True)
+    with slots.opened(f"{store.revoked}/{token_id}", os.O_WRONLY | os.O_CREAT):
         return
 
 
-def sync(state: Store) -> None:
-    with slots.opened(state.revoked, os.O_RDONLY) as descriptor:
+def sync(store: Store) -> None:
+    with slots.opened(store.revoked, os.O_RDONLY) as descriptor:
         slots.sync(descriptor)
 
 
-def standing(state: Store, token: HeldToken) -> Cause | None:
+def standing(store: Store, token: HeldToken) -> Cause | None:
     """Why it is no longer good."""
     for token_id in token.lineage:
         try:
-            os.lstat(f"{state.revoked}/{token_id}")
+            os.lstat(f"{store.revoked}/{token_id}")
         except FileNotFoundError:
             continue
         except OSError as error:

@@ -1,20 +1,30 @@
-"""Where the launcher keeps its state."""
+"""The state directory."""
 
 from __future__ import annotations
 
+import binascii
 import contextlib
 import functools
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Self
 
 from agent_run._policy.paths import ancestors, within_any
 from agent_run._sandbox.host.account import account_home
 from agent_run._sandbox.host.files import trace
 from agent_run._sandbox.system import caller
+from agent_run._state import slots
+from agent_run._state.history.history import History
+from agent_run._state.live.registry import LiveRuns
+from agent_run._state.switch import Switch
 from agent_run.errors import Error
 
+if TYPE_CHECKING:
+    from agent_run._state.history.ledger import Ledger
+
 FORMAT = "v1"
+_KEY_BYTES = 32
 _TRIES_TO_GET_THROUGH = 10_000
 
 
@@ -53,7 +63,13 @@ def _reopen_way_to(path: str) -> bool:
 
 
 class Store:
-    def __init__(self, root: str | None = None) -> None:
+    """Hands out the parts of the state directory: `switch`, `runs`, `history` and the rest.
+
+    Making one needs no file, so it cannot stand in the way of a stop. Use `with` for a short job.
+    """
+
+    def __init__(self, root: str | None = None, warn: Callable[[str], None] = lambda text: None) -> None:
+        """`warn` hears of trouble with the history."""
         root = root or os.environ.get("AGENT_RUN_HOME") or default_root()
         if root is None:
             raise Error(f"uid {os.geteuid()} has no home directory for its state. Set AGENT_RUN_HOME")
@@ -63,13 +79,13 @@ class Store:
                 f"AGENT_RUN_HOME is relative, so `off` could miss runs. Set it to {os.path.abspath(root)}"
             )
         self.path = f"{self.root}/{FORMAT}/{_machine()}"
-        self.switch = f"{self.path}/switch"
-        self.live = f"{self.path}/live"
+        self.history = History(self.path, warn)
+        self._reach_through(self.path)
+        self._cleanup = contextlib.ExitStack()
         self.cache = f"{self.path}/cache"
         self.logs = f"{self.path}/logs"
         self.spool = f"{self.path}/spool"
         self.revoked = f"{self.path}/revoked"
-        self.token_key = f"{self.path}/token.key"
         self.credential_list = f"{self.path}/credential-files"
         self._check_owner()
 
@@ -103,30 +119,59 @@ class Store:
                     os.makedirs(root, 0o700, exist_ok=True)
         return roots
 
-    @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
+    def __enter__(self) -> Self:
         """Reach the switch and the runs by descriptor meanwhile.
 
         A run whose workspace holds this directory can close the way to it with chmod, again and again.
         The owner can open it too, and needs to get through only once.
         """
-        with contextlib.ExitStack() as stack:
-            if (descriptor := _open_despite_chmod(self.path)) is not None:
-                stack.callback(os.close, descriptor)
-                stack.callback(self._reach_through, self.path)
-                self._reach_through(stack.enter_context(caller.reached_through(descriptor)))
-            yield
+        if (descriptor := _open_despite_chmod(self.path)) is not None:
+            self._cleanup.callback(os.close, descriptor)
+            self._reach_through(self._cleanup.enter_context(caller.reached_through(descriptor)))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._cleanup:
+            self.history.close()
+            self.runs.close()
+            self._reach_through(self.path)
 
     def _reach_through(self, directory: str) -> None:
-        self.switch, self.live = f"{directory}/switch", f"{directory}/live"
+        self.switch, self.runs = Switch(f"{directory}/switch"), LiveRuns(f"{directory}/live", self.root)
+
+    @property
+    def ledger(self) -> Ledger:
+        from agent_run._state.history.ledger import Ledger  # it loads SQLite, which a stop must not wait for
+
+        return Ledger(self.history.for_reading())
+
+    @contextlib.contextmanager
+    def lock(self, subject: str, seconds: float) -> Iterator[bool]:
+        """Yields whether it was had in time. Only those who name the same subject wait for each other."""
+        with slots.opened(f"{self.path}/names.lock", os.O_RDWR | os.O_CREAT) as lock:
+            yield slots.try_lock(lock, seconds, byte=binascii.crc32(subject.encode()))
+
+    def key(self, name: str, if_damaged: str, *, create: bool = False) -> bytes | None:
+        """One of the secret keys, or None if it has not been made."""
+        path = f"{self.path}/{name}.key"
+        try:
+            if create and not os.path.lexists(path):
+                slots.create(path, os.urandom(_KEY_BYTES), durable=True)
+        except OSError as error:
+            raise self.unwritable(error) from None
+        with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+            if len(key := file.read(_KEY_BYTES + 1)) != _KEY_BYTES:
+                raise Error(f"{path} is damaged. {if_damaged}")
+            return key
+        return None
 
     def create(self) -> None:
-        if os.path.isdir(self.live):
+        if os.path.isdir(self.runs.directory):
             return
         try:
             for directory in (self.root, os.path.dirname(self.path), self.path):
                 os.makedirs(directory, 0o700, exist_ok=True)
-            for directory in (self.cache, self.logs, self.spool, self.live):
+            for directory in (self.cache, self.logs, self.spool, self.runs.directory):
                 os.makedirs(directory, 0o700, exist_ok=True)
         except OSError as error:
             raise self.unwritable(error) from None

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from agent_run._policy.lifecycle.model import Cause
-from agent_run._policy.settings import parse_label
+from agent_run._policy.values import parse_label
 from agent_run._state import slots
 from agent_run._state.history.events import Entry, event, new_id, timestamp
 from agent_run.errors import STOPPED_BY_OPERATOR, Error, PolicyError, describe

@@ -12,20 +12,14 @@ from msgspec import Struct
 from pymacaroons import MACAROON_V2, Macaroon
 
 from agent_run._policy.caveats import Caveat, Terms, read_caveats
-from agent_run._policy.terms import HeldToken
+from agent_run._policy.policy import HeldToken
 from agent_run._sandbox.host.token_file import MAX_BYTES
-from agent_run._state import revocations, slots
-from agent_run._state.actions.finishing import settle
-from agent_run._state.actions.stopping import Report, kill_runs
-from agent_run._state.history.events import Entry, event
-from agent_run._state.history.history import History
-from agent_run._state.live.run import live_records
 from agent_run._state.store import Store
-from agent_run.errors import Error, PolicyError, describe
+from agent_run.errors import PolicyError
 
 MAX_CAVEATS = 32
 _LOCATION, _FORMAT = "agent-run", b"1:"
-_KEY_BYTES = 32
+_IF_DAMAGED = "Delete it, and mint every token anew"
 _NOT_A_TOKEN = "this is not a token of agent-run's, or it was altered. Make one with: agent-ctl token mint"
 
 
@@ -35,16 +29,12 @@ class Token(Struct, frozen=True):
     held: HeldToken | None  # None unless this host's key signed it
 
 
-def mint(state: Store, caveat: Caveat) -> str:
-    state.create()
-    try:
-        os.makedirs(state.revoked, 0o700, exist_ok=True)
-        if not os.path.lexists(state.token_key):
-            slots.create(state.token_key, os.urandom(_KEY_BYTES), durable=True)
-    except OSError as error:
-        raise state.unwritable(error) from None
+def mint(store: Store, caveat: Caveat) -> str:
+    store.create()
+    key = store.key("token", _IF_DAMAGED, create=True)
+    os.makedirs(store.revoked, 0o700, exist_ok=True)
     identifier = _FORMAT + os.urandom(12).hex().encode()
-    return _extend(Macaroon(_LOCATION, identifier, _key(state), version=MACAROON_V2), caveat)
+    return _extend(Macaroon(_LOCATION, identifier, key, version=MACAROON_V2), caveat)
 
 
 def attenuate(text: str, caveat: Caveat) -> str:
@@ -61,11 +51,11 @@ def _extend(macaroon: Macaroon, caveat: Caveat) -> str:
     return text
 
 
-def open_token(state: Store | None, text: str) -> Token:
+def open_token(store: Store | None, text: str) -> Token:
     macaroon = _parse(text)
     caveats = _caveats(macaroon)
     terms, lineage = read_caveats(caveats), []
-    if key := state and _key(state):
+    if key := store and store.key("token", _IF_DAMAGED):
         # Each signature on the way is that of an ancestor.
         again = Macaroon(_LOCATION, macaroon.identifier_bytes, key, version=MACAROON_V2)
         for caveat in caveats:
@@ -75,46 +65,14 @@ def open_token(state: Store | None, text: str) -> Token:
     return Token(_id_of(macaroon), terms, HeldToken(tuple(lineage), terms.expires) if lineage else None)
 
 
-def verify(state: Store, text: str) -> tuple[Terms, HeldToken]:
-    token = open_token(state, text)
+def verify(store: Store, text: str) -> tuple[Terms, HeldToken]:
+    token = open_token(store, text)
     if token.held is None:
         raise PolicyError(
-            f"the token was altered, or was not minted with the key in {state.root}. "
+            f"the token was altered, or was not minted with the key in {store.root}. "
             "Make one with: agent-ctl token mint"
         )
     return token.terms, token.held
-
-
-def revoke(state: Store, journal: History, text: str, actor: str, reason: str) -> tuple[str, bool, Report]:
-    """Record, then scan, then kill, then log. Returns its id, and whether later launches are refused."""
-    token_id, problems = verify(state, text)[1].lineage[-1], []
-    try:
-        revocations.record(state, token_id)
-    except OSError as error:
-        problems.append(
-            f"the revocation could not be written ({describe(error)}), so THE TOKEN STILL LAUNCHES"
-        )
-    holders = [r for r in live_records(state) if (held := r.identity.held_token) and token_id in held.lineage]
-    cause = revocations.cause("revoked", f"the token {token_id} was revoked: {reason}", actor)
-    report = kill_runs(state, holders, cause)
-    report.problems += problems
-    if not problems:
-        revocations.sync(state)
-        logged = event("token-revoked", None, "revoked", cause.reason, actor=actor, token=token_id)
-        journal.append([Entry(f"revoked:{token_id}", logged)])
-    report.problems += settle(state, journal, report.stopped)
-    return token_id, not problems, report
-
-
-def _key(state: Store) -> bytes | None:
-    try:
-        with open(state.token_key, "rb") as file:
-            key = file.read(_KEY_BYTES + 1)
-    except FileNotFoundError:
-        return None
-    if len(key) != _KEY_BYTES:
-        raise Error(f"{state.token_key} is damaged. Delete it, and mint every token anew")
-    return key
 
 
 def _parse(text: str) -> Macaroon:

@@ -6,9 +6,8 @@ import _socket
 import contextlib
 import os
 import signal
-import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Protocol
 
 import msgspec
@@ -22,47 +21,61 @@ from agent_run._sandbox.posix.bounded_close import without_blocking
 from agent_run._sandbox.posix.polling import is_readable
 from agent_run._sandbox.posix.reactor import Reactor
 from agent_run._sandbox.system.caller import short_path
-from agent_run._sandbox.system.factory import SandboxFactory
 from agent_run._sandbox.system.processes import Tree
 from agent_run._supervisor.gate import Gate, launch_failure
-from agent_run._supervisor.preparation import Prepared
+from agent_run._supervisor.launch import Launch
+from agent_run._supervisor.preparation import Prepared, prepare
 
 if TYPE_CHECKING:
-    from agent_run._sandbox.posix.wire import CommandSpec, SandboxSpec
-    from agent_run._supervisor.frontends.base import Frontend
-    from agent_run._supervisor.health import HealthChecks
+    from agent_run._sandbox.posix.wire import CommandSpec, SandboxSpec, TerminalSpec
     from agent_run._supervisor.proxy.handle import ProxyHandle
 
 
 class Observer(Protocol):
+    """Whom an attempt tells how it is going."""
+
     reactor: Reactor
 
     def on_ready(self) -> None: ...
     def on_denial(self, denial: Denial) -> None: ...
-    def on_command_exit(self) -> None: ...
-    def on_gone(self) -> None: ...
     def on_guest(self, connection: int) -> None: ...
+    def on_main_exit(self) -> None: ...
+    def on_other_exit(self, number: int, status: int) -> None: ...
+    def on_gone(self) -> None: ...
+
+
+class CommandStreams:
+    """Where the command's input and output go. This is the part of a frontend that an attempt needs."""
+
+    streams: tuple[int, ...] = (0, 1, 2)
+
+    def terminal_spec(self) -> TerminalSpec | None:
+        return None
+
+    def on_terminal(self, master: int) -> None:
+        """The attempt's terminal exists. The descriptor is now the frontend's."""
+
+    def on_release(self) -> None:
+        """The command is about to be executed."""
+
+    def on_started(self) -> None:
+        """The command has been executed."""
+
+    def on_command_suspended(self, number: int) -> None:
+        """The command was stopped by this signal."""
 
 
 class Attempt:
-    """It starts in steps, so that the kernel makes the namespaces while the Plan is worked out."""
-
     prepared: Prepared  # set once the Plan is known to be the one that was built
 
-    def __init__(
-        self,
-        factory: SandboxFactory,
-        tree: Tree,
-        variables: dict[str, str],
-        frontend: Frontend,
-        observer: Observer,
-    ) -> None:
-        self.tree, self._factory = tree, factory
-        self.scratch: str | None = None
+    def __init__(self, launch: Launch, number: int, frontend: CommandStreams, observer: Observer) -> None:
+        self._launch, self._factory, self._is_sandbox = launch, launch.factory, launch.request.is_sandbox
+        self.tree = Tree(**msgspec.structs.asdict(launch.factory.name_tree(launch.identity.id, number)))
+        self._variables = {"AGENT_RUN_ID": launch.identity.id, "AGENT_RUN_ATTEMPT": str(number)}
+        self._scratch: str | None = None
         self.proxy: ProxyHandle | None = None
-        self.health: HealthChecks | None = None
         self.was_refused_pids = False
-        self._variables, self._frontend, self._observer = variables, frontend, observer
+        self._frontend, self._observer = frontend, observer
         self._reactor = observer.reactor
         self._cleanup = contextlib.ExitStack()
         self._init: wire.Channel | None = None
@@ -84,14 +97,42 @@ class Attempt:
         self.proxy, self.tree = proxy, msgspec.structs.replace(self.tree, proxy=proxy.process)
         self._variables |= proxy.variables
 
+    def start(self, guess: Plan | None, publish: Callable[..., None]) -> Prepared:
+        """Build the sandbox. The observer then hears that it is ready, or gone.
+
+        The kernel makes the namespaces while the Plan is worked out, and with a guess init builds that too.
+        Each thing is published before it exists, so that agent-ctl can clear it away.
+        """
+        launch = self._launch
+        publish(tree=self.tree, scratch=None)
+        with self._creating_init():
+            if guess:
+                self._build(guess)
+            prepared = prepare(
+                launch.policy,
+                launch.request,
+                launch.store,
+                launch.backend,
+                self._factory.kernel,
+                launch.parent.bound if launch.parent else None,
+            )
+            if root := prepared.facts.scratch:
+                self._scratch = root
+                publish(scratch=root)
+                scratch.create(root, prepared.plan.mounts)
+            if not guess:
+                self._build(prepared.plan)
+        publish(tree=self.tree)
+        return prepared
+
     @contextlib.contextmanager
-    def creating_init(self) -> Iterator[None]:
+    def _creating_init(self) -> Iterator[None]:
         self._init, inits_end = wire.channel_pair()
         self._cleanup.callback(self._init.close)
         self._cleanup.callback(self._reactor.forget, self._init.fileno())
         self._reactor.watch(self._init.fileno(), lambda _: self._read_from_init())
         with wire.closing([inits_end]):
-            self._factory.request_init(self.tree, inits_end, is_sandbox=self._frontend.is_sandbox)
+            self._factory.request_init(self.tree, inits_end, is_sandbox=self._is_sandbox)
         try:
             yield
         finally:
@@ -101,44 +142,33 @@ class Attempt:
             self._cleanup.callback(self._reactor.forget, exit_watch)
             self._reactor.watch(exit_watch, lambda _: self._observer.on_gone())
 
-    def build(self, plan: Plan, cache_directory: str, *, has_checks: bool) -> None:
-        """The observer hears when the sandbox is ready, or gone."""
+    def _build(self, plan: Plan) -> None:
         assert self._init is not None
-        frontend = self._frontend
+        launch, frontend, proxy_port = self._launch, self._frontend, self.proxy.port if self.proxy else 0
         spec: SandboxSpec = {
-            "isolation": plan.isolation,
             "mounts": msgspec.to_builtins(plan.mounts),
             "network": plan.network,
             "ports": self.proxy.ports if self.proxy else {},
             "terminal": frontend.terminal_spec(),
             "cwd": plan.cwd,
-            "umask": frontend.umask(),
-            "is_persistent": frontend.is_sandbox,
-            "is_shared": frontend.is_sandbox or has_checks,
+            "umask": launch.request.umask,
+            "is_persistent": self._is_sandbox,
+            "is_shared": self._is_sandbox or bool(launch.policy.health_cmd),
             # With a limit on pids, a process of ours in each command's cgroup would count against it.
-            "stays_behind": frontend.is_sandbox and plan.limits.pids is None,
-            "confinement": self._confinement(plan, cache_directory),
+            "stays_behind": self._is_sandbox and plan.limits.pids is None,
+            "confinement": self._factory.confinement(plan, self.tree, launch.store.cache, proxy_port),
         }
-        if not plan.namespaces:
+        if not launch.backend.has_own_root:
             with short_path(plan.guest_socket) as address:
                 self._guest.bind(address)
             self._guest.listen(_socket.SOMAXCONN)
         self._init.send_value(spec, frontend.streams)
-        if plan.namespaces:  # init binds it, inside the run's own root
+        if launch.backend.has_own_root:  # init binds it, inside the run's own root
             self._init.send("sockets", [self._guest.fileno(), *(self.proxy.for_init if self.proxy else ())])
         self._factory.equip_init(self.tree, self._init)
-        if not frontend.is_sandbox:
+        if not self._is_sandbox:
             self._main = self.fork(wire.MAIN)
             self._main.on_ready, self._main.on_started = self._observer.on_ready, frontend.on_started
-
-    def _confinement(self, plan: Plan, cache_directory: str) -> object:
-        if sys.platform == "darwin":
-            from agent_run._sandbox.seatbelt.survey import profile_for
-
-            return self._factory.confinement(
-                plan, self.tree, cache_directory, profile_for(plan, self.proxy.port if self.proxy else 0)
-            )
-        return self._factory.confinement(plan, self.tree, cache_directory)
 
     def fork(self, number: int) -> Gate:
         """Have init make a process, in a cgroup of its own, that confines itself and waits."""
@@ -186,9 +216,9 @@ class Attempt:
             number, status = map(int, detail.split())
             if number == wire.MAIN:
                 self._wait_status = status
-                self._observer.on_command_exit()
-            elif not (self.health and self.health.on_exit(number, status)):
-                self._frontend.on_command_exit(number, status)
+                self._observer.on_main_exit()
+            else:
+                self._observer.on_other_exit(number, status)
         elif word == "taken":
             self._close_oldest_in_flight()
         elif word == "open":
@@ -210,8 +240,6 @@ class Attempt:
     def finish(self) -> tuple[Gone, Usage]:
         """For when init has exited, or never was. Reads what the cgroup knows, then removes everything."""
         usage, init_status = Usage(), 0
-        if self.health:
-            self.health.close()
         if self.tree.init:
             _, init_status, resources = os.wait4(self.tree.init.pid, 0)
             usage = Usage(cpu_seconds=resources.ru_utime + resources.ru_stime)
@@ -226,8 +254,8 @@ class Attempt:
         usage, self.was_refused_pids = self.tree.usage() or usage, self.tree.was_refused_pids()
         out_of_memory = self._main is not None and self.tree.memory_kills() > 0
         self.tree.remove()
-        if self.scratch:
-            scratch.remove(self.scratch)
+        if self._scratch:
+            scratch.remove(self._scratch)
         for gate in self._gates:
             gate.close()
         while self._in_flight:
@@ -239,7 +267,7 @@ class Attempt:
         status, failure = self._wait_status, self._failure or (self._main.failure if self._main else None)
         if status is None and os.WIFSIGNALED(init_status):
             status = -signal.SIGKILL  # what the kernel did to the command, when init died
-        elif self._frontend.is_sandbox and init_status == 0:
+        elif self._is_sandbox and init_status == 0:
             status = 0
         if failure or status is None:
             return Gone(failure=failure, out_of_memory=out_of_memory), usage

@@ -9,19 +9,25 @@ from msgspec.structs import replace
 
 from agent_run._policy import narrowing
 from agent_run._policy.facts import Facts
-from agent_run._policy.layout import lay_out
 from agent_run._policy.narrowing import Bound
-from agent_run._policy.plan import Plan, compile_plan
-from agent_run._policy.policy import Policy
-from agent_run._policy.terms import Ceiling
+from agent_run._policy.plan import Plan
+from agent_run._policy.planner import Planner
+from agent_run._policy.policy import Ceiling, Policy
 
 
 def plan_within(
-    policy: Policy, facts: Facts, parent: Bound | None, survey: Callable[[Policy], Facts], is_sandbox: bool
+    policy: Policy,
+    facts: Facts,
+    parent: Bound | None,
+    survey: Callable[[Policy], Facts],
+    planner: type[Planner],
+    is_sandbox: bool,
 ) -> tuple[Facts, Plan]:
     """A parent's own Plan has been through its token's ceilings already."""
     bounds = (
-        [_as_it_is_now(parent)] if parent else [_of_token(policy, one, survey) for one in policy.ceilings]
+        [_as_it_is_now(parent)]
+        if parent
+        else [_of_token(policy, one, survey, planner) for one in policy.ceilings]
     )
     for bound in bounds:
         facts = narrowing.within(facts, bound)
@@ -31,19 +37,21 @@ def plan_within(
             path for path in facts.toolchains if all(narrowing.is_seen(path, b) for b in bounds)
         ),
     )
-    plan = compile_plan(policy, facts, is_sandbox=is_sandbox)
+    plan = planner(policy, facts, is_sandbox=is_sandbox).compile()
     for bound in bounds:
         narrowing.check_view(plan.mounts, bound, facts.scratch)
     return facts, plan
 
 
-def _of_token(policy: Policy, ceiling: Ceiling, survey: Callable[[Policy], Facts]) -> Bound:
+def _of_token(
+    policy: Policy, ceiling: Ceiling, survey: Callable[[Policy], Facts], planner: type[Planner]
+) -> Bound:
     # Without --env, through which PATH could lead anywhere.
     widest = replace(
         policy, workspace=ceiling.workspace, cwd=ceiling.workspace, grants=ceiling.grants, hide=(), env=()
     )
     facts = survey(widest)
-    return Bound(facts, lay_out(widest, facts).mounts, "the token")
+    return Bound(facts, planner(widest, facts).lay_out().mounts, "the token")
 
 
 def _as_it_is_now(parent: Bound) -> Bound:

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 
 from agent_run._policy.lifecycle.model import Cause, Stop
 from agent_run._sandbox.posix import wire
+from agent_run._supervisor.run_state import RunState
 from agent_run.errors import LIMIT_EXCEEDED
 
 if TYPE_CHECKING:
     from agent_run._supervisor.attempt import Attempt
     from agent_run._supervisor.gate import Gate
-    from agent_run._supervisor.supervisor import Supervisor
 
 FAILURES_IN_A_ROW = 3
 _FIRST_NUMBER = 1 << 29  # beyond a sandbox's own commands
@@ -23,8 +23,8 @@ _LEAST_TIMEOUT_SECONDS = 5.0
 
 
 class HealthChecks:
-    def __init__(self, supervisor: Supervisor, attempt: Attempt) -> None:
-        self._supervisor, self._attempt, self._policy = supervisor, attempt, supervisor.launch.policy
+    def __init__(self, run: RunState, attempt: Attempt) -> None:
+        self._run, self._attempt, self._policy = run, attempt, run.policy
         self._numbers = itertools.count(_FIRST_NUMBER)
         self._current: tuple[int, Gate] | None = None
         self._earlier: list[int] = []  # whose cgroups are still to be removed
@@ -34,11 +34,11 @@ class HealthChecks:
         self._due_in(self._policy.health_interval)
 
     def _due_in(self, seconds: float) -> None:
-        self._supervisor.reactor.call_at(time.monotonic() + seconds, self._on_due)
+        self._run.reactor.call_at(time.monotonic() + seconds, self._on_due)
 
     def _on_due(self) -> None:
-        self._supervisor.refresh()
-        lifecycle = self._supervisor.status.lifecycle
+        self._run.refresh()
+        lifecycle = self._run.lifecycle
         if lifecycle.cause or self._is_closed:
             return
         if lifecycle.paused_at is not None:
@@ -51,7 +51,7 @@ class HealthChecks:
     def _start(self) -> None:
         attempt, number = self._attempt, next(self._numbers)
         self._earlier = [one for one in self._earlier if not attempt.tree.of_command(one).remove_if_empty()]
-        self._released_at = self._supervisor.status.lifecycle.released_at
+        self._released_at = self._run.lifecycle.released_at
         self._due_in(max(self._policy.health_interval, _LEAST_TIMEOUT_SECONDS))
         try:
             gate = attempt.fork(number)
@@ -89,8 +89,8 @@ class HealthChecks:
         if self._failures >= FAILURES_IN_A_ROW and not self._attempt.has_exited:
             reason = f"the health check failed {FAILURES_IN_A_ROW} times in a row: {problem}"
             cause = Cause("limit-exceeded", "health", reason, LIMIT_EXCEEDED)
-            self._supervisor.feed(Stop(cause, time.monotonic() + self._policy.grace, signal.SIGTERM))
+            self._run.feed(Stop(cause, time.monotonic() + self._policy.grace, signal.SIGTERM))
 
     def close(self) -> None:
         self._is_closed = True
-        self._supervisor.reactor.call_at(None, self._on_due)
+        self._run.reactor.call_at(None, self._on_due)

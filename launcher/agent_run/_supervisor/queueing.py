@@ -2,29 +2,23 @@
 
 from __future__ import annotations
 
-import time
-from typing import TYPE_CHECKING
-
 from msgspec.structs import replace
 
 from agent_run._policy.lifecycle.model import Admit
 from agent_run._state.live.record import Record
-from agent_run._state.live.run import LiveRun, live_records, locked
-
-if TYPE_CHECKING:
-    from agent_run._supervisor.supervisor import Supervisor
+from agent_run._supervisor.run_state import RunState
 
 _LOCK_SECONDS = 0.5
 _LONGEST_RECHECK_SECONDS = 30.0
 
 
-def _peers(supervisor: Supervisor) -> list[Record]:
+def _peers(run: RunState) -> list[Record]:
     return [
         record
-        for record in live_records(supervisor.state)
-        if record.identity.agent == supervisor.identity.agent
+        for record in run.store.runs.records()
+        if record.identity.agent == run.identity.agent
         and not (record.identity.ancestors or record.identity.for_run)
-        and LiveRun(supervisor.state, record.identity.id).is_supervised()
+        and run.store.runs[record.identity.id].is_supervised()
     ]
 
 
@@ -33,31 +27,26 @@ def _in_line(records: list[Record]) -> list[str]:
     return [record.identity.id for record in waiting if not (record.pause or record.is_stopping)]
 
 
-def take_turn(supervisor: Supervisor) -> None:
-    """A run that ends wakes the next.
+def take_turn(run: RunState) -> float | None:
+    """Start the run if its turn has come. Otherwise, returns the seconds until it should look again.
 
-    One that is lost cannot, so those near the front also look now and then.
+    A run that ends wakes the next. One that is lost cannot, so those near the front also look now and then.
     """
-    own, status = supervisor.identity.id, supervisor.status
-    with locked(supervisor.state, f"\0queue {supervisor.identity.agent}", _LOCK_SECONDS) as is_ours:
-        peers = _peers(supervisor)
+    own, status = run.identity.id, run.status
+    with run.store.lock(f"\0queue {run.identity.agent}", _LOCK_SECONDS) as is_ours:
+        peers = _peers(run)
         line = _in_line(peers)
         ahead = line.index(own) if own in line else None
         running = sum(record.status.lifecycle.phase not in ("queued", "ended") for record in peers)
-        is_turn = (
-            is_ours and ahead is not None and running + ahead < (supervisor.launch.policy.max_concurrent or 0)
-        )
+        is_turn = is_ours and ahead is not None and running + ahead < (run.policy.max_concurrent or 0)
         if is_turn:
-            supervisor.registration.publish(
-                replace(status, lifecycle=replace(status.lifecycle, phase="starting"))
-            )
-    if is_turn:
-        supervisor.feed(Admit())
-    else:
-        seconds = min(1 + (ahead or 0) / 4, _LONGEST_RECHECK_SECONDS)
-        supervisor.reactor.call_at(time.monotonic() + seconds, supervisor.on_wakeup)
+            run.registration.publish(replace(status, lifecycle=replace(status.lifecycle, phase="starting")))
+    if not is_turn:
+        return min(1 + (ahead or 0) / 4, _LONGEST_RECHECK_SECONDS)
+    run.feed(Admit())
+    return None
 
 
-def wake_the_next(supervisor: Supervisor) -> None:
-    for run_id in _in_line(_peers(supervisor))[: supervisor.launch.policy.max_concurrent]:
-        LiveRun(supervisor.state, run_id).wake()
+def wake_the_next(run: RunState) -> None:
+    for run_id in _in_line(_peers(run))[: run.policy.max_concurrent]:
+        run.store.runs[run_id].wake()

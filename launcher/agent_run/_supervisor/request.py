@@ -1,13 +1,19 @@
-"""What a launch from a stored policy carries over."""
+"""What a supervisor is asked to launch. Every front builds one of these."""
+
+from __future__ import annotations
+
+from typing import Any
 
 from msgspec import Struct
 
 from agent_run._policy.lifecycle.usage import Usage
+from agent_run._policy.policy import Policy
 
 
 class Relaunch(Struct, frozen=True):
     """A launch from a stored policy: a resume, or a follow-up that an ended run left."""
 
+    policy: Policy
     run_id: str
     actor: str
     attempts: int = 0
@@ -15,4 +21,19 @@ class Relaunch(Struct, frozen=True):
     spent: dict[str, float] = {}
     has_ledger: bool = False
     despite: tuple[str, ...] = ()  # the flips that `compensate --while-off` sets aside
+    is_deferred: bool = False
     ancestors: tuple[str, ...] = ()  # a sub-agent's outbox stops when they do
+
+
+class LaunchRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    cwd: str
+    environment: dict[str, str]
+    umask: int
+    command: list[str] = []
+    options: dict[str, Any] = {}  # as they were typed; the supervisor checks them
+    are_flags: bool = False  # so that errors name --max-restarts and not max_restarts
+    token: tuple[str, str | None] | None = None  # the token itself, and the file that it came from
+    is_sandbox: bool = False
+    idle_timeout: Any = None
+    parent: dict[str, Any] | None = None  # of a sub-agent: a `Parent`, whose code other launches never load
+    relaunch: Relaunch | None = None

@@ -9,7 +9,7 @@ import time
 from agent_run._policy.lifecycle.model import Cause, Stop
 from agent_run._sandbox.host.account import actor
 from agent_run._supervisor.frontends.base import Frontend
-from agent_run._supervisor.supervisor import Supervisor
+from agent_run._supervisor.run_state import RunState
 
 _STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
@@ -34,19 +34,19 @@ class WrapperSignals:
             signal.signal(number, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
-    def connect(self, supervisor: Supervisor, frontend: Frontend) -> None:
+    def connect(self, run: RunState, frontend: Frontend) -> None:
         def on_signals(_: int) -> None:
             for number in os.read(self._reader, 256):
                 if number in _STOPPING:
-                    self._stop(supervisor, number)
+                    self._stop(run, number)
                 elif number in _FOR_THE_FRONTEND:
                     frontend.on_signal(number)
-                elif number in _PASSED_ON and supervisor.attempt:
-                    supervisor.attempt.tell_init(f"signal {number}")
+                elif number in _PASSED_ON and frontend.attempt:
+                    frontend.attempt.tell_init(f"signal {number}")
 
-        supervisor.reactor.watch(self._reader, on_signals)
+        run.reactor.watch(self._reader, on_signals)
 
-    def _stop(self, supervisor: Supervisor, number: int) -> None:
+    def _stop(self, run: RunState, number: int) -> None:
         """The first asks every process to stop, with the same signal. A second one kills."""
         now = time.monotonic()
         if self._first_at is not None and now - self._first_at < _ECHO_SECONDS:
@@ -55,8 +55,8 @@ class WrapperSignals:
         reason = f"the wrapper got {signal.Signals(number).name}"
         mode = "clean" if is_first else "emergency"
         cause = Cause("user-killed", "wrapper-signal", reason, 128 + number, actor(), mode)
-        kill_at = now + supervisor.status.lifecycle.rules.grace if is_first else None
-        supervisor.feed(Stop(cause, kill_at, number))
+        kill_at = now + run.lifecycle.rules.grace if is_first else None
+        run.feed(Stop(cause, kill_at, number))
 
     def release(self) -> None:
         """Once the run is over, a wrapper that is stuck on its output can be ended like any program."""

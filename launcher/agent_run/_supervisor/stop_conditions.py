@@ -1,46 +1,52 @@
-"""What else can end a run: its token, its budgets and its ancestors."""
+"""What else can end a run: its token, its budgets, its ancestors, and a stop of the run that it follows."""
 
 from __future__ import annotations
 
+import contextlib
 import signal
 import time
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
 
-from agent_run._policy.lifecycle.model import Cause, Stop
+from agent_run._policy.lifecycle.model import Cause, Lifecycle, Stop
 from agent_run._state import revocations
 from agent_run._state.live import spending
-from agent_run._state.live.run import LiveRun
-from agent_run.errors import LAUNCHER_FAILED
-
-if TYPE_CHECKING:
-    from agent_run._supervisor.supervisor import Supervisor
+from agent_run._state.live.record import Identity
+from agent_run._supervisor.launch import Launch
+from agent_run.errors import LAUNCHER_FAILED, STOPPED_BY_OPERATOR, Error
 
 _PARENT_LOST = Cause("lost", "parent-lost", "its parent's supervisor died", LAUNCHER_FAILED)
 # The monotonic clock stands still while the machine sleeps, and a token's does not.
 _EXPIRY_RECHECK_SECONDS = 10.0
+_DISMISSED = Cause("user-killed", "kill", "a person stopped its run", STOPPED_BY_OPERATOR, mode="emergency")
 
 
-def stops(supervisor: Supervisor) -> Iterator[Stop]:
-    identity, now = supervisor.identity, time.monotonic()
-    if token := identity.held_token:
-        if cause := revocations.standing(supervisor.state, token):
-            yield Stop(cause)
-        else:
-            seconds = min(token.expires - time.time(), _EXPIRY_RECHECK_SECONDS)
-            supervisor.reactor.call_at(now + seconds, supervisor.refresh)
-    if supervisor.launch.policy.budgets and (cause := spending.overdrawn(supervisor.quotas[0])):
-        yield Stop(cause, now + supervisor.status.lifecycle.rules.grace, signal.SIGTERM)
-    for run in (LiveRun(supervisor.state, ancestor) for ancestor in identity.ancestors):
+def stops(launch: Launch, lifecycle: Lifecycle, quotas: Sequence[spending.Quota]) -> Iterator[Stop]:
+    identity, store = launch.identity, launch.store
+    if identity.held_token and (cause := revocations.standing(store, identity.held_token)):
+        yield Stop(cause)
+    if launch.policy.budgets and (cause := spending.overdrawn(quotas[0])):
+        yield Stop(cause, time.monotonic() + lifecycle.rules.grace, signal.SIGTERM)
+    if launch.relaunch.is_deferred and not lifecycle.released:
+        with contextlib.suppress(Error):
+            if store.history.open().is_dismissed(launch.relaunch.run_id):
+                yield Stop(_DISMISSED)
+    for run in (store.runs[ancestor] for ancestor in identity.ancestors):
         record = run.read()
         if record is None or not run.is_supervised():
             yield Stop(_PARENT_LOST)
         elif record.stops:
             yield from record.stops
-        elif (lifecycle := record.status.lifecycle).cause:
-            yield Stop(lifecycle.cause, lifecycle.kill_at, signal.SIGTERM)
+        elif (outer := record.status.lifecycle).cause:
+            yield Stop(outer.cause, outer.kill_at, signal.SIGTERM)
 
 
-def is_held_by_an_ancestor(supervisor: Supervisor) -> bool:
-    records = (LiveRun(supervisor.state, ancestor).read() for ancestor in supervisor.identity.ancestors)
+def next_check(identity: Identity, lifecycle: Lifecycle) -> float | None:
+    """When to see again whether the token has expired."""
+    if identity.held_token is None or lifecycle.phase in ("killing", "ended"):
+        return None
+    return time.monotonic() + min(identity.held_token.expires - time.time(), _EXPIRY_RECHECK_SECONDS)
+
+
+def is_held_by_an_ancestor(launch: Launch) -> bool:
+    records = (launch.store.runs[ancestor].read() for ancestor in launch.identity.ancestors)
     return any(record and record.pause for record in records)

@@ -11,13 +11,12 @@ from msgspec.structs import replace
 
 from agent_run._policy import narrowing
 from agent_run._policy.budgets import METERED
+from agent_run._policy.build import build_policy
 from agent_run._policy.narrowing import Bound
-from agent_run._policy.policy import Limits, Policy, build_policy
-from agent_run._policy.settings import Settings, merge, parse_settings
-from agent_run._policy.terms import Ceiling
-from agent_run._sandbox.host.files import trace
+from agent_run._policy.options import Settings, merge, parse_options
+from agent_run._policy.policy import Ceiling, Limits, Policy
+from agent_run._sandbox.host.files import absolute, trace
 from agent_run._sandbox.host.profiles import builtin_names, load_profile
-from agent_run._sandbox.host.resolve import absolute
 from agent_run._sandbox.system.processes import Tree
 from agent_run._state.live.spending import Quota
 from agent_run._text import quoted, suggestion
@@ -31,6 +30,7 @@ OPTIONS = (
 
 class Parent(Struct, frozen=True):
     policy: Policy
+    isolation: str
     bound: Bound
     ancestors: tuple[str, ...]  # itself first
     tree: Tree
@@ -50,14 +50,15 @@ def for_followups(policy: Policy, parent: Parent) -> Policy:
 def policy_beneath(parent: Parent, options: Mapping[str, Any], command: Sequence[str], cwd: str) -> Policy:
     outer, settings = parent.policy, _settings(options)
     ceiling = Ceiling(outer.workspace, outer.grants)
-    workspace = os.path.normpath(absolute(settings.workspace or outer.workspace, cwd))
+    workspace = os.path.normpath(absolute(settings.get("workspace", outer.workspace), cwd))
     grants = tuple(
-        replace(g, path=g.path and os.path.normpath(absolute(g.path, cwd))) for g in settings.grants
+        replace(g, path=g.path and os.path.normpath(absolute(g.path, cwd)))
+        for g in settings.get("grants", ())
     )
     # By their spelling first, so that no answer tells of a path that the parent cannot see.
     if more := narrowing.excess(ceiling, workspace, grants):
         raise PolicyError(f"a sub-agent cannot have {more}, as its parent does not. Ask for less")
-    policy = build_policy(replace(settings, workspace=workspace, grants=grants), tuple(command), cwd=cwd)
+    policy = build_policy(settings | {"workspace": workspace, "grants": grants}, tuple(command), cwd=cwd)
     for path in (*policy.readable, *policy.granted("socket"), policy.cwd):
         if not narrowing.is_seen(path, parent.bound) or trace(path)[0] != path or not os.path.exists(path):
             raise PolicyError(f"the parent sees no {path}, or only through a link. Give a real path")
@@ -68,10 +69,10 @@ def policy_beneath(parent: Parent, options: Mapping[str, Any], command: Sequence
     return replace(
         policy,
         env=tuple((name, value) for name, value in policy.env if value is not None),  # never the host's
-        agent=settings.agent or outer.agent,
+        agent=settings.get("agent", outer.agent),
         outer_agents=outer.agents,
         tenant=outer.tenant,
-        isolation=parent.bound.facts.isolation,
+        isolation=parent.isolation,
         routes=tuple(route for route in outer.routes if route.name in policy.targets("secret")),
         prices=outer.prices,
         allow_irreversible=outer.allow_irreversible,
@@ -85,7 +86,7 @@ def policy_beneath(parent: Parent, options: Mapping[str, Any], command: Sequence
 def _settings(options: Mapping[str, Any]) -> Settings:
     for key in (key for key in options if key not in OPTIONS):
         raise PolicyError(f"a sub-agent takes no {quoted(key)}. Did you mean {suggestion(key, OPTIONS)}?")
-    settings = parse_settings({key: value for key, value in options.items() if key != "profile"})
+    settings = parse_options({key: value for key, value in options.items() if key != "profile"})
     if "profile" not in options:
         return settings
     if options["profile"] not in builtin_names():

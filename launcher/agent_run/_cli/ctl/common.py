@@ -5,27 +5,29 @@ from __future__ import annotations
 import contextlib
 import functools
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import click
 
-from agent_run._cli import output
-from agent_run._cli.entry import complain
+from agent_run._cli import output, streams
+from agent_run._control.operator import Operator
+from agent_run._control.reports import StopReport
 from agent_run._policy.lifecycle.state_machine import WAITING
-from agent_run._state.actions.finishing import catch_up
-from agent_run._state.actions.stopping import Report
-from agent_run._state.history.history import History
-from agent_run._state.live.run import live_records
+from agent_run._sandbox.host.account import actor
 from agent_run._state.store import Store
 from agent_run._text import shorten
 from agent_run.errors import Error
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+reason_option = click.option("--reason", metavar="TEXT", help="Why, for the log.")
+changed_secrets_option = click.option(
+    "--allow-changed-secrets", is_flag=True, help="Use credentials that differ from those that the run had."
+)
 
 
 def say(text: str) -> None:
-    complain("agent-ctl", text)
+    streams.complain("agent-ctl", text)
 
 
 warn = functools.lru_cache(maxsize=256)(say)  # each is said once
@@ -38,19 +40,19 @@ def require_extra(extra: str, *modules: str) -> None:
         raise Error(f'this needs the {extra} extra. In a clone of agent-run, run: pip install ".[{extra}]"')
 
 
-def open_state() -> tuple[Store, History]:
-    """Needs no file, so that it cannot stand in the way of a stop."""
-    state = Store()
-    click.get_current_context().with_resource(state.held())
-    return state, History(state.path, warn)
+def open_store() -> Store:
+    return click.get_current_context().with_resource(Store(warn=warn))
 
 
-def open_settled_state() -> tuple[Store, History]:
-    """For commands that look: a run that is over, or whose supervisor has died, is first logged as that."""
-    state, journal = open_state()
-    state.create()
-    catch_up(state, journal)
-    return state, journal
+def operator() -> Operator:
+    """For commands that act."""
+    streams.output_is_only_a_receipt()
+    return Operator(open_store(), actor())
+
+
+def look() -> Store:
+    """For commands that report."""
+    return Operator(open_store(), actor()).look()
 
 
 @contextlib.contextmanager
@@ -64,26 +66,24 @@ def uninterrupted() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def report_fields(report: Report, journal: History) -> dict[str, Any]:
-    problems = [*report.problems, *filter(None, [journal.problem])]
-    return {"stopped": [r.identity.id for r in report.stopped], "left": report.left, "problems": problems}
-
-
-def print_report(report: Report, verb: str, *, as_json: bool) -> int:
-    if not as_json:
-        for record in report.stopped:
-            is_parked = record.status.lifecycle.phase in WAITING and not (record.stop or record.kill)
-            output.line(f"{'parked' if is_parked else verb} {record.identity.label}")
-    for problem in report.problems:
-        warn(problem)
+def print_report(store: Store, report: StopReport, verb: str, as_json: bool, **more: object) -> int:
+    """Returns the exit status. `more` goes into the JSON."""
+    if as_json:
+        problems = [*report.problems, *filter(None, [store.history.problem])]
+        output.document(more | report.fields() | {"problems": problems})
+    for record in [] if as_json else report.stopped:
+        is_parked = record.status.lifecycle.phase in WAITING and not (record.stop or record.kill)
+        output.line(f"{'parked' if is_parked else verb} {record.identity.label}")
+    for note in report.notes:
+        warn(note)
     for left in report.left:
         warn(f"run {left.run} is NOT gone. Left: {', '.join(left.processes) or 'its init'}")
     return 1 if report.left else 0
 
 
-def others_note(state: Store) -> str:
+def others_note(store: Store) -> str:
     """So that a mistyped selector does not pass for a quiet machine."""
-    identities = [record.identity for record in live_records(state) if not record.is_stopping]
+    identities = [record.identity for record in store.runs.records() if not record.is_stopping]
     labels = {
         f"--{field} {value}"
         for one in identities
@@ -98,7 +98,7 @@ def completer(*fields: str) -> Any:
 
     def complete(_context: click.Context, _parameter: click.Parameter, start: str) -> list[str]:
         try:
-            identities = [record.identity for record in live_records(Store())]
+            identities = [record.identity for record in Store().runs.records()]
         except Error:
             return []
         words = {getattr(identity, field) for identity in identities for field in fields}
@@ -108,3 +108,28 @@ def completer(*fields: str) -> Any:
 
 
 complete_run = completer("id", "name")
+run_argument = click.argument("run", shell_complete=complete_run)
+agent_option = click.option(
+    "--agent", metavar="TYPE", help="Only this agent type.", shell_complete=completer("agent")
+)
+tenant_option = click.option(
+    "--tenant", metavar="T", help="Only this tenant.", shell_complete=completer("tenant")
+)
+grace_option = click.option(
+    "--grace", metavar="DURATION", help="How long they get. Default: each run's own --grace."
+)
+_SELECTORS = (
+    click.argument("runs", nargs=-1, metavar="[RUN]...", shell_complete=complete_run),
+    agent_option,
+    tenant_option,
+    click.option("--grant", "grants", metavar="GRANT", multiple=True, help="Only runs that hold this grant."),
+    click.option("--all", "everything", is_flag=True, help="Every run."),
+    json_option,
+)
+
+
+def selecting(function: Callable[..., int]) -> Callable[..., int]:
+    """Adds the arguments that say which runs are meant."""
+    for decorate in reversed(_SELECTORS):
+        function = decorate(function)
+    return function

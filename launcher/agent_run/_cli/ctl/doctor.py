@@ -6,21 +6,20 @@ from typing import TYPE_CHECKING
 
 import click
 
-from agent_run._cli import output
-from agent_run._cli.ctl.common import json_option
-from agent_run._cli.parsing import as_click
-from agent_run._policy.options import REACH, spell
-from agent_run._policy.settings import parse_settings
+from agent_run._cli import output, streams
+from agent_run._cli.ctl import common
+from agent_run._cli.parsing import flags_named
+from agent_run._policy.options import parse_options
 
 if TYPE_CHECKING:
     from agent_run._cli.doctor.report import Report
 
 
 @click.command(
-    params=[as_click(option) for option in REACH if option.key == "isolation"],
+    params=flags_named("isolation"),
     short_help="Try each protection, and say what holds here.",
 )
-@json_option
+@common.json_option
 def doctor(isolation: str | None, as_json: bool) -> int:
     """Try each protection in real runs, against dummy targets, and say what holds here and how to get more.
 
@@ -29,7 +28,8 @@ def doctor(isolation: str | None, as_json: bool) -> int:
     """
     from agent_run._cli.doctor.report import examine
 
-    report = examine(parse_settings({"isolation": isolation or "auto"}, spell).isolation or "auto")
+    streams.output_is_only_a_receipt()
+    report = examine(parse_options({"isolation": isolation or "auto"}, as_flags=True)["isolation"])
     (output.document if as_json else _print)(report)
     return 0 if report.is_sound else 1
 
@@ -41,18 +41,16 @@ def _print(report: Report) -> None:
         output.line(f"Warning: {warning}")
     output.line()
     output.table([("PROTECTION", "HERE", "FOUND"), *((c.name, c.status, c.reason) for c in report.checks)])
-    if report.isolation == "landlock":
-        output.line()
-        output.line("The namespaces backend lacks none of these but, on some hosts, a cgroup and limits.")
+    if report.isolation not in (None, strongest := report.checks[0].name):
+        output.lines(
+            ["", f"The {strongest} backend lacks none of these but, on some hosts, a cgroup and limits."]
+        )
     for check in (check for check in report.checks if check.fix):
-        output.line()
-        output.line(f"To get {check.name}:")
-        for line in (check.fix or "").splitlines():
-            output.line(f"  {line}")
+        output.lines(["", f"To get {check.name}:", *(f"  {line}" for line in (check.fix or "").splitlines())])
 
 
 @click.command(short_help="Rehearse pulling the switch.")
-@json_option
+@common.json_option
 def drill(as_json: bool) -> int:
     """Start two agents under a tenant of its own, pull that tenant's switch, and check what follows.
 
@@ -60,6 +58,7 @@ def drill(as_json: bool) -> int:
     """
     from agent_run._cli.drill.steps import run_drill
 
+    streams.output_is_only_a_receipt()
     findings = list(run_drill())
     passed = all(finding.passed for finding in findings)
     if as_json:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shlex
-import sys
 import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -11,26 +10,23 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 import msgspec
 
-from agent_run._cli import output
-from agent_run._cli.ctl import fleet_join
-from agent_run._cli.ctl.common import json_option, require_extra, say, warn
+from agent_run._cli import output, streams
+from agent_run._cli.ctl import common, fleet_join
+from agent_run._cli.ctl.common import say, warn
 from agent_run._cli.ctl.runs import check_types, event_line, state_cell
+from agent_run._control.lookup import parse_selection
 from agent_run._policy.grants import parse_grants
-from agent_run._policy.units import parse_duration
+from agent_run._policy.values import parse_duration
 from agent_run._state.history.events import RunView
 from agent_run._state.store import Store
 from agent_run._state.switch import scope_of
 from agent_run._text import plural, quoted, shorten, storable
-from agent_run.errors import PolicyError
 
 if TYPE_CHECKING:
     from agent_run._remote.fleet.client import Fleet
 
 T = TypeVar("T")
 Answer = dict[str, Any]
-_agent = click.option("--agent", metavar="TYPE", help="Only this agent type.")
-_tenant = click.option("--tenant", metavar="T", help="Only this tenant.")
-_reason = click.option("--reason", metavar="TEXT", help="Why, for each machine's log.")
 _timeout = click.option(
     "--timeout", metavar="DURATION", default="15s", help="For each machine's answer. Default: 15s."
 )
@@ -45,7 +41,7 @@ def fleet() -> None:
 
 
 def _with_fleet(job: Callable[[Fleet], Awaitable[T]]) -> T:
-    require_extra("fleet", "nats")
+    common.require_extra("fleet", "nats")
     import asyncio
 
     from agent_run._remote.fleet import client
@@ -64,11 +60,8 @@ def _report(
     def told(answer: Answer) -> tuple[str, str, str]:
         left = [f"run {one['run']} is NOT gone" for one in answer.get("left", ())]
         notes = "; ".join([*left, *answer.get("problems", ())])
-        return (
-            answer["host"],
-            confirmed(answer) if answer["status"] == "confirmed" else answer["status"].upper(),
-            notes,
-        )
+        state = confirmed(answer) if answer["status"] == "confirmed" else answer["status"].upper()
+        return answer["host"], state, notes
 
     is_whole = bool(answers) and all(answer["status"] == "confirmed" for answer in answers)
     if as_json:
@@ -88,6 +81,7 @@ def _flip(
     state: str, agent: str | None, tenant: str | None, reason: str | None, timeout: str, as_json: bool
 ) -> int:
     scope, seconds = scope_of(agent, tenant), parse_duration(timeout, "--timeout")
+    streams.output_is_only_a_receipt()
 
     async def tell(opened: Fleet) -> tuple[str, list[Answer]]:
         told = await opened.flip(scope, state, reason, seconds)
@@ -113,23 +107,23 @@ def _flip(
 
 
 @fleet.command(short_help="Block launches and kill what runs, on every machine.")
-@_agent
-@_tenant
+@common.agent_option
+@common.tenant_option
 @click.option("--drain", is_flag=True, help="Let what is running finish.")
-@_reason
+@common.reason_option
 @_timeout
-@json_option
+@common.json_option
 def off(drain: bool, **options: Any) -> int:
     """Pull the switch on every machine. Exits 0 only if each has confirmed that every process is gone."""
     return _flip("draining" if drain else "off", **options)
 
 
 @fleet.command(short_help="Clear the fleet's switch.")
-@_agent
-@_tenant
-@_reason
+@common.agent_option
+@common.tenant_option
+@common.reason_option
 @_timeout
-@json_option
+@common.json_option
 def on(**options: Any) -> int:
     """Clear the fleet's switch for one scope. A machine that was turned off locally stays off."""
     return _flip("on", **options)
@@ -137,7 +131,7 @@ def on(**options: Any) -> int:
 
 @fleet.command(short_help="List every machine's live runs.")
 @_timeout
-@json_option
+@common.json_option
 def ps(timeout: str, as_json: bool) -> int:
     """List every machine's live runs. Exits 1 if one did not answer."""
     seconds = parse_duration(timeout, "--timeout")
@@ -168,28 +162,24 @@ def ps(timeout: str, as_json: bool) -> int:
 
 
 @fleet.command(short_help="Stop runs cleanly, wherever they are.")
-@click.argument("runs", nargs=-1, metavar="[RUN]...")
-@_agent
-@_tenant
-@click.option("--grant", "grants", metavar="GRANT", multiple=True, help="Runs that hold this grant.")
-@click.option("--all", "everything", is_flag=True, help="Every run.")
+@common.selecting
 @click.option("--host", metavar="NAME", help="Only on this machine.")
-@click.option("--grace", metavar="DURATION", help="How long they get. Default: each run's own --grace.")
-@_reason
+@common.grace_option
+@common.reason_option
 @click.option(
     "--timeout", metavar="DURATION", default="1m", help="For each answer, beyond --grace. Default: 1m."
 )
-@json_option
-def stop(host: str | None, grace: str | None, timeout: str, as_json: bool, **chosen: Any) -> int:
+def stop(
+    host: str | None, grace: str | None, reason: str | None, timeout: str, as_json: bool, **chosen: Any
+) -> int:
     """Stop runs on every machine. RUN is a whole id or a name. A machine that is away is not told later."""
     from agent_run._remote.local import Action
 
-    if any(chosen[name] for name in ("runs", "agent", "tenant", "grants")) == chosen["everything"]:
-        raise PolicyError("say which runs, with either RUN..., --agent, --tenant and --grant, or --all")
+    parse_selection(**chosen, cwd="/")  # so that a mistake is named once, and not by each machine
+    streams.output_is_only_a_receipt()
     chosen["grants"] = tuple(str(grant) for text in chosen["grants"] for grant in parse_grants(text))
     seconds = None if grace is None else parse_duration(grace, "--grace", allow_zero=True)
-    chosen["reason"] = chosen["reason"] and storable(chosen["reason"])
-    action = Action(verb="stop", grace=seconds, **chosen)
+    action = Action(verb="stop", grace=seconds, reason=reason and storable(reason), **chosen)
     answer_time = parse_duration(timeout, "--timeout") + (seconds or 0)
 
     async def tell(opened: Fleet) -> list[Answer]:
@@ -202,7 +192,7 @@ def stop(host: str | None, grace: str | None, timeout: str, as_json: bool, **cho
     status = _report(answers, as_json, lambda answer: f"stopped {', '.join(answer['stopped']) or 'nothing'}")
     matched = {name for answer in answers for name in answer.get("matched", ())}
     for name in (unmatched := [name for name in action.runs if name not in matched]):
-        say(f"no machine answered for a live run {quoted(name)}. Give its whole id, or its name")
+        say(f"no machine answered for a run {quoted(name)}. Give its whole id, or its name")
     return status or int(bool(unmatched))
 
 
@@ -217,15 +207,12 @@ def events(
     host: str | None, run: str | None, types: tuple[str, ...], since: str | None, follow: bool, as_json: bool
 ) -> None:
     """Print the events that have reached the broker, in the order that they did."""
-    require_extra("fleet", "nats")
+    common.require_extra("fleet", "nats")
     from agent_run._remote.fleet import broker, client
 
     check_types(types)
-    seconds, seen, place = (
-        None if since is None else parse_duration(since, "--since"),
-        client.Deduplicator(),
-        0,
-    )
+    seconds = None if since is None else parse_duration(since, "--since")
+    seen, place = client.Deduplicator(), 0
 
     async def show(opened: Fleet) -> None:
         nonlocal place
@@ -240,7 +227,6 @@ def events(
                 output.document(event, indent=None) if as_json else output.line(
                     f"{event['host']}  {event_line(event)}"
                 )
-                sys.stdout.flush()
 
     while True:
         try:
@@ -256,6 +242,7 @@ def events(
 @click.argument("host")
 def forget(host: str) -> None:
     """Stop expecting answers from a machine. Stop its relay first."""
+    streams.output_is_only_a_receipt()
     _with_fleet(lambda opened: opened.forget(host))
     output.line(f"{host} is forgotten.")
 

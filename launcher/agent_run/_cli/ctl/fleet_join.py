@@ -9,11 +9,10 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
+from agent_run._cli import streams
 from agent_run._cli.ctl.common import require_extra, say
-from agent_run._policy.settings import parse_label
-from agent_run._policy.units import parse_duration
+from agent_run._policy.values import parse_duration, parse_label
 from agent_run._state.history.events import new_id
-from agent_run._state.live.run import locked
 from agent_run._state.store import Store
 from agent_run.errors import Error, PolicyError
 
@@ -48,11 +47,11 @@ def join(url: str | None, host: str | None, lease: str | None, no_relay: bool, *
     from agent_run._remote.fleet import relay, roster
     from agent_run._state import membership
 
-    state = Store()
-    state.create()
-    known = membership.load(state, membership.Membership)
+    store = Store()
+    store.create()
+    known = membership.load(store, membership.Membership)
     if url is None:
-        member = membership.required(state)
+        member = membership.required(store)
     else:
         address = membership.check_url(sys.stdin.readline() if url == "-" else url)
         name, machine = (known.host, known.machine) if known else (os.uname().nodename, new_id())
@@ -67,19 +66,19 @@ def join(url: str | None, host: str | None, lease: str | None, no_relay: bool, *
     member = replace(member, **given)
 
     if no_relay:
-        asyncio.run(roster.join(state, member, known, has_relay=False))
+        asyncio.run(roster.join(store, member, known, has_relay=False))
         say(f"the broker at {member.broker} is remembered")
         return
     if not member.has_credentials:
         say("no credentials were given, so any run that can reach the broker can work the fleet's switch")
-    with locked(state, "\0relay", 1) as is_ours:
+    with store.lock("\0relay", 1) as is_ours:
         if not is_ours:
-            raise Error(f"a relay is already running for {state.root}. Stop that one first")
+            raise Error(f"a relay is already running for {store.root}. Stop that one first")
         if member != known:
-            asyncio.run(roster.join(state, member, known, has_relay=True))
+            asyncio.run(roster.join(store, member, known, has_relay=True))
         if url and "@" in url:  # start again without it, or the password would stay in ps
             os.execv(sys.executable, [*sys.orig_argv[: -len(sys.argv[1:])], "fleet", "join"])
-        asyncio.run(relay.Relay(state, member, say).run())
+        asyncio.run(relay.Relay(store, member, say).run())
 
 
 @click.command(short_help="Print a unit that keeps the relay running.")
@@ -106,7 +105,6 @@ def unit(manager: str) -> None:
         )
     name = "agent-run-fleet." + ("service" if manager == "systemd" else "plist")
     text = files("agent_run._remote.fleet").joinpath(name).read_text()
-    click.echo(
-        text.replace("@PROGRAM@", literal(program)).replace("@STATE@", literal(Store().root)),
-        nl=False,
+    streams.write(
+        text.replace("@PROGRAM@", literal(program)).replace("@STATE@", literal(Store().root)).encode()
     )

@@ -4,38 +4,31 @@ from __future__ import annotations
 
 import os
 import re
-import stat
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import click
 
 from agent_run._cli import output
-from agent_run._cli.ctl.common import json_option, open_state, require_extra
-from agent_run._cli.parsing import as_click, given
-from agent_run._control.cleanup import collect_garbage
-from agent_run._policy.options import OPTIONS, REACH, spell
-from agent_run._policy.settings import KEYS, parse_settings, parse_text
-from agent_run._policy.units import parse_duration
-from agent_run._sandbox.host.files import trace
-from agent_run._sandbox.host.resolve import absolute, current_directory
+from agent_run._cli.ctl import common
+from agent_run._cli.flags import FLAGS
+from agent_run._cli.parsing import GroupedOptions, flags_named, given
+from agent_run._policy.options import Options, parse_options
+from agent_run._policy.values import parse_duration, parse_text
+from agent_run._sandbox.host.files import current_directory, is_socket, real_path
 from agent_run._state.store import Store
 from agent_run._text import plural
 
-if TYPE_CHECKING:
-    from agent_run import Options
-
 _NOT_FOR_A_SERVER = ("restart", "max_restarts", "backoff", "detach", "dry_run", "platform", "json")
+_REACH = ("grants", "profile", "workspace", "hide", "isolation", "token")
 _HOST = r"(?i)[a-z][a-z0-9+.-]*://.*|(localhost|\[[0-9a-f:.]+\]|[a-z0-9][a-z0-9-]*(\.[a-z0-9-]+)+\.?)(:\d+)?"
 _FILE_NAME = (
     r"(?i)[^:]*\.([a-z]|txt|md|py|rs|go|sh|[jt]sx?|json|toml|ya?ml|ini|cfg|log|lock|csv|html|pem|key|db)"
 )
 
 
-@click.command(
-    params=[as_click(option) for option in REACH], short_help="Why a run can or cannot reach something."
-)
+@click.command(params=flags_named(*_REACH), short_help="Why a run can or cannot reach something.")
 @click.argument("target", metavar="PATH|HOST", type=click.Path(readable=False))
-@json_option
+@common.json_option
 def why(target: str, as_json: bool, **options: Any) -> None:
     """Say whether a run with these options could reach a path or a host, and what would let it.
 
@@ -47,18 +40,21 @@ def why(target: str, as_json: bool, **options: Any) -> None:
       agent-ctl why .git/hooks/pre-commit --profile coding
       agent-ctl why example.com --grant network
     """
-    from agent_run._cli.run.launching import policy_from
+    from agent_run._cli.run.launching import request_from
     from agent_run._policy.explain import explain_host, explain_path
+    from agent_run._supervisor.admission import resolve
     from agent_run._supervisor.preparation import preview
 
-    path = trace(absolute(parse_text(target, "the path or host"), current_directory()))[0]
-    prepared = preview(policy_from(given(options), ["true"]), Store())
+    path = real_path(parse_text(target, "the path or host"), current_directory())
+    request, store = request_from(given(options), ["true"]), Store()
+    prepared = preview(resolve(request, store, is_preview=True)[0], request, store)
     if re.fullmatch(_HOST, target) and not re.fullmatch(_FILE_NAME, target) and not os.path.exists(path):
         kind, answers = "host", explain_host(target, prepared.plan)
     else:
-        is_socket = os.path.exists(path) and stat.S_ISSOCK(os.stat(path).st_mode)
         kind, target = "path", path
-        answers = explain_path(path, prepared.plan, prepared.policy, prepared.facts, is_socket=is_socket)
+        answers = explain_path(
+            path, prepared.plan, prepared.policy, prepared.facts, is_socket=is_socket(path)
+        )
     if as_json:
         output.document({"target": target, "kind": kind, "answers": answers})
         return
@@ -72,13 +68,13 @@ def why(target: str, as_json: bool, **options: Any) -> None:
 
 
 @click.command(short_help="List the built-in profiles.")
-@json_option
+@common.json_option
 def profiles(as_json: bool) -> None:
     """List the built-in profiles."""
     from agent_run._sandbox.host.profiles import builtin_names, load_profile
 
     found = [
-        (profile.name, [str(grant) for grant in profile.settings.grants], profile.description)
+        (profile.name, [str(grant) for grant in profile.settings["grants"]], profile.description)
         for profile in (load_profile(name, "/") for name in builtin_names())
     ]
     if as_json:
@@ -92,16 +88,16 @@ def profiles(as_json: bool) -> None:
 @click.option(
     "--older-than", metavar="DURATION", help="Also delete runs, events and logs this old, like 30d."
 )
-@json_option
-def gc(older_than: str | None, as_json: bool) -> None:
+@click.option("--force", is_flag=True, help="Delete them even if they have something unsettled.")
+@common.json_option
+def gc(older_than: str | None, force: bool, as_json: bool) -> None:
     """End runs whose supervisor died, remove stray files, and set a damaged history aside.
 
-    History is deleted only with --older-than.
+    History is deleted only with --older-than. A run stays while it has an unknown effect, a parked approval,
+    a failed counter-action, an unreleased claim or an unsent outbox.
     """
     seconds = None if older_than is None else parse_duration(older_than, "--older-than", allow_zero=True)
-    state, journal = open_state()
-    state.create()
-    tidied = collect_garbage(state, journal, seconds)
+    tidied = common.operator().gc(seconds, force=force)
     if as_json:
         output.document(tidied)
         return
@@ -111,10 +107,15 @@ def gc(older_than: str | None, as_json: bool) -> None:
         f"{plural(len(tidied.lost), 'lost run')} ended, {plural(tidied.forgotten, 'old run')} forgotten, "
         f"{plural(tidied.stray_files, 'stray file')} removed."
     )
+    output.lines(
+        f"kept {run_id}, which has something unsettled. See: agent-ctl effects {run_id}"
+        for run_id in tidied.kept
+    )
 
 
 @click.command(
-    params=[as_click(option) for option in OPTIONS if option.key not in _NOT_FOR_A_SERVER],
+    cls=GroupedOptions,
+    params=flags_named(*(name for name in FLAGS if name not in _NOT_FOR_A_SERVER)),
     short_help="Serve a sandbox to an MCP client.",
 )
 def mcp(**options: Any) -> None:
@@ -127,16 +128,17 @@ def mcp(**options: Any) -> None:
     Example:
       agent-ctl mcp --profile coding --workspace ~/project
     """
-    require_extra("mcp", "mcp")
-    from agent_run._cli.run.launching import token_of
+    common.require_extra("mcp", "mcp")
+    from agent_run._cli.run.launching import request_from
     from agent_run._remote.mcp_server import serve
 
-    said: dict[str, Any] = given(options)
-    parse_settings({key: value for key, value in said.items() if key in KEYS}, spell)
-    if token := token_of(said):
+    said = given(options)
+    request = request_from(said, [])
+    parse_options(request.options, as_flags=True)
+    if token := request.token:
         said["token"] = token[1] or token[0]
     default_agent = {} if "profile" in said else {"agent": "mcp"}
-    serve(cast("Options", default_agent | said | {"detach": False}))
+    serve(cast(Options, default_agent | said | {"detach": False}))
 
 
 COMMANDS = (why, profiles, gc, mcp)

@@ -19,22 +19,24 @@ _MODULES = {
     "fleet": "fleet",
     "dashboard": "dashboard",
 }
+_GROUPS = {
+    "Stop runs": "off on stop kill pause unpause",
+    "See what is going on": "ps status logs events show attach wait",
+    "After a stop": "effects resume compensate approve deny resolve",
+    "Check and tidy this host": "doctor why profiles drill gc",
+    "Work with others": "token mcp dashboard fleet",
+}
 _HELP = """See, stop and switch off the runs that agent-run started.
 
-RUN is an id, the start of one, or a name. Every command that reports takes --json.
-"""
-_EPILOG = """\b
+\b
 Examples:
-  agent-ctl off --reason "bad prompt shipped"    block launches and kill every run
-  agent-ctl on                                   allow launches again
   agent-ctl ps                                   what is running
   agent-ctl stop nightly --grace 30s             SIGTERM, then the kill
-  agent-ctl kill --tenant acme                   no grace
-  agent-ctl events --since 1h                    what happened, and who did it
-  agent-ctl why ~/.aws --profile coding          why a run cannot reach something
-  agent-ctl effects nightly                      what it did, and what is unknown
-  agent-ctl on --resume                          and bring back what the switch killed
-  agent-ctl doctor                               what this host enforces
+  agent-ctl off --reason "bad prompt shipped"    block launches, and kill every run
+  agent-ctl on --resume                          allow launches, and bring back what `off` killed
+"""
+_EPILOG = """RUN is an id, the start of one, or a name. Every command that reports takes --json.
+For a command's own options: agent-ctl COMMAND --help
 
 \b
 Completion, for bash (zsh_source and fish_source work alike):
@@ -52,11 +54,19 @@ def _main() -> int:
 
     from agent_run._cli.parsing import CONTEXT, invoke
 
+    class Grouped(click.Group):
+        def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+            for title, names in _GROUPS.items():
+                with formatter.section(title):
+                    formatter.write_dl(
+                        [(name, self.commands[name].short_help or "") for name in names.split()]
+                    )
+
     # `off` should not wait for, or depend on, the code of other commands.
     wanted = [name for name, words in _MODULES.items() if set(sys.argv[1:2]) & set(words.split())] or _MODULES
     commands = [
         command for name in wanted for command in import_module(f"agent_run._cli.ctl.{name}").COMMANDS
     ]
-    group = click.Group("agent-ctl", commands, help=_HELP, epilog=_EPILOG, context_settings=CONTEXT)
+    group = Grouped("agent-ctl", commands, help=_HELP, epilog=_EPILOG, context_settings=CONTEXT)
     click.version_option(__version__, prog_name="agent-ctl")(group)
     return invoke(group, "agent-ctl", sys.argv[1:] or ["--help"]) or 0

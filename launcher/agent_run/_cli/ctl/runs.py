@@ -6,7 +6,6 @@ import codecs
 import os
 import re
 import shlex
-import sys
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -15,20 +14,18 @@ import click
 from msgspec.structs import asdict, replace
 
 from agent_run import _text as text
-from agent_run._cli import output
-from agent_run._cli.ctl.common import complete_run, json_option, open_settled_state, warn
+from agent_run._cli import output, streams
+from agent_run._cli.ctl import common
+from agent_run._cli.ctl.common import warn
 from agent_run._control import lookup
-from agent_run._policy.units import parse_duration
+from agent_run._policy.values import parse_duration
 from agent_run._state.actions.finishing import reap_orphans
 from agent_run._state.history import output_log
 from agent_run._state.history.events import EVENT_TYPES, RunView, timestamp
-from agent_run._state.history.history import History
 from agent_run._state.live.record import view_of
-from agent_run._state.live.run import LiveRun, live_records
 from agent_run._state.store import Store
 from agent_run.errors import LAUNCHER_FAILED, Error, PolicyError
 
-_run = click.argument("run", shell_complete=complete_run)
 _follow = click.option("-f", "--follow", is_flag=True, help="Keep printing what comes.")
 _POLL_SECONDS = 0.05
 
@@ -41,14 +38,13 @@ def state_cell(view: RunView) -> str:
 
 @click.command(short_help="List runs.")
 @click.option("-a", "--all", "everything", is_flag=True, help="Ended runs too.")
-@json_option
+@common.json_option
 def ps(everything: bool, as_json: bool) -> None:
     """List live runs, oldest first."""
-    state, journal = open_settled_state()
-    views = {record.identity.id: view_of(record) for record in live_records(state)}
+    store = common.look()
+    views = {record.identity.id: view_of(record) for record in store.runs.records()}
     if everything:
-        database = journal.for_reading()
-        views = {view.id: view for view in database.ended_runs()} | views
+        views = {view.id: view for view in store.history.for_reading().ended_runs()} | views
     ordered = sorted(views.values(), key=lambda view: view.started)
     if as_json:
         output.document(ordered)
@@ -63,11 +59,11 @@ def ps(everything: bool, as_json: bool) -> None:
 
 
 @click.command(short_help="Show one run in full.")
-@_run
-@json_option
+@common.run_argument
+@common.json_option
 def show(run: str, as_json: bool) -> None:
     """Show one run, live or ended, in full."""
-    view = lookup.find(run, *open_settled_state())
+    view = lookup.find(run, common.look())
     if as_json:
         output.document(view)
         return
@@ -81,42 +77,41 @@ def show(run: str, as_json: bool) -> None:
 def _print_output(chunks: Iterable[bytes]) -> None:
     """Byte for byte into a file or pipe. On a terminal, as text: only colours keep their effect."""
     decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
-    is_terminal = sys.stdout.isatty()
+    is_terminal = os.isatty(1)
     for chunk in chunks:
         if is_terminal:
             parts = re.split(r"(\r?\n|\t|\x1b\[[0-9;]*m)", decoder.decode(chunk))
             parts[::2] = map(text.printable, parts[::2])
             chunk = "".join(parts).encode() + (b"\x1b[0m" if b"\x1b[" in chunk else b"")
-        sys.stdout.buffer.write(chunk)
-        sys.stdout.buffer.flush()
+        streams.write(chunk)
 
 
-def _show_output(state: Store, view: RunView, keep_going: Callable[[], bool]) -> None:
+def _show_output(store: Store, view: RunView, keep_going: Callable[[], bool]) -> None:
     if not view.detached:
         raise Error(f"run {view.id} was not detached, so its output went to its caller. Launch with --detach")
-    path = state.output_log(view.id)
+    path = store.output_log(view.id)
     if os.path.exists(output_log.segments(path)[0]):
         warn(f"this log is capped at {text.size(2 * output_log.SEGMENT_BYTES)}, so its start may be gone")
     _print_output(output_log.read(path, keep_going))
 
 
 @click.command(short_help="Print a detached run's output.")
-@_run
+@common.run_argument
 @_follow
 def logs(run: str, follow: bool) -> None:
     """Print a detached run's output. The newest 5 to 10 MiB are kept."""
-    state, journal = open_settled_state()
-    view = lookup.find(run, state, journal)
-    _show_output(state, view, LiveRun(state, view.id).is_supervised if follow else lambda: False)
+    store = common.look()
+    view = lookup.find(run, store)
+    _show_output(store, view, store.runs[view.id].is_supervised if follow else lambda: False)
 
 
-def _wait_for_end(state: Store, journal: History, run_id: str) -> RunView:
-    run = LiveRun(state, run_id)
-    while run.exists():
-        if not run.is_supervised():
-            reap_orphans(state, journal)
+def _wait_for_end(store: Store, run_id: str) -> RunView:
+    run = store.runs[run_id]
+    while (is_supervised := run.is_supervised()) or run.exists():
+        if not is_supervised:
+            reap_orphans(store)
         time.sleep(_POLL_SECONDS)
-    return lookup.find_ended(run_id, journal)
+    return lookup.find_ended(run_id, store)
 
 
 def _exit_status(view: RunView) -> int:
@@ -124,26 +119,27 @@ def _exit_status(view: RunView) -> int:
 
 
 @click.command(short_help="Watch a detached run until it ends.")
-@_run
+@common.run_argument
 def attach(run: str) -> int:
     """Follow a detached run's output, then exit as it did. Ctrl-C leaves it running."""
-    state, journal = open_settled_state()
-    view = lookup.find(run, state, journal)
+    store = common.look()
+    view = lookup.find(run, store)
     try:
-        _show_output(state, view, LiveRun(state, view.id).is_supervised)
-        return _exit_status(_wait_for_end(state, journal, view.id))
+        _show_output(store, view, store.runs[view.id].is_supervised)
+        return _exit_status(_wait_for_end(store, view.id))
     except KeyboardInterrupt:
         warn(f"no longer attached; the run goes on. To end it: agent-ctl stop {view.id}")
         raise
 
 
 @click.command(short_help="Wait for a run to end.")
-@_run
-@json_option
+@common.run_argument
+@common.json_option
 def wait(run: str, as_json: bool) -> int:
     """Wait for a run to end, print its outcome, and exit as agent-run did or would have."""
-    state, journal = open_settled_state()
-    view = _wait_for_end(state, journal, lookup.find(run, state, journal).id)
+    streams.output_is_only_a_receipt()
+    store = common.look()
+    view = _wait_for_end(store, lookup.find(run, store).id)
     if as_json:
         output.document(view)
     else:
@@ -166,7 +162,7 @@ def event_line(event: dict[str, Any]) -> str:
 
 
 @click.command(short_help="Print the audit log.")
-@click.option("--run", metavar="RUN", help="Only this run's.", shell_complete=complete_run)
+@click.option("--run", metavar="RUN", help="Only this run's.", shell_complete=common.complete_run)
 @click.option("--type", "types", metavar="TYPE", multiple=True, help="Only this type; may be repeated.")
 @click.option("--since", metavar="DURATION", help="Only the last while, like 10m.")
 @_follow
@@ -181,10 +177,10 @@ def events(run: str | None, types: tuple[str, ...], since: str | None, follow: b
     """
     check_types(types)
     start = "" if since is None else timestamp(time.time() - parse_duration(since, "--since"))
-    state, journal = open_settled_state()
-    run_id, last = None if run is None else lookup.find(run, state, journal).id, 0
+    store = common.look()
+    run_id, last = None if run is None else lookup.find(run, store).id, 0
     while True:
-        database = journal.for_reading()
+        database = store.history.for_reading()
         for event in database.events(run=run_id, types=types, since=start, after=last):
             last = event["seq"]
             if as_json:
@@ -193,9 +189,8 @@ def events(run: str | None, types: tuple[str, ...], since: str | None, follow: b
                 output.line(event_line(event))
         if not follow:
             return
-        sys.stdout.flush()
         time.sleep(4 * _POLL_SECONDS)
-        reap_orphans(state, journal)
+        reap_orphans(store)
 
 
 COMMANDS = (ps, show, logs, attach, wait, events)

@@ -4,45 +4,32 @@ from __future__ import annotations
 
 import os
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 from msgspec.structs import replace
 
 from agent_run._cli import output
-from agent_run._cli.ctl.common import (
-    json_option,
-    open_state,
-    print_report,
-    report_fields,
-    uninterrupted,
-    warn,
-)
-from agent_run._cli.parsing import as_click, given
+from agent_run._cli.ctl import common
+from agent_run._cli.ctl.common import warn
+from agent_run._cli.parsing import flags_named, given
 from agent_run._policy import budgets
+from agent_run._policy.caveats import LIMITS, Caveat
 from agent_run._policy.grants import Grant
-from agent_run._policy.options import OPTIONS, spell
-from agent_run._policy.settings import Settings, parse_settings
-from agent_run._policy.units import parse_duration
+from agent_run._policy.options import DEFAULTS, Settings, parse_options
+from agent_run._policy.values import parse_duration
 from agent_run._sandbox.host import token_file
-from agent_run._sandbox.host.account import actor
-from agent_run._sandbox.host.files import trace
-from agent_run._sandbox.host.resolve import absolute, current_directory, resolve_policy
+from agent_run._sandbox.host.files import current_directory, real_path
+from agent_run._sandbox.host.profiles import load_profile
+from agent_run._sandbox.host.resolve import resolve_policy
+from agent_run._state import revocations, tokens
 from agent_run._state.history.events import timestamp
 from agent_run._state.store import Store
-from agent_run._state.switch import NO_REASON
 from agent_run.errors import Error
-
-if TYPE_CHECKING:
-    from agent_run._policy.caveats import Caveat
 
 _TERMS = ("grants", "workspace", "tenant", "publish", "timeout", "memory", "pids", "cpus", "budget")
 _DEFAULT_TTL = "24h"
 _file = click.argument("file", metavar="FILE|-")
-
-
-def _terms() -> list[click.Parameter]:
-    return [as_click(option) for option in OPTIONS if option.key in _TERMS]
 
 
 @click.group(short_help="Mint, narrow, inspect and revoke capability tokens.")
@@ -59,39 +46,37 @@ def token() -> None:
 
 
 def _caveat(settings: Settings, ttl: str | None, workspace: str | None, grants: list[Grant] | None) -> Caveat:
-    from agent_run._policy.caveats import LIMITS, Caveat
-
     return Caveat(
         grants=None if grants is None else tuple(map(str, grants)),
         workspace=workspace,
-        tenant=settings.tenant,
-        publish=settings.publish or None,
+        tenant=settings["tenant"],
+        publish=settings["publish"] or None,
         expires=None if ttl is None else round(time.time() + parse_duration(ttl, "--ttl"), 3),
-        budget=tuple(map(budgets.spell, settings.budget)),
-        **{name: getattr(settings, name) for name in LIMITS},
+        budget=tuple(map(budgets.spell, settings["budget"])),
+        **{name: settings[name] for name in LIMITS},
     )
 
 
-@token.command(params=_terms(), short_help="Print a new token.")
+@token.command(params=flags_named(*_TERMS), short_help="Print a new token.")
 @click.option(
     "--ttl", metavar="DURATION", default=_DEFAULT_TTL, help=f"How long it lasts. Default: {_DEFAULT_TTL}."
 )
 @click.option("--prices", metavar="PROFILE", help="Fix the prices in this profile, for a budget in usd.")
 def mint(ttl: str, prices: str | None, **options: Any) -> None:
     """Print a token for these grants, this workspace and these limits."""
-    from agent_run._sandbox.host.profiles import load_profile
-    from agent_run._state import tokens
-
-    settings = parse_settings(given(options), spell)
-    on_disk = Settings(workspace=settings.workspace, grants=tuple(g for g in settings.grants if g.path))
+    settings = DEFAULTS | parse_options(given(options), as_flags=True)
+    on_disk = {
+        "workspace": settings["workspace"] or ".",
+        "grants": tuple(g for g in settings["grants"] if g.path),
+    }
     resolved = resolve_policy(on_disk, None, ["true"], current_directory())
-    grants = [*(grant for grant in settings.grants if not grant.path), *resolved.grants]
-    fixed = load_profile(prices, current_directory()).settings.prices if prices else ()
+    grants = [*(grant for grant in settings["grants"] if not grant.path), *resolved.grants]
+    fixed = load_profile(prices, current_directory()).settings.get("prices", ()) if prices else ()
     caveat = replace(_caveat(settings, ttl, resolved.workspace, grants), prices=fixed)
-    click.echo(tokens.mint(Store(), caveat))
+    output.line(tokens.mint(Store(), caveat))
 
 
-@token.command(params=_terms(), short_help="Print a narrower token.")
+@token.command(params=flags_named(*_TERMS), short_help="Print a narrower token.")
 @_file
 @click.option("--ttl", metavar="DURATION", help="How long it lasts, at most as long as the original.")
 @click.option("--no-grants", is_flag=True, help="Keep none of its grants.")
@@ -100,30 +85,27 @@ def attenuate(file: str, ttl: str | None, no_grants: bool, **options: Any) -> No
 
     This needs no key, and works on any machine. What you leave out stays as it is.
     """
-    from agent_run._state import tokens
 
     def real(path: str | None) -> str | None:
-        return path and trace(absolute(path, current_directory()))[0]
+        return path and real_path(path, current_directory())
 
-    settings = parse_settings(given(options), spell)
-    grants = [Grant(grant.kind, real(grant.path), grant.target) for grant in settings.grants]
-    caveat = _caveat(settings, ttl, real(settings.workspace), grants if grants or no_grants else None)
-    click.echo(tokens.attenuate(token_file.read(file), caveat))
+    settings = DEFAULTS | parse_options(given(options), as_flags=True)
+    grants = [Grant(grant.kind, real(grant.path), grant.target) for grant in settings["grants"]]
+    caveat = _caveat(settings, ttl, real(settings["workspace"]), grants if grants or no_grants else None)
+    output.line(tokens.attenuate(token_file.read(file), caveat))
 
 
 @token.command(short_help="Explain a token.")
 @_file
-@json_option
+@common.json_option
 def inspect(file: str, as_json: bool) -> int:
     """Say what a token allows, and whether this host would take it. Exits 1 if it would not."""
-    from agent_run._state import revocations, tokens
-
     try:
-        state = Store()
+        store = Store()
     except Error:
-        state = None
-    found = tokens.open_token(state, token_file.read(file))
-    cause = revocations.standing(state, found.held) if state and found.held else None
+        store = None
+    found = tokens.open_token(store, token_file.read(file))
+    cause = revocations.standing(store, found.held) if store and found.held else None
     status, terms = "unverified" if found.held is None else cause.code if cause else "valid", found.terms
     fields: dict[str, Any] = {"id": found.id, "status": status, "expires": timestamp(terms.expires)}
     fields |= {"workspace": terms.ceilings[-1].workspace, "tenant": terms.tenant}
@@ -146,25 +128,23 @@ def inspect(file: str, as_json: bool) -> int:
 
 @token.command(short_help="Kill a token's runs, and refuse it from now on.")
 @_file
-@click.option("--reason", metavar="TEXT", help="Why, for the log.")
-@json_option
+@common.reason_option
+@common.json_option
 def revoke(file: str, reason: str | None, as_json: bool) -> int:
     """Kill every run that holds this token or one made from it, and refuse them all from now on.
 
     Exits 0 only once every process is seen to be gone.
     """
-    from agent_run._state import tokens
-
     text = token_file.read(file)
-    state, journal = open_state()
-    with uninterrupted():
-        token_id, is_recorded, report = tokens.revoke(state, journal, text, actor(), reason or NO_REASON)
-    if as_json:
-        output.document({"token": token_id, "revoked": is_recorded} | report_fields(report, journal))
-    status = print_report(report, "killed", as_json=as_json)
-    if is_recorded and not as_json:
-        output.line(f"the token {token_id} is revoked, with all that were made from it.")
-    return status if is_recorded else 1
+    operator = common.operator()
+    with common.uninterrupted():
+        report = operator.revoke(text, reason=reason)
+    status = common.print_report(
+        operator.store, report, "killed", as_json, token=report.token, revoked=report.is_recorded
+    )
+    if report.is_recorded and not as_json:
+        output.line(f"the token {report.token} is revoked, with all that were made from it.")
+    return status if report.is_recorded else 1
 
 
 COMMANDS = (token,)

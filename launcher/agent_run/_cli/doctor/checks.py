@@ -13,13 +13,11 @@ from msgspec import Struct
 import agent_run
 from agent_run._cli.doctor.targets import Targets, probe_command
 from agent_run._cli.liveness import grows, is_locked
-from agent_run._policy.facts import Facts
-from agent_run._policy.plan import Plan
 from agent_run._policy.protections import WITHOUT
-from agent_run._policy.settings import Settings
 from agent_run._sandbox.host.resolve import resolve_policy
 from agent_run._state.store import Store
-from agent_run._supervisor.preparation import preview
+from agent_run._supervisor.preparation import Prepared, preview
+from agent_run._supervisor.request import LaunchRequest
 from agent_run.errors import Error, LaunchError, Unenforceable
 
 Status = Literal["holds", "missing", "FAILS"]  # missing: the launcher says so itself
@@ -38,17 +36,17 @@ class Check(Struct, frozen=True):
     fix: str | None = None
 
 
-def plan_for(targets: Targets, isolation: str) -> tuple[Plan, Facts]:
+def plan_for(targets: Targets, isolation: str) -> Prepared:
     """Raises Unenforceable if this host cannot have that backend."""
-    settings = Settings(workspace=targets.workspace, isolation=isolation)
-    prepared = preview(resolve_policy(settings, None, ["true"], "/"), Store())
-    return prepared.plan, prepared.facts
+    policy = resolve_policy({"workspace": targets.workspace, "isolation": isolation}, None, ["true"], "/")
+    return preview(policy, LaunchRequest(cwd="/", environment=dict(os.environ), umask=0o022), Store())
 
 
 class Checker:
-    def __init__(self, targets: Targets, plan: Plan, facts: Facts) -> None:
-        self._targets, self._plan, self._facts = targets, plan, facts
-        self._options: dict[str, Any] = {"workspace": targets.workspace, "isolation": plan.isolation}
+    def __init__(self, targets: Targets, prepared: Prepared) -> None:
+        self._targets, self._plan, self._facts = targets, prepared.plan, prepared.facts
+        self._gaps = prepared.backend.known_gaps(prepared.plan)
+        self._options: dict[str, Any] = {"workspace": targets.workspace, "isolation": self._plan.isolation}
 
     def checks(self) -> list[Check]:
         stopping, limits = self._stopping(), [self._limit(name) for name in _LIMITS]
@@ -115,9 +113,8 @@ class Checker:
             return Check(name, "FAILS", f"{what} fails outside a run too, so it could not be tried")
         if not any(inside for inside, _ in results):
             return Check(name, "holds", f"{what} is denied")
-        if name == "abstract-sockets" and self._plan.namespaces and self._plan.landlock_abi < 6:
-            fix = "Use Linux 6.12 or later, or --isolation landlock"
-            return Check(name, "missing", "the network grant opens them, and each such launch warns", fix)
+        if name in self._gaps:
+            return Check(name, "missing", *self._gaps[name])
         return Check(name, "FAILS", f"{what} works")
 
     def _secondary(self, neighbour: int) -> list[Check]:

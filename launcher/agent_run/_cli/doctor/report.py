@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import logging
-import sys
 
 from msgspec import Struct
 
-from agent_run._cli.doctor import fixes
 from agent_run._cli.doctor.checks import Check, Checker, plan_for
 from agent_run._cli.doctor.targets import Targets, prepared_targets
+from agent_run._sandbox import backends
 from agent_run.errors import SEE_DOCTOR, Unenforceable
 
 
@@ -28,26 +27,21 @@ class Report(Struct, frozen=True):
 def examine(isolation: str) -> Report:
     logging.getLogger("agent_run").disabled = True  # the report says the same, once
     with prepared_targets() as targets:
-        backends = []
-        if sys.platform == "darwin":
-            backends.append(_backend(targets, "seatbelt", fixes.FOR_SEATBELT))
-        else:
-            signs = fixes.read_clues()
-            backends.append(_backend(targets, "namespaces", fixes.for_namespaces(signs)))
-            backends.append(_backend(targets, "landlock", fixes.for_landlock(signs)))
+        found = [_backend(targets, name) for name in backends.candidates("auto")]
         try:
-            plan, facts = plan_for(targets, isolation)
+            prepared = plan_for(targets, isolation)
         except Unenforceable as error:
-            return Report(None, 0, (), (_cause(error),), backends)
-        checks = Checker(targets, plan, facts).checks()
-    return Report(plan.isolation, plan.landlock_abi, plan.missing, plan.warnings, backends + checks)
+            return Report(None, 0, (), (_cause(error),), found)
+        checks = Checker(targets, prepared).checks()
+    plan = prepared.plan
+    return Report(plan.isolation, plan.landlock_abi, plan.missing, plan.warnings, found + checks)
 
 
-def _backend(targets: Targets, name: str, fix: str) -> Check:
+def _backend(targets: Targets, name: str) -> Check:
     try:
         plan_for(targets, name)
     except Unenforceable as error:
-        return Check(name, "missing", _cause(error), fix)
+        return Check(name, "missing", _cause(error), backends.named(name).how_to_get())
     return Check(name, "holds", "this backend can be used here")
 
 

@@ -19,12 +19,10 @@ from msgspec import Struct
 import agent_run
 from agent_run._cli.drill import agents
 from agent_run._cli.liveness import grows, is_locked
-from agent_run._control import lookup, resuming
+from agent_run._control import lookup
+from agent_run._control.operator import Operator
 from agent_run._sandbox.host.account import actor
 from agent_run._state.history.events import new_id
-from agent_run._state.history.history import History
-from agent_run._state.history.ledger import Ledger
-from agent_run._state.live.run import LiveRun, live_records
 from agent_run._state.store import Store
 from agent_run._state.switch import Scope
 from agent_run.errors import Error, describe
@@ -85,8 +83,7 @@ def run_drill() -> Iterator[Finding]:
 class _Drill:
     def __init__(self, root: Path, mock: _Mock) -> None:
         self._mock, self._tenant, self._work = mock, f"drill-{new_id()}", root / "work"
-        self._state = Store()
-        self._journal = History(self._state.path, lambda _: None)
+        self._store = Store()
         self._runs: list[agent_run.Run] = []
         self._work.mkdir()
         (self._work / "beats").touch()
@@ -167,8 +164,8 @@ class _Drill:
         )
 
     def _is_logged(self) -> tuple[bool, str]:
-        outcomes = [lookup.find(run.run_id, self._state, self._journal).outcome for run in self._runs]
-        checkpoint = Ledger(self._journal.for_reading()).checkpoint(self._runs[0].run_id)
+        outcomes = [lookup.find(run.run_id, self._store).outcome for run in self._runs]
+        checkpoint = self._store.ledger.checkpoint(self._runs[0].run_id)
         step, reached = int(checkpoint or -9), self._steps()[-1]
         detail = (
             f"they ended {' and '.join(map(str, outcomes))}; the checkpoint says step {step}, and the "
@@ -189,11 +186,13 @@ class _Drill:
 
     def _resumes(self) -> tuple[bool, str]:
         before, run_id = self._steps(), self._runs[0].run_id
-        if resuming.ended_by_the_switch(self._journal, Scope("tenant", self._tenant)) != [run_id]:
-            return False, "on --resume would not bring back exactly the detached run"
-        resuming.resume(self._state, self._journal, run_id, actor(), lambda _: None)
-        _until(lambda: not LiveRun(self._state, run_id).exists())
-        steps, view = self._steps(), lookup.find(run_id, self._state, self._journal)
+        report = Operator(self._store, actor()).on(Scope("tenant", self._tenant), resume=True)
+        if report.resumed != [run_id]:
+            return False, "; ".join(
+                ["on --resume did not bring back exactly the detached run", *report.notes]
+            )
+        _until(lambda: not self._store.runs[run_id].exists())
+        steps, view = self._steps(), lookup.find(run_id, self._store)
         is_sound = view.outcome == "exited" and len(set(steps)) == len(steps) > len(before)
         _until(lambda: not (self._work / "lock").exists())
         return (
@@ -208,7 +207,7 @@ class _Drill:
                 run.kill(reason="the drill is over")
         agent_run.switch.on(tenant=self._tenant, reason="the drill is over")
         _until(lambda: not (self._work / "lock").exists(), 5)
-        _until(lambda: all(one.identity.tenant != self._tenant for one in live_records(self._state)), 10)
+        _until(lambda: all(one.identity.tenant != self._tenant for one in self._store.runs.records()), 10)
 
 
 def _until(condition: Callable[[], bool], seconds: float = _TIMEOUT_SECONDS) -> bool:

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from agent_run import guest
-from agent_run._cli.entry import complain
-from agent_run._policy.options import Values
+from agent_run._cli.flags import Values
+from agent_run._cli.streams import complain
 from agent_run.errors import LAUNCHER_FAILED, STOPPED_BY_OPERATOR
 
 
 def delegate(values: Values, command: list[str]) -> int:
-    options: dict[str, Any] = values
     try:
-        ending = guest.delegate(command, **options).wait()
+        ending = guest.delegate(command, **values).wait()
     except guest.Refused as refusal:
         complain("agent-run", refusal.reason)
         return STOPPED_BY_OPERATOR if refusal.code in ("switch", "revoked", "expired") else LAUNCHER_FAILED

@@ -12,54 +12,49 @@ from agent_run._policy import budgets
 from agent_run._policy.layout import GUEST_MODULE
 from agent_run._policy.plan import Plan
 from agent_run._policy.policy import Policy
-from agent_run._sandbox.seatbelt.sbpl import Profile
-from agent_run._sandbox.seatbelt.survey import profile_for
+from agent_run._sandbox.host.resolve import check_secrets
 from agent_run._state.store import Store
 from agent_run._supervisor.preparation import preview
+from agent_run._supervisor.request import LaunchRequest
+
+_SETTINGS = (
+    "command", "workspace", "name", "agent", "tenant", "timeout", "grace", "max_restarts", "backoff", "lease",
+    "health_cmd", "max_concurrent", "on_stop",
+)  # fmt: skip
 
 
-def print_plan(policy: Policy, state: Store, platform: str | None, *, as_json: bool) -> None:
-    prepared = preview(policy, state, platform)
+def print_plan(
+    policy: Policy, request: LaunchRequest, store: Store, platform: str | None, *, as_json: bool
+) -> None:
+    check_secrets(policy)
+    prepared = preview(policy, request, store, platform)
     plan = prepared.plan
     brokered = [name for route in policy.routes for name in (route.name, route.base_url_env or "")]
     proxies = ["HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"] if plan.proxy and not plan.network else []
     variables = sorted({*prepared.environment, *brokered, *proxies, "AGENT_RUN_ID", "AGENT_RUN_ATTEMPT"})
-    profile = profile_for(plan) if plan.isolation == "seatbelt" else None
+    profile = prepared.backend.native_profile(plan)
     if not as_json:
-        _print_text(policy, plan, variables)
+        _print_text(policy, plan, variables, prepared.backend.describe(plan))
         if profile:
-            _print_profile(profile)
+            output.lines(["", f"{plan.isolation.title()} profile:"])
+            output.lines(f"  {line}".rstrip() for line in profile[0].splitlines())
+            output.lines(["", "Its parameters, besides those that the launch supplies:"])
+            output.table(profile[1].items(), indent="  ")
         return
-    settings = (
-        "command",
-        "workspace",
-        "name",
-        "agent",
-        "tenant",
-        "timeout",
-        "grace",
-        "max_restarts",
-        "backoff",
-        "lease",
-        "health_cmd",
-        "max_concurrent",
-    )
     output.document(
-        {name: getattr(policy, name) for name in settings}
+        {name: getattr(policy, name) for name in _SETTINGS}
         | {"restart": "on-crash" if policy.restart else "no", "environment": variables}
         | {"grants": [str(grant) for grant in policy.grants]}
-        | {
-            "budgets": [*map(budgets.spell, policy.budgets)],
-            "secrets": policy.routes,
-            "on_stop": policy.on_stop,
-        }
+        | {"budgets": [*map(budgets.spell, policy.budgets)], "secrets": policy.routes}
         | msgspec.structs.asdict(plan)
         | {"mounts": [mount for mount in plan.mounts if mount.why != GUEST_MODULE]}
-        | ({"seatbelt": {"profile": profile.text, "parameters": profile.parameters}} if profile else {})
+        | ({plan.isolation: {"profile": profile[0], "parameters": profile[1]}} if profile else {})
     )
 
 
-def _print_text(policy: Policy, plan: Plan, variables: list[str]) -> None:
+def _print_text(
+    policy: Policy, plan: Plan, variables: list[str], backends_rows: list[tuple[str, str]]
+) -> None:
     limits = plan.limits
     set_limits = [
         *([f"timeout {text.duration(policy.timeout)}"] if policy.timeout else []),
@@ -72,7 +67,7 @@ def _print_text(policy: Policy, plan: Plan, variables: list[str]) -> None:
         *([f"{policy.max_concurrent} at a time"] if policy.max_concurrent else []),
     ]
     restart = f"on a crash, {policy.max_restarts} times at most, first after {text.duration(policy.backoff)}"
-    offline = "a private loopback" if plan.namespaces else "none"
+    offline = "none" if "private-loopback" in plan.missing else "a private loopback"
     network = (
         f"only {', '.join(plan.hosts)}, through a proxy" if plan.hosts else f"{offline}; add --grant network"
     )
@@ -90,35 +85,12 @@ def _print_text(policy: Policy, plan: Plan, variables: list[str]) -> None:
             ("limits", ", ".join(set_limits) or "none"),
             ("restart", restart if policy.restart else "no"),
             ("isolation", plan.isolation),
-            *(() if plan.isolation == "seatbelt" else _linux_rows(plan)),
+            *backends_rows,
             ("missing", ", ".join(plan.missing) or "nothing"),
             *(("warning", warning) for warning in plan.warnings),
             ("environment", " ".join(variables)),
         ]
     )
-    output.line()
-    output.line("Files. The longest matching path decides:")
+    output.lines(["", "Files. The longest matching path decides:"])
     shown = [mount for mount in plan.mounts if mount.kind not in ("link", "file")]
     output.table(((mount.kind, mount.path, mount.why) for mount in shown), indent="  ")
-
-
-def _print_profile(profile: Profile) -> None:
-    output.line()
-    output.line("Seatbelt profile:")
-    for line in profile.text.splitlines():
-        output.line(f"  {line}".rstrip())
-    output.line()
-    output.line("Its parameters, besides those that the launch supplies:")
-    output.table(profile.parameters.items(), indent="  ")
-
-
-def _linux_rows(plan: Plan) -> list[tuple[str, str]]:
-    otherwise = "the PID namespace" if plan.namespaces else "a subreaper"
-    return [
-        ("namespaces", ", ".join(plan.namespaces))
-        if plan.namespaces
-        else ("brokered", ", ".join(plan.brokered)),
-        ("landlock", f"ABI {plan.landlock_abi}" if plan.landlock_abi else "not on this kernel"),
-        ("seccomp", f"{len(plan.syscalls)} rules; --json lists them"),
-        ("cgroup", "one for each attempt" if plan.cgroup else f"none; stops use {otherwise}"),
-    ]

@@ -5,82 +5,88 @@ from __future__ import annotations
 import os
 import signal
 
-from agent_run._cli.entry import complain
-from agent_run._policy.options import Values, spell
+from agent_run._cli import streams
+from agent_run._cli.flags import FLAGS, Values
+from agent_run._policy.options import OPTIONS
 from agent_run._policy.policy import Policy
-from agent_run._policy.settings import KEYS, parse_settings, parse_text
-from agent_run._sandbox.host import installation
-from agent_run._sandbox.host.resolve import check_secrets, current_directory
+from agent_run._policy.values import parse_text
+from agent_run._sandbox.host.files import current_directory
 from agent_run._sandbox.posix.starting import close_all_but
+from agent_run._sandbox.system import caller
 from agent_run._sandbox.system.spawning import Spawner
-from agent_run._state.history.history import History
 from agent_run._state.store import Store
+from agent_run._supervisor.admission import admitted, resolve
 from agent_run._supervisor.frontends.base import Frontend
 from agent_run._supervisor.frontends.foreground import Foreground
-from agent_run._supervisor.launch import admitted, policy_for
+from agent_run._supervisor.request import LaunchRequest
 from agent_run._supervisor.signals import WrapperSignals
+from agent_run._supervisor.supervisor import Supervisor
 from agent_run.errors import LAUNCHER_FAILED, PolicyError
 
 
-def policy_from(values: Values, command: list[str]) -> Policy:
-    flags = parse_settings({key: value for key, value in values.items() if key in KEYS}, spell)
-    profile = parse_text(values["profile"], "--profile") if "profile" in values else None
-    return policy_for(flags, profile, token_of(values), command, current_directory(), Store())
+def request_from(values: Values, command: list[str]) -> LaunchRequest:
+    options, token = {name: value for name, value in values.items() if name in OPTIONS}, None
+    if "token" in options:
+        from agent_run._sandbox.host import token_file
+
+        token = token_file.presented(parse_text(options.pop("token"), "--token"))
+    cwd, environment, umask = current_directory(), dict(os.environ), caller.umask()
+    return LaunchRequest(
+        cwd=cwd,
+        environment=environment,
+        umask=umask,
+        command=command,
+        options=options,
+        are_flags=True,
+        token=token,
+    )
 
 
-def token_of(values: Values) -> tuple[str, str | None] | None:
-    if "token" not in values:
-        return None
-    from agent_run._sandbox.host import token_file
-
-    return token_file.presented(parse_text(values["token"], "--token"))
+def _say(text: str) -> None:
+    streams.complain("agent-run", text)
 
 
 def launch(values: Values, command: list[str], spawner: Spawner | None) -> int:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if inherited as ignored, children could not be waited for
-    _check_mode(values)
-    policy, state = policy_from(values, command), Store()
-    installation.forget_importing_from(policy.writable)
+    for name in ("json", "platform"):
+        if name in values and "dry_run" not in values:
+            raise PolicyError(f"{FLAGS[name].flag} only changes what --dry-run prints. Add: --dry-run")
+    request, store = request_from(values, command), Store(warn=_say)
+    policy, _ = resolve(request, store, is_preview="dry_run" in values)
     if "dry_run" in values:
         from agent_run._cli.run.dry_run import print_plan
 
-        check_secrets(policy)
-        platform = str(values["platform"]).strip().lower() if "platform" in values else None
-        print_plan(policy, state, platform, as_json="json" in values)
+        platform = values["platform"].strip().lower() if "platform" in values else None
+        print_plan(policy, request, store, platform, as_json="json" in values)
         return 0
     if not policy.restart and ("max_restarts" in values or "backoff" in values):
-        complain("agent-run", "--max-restarts and --backoff do nothing without: --restart on-crash")
-    asked_for = values.get("env")
-    for name in asked_for if isinstance(asked_for, tuple) else ():
+        _say("--max-restarts and --backoff do nothing without: --restart on-crash")
+    for name in values.get("env", ()):
         if "=" not in name and name not in os.environ:
-            complain("agent-run", f"--env {name}: it is not set here, so the run will not have it either")
+            _say(f"--env {name}: it is not set here, so the run will not have it either")
     if not policy.detach:
-        return _supervise(policy, state, spawner or Spawner(), Foreground())
+        return _supervise(request, policy, store, spawner or Spawner(), Foreground())
     if spawner:
         spawner.close()  # it must be the child of the process that supervises
-    return _detach(policy, state)
+    return _detach(request, policy, store)
 
 
-def _check_mode(values: Values) -> None:
-    for key in ("json", "platform"):
-        if key in values and "dry_run" not in values:
-            raise PolicyError(f"{spell(key)} only changes what --dry-run prints. Add: --dry-run")
-
-
-def _supervise(policy: Policy, state: Store, spawner: Spawner, frontend: Frontend) -> int:
-    signals = WrapperSignals()
-    journal = History(state.path, frontend.say)
-    cause = None
+def _supervise(
+    request: LaunchRequest, policy: Policy, store: Store, spawner: Spawner, frontend: Frontend
+) -> int:
+    signals, cause = WrapperSignals(), None
+    store.history.report_to(frontend.say)
     try:
-        with admitted(policy, dict(os.environ), state, journal, spawner, frontend) as supervisor:
-            signals.connect(supervisor, frontend)
+        with admitted(request, policy, None, store, spawner) as run:
+            signals.connect(run, frontend)
+            supervisor = Supervisor(run, frontend)
             cause = supervisor.run()
     finally:
         spawner.close()
         signals.release()
         try:
             if cause:
-                supervisor.see_debts_settled()
+                supervisor.wait_for_followups()
         finally:
             frontend.close()
     if cause.outcome == "user-killed" and cause.exit_status == 128 + signal.SIGINT:
@@ -88,7 +94,7 @@ def _supervise(policy: Policy, state: Store, spawner: Spawner, frontend: Fronten
     return cause.exit_status
 
 
-def _detach(policy: Policy, state: Store) -> int:
+def _detach(request: LaunchRequest, policy: Policy, store: Store) -> int:
     """The child supervises. The parent stays until the command has started, or has been refused."""
     from agent_run._supervisor.frontends.detached import Detached
 
@@ -97,13 +103,14 @@ def _detach(policy: Policy, state: Store) -> int:
     if child == 0:
         os.setsid()
         close_all_but(writer)
-        return _supervise(policy, state, Spawner(), Detached(state, writer))
+        return _supervise(request, policy, store, Spawner(), Detached(store, writer))
     os.close(writer)
     if run_id := os.read(reader, 64):
-        print(run_id.decode())
+        streams.output_is_only_a_receipt()
+        streams.write(run_id + b"\n")
         return 0
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     if status > 0:
         return status
-    complain("agent-run", "the supervisor died before the command started. See: agent-ctl events")
+    _say("the supervisor died before the command started. See: agent-ctl events")
     return LAUNCHER_FAILED

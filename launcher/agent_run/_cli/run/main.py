@@ -7,7 +7,8 @@ import os
 import sys
 
 from agent_run._cli.entry import run_and_exit
-from agent_run._policy.options import quick_parse
+
+_STARTS_NOTHING_HERE = {"--detach", "--dry-run", "--help", "-h", "--version"}
 
 
 def main() -> None:
@@ -16,20 +17,25 @@ def main() -> None:
 
 def _main() -> int:
     gc.disable()  # imports make no garbage worth looking for
-    parsed = None if "_AGENT_RUN_COMPLETE" in os.environ else quick_parse(sys.argv[1:])
+    is_completing, is_inside = "_AGENT_RUN_COMPLETE" in os.environ, "AGENT_RUN_SOCKET" in os.environ
+    spawner = None
+    if not (is_completing or is_inside or _STARTS_NOTHING_HERE.intersection(sys.argv)):
+        from agent_run._sandbox.system.spawning import Spawner
+
+        spawner = Spawner()
+    from agent_run._cli.flags import quick_parse
+
+    parsed = None if is_completing else quick_parse(sys.argv[1:])
     if parsed is None:
         from agent_run._cli.run.parser import parse
 
         if (parsed := parse(sys.argv[1:])) is None:
             return 0
     values, command = parsed
-    if "AGENT_RUN_SOCKET" in os.environ and "dry_run" not in values:
+    if is_inside and "dry_run" not in values:
         from agent_run._cli.run.delegating import delegate
 
         return delegate(values, command)
-    from agent_run._sandbox.system.spawning import Spawner
-
-    spawner = None if "dry_run" in values or "detach" in values else Spawner()
     from agent_run._cli.run.launching import launch
 
     gc.freeze()

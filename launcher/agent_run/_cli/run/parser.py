@@ -7,28 +7,14 @@ from typing import Any
 import click
 
 from agent_run import __version__
-from agent_run._cli.parsing import CONTEXT, as_click, given, invoke
-from agent_run._policy.options import OPTIONS, Values
+from agent_run._cli.flags import FLAGS, Values
+from agent_run._cli.parsing import CONTEXT, GroupedOptions, flags_named, given, invoke
+from agent_run._policy.grants import GRANTS
 
-_EPILOG = """\b
+_GRANTS = "\n".join(f"  {form:14}  {meaning}" for form, meaning in GRANTS.items())
+_EPILOG = f"""\b
 Grants:
-  workspace_rw    write in the workspace
-  subprocess      start child processes
-  network         use the host's network, unfiltered
-  network:HOST    reach HOST[:PORT], *.DOMAIN, @public or localhost:PORT, through the run's proxy
-  secret:NAME     use the credential in $NAME, without seeing it
-  delegate        start sub-agents with the same grants or fewer
-  read:PATH       read one more file or tree
-  write:PATH      write one more file or tree
-  socket:PATH     connect to one Unix socket of the host's
-
-\b
-Examples:
-  agent-run -- python report.py
-  agent-run --grant workspace_rw,subprocess --restart on-crash -- python agent.py
-  agent-run --profile coding --timeout 10m --memory 2G -- pytest
-  agent-run --profile coding-online --env API_KEY --detach --name nightly -- ./agent
-  agent-run --profile coding --dry-run -- make
+{_GRANTS}
 
 \b
 Exit status: the command's own, or
@@ -40,7 +26,8 @@ To see and stop runs: agent-ctl --help
 
 
 @click.command(
-    params=[as_click(option) for option in OPTIONS],
+    cls=GroupedOptions,
+    params=flags_named(*FLAGS),
     context_settings=CONTEXT | {"allow_interspersed_args": False},
     options_metavar="[OPTIONS] [--]",
     epilog=_EPILOG,
@@ -52,6 +39,12 @@ def _command(command: tuple[str, ...], **parameters: Any) -> tuple[Values, list[
 
     With no grant it can read the system and the workspace, and write only to a throwaway home and temp
     directory. It cannot start a process, reach a network, or see your secrets.
+
+    \b
+    Examples:
+      agent-run -- python report.py
+      agent-run --profile coding --timeout 10m -- pytest
+      agent-run --profile coding --grant secret:OPENAI_API_KEY --detach --name nightly -- ./agent
     """
     return given(parameters), list(command)
 

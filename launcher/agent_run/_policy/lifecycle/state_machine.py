@@ -43,6 +43,7 @@ Step = tuple[Lifecycle, list[Action]]
 
 WAITING = ("queued", "backoff")  # the phases with no sandbox
 _SIGINT, _SIGKILL, _SIGTERM = 2, 9, 15
+_LEAST_TIME_TO_ANSWER_CTRL_C = 5.0  # seconds
 
 
 def step(state: Lifecycle, happened: Input, now: float) -> Step:
@@ -191,7 +192,7 @@ def _stop(state: Lifecycle, stop: Stop, now: float) -> Step:
 def _gone(state: Lifecycle, gone: Gone, now: float) -> Step:
     if not state.released:
         return _never_released(state, gone)
-    cause = _stronger(state.cause, own_ending(gone))
+    cause = _stronger(state.cause, _interruption(state, gone, now) or own_ending(gone))
     state = replace(state, released=False, kill_at=None, exit_code=gone.exit_code, lease_at=None)
     state = replace(state, is_cooperative=False, effects=0, awaits_approval=False, signal_due=None)
     ending = _log(cause.outcome, cause, attempt=state.attempt, exit_code=gone.exit_code, signal=gone.signal)
@@ -211,13 +212,21 @@ def _gone(state: Lifecycle, gone: Gone, now: float) -> Step:
     return state, [ending, Log("restart-scheduled", cause.code, reason, fields)]
 
 
+def _interruption(state: Lifecycle, gone: Gone, now: float) -> Cause | None:
+    """A failure soon after a Ctrl-C is the answer to it, whatever the status. Much later, only 130 is."""
+    if gone.interrupted_at is None or gone.failure or not gone.exit_code:
+        return None
+    is_soon = now - gone.interrupted_at <= max(state.rules.grace, _LEAST_TIME_TO_ANSWER_CTRL_C)
+    if not is_soon and gone.exit_code != 128 + _SIGINT:
+        return None
+    return Cause("user-killed", "interrupt", "interrupted with Ctrl-C", gone.exit_code, mode="clean")
+
+
 def own_ending(gone: Gone) -> Cause:
     """What the attempt's end means if nobody asked for it."""
     if gone.failure:
         return gone.failure
     code = gone.exit_code
-    if gone.interrupted and code == 128 + _SIGINT:
-        return Cause("user-killed", "interrupt", "interrupted with Ctrl-C", code, mode="clean")
     if gone.out_of_memory:
         reason = "the run ran out of memory and the kernel killed it. Raise --memory"
         return Cause("crashed", "oom", reason, code or 128 + _SIGKILL)

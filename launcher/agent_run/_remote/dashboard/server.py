@@ -20,7 +20,6 @@ from starlette.routing import Route
 
 from agent_run._remote import local
 from agent_run._remote.dashboard.guard import Guard
-from agent_run._remote.fleet import background
 from agent_run._remote.local import Action, Answer
 from agent_run._sandbox.host.account import actor
 from agent_run._state import membership
@@ -54,10 +53,8 @@ class _Flip(msgspec.Struct):
 
 class _Api:
     def __init__(self, member: membership.Membership | None) -> None:
-        self._host, self._actor = (
-            f"{member.host} (here)" if member else os.uname().nodename,
-            f"{actor()} at the dashboard",
-        )
+        self._host = f"{member.host} (here)" if member else os.uname().nodename
+        self._actor = f"{actor()} at the dashboard"
         self._lacks_extra = bool(member and not importlib.util.find_spec("nats"))
         self.others: FleetView | None = None
         if member and not self._lacks_extra:
@@ -99,9 +96,7 @@ class _Api:
         others = await self._fleet().flip(asked.state, asked.reason) if asked.fleet else []
         if asked.fleet and (asked.state == "on" or self._fleet().includes_this_machine):
             return {"machines": others}
-        answer = await in_thread(local.flip, GLOBAL, asked.state, self._actor, asked.reason)
-        if asked.state == "on":
-            background.start(in_thread(local.settle_debts, GLOBAL))
+        answer = await local.flip(GLOBAL, asked.state, self._actor, asked.reason)
         return {"machines": [self._own(answer), *others]}
 
     def _own(self, answer: Answer) -> Answer:
@@ -121,10 +116,8 @@ def _route(path: str, method: str, handler: Callable[[Request], Awaitable[Answer
         try:
             answer, status = await handler(request), 200
         except Exception as error:
-            answer, status = (
-                {"error": describe(error)},
-                400 if isinstance(error, Error | msgspec.DecodeError) else 500,
-            )
+            answer = {"error": describe(error)}
+            status = 400 if isinstance(error, Error | msgspec.DecodeError) else 500
         return Response(msgspec.json.encode(answer), status, media_type="application/json")
 
     return Route(path, endpoint, methods=[method])

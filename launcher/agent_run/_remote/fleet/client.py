@@ -112,23 +112,15 @@ class Fleet:
         self, scope: Scope, state: str, reason: str | None, seconds: float
     ) -> tuple[str, list[Answer]]:
         """Also returns the state that stands: a drain never weakens an off."""
-        bucket, key, earlier = (
-            await self._streams.key_value(protocol.SWITCH_BUCKET),
-            protocol.key_of(scope),
-            None,
-        )
+        bucket = await self._streams.key_value(protocol.SWITCH_BUCKET)
+        key, earlier = protocol.key_of(scope), None
         with contextlib.suppress(KeyNotFoundError):
             earlier = protocol.read_order((await bucket.get(key)).value)
         state = "off" if state == "draining" and earlier and earlier.state == "off" else state
         serial = max(time.time_ns() // 1000, earlier.serial + 1 if earlier else 0)
-        fields = {
-            "serial": serial,
-            "kind": scope.kind,
-            "value": scope.value,
-            "state": state,
-            "actor": self._actor,
-        }
-        order = msgspec.convert(fields | {"reason": reason and slots.clip(reason)}, protocol.Order)
+        fields = {"serial": serial, "kind": scope.kind, "value": scope.value, "state": state}
+        fields |= {"actor": self._actor, "reason": reason and slots.clip(reason)}
+        order = msgspec.convert(fields, protocol.Order)
         await bucket.put(key, msgspec.json.encode(order))
         return state, await self.each(lambda host: self.ask(host, protocol.Confirm(key, serial), seconds))
 

@@ -14,7 +14,6 @@ from nats.js import JetStreamContext
 from nats.js.errors import APIError, NoStreamResponseError
 
 from agent_run._remote.fleet import protocol
-from agent_run._state.history.history import History
 from agent_run._state.membership import Progress
 from agent_run._state.store import Store
 from agent_run._supervisor.client.waiting import in_thread
@@ -27,14 +26,14 @@ _REFUSED_SECONDS = 2.0
 class Forwarder:
     def __init__(
         self,
-        state: Store,
+        store: Store,
         host: str,
         progress: Progress,
         save: Callable[[], None],
         say: Callable[[str], None],
     ) -> None:
-        self._state, self._host, self._progress, self._save = state, host, progress, save
-        self._path = History(state.path, print).path
+        self._store, self._host, self._progress, self._save = store, host, progress, save
+        self._path = store.history.path
         self._last_seen: object = None
         self._say, self._is_refused = say, False
 
@@ -76,15 +75,15 @@ class Forwarder:
     def _files(self) -> object:
         """Changes whenever history does, and is cheaper than opening it."""
         found = []
-        for path in (self._path, f"{self._path}-wal", self._state.spool):
+        for path in (self._path, f"{self._path}-wal", self._store.spool):
             with contextlib.suppress(FileNotFoundError):
                 if (status := os.stat(path)).st_size:
                     found.append((status.st_mtime_ns, status.st_size))
         return found
 
     def _read(self, after: int) -> list[dict[str, Any]]:
-        with contextlib.closing(History(self._state.path, lambda _: None)) as journal:
-            return list(itertools.islice(journal.for_reading().events(after=after), _BATCH))
+        with Store(self._store.root) as store:
+            return list(itertools.islice(store.history.for_reading().events(after=after), _BATCH))
 
     def _encode(self, event: dict[str, Any]) -> bytes:
         # `host` means a connection's other end in some events, so that moves aside.

@@ -10,13 +10,12 @@ from nats.js import JetStreamContext
 from nats.js.errors import KeyWrongLastSequenceError, NotFoundError
 
 from agent_run._remote import local
-from agent_run._remote.fleet import background, protocol
+from agent_run._remote.fleet import protocol
 from agent_run._remote.fleet.protocol import Order, read_order
 from agent_run._remote.local import Answer
 from agent_run._state.membership import Progress
 from agent_run._state.store import Store
-from agent_run._state.switch import Scope, Switch
-from agent_run._supervisor.client.waiting import in_thread
+from agent_run._state.switch import Scope
 
 _STREAM = f"KV_{protocol.SWITCH_BUCKET}"
 LEASE = Scope(origin="lease")
@@ -65,13 +64,13 @@ class Orders:
         """Off before on, so that nothing starts in between. `again` names one to verify anew."""
         async with self._turn:
             orders = filter(None, map(self.standing, list(self._progress.orders)))
-            held = {flip.scope for flip in Switch(Store().switch).flips()}
+            held = {flip.scope for flip in Store().switch.flips()}
             for order in sorted(orders, key=lambda order: order.state == "on"):
                 serial, earlier = self._applied.get(order.key, (None, {}))
                 is_in_force = order.state == "on" or order.scope in held
                 if serial == order.serial and earlier["verified"] and is_in_force and order.key != again:
                     continue
-                answer = await self._flip(order.scope, order.state, order.actor, order.reason)
+                answer = await local.flip(order.scope, order.state, order.actor, order.reason)
                 if serial == order.serial and "stopped" in answer:
                     answer["stopped"] = earlier["stopped"] + answer["stopped"]
                 self._applied[order.key] = order.serial, answer
@@ -90,10 +89,4 @@ class Orders:
         return answer
 
     async def set_lease(self, state: str, reason: str) -> Answer:
-        return await self._flip(LEASE, state, "the relay", reason)
-
-    async def _flip(self, scope: Scope, state: str, actor: str, reason: str | None) -> Answer:
-        answer = await in_thread(local.flip, scope, state, actor, reason)
-        if state == "on":  # releases can take minutes, and the next off must not wait for them
-            background.start(in_thread(local.settle_debts, scope))
-        return answer
+        return await local.flip(LEASE, state, "the relay", reason)

@@ -14,15 +14,14 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.js import JetStreamContext
 
-from agent_run._remote import local
-from agent_run._remote.fleet import background, broker, protocol, roster
+from agent_run._remote import background, local
+from agent_run._remote.fleet import broker, protocol, roster
 from agent_run._remote.fleet.forwarding import Forwarder
 from agent_run._remote.fleet.orders import LEASE, Orders
 from agent_run._remote.local import Answer
 from agent_run._state import membership
 from agent_run._state.membership import Membership, Progress
 from agent_run._state.store import Store
-from agent_run._state.switch import Switch
 from agent_run._supervisor.client.waiting import in_thread
 from agent_run._text import duration, printable
 from agent_run.errors import Error, describe
@@ -33,9 +32,9 @@ _TICKET_SECONDS, _MOST_TICKETS = 60.0, 1000
 
 
 class Relay:
-    def __init__(self, state: Store, member: Membership, say: Callable[[str], None]) -> None:
-        self._state, self._member, self._say = state, member, say
-        self._progress = membership.load(state, Progress) or Progress()
+    def __init__(self, store: Store, member: Membership, say: Callable[[str], None]) -> None:
+        self._store, self._member, self._say = store, member, say
+        self._progress = membership.load(store, Progress) or Progress()
         self._orders = Orders(self._progress, self._save, say)
         self._tickets: dict[str, float] = {}
         self._last_contact = time.time()  # not the monotonic clock, which stands still while a laptop sleeps
@@ -43,7 +42,7 @@ class Relay:
 
     def _save(self) -> None:
         with contextlib.suppress(OSError):  # a full disk must not keep an order from being obeyed
-            membership.save(self._state, self._progress)
+            membership.save(self._store, self._progress)
 
     async def run(self) -> None:
         if self._member.lease:
@@ -65,7 +64,7 @@ class Relay:
                 self._take_another_name()
             await self._enrol(streams)
             self._last_problem = None
-            forwarder = Forwarder(self._state, self._member.host, self._progress, self._save, self._say)
+            forwarder = Forwarder(self._store, self._member.host, self._progress, self._save, self._say)
             await forwarder.begin(streams)
 
             async def on_question(message: Msg) -> None:
@@ -94,7 +93,7 @@ class Relay:
 
     def _take_another_name(self) -> NoReturn:
         taken, self._member = self._member.host, roster.renamed(self._member)
-        membership.save(self._state, self._member)
+        membership.save(self._store, self._member)
         raise Error(f"another machine is {taken} too, so this one is now {self._member.host}")
 
     async def _touch(self, streams: JetStreamContext) -> None:
@@ -110,7 +109,7 @@ class Relay:
             self._say("the broker is back, so the lease's switch is on")
 
     def _is_lapsed(self) -> bool:
-        return any(flip.scope == LEASE for flip in Switch(self._state.switch).flips())
+        return any(flip.scope == LEASE for flip in self._store.switch.flips())
 
     async def _watch_lease(self, lease: float) -> None:
         acted_for = None

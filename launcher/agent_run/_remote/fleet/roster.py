@@ -42,7 +42,7 @@ def renamed(own: Membership) -> Membership:
     return replace(own, host=f"{own.host[:50]}-{machine[:6]}", machine=machine)
 
 
-async def join(state: Store, own: Membership, known: Membership | None, *, has_relay: bool) -> None:
+async def join(store: Store, own: Membership, known: Membership | None, *, has_relay: bool) -> None:
     """A membership is remembered only once it has worked."""
     async with broker.connected(own) as client:
         streams = await broker.prepared(client)
@@ -54,5 +54,5 @@ async def join(state: Store, own: Membership, known: Membership | None, *, has_r
         if has_relay and known and known.host != own.host and await enrol(streams, known):
             await (await streams.key_value(protocol.MACHINES_BUCKET)).delete(protocol.token(known.host))
     if known and known.broker != own.broker:  # one fleet's orders say nothing about another's
-        membership.save(state, Progress())
-    membership.save(state, own)
+        membership.save(store, Progress())
+    membership.save(store, own)

@@ -22,10 +22,14 @@ def homes(environment: Mapping[str, str]) -> list[str]:
     return list(dict.fromkeys(home for home in named if home and home.startswith("/")))
 
 
-def actor() -> str:
+def account_name() -> str:
     try:
-        name = pwd.getpwuid(os.geteuid()).pw_name
+        return shorten(printable(pwd.getpwuid(os.geteuid()).pw_name), 40)
     except KeyError:
-        name = f"uid {os.geteuid()}"
-    sudo_user = os.environ.get("SUDO_USER")
-    return shorten(printable(f"{sudo_user} as {name}" if sudo_user and sudo_user != name else name), 80)
+        return f"uid {os.geteuid()}"
+
+
+def actor() -> str:
+    """Who to log. Anyone can set SUDO_USER, so it is only quoted, after the account that the kernel names."""
+    name, claimed = account_name(), os.environ.get("SUDO_USER")
+    return f"{name} (SUDO_USER={shorten(printable(claimed), 32)})" if claimed and claimed != name else name

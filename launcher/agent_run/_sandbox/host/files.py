@@ -86,3 +86,26 @@ def entries(directory: str) -> list[os.DirEntry[str]]:
             return list(found)
     except OSError:
         return []
+
+
+def current_directory() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        raise PolicyError("the current directory no longer exists. Change to another one") from None
+
+
+def absolute(path: str, directory: str) -> str:
+    return os.path.join(directory, os.path.expanduser(path))
+
+
+def real_path(path: str, directory: str) -> str:
+    """Where a path leads, as a person typed it in that directory."""
+    return trace(absolute(path, directory))[0]
+
+
+def is_socket(path: str) -> bool:
+    try:
+        return stat.S_ISSOCK(os.stat(path).st_mode)
+    except OSError:
+        return False

@@ -6,8 +6,8 @@ import os
 
 from msgspec import Struct
 
+from agent_run._policy.options import Settings, merge
 from agent_run._policy.profile import MAX_PROFILE_BYTES, Profile, parse_profile
-from agent_run._policy.settings import Settings, merge
 from agent_run._sandbox.host.installation import data_directory
 from agent_run._text import quoted, suggestion
 from agent_run.errors import LaunchError, PolicyError

@@ -10,49 +10,37 @@ from typing import TYPE_CHECKING
 from msgspec import structs
 
 from agent_run._policy import known_paths, paths
+from agent_run._policy.build import build_policy
 from agent_run._policy.environment import inherited_environment
 from agent_run._policy.grants import Grant
-from agent_run._policy.policy import Link, Policy, build_policy
-from agent_run._policy.settings import Settings, merge
+from agent_run._policy.options import Settings, merge
+from agent_run._policy.policy import Link, Policy
 from agent_run._sandbox.host import account
-from agent_run._sandbox.host.files import trace
+from agent_run._sandbox.host.files import absolute, trace
 from agent_run.errors import PolicyError
 
 if TYPE_CHECKING:
     from agent_run._policy.caveats import Terms
-
-
-def current_directory() -> str:
-    try:
-        return os.getcwd()
-    except FileNotFoundError:
-        raise PolicyError("the current directory no longer exists. Change to another one") from None
-
-
-def absolute(path: str, directory: str) -> str:
-    return os.path.join(directory, os.path.expanduser(path))
+    from agent_run._sandbox.host.profiles import Loaded
 
 
 def resolve_policy(
-    flags: Settings, profile: str | None, command: Sequence[str], cwd: str, terms: Terms | None = None
+    flags: Settings, profile: Loaded | None, command: Sequence[str], cwd: str, terms: Terms | None = None
 ) -> Policy:
     """Relative paths start from `cwd` in flags, and from the workspace in a profile's grants."""
-    base, profile_name, profile_files = Settings(), None, tuple[str, ...]()
-    if profile is not None:
-        from agent_run._sandbox.host.profiles import load_profile
-
-        loaded = load_profile(profile, cwd)
-        base, profile_name, profile_files = loaded.settings, loaded.name, loaded.files
+    base, profile_name, profile_files = (
+        (profile.settings, profile.name, profile.files) if profile else ({}, None, ())
+    )
     if terms:
         from agent_run._policy import caveats
 
         base = merge(caveats.defaults(terms, merge(base, flags)), base)
     settings = merge(base, flags)
-    workspace, links = trace(absolute(settings.workspace or cwd, cwd))
+    workspace, links = trace(absolute(settings.get("workspace", cwd), cwd))
     if not os.path.isdir(workspace):
         raise PolicyError(f"the workspace {workspace} is not a directory. Create it, or change --workspace")
-    layers = ((base, workspace), (flags, cwd))
-    routes = [(grant, *_resolve_grant(grant, start)) for layer, start in layers for grant in layer.grants]
+    layers = ((base.get("grants", ()), workspace), (flags.get("grants", ()), cwd))
+    routes = [(grant, *_resolve_grant(grant, start)) for layer, start in layers for grant in layer]
     grants = [resolved for _, resolved, _ in routes]
     written = [grant.path for grant in grants if grant.kind == "write" and grant.path]
     # From a repository's top, its own packages are fair workspaces; its dot directories are not.
@@ -61,8 +49,8 @@ def resolve_policy(
     for grant, resolved, route in routes:
         _refuse_planted(route, [workspace, cwd, *written], str(grant), str(resolved))
         links += route
-    hide = tuple(os.path.expanduser(pattern) for pattern in settings.hide)
-    settings = structs.replace(settings, workspace=workspace, grants=tuple(grants), hide=hide)
+    hide = tuple(os.path.expanduser(pattern) for pattern in settings.get("hide", ()))
+    settings |= {"workspace": workspace, "grants": tuple(grants), "hide": hide}
     policy = build_policy(
         settings, tuple(command), cwd=cwd, profile_name=profile_name, profile_files=profile_files, links=links
     )
@@ -71,10 +59,10 @@ def resolve_policy(
         policy = structs.replace(policy, ceilings=terms.ceilings, prices=terms.prices or policy.prices)
     if policy.has("secret"):
         policy = _with_routes(policy, settings)
-    if settings.on_stop:
+    if "on_stop" in settings:
         from agent_run._sandbox.host.on_stop_command import resolve_hook
 
-        policy = structs.replace(policy, on_stop=resolve_hook(settings.on_stop, policy, cwd))
+        policy = structs.replace(policy, on_stop=resolve_hook(settings["on_stop"], policy, cwd))
     return policy
 
 
@@ -85,7 +73,9 @@ def _with_routes(policy: Policy, settings: Settings) -> Policy:
         raise PolicyError(
             'a budget in usd needs prices. In a profile, add [prices."MODEL"] with input and output'
         )
-    found = (routes.route_for(name, settings.secrets, os.environ) for name in policy.targets("secret"))
+    found = (
+        routes.route_for(name, settings.get("secrets", ()), os.environ) for name in policy.targets("secret")
+    )
     return structs.replace(policy, routes=tuple(found))
 
 

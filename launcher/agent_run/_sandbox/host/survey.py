@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import os
 import stat
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from agent_run._policy import known_paths, paths
 from agent_run._policy.environment import inherited_environment
-from agent_run._policy.facts import STATE, Facts, Guarded, Kernel
+from agent_run._policy.facts import LAUNCHER, STATE, Facts, Guarded, Kernel
 from agent_run._policy.gitfiles import CARRIED_SETTINGS
+from agent_run._policy.known_paths import PlatformPaths
 from agent_run._policy.policy import Link, Policy
 from agent_run._sandbox.host import account, git_config, installation
 from agent_run._sandbox.host.files import entries, guard, guard_existing, trace
 from agent_run._sandbox.host.toolchains import Toolchains
 from agent_run._sandbox.host.workspace import Search
-from agent_run._sandbox.seatbelt import macos_paths
 from agent_run.errors import PolicyError
 
 _EXECUTED = "the host may execute it later"
@@ -30,70 +29,68 @@ def search_trees(policy: Policy) -> Search:
     return Search(trees, skipped=[f"/{name}" for name in ("proc", "sys", "dev", "usr")])
 
 
-def executed_paths(
-    policy: Policy, homes: Sequence[str], search: Search, *, is_macos: bool = sys.platform == "darwin"
-) -> list[str]:
+def executed_paths(policy: Policy, homes: Sequence[str], search: Search, known: PlatformPaths) -> list[str]:
     """What the host may execute, or launch the next run from."""
-    names = macos_paths.HOME_PROTECTED if is_macos else known_paths.HOME_PROTECTED
-    in_homes = [paths.join(home, name) for home in homes for name in names]
+    in_homes = [paths.join(home, name) for home in homes for name in known.home_protected]
     in_homes = [path for path in in_homes if paths.within_any(path, policy.writable)]
     return [*search.executed, *filter(os.path.lexists, in_homes), *policy.profile_files]
 
 
+class Surroundings(Struct, frozen=True):
+    """What a survey is told, beside the policy."""
+
+    caller: Mapping[str, str]  # the caller's environment
+    kernel: Kernel
+    state_directories: Sequence[str] = ()
+    scratch: str = ""
+    credentials: Sequence[str] = ()  # files that no run may read
+
+
 def survey(
     policy: Policy,
-    caller: Mapping[str, str],
-    state_directories: Sequence[str],
-    kernel: Kernel,
-    scratch: str,
-    credentials: Sequence[str] = (),
-) -> tuple[Facts, list[str]]:
-    """Also returns the paths that the host may execute, to compare with when the attempt ends."""
-    is_macos = kernel.isolation == "seatbelt"
+    around: Surroundings,
+    known: PlatformPaths,
+    real_homes: Callable[[list[str]], list[str]] = list,
+) -> Facts:
+    caller, kernel = around.caller, around.kernel
     homes, links = _homes(caller)
-    launcher, sockets = installation.launcher_paths(), kernel.sockets
-    if is_macos:
-        from agent_run._sandbox.seatbelt import survey
-
-        survey.refuse_other_spellings(policy)
-        homes = survey.real_homes(homes)
-        launcher += survey.launcher_paths()
-        sockets += survey.sockets_in(policy.writable)
-    system = _system(policy, kernel.isolation, links)
-    toolchains = Toolchains(policy, inherited_environment(policy, caller), homes, is_macos=is_macos)
+    homes = real_homes(homes)
+    system = known.system_trees if known.are_real else _system(policy, known, links)
+    toolchains = Toolchains(policy, inherited_environment(policy, caller), homes, known)
     search = search_trees(policy)
     if path := next((path for path in policy.readable if path in search.closed), None):
         raise PolicyError(f"{path} cannot be searched for secrets. Make it readable: chmod u+rx {path}")
     top = next((found for found in search.repositories if found.top == policy.workspace), None)
     git_settings, git_ignore = git_config.callers_settings(caller, top.directory if top else None)
-    executed = executed_paths(policy, homes, search, is_macos=is_macos)
-    secrets = _secrets(homes, search, toolchains, is_macos) + _system_secrets(kernel.isolation)
-    named = {policy.token_file: "the run's token"} | dict.fromkeys(credentials, "the fleet's credentials")
+    executed = executed_paths(policy, homes, search, known)
+    secrets = _secrets(homes, search, toolchains, known) + _system_secrets(known)
+    named = {policy.token_file: "the run's token"} | dict.fromkeys(
+        around.credentials, "the fleet's credentials"
+    )
     for path, what in named.items():
         if path and os.path.isfile(path):
             secrets.append(structs.replace(guard(path, what), is_secondary=True))
-    secrets += [guard(path, "a socket of the host's") for path in sockets]
     hidden = []
     if policy.hide:
         from agent_run._sandbox.host.hide_patterns import match_hide_patterns
 
         hidden = match_hide_patterns(policy.hide, policy.workspace)
-    facts = Facts(
-        isolation=kernel.isolation,
+    return Facts(
         machine=kernel.machine,
-        scratch=scratch,
+        scratch=around.scratch,
         is_root=os.geteuid() == 0,
         homes=tuple(homes),
         system=system,
         toolchains=tuple(toolchains.trees),
-        entries=_shown_one_by_one(policy, homes, links, is_macos),
+        entries=_shown_one_by_one(policy, homes, links, known),
         links=tuple(dict.fromkeys([*links, *toolchains.links])),
         devices=tuple(path for path in policy.granted("write") if _is(stat.S_IFCHR, path)),
-        state=_state(state_directories, kernel),
-        launcher=tuple(guard(path, "the launcher's own code") for path in launcher),
+        state=_state(around.state_directories, kernel),
+        launcher=tuple(guard(path, LAUNCHER) for path in installation.launcher_paths()),
         hidden=tuple(_hidden(path, search) for path in hidden),
         secrets=tuple(secrets),
         protected=_protected(executed),
+        executed=tuple(executed),
         repositories=tuple(repository.top for repository in search.repositories),
         worktree=top.linked_worktree() if top else None,
         git_settings={key: git_settings[key] for key in CARRIED_SETTINGS if key in git_settings},
@@ -102,9 +99,7 @@ def survey(
         import_path=installation.import_path(),
         landlock_abi=kernel.landlock_abi,
         cgroup_problem=kernel.cgroup_problem,
-        warnings=kernel.warnings,
     )
-    return survey.respell(facts) if is_macos else facts, executed
 
 
 def _is(kind: int, path: str) -> bool:
@@ -125,12 +120,10 @@ def _homes(caller: Mapping[str, str]) -> tuple[list[str], list[Link]]:
     return homes, links
 
 
-def _system(policy: Policy, isolation: str, links: list[Link]) -> tuple[str, ...]:
-    if isolation == "seatbelt":
-        return macos_paths.SYSTEM_TREES
+def _system(policy: Policy, known: PlatformPaths, links: list[Link]) -> tuple[str, ...]:
     trees: list[str] = []
     resolver = known_paths.RESOLVER if policy.has("network") else ()
-    for path in (*known_paths.SYSTEM_TREES, *resolver):
+    for path in (*known.system_trees, *resolver):
         if os.access(path, os.F_OK):
             real, route = trace(path)
             links += route
@@ -140,14 +133,13 @@ def _system(policy: Policy, isolation: str, links: list[Link]) -> tuple[str, ...
 
 
 def _shown_one_by_one(
-    policy: Policy, homes: list[str], links: list[Link], is_macos: bool
+    policy: Policy, homes: list[str], links: list[Link], known: PlatformPaths
 ) -> dict[str, tuple[str, ...]]:
     """A readable root or home directory is shown without the entries that would give too much away."""
     shown = {}
     for directory in sorted(["/", *homes]):
         if paths.within_any(directory, policy.readable):
-            in_home = macos_paths.PRIVATE_IN_HOME if is_macos else ()
-            private = known_paths.PRIVATE_TOP_DIRECTORIES if directory == "/" else in_home
+            private = known_paths.PRIVATE_TOP_DIRECTORIES if directory == "/" else known.private_in_home
             wanted = [e for e in entries(directory) if e.name[0] != "." and e.name not in private]
             links += [Link(entry.path, os.readlink(entry)) for entry in wanted if entry.is_symlink()]
             shown[directory] = tuple(e.path for e in wanted if not e.is_symlink() and e.path not in homes)
@@ -169,25 +161,20 @@ def _hidden(path: str, search: Search) -> Guarded:
     return guarded
 
 
-def _secrets(homes: list[str], search: Search, toolchains: Toolchains, is_macos: bool) -> list[Guarded]:
+def _secrets(homes: list[str], search: Search, toolchains: Toolchains, known: PlatformPaths) -> list[Guarded]:
     found = [guard(path, "a secret in the workspace") for path in search.secrets()]
     found += [guard(path, "it cannot be searched for secrets") for path in search.closed]
     found += [guard(path, "a credential beside a toolchain") for path in toolchains.credentials()]
     found = [structs.replace(guarded, is_secondary=True) for guarded in found]
-    names = macos_paths.HOME_SECRETS if is_macos else known_paths.HOME_SECRETS
     for home in homes:
-        found += guard_existing(home, names, "a secret in the home directory")
+        found += guard_existing(home, known.home_secrets, "a secret in the home directory")
     return found
 
 
-def _system_secrets(isolation: str) -> list[Guarded]:
-    is_macos = isolation == "seatbelt"
-    names = macos_paths.SYSTEM_SECRETS if is_macos else known_paths.SYSTEM_SECRETS
-    found = guard_existing("/", names, "a secret of the system")
+def _system_secrets(known: PlatformPaths) -> list[Guarded]:
+    found = guard_existing("/", known.system_secrets, "a secret of the system")
     if os.geteuid() == 0:
-        found += _private_files("/private/etc" if is_macos else "/etc")
-    elif isolation == "landlock":  # where hiding one costs a rule for each of its neighbours
-        found = [secret for secret in found if any(os.access(secret.path, how) for how in (os.R_OK, os.X_OK))]
+        found += _private_files(known.etc)
     return [structs.replace(secret, is_name_public=True) for secret in found]
 
 

@@ -12,7 +12,6 @@ from collections.abc import Mapping, Sequence
 from agent_run._policy import known_paths, paths
 from agent_run._policy.policy import Link, Policy
 from agent_run._sandbox.host.files import entries, read_text, trace
-from agent_run._sandbox.seatbelt import macos_paths
 
 _ENVIRONMENT_PARTS = ("bin", "lib", "lib64", "pyvenv.cfg")
 _FURTHER_PARTS = ("libexec", "include", "share", "ssl")
@@ -21,23 +20,25 @@ _ROOT_VARIABLES = ("PYENV_ROOT", "NVM_DIR", "VOLTA_HOME", "RUSTUP_HOME", "GOROOT
 
 class Toolchains:
     def __init__(
-        self, policy: Policy, environment: Mapping[str, str], homes: Sequence[str], *, is_macos: bool = False
+        self,
+        policy: Policy,
+        environment: Mapping[str, str],
+        homes: Sequence[str],
+        known: known_paths.PlatformPaths,
     ) -> None:
         self.trees: list[str] = []
         self.links: list[Link] = []
         self._too_wide = [*homes, *known_paths.SCRATCH, "/dev", "/run", "/sys", "/proc"]
-        self._further_parts: tuple[str, ...] = _FURTHER_PARTS
-        if is_macos:
-            self._too_wide += [*macos_paths.SCRATCH, macos_paths.DATA_VOLUME]
-            self._too_wide += [paths.join(home, n) for home in homes for n in macos_paths.PRIVATE_IN_HOME]
-            self._further_parts += macos_paths.FRAMEWORK_PARTS
+        self._too_wide += known.never_toolchains
+        self._too_wide += [paths.join(home, name) for home in homes for name in known.private_in_home]
+        self._further_parts = _FURTHER_PARTS + known.python_parts
         self._untrusted = [
             tree for tree in policy.readable if not any(paths.within(home, tree) for home in homes)
         ]
         self._seen: set[str] = set()
         for home in homes:
             present = {entry.name for entry in entries(home)}
-            for name in macos_paths.HOME_TOOLCHAINS if is_macos else known_paths.HOME_TOOLCHAINS:
+            for name in known.home_toolchains:
                 if name.partition("/")[0] in present:
                     self._add(paths.join(home, name))
         for name in _ROOT_VARIABLES:
@@ -49,11 +50,13 @@ class Toolchains:
             self._add_installation(paths.parent(directory.rstrip("/")))
         self._add_installation(paths.join(policy.workspace, ".venv"))
         self._add_command(policy, search_path)
-        if is_macos:
-            self._add_developer_directory(environment.get("DEVELOPER_DIR", ""))
+        if known.developer_directories:
+            self._add_developer_directory(
+                [environment.get("DEVELOPER_DIR", ""), *known.developer_directories]
+            )
 
-    def _add_developer_directory(self, chosen: str) -> None:
-        for path in (chosen, *macos_paths.DEVELOPER_DIRECTORIES):
+    def _add_developer_directory(self, candidates: Sequence[str]) -> None:
+        for path in candidates:
             if path.startswith("/") and os.path.isdir(path):
                 self._add(path)
                 # Xcode's tools load frameworks from elsewhere in its bundle.

@@ -78,3 +78,6 @@ def _kill_with_group(child: int) -> None:
     """No fork outruns a signal to its group. The group lies in a session that the run began."""
     group = os.getpgid(child)
     send_signal(child if group in (0, 1, os.getpgrp()) else -group, signal.SIGKILL)
+
+
+INIT = LandlockInit

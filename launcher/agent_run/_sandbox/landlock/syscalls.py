@@ -5,6 +5,9 @@ from __future__ import annotations
 import functools
 
 from agent_run._policy.syscalls import (
+    ABI_WITH_SCOPES,
+    ABI_WITH_SOCKET_PATHS,
+    ABI_WITH_TRUNCATION,
     AF_INET,
     AF_INET6,
     AF_NETLINK,
@@ -16,11 +19,6 @@ from agent_run._policy.syscalls import (
     common_rules,
     equals,
 )
-
-FIRST_USABLE_ABI = 2  # ABI 1 forbids every rename between directories, which breaks git
-ABI_WITH_TRUNCATION = 3
-ABI_WITH_SCOPES = 6
-ABI_WITH_SOCKET_PATHS = 9
 
 _ATTRIBUTE_CALLS = (
     "chmod", "fchmod", "fchmodat", "fchmodat2", "chown", "fchown", "lchown", "fchownat",

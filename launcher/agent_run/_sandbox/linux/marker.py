@@ -28,6 +28,11 @@ def new() -> int:
     return 1 << 62 | int.from_bytes(os.urandom(7))
 
 
+def is_marked(pid: int) -> bool:
+    """Whether it belongs to any run that has no PID namespace."""
+    return _limits_of(pid)[1] >= 1 << 62
+
+
 def take(marker: int | None, command: int) -> None:
     """Inside a PID namespace, only the command needs naming."""
     resource.setrlimit(_RLIMIT_LOCKS, (command, marker or resource.getrlimit(_RLIMIT_LOCKS)[1]))

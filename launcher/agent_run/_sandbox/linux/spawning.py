@@ -37,11 +37,11 @@ class Spawner:
             self._is_probing, self._namespace_problem = False, problem or None
         return self._namespace_problem
 
-    def request(self, namespaces: tuple[str, ...], channel: int, entrances: list[int]) -> None:
+    def request(self, backend: str, namespaces: tuple[str, ...], channel: int, entrances: list[int]) -> None:
         """Ask for an init, as a child of this process. It will wait on `channel` for its specification."""
         self.namespace_problem()
         with wire.closing([portable.pidfd_open(os.getpid())]) as (ourselves,):
-            self._channel.send("spawn " + " ".join(namespaces), [channel, ourselves, *entrances])
+            self._channel.send(" ".join(["spawn", backend, *namespaces]), [channel, ourselves, *entrances])
 
     def collect(self) -> int:
         """The pid of the init that was asked for."""

@@ -1,17 +1,15 @@
-"""Where a launch's attempts are made."""
+"""Makes the sandbox of each attempt of one run on macOS."""
 
 from __future__ import annotations
 
-import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from agent_run._policy.facts import Kernel
-from agent_run._policy.plan import Plan, assumed_kernel, check_cgroup, check_strict
-from agent_run._policy.policy import Policy
+from agent_run._policy.plan import Plan
 from agent_run._sandbox.macos import libsystem, processes
 from agent_run._sandbox.macos.exits import watch_exit
 from agent_run._sandbox.macos.member_scan import OUTSIDER, UNKNOWN
@@ -21,31 +19,20 @@ from agent_run._sandbox.macos.sweep import Sweep, new_marker
 from agent_run._sandbox.macos.tree import Tree
 from agent_run._sandbox.posix import wire
 from agent_run._sandbox.posix.starting import start_python
-from agent_run._sandbox.seatbelt.sbpl import Profile
-from agent_run.errors import Unenforceable, describe
+from agent_run.errors import describe
 
 if TYPE_CHECKING:
     from agent_run._sandbox.macos.self_check import Confinement
 
 
-@contextlib.contextmanager
-def open_factory(policy: Policy, spawner: Spawner, parent: Tree | None = None) -> Iterator[SandboxFactory]:
-    """Refuses what this host cannot enforce."""
-    kernel = assumed_kernel(policy, "macos")
-    check_cgroup(policy, kernel.cgroup_problem)
-    check_strict(policy, kernel.isolation, kernel.cgroup_problem)
+def problem() -> str | None:
+    """Why no run can start on this Mac."""
     if not os.access(SANDBOX_EXEC, os.X_OK):
-        raise Unenforceable(f"{SANDBOX_EXEC} is missing, and nothing runs without it. Use a Linux machine")
+        return f"{SANDBOX_EXEC} is missing, and nothing runs without it"
     if libsystem.may_look_up(os.getpid(), new_marker()) is False:
-        raise Unenforceable(
-            "this process is in a sandbox, and those of macOS do not nest. Start from outside"
-        )
-    if problem := _sweep_problem():
-        raise Unenforceable(
-            f"a run could not be stopped on this Mac: {problem}. Start from outside any sandbox, or use a "
-            "Linux machine"
-        )
-    yield SandboxFactory(kernel, spawner)
+        return "this process is in a sandbox, and those of macOS do not nest"
+    cause = _sweep_problem()
+    return cause and f"a run could not be stopped on this Mac: {cause}"
 
 
 def _sweep_problem() -> str | None:
@@ -65,8 +52,11 @@ def _sweep_problem() -> str | None:
 class SandboxFactory:
     notes: tuple[str, ...] = ()
 
-    def __init__(self, kernel: Kernel, spawner: Spawner) -> None:
-        self.isolation, self._kernel, self._spawner = kernel.isolation, kernel, spawner
+    def __init__(
+        self, kernel: Kernel, spawner: Spawner, render: Callable[[Plan, int], tuple[str, dict[str, str]]]
+    ) -> None:
+        self.cgroup_problem = kernel.cgroup_problem
+        self._kernel, self._spawner, self._render = kernel, spawner, render
         self._init = 0
 
     def kernel(self, state_directories: Sequence[str]) -> Kernel:
@@ -83,11 +73,12 @@ class SandboxFactory:
         """Also returns a descriptor that becomes readable when init, a child of this process, exits."""
         return replace(tree, init=processes.identify(self._init)), watch_exit(self._init)
 
-    def confinement(self, plan: Plan, tree: Tree, cache_directory: str, profile: Profile) -> Confinement:
+    def confinement(self, plan: Plan, tree: Tree, cache_directory: str, proxy_port: int) -> Confinement:
+        profile, parameters = self._render(plan, proxy_port)
         assert tree.marker is not None
         return {
-            "profile": profile.text,
-            "parameters": profile.parameters,
+            "profile": profile,
+            "parameters": parameters,
             "marker": tree.marker,
             "supervisor": os.getpid(),
             "file_limits": self._spawner.file_limits,

@@ -52,3 +52,6 @@ class NamespaceInit(LinuxInit):
     def end(self) -> None:
         self.signal_all(signal.SIGKILL)
         self.thaw()
+
+
+INIT = NamespaceInit

@@ -6,14 +6,13 @@ import itertools
 import os
 import sys
 
-import agent_run
 from agent_run._sandbox.posix import portable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-PACKAGE_DIRECTORY = os.path.abspath(agent_run.__path__[0])
+PACKAGE_DIRECTORY = os.path.abspath(__file__).rpartition("/_sandbox/")[0]
 _BOOTSTRAP = "import sys; sys.path.append(sys.argv[1]); from {} import main; main()"
 _OPEN_MAX_ON_MACOS = 10240
 

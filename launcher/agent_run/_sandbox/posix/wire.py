@@ -36,7 +36,6 @@ if TYPE_CHECKING:
         foreground: bool
 
     class SandboxSpec(TypedDict):
-        isolation: str
         mounts: Sequence[MountSpec]
         network: bool
         ports: dict[int, int]  # where the run finds its proxy, and each port of the host's: where that leads

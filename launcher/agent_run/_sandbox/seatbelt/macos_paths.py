@@ -1,4 +1,4 @@
-"""What `catalog` lists for Linux, for macOS. Paths are real ones: /etc, /tmp and /var lead into /private."""
+"""The known paths of macOS. They are real ones: /etc, /tmp and /var lead into /private."""
 
 from agent_run._policy import known_paths
 
@@ -54,3 +54,19 @@ HOME_PROTECTED = (
     "Library/Application Scripts", "Library/Application Support/com.apple.backgroundtaskmanagementagent",
     "Library/Application Support/iTerm2/Scripts", "Library/Application Support/Code/User",
 )  # fmt: skip
+
+MACOS = known_paths.PlatformPaths(
+    system_trees=SYSTEM_TREES,
+    system_secrets=SYSTEM_SECRETS,
+    etc="/private/etc",
+    scratch=SCRATCH,
+    devices=DEVICES,
+    home_toolchains=HOME_TOOLCHAINS,
+    home_secrets=HOME_SECRETS,
+    home_protected=HOME_PROTECTED,
+    are_real=True,
+    private_in_home=PRIVATE_IN_HOME,
+    never_toolchains=(*SCRATCH, DATA_VOLUME),
+    python_parts=FRAMEWORK_PARTS,
+    developer_directories=DEVELOPER_DIRECTORIES,
+)

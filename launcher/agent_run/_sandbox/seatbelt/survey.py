@@ -5,7 +5,6 @@ from __future__ import annotations
 import fcntl
 import functools
 import os
-import stat
 import sys
 from collections.abc import Iterable
 
@@ -15,7 +14,7 @@ from agent_run._policy import known_paths, paths
 from agent_run._policy.facts import Facts, Guarded, Worktree
 from agent_run._policy.plan import Plan
 from agent_run._policy.policy import Link, Policy
-from agent_run._sandbox.host.files import Budget, entries
+from agent_run._sandbox.host.files import Budget, entries, is_socket
 from agent_run._sandbox.host.installation import data_directory
 from agent_run._sandbox.seatbelt import macos_paths
 from agent_run._sandbox.seatbelt.sbpl import FRAGMENTS, Profile, render
@@ -56,19 +55,12 @@ def sockets_in(trees: Iterable[str]) -> tuple[str, ...]:
         directory, depth = pending.pop()
         for entry in entries(directory):
             if not entry.is_dir(follow_symlinks=False):
-                if not entry.is_file(follow_symlinks=False) and _is_socket(entry.path):
+                if not (entry.is_file() or entry.is_symlink()) and is_socket(entry.path):
                     found.add(entry.path)
             elif depth and entry.name not in known_paths.NOT_SEARCHED:
                 # git's file monitor listens at the top of .git.
                 pending.append((entry.path, 0 if entry.name == ".git" else depth - 1))
     return tuple(sorted(found))
-
-
-def _is_socket(path: str) -> bool:
-    try:
-        return stat.S_ISSOCK(os.lstat(path).st_mode)
-    except OSError:
-        return False
 
 
 def real_homes(homes: Iterable[str]) -> list[str]:

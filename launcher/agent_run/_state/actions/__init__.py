@@ -1,1 +1,1 @@
-"""Stopping, pausing and finishing a live run. Supervisors and the Operator both use these."""
+"""Registering, stopping, pausing and finishing a live run. Supervisors and the Operator both use these."""

@@ -1,4 +1,4 @@
-"""Closes the books on runs whose supervisor cannot: it is dead, or wedged after a stop."""
+"""Ending a run in the history. `finish_run` does it, for a supervisor or in place of a dead or stuck one."""
 
 from __future__ import annotations
 
@@ -16,52 +16,50 @@ from agent_run._sandbox.posix import scratch
 from agent_run._sandbox.system import processes
 from agent_run._state.actions.entries import entries_for
 from agent_run._state.history.events import Entry, closing_key, ending_key, event
-from agent_run._state.history.history import TIMEOUT_SECONDS, History
-from agent_run._state.live.record import Record, ended_view
-from agent_run._state.live.run import LiveRun, live_records, live_runs
+from agent_run._state.history.history import TIMEOUT_SECONDS
+from agent_run._state.live.record import INTENTS, Record, ended_view
+from agent_run._state.live.run import LiveRun
 from agent_run._state.store import Store
-from agent_run._state.switch import Switch
 from agent_run.errors import LAUNCHER_FAILED, Error
 
 KILL_TIMEOUT_SECONDS = 10.0
 _SECONDS_FOR_EACH = 0.02
-_INTENTS = ("stop", "kill", "switch", "drain")
 _LOST = Cause("lost", "supervisor-died", "its supervisor or the machine died", LAUNCHER_FAILED)
 
 
-def reap_orphans(state: Store, journal: History) -> list[str]:
+def reap_orphans(store: Store) -> list[str]:
     """End the runs whose supervisor has died. One is reported lost only once it is empty."""
-    return [run.id for run in live_runs(state) if reap(state, journal, run)]
+    return [run.id for run in store.runs.all() if reap(store, run)]
 
 
-def reap(state: Store, journal: History, run: LiveRun) -> bool:
+def reap(store: Store, run: LiveRun) -> bool:
     if run.is_supervised():
         return False
     if record := run.read():
         record.status.tree.kill()
         if not record.status.tree.kill_until_gone(time.monotonic() + KILL_TIMEOUT_SECONDS):
             return False
-        conclude(state, journal, record)
+        _finish_for_supervisor(store, record)
     elif run.exists():
-        _conclude_unreadable(journal, run)
+        finish_unreadable(store, run)
     else:
         return False
     return True
 
 
-def catch_up(state: Store, journal: History) -> list[Record]:
+def finish_ended_runs(store: Store) -> list[Record]:
     """For whoever is about to look: no run that is over is still shown as live. Returns the live ones."""
-    reap_orphans(state, journal)
-    records = live_records(state)
+    records = store.runs.scan_thoroughly()[0]
+    if reap_orphans(store):
+        records = store.runs.records()
     if over := [record for record in records if record.is_killed_and_gone()]:
-        settle(state, journal, over, is_looking=True)
-        return live_records(state)
+        wait_until_finished(store, over, is_looking=True)
+        return store.runs.records()
     return records
 
 
-def settle(
-    state: Store,
-    journal: History,
+def wait_until_finished(
+    store: Store,
     records: Sequence[Record],
     *,
     wait: bool = True,
@@ -73,24 +71,26 @@ def settle(
     """
     deadline = time.monotonic() + TIMEOUT_SECONDS + 1 + _SECONDS_FOR_EACH * len(records)
     for record in records:
-        run = LiveRun(state, record.identity.id)
+        run = store.runs[record.identity.id]
         if not wait and _can_log(run, record):
             continue
         while wait and _can_log(run, record) and time.monotonic() < deadline:
             time.sleep(0.002)
         if latest := run.read():
             # An intent that could not be written is only in the caller's copy.
-            latest = replace(latest, **{s: getattr(latest, s) or getattr(record, s) for s in _INTENTS})
+            latest = replace(latest, **{s: getattr(latest, s) or getattr(record, s) for s in INTENTS})
             if latest.status.tree.is_gone():
-                conclude(state, journal, latest, wait=not is_looking and _can_log(run, record))
+                _finish_for_supervisor(store, latest, wait=not is_looking and _can_log(run, record))
     return [
-        problem for record in records if record.identity.hook for problem in _hook_problems(journal, record)
+        problem for record in records if record.identity.hook for problem in _hook_problems(store, record)
     ]
 
 
-def _hook_problems(journal: History, record: Record) -> list[str]:
+def _hook_problems(store: Store, record: Record) -> list[str]:
     with contextlib.suppress(Error):
-        last = list(journal.for_reading().events(run=record.identity.id, types=["launched", "on-stop"]))[-1:]
+        last = list(
+            store.history.for_reading().events(run=record.identity.id, types=["launched", "on-stop"])
+        )[-1:]
         if last and last[0]["type"] == "on-stop":
             return [last[0]["reason"]] if last[0]["code"] == "failed" else []
     return [
@@ -103,7 +103,7 @@ def _can_log(run: LiveRun, record: Record) -> bool:
     return run.is_supervised() and not processes.is_stopped(record.identity.supervisor)
 
 
-def conclude(state: Store, journal: History, record: Record, *, wait: bool = False) -> None:
+def _finish_for_supervisor(store: Store, record: Record, *, wait: bool = False) -> None:
     """Run the lifecycle to its end, as the supervisor would have. The record's tree must be empty."""
     status, logs = record.status, list[Log]()
     lifecycle = status.lifecycle
@@ -116,56 +116,53 @@ def conclude(state: Store, journal: History, record: Record, *, wait: bool = Fal
     status.tree.remove()
     if status.scratch:
         scratch.remove(status.scratch)
-    concluded = replace(record, status=replace(status, lifecycle=lifecycle, usage=usage))
+    record = replace(record, status=replace(status, lifecycle=lifecycle, usage=usage))
+    run = store.runs.reach_through_supervisor(record)
     # With nothing to log, its supervisor had got as far as the --on-stop command.
-    for log in finish_run(state, journal, concluded, logs or [closing_log(lifecycle)], os.environ, wait=wait):
+    for log in finish_run(store, run, record, logs or [closing_log(lifecycle)], os.environ, wait=wait):
         if log.type == "on-stop" and log.code == "failed":
-            journal.report(log.reason)
+            store.history.report(log.reason)
 
 
 def finish_run(
-    state: Store,
-    journal: History,
-    record: Record,
-    logs: list[Log],
-    caller: Mapping[str, str],
-    *,
-    wait: bool,
+    store: Store, run: LiveRun, record: Record, logs: list[Log], caller: Mapping[str, str], *, wait: bool
 ) -> list[Log]:
-    """Log a run's last step, with its --on-stop command, and remove its record. Returns what was logged."""
-    run, switch = LiveRun(state, record.identity.id), Switch(state.switch)
+    """Log a run's last step, run its --on-stop command, and remove its record. Returns what was logged.
+
+    Once the record is gone, the run's standby process releases its claims and sends its outbox.
+    """
     if os.path.exists(run.tally):
         from agent_run._state.live import spending
 
-        family = [run, *(LiveRun(state, ancestor) for ancestor in record.identity.ancestors)]
+        family = [run, *(store.runs[ancestor] for ancestor in record.identity.ancestors)]
         spending.charge_unfinished(
             [spending.Quota(one.tally, one.fifo, ()) for one in family if one is run or one.exists()]
         )
         record = replace(record, spent=spending.spent(run.tally))
     if record.status.has_ledger and logs[-1].type == "ended":
-        from agent_run._control import effects
+        from agent_run._state.actions.open_effects import left_open
 
-        logs = [*logs[:-1], *effects.left_open(journal, record, switch), logs[-1]]
+        logs = [*logs[:-1], *left_open(store, record), logs[-1]]
     with contextlib.ExitStack() as stack:
         early = list[Log]()
         if record.identity.hook and logs[-1].type == "ended":
             from agent_run._state.actions import on_stop
 
             early, logs = logs[:-1], logs[-1:]
-            journal.append(entries_for(early, record, switch))
+            store.history.append(entries_for(early, record, store.switch))
             if not stack.enter_context(on_stop.turn(run, wait=wait)):
                 return early + logs
             logs = [on_stop.carry_out(record, caller), *logs]
-        journal.append(entries_for(logs, record, switch))
-        with contextlib.suppress(OSError):  # on a read-only disk; it is concluded again later, to no effect
+        store.history.append(entries_for(logs, record, store.switch))
+        with contextlib.suppress(OSError):  # on a read-only disk; it is finished again later, to no effect
             run.remove()
     return early + logs
 
 
-def _conclude_unreadable(journal: History, run: LiveRun) -> None:
-    """A power cut can leave a record unwritten. History may still know the run."""
+def finish_unreadable(store: Store, run: LiveRun) -> None:
+    """For a run whose supervisor and record are both lost, as after a power cut. History may know it."""
     try:
-        database = journal.for_reading()
+        database = store.history.for_reading()
         known = database.runs_with_prefix(run.id)
         resumes = len(list(database.events(run=run.id, types=["resumed"])))
     except Error:
@@ -174,7 +171,7 @@ def _conclude_unreadable(journal: History, run: LiveRun) -> None:
         life = f"unreadable{resumes}" if resumes else ""
         lost = event("lost", run.id, _LOST.code, _LOST.reason, attempt=view.attempt, exit_code=None)
         ended = lost | {"type": "ended", "outcome": "lost"}
-        journal.append(
+        store.history.append(
             [
                 Entry(ending_key(run.id, view.attempt), lost, run.id, life=life),
                 Entry(closing_key(run.id, life), ended, run.id, ended_view(view, _LOST, None), life),

@@ -1,4 +1,4 @@
-"""--on-stop: run once, by whoever closes the run's books, before its last event."""
+"""--on-stop: run once, by whoever finishes the run, before its last event."""
 
 from __future__ import annotations
 

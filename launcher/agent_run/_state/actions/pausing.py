@@ -9,9 +9,9 @@ from collections.abc import Iterator
 
 from agent_run._state import slots
 from agent_run._state.history.events import Entry, event, new_id
-from agent_run._state.history.history import History
 from agent_run._state.live.record import PauseNote, Record
-from agent_run._state.live.run import LiveRun, descendants
+from agent_run._state.live.run import LiveRun
+from agent_run._state.store import Store
 
 FREEZE_TIMEOUT_SECONDS = 5.0
 _LOCK_SECONDS = 3.0
@@ -31,7 +31,7 @@ def _in_turn(run: LiveRun) -> Iterator[None]:
         yield
 
 
-def pause(run: LiveRun, journal: History, actor: str, code: str = "operator") -> bool:
+def pause(store: Store, run: LiveRun, actor: str, code: str = "operator") -> bool:
     """False if some process has not come to rest in time. An operator's pause outranks job control's."""
     with _in_turn(run):
         before = run.read()
@@ -46,38 +46,29 @@ def pause(run: LiveRun, journal: History, actor: str, code: str = "operator") ->
         run.wake()
         is_at_rest = tree.wait_until_paused(time.monotonic() + FREEZE_TIMEOUT_SECONDS)
         if is_news:
-            _log(journal, record, "paused", actor, code)
+            _log(store, record, "paused", actor, code)
     if code != "parent":
-        below = [LiveRun(run.state, child.identity.id) for child in descendants(run.state, [record])]
-        is_at_rest &= all([pause(child, journal, actor, "parent") for child in below])  # noqa: C419
+        below = [store.runs[child.identity.id] for child in store.runs.descendants([record])]
+        is_at_rest &= all([pause(store, child, actor, "parent") for child in below])  # noqa: C419
     return is_at_rest and not tree.is_out_of_sight
 
 
-def unpause(run: LiveRun, journal: History, actor: str, code: str = "operator") -> None:
+def unpause(store: Store, run: LiveRun, actor: str, code: str = "operator") -> None:
     with _in_turn(run):
         record = run.read()
         if record is None or record.pause is None or code not in (record.pause.code, "operator"):
             return
         # Logged first: once thawed the run may end at once, and nothing is logged after its end.
-        _log(journal, record, "unpaused", actor, code)
+        _log(store, record, "unpaused", actor, code)
         record.status.tree.unpause()
         run.write("pause", None)
         run.wake()
-    for child in descendants(run.state, [record]) if code != "parent" else ():
-        unpause(below := LiveRun(run.state, child.identity.id), journal, actor, "parent")
+    for child in store.runs.descendants([record]) if code != "parent" else ():
+        unpause(store, below := store.runs[child.identity.id], actor, "parent")
         below.wake()
 
 
-def _log(journal: History, record: Record, kind: str, actor: str, code: str) -> None:
+def _log(store: Store, record: Record, kind: str, actor: str, code: str) -> None:
     run_id = record.identity.id
-    reason = f"{kind} {_WHY[code]}"
-    journal.append(
-        [
-            Entry(
-                new_id() + new_id(),
-                event(kind, run_id, code, reason, actor=actor),
-                run_id,
-                life=record.identity.life,
-            )
-        ]
-    )
+    logged = event(kind, run_id, code, f"{kind} {_WHY[code]}", actor=actor)
+    store.history.append([Entry(new_id() + new_id(), logged, run_id, life=record.identity.life)])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import signal
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -16,12 +16,11 @@ from agent_run._sandbox.system import processes
 from agent_run._state import slots
 from agent_run._state.actions.entries import entries_for
 from agent_run._state.actions.finishing import KILL_TIMEOUT_SECONDS
-from agent_run._state.history.history import History
 from agent_run._state.live.record import Record
-from agent_run._state.live.run import LiveRun, descendants
+from agent_run._state.live.run import LiveRun
 from agent_run._state.store import Store
-from agent_run._state.switch import NO_REASON, Switch
-from agent_run.errors import STOPPED_BY_OPERATOR, describe
+from agent_run._state.switch import NO_REASON
+from agent_run.errors import STOPPED_BY_OPERATOR, Error, describe
 
 # Called about once a second with the runs that are still in their grace, and the seconds left.
 Countdown = Callable[[Sequence[Record], float], None]
@@ -32,7 +31,7 @@ class Survivors(Struct, frozen=True):
     processes: list[str]
 
 
-class Report(Struct):
+class KillReport(Struct):
     stopped: list[Record] = []
     left: list[Survivors] = []
     problems: list[str] = []
@@ -43,46 +42,43 @@ def user_cause(mode: str, actor: str, reason: str | None) -> Cause:
     return Cause("user-killed", code, slots.clip(reason or NO_REASON), STOPPED_BY_OPERATOR, actor, mode)
 
 
-def kill_runs(state: Store, records: Sequence[Record], cause: Cause) -> Report:
+def kill_runs(store: Store, records: Sequence[Record], cause: Cause, report: KillReport) -> None:
     """The emergency stop. It touches neither history nor a supervisor."""
-    report = Report()
     slot = "kill" if cause.outcome == "user-killed" else "switch"
     # In passes: dying takes processor time, and the last run must not work on while the first one dies.
-    marked = [_record_intent(state, record, slot, Stop(cause), report) for record in records]
+    marked = [_record_intent(store, record, slot, Stop(cause), report) for record in records]
     marked += [
-        _record_intent(state, record, slot, Stop(cause), report) for record in descendants(state, marked)
+        _record_intent(store, record, slot, Stop(cause), report) for record in store.runs.descendants(marked)
     ]
     for record in marked:
         record.status.tree.hold()
     for record in marked:
         record.status.tree.kill_held()
-    _verify(state, marked, report)
+    _verify(store, marked, report)
     for record in marked:
-        LiveRun(state, record.identity.id).wake()
-    return report
+        store.runs[record.identity.id].wake()
 
 
 def stop_runs(
-    state: Store,
-    journal: History,
+    store: Store,
     records: Sequence[Record],
     cause: Cause,
     grace: float | None,
     countdown: Countdown,
-) -> Report:
+    report: KillReport,
+) -> None:
     """The clean stop. The supervisors keep the same deadlines, in case this process does not last."""
-    report, marked, now = Report(), list[Record](), time.monotonic()
-    for record in _with_descendants(state, records):
+    marked, now = list[Record](), time.monotonic()
+    for record in _with_descendants(store, records):
         seconds = record.status.lifecycle.rules.grace if grace is None else grace
         kill_at = min(now + seconds, (record.stop and record.stop.kill_at) or float("inf"))
-        marked.append(_record_intent(state, record, "stop", Stop(cause, kill_at), report))
+        marked.append(_record_intent(store, record, "stop", Stop(cause, kill_at), report))
         if not record.is_stopping and not _is_left_to_its_supervisor(marked[-1]):
             with contextlib.suppress(OSError):  # the kill at the deadline does not depend on it
                 marked[-1].status.tree.ask_to_stop(signal.SIGTERM)
-        LiveRun(state, record.identity.id).wake()
-    _wait_out_grace(marked, countdown, lambda: _log_requests(state, journal, marked))
-    _verify(state, marked, report)
-    return report
+        store.runs[record.identity.id].wake()
+    _wait_out_grace(marked, countdown, lambda: _log_requests(store, marked))
+    _verify(store, marked, report)
 
 
 def _is_left_to_its_supervisor(record: Record) -> bool:
@@ -93,17 +89,17 @@ def _is_left_to_its_supervisor(record: Record) -> bool:
     )
 
 
-def _with_descendants(state: Store, records: Sequence[Record]) -> Iterator[Record]:
+def _with_descendants(store: Store, records: Sequence[Record]) -> Iterator[Record]:
     """Sub-agents are looked for only once their ancestors have been dealt with."""
     yield from records
-    yield from descendants(state, records)
+    yield from store.runs.descendants(records)
 
 
-def _log_requests(state: Store, journal: History, records: Sequence[Record]) -> None:
+def _log_requests(store: Store, records: Sequence[Record]) -> None:
     """On behalf of any supervisor that is wedged."""
-    switch, now = Switch(state.switch), time.monotonic()
+    switch, now = store.switch, time.monotonic()
     requests = [(stop_requested(record.stop, now), record) for record in records if record.stop]
-    journal.append([entry for log, record in requests for entry in entries_for([log], record, switch)])
+    store.history.append([entry for log, record in requests for entry in entries_for([log], record, switch)])
 
 
 def _wait_out_grace(
@@ -132,9 +128,9 @@ def _wait_out_grace(
             time.sleep(0.001)
 
 
-def _record_intent(state: Store, record: Record, slot: str, stop: Stop, report: Report) -> Record:
+def _record_intent(store: Store, record: Record, slot: str, stop: Stop, report: KillReport) -> Record:
     """Returns the record as it is after the intent, which is the one to act on."""
-    run = LiveRun(state, record.identity.id)
+    run = store.runs[record.identity.id]
     if not run.is_supervised():
         return run.read() or record  # lost already, and to be reported as that
     try:
@@ -151,10 +147,10 @@ def _record_intent(state: Store, record: Record, slot: str, stop: Stop, report: 
     return replace(run.read() or record, **{slot: stop})
 
 
-def _verify(state: Store, records: Sequence[Record], report: Report) -> None:
+def _verify(store: Store, records: Sequence[Record], report: KillReport) -> None:
     deadline = time.monotonic() + KILL_TIMEOUT_SECONDS
     for record in records:
-        tree, run = record.status.tree, LiveRun(state, record.identity.id)
+        tree, run = record.status.tree, store.runs[record.identity.id]
         if tree.is_out_of_sight:
             run.wake()
             is_gone = _wait_for_own_ending(run, deadline)
@@ -166,17 +162,37 @@ def _verify(state: Store, records: Sequence[Record], report: Report) -> None:
             report.left.append(Survivors(record.identity.id, tree.survivors()))
 
 
-def end_damaged(runs: Sequence[LiveRun], report: Report) -> None:
-    """A damaged record names no process. Its supervisor, woken, finds the damage and ends the run."""
+def dismiss(store: Store, run_ids: Collection[str], cause: Cause, report: KillReport) -> None:
+    """Stop runs that have ended: they are not resumed, their outboxes are dropped, their follow-ups killed.
+
+    It marks and then scans, and a deferred command registers and then reads the mark. So neither is missed.
+    """
+    for run_id in run_ids:
+        try:
+            store.history.open().dismiss(run_id)
+        except (Error, OSError) as error:
+            report.problems.append(f"run {run_id} could not be marked as stopped: {describe(error)}")
+    dealt_with = {record.identity.id for record in report.stopped} | {one.run for one in report.left}
+    followups = [record for record in store.runs.records() if record.identity.for_run in run_ids]
+    kill_runs(store, [record for record in followups if record.identity.id not in dealt_with], cause, report)
+
+
+def end_unreadable(runs: Sequence[LiveRun], report: KillReport) -> None:
+    """For runs with no record and no backup. Each one's supervisor, once woken, finds that and ends it."""
     runs = [run for run in runs if run.is_supervised()]
+    damaged = [run for run in runs if run.exists()]  # the others may just be registering
     for run in runs:
+        if run in damaged and (supervisor := run.supervisor()):
+            processes.send_signal(supervisor, signal.SIGCONT)
         run.wake()
     deadline = time.monotonic() + KILL_TIMEOUT_SECONDS
     for run in runs:
-        if _wait_for_own_ending(run, deadline):
-            report.problems.append(f"the record of run {run.id} was damaged; its supervisor has ended it")
-        else:
+        while run.is_supervised() and run.read() is None and time.monotonic() < deadline:
+            time.sleep(0.005)
+        if run.is_supervised() and run.read() is None:
             report.left.append(Survivors(run.id, ["unknown, as its record is damaged; kill its supervisor"]))
+        elif run in damaged and not run.exists():
+            report.problems.append(f"the record of run {run.id} was damaged; its supervisor has ended it")
 
 
 def _wait_for_own_ending(run: LiveRun, deadline: float) -> bool:

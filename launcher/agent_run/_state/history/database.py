@@ -127,7 +127,7 @@ class Database:
         if entry.recipe:
             self.execute("INSERT OR REPLACE INTO recipes VALUES (?, ?, 0)", entry.run_id, entry.recipe)
 
-    def recipe(self, run_id: str) -> str | None:
+    def stored_policy(self, run_id: str) -> str | None:
         return next(
             (body for (body,) in self.execute("SELECT body FROM recipes WHERE run = ?", run_id)), None
         )
@@ -158,10 +158,21 @@ class Database:
     def latest_ended_runs(self, count: int) -> list[RunView]:
         return self._runs(f"ended IS NOT NULL ORDER BY rowid DESC LIMIT {count:d}")
 
-    def runs_left_to_the_switch(self) -> list[RunView]:
-        is_dismissed = "id IN (SELECT run FROM recipes WHERE dismissed)"
+    def unended_runs(self) -> list[RunView]:
+        return self._runs("ended IS NULL")
+
+    def runs_that_could_go_on(self, references: Sequence[str]) -> list[RunView]:
+        """Ended runs that `on` could resume, or whose outbox it could send. References narrow the search."""
+        marks = ", ".join("?" * len(references))
+        is_named = f"(id IN ({marks}) OR name IN ({marks}))" if references else "1"
+        is_dismissed = "EXISTS (SELECT 1 FROM recipes WHERE run = runs.id AND dismissed)"
+        has_outbox = "id IN (SELECT run FROM effects WHERE state = 'held' AND kind = 'deferred')"
         # Not json_extract, which SQLite can be built without. Inside a JSON string, quotes are escaped.
-        return self._runs(f"instr(body, ?) AND NOT {is_dismissed}", '"outcome":"toggle-killed"')
+        is_pending = f"(instr(body, ?) OR (instr(body, ?) AND {has_outbox}))"
+        outcomes = ('"outcome":"toggle-killed"', '"outcome":"exited"')
+        return self._runs(
+            f"{is_named} AND {is_pending} AND NOT {is_dismissed}", *references, *references, *outcomes
+        )
 
     def last_seq(self) -> int:
         return int(self.execute("SELECT coalesce(max(seq), 0) FROM events")[0][0])
@@ -177,22 +188,15 @@ class Database:
         rows = self.execute(f"SELECT body FROM runs WHERE {condition}", *values)
         return [msgspec.json.decode(body, type=RunView) for (body,) in rows]
 
-    def forget_before(self, time: str) -> list[str]:
-        """Delete the runs that ended before then, and older events about no run. Returns the runs' ids.
+    def runs_ended_before(self, time: str) -> list[RunView]:
+        return self._runs("ended < ?", time)
 
-        One that still holds a claim stays.
-        """
-        old = (
-            "SELECT id FROM runs WHERE ended < ? EXCEPT SELECT run FROM effects WHERE state = 'held' "
-            "AND kind = 'claim'"
-        )
-        with self.transaction():
-            ids = [run_id for (run_id,) in self.execute(old, time)]
-            for table in ("events", "recipes", "checkpoints", "effects"):
-                self.execute(f"DELETE FROM {table} WHERE run IN ({old})", time)
-            self.execute("DELETE FROM events WHERE run IS NULL AND time < ?", time)
-            self.execute(f"DELETE FROM runs WHERE id IN ({old})", time)
-        return ids
+    def forget(self, run_ids: Sequence[str], time: str) -> None:
+        """Delete these runs, and the events about no run from before then. For inside a transaction."""
+        for table in ("events", "recipes", "checkpoints", "effects", "runs"):
+            for run_id in run_ids:
+                self.execute(f"DELETE FROM {table} WHERE {'id' if table == 'runs' else 'run'} = ?", run_id)
+        self.execute("DELETE FROM events WHERE run IS NULL AND time < ?", time)
 
     def check(self) -> None:
         ((verdict,),) = self.execute("PRAGMA quick_check(1)")

@@ -12,6 +12,8 @@ from msgspec import Struct
 from agent_run._policy.lifecycle.breaker import Breaker
 from agent_run._state.history.database import Database
 
+NOT_STARTED = ("awaiting-approval", "approved")
+
 
 class Receipt(Struct, frozen=True, kw_only=True):
     effect: str
@@ -44,6 +46,15 @@ class Effect(Struct, frozen=True, kw_only=True):
     approved_by: str | None = None
     receipt: Receipt | None = None
 
+    @property
+    def title(self) -> str:
+        return f"{self.kind} {self.name} ({self.id})"
+
+    @property
+    def has_bad_receipt(self) -> bool:
+        """Its command was run for it, and failed or was interrupted."""
+        return self.receipt is not None and self.receipt.result in ("failed", "unknown")
+
 
 class Ledger:
     """Write inside `database.durable_transaction()`."""
@@ -52,18 +63,30 @@ class Ledger:
         self.database = database
 
     def put(self, effect: Effect) -> None:
+        row = (
+            effect.id,
+            effect.run,
+            effect.kind,
+            effect.key,
+            effect.state,
+            msgspec.json.encode(effect).decode(),
+        )
         self.database.execute(
             "INSERT INTO effects (id, run, kind, key, state, body) VALUES (?, ?, ?, ?, ?, ?) "
             "ON CONFLICT (id) DO UPDATE SET state = excluded.state, body = excluded.body",
-            *(
-                effect.id,
-                effect.run,
-                effect.kind,
-                effect.key,
-                effect.state,
-                msgspec.json.encode(effect).decode(),
-            ),
+            *row,
         )
+
+    def commit(self, *effects: Effect) -> None:
+        """Write these in a transaction of their own."""
+        with self.database.durable_transaction():
+            for effect in effects:
+                self.put(effect)
+
+    def withdraw_outbox(self, run_id: str, why: str) -> None:
+        with self.database.durable_transaction():
+            for effect in self._where("run = ? AND kind = 'deferred' AND state = 'held'", run_id):
+                self.put(msgspec.structs.replace(effect, state="failed", note=f"it never started, as {why}"))
 
     def _where(self, condition: str, *values: object) -> list[Effect]:
         rows = self.database.execute(f"SELECT body FROM effects WHERE {condition} ORDER BY seq", *values)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -16,23 +17,23 @@ _FORMAT_VERSION = 1
 
 class StoredPolicy(Struct, frozen=True):
     version: int
-    policy: Policy  # a field may be added with a default, and none may be renamed
+    policy: Policy
     is_resumable: bool
     ancestors: tuple[str, ...] = ()
+    fingerprints: dict[str, str] = {}  # of its credentials, by the variable's name
 
 
-def encode(
-    policy: Policy, caller: Mapping[str, str], *, is_resumable: bool, ancestors: tuple[str, ...] = ()
-) -> str:
+def encode(policy: Policy, caller: Mapping[str, str], **fields: Any) -> str:
     names = dict.fromkeys(name for name, value in policy.env if value is not None or name in caller)
-    policy = replace(policy, env=tuple((name, None) for name in names))
-    recipe = StoredPolicy(_FORMAT_VERSION, policy, is_resumable, ancestors)
+    stored = StoredPolicy(
+        _FORMAT_VERSION, replace(policy, env=tuple((name, None) for name in names)), **fields
+    )
     try:
-        return msgspec.json.encode(recipe).decode()
+        return msgspec.json.encode(stored).decode()
     except UnicodeEncodeError:  # a path or a word that is not UTF-8
         import json
 
-        return json.dumps(msgspec.to_builtins(recipe))
+        return json.dumps(msgspec.to_builtins(stored))
 
 
 def decode(text: str) -> StoredPolicy:

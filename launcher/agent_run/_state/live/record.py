@@ -6,6 +6,7 @@ a launch writes the status and then reads those slots. Whichever comes second se
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 from typing import Any
@@ -16,7 +17,7 @@ from msgspec import Struct
 from agent_run._policy.lifecycle.model import Cause, Drain, Lifecycle, Stop
 from agent_run._policy.lifecycle.state_machine import WAITING
 from agent_run._policy.lifecycle.usage import Usage
-from agent_run._policy.terms import HeldToken
+from agent_run._policy.policy import HeldToken
 from agent_run._sandbox.system.processes import ProcessId, Tree
 from agent_run._state import slots
 from agent_run._state.history.events import RunView, timestamp
@@ -88,6 +89,7 @@ class Record(Struct, frozen=True):
     switch: Stop | None = None
     drain: Drain | None = None
     pause: PauseNote | None = None
+    is_damaged: bool = False  # only its intact intents were read, and the rest is from a copy
     spent: dict[str, float] = {}  # from a file of its own, where someone has looked
 
     @property
@@ -111,6 +113,7 @@ _SLOT_TYPES: dict[str, Any] = {
     "drain": Drain,
     "pause": PauseNote,
 }
+INTENTS = ("stop", "kill", "switch", "drain")
 _SLOT_INDEXES = {name: index for index, name in enumerate(_SLOT_TYPES)}
 _IDENTITY_OFFSET = SLOT_BYTES * len(_SLOT_TYPES)
 
@@ -125,22 +128,39 @@ def write_slot(descriptor: int, name: str, value: object) -> None:
 
 
 def read_record(descriptor: int) -> Record:
-    return slots.read_steadily(lambda: _parse(os.pread(descriptor, os.fstat(descriptor).st_size, 0)))
+    return slots.read_steadily(lambda: _parse(content_of(descriptor)))
+
+
+def content_of(descriptor: int) -> bytes:
+    return os.pread(descriptor, os.fstat(descriptor).st_size, 0)
+
+
+def _slot(data: bytes, name: str) -> Any:
+    start = _SLOT_INDEXES[name] * SLOT_BYTES
+    return slots.decode(data[start : start + SLOT_BYTES], SLOT_BYTES, _SLOT_TYPES[name])
+
+
+def identity_in(data: bytes) -> Identity:
+    try:
+        return msgspec.json.decode(data[_IDENTITY_OFFSET:], type=Identity)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise slots.Damaged from None
 
 
 def _parse(data: bytes) -> Record:
-    values: dict[str, Any] = {
-        name: slots.decode(data[index * SLOT_BYTES : (index + 1) * SLOT_BYTES], SLOT_BYTES, _SLOT_TYPES[name])
-        for name, index in _SLOT_INDEXES.items()
-    }
-    try:
-        identity = msgspec.json.decode(data[_IDENTITY_OFFSET:], type=Identity)
-    except msgspec.DecodeError:
-        raise slots.Damaged from None
-    status = values.pop("status")
-    if status is None:
+    values = {name: _slot(data, name) for name in _SLOT_TYPES}
+    if values["status"] is None:
         raise slots.Damaged
-    return Record(identity, status, **values)
+    return Record(identity_in(data), **values)
+
+
+def salvage(data: bytes, copy: Record) -> Record:
+    """The copy, with whichever of the operators' slots are still whole in the damaged data."""
+    intact = {}
+    for name in (*INTENTS, "pause"):
+        with contextlib.suppress(slots.Damaged):
+            intact[name] = _slot(data, name)
+    return msgspec.structs.replace(copy, is_damaged=True, **intact)
 
 
 def view_of(record: Record) -> RunView:

@@ -12,7 +12,7 @@ from msgspec import Struct
 from agent_run._policy import budgets
 from agent_run._policy.budgets import Tally
 from agent_run._policy.lifecycle.model import Cause
-from agent_run._policy.terms import Budget
+from agent_run._policy.policy import Budget
 from agent_run._state import slots
 from agent_run.errors import LIMIT_EXCEEDED
 

@@ -1,4 +1,4 @@
-"""Reading a command's two output pipes, in bounded memory."""
+"""A command's input, and reading its two output pipes in bounded memory."""
 
 from __future__ import annotations
 
@@ -11,9 +11,12 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from agent_run._sandbox.posix import portable
+from agent_run._sandbox.posix import portable, wire
 from agent_run._supervisor.client.result import Chunk, ErrorChunk, OnOutput, Result
+from agent_run._text import quoted
 from agent_run.errors import PolicyError
+
+Input = bytes | str
 
 DEFAULT_MAX_OUTPUT = 10 << 20
 _USUAL_PIPE_BYTES = 64 << 10
@@ -128,3 +131,16 @@ class Capture:
             code=reply["code"],
             reason=reply["reason"],
         )
+
+
+def open_input(content: Input | None) -> int:
+    if content is None:
+        return os.open(os.devnull, os.O_RDONLY)
+    if not isinstance(content, str | bytes | bytearray | memoryview):
+        raise PolicyError(f"{quoted(content)} cannot be written. Give bytes or text")
+    try:
+        return wire.memory_file(
+            content.encode(errors="surrogateescape") if isinstance(content, str) else content
+        )
+    except UnicodeEncodeError as error:
+        raise PolicyError(f"character {error.start} of the text is not valid Unicode. Give bytes") from None

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from typing import Any
+import os
+import time
 
-from agent_run._api import control
-from agent_run._api.arguments import Input, open_input
+import msgspec
+
 from agent_run._sandbox.posix import wire
+from agent_run._state.actions.finishing import reap_orphans
+from agent_run._state.history import output_log
+from agent_run._state.store import Store
 from agent_run._supervisor.client import workers
-from agent_run._supervisor.client.capture import Capture
-from agent_run._supervisor.client.replies import Reply, error_for, killing_if_abandoned, next_reply
+from agent_run._supervisor.client.capture import Capture, Input, open_input
+from agent_run._supervisor.client.replies import Reply, error_for, killing_if_abandoned, next_reply, warn
 from agent_run._supervisor.client.result import Result
 from agent_run._supervisor.client.waiting import Steps
-from agent_run.errors import LaunchError
+from agent_run._supervisor.request import LaunchRequest
+from agent_run.errors import Error, LaunchError
 
 
 class Launched:
@@ -35,20 +41,20 @@ class Launched:
             _release(self.worker, reply)
         is_cut = False
         if address["detached"] or reply.get("type") != "result":
-            reply = reply if reply.get("type") == "result" else control.ending(address["state"], run_id)
-            is_cut = address["detached"] and control.read_log(address["state"], run_id, capture)
+            reply = reply if reply.get("type") == "result" else read_ending(address["state"], run_id)
+            is_cut = address["detached"] and _read_log(address["state"], run_id, capture)
         result = capture.result(reply, run_id)
         return dataclasses.replace(result, truncated=True) if is_cut else result
 
 
-def launch(request: dict[str, Any], capture: Capture, input: Input | None) -> Steps[Launched]:
+def launch(request: LaunchRequest, capture: Capture, input: Input | None) -> Steps[Launched]:
     """Returns once the command has started, or has turned out not to be executable."""
     reply: Reply | None = None
-    with wire.closing([] if request["is_sandbox"] else [open_input(input)]) as streams:
+    with wire.closing([] if request.is_sandbox else [open_input(input)]) as streams:
         worker = workers.take()
         if streams:
             capture.open_pipes(streams)
-        worker.channel.send_value(request, streams)
+        worker.channel.send_value(msgspec.to_builtins(request), streams)
     try:
         with killing_if_abandoned(worker.channel):
             reply = yield from next_reply(worker.channel, is_launch=True)
@@ -71,3 +77,24 @@ def _release(worker: workers.Worker, reply: Reply) -> None:
         workers.give_back(worker)
     else:
         worker.close()
+
+
+def read_ending(root: str, run_id: str) -> Reply:
+    """How a run ended, from history. For when its supervisor has gone, or is about to."""
+    last = {"outcome": "lost", "code": "unknown", "reason": "its end is not in history", "exit_code": None}
+    with Store(root, warn) as store:
+        run, deadline = store.runs[run_id], time.monotonic() + 2
+        while run.is_supervised() and time.monotonic() < deadline:
+            time.sleep(0.002)
+        reap_orphans(store)
+        with contextlib.suppress(Error, ValueError):
+            *_, last = store.history.for_reading().events(run=run_id, types=["ended"])
+    return {**last, "denials": [], "symptoms": []}
+
+
+def _read_log(root: str, run_id: str, capture: Capture) -> bool:
+    """Returns whether the log's start may be gone."""
+    path = Store(root).output_log(run_id)
+    for chunk in output_log.read(path, lambda: False):
+        capture.add(0, chunk)
+    return os.path.exists(output_log.segments(path)[0])

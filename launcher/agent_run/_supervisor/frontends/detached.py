@@ -4,31 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import TYPE_CHECKING
 
 from agent_run._sandbox.posix import wire
 from agent_run._state.history.output_log import OutputLog
 from agent_run._state.store import Store
 from agent_run._supervisor.frontends.base import Frontend
-from agent_run._supervisor.frontends.writer import write_all
-from agent_run._text import printable
-
-if TYPE_CHECKING:
-    from agent_run._supervisor.supervisor import Supervisor
+from agent_run._supervisor.frontends.writer import line_of, write_all
+from agent_run._supervisor.run_state import RunState
 
 
 class LoggedOutput:
     """A pipe for both output streams, emptied into the run's log."""
 
-    def __init__(self, state: Store) -> None:
-        self._state = state
+    def __init__(self, store: Store) -> None:
+        self._store = store
         self._log: OutputLog | None = None
         self._reader, self.writer = os.pipe()
         os.set_blocking(self._reader, False)
 
-    def connect(self, supervisor: Supervisor) -> None:
-        self._log = OutputLog(self._state.output_log(supervisor.identity.id))
-        supervisor.reactor.watch(self._reader, lambda _: self._copy())
+    def connect(self, run: RunState) -> None:
+        self._log = OutputLog(self._store.output_log(run.identity.id))
+        run.reactor.watch(self._reader, lambda _: self._copy())
 
     def note(self, text: str) -> None:
         assert self._log is not None
@@ -50,15 +46,11 @@ class LoggedOutput:
             self._log.discard()
 
 
-def line_of(text: str) -> bytes:
-    return f"agent-run: {printable(text)}\n".encode()
-
-
 class Detached(Frontend):
-    def __init__(self, state: Store, announcement: int) -> None:
+    def __init__(self, store: Store, announcement: int) -> None:
         """The run's id is written to `announcement` once its command has started."""
         self._announcement: int | None = announcement
-        self._output = LoggedOutput(state)
+        self._output = LoggedOutput(store)
         self.streams = (os.open(os.devnull, os.O_RDONLY), self._output.writer, self._output.writer)
 
     def say(self, text: str) -> None:
@@ -67,9 +59,9 @@ class Detached(Frontend):
         else:
             write_all(2, line_of(text))
 
-    def connect(self, supervisor: Supervisor) -> None:
-        super().connect(supervisor)
-        self._output.connect(supervisor)
+    def connect(self, run: RunState) -> None:
+        super().connect(run)
+        self._output.connect(run)
 
     def on_queued(self) -> None:
         self.on_started()
@@ -81,13 +73,13 @@ class Detached(Frontend):
                 for stream in (0, 1, 2):
                     os.dup2(quiet, stream)
             os.chdir("/")
-            write_all(self._announcement, self.supervisor.identity.id.encode())
+            write_all(self._announcement, self.run.identity.id.encode())
             os.close(self._announcement)
             self._announcement = None
 
-    def on_attempt_over(self) -> bool:
+    def on_attempt_over(self) -> float | None:
         self._output.flush()
-        return False
+        return None
 
     def close(self) -> None:
         if self._announcement is not None:

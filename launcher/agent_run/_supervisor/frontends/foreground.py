@@ -11,12 +11,12 @@ from agent_run._sandbox.host.account import actor
 from agent_run._state.actions import pausing
 from agent_run._supervisor.frontends.base import Frontend
 from agent_run._supervisor.frontends.writer import Writer, write_all
+from agent_run._supervisor.run_state import RunState
 from agent_run._text import printable
 
 if TYPE_CHECKING:
     from agent_run._sandbox.posix.wire import TerminalSpec
     from agent_run._supervisor.frontends.terminal import Terminal
-    from agent_run._supervisor.supervisor import Supervisor
 
 _RECHECK_SECONDS = 0.2
 _WANTS_THE_TERMINAL = (signal.SIGTTIN, signal.SIGTTOU)
@@ -37,12 +37,12 @@ class Foreground(Frontend):
         self._writer.submit(lambda: write_all(2, line))
         self._writer.wait(0.1)
 
-    def connect(self, supervisor: Supervisor) -> None:
-        super().connect(supervisor)
+    def connect(self, run: RunState) -> None:
+        super().connect(run)
         if streams := [stream for stream in self.streams if os.isatty(stream)]:
             from agent_run._supervisor.frontends.terminal import Terminal
 
-            self._terminal = Terminal(streams, supervisor.reactor)
+            self._terminal = Terminal(streams, run.reactor)
 
     def terminal_spec(self) -> TerminalSpec | None:
         return self._terminal.spec() if self._terminal else None
@@ -56,11 +56,11 @@ class Foreground(Frontend):
         if self._terminal and self._terminal.is_interactive and self._terminal.is_foreground():
             self._terminal.take()
 
-    def on_attempt_over(self) -> bool:
+    def on_attempt_over(self) -> float | None:
         if self._terminal is None:
-            return False
+            return None
         self._terminal.detach()
-        return self._terminal.was_interrupted
+        return self._terminal.interrupted_at
 
     def close(self) -> None:
         if self._terminal:
@@ -78,12 +78,12 @@ class Foreground(Frontend):
             self._terminal.resize()
 
     def on_command_suspended(self, number: int) -> None:
-        terminal, attempt = self._terminal, self.supervisor.attempt
+        terminal, attempt = self._terminal, self.attempt
         if terminal is None or attempt is None:
             return
         # A command can stop itself, and wake itself again unless it is frozen. It must not thereby put
         # to sleep the supervisor that enforces its timeout.
-        is_safe = attempt.tree.cgroup_path or self.supervisor.status.lifecycle.rules.timeout is None
+        is_safe = attempt.tree.cgroup_path or self.run.lifecycle.rules.timeout is None
         if number not in _WANTS_THE_TERMINAL:
             if is_safe or terminal.was_told_to_suspend:
                 self._suspend(signal.SIGTSTP)
@@ -100,28 +100,27 @@ class Foreground(Frontend):
         if self._terminal and self._terminal.is_foreground():
             self._resume()
         else:
-            self.supervisor.reactor.call_at(time.monotonic() + _RECHECK_SECONDS, self._wait_for_terminal)
+            self.run.reactor.call_at(time.monotonic() + _RECHECK_SECONDS, self._wait_for_terminal)
 
     def _suspend(self, number: int) -> bool:
         """Stop as a job would, with the run paused, as nobody will watch its limits. False if we cannot."""
-        supervisor = self.supervisor
-        if not self._can_suspend or supervisor.status.lifecycle.cause:
+        run = self.run
+        if not self._can_suspend or run.lifecycle.cause:
             return False
         if self._terminal:
             self._terminal.give_back()
-        run = supervisor.registration.run
-        pausing.pause(run, supervisor.journal, actor(), "job-control")
-        supervisor.refresh()
+        pausing.pause(run.store, run.registration.run, actor(), "job-control")
+        run.refresh()
         self._can_suspend = _stop_ourselves(number)
-        pausing.unpause(run, supervisor.journal, actor(), "job-control")
-        supervisor.refresh()
+        pausing.unpause(run.store, run.registration.run, actor(), "job-control")
+        run.refresh()
         return self._can_suspend
 
     def _resume(self) -> None:
         terminal, attempt, lifecycle = (
             self._terminal,
-            self.supervisor.attempt,
-            self.supervisor.status.lifecycle,
+            self.attempt,
+            self.run.lifecycle,
         )
         if terminal is None or attempt is None or not lifecycle.released:
             return

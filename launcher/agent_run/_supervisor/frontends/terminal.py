@@ -7,6 +7,7 @@ import os
 import re
 import select
 import termios
+import time
 from typing import TYPE_CHECKING, Any
 
 from agent_run._sandbox.posix.reactor import Reactor
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
 _INPUT, _OUTPUT, _LOCAL, _KEYS = 0, 1, 3, 6
 # Alternate screen, mouse and focus reports, bracketed paste, application cursor keys, and the cursor.
 _MODE_SWITCH = rb"\x1b\[\?(1|25|47|100[0-6]|1047|1049|2004)([hl])"
+# Ctrl-C as a terminal sends it once a program has asked for kitty's or xterm's extended keys.
+_ENCODED_CTRL_C = rb"\x1b\[(99(:\d*)*;(5|69|133|197)(:[12])?u|27;5;99~)"
+_DISABLED = b"\0"
 
 
 class Terminal:
@@ -28,7 +32,8 @@ class Terminal:
         self._screen = next((stream for stream in streams if stream), 0)
         # In a pipeline others use the terminal too, so the run gets the keyboard only once it asks.
         self.is_interactive = streams[:2] == [0, 1]
-        self.was_interrupted = self.was_told_to_suspend = False
+        self.interrupted_at: float | None = None
+        self.was_told_to_suspend = False
         self._saved: list[Any] | None = None
         self._master: int | None = None
         self._unsent = b""
@@ -61,7 +66,7 @@ class Terminal:
 
     def attach(self, master: int) -> None:
         os.set_blocking(master, False)
-        self._master, self.was_interrupted = master, False
+        self._master, self.interrupted_at = master, None
         output = os.dup(master)
         self._writer.submit(lambda: self._relay_output(output))
 
@@ -136,7 +141,9 @@ class Terminal:
         """Reads no more from the keyboard than the run takes."""
         assert self._master is not None and self._saved is not None
         self._stop_reading()
-        self.was_interrupted |= self._saved[_KEYS][termios.VINTR] in keys
+        interrupts = {self._saved[_KEYS][termios.VINTR], self._saved[_KEYS][termios.VQUIT]} - {_DISABLED}
+        if any(key in keys for key in interrupts) or re.search(_ENCODED_CTRL_C, keys):
+            self.interrupted_at = time.monotonic()
         self.was_told_to_suspend |= self._saved[_KEYS][termios.VSUSP] in keys
         self._unsent += keys
         try:

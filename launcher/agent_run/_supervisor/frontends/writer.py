@@ -8,8 +8,14 @@ import signal
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from agent_run._text import printable
+
 if TYPE_CHECKING:
     from threading import Thread
+
+
+def line_of(text: str) -> bytes:
+    return f"agent-run: {printable(text)}\n".encode()
 
 
 def write_all(descriptor: int, data: bytes) -> bool:

@@ -5,12 +5,11 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from agent_run._control.effects import title
 from agent_run._policy import budgets
 from agent_run._policy.lifecycle.breaker import Breaker
 from agent_run._policy.lifecycle.model import Log
@@ -20,34 +19,33 @@ from agent_run._state.live import spending
 from agent_run._supervisor.guest_socket import requests as asked
 from agent_run._supervisor.guest_socket.connections import Connection
 from agent_run._supervisor.guest_socket.requests import Refusal
+from agent_run._supervisor.run_state import RunState
 from agent_run._text import duration
 from agent_run.errors import Error, describe
-
-if TYPE_CHECKING:
-    from agent_run._supervisor.supervisor import Supervisor
 
 MAX_ENTRIES = 10_000  # of each kind, in a run
 MAX_HELD = 100  # claims, and deferred commands
 _MOST_WATCHED = 100  # so that connections are left for their results
+_MOST_REFUSALS_LOGGED = 100
 _STOPPING = "the run is being stopped, so no new effect may start"
 Answer = dict[str, Any]
 
 
 class Effects:
-    def __init__(self, supervisor: Supervisor, on_change: Callable[[], None]) -> None:
-        self._supervisor, self._on_change = supervisor, on_change
-        self._policy, self._run = supervisor.launch.policy, supervisor.identity.id
+    def __init__(
+        self, run: RunState, on_change: Callable[[], None], start_standby: Callable[[], None]
+    ) -> None:
+        self._run, self._on_change = run, on_change
+        self._policy, self._run_id = run.policy, run.identity.id
+        self._start_standby = start_standby
+        self._refusals_logged: set[tuple[str, str]] = set()
         self.under_way: set[str] = set()
         self.waiting: dict[str, Connection] = {}  # for approval
         self._to_watch: set[str] = set()  # once they are approved
 
     @property
     def _ledger(self) -> Ledger:
-        return Ledger(self._supervisor.journal.open())
-
-    def _put(self, effect: Effect) -> None:
-        with self._ledger.database.durable_transaction():
-            self._ledger.put(effect)
+        return Ledger(self._run.store.history.open())
 
     def answer(
         self, request: asked.ForTheLedger | asked.Checkpoint | asked.LastCheckpoint, connection: Connection
@@ -56,10 +54,10 @@ class Effects:
             raise Refusal("errand", "a release, a counter-action or a deferred command has no ledger")
         match request:
             case asked.LastCheckpoint():
-                return {"state": msgspec.Raw(self._ledger.checkpoint(self._run) or b"null")}
+                return {"state": msgspec.Raw(self._ledger.checkpoint(self._run_id) or b"null")}
             case asked.Checkpoint(state):
                 with self._ledger.database.durable_transaction():
-                    self._ledger.save_checkpoint(self._run, bytes(state))
+                    self._ledger.save_checkpoint(self._run_id, bytes(state))
                 return {}
             case asked.Effect():
                 return self._begin(request, connection)
@@ -71,57 +69,52 @@ class Effects:
                 self._check_not_stopping()
                 return self._hold("deferred", name, key, command)
             case asked.Unclaim(name):
-                if (claim := self._ledger.latest(self._run, "claim", name)) and claim.state == "held":
-                    self._put(replace(claim, state="dropped"))
+                if (claim := self._ledger.latest(self._run_id, "claim", name)) and claim.state == "held":
+                    self._ledger.commit(replace(claim, state="dropped"))
                 return {}
 
     def _new(self, kind: str, name: str, key: str | None, state: str, **more: Any) -> Effect:
-        if self._ledger.count(self._run, kind) >= MAX_ENTRIES:
+        if self._ledger.count(self._run_id, kind) >= MAX_ENTRIES:
             raise Refusal("too-many", f"a run's ledger holds at most {MAX_ENTRIES} entries of a kind")
-        self._supervisor.note_ledger()
-        effect_id, attempt = new_id(), self._supervisor.status.lifecycle.attempt
-        key = effect_id if key is None else key
+        if (
+            not self._run.status.has_ledger
+        ):  # before its first entry, so that whoever ends the run looks there
+            self._run.publish(has_ledger=True)
+        effect_id = new_id()
+        more |= {"run": self._run_id, "attempt": self._run.lifecycle.attempt, "time": timestamp()}
         return Effect(
-            id=effect_id,
-            run=self._run,
-            attempt=attempt,
-            kind=kind,
-            name=name,
-            key=key,
-            state=state,
-            time=timestamp(),
-            **more,
+            id=effect_id, kind=kind, name=name, key=effect_id if key is None else key, state=state, **more
         )
 
     def _check_not_stopping(self) -> None:
-        self._supervisor.refresh()
-        if self._supervisor.status.lifecycle.cause:
+        self._run.refresh()
+        if self._run.lifecycle.cause:
             raise Refusal("stopping", _STOPPING)
 
     def _hold(self, kind: str, name: str, key: str | None, command: list[str]) -> Answer:
-        earlier = None if key is None else self._ledger.latest(self._run, kind, key)
+        earlier = None if key is None else self._ledger.latest(self._run_id, kind, key)
         if earlier and kind == "deferred" and earlier.state != "held":
             return {"effect": earlier.id, "state": earlier.state}
         if earlier and earlier.state == "held":
             effect = replace(earlier, command=tuple(command))
-        elif self._ledger.count(self._run, kind, "held") >= MAX_HELD:
+        elif self._ledger.count(self._run_id, kind, "held") >= MAX_HELD:
             raise Refusal("too-many", f"a run holds at most {MAX_HELD} claims, and as many deferred commands")
         else:
             effect = self._new(kind, name, key, "held", command=tuple(command))
-        self._supervisor.start_standby()
-        self._put(effect)
+        self._start_standby()
+        self._ledger.commit(effect)
         return {"effect": effect.id, "state": "held"}
 
     def _begin(self, request: asked.Effect, connection: Connection) -> Answer | None:
-        earlier = None if request.key is None else self._ledger.latest(self._run, "effect", request.key)
+        earlier = None if request.key is None else self._ledger.latest(self._run_id, "effect", request.key)
         if earlier and earlier.state == "done":
             return {"effect": earlier.id, "state": "done", "result": earlier.result}
         if earlier and (earlier.id in self.waiting or earlier.id in self.under_way):
-            raise Refusal("under-way", f"{title(earlier)} has this key, and no result yet", effect=earlier.id)
+            raise Refusal("under-way", f"{earlier.title} has this key, and no result yet", effect=earlier.id)
         if earlier and earlier.state in ("started", "unknown"):
             fix = f"Find out, then: agent-ctl resolve {earlier.id} done|failed"
             raise Refusal(
-                "unknown", f"{title(earlier)} may or may not have happened. {fix}", effect=earlier.id
+                "unknown", f"{earlier.title} may or may not have happened. {fix}", effect=earlier.id
             )
         self._check_not_stopping()
         more = {"tier": request.tier, "detail": request.detail, "residue": request.residue}
@@ -135,14 +128,14 @@ class Effects:
         )
         if request.tier < 3 or {"*", request.name} & {*self._policy.allow_irreversible}:
             return self._start(effect, connection if request.watch else None)
-        self._put(effect)
+        self._ledger.commit(effect)
         self.waiting[effect.id] = connection
         self._to_watch |= {effect.id} if request.watch else set()
         connection.on_close = lambda: self._withdraw(effect)
         self._on_change()
-        reason = f"{title(effect)} cannot be undone, and waits for: agent-ctl approve {effect.id}"
+        reason = f"{effect.title} cannot be undone, and waits for: agent-ctl approve {effect.id}"
         fields = {"effect": effect.id, "name": effect.name, "key": effect.key, "detail": effect.detail}
-        self._supervisor.record([Log("approval-requested", None, reason, fields)])
+        self._run.log(Log("approval-requested", None, reason, fields))
         return None
 
     def _start(self, effect: Effect, watched: Connection | None) -> Answer:
@@ -161,31 +154,37 @@ class Effects:
                         f"{effect.name} has failed {breaker.failures} times in a row. It is tried "
                         f"again in {wait}",
                     )
-                if self._supervisor.quotas and (
-                    budget := spending.use(self._supervisor.quotas, f"tool:{effect.name}")
-                ):
+                if self._run.quotas and (budget := spending.use(self._run.quotas, f"tool:{effect.name}")):
                     raise Refusal("budget", f"the budget {budgets.spell(budget)} is spent")
                 ledger.set_breaker(tenant, effect.name, breaker.on_start(now, self._policy.breaker_cooldown))
                 ledger.put(replace(effect, state="started"))
-        except BaseException:
+        except BaseException as error:
             self.under_way.discard(effect.id)
             self._on_change()
+            if isinstance(error, Refusal) and error.answer["code"] in ("budget", "breaker-open"):
+                self._log_refusal(effect.name, str(error.answer["code"]), str(error.answer["reason"]))
             raise
         if watched is None or len(self.under_way) > _MOST_WATCHED:
             return {"effect": effect.id, "state": "started"}
         watched.on_close = lambda: self._on_worker_gone(effect.id)
         return {"effect": effect.id, "state": "started", "watched": True}
 
+    def _log_refusal(self, name: str, code: str, reason: str) -> None:
+        """Once for each tool, since an agent may try again without end."""
+        if (name, code) not in self._refusals_logged and len(self._refusals_logged) < _MOST_REFUSALS_LOGGED:
+            self._refusals_logged.add((name, code))
+            self._run.log(Log("denied", code, f"the effect {name} was refused: {reason}", {"name": name}))
+
     def _on_worker_gone(self, effect_id: str) -> None:
         if effect_id not in self.under_way:
             return
         self.under_way.discard(effect_id)
-        self._supervisor.refresh()
+        self._run.refresh()
         self._on_change()
-        if self._supervisor.status.lifecycle.cause is None:
+        if self._run.lifecycle.cause is None:
             with contextlib.suppress(Error, OSError):
                 if effect := self._ledger.get(effect_id):
-                    self._put(replace(effect, state="unknown", note="its process went away"))
+                    self._ledger.commit(replace(effect, state="unknown", note="its process went away"))
 
     def _end(self, request: asked.Result) -> Answer:
         ledger, policy = self._ledger, self._policy
@@ -195,7 +194,7 @@ class Effects:
                 effect = ledger.get(request.effect)
                 if (
                     not effect
-                    or (effect.run, effect.kind) != (self._run, "effect")
+                    or (effect.run, effect.kind) != (self._run_id, "effect")
                     or effect.state not in ("started", "unknown")
                 ):
                     raise Refusal("bad-request", "this run has no such effect that lacks a result")
@@ -216,9 +215,9 @@ class Effects:
                     f"{effect.name} has failed {after.failures} times in a row, and is refused for "
                     f"{duration(policy.breaker_cooldown)}"
                 )
-                self._supervisor.record([Log("breaker-opened", None, reason, {"name": effect.name})])
-            spending.report(self._supervisor.open_quota(), {"errors": 1})
-            self._supervisor.refresh()
+                self._run.log(Log("breaker-opened", None, reason, {"name": effect.name}))
+            spending.report(self._run.open_quota(), {"errors": 1})
+            self._run.refresh()
         return {}
 
     def take_in_decisions(self) -> None:
@@ -249,8 +248,8 @@ class Effects:
     def _withdraw(self, effect: Effect) -> None:
         """After a stop it stays as it is, to be logged as parked."""
         if self.waiting.pop(effect.id, None):
-            self._supervisor.refresh()
+            self._run.refresh()
             self._on_change()
-            if self._supervisor.status.lifecycle.cause is None:
+            if self._run.lifecycle.cause is None:
                 with contextlib.suppress(Error, OSError):
-                    self._put(replace(effect, state="failed", note="it never started"))
+                    self._ledger.commit(replace(effect, state="failed", note="it never started"))

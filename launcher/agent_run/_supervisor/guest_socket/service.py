@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from agent_run._policy.lifecycle.model import GuestActivity, Lifecycle
+from agent_run._policy.lifecycle.model import GuestActivity
 from agent_run._state.history.events import HistoryUnavailable
 from agent_run._state.live import spending
 from agent_run._supervisor.guest_socket import requests as asked
 from agent_run._supervisor.guest_socket.connections import Connection, Connections
 from agent_run._supervisor.guest_socket.effects import Effects
 from agent_run._supervisor.guest_socket.requests import Refusal
+from agent_run._supervisor.preparation import Prepared
+from agent_run._supervisor.run_state import RunState
 from agent_run._text import storable
 from agent_run.errors import Error, describe
 
 if TYPE_CHECKING:
     from agent_run._supervisor.guest_socket.subagents import SubAgents
-    from agent_run._supervisor.supervisor import Supervisor
 
 _decode = msgspec.json.Decoder(asked.Request).decode
 _MAX_LEDGER_LINE_BYTES = 16 << 10
@@ -29,10 +31,10 @@ _REST_SECONDS = 2.0
 
 
 class GuestService:
-    def __init__(self, supervisor: Supervisor) -> None:
-        self._supervisor = supervisor
-        self.connections = Connections(supervisor.reactor, self._answer)
-        self._effects = Effects(supervisor, self._engage)
+    def __init__(self, run: RunState, prepared: Prepared, start_standby: Callable[[], None]) -> None:
+        self._run, self._prepared = run, prepared
+        self.connections = Connections(run.reactor, self._answer)
+        self._effects = Effects(run, self._note_activity, start_standby)
         self._subagents: SubAgents | None = None
         self._watchers: set[Connection] = set()
         self._rests_until = 0.0
@@ -63,14 +65,12 @@ class GuestService:
             raise Refusal("too-large", f"an entry of the ledger is limited to {_MAX_LEDGER_LINE_BYTES} bytes")
         return request
 
-    def _engage(self, *, is_heartbeat: bool = True) -> None:
-        self._supervisor.feed(
-            GuestActivity(len(self._effects.under_way), bool(self._effects.waiting), is_heartbeat)
-        )
+    def _note_activity(self, *, is_heartbeat: bool = True) -> None:
+        self._run.feed(GuestActivity(len(self._effects.under_way), bool(self._effects.waiting), is_heartbeat))
 
     def _carry_out(self, request: asked.Request, connection: Connection) -> dict[str, Any] | None:
         """None if the answer comes later, or has been given."""
-        supervisor = self._supervisor
+        run = self._run
         if isinstance(request, asked.Delegate):
             self._delegate(request, connection)
             return None
@@ -78,16 +78,16 @@ class GuestService:
             if self._subagents:
                 self._subagents.kill(request.run)
             return {}
-        self._engage(is_heartbeat=not isinstance(request, asked.ShouldStop))
+        self._note_activity(is_heartbeat=not isinstance(request, asked.ShouldStop))
         if isinstance(request, asked.ForTheLedger | asked.Checkpoint | asked.LastCheckpoint):
             if time.monotonic() < self._rests_until:
                 raise Refusal("unavailable", "the history is locked or full. Try again")
             return self._effects.answer(request, connection)
         if isinstance(request, asked.Report):
             amounts = {key: amount for key, amount in msgspec.structs.asdict(request).items() if amount}
-            spending.report(supervisor.open_quota(), amounts)
-        supervisor.refresh()
-        answer = {"stop": supervisor.status.lifecycle.cause is not None}
+            spending.report(run.open_quota(), amounts)
+        run.refresh()
+        answer = {"stop": run.lifecycle.cause is not None}
         if isinstance(request, asked.ShouldStop) and request.watch and not answer["stop"]:
             self._watchers.add(connection)
             connection.on_close = lambda: self._watchers.discard(connection)
@@ -110,14 +110,13 @@ class GuestService:
             reason = {"reason": storable(message["reason"])} if "reason" in message else {}
             connection.tell(message | reason, is_last=bool(reason))
 
-        self._subagents = self._subagents or SubAgents(self._supervisor)
-        cwd = os.path.normpath(os.path.join(self._supervisor.launch.policy.cwd, request.cwd))
-        launch = {"command": request.command, "options": request.options, "cwd": cwd}
-        connection.on_close = self._subagents.start(launch, connection.descriptors, tell)
+        self._subagents = self._subagents or SubAgents(self._run, self._prepared)
+        cwd = os.path.normpath(os.path.join(self._run.policy.cwd, request.cwd))
+        connection.on_close = self._subagents.start(request, cwd, connection.descriptors, tell)
 
-    def end_subagents(self, lifecycle: Lifecycle) -> None:
+    def end_subagents(self) -> None:
         if self._subagents:
-            self._subagents.end_all(lifecycle.cause, lifecycle.kill_at)
+            self._subagents.end_all(self._run.lifecycle.cause, self._run.lifecycle.kill_at)
 
     def close(self) -> None:
         self._effects.waiting.clear()

@@ -8,7 +8,7 @@ import os
 import stat
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
@@ -17,16 +17,15 @@ from agent_run._policy.narrowing import Bound
 from agent_run._sandbox.host.installation import python_arguments
 from agent_run._sandbox.posix import wire
 from agent_run._sandbox.system import caller
-from agent_run._state.actions.finishing import settle
-from agent_run._state.actions.stopping import kill_runs
+from agent_run._state.actions.finishing import wait_until_finished
+from agent_run._state.actions.stopping import KillReport, kill_runs
 from agent_run._state.live.record import Record
-from agent_run._state.live.run import descendants, live_records
-from agent_run._state.switch import Switch
+from agent_run._supervisor.guest_socket.requests import Delegate
+from agent_run._supervisor.preparation import Prepared
+from agent_run._supervisor.request import LaunchRequest
+from agent_run._supervisor.run_state import RunState
 from agent_run._supervisor.subagent_policy import Parent
 from agent_run.errors import STOPPED_BY_OPERATOR, LaunchError, PolicyError, SwitchedOff
-
-if TYPE_CHECKING:
-    from agent_run._supervisor.supervisor import Supervisor
 
 MAX_CHILDREN, MAX_IN_ALL, MAX_DEPTH = 16, 64, 4
 _RECHECK_SECONDS = 0.02
@@ -37,50 +36,55 @@ _RESULT_FIELDS = ("outcome", "code", "reason", "exit_code", "exit_status")
 
 
 class SubAgents:
-    def __init__(self, supervisor: Supervisor) -> None:
-        self._supervisor = supervisor
+    def __init__(self, run: RunState, prepared: Prepared) -> None:
+        self._run, self._prepared = run, prepared
         self._channels: dict[wire.Channel, str | None] = {}  # with the run's id, once it has started
         self._has_logged_denial = False
 
     def start(
-        self, request: dict[str, Any], streams: list[int], tell: Callable[[dict[str, Any]], None]
+        self, asked: Delegate, cwd: str, streams: list[int], tell: Callable[[dict[str, Any]], None]
     ) -> Callable[[], None]:
         """Returns what to call if the asker hangs up, which kills the sub-agent."""
-        supervisor = self._supervisor
+        run = self._run
         self._check_allowed()
         _check_streams(streams)
+        own, parent = run.launch.request, msgspec.to_builtins(self._parent())
+        request = LaunchRequest(
+            command=asked.command,
+            options=asked.options,
+            cwd=cwd,
+            environment=own.environment,
+            umask=own.umask,
+            parent=parent,
+        )
         channel, theirs = wire.channel_pair()
         quiet = [os.open(os.devnull, os.O_RDWR)]
         with wire.closing([theirs, *quiet, *caller.introduction()]) as (_, _, *ourselves):
-            supervisor.launch.factory.start_orphan(
+            run.launch.factory.start_orphan(
                 python_arguments("agent_run._supervisor.worker.main", as_orphan=True), theirs
             )
             channel.send_value(os.getpid(), ourselves)
-            context = {"environment": dict(supervisor.launch.caller), "umask": supervisor.frontend.umask()}
-            parent = msgspec.to_builtins(self._parent())
-            channel.send_value(
-                request | context | {"is_sandbox": False, "parent": parent}, streams or quiet * 3
-            )
+            channel.send_value(msgspec.to_builtins(request), streams or quiet * 3)
         self._channels[channel] = None
-        supervisor.reactor.watch(channel.fileno(), lambda _: self._relay(channel, tell))
+        run.reactor.watch(channel.fileno(), lambda _: self._relay(channel, tell))
         return lambda: self._abandon(channel)
 
     def _check_allowed(self) -> None:
-        supervisor = self._supervisor
-        identity = supervisor.identity
-        if not supervisor.launch.policy.has("delegate"):
+        run = self._run
+        identity = run.identity
+        if not run.policy.has("delegate"):
             reason = "this run may not start a sub-agent. Add: --grant delegate"
             if not self._has_logged_denial:
                 self._has_logged_denial = True
-                supervisor.record([Log("denied", "delegate", reason, {"grant": "delegate"})])
+                run.log(Log("denied", "delegate", reason, {"grant": "delegate"}))
             raise PolicyError(reason)
-        supervisor.refresh()
-        if flip := Switch(supervisor.state.switch).blocking(identity.agents, identity.tenant):
+        run.refresh()
+        if flip := run.store.switch.blocking(identity.agents, identity.tenant):
             raise SwitchedOff(flip.refusal())
-        if supervisor.status.lifecycle.cause:
+        if run.lifecycle.cause:
             raise SwitchedOff("this run is being stopped, so it can start no sub-agent")
         root = (identity.id, *identity.ancestors)[-1]
-        in_all = sum(root in record.identity.ancestors for record in live_records(supervisor.state))
+        in_all = sum(root in record.identity.ancestors for record in run.store.runs.records())
         if (
             len(self._channels) >= MAX_CHILDREN
             or in_all >= MAX_IN_ALL
@@ -92,13 +96,14 @@ class SubAgents:
             )
 
     def _parent(self) -> Parent:
-        supervisor, prepared = self._supervisor, self._supervisor.prepared
-        assert prepared is not None
-        ancestors = (supervisor.identity.id, *supervisor.identity.ancestors)
+        run, prepared = self._run, self._prepared
+        ancestors = (run.identity.id, *run.identity.ancestors)
         bound = Bound(prepared.facts, prepared.plan.mounts, "the parent")
-        limits, outer = prepared.policy.limits, supervisor.launch.parent
+        limits, outer = prepared.policy.limits, run.launch.parent
         limits = limits.or_else(outer.limits) if outer else limits
-        return Parent(prepared.policy, bound, ancestors, supervisor.status.tree, supervisor.quotas, limits)
+        return Parent(
+            prepared.policy, prepared.plan.isolation, bound, ancestors, run.status.tree, run.quotas, limits
+        )
 
     def _relay(self, channel: wire.Channel, tell: Callable[[dict[str, Any]], None]) -> None:
         reply = channel.receive_value()[0] or {
@@ -127,35 +132,32 @@ class SubAgents:
                 channel.stop_sending()
 
     def _close(self, channel: wire.Channel) -> None:
-        self._supervisor.reactor.forget(channel.fileno())
+        self._run.reactor.forget(channel.fileno())
         del self._channels[channel]
         channel.close()
 
     def _below(self) -> list[Record]:
-        return descendants(
-            self._supervisor.state, [Record(self._supervisor.identity, self._supervisor.status)]
-        )
+        return self._run.store.runs.descendants([self._run.record])
 
     def end_all(self, cause: Cause | None, kill_at: float | None) -> None:
         """Before the parent's own kill, which would look like a crash to those beneath its cgroup.
 
         If the parent has gone early in a clean stop, they get the rest of its grace.
         """
-        state = self._supervisor.state
-        if not self._supervisor.launch.policy.has("delegate"):
+        store = self._run.store
+        if not self._run.policy.has("delegate"):
             return
         for channel in self._channels:
-            self._supervisor.reactor.forget(channel.fileno())
+            self._run.reactor.forget(channel.fileno())
         while time.monotonic() < (kill_at or 0) and self._below():
             time.sleep(_RECHECK_SECONDS)
         # Those that have yet to register find their channel closed.
         while below := self._below():
-            report = kill_runs(
-                state, [record for record in below if not record.is_killed_and_gone()], cause or _PARENT_ENDED
-            )
+            alive = [record for record in below if not record.is_killed_and_gone()]
+            kill_runs(store, alive, cause or _PARENT_ENDED, report := KillReport())
             for channel in list(self._channels):
                 self._close(channel)
-            settle(state, self._supervisor.journal, below)
+            wait_until_finished(store, below)
             if not report.left:
                 break
         for channel in list(self._channels):

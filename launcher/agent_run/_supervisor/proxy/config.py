@@ -11,7 +11,7 @@ from urllib.parse import unquote_to_bytes
 from msgspec import Struct
 
 from agent_run._policy import hosts, routes
-from agent_run._policy.terms import Price, Route
+from agent_run._policy.policy import Price, Route
 from agent_run._state.live.spending import Quota
 from agent_run.errors import Unenforceable
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     import ssl
 
 # Gets an event's type, then its host, port, grant and reason.
-Audit = Callable[[str, str, int, str | None, str], None]
+Audit = Callable[..., None]
 _TIMEOUT_SECONDS = 30.0
 _LOOPBACK = ("127.0.0.1", "::1")
 

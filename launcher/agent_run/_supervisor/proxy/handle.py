@@ -8,8 +8,7 @@ import os
 import socket
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import msgspec
 
@@ -24,17 +23,15 @@ from agent_run._sandbox.posix.starting import start_python
 from agent_run._sandbox.system import processes
 from agent_run._state.live import spending
 from agent_run._supervisor.proxy import config
+from agent_run._supervisor.run_state import RunState
 from agent_run.errors import PolicyError
-
-if TYPE_CHECKING:
-    from agent_run._supervisor.supervisor import Supervisor
 
 _FIRST_PRIVATE_PORT = 18731
 _DRAIN_SECONDS = 0.5
 _FOLD_SECONDS = 60.0
 _MAX_DISTINCT = {"connected": 1000, "denied": 100}
 _LOOPBACK_NAMES = "localhost,127.0.0.1,::1"
-_Report = tuple[str, str, int, str | None, str]  # type, host, port, grant, reason
+_Report = tuple[str, str, int, str | None, str, str]  # type, host, port, grant, reason, code
 
 
 @contextlib.contextmanager
@@ -56,16 +53,18 @@ def _listener(port: int) -> socket.socket:
 
 
 class ProxyHandle:
-    def __init__(self, supervisor: Supervisor) -> None:
+    def __init__(
+        self, run: RunState, on_denial: Callable[[Denial], None], on_gone: Callable[[], None]
+    ) -> None:
         """Starts the proxy. Clients that come before it is ready wait in its listeners' queues."""
-        launch = supervisor.launch
-        policy, self._supervisor = launch.policy, supervisor
-        is_private = launch.factory.isolation == "namespaces" and not policy.has("network")
+        launch, policy, caller = run.launch, run.policy, run.launch.request.environment
+        self._run, self._on_denial, self._on_gone = run, on_denial, on_gone
+        is_private = "private-loopback" not in launch.backend.planner.lacks and not policy.has("network")
         self._cleanup = contextlib.ExitStack()
         self._repeats: Counter[_Report] = Counter()
         self._distinct: Counter[str] = Counter()
         self._is_fold_due = False
-        corporate = config.corporate_proxies(launch.caller) if _leaves_the_host(policy) else {}
+        corporate = config.corporate_proxies(caller) if _leaves_the_host(policy) else {}
         listeners = {} if is_private else self._listen_on_host(policy.forwarded)
         taken = {*policy.forwarded, *policy.publish}
         self.port = next(iter(listeners), 0) or next(
@@ -74,8 +73,8 @@ class ProxyHandle:
         self.ports = {port: port for port in (self.port, *policy.forwarded) if not policy.has("network")}
         self.ports |= {port: listener.getsockname()[1] for port, listener in listeners.items() if self.ports}
         password = None if is_private else f"agent:{os.urandom(16).hex()}"
-        settings = self._config(policy, launch.caller, corporate, password)
-        self.variables = _variables(policy, launch.caller, settings, password)
+        settings = self._config(policy, caller, corporate, password)
+        self.variables = _variables(policy, caller, settings, password)
         self._channel, theirs = wire.channel_pair()
         self._cleanup.callback(self._channel.close)
         with wire.closing([theirs]):
@@ -92,7 +91,7 @@ class ProxyHandle:
         for role, some in (("listener", listeners), ("published", launch.published)):
             for port, listener in some.items():
                 self._channel.send(f"{role} {port}", [listener.fileno()])
-        supervisor.reactor.watch(self._channel.fileno(), lambda _: self._read_message())
+        run.reactor.watch(self._channel.fileno(), lambda _: self._read_message())
 
     def _listen_on_host(self, forwarded: Sequence[int]) -> dict[int, socket.socket]:
         """By the port that the run asks for, the proxy's own first."""
@@ -117,7 +116,7 @@ class ProxyHandle:
                 for route in policy.routes
             ),
             prices=policy.prices,
-            quotas=self._supervisor.quotas,
+            quotas=self._run.quotas,
             corporate=corporate,
             expires=policy.token.expires if policy.token else None,
             no_proxy=config.variable(caller, "no_proxy"),
@@ -131,8 +130,8 @@ class ProxyHandle:
     def _read_message(self) -> bool:
         report = self._channel.receive_value()[0]
         if report is None:
-            self._supervisor.reactor.forget(self._channel.fileno())
-            self._supervisor.on_proxy_gone()
+            self._run.reactor.forget(self._channel.fileno())
+            self._on_gone()
         else:
             self._fold(report)
         return report is not None
@@ -145,30 +144,30 @@ class ProxyHandle:
 
     def _fold(self, report: _Report) -> None:
         """The first of its kind is logged at once, and its repeats as a count."""
-        kind, host, port, grant, reason = report
-        if kind == "denied":
+        kind, host, port, grant, reason, code = report
+        if (kind, code) == ("denied", "host"):
             where = hosts.authority(host, port) if host else "that address"
-            self._supervisor.on_host_denied(Denial("host", where, "connect", grant, reason))
+            self._on_denial(Denial("host", where, "connect", grant, reason))
         if report not in self._repeats and self._distinct[kind] >= _MAX_DISTINCT[kind]:
-            report = (kind, "", 0, None, f"{kind}, for hosts beyond the first {_MAX_DISTINCT[kind]}")
+            report = (kind, "", 0, None, f"{kind}, for hosts beyond the first {_MAX_DISTINCT[kind]}", code)
         if report not in self._repeats:
             self._repeats[report], self._distinct[kind] = 0, self._distinct[kind] + 1
-            self._supervisor.record([_log(report, 1, is_repeat=False)])
+            self._run.log(_log(report, 1, is_repeat=False))
             return
         self._repeats[report] += 1
         if not self._is_fold_due:
             self._is_fold_due = True
-            self._supervisor.reactor.call_at(time.monotonic() + _FOLD_SECONDS, self._log_repeats)
+            self._run.reactor.call_at(time.monotonic() + _FOLD_SECONDS, self._log_repeats)
 
     def _log_repeats(self) -> None:
         self._is_fold_due = False
-        self._supervisor.reactor.call_at(None, self._log_repeats)
-        self._supervisor.record([_log(report, n, is_repeat=True) for report, n in self._repeats.items() if n])
+        self._run.reactor.call_at(None, self._log_repeats)
+        self._run.log(*(_log(report, n, is_repeat=True) for report, n in self._repeats.items() if n))
         self._repeats = Counter(dict.fromkeys(self._repeats, 0))
 
     def finish(self) -> None:
         """For when the attempt's own processes are gone. After a stop, the proxy has been killed already."""
-        self._supervisor.reactor.forget(self._channel.fileno())
+        self._run.reactor.forget(self._channel.fileno())
         self._channel.send("drain", wait=False)
         processes.wait_for_exit(self.process, _DRAIN_SECONDS)
         processes.send_signal(self.process, 9)
@@ -177,8 +176,8 @@ class ProxyHandle:
         self._log_repeats()
         self._cleanup.close()
         with wire.closing(self.for_init):
-            if self._supervisor.launch.policy.routes:
-                spending.charge_unfinished(self._supervisor.quotas)
+            if self._run.policy.routes:
+                spending.charge_unfinished(self._run.quotas)
 
 
 def _leaves_the_host(policy: Policy) -> bool:
@@ -191,15 +190,11 @@ def _leaves_the_host(policy: Policy) -> bool:
 
 
 def _log(report: _Report, count: int, *, is_repeat: bool) -> Log:
-    kind, host, port, grant, reason = report
-    fields = {
-        "host": host or None,
-        "port": port if host else None,
-        "grant": grant,
-        "count": count,
-        "repeat": is_repeat,
-    }
-    return Log(kind, "host", f"{count} more times: {reason}" if is_repeat else reason, fields)
+    kind, host, port, grant, reason, code = report
+    fields = {"host": host or None, "port": port if host else None, "grant": grant, "count": count}
+    return Log(
+        kind, code, f"{count} more times: {reason}" if is_repeat else reason, fields | {"repeat": is_repeat}
+    )
 
 
 def _variables(

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from agent_run._policy.terms import Price
+from agent_run._policy.policy import Price
 
 BYTES_PER_TOKEN = 3  # for a reply that does not say
 _MAX_VALUE_BYTES = 16 << 10

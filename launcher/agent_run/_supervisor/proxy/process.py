@@ -77,10 +77,12 @@ class _Proxy:
                 os._exit(0)
             self._reactor.call_at(time.monotonic() + min(left, 1), self._check_expiry)
 
-    def _audit(self, *report: object) -> None:
+    def _audit(
+        self, kind: str, host: str, port: int, grant: str | None, reason: str, code: str = "host"
+    ) -> None:
         """It waits for the supervisor to have room, so that nothing passes unrecorded."""
         with self._reporting:
-            self._supervisor.send_value(report)
+            self._supervisor.send_value((kind, host, port, grant, reason, code))
 
     def _read_message(self, channel: Channel) -> bool:
         word, port, descriptors = channel.receive()

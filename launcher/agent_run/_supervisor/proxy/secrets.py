@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from urllib.parse import unquote
 
 import h11
@@ -29,16 +29,16 @@ def route_of(path: str, secrets: Sequence[Secret]) -> tuple[Secret, routes.Url, 
     secret = next((secret for secret in secrets if secret.route.name == name), None)
     if secret is None:
         raise Refusal(404, "this is the run's proxy. Use it as $HTTPS_PROXY, or through a secret's base URL")
-    if ".." in re.split(r"[/\\;]", unquote(unquote(rest.partition("?")[0]))):
-        raise Refusal(400, "the path must not lead out of the secret's upstream")
     upstream = routes.parse_url(secret.route.upstream or "")
     assert upstream is not None
     target = upstream.path + rest
     return secret, upstream, target if target.startswith("/") else f"/{target}"
 
 
-def headers_for(request: h11.Request, secret: Secret) -> Headers:
+def headers_for(request: h11.Request, secret: Secret, target: str) -> Headers:
     """The value goes in its one header. Put wherever the stand-in is, it could be stored and read back."""
+    if ".." in re.split(r"[/\\;]", unquote(unquote(target.partition("?")[0]))):
+        raise Refusal(400, "the path must not lead out of the secret's upstream")
     placeholder = secret.placeholder.encode()
     if not any(placeholder in value for _, value in request.headers):
         raise Refusal(
@@ -78,7 +78,9 @@ class Scrubber:
 class Call:
     """Its cost is on the books before the agent has the reply, so that the next call finds it there."""
 
-    def __init__(self, config: Config, secret: Secret, request: h11.Request) -> None:
+    def __init__(
+        self, config: Config, secret: Secret, request: h11.Request, log_refusal: Callable[[str, str], None]
+    ) -> None:
         """Raises a Refusal if a budget has no room for it."""
         self._config, self._scrubber = config, Scrubber(secret.value)
         self._meter: metering.Meter | None = None
@@ -87,12 +89,12 @@ class Call:
         self._pending = self._estimate()
         self._reserved = metering.charge_for(None, self.sent, _ASSUMED_REPLY_BYTES, config.prices)
         try:
-            while not self._admit():
+            while not self._admit(log_refusal):
                 time.sleep(_RECHECK_SECONDS)
         except (OSError, slots.Damaged):
             raise Refusal(403, "the run's spending cannot be recorded", _NO_RETRY) from None
 
-    def _admit(self) -> bool:
+    def _admit(self, log_refusal: Callable[[str, str], None]) -> bool:
         """Near a budget's end, calls go one at a time."""
         quotas = self._config.quotas
         with _tallies, spending.changing(quotas) as tallies:
@@ -103,7 +105,9 @@ class Call:
                 spending.reserve(tallies, self._reserved)
                 budgets.add(tallies[0].pending, self._pending)
                 return True
-        raise Refusal(403, f"the budget {budgets.spell(budget)} is spent", _NO_RETRY)
+            # Logged before the tally is written, which makes the supervisor end the run and this process.
+            log_refusal("budget", reason := f"the budget {budgets.spell(budget)} is spent")
+        raise Refusal(403, reason, _NO_RETRY)
 
     def _estimate(self) -> dict[str, float]:
         return metering.charge_for(self._meter, self.sent, self._received, self._config.prices)

@@ -134,10 +134,19 @@ class Session:
 
     def _call_with_secret(self, request: h11.Request, path: str) -> None:
         secret, url, target = secrets.route_of(path, self._config.secrets)
-        headers = [(b"Host", url.authority.encode()), *secrets.headers_for(request, secret)]
+
+        def log_refusal(code: str, reason: str) -> None:
+            reason = f"a call with {secret.route.name} was refused: {reason}"
+            self._dialer.audit("denied", url.host, url.port, None, reason, code)
+
+        try:
+            headers = [(b"Host", url.authority.encode()), *secrets.headers_for(request, secret, target)]
+        except Refusal as refusal:
+            log_refusal("secret", refusal.text.removeprefix("agent-run: "))
+            raise
         if not self._keeps(secret.route.name):
             self._upstream = Peer(self._dialer.to_upstream(url, secret.route.name), h11.CLIENT)
-        call = secrets.Call(self._config, secret, request)
+        call = secrets.Call(self._config, secret, request, log_refusal)
         try:
             self._exchange(request, target, headers, call)
         finally:

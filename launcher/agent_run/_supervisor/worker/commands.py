@@ -13,7 +13,7 @@ from agent_run._policy.lifecycle.model import Cause, Log
 from agent_run._policy.lifecycle.state_machine import own_ending
 from agent_run._sandbox.posix import wire
 from agent_run._supervisor.attempt import Attempt, exit_of
-from agent_run._supervisor.supervisor import Supervisor
+from agent_run._supervisor.run_state import RunState
 from agent_run._supervisor.worker import replies
 from agent_run._text import duration, shorten, storable
 from agent_run.errors import LIMIT_EXCEEDED, STOPPED_BY_OPERATOR
@@ -48,7 +48,7 @@ class Process:
 class Command:
     def __init__(
         self,
-        supervisor: Supervisor,
+        run: RunState,
         number: int,
         process: Process,
         channel: wire.Channel,
@@ -58,7 +58,7 @@ class Command:
     ) -> None:
         """`descriptors` are its three streams and its caller's exit watch, and are now this command's."""
         self.number, self.process, self.channel = number, process, channel
-        self._supervisor, self._request, self._on_over = supervisor, request, on_over
+        self._run, self._request, self._on_over = run, request, on_over
         *self._streams, self._caller_exit = descriptors
         self._started_at: float | None = None  # on the run's clock
         self._cause: Cause | None = None  # why we are killing it
@@ -67,23 +67,23 @@ class Command:
         self._memory_kills = self._count_memory_kills()
         process.gate.forget_last_command()
         process.gate.on_ready, process.gate.on_done = self.advance, self._on_done
-        supervisor.reactor.watch(self._caller_exit, lambda _: self.cancel())
+        run.reactor.watch(self._caller_exit, lambda _: self.cancel())
 
     def _clock(self) -> float:
         """Seconds since the sandbox opened, leaving out pauses."""
-        lifecycle = self._supervisor.status.lifecycle
+        lifecycle = self._run.lifecycle
         return (lifecycle.paused_at or time.monotonic()) - lifecycle.released_at
 
     def advance(self) -> None:
         """Start it if it may start, and keep its timeout in step with pauses."""
-        lifecycle, timeout = self._supervisor.status.lifecycle, self._request["timeout"]
+        lifecycle, timeout = self._run.lifecycle, self._request["timeout"]
         is_held = lifecycle.paused_at is not None or lifecycle.cause or self._cause
         if self._started_at is None and self.process.gate.is_ready and not is_held:
             self._release()
         due = None
         if timeout is not None and self._started_at is not None and not is_held:
             due = lifecycle.released_at + self._started_at + timeout
-        self._supervisor.reactor.call_at(due, self._time_out)
+        self._run.reactor.call_at(due, self._time_out)
 
     def _release(self) -> None:
         request, spec = self._request, self.process.attempt.command_spec()
@@ -93,7 +93,7 @@ class Command:
         words = _audited(spec["words"])
         fields = {"exec": self.number, "command": words, "cwd": storable(spec["cwd"])}
         code = {"exec": "command", "read": "read-file", "write": "write-file"}[spec["action"]]
-        self._supervisor.record([Log("exec", code, shorten(" ".join(words), 200), fields)])
+        self._run.log(Log("exec", code, shorten(" ".join(words), 200), fields))
         self._started_at = self._clock()
         self.process.gate.release(spec, self._streams)
         self._close_streams()
@@ -107,7 +107,7 @@ class Command:
         self._kill(Cause("limit-exceeded", "timeout", reason, LIMIT_EXCEEDED))
 
     def cancel(self) -> None:
-        self._supervisor.reactor.forget(self._caller_exit)
+        self._run.reactor.forget(self._caller_exit)
         self._kill(_CANCELLED)
 
     def blame(self, cause: Cause) -> None:
@@ -137,19 +137,19 @@ class Command:
 
     def _finish_once_gone(self) -> None:
         assert self._status is not None
-        supervisor, gate = self._supervisor, self.process.gate
+        run, gate = self._run, self.process.gate
         if (self._cause or self._must_be_empty) and not self.process.is_empty():
             self.process.kill()
-            supervisor.reactor.call_at(time.monotonic() + _RECHECK_SECONDS, self._finish_once_gone)
+            run.reactor.call_at(time.monotonic() + _RECHECK_SECONDS, self._finish_once_gone)
             return
         if proxy := self.process.attempt.proxy:
             proxy.catch_up()
         if self._status:
-            supervisor.refresh()  # it may have died of a stop that has not woken us yet
+            run.refresh()  # it may have died of a stop that has not woken us yet
         gone = exit_of(
             self._status, self._status in (-9, _KILLED) and self._count_memory_kills() > self._memory_kills
         )
-        cause = supervisor.status.lifecycle.cause or self._cause or gate.failure or own_ending(gone)
+        cause = run.lifecycle.cause or self._cause or gate.failure or own_ending(gone)
         self._finish(cause, None if gate.failure else gone.exit_code)
 
     def on_sandbox_gone(self, cause: Cause) -> None:
@@ -160,22 +160,21 @@ class Command:
         return attempt.tree.memory_kills() if attempt.prepared.policy.limits.memory else 0
 
     def _finish(self, cause: Cause, exit_code: int | None) -> None:
-        supervisor, gate = self._supervisor, self.process.gate
+        run, gate = self._run, self.process.gate
         for timer in (self._time_out, self._finish_once_gone):
-            supervisor.reactor.call_at(None, timer)
-        supervisor.reactor.forget(self._caller_exit)
+            run.reactor.call_at(None, timer)
+        run.reactor.forget(self._caller_exit)
         os.close(self._caller_exit)
         self._close_streams()
         gate.on_ready, gate.on_done = lambda: None, lambda *_: None
-        if cause is supervisor.status.lifecycle.cause and cause.code == "timeout":
+        if cause is run.lifecycle.cause and cause.code == "timeout":
             cause = replace(cause, code="sandbox-timeout")
-        policy = self.process.attempt.prepared.policy
-        reply = replies.result(cause, exit_code, gate.denials, policy, supervisor.identity.isolation)
+        reply = replies.result(cause, exit_code, gate.denials, run.launch)
         if self.channel.fileno() >= 0:
             self.channel.send_value(reply | {"errno": gate.errno})
         if self._started_at is not None:
             fields = {"exec": self.number, "outcome": cause.outcome, "exit_code": exit_code}
-            supervisor.record([Log("exec-ended", cause.code, cause.reason, fields)])
+            run.log(Log("exec-ended", cause.code, cause.reason, fields))
         self._on_over(self)
 
 

@@ -6,31 +6,27 @@ import contextlib
 import gc
 import os
 import signal
-from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from agent_run._policy.plan import Plan
 from agent_run._policy.policy import Policy
-from agent_run._policy.settings import parse_settings, parse_text
-from agent_run._sandbox.host import installation
 from agent_run._sandbox.posix import wire
 from agent_run._sandbox.posix.polling import readable
 from agent_run._sandbox.posix.starting import close_all_but, raise_file_limit
 from agent_run._sandbox.system.caller import watch_caller
 from agent_run._sandbox.system.spawning import Spawner
-from agent_run._state.history.history import History
 from agent_run._state.store import Store
-from agent_run._supervisor.launch import admitted, policy_for
-from agent_run._supervisor.request import Relaunch
+from agent_run._supervisor.admission import admitted, resolve
+from agent_run._supervisor.request import LaunchRequest
 from agent_run._supervisor.signals import WrapperSignals
+from agent_run._supervisor.supervisor import Supervisor
 from agent_run._supervisor.worker import replies
 from agent_run._supervisor.worker.frontends import Caller, DetachedForCaller, RunForCaller
 from agent_run._supervisor.worker.sandbox import SandboxFrontend, idle_timeout_of
 from agent_run.errors import PolicyError, SwitchedOff
 
-if TYPE_CHECKING:
-    from agent_run._supervisor.subagent_policy import Parent
+_MAY_BE_OUR_FAULT = ("wrapper-signal", "launcher-failed", "unenforceable", "caller-gone")
 
 
 def main() -> None:
@@ -54,7 +50,7 @@ def main() -> None:
 class _Worker:
     def __init__(self, caller: Caller, spawner: Spawner) -> None:
         self._caller, self._spawner = caller, spawner
-        self._journal: History | None = None
+        self._store: Store | None = None
         self._last: tuple[object, Plan] | None = None
 
     def serve_one(self) -> bool:
@@ -67,33 +63,21 @@ class _Worker:
             return False
         with wire.closing(streams):
             try:
-                reply, is_reusable = self._serve(request, streams)
+                reply, is_reusable = self._serve(msgspec.convert(request, LaunchRequest), streams)
             except Exception as error:
                 reply, is_reusable = replies.refusal(error), isinstance(error, PolicyError | SwitchedOff)
         channel.send_value(reply | {"is_reusable": is_reusable})
         return is_reusable
 
-    def _serve(self, request: dict[str, Any], streams: list[int]) -> tuple[replies.Reply, bool]:
-        if os.environ != request["environment"]:
+    def _serve(self, request: LaunchRequest, streams: list[int]) -> tuple[replies.Reply, bool]:
+        if os.environ != request.environment:
             os.environ.clear()
-            os.environ.update(request["environment"])
-        state = Store()
-        policy, parent = _policy_of(request, state)
-        relaunch = msgspec.convert(request["relaunch"], Relaunch) if "relaunch" in request else None
-        installation.forget_importing_from(policy.writable)
-        frontend: RunForCaller
-        if request["is_sandbox"]:
-            idle_timeout = idle_timeout_of(request["idle_timeout"], policy)
-            frontend = SandboxFrontend(self._caller, policy, request["umask"], idle_timeout)
-        elif policy.detach:
-            frontend = DetachedForCaller(self._caller, policy, request["umask"], streams, state)
-        else:
-            frontend = RunForCaller(self._caller, policy, request["umask"], streams)
-        is_reusable = not (frontend.is_sandbox or policy.detach or parent)
-        self._spawner.is_shared = is_reusable
-        if self._journal is None or os.path.dirname(self._journal.path) != state.path:
-            self._journal = History(state.path, frontend.say)
-        self._journal.report_to(frontend.say)
+            os.environ.update(request.environment)
+        store = self._open_store()
+        policy, parent = resolve(request, store)
+        frontend = self._frontend(request, policy, streams, store)
+        is_reusable = self._spawner.is_shared = not (request.is_sandbox or policy.detach or parent)
+        store.history.report_to(frontend.say)
         # Callers mostly launch with the same options again, and the Plan then mostly comes out the same.
         shape = (
             policy.workspace,
@@ -105,35 +89,36 @@ class _Worker:
             policy.publish,
         )
         guess = self._last[1] if self._last and self._last[0] == shape else None
-        signals = WrapperSignals()
         with contextlib.ExitStack() as stack:
             stack.callback(frontend.close)
-            stack.callback(signals.release)
-            caller = request["environment"]
-            launch = admitted(policy, caller, state, self._journal, self._spawner, frontend, parent, relaunch)
-            supervisor = stack.enter_context(launch)
-            signals.connect(supervisor, frontend)
+            stack.callback((signals := WrapperSignals()).release)
+            run = stack.enter_context(admitted(request, policy, parent, store, self._spawner))
+            signals.connect(run, frontend)
+            supervisor = Supervisor(run, frontend)
             cause = supervisor.run(guess)
-            supervisor.see_debts_settled()
-        plan = supervisor.prepared.plan if supervisor.prepared else None
-        self._last = (shape, plan) if plan and plan.namespaces else None
+            supervisor.wait_for_followups()
+        prepared = frontend.prepared
+        self._last = (shape, prepared.plan) if prepared and prepared.backend.has_own_root else None
         return frontend.reply(cause), is_reusable and cause.code not in _MAY_BE_OUR_FAULT
 
+    def _open_store(self) -> Store:
+        """The last run's, with its history still open, unless the caller has moved to another directory."""
+        store = Store()
+        if self._store is None or self._store.path != store.path:
+            self._store = store
+        self._store.runs.close()
+        self._store.history.report_to(lambda text: None)
+        return self._store
 
-_MAY_BE_OUR_FAULT = ("wrapper-signal", "launcher-failed", "unenforceable", "caller-gone")
-
-
-def _policy_of(request: dict[str, Any], state: Store) -> tuple[Policy, Parent | None]:
-    options, command, cwd = dict(request["options"]), request["command"], request["cwd"]
-    if "relaunch" in request:
-        return msgspec.convert(request["policy"], Policy), None
-    if "parent" in request:
-        from agent_run._supervisor import subagent_policy
-
-        parent = msgspec.convert(request["parent"], subagent_policy.Parent)
-        return subagent_policy.policy_beneath(parent, options, command, cwd), parent
-    profile = parse_text(options.pop("profile"), "profile") if "profile" in options else None
-    policy = policy_for(parse_settings(options), profile, request.get("token"), command, cwd, state)
-    if request["is_sandbox"] and policy.restart:
-        raise PolicyError("a sandbox has no command to restart. Leave out restart, or use agent_run.start")
-    return policy, None
+    def _frontend(
+        self, request: LaunchRequest, policy: Policy, streams: list[int], store: Store
+    ) -> RunForCaller:
+        if request.is_sandbox:
+            if policy.restart:
+                raise PolicyError(
+                    "a sandbox has no command to restart. Leave out restart, or use agent_run.start"
+                )
+            return SandboxFrontend(self._caller, policy, idle_timeout_of(request.idle_timeout, policy))
+        if policy.detach:
+            return DetachedForCaller(self._caller, policy, streams, store)
+        return RunForCaller(self._caller, policy, streams)

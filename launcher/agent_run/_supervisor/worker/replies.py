@@ -7,8 +7,8 @@ from typing import Any
 
 from agent_run._policy.denial_advice import advise, symptoms
 from agent_run._policy.lifecycle.model import Cause
-from agent_run._policy.policy import Policy
 from agent_run._policy.syscalls import Denial
+from agent_run._supervisor.launch import Launch
 from agent_run.errors import Error, describe, sandbox_ended
 
 Reply = dict[str, Any]
@@ -22,10 +22,9 @@ def closed(run_id: str, cause: Cause) -> Reply:
     return refusal(sandbox_ended(run_id, cause.outcome, cause.reason))
 
 
-def result(
-    cause: Cause, exit_code: int | None, denials: Iterable[Denial], policy: Policy, isolation: str
-) -> Reply:
-    is_unstarted = exit_code is None and cause.outcome == "crashed"
+def result(cause: Cause, exit_code: int | None, denials: Iterable[Denial], launch: Launch) -> Reply:
+    backend, has_crashed = launch.backend, cause.outcome == "crashed"
+    is_unstarted = exit_code is None and has_crashed
     return {
         "type": "result",
         "outcome": cause.outcome,
@@ -35,5 +34,7 @@ def result(
         "exit_status": cause.exit_status,
         "is_unstarted": is_unstarted,
         "denials": list(dict.fromkeys(map(advise, denials))),
-        "symptoms": symptoms(policy, isolation) if cause.outcome == "crashed" else [],
+        "symptoms": symptoms(launch.policy, backend.write_refusal, backend.planner.lacks)
+        if has_crashed
+        else [],
     }

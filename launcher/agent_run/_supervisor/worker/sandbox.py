@@ -12,12 +12,12 @@ import time
 from agent_run._policy.lifecycle.model import Cause, Stop
 from agent_run._policy.policy import Policy
 from agent_run._policy.syscalls import Denial
-from agent_run._policy.units import parse_duration
+from agent_run._policy.values import parse_duration
 from agent_run._sandbox.posix import wire
 from agent_run._sandbox.posix.starting import open_descriptors
 from agent_run._sandbox.system.caller import short_path, watch_caller
 from agent_run._supervisor.gate import MAX_EXPLAINED
-from agent_run._supervisor.supervisor import Supervisor
+from agent_run._supervisor.run_state import RunState
 from agent_run._supervisor.worker import replies
 from agent_run._supervisor.worker.commands import Command, Process
 from agent_run._supervisor.worker.frontends import Caller, RunForCaller
@@ -40,10 +40,8 @@ def idle_timeout_of(given: object, policy: Policy) -> float | None:
 
 
 class SandboxFrontend(RunForCaller):
-    is_sandbox = True
-
-    def __init__(self, caller: Caller, policy: Policy, umask: int, idle_timeout: float | None) -> None:
-        super().__init__(caller, policy, umask, ())
+    def __init__(self, caller: Caller, policy: Policy, idle_timeout: float | None) -> None:
+        super().__init__(caller, policy, ())
         self._idle_timeout = idle_timeout
         self._listener = socket.socket(fileno=wire.new_socket())
         self._connections: set[wire.Channel] = set()
@@ -53,16 +51,16 @@ class SandboxFrontend(RunForCaller):
         self._command_numbers, self._process_numbers = itertools.count(1), itertools.count(1)
         self._is_closing = False
 
-    def connect(self, supervisor: Supervisor) -> None:
-        super().connect(supervisor)
-        with short_path(supervisor.registration.run.socket) as address:
+    def connect(self, run: RunState) -> None:
+        super().connect(run)
+        with short_path(run.registration.run.socket) as address:
             self._listener.bind(address)
         self._listener.listen(4096)
         self._listener.setblocking(False)
 
     def on_started(self) -> None:
         super().on_started()
-        self.supervisor.reactor.watch(self._listener.fileno(), lambda _: self._accept())
+        self.run.reactor.watch(self._listener.fileno(), lambda _: self._accept())
         self._after_activity()
 
     def _accept(self) -> None:
@@ -71,10 +69,10 @@ class SandboxFrontend(RunForCaller):
         except (BlockingIOError, ConnectionAbortedError):
             return
         self._connections.add(channel)
-        self.supervisor.reactor.watch(channel.fileno(), lambda _: self._read_message(channel))
+        self.run.reactor.watch(channel.fileno(), lambda _: self._read_message(channel))
 
     def _hang_up(self, channel: wire.Channel) -> None:
-        self.supervisor.reactor.forget(channel.fileno())
+        self.run.reactor.forget(channel.fileno())
         self._connections.discard(channel)
         channel.close()
 
@@ -102,23 +100,23 @@ class SandboxFrontend(RunForCaller):
         self._is_closing = True
         for command in self._commands.values():
             command.blame(_CLOSED)
-        if attempt := self.supervisor.attempt:
+        if attempt := self.attempt:
             attempt.tell_init("close")
 
     def _cause_of_end(self) -> Cause | None:
-        return self.supervisor.status.lifecycle.cause or (_CLOSED if self._is_closing else None)
+        return self.run.lifecycle.cause or (_CLOSED if self._is_closing else None)
 
     def _refusal(self) -> replies.Reply | None:
-        self.supervisor.refresh()
+        self.run.refresh()
         cause = self._cause_of_end()
-        return replies.closed(self.supervisor.identity.id, cause) if cause else None
+        return replies.closed(self.run.identity.id, cause) if cause else None
 
     def _overload(self) -> replies.Reply | None:
         if len(self._commands) >= MAX_CONCURRENT_COMMANDS:
             limit = f"a sandbox runs at most {MAX_CONCURRENT_COMMANDS} commands at once. Wait for one to end"
             return replies.refusal(LaunchError(limit))
         # Each command that lives on holds descriptors, and the supervisor must keep some for itself.
-        if self.supervisor.reactor.count() > _RESERVED_DESCRIPTORS // 4:
+        if self.run.reactor.count() > _RESERVED_DESCRIPTORS // 4:
             room = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - len(open_descriptors())
             if room < _RESERVED_DESCRIPTORS:
                 limit = "the sandbox has too many background processes. Let some end, or raise `ulimit -Hn`"
@@ -134,15 +132,13 @@ class SandboxFrontend(RunForCaller):
                 channel.send_value(replies.refusal(error))
             return
         number = next(self._command_numbers)
-        command = Command(
-            self.supervisor, number, process, channel, request, descriptors, self._on_command_over
-        )
+        command = Command(self.run, number, process, channel, request, descriptors, self._on_command_over)
         self._commands[process.number] = command
         command.advance()
 
     def _fork(self) -> Process:
-        assert self.supervisor.attempt is not None
-        return Process(self.supervisor.attempt, next(self._process_numbers))
+        assert self.attempt is not None
+        return Process(self.attempt, next(self._process_numbers))
 
     def on_command_exit(self, number: int, status: int) -> None:
         if command := self._commands.get(number):
@@ -168,8 +164,8 @@ class SandboxFrontend(RunForCaller):
 
     def _after_activity(self) -> None:
         """Done after the reply, while the caller is busy with it."""
-        lifecycle = self.supervisor.status.lifecycle
-        if self.supervisor.attempt is None or lifecycle.cause or self._is_closing:
+        lifecycle = self.run.lifecycle
+        if self.attempt is None or lifecycle.cause or self._is_closing:
             return
         # A process that waits, already confined, takes the fork off the next command's time.
         if not self._idle and self._policy.limits.pids is None:
@@ -177,25 +173,25 @@ class SandboxFrontend(RunForCaller):
                 self._idle.append(self._fork())
         self._lingering = [process for process in self._lingering if not process.remove_if_empty()]
         if self._idle_timeout is not None:
-            self.supervisor.reactor.call_at(time.monotonic() + self._idle_timeout, self._expire)
+            self.run.reactor.call_at(time.monotonic() + self._idle_timeout, self._expire)
 
     def _expire(self) -> None:
         assert self._idle_timeout is not None
-        lifecycle = self.supervisor.status.lifecycle
+        lifecycle = self.run.lifecycle
         if not self._commands and lifecycle.paused_at is None:
             reason = f"it had no command for {duration(self._idle_timeout)}"
             cause = Cause("limit-exceeded", "idle", reason, LIMIT_EXCEEDED)
-            self.supervisor.feed(Stop(cause, time.monotonic() + lifecycle.rules.grace, _SIGTERM))
+            self.run.feed(Stop(cause, time.monotonic() + lifecycle.rules.grace, _SIGTERM))
 
     def on_state_changed(self) -> None:
         for command in list(self._commands.values()):
             command.advance()
-        if self._has_started and self.supervisor.status.lifecycle.paused_at is None:
+        if self._has_started and self.run.lifecycle.paused_at is None:
             self._after_activity()
 
     def _drain(self, pipe: int) -> None:
         """A background process still holds a command's output, and would die of SIGPIPE if nobody read it."""
-        reactor = self.supervisor.reactor
+        reactor = self.run.reactor
 
         def discard(_: int) -> None:
             try:
@@ -207,11 +203,11 @@ class SandboxFrontend(RunForCaller):
 
         reactor.watch(pipe, discard)
 
-    def on_attempt_over(self) -> bool:
-        self.supervisor.refresh()
+    def on_attempt_over(self) -> float | None:
+        self.run.refresh()
         for command in list(self._commands.values()):
             command.on_sandbox_gone(self._cause_of_end() or _BROKEN)
-        return False
+        return None
 
     def close(self) -> None:
         self._listener.close()

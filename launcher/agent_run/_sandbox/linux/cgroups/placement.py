@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from msgspec import Struct
 from msgspec.structs import replace
 
-from agent_run._policy.plan import check_cgroup
 from agent_run._policy.policy import Policy
+from agent_run._policy.protections import check_cgroup
 from agent_run._sandbox.linux.cgroups import files, hierarchy
 from agent_run._sandbox.linux.cgroups.cgroup import Cgroup
 from agent_run._sandbox.linux.cgroups.hierarchy import CONTROLLERS, Hierarchy, Obstacle

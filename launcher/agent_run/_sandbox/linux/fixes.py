@@ -9,8 +9,6 @@ import sys
 
 from msgspec import Struct
 
-from agent_run._sandbox.host.files import read_text
-
 _SYSCTLS = {
     "user.max_user_namespaces": "15000",
     "user.max_net_namespaces": "15000",
@@ -20,7 +18,6 @@ _APPARMOR = "kernel.apparmor_restrict_unprivileged_userns"
 _DOCKER_FLAGS = " ".join(
     f"--security-opt {name}=unconfined" for name in ("seccomp", "apparmor", "systempaths")
 )
-FOR_SEATBELT = "Start from a terminal that is outside any other sandbox, or use a Linux machine"
 
 
 class HostClues(Struct, frozen=True, kw_only=True):
@@ -48,7 +45,7 @@ def read_clues() -> HostClues:
         },
         is_filtered="\nSeccomp:\t2" in _read_kernel_file("/proc/self/status"),
         is_container=any(map(os.path.exists, ("/.dockerenv", "/run/.containerenv")))
-        or bool(read_text("/run/systemd/container") or os.environ.get("KUBERNETES_SERVICE_HOST")),
+        or bool(_read_kernel_file("/run/systemd/container") or os.environ.get("KUBERNETES_SERVICE_HOST")),
         is_in_a_run="AGENT_RUN_ID" in os.environ,
         program=command if os.path.isabs(sys.argv[0]) and os.path.isfile(command) else _interpreter(),
     )
@@ -58,23 +55,23 @@ def _interpreter() -> str:
     return os.path.realpath(sys.executable)
 
 
-def for_namespaces(signs: HostClues) -> str:
-    if signs.is_in_a_run:
+def for_namespaces(clues: HostClues) -> str:
+    if clues.is_in_a_run:
         return "Runs cannot be nested. Start from outside this one"
     fixes = [
         f"The sysctl {name} is 0. To allow them, now and after a reboot:\n"
         f"  echo {name}={wanted} | sudo tee -a /etc/sysctl.d/60-agent-run.conf && sudo sysctl --system"
         for name, wanted in _SYSCTLS.items()
-        if signs.sysctls.get(name) == "0"
+        if clues.sysctls.get(name) == "0"
     ]
-    if signs.is_container or signs.is_filtered:
+    if clues.is_container or clues.is_filtered:
         fixes.append(
             "A container or a seccomp filter is around this process. These flags allow them in Docker, and "
             f"weaken the container's own wall:\n  docker run {_DOCKER_FLAGS} ...\n"
             "In a systemd unit, remove RestrictNamespaces= and SystemCallFilter="
         )
-    if signs.sysctls.get(_APPARMOR) == "1":
-        fixes.append(_apparmor_rule(signs.program))
+    if clues.sysctls.get(_APPARMOR) == "1":
+        fixes.append(_apparmor_rule(clues.program))
     return "\n".join(fixes) or (
         "Use Linux 5.12 or later, built with CONFIG_USER_NS, outside any chroot, and look in the audit log "
         "for a denial by SELinux or AppArmor"
@@ -94,8 +91,8 @@ def _apparmor_rule(program: str) -> str:
     )
 
 
-def for_landlock(signs: HostClues) -> str:
-    in_container = " Docker 23 and later let it through." if signs.is_container or signs.is_filtered else ""
+def for_landlock(clues: HostClues) -> str:
+    in_container = " Docker 23 and later let it through." if clues.is_container or clues.is_filtered else ""
     return (
         "Use Linux 5.19 or later. If /sys/kernel/security/lsm does not name landlock, add it to the kernel's "
         f"lsm= parameter.{in_container}"

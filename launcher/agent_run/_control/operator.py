@@ -1,0 +1,225 @@
+"""The verbs. The CLI, the Python API, the fleet and the dashboard act on runs only through these.
+
+What `off` does not need is imported by the verb that does, so that no other code can delay or break a stop.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from agent_run._control import lookup, switching
+from agent_run._control.lookup import Selection
+from agent_run._control.reports import (
+    CleanupReport,
+    OffReport,
+    OnReport,
+    PauseReport,
+    RevokeReport,
+    StatusReport,
+    StopReport,
+    unknown_notes,
+)
+from agent_run._policy.lifecycle.model import Cause
+from agent_run._state.actions import pausing, stopping
+from agent_run._state.actions.finishing import finish_ended_runs, wait_until_finished
+from agent_run._state.store import Store
+from agent_run._state.switch import NO_REASON, Scope, new_flip
+from agent_run.errors import Error
+
+if TYPE_CHECKING:
+    from agent_run._control.ended_run import MayDiffer
+    from agent_run._state.history.ledger import Effect
+
+
+class Operator:
+    """Acts on the runs of one state directory, in one person's name. It prints nothing."""
+
+    def __init__(self, store: Store, actor: str) -> None:
+        self.store, self.actor = store, actor
+
+    def off(self, scope: Scope, *, drain: bool = False, reason: str | None = None) -> OffReport:
+        """Block launches and, unless they may drain, kill what runs."""
+        wanted = new_flip(scope, "draining" if drain else "off", self.actor, reason)
+        report = switching.turn_off(self.store, wanted)
+        self._add_unknown_effects(report)
+        return report
+
+    def on(
+        self,
+        scope: Scope,
+        *,
+        reason: str | None = None,
+        of_fleet: bool = False,
+        resume: bool = False,
+        allow_changed_secrets: bool = False,
+        on_cleared: Callable[[OnReport], object] = lambda report: None,
+    ) -> OnReport:
+        """Clear one scope, and run the follow-ups that it held back.
+
+        Those can take minutes, so `on_cleared` is called as soon as launches are allowed. `of_fleet` clears
+        what the fleet or its lease set for the scope, in place of the local switch.
+        """
+        from agent_run._control import effects, followups, resuming
+
+        store, actor = self.store, self.actor
+        scopes = [replace(scope, origin=origin) for origin in ("fleet", "lease")] if of_fleet else [scope]
+        changes = [switching.turn_on(store, new_flip(one, "on", actor, reason)) for one in scopes]
+        on_cleared(report := OnReport(scopes[0], any(changes), store.switch.flips()))
+        finish_ended_runs(store)
+        may_differ: MayDiffer = "all" if allow_changed_secrets else "none"
+        report.followups = followups.run_all_pending(store, scope, actor, report.notes, may_differ)
+        if resume:
+            resuming.resume_all(store, scope, actor, report, may_differ)
+            report.unknown_effects = effects.unknown(store, [*report.resumed, *report.failed])
+            report.notes += unknown_notes(report.unknown_effects)
+        return report
+
+    def stop(
+        self,
+        selection: Selection,
+        *,
+        grace: float | None = None,
+        reason: str | None = None,
+        countdown: stopping.Countdown = lambda waiting, seconds: None,
+    ) -> StopReport:
+        """Ask every process to end, and kill what is left after the grace."""
+        return self._end(selection, stopping.user_cause("clean", self.actor, reason), grace, countdown)
+
+    def kill(self, selection: Selection, *, reason: str | None = None) -> StopReport:
+        """Freeze and kill at once."""
+        return self._end(selection, stopping.user_cause("emergency", self.actor, reason), None, None)
+
+    def _end(
+        self, selection: Selection, cause: Cause, grace: float | None, countdown: stopping.Countdown | None
+    ) -> StopReport:
+        store, found = self.store, lookup.select(selection, self.store)
+        report = StopReport(already_ended=found.ended, unmatched=found.unmatched)
+        if countdown:
+            stopping.stop_runs(store, found.live, cause, grace, countdown, report)
+        else:
+            stopping.kill_runs(store, found.live, cause, report)
+        stopping.end_unreadable(found.unreadable, report)
+        report.problems += wait_until_finished(store, report.stopped)
+        # Looked for only now, since a run may have exited, and left an outbox, just as the stop came.
+        pending, count = lookup.ended_but_pending(selection, store), len(report.stopped)
+        if ended := {view.id for view in (*found.ended, *pending)}:
+            stopping.dismiss(store, ended, cause, report)
+            report.problems += wait_until_finished(store, report.stopped[count:])
+        for view in pending:
+            if view.outcome == "exited":
+                with contextlib.suppress(Error, OSError):  # the mark alone keeps it from being sent
+                    store.ledger.withdraw_outbox(view.id, "a person stopped its run")
+            elif view.detached and not view.sandbox:
+                report.dismissed.append(view.id)
+        self._add_unknown_effects(report)
+        return report
+
+    def _add_unknown_effects(self, report: StopReport) -> None:
+        if with_ledger := [record.identity.id for record in report.stopped if record.status.has_ledger]:
+            from agent_run._control import effects
+
+            report.unknown_effects = effects.unknown(self.store, with_ledger, have_stopped=True)
+
+    def pause(self, selection: Selection) -> PauseReport:
+        """Freeze runs where they are."""
+        found = lookup.select(selection, self.store)
+        report = PauseReport(found.ended, bool(found.live))
+        for record in found.live:
+            run_id, label, tree = record.identity.id, record.identity.label, record.status.tree
+            if record.is_stopping:
+                report.failed.append(record)
+                report.notes.append(f"{label} is being stopped, so it was not paused")
+            elif not pausing.pause(self.store, self.store.runs[run_id], self.actor):
+                report.failed.append(record)
+                report.notes.append(
+                    f"{label} has not wholly come to rest. To end it: agent-ctl kill {run_id}"
+                )
+            else:
+                report.changed.append(record)
+                if tree.init and not tree.cgroup_path:
+                    how = "it is held by SIGSTOP, which a hostile program can undo"
+                    report.notes.append(f"{label} has no cgroup, so {how}")
+        return report
+
+    def unpause(self, selection: Selection) -> PauseReport:
+        finish_ended_runs(self.store)  # what has lost its supervisor must not be thawed
+        found = lookup.select(selection, self.store)
+        report = PauseReport(found.ended, bool(found.live), [record for record in found.live if record.pause])
+        for record in report.changed:
+            pausing.unpause(self.store, self.store.runs[record.identity.id], self.actor)
+        return report
+
+    def revoke(self, token: str, *, reason: str | None = None) -> RevokeReport:
+        """Kill every run that holds the token or one made from it, and refuse them from now on."""
+        from agent_run._control import revoking
+
+        report = revoking.revoke(self.store, token, self.actor, reason or NO_REASON)
+        self._add_unknown_effects(report)
+        return report
+
+    def resume(self, reference: str, *, allow_changed_secrets: bool = False) -> tuple[str, list[str]]:
+        """Start an ended run again in the background. Returns its id, and notes."""
+        from agent_run._control import effects, resuming
+
+        run_id, notes = lookup.find(reference, self.look()).id, list[str]()
+        resuming.resume(
+            self.store, run_id, self.actor, notes, "all" if allow_changed_secrets else "variables"
+        )
+        return run_id, notes + unknown_notes(effects.unknown(self.store, [run_id]))
+
+    def compensate(
+        self,
+        reference: str,
+        *,
+        while_off: bool = False,
+        retry: bool = False,
+        allow_changed_secrets: bool = False,
+        on_receipt: Callable[[Effect, bool], object] = lambda effect, is_new: None,
+    ) -> list[Effect]:
+        """Run an ended run's counter-actions, and release its claims. Returns all that have a receipt."""
+        from agent_run._control import followups
+        from agent_run._control.ended_run import locked
+
+        run_id = lookup.find(reference, self.look()).id
+        with locked(self.store, run_id, may_differ="all" if allow_changed_secrets else "variables") as ended:
+            return followups.compensate(ended, self.actor, on_receipt, while_off=while_off, retry=retry)
+
+    def approve(self, effect: str, *, reason: str | None = None) -> Effect:
+        """Let an irreversible effect go ahead."""
+        from agent_run._control import effects
+
+        return effects.decide(self.look(), effect, self.actor, reason, approves=True)
+
+    def deny(self, effect: str, *, reason: str | None = None) -> Effect:
+        """Refuse an effect that awaits approval, or take a deferred command out of the outbox."""
+        from agent_run._control import effects
+
+        return effects.decide(self.look(), effect, self.actor, reason, approves=False)
+
+    def resolve(self, effect: str, result: str) -> Effect:
+        """Record what became of an unknown effect."""
+        from agent_run._control import effects
+
+        return effects.resolve(self.look(), effect, result, self.actor)
+
+    def gc(self, older_than: float | None = None, *, force: bool = False) -> CleanupReport:
+        """Tidy the state directory. Runs are forgotten only if an age is given."""
+        from agent_run._control.cleanup import collect_garbage
+
+        return collect_garbage(self.store, older_than, force=force)
+
+    def status(self) -> StatusReport:
+        """What is off, and what waits for a person."""
+        from agent_run._control.status import read_status
+
+        return read_status(self.store)
+
+    def look(self) -> Store:
+        """The store, ready to be read: a run that is over, or has lost its supervisor, is logged as that."""
+        self.store.create()
+        finish_ended_runs(self.store)
+        return self.store

@@ -1,0 +1,95 @@
+"""What the Operator's verbs return. A `note` is a sentence that the person should see."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+
+from agent_run._state.actions.stopping import KillReport
+from agent_run._state.history.events import RunView
+from agent_run._state.live.record import Record
+from agent_run._state.switch import Flip, Scope
+
+if TYPE_CHECKING:
+    from agent_run._state.history.ledger import Effect
+
+
+# ruff: noqa: RUF012  (msgspec copies these defaults)
+
+
+class StopReport(KillReport):
+    already_ended: list[RunView] = []  # named, and over before the stop came
+    unmatched: list[str] = []  # names that mean no run here
+    dismissed: list[str] = []  # runs that `on --resume` would have brought back
+    unknown_effects: list[Effect] = []
+
+    def fields(self) -> dict[str, Any]:
+        """As JSON gives it."""
+        fields = {"stopped": [record.identity.id for record in self.stopped], "left": self.left}
+        return fields | {"problems": self.problems, "unknown_effects": [e.id for e in self.unknown_effects]}
+
+    @property
+    def notes(self) -> list[str]:
+        return [*self.problems, *unknown_notes(self.unknown_effects)]
+
+
+class OffReport(StopReport):
+    flip: Flip | None = None  # the one that stands, or None if launches could not be blocked
+    is_new: bool = False
+
+
+class RevokeReport(StopReport):
+    token: str = ""
+    is_recorded: bool = False  # later launches are refused
+
+
+class PauseReport(Struct):
+    already_ended: list[RunView]
+    has_found: bool
+    changed: list[Record] = []
+    failed: list[Record] = []
+    notes: list[str] = []
+
+
+class OnReport(Struct):
+    scope: Scope
+    changed: bool
+    still_off: list[Flip]
+    followups: list[Effect] = []  # the releases and deferred commands that were run, with their receipts
+    resumed: list[str] = []
+    failed: list[str] = []
+    unknown_effects: list[Effect] = []
+    notes: list[str] = []
+
+
+class StatusReport(Struct):
+    state: str
+    switches: list[Flip]
+    live_runs: int
+    breakers: list[dict[str, Any]] = []
+    awaiting_approval: list[str] = []
+    claims_owed: list[str] = []
+    outbox_owed: list[str] = []
+    unknown_effects: list[Effect] = []
+
+
+class CleanupReport(Struct):
+    lost: list[str]
+    damaged_history: str | None
+    forgotten: int = 0
+    kept: list[str] = []  # old enough, but with something unsettled
+    stray_files: int = 0
+
+
+_MOST_NAMED = 10
+
+
+def unknown_notes(effects: list[Effect]) -> list[str]:
+    notes = [
+        f"the result of {effect.title} in run {effect.run} is unknown. Find out what happened, then: "
+        f"agent-ctl resolve {effect.id} done|failed"
+        for effect in effects[:_MOST_NAMED]
+    ]
+    more = len(effects) - len(notes)
+    return notes + [f"{more} more results are unknown. See: agent-ctl status --json"] * bool(more)

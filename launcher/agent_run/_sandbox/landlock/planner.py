@@ -1,0 +1,96 @@
+"""The landlock backend's part of the Plan. Landlock can allow a tree, but cannot deny beneath it.
+
+A read-only tree with something hidden in it is allowed entry by entry. A writable one cannot be, since new
+files must work there too.
+"""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from agent_run._policy import layout, paths
+from agent_run._policy.facts import SCRATCHES, STATE, Guarded
+from agent_run._policy.plan import Plan
+from agent_run._policy.planner import Planner
+from agent_run._sandbox.landlock import syscalls
+from agent_run.errors import Unenforceable
+
+_OTHERWISE = "or allow user namespaces (see: agent-ctl doctor)"
+_HOW_TO_MOVE = {STATE: "Set AGENT_RUN_HOME elsewhere, make", SCRATCHES: "Make"}
+
+
+class LandlockPlanner(Planner):
+    name = "landlock"
+    lacks = ("protected-paths", "workspace-secrets", "private-tmp", "hidden-processes", "private-loopback")
+
+    def cover_shared_places(self) -> None:
+        self.view.put("/proc", "proc-read", "the host's processes, without their memory or environment")
+        super().cover_shared_places()
+
+    def protect(self) -> list[str]:
+        """Nothing can be kept read-only here, so refuse the launches that depend on that."""
+        view, policy = self.view, self.policy
+        for guarded in self.facts.hidden:
+            if view.shows(guarded.path):
+                raise Unenforceable(
+                    f"--hide matches {guarded.path}, and the landlock backend cannot hide it inside the "
+                    f"allowed {view.covering(guarded.path).path}. Move it out, {_OTHERWISE}"
+                )
+        for link in (link for guarded in self.facts.state for link in guarded.links):
+            if view.covering(link.path).kind == "write":
+                raise Unenforceable(
+                    f"the launcher's state is reached through the link {link.path}, which this run could "
+                    f"replace under the landlock backend. Set AGENT_RUN_HOME to its real path, {_OTHERWISE}"
+                )
+        for path in policy.profile_files if policy.on_stop or policy.routes else ():
+            if paths.within_any(path, policy.writable):
+                raise Unenforceable(
+                    f"this run could change {path}, and so where its secrets go or what --on-stop runs next "
+                    "time, as the landlock backend lacks protected-paths. Move the profile elsewhere"
+                )
+        return []
+
+    def can_hide(self, guarded: Guarded) -> bool:
+        """False for a secondary protection. Anything else that would stay open refuses the launch."""
+        tree = self.view.covering(guarded.path)
+        if tree.kind != "write":
+            return True
+        if guarded.is_secondary:
+            return False
+        raise Unenforceable(
+            f"{guarded.path} is {guarded.why}, and the landlock backend cannot hide it inside the writable "
+            f"{tree.path}. {_HOW_TO_MOVE.get(guarded.why, 'Move it out, make')} less writable, {_OTHERWISE}"
+        )
+
+    def add_private_directories(self) -> tuple[str, str, str]:
+        self.view.put(f"{self.facts.scratch}/shm", "scratch", "private semaphores and shared memory")
+        return super().add_private_directories()
+
+    def warnings(self) -> list[str]:
+        routes = (path for code in self.facts.launcher for path in layout.route(code))
+        exposed = next((path for path in routes if paths.within_any(path, self.policy.writable)), None)
+        if exposed is None:
+            return super().warnings()
+        return [
+            f"this run can change the launcher's own code in {exposed}, as the landlock backend lacks "
+            "protected-paths. Install agent-run outside the workspace, for example with pipx",
+            *super().warnings(),
+        ]
+
+    def add_enforcement(self, plan: Plan) -> Plan:
+        abi, listed = self.facts.landlock_abi, self._listed_by_init(plan)
+        brokered = syscalls.to_broker(
+            abi,
+            is_sandbox=self.is_sandbox or bool(self.policy.health_cmd),
+            has_listed=bool(listed),
+            is_proxied=plan.proxy and not plan.network,
+        )
+        rules = syscalls.rules(self.facts.machine, brokered, subprocess=plan.subprocess, network=plan.network)
+        return replace(plan, landlock_abi=abi, syscalls=rules, brokered=brokered, listed=listed)
+
+    def _listed_by_init(self, plan: Plan) -> tuple[str, ...]:
+        """Readable directories that get no rule, because the right to list one extends to all beneath it."""
+        public = {secret.path for secret in self.facts.secrets if secret.is_name_public}
+        closed = [mount.path for mount in plan.mounts if mount.kind == "empty" and mount.path not in public]
+        above = {path for end in closed for path in paths.ancestors(end) if self.view.shows(path)}
+        return tuple(sorted({*above, *self.facts.entries}))

@@ -1,0 +1,80 @@
+"""The namespaces backend's part of the Plan: the run gets a root directory of its own."""
+
+from __future__ import annotations
+
+import functools
+
+from msgspec.structs import replace
+
+from agent_run._policy import known_paths, layout
+from agent_run._policy.layout import OWN_DIRECTORY
+from agent_run._policy.plan import Plan
+from agent_run._policy.planner import Planner
+from agent_run._policy.policy import Policy
+from agent_run._policy.syscalls import (
+    ABI_WITH_SCOPES,
+    FIRST_USABLE_ABI,
+    SCHEDULING_CALLS,
+    SETS_THE_MARKER,
+    Rule,
+    common_rules,
+    equals,
+)
+
+
+def namespaces_for(policy: Policy) -> tuple[str, ...]:
+    return ("user", "mount", "pid", "ipc", "uts", *(() if policy.has("network") else ("network",)))
+
+
+@functools.cache
+def namespace_rules(*, subprocess: bool) -> tuple[Rule, ...]:
+    on_init = [Rule(name, "EPERM", (equals(0, 1),)) for name in ("prlimit64", *SCHEDULING_CALLS)]
+    on_init.append(Rule("setpriority", "EPERM", (equals(1, 1),)))
+    return (*common_rules(subprocess=subprocess), *on_init, Rule("prlimit64", "EPERM", SETS_THE_MARKER))
+
+
+class NamespacesPlanner(Planner):
+    name, lacks, reopened = "namespaces", (), ("read",)
+
+    def cover_shared_places(self) -> None:
+        view, facts = self.view, self.facts
+        # uid 0 owns /proc/sys and can change modes in /proc, with no capability at all.
+        view.put("/proc", "proc-read" if facts.is_root else "proc", "the run's own processes")
+        for name in known_paths.ROOT_ONLY_PROC if facts.is_root else ():
+            view.put(f"/proc/{name}", "hidden", "the host's kernel state")
+        view.put("/dev/pts", "devpts", "the run's own terminals")
+        for path, target in known_paths.DEVICE_LINKS.items():
+            view.put(path, "link", "a harmless device", target)
+        for path in known_paths.SCRATCH:
+            view.put(path, "scratch", "a private temp directory")
+        for index, home in enumerate(facts.homes):
+            view.put(home, "empty" if index else "scratch", "the private home")
+
+    def add_private_directories(self) -> tuple[str, str, str]:
+        layout.add_host_links(self.view, (*self.facts.links, *self.policy.links))
+        home = self._private(next(iter(self.facts.homes), None), "home")
+        return home, self._private("/tmp", "tmp"), f"{OWN_DIRECTORY}/gitignore"
+
+    def _private(self, usual: str | None, name: str) -> str:
+        if usual and self.view.covering(usual).kind == "scratch":
+            return usual
+        self.view.put(spare := f"{OWN_DIRECTORY}/{name}", "scratch", f"the private {name} directory")
+        return spare
+
+    def add_guest_socket(self, home: str) -> tuple[str, str]:
+        self.view.put(socket := f"{OWN_DIRECTORY}/guest.sock", "guest", "the run's supervisor")
+        return socket, f"{OWN_DIRECTORY}/python"
+
+    def warnings(self) -> list[str]:
+        if not self.policy.has("network") or self.facts.landlock_abi >= ABI_WITH_SCOPES:
+            return super().warnings()
+        return [
+            "on this kernel the network grant also opens the host's abstract Unix sockets, such as X11's. "
+            "Use Linux 6.12 or later with Landlock",
+            *super().warnings(),
+        ]
+
+    def add_enforcement(self, plan: Plan) -> Plan:
+        abi = self.facts.landlock_abi if self.facts.landlock_abi >= FIRST_USABLE_ABI else 0
+        rules = namespace_rules(subprocess=plan.subprocess)
+        return replace(plan, namespaces=namespaces_for(self.policy), landlock_abi=abi, syscalls=rules)

@@ -1,0 +1,36 @@
+"""The seatbelt backend's part of the Plan. `sbpl` then renders it as a profile."""
+
+from __future__ import annotations
+
+from agent_run._policy import layout
+from agent_run._policy.planner import Planner
+from agent_run._sandbox.seatbelt.macos_paths import DATA_VOLUME, MACOS
+from agent_run.errors import PolicyError
+
+
+class SeatbeltPlanner(Planner):
+    name, lacks, known = "seatbelt", ("private-tmp", "hidden-processes", "private-loopback"), MACOS
+
+    def cover_shared_places(self) -> None:
+        self.view.put(DATA_VOLUME, "empty", "a second path to the host's files")
+        super().cover_shared_places()
+
+    def protect(self) -> list[str]:
+        # Each command starts as a program of the launcher's, which is already confined.
+        for code in sorted(self.facts.launcher, key=lambda code: code.path):
+            if not self.view.shows(code.path):
+                self.view.put(code.path, "read", code.why)
+        return super().protect()
+
+    def add_private_directories(self) -> tuple[str, str, str]:
+        directories = super().add_private_directories()
+        for code in self.facts.launcher:
+            if not self.view.shows(code.path):
+                why = self.view.covering(code.path).why
+                raise PolicyError(
+                    f"on macOS a run must read the launcher's code in {code.path}, which is closed "
+                    f"({why}). Install agent-run elsewhere, or use a narrower --hide"
+                )
+        to_launcher = (link for code in self.facts.launcher for link in code.links)
+        layout.add_host_links(self.view, (*self.facts.links, *self.policy.links, *to_launcher))
+        return directories

@@ -1,0 +1,94 @@
+"""The supervisor's own end of its run's files."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from agent_run._sandbox.system import pinned_file
+from agent_run._state import slots
+from agent_run._state.live.record import (
+    Identity,
+    Record,
+    Status,
+    content_of,
+    initial_content,
+    read_record,
+    salvage,
+    write_slot,
+)
+from agent_run._state.store import Store
+from agent_run.errors import Error, PolicyError
+
+_NAME_LOCK_SECONDS = 10.0
+
+
+class Registration:
+    """It still works after the files have been removed."""
+
+    def __init__(self, store: Store, identity: Identity, status: Status) -> None:
+        """From here on, `off` can find the run."""
+        self.run = run = store.runs[identity.id]
+        content = initial_content(identity, status)
+        with contextlib.ExitStack() as undo:
+            undo.callback(run.remove)
+            try:
+                os.mkfifo(run.fifo, 0o600)
+                self.wakeups = os.open(run.fifo, os.O_RDWR | os.O_NONBLOCK)
+                undo.callback(os.close, self.wakeups)
+                with _name_claimed(store, identity.name):
+                    slots.create(run.path, content)
+                self._record = os.open(run.path, os.O_RDWR)
+            except OSError as error:
+                raise store.unwritable(error) from None
+            undo.pop_all()
+        name = f"{store.runs.backup_prefix()}{run.id} {self._record} {self.wakeups}"
+        self._backup = pinned_file.create(name)
+        if self._backup is not None:
+            os.write(self._backup, content)
+            run.reach_through(self._record, self.wakeups, self._backup)
+
+    def read(self, own: Record) -> Record:
+        """`own` is what the supervisor knows, which stands in for whatever is damaged."""
+        try:
+            record = read_record(self._record)
+            is_out_of_reach = self._backup is None and os.fstat(self._record).st_nlink == 0
+            if not is_out_of_reach or record.is_stopping or record.drain:
+                return record
+            slots.create(self.run.path, content_of(self._record))  # so that it ends like any damaged one
+        except (OSError, slots.Damaged):
+            with contextlib.suppress(OSError):
+                return salvage(content_of(self._record), own)
+        return salvage(b"", own)
+
+    def publish(self, status: Status) -> None:
+        if self._backup is not None and os.fstat(self._backup).st_size:
+            write_slot(self._backup, "status", status)
+        write_slot(self._record, "status", status)
+
+    def close(self) -> None:
+        for descriptor in filter(None, (self._backup, self._record, self.wakeups)):
+            os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _name_claimed(store: Store, name: str | None) -> Iterator[None]:
+    if name is None:
+        yield
+        return
+    with store.lock(name, _NAME_LOCK_SECONDS) as is_ours:
+        if not is_ours:
+            raise Error(f"another launch is stuck while claiming the name {name!r}. Try again")
+        for record in store.runs.records():
+            holder = record.identity
+            if (
+                holder.name == name
+                and store.runs[holder.id].is_supervised()
+                and not record.is_killed_and_gone()
+            ):
+                raise PolicyError(
+                    f"the name {name!r} belongs to the live run {holder.id}. "
+                    f"Choose another, or stop that one: agent-ctl stop {holder.id}"
+                )
+        yield

@@ -1,0 +1,96 @@
+"""All the live runs of a state directory."""
+
+from __future__ import annotations
+
+import binascii
+import contextlib
+import os
+from collections.abc import Sequence
+
+from agent_run._sandbox.system import pinned_file
+from agent_run._state.live.record import Record
+from agent_run._state.live.run import LiveRun
+from agent_run.errors import Error
+
+
+class LiveRuns:
+    def __init__(self, directory: str, root: str) -> None:
+        self.directory, self._root = directory, root
+        self._recovered: dict[str, LiveRun] = {}
+        self._handles: list[int] = []
+
+    def __getitem__(self, run_id: str) -> LiveRun:
+        return self._recovered.get(run_id) or LiveRun(self.directory, run_id)
+
+    def all(self) -> list[LiveRun]:
+        try:
+            names = [os.path.splitext(name) for name in os.listdir(self.directory)]
+        except FileNotFoundError:
+            names = []
+        except OSError as error:
+            if not self._recovered:
+                problem = f"cannot be listed: {error.strerror}"
+                raise Error(f"the live runs in {self._root} {problem}. Mend that directory") from None
+            names = []
+        ids = {run_id for run_id, suffix in names if suffix in (".run", ".wake")}
+        return [self[run_id] for run_id in sorted(ids | self._recovered.keys())]
+
+    def scan(self) -> tuple[list[Record], list[LiveRun]]:
+        """The records, oldest first, and the runs that have none that can be read."""
+        found = [(run, run.read()) for run in self.all()]
+        records = sorted((record for _, record in found if record), key=lambda one: one.identity.started)
+        return records, [run for run, record in found if record is None and run.id not in self._recovered]
+
+    def records(self) -> list[Record]:
+        return self.scan()[0]
+
+    def descendants(self, records: Sequence[Record]) -> list[Record]:
+        """Their sub-agents. One that registers after this looks at its ancestors before it starts."""
+        ids = {record.identity.id for record in records}
+        if not any("delegate" in record.identity.grants for record in records):
+            return []
+        return [
+            r for r in self.records() if r.identity.id not in ids and ids.intersection(r.identity.ancestors)
+        ]
+
+    def backup_prefix(self) -> str:
+        """How the names of this state directory's backups begin. A run's id and two descriptors follow."""
+        return f"agent-run 1 {binascii.crc32(os.fsencode(os.path.realpath(self._root))):08x} "
+
+    def scan_thoroughly(self) -> tuple[list[Record], list[LiveRun]]:
+        """Like `scan`, but it also asks the kernel for supervisors whose files are not as they left them."""
+        supervisors = list(pinned_file.find(self.backup_prefix()))
+        records, unreadable = list[Record](), list[LiveRun]()
+        with contextlib.suppress(Error):
+            records, unreadable = self.scan()
+        readable = {record.identity.id for record in records}
+        recovered = [self._recover(pid, name, readable) for pid, name in supervisors]
+        return self.scan() if any(recovered) or not (records or unreadable) else (records, unreadable)
+
+    def reach_through_supervisor(self, record: Record) -> LiveRun:
+        """The run with its backup, if its supervisor is alive. Removing it then empties the backup too."""
+        for pid, name in pinned_file.find(
+            self.backup_prefix() + record.identity.id, record.identity.supervisor.pid
+        ):
+            self._recover(pid, name, set())
+        return self[record.identity.id]
+
+    def _recover(self, pid: int, name: str, readable: set[str]) -> bool:
+        with contextlib.suppress(ValueError):  # anyone can choose such a name
+            run_id, *words = name.split()[3:]
+            run, (record, fifo) = self[run_id], map(int, words)
+            with contextlib.suppress(OSError):
+                pairs = ((run.path, f"/proc/{pid}/fd/{record}"), (run.fifo, f"/proc/{pid}/fd/{fifo}"))
+                if run_id in readable and all(os.path.samefile(*pair) for pair in pairs):
+                    return False
+            if run_id not in self._recovered and (handles := pinned_file.borrow(pid, name, (record, fifo))):
+                self._handles += handles
+                run.reach_through(*handles)
+                self._recovered[run_id] = run
+                return True
+        return False
+
+    def close(self) -> None:
+        self._recovered.clear()
+        while self._handles:
+            os.close(self._handles.pop())

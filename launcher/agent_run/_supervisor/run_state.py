@@ -1,0 +1,121 @@
+"""The state of one run, which the supervisor's parts share: its lifecycle, its record and its log."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from agent_run._policy.lifecycle import model as m
+from agent_run._policy.lifecycle import state_machine
+from agent_run._policy.syscalls import Denial
+from agent_run._sandbox.posix.reactor import Reactor
+from agent_run._state.actions.entries import entries_for
+from agent_run._state.actions.registration import Registration
+from agent_run._state.live.record import Record, Status
+from agent_run._supervisor.launch import Launch
+from agent_run.errors import LAUNCHER_FAILED
+
+if TYPE_CHECKING:
+    from agent_run._state.live.spending import Quota
+
+
+class RunState:
+    """A part tells it what happened with `feed`. It knows none of the parts."""
+
+    def __init__(self, launch: Launch) -> None:
+        """Registers the run."""
+        policy, earlier = launch.policy, launch.relaunch
+        self.launch, self.policy, self.identity, self.store = launch, policy, launch.identity, launch.store
+        self.reactor = Reactor()
+        self.denials: dict[tuple[str, str], Denial] = {}
+        # The supervisor sets these.
+        self.on_step: Callable[[list[m.Action]], None] = lambda actions: None
+        self.on_logged: Callable[[list[m.Log]], None] = lambda logs: None
+        self._inputs: deque[m.Input] = deque()
+        self._is_stepping = False
+        rules = m.Rules(
+            policy.timeout, policy.grace, policy.restart, policy.max_restarts, policy.backoff, policy.lease
+        )
+        lifecycle = m.Lifecycle(rules, "queued" if policy.max_concurrent else "starting", earlier.attempts)
+        self.status = Status(lifecycle, usage=earlier.usage, has_ledger=earlier.has_ledger)
+        self.registration = Registration(self.store, self.identity, self.status)
+        self.quotas: tuple[Quota, ...] = ()  # its own, then its ancestors'
+        if policy.routes or policy.budgets or policy.has("delegate") or earlier.spent:
+            self.open_quota()
+
+    @property
+    def lifecycle(self) -> m.Lifecycle:
+        return self.status.lifecycle
+
+    @property
+    def record(self) -> Record:
+        return Record(self.identity, self.status)
+
+    def open_quota(self) -> tuple[Quota, ...]:
+        """Start counting what the run spends, if that has not begun."""
+        if not self.quotas:
+            from agent_run._state.live import spending
+
+            files, parent = self.store.runs[self.identity.id], self.launch.parent
+            spending.create(files.tally, self.launch.relaunch.spent)
+            own = spending.Quota(files.tally, files.fifo, self.policy.budgets)
+            self.quotas = (own, *(parent.quotas if parent else ()))
+        return self.quotas
+
+    def publish(self, **changes: Any) -> None:
+        """Write the status, with these changes, to the record. Raises OSError."""
+        self.status = replace(self.status, **changes)
+        self.registration.publish(self.status)
+
+    def log(self, *logs: m.Log) -> None:
+        if logs:
+            stored_policy = self.launch.stored_policy if logs[0].type in ("launched", "queued") else None
+            self.store.history.append(entries_for(logs, self.record, self.store.switch, stored_policy))
+            self.on_logged(list(logs))
+
+    def feed(self, happened: m.Input) -> None:
+        """Step the state machine. An input that an action gives rise to waits until that step is complete."""
+        self._inputs.append(happened)
+        if self._is_stepping:
+            return
+        self._is_stepping = True
+        while self._inputs:
+            lifecycle, actions = state_machine.step(self.lifecycle, self._inputs.popleft(), time.monotonic())
+            if actions or lifecycle != self.lifecycle:
+                self.status = replace(self.status, lifecycle=lifecycle)
+                self.on_step(actions)
+        self._is_stepping = False
+
+    def abandon(self, why: str) -> None:
+        """End a run that operators can no longer find or mark."""
+        if self.lifecycle.cause is None:
+            self.feed(
+                m.Stop(m.Cause("lost", "record-damaged", f"the run was ended as {why}", LAUNCHER_FAILED))
+            )
+
+    def refresh(self) -> m.Cause | None:
+        """Read the switch and the record, and act on them. Returns whatever forbids a new attempt."""
+        identity, is_held = self.identity, False
+        flip = self.store.switch.blocking(identity.agents, identity.tenant, self.launch.relaunch.despite)
+        record = self.registration.read(self.record)
+        for stop in record.stops:
+            self.feed(stop)
+        if flip:
+            self.feed(m.Stop(flip.cause()) if flip.state == "off" else m.Drain(flip.cause()))
+        if identity.held_token or identity.ancestors or identity.for_run or self.policy.budgets:
+            from agent_run._supervisor import stop_conditions
+
+            for stop in stop_conditions.stops(self.launch, self.lifecycle, self.quotas):
+                self.feed(stop)
+            self.reactor.call_at(stop_conditions.next_check(identity, self.lifecycle), self.refresh)
+            is_held = not self.lifecycle.released and stop_conditions.is_held_by_an_ancestor(self.launch)
+        if record.is_damaged:
+            self.abandon("its record is damaged")
+        if record.drain:
+            self.feed(record.drain)
+        self.feed(m.Pause() if record.pause or is_held else m.Unpause())
+        return flip.cause() if flip else None
