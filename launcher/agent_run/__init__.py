@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from agent_run._api.runs import AsyncRun, Run, arun, astart, run, start
     from agent_run._api.sandbox import AsyncSandbox, Sandbox
     from agent_run._policy.options import Options
-    from agent_run._supervisor.client.result import Chunk, Result
+    from agent_run._supervisor.client.capture import Chunk, Result
     from agent_run.errors import (
         Error,
         LaunchError,
@@ -20,13 +20,14 @@ if TYPE_CHECKING:
         Unenforceable,
     )
 else:
+    _PUBLIC_MODULES = ("errors", "_supervisor.client.capture", "_policy.options", "_api.runs", "_api.sandbox")
 
     def __getattr__(name: str) -> object:
         from importlib import import_module
 
         if name == "switch":
             return import_module("agent_run.switch")
-        for module in ("errors", "_supervisor.client.result", "_policy.options", "_api.runs", "_api.sandbox"):
+        for module in _PUBLIC_MODULES:
             if name in __all__ and (value := getattr(import_module(f"agent_run.{module}"), name, None)):
                 globals()[name] = value
                 return value

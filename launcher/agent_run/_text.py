@@ -1,7 +1,5 @@
 """Words for people. Text from users and agents passes through here before a terminal sees it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 

@@ -51,6 +51,9 @@ class SandboxClosed(LaunchError):
     code = "closed"
 
 
+REFUSALS = (PolicyError, Unenforceable, SwitchedOff, Revoked, SandboxClosed)
+
+
 def sandbox_ended(run_id: str, outcome: str, reason: str, fix: str = ". Open a new one") -> LaunchError:
     kind = {"toggle-killed": SwitchedOff, "revoked": Revoked}.get(outcome, SandboxClosed)
     return kind(f"the sandbox {run_id} has ended ({outcome}: {reason}){fix}")

@@ -11,10 +11,8 @@ import functools
 import json
 import os
 import socket
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
 
 __all__ = [
     "Effect", "Refused", "StopRequested", "SubAgent", "UnknownEffect", "checkpoint", "claim", "defer",
@@ -54,12 +52,10 @@ class _Line:
         data = json.dumps(request, allow_nan=False, default=os.fspath).encode() + b"\n"
         self.socket, self.unread = socket.socket(socket.AF_UNIX), b""
         self.socket.settimeout(None)
-        rights = (
-            [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))] if descriptors else []
-        )
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))]
         try:
             self.socket.connect(os.environ[_SOCKET])
-            rest = data[self.socket.sendmsg([data], rights) :]
+            rest = data[self.socket.sendmsg([data], rights if descriptors else []) :]
             if rest:
                 self.socket.sendall(rest)
         except (BrokenPipeError, ConnectionResetError):
@@ -360,6 +356,5 @@ def delegate(
         }
     streams = [stream if isinstance(stream, int) else stream.fileno() for stream in (stdin, stdout, stderr)]
     given = {key: value for key, value in options.items() if value is not None}
-    return SubAgent(
-        _Line({"op": "delegate", "command": command, "options": given, "cwd": os.getcwd()}, streams)
-    )
+    request = {"op": "delegate", "command": command, "options": given, "cwd": os.getcwd()}
+    return SubAgent(_Line(request, streams))

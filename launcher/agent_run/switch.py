@@ -1,10 +1,8 @@
 """The master switch, as `agent-ctl off` and `agent-ctl on` work it."""
 
-from __future__ import annotations
-
-from agent_run._api import control as _control
+from agent_run._api import handle as _handle
 from agent_run._state.switch import scope_of as _scope_of
-from agent_run._supervisor.client.replies import warn as _warn
+from agent_run._supervisor.client.launching import warn as _warn
 from agent_run._supervisor.client.waiting import in_thread as _in_thread
 from agent_run.errors import Error as _Error
 
@@ -15,9 +13,9 @@ def off(
     *, reason: str | None = None, agent: str | None = None, tenant: str | None = None, drain: bool = False
 ) -> list[str]:
     """Block launches and kill what runs. Returns the ended runs' ids, once every process is gone."""
-    with _control.operating() as operator:
+    with _handle.operating() as operator:
         report = operator.off(_scope_of(agent, tenant), drain=drain, reason=reason)
-    _control.check(report)
+    _handle.check(report)
     if report.flip is None:
         raise _Error("; ".join(report.problems))
     return [record.identity.id for record in report.stopped]
@@ -25,14 +23,14 @@ def off(
 
 def on(*, reason: str | None = None, agent: str | None = None, tenant: str | None = None) -> None:
     """Clear this one scope, and release the claims that it parked. Nothing that was stopped comes back."""
-    with _control.operating() as operator:
+    with _handle.operating() as operator:
         for note in operator.on(_scope_of(agent, tenant), reason=reason).notes:
             _warn(note)
 
 
 def state(*, agent: str | None = None, tenant: str | None = None) -> str:
     """What a launch of this agent type and tenant would meet: `on`, `draining` or `off`."""
-    with _control.operating() as operator:
+    with _handle.operating() as operator:
         flip = operator.store.switch.blocking((agent or "",), tenant)
     return flip.state if flip else "on"
 

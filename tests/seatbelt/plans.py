@@ -2,8 +2,8 @@
 
 import os
 
-from agent_run._policy.build import build_policy
 from agent_run._policy.grants import parse_grants
+from agent_run._policy.options import build_policy
 from agent_run._sandbox.host.survey import Surroundings
 from agent_run._sandbox.seatbelt.backend import BACKEND
 from agent_run._sandbox.seatbelt.survey import profile_for

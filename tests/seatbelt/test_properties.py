@@ -2,10 +2,10 @@ from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from agent_run._policy import paths
-from agent_run._policy.build import build_policy
 from agent_run._policy.facts import Facts, Guarded
 from agent_run._policy.grants import Grant
 from agent_run._policy.mount_tree import MountTree
+from agent_run._policy.options import build_policy
 from agent_run._policy.policy import Link
 from agent_run._sandbox.seatbelt.planner import SeatbeltPlanner
 from agent_run._sandbox.seatbelt.survey import profile_for

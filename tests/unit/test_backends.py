@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from agent_run._policy import paths
-from agent_run._policy.build import build_policy
 from agent_run._policy.facts import Facts, Guarded
 from agent_run._policy.grants import Grant
 from agent_run._policy.mount_tree import MountTree
+from agent_run._policy.options import build_policy
 from agent_run._sandbox.landlock import syscalls
 from agent_run._sandbox.landlock.planner import LandlockPlanner
 from agent_run._sandbox.linux.fixes import HostClues, for_namespaces

@@ -2,7 +2,7 @@ import pytest
 
 from agent_run._sandbox.linux.cgroups import hierarchy
 from agent_run._sandbox.linux.cgroups.hierarchy import Obstacle
-from agent_run._sandbox.linux.cgroups.systemd import advice, ceilings, filters, scope
+from agent_run._sandbox.linux.cgroups.systemd import advice, ceilings, scope
 from agent_run._sandbox.linux.cgroups.systemd.advice import Caller, NoScope
 from agent_run._sandbox.linux.mount_table import parse_mount_table
 
@@ -53,8 +53,8 @@ def test_a_limit_that_is_absent_or_looser_is_lost():
 
 
 def test_a_units_filters_are_noticed():
-    assert filters.first_in("DevicePolicy=auto\nIPAddressDeny=\n") is None
-    assert filters.first_in("DevicePolicy=auto\nIPAddressDeny=0.0.0.0/0\n") == "IPAddressDeny"
+    assert ceilings.first_filter_in("DevicePolicy=auto\nIPAddressDeny=\n") is None
+    assert ceilings.first_filter_in("DevicePolicy=auto\nIPAddressDeny=0.0.0.0/0\n") == "IPAddressDeny"
 
 
 def test_only_a_service_of_the_callers_own_is_named_for_delegation():

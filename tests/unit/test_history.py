@@ -4,8 +4,7 @@ import sqlite3
 import msgspec
 
 from agent_run._policy import budgets
-from agent_run._policy.build import build_policy
-from agent_run._policy.options import parse_options
+from agent_run._policy.options import build_policy, parse_options
 from agent_run._state.history import stored_policy
 from agent_run._state.history.database import Database
 from agent_run._state.history.ledger import Ledger

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from agent_run._policy.gitfiles import config_text
+from agent_run._policy.layout import config_text
 from agent_run._sandbox.host import git_config
 from agent_run._sandbox.host.account import account_home
 from agent_run._sandbox.linux import seccomp_compiler

@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agent_run._policy.lifecycle import restart
+from agent_run._policy.lifecycle import state_machine
 from agent_run._policy.lifecycle.model import (
     ENDINGS,
     Cause,
@@ -107,7 +107,7 @@ def test_no_order_of_events_restarts_a_stopped_run_or_ends_an_attempt_twice(rule
 
 
 def test_backoff_doubles_up_to_a_cap_with_jitter():
-    assert [restart.delay(1, failures, 0.5) for failures in (1, 2, 3, 9, 10, 10**6)] == [
+    assert [state_machine.restart_delay(1, failures, 0.5) for failures in (1, 2, 3, 9, 10, 10**6)] == [
         1,
         2,
         4,
@@ -115,7 +115,11 @@ def test_backoff_doubles_up_to_a_cap_with_jitter():
         300,
         300,
     ]
-    assert (restart.delay(10, 1, 0), restart.delay(10, 1, 1), restart.delay(900, 3, 0.5)) == (8, 12, 900)
+    assert (
+        state_machine.restart_delay(10, 1, 0),
+        state_machine.restart_delay(10, 1, 1),
+        state_machine.restart_delay(900, 3, 0.5),
+    ) == (8, 12, 900)
 
 
 def test_the_ceiling_resets_after_a_healthy_stretch():

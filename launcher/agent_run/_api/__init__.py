@@ -8,4 +8,3 @@ a later import could find a module that the agent wrote.
 import agent_run._control.followups
 import agent_run._control.resuming
 import agent_run._state.actions.on_stop
-import agent_run._state.actions.open_effects

@@ -1,7 +1,5 @@
 """A call's arguments, as plain values for a supervisor. That checks them, by the command line's rules."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
@@ -66,8 +64,7 @@ def launch_request(command: list[str], options: Options, **more: Any) -> LaunchR
         given["profile"] = os.path.abspath(profile)  # a path is never a built-in's name
     if "token" in given:
         token = parse_text(given.pop("token"), "token")
-        more["token"] = (
-            (token, None) if token.strip().startswith(token_file.PREFIX) else token_file.presented(token)
-        )
+        is_text = token.strip().startswith(token_file.PREFIX)
+        more["token"] = (token, None) if is_text else token_file.presented(token)
     more |= {"cwd": current_directory(), "environment": dict(os.environ), "umask": caller.umask()}
     return LaunchRequest(command=command, options=given, **more)

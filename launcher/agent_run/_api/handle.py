@@ -1,18 +1,38 @@
-"""What runs and sandboxes have in common: an id, and ways to stop them."""
+"""The Operator as the Python API presents it. Notes go to the logger, and a failure is an exception."""
 
-from __future__ import annotations
+import contextlib
+from collections.abc import Iterator
 
 from agent_run._api.arguments import plain
-from agent_run._api.control import check, operating
 from agent_run._control.lookup import Selection
+from agent_run._control.operator import Operator
+from agent_run._control.reports import StopReport
 from agent_run._policy.options import Duration
 from agent_run._policy.values import parse_duration_or_zero
-from agent_run._supervisor.client.replies import Reply
+from agent_run._sandbox.host.account import actor
+from agent_run._state.store import Store
+from agent_run._supervisor.client.launching import Reply, warn
 from agent_run._supervisor.client.waiting import in_thread
 from agent_run.errors import Error
 
 
+@contextlib.contextmanager
+def operating(root: str | None = None) -> Iterator[Operator]:
+    with Store(root, warn) as store:
+        yield Operator(store, actor())
+
+
+def check(report: StopReport) -> None:
+    for note in report.notes:
+        warn(note)
+    if report.left:
+        left = "; ".join(f"run {one.run}: {', '.join(one.processes) or 'its init'}" for one in report.left)
+        raise Error(f"not every process is gone. Left: {left}")
+
+
 class Handle:
+    """What runs and sandboxes have in common: an id, and ways to stop them."""
+
     def __init__(self, address: Reply) -> None:
         self.run_id: str = address["run_id"]
         self._root: str = address["state"]

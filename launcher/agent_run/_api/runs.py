@@ -1,7 +1,5 @@
 """run and start, and their asyncio twins."""
 
-from __future__ import annotations
-
 import asyncio
 import threading
 from concurrent.futures import Future
@@ -10,10 +8,9 @@ from typing import Unpack
 from agent_run._api.arguments import Command, launch_request, words_of
 from agent_run._api.handle import AsyncHandle, Handle
 from agent_run._policy.options import Options
-from agent_run._supervisor.client.capture import DEFAULT_MAX_OUTPUT, Capture, Input
+from agent_run._supervisor.client.capture import DEFAULT_MAX_OUTPUT, Capture, Input, OnOutput, Result
 from agent_run._supervisor.client.launching import Launched, launch
-from agent_run._supervisor.client.result import OnOutput, Result
-from agent_run._supervisor.client.waiting import Steps, await_steps, block
+from agent_run._supervisor.client.waiting import Steps, await_steps, block, start_task
 
 
 def _launch(
@@ -77,9 +74,7 @@ class AsyncRun(AsyncHandle):
         self.run_id: str = launched.address["run_id"]
         self._plain = Handle(launched.address)
         self._is_detached: bool = launched.address["detached"]
-        self._following = asyncio.ensure_future(await_steps(launched.follow()))
-        _tasks.add(self._following)
-        self._following.add_done_callback(_tasks.discard)
+        self._following = start_task(await_steps(launched.follow()))
 
     async def _handle(self) -> Handle:
         return self._plain
@@ -92,9 +87,6 @@ class AsyncRun(AsyncHandle):
             if not self._is_detached:
                 await self.kill(reason="the task that waited for it was cancelled")
             raise
-
-
-_tasks: set[object] = set()  # an event loop holds its tasks only weakly
 
 
 def start(

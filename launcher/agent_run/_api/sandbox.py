@@ -1,7 +1,5 @@
 """Sandbox and AsyncSandbox: one run that executes many commands."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 from collections.abc import Generator, Mapping
@@ -11,10 +9,8 @@ from agent_run._api import sandbox_calls as calls
 from agent_run._api.arguments import Command, launch_request, plain
 from agent_run._api.handle import AsyncHandle, Handle
 from agent_run._policy.options import Duration, Options, Path
-from agent_run._supervisor.client.capture import DEFAULT_MAX_OUTPUT, Capture, Input
-from agent_run._supervisor.client.launching import launch
-from agent_run._supervisor.client.replies import Reply, next_reply
-from agent_run._supervisor.client.result import OnOutput, Result
+from agent_run._supervisor.client.capture import DEFAULT_MAX_OUTPUT, Capture, Input, OnOutput, Result
+from agent_run._supervisor.client.launching import Reply, launch, next_reply
 from agent_run._supervisor.client.waiting import Steps, await_steps, block, in_thread
 from agent_run._supervisor.client.workers import Worker
 from agent_run._supervisor.request import LaunchRequest
@@ -169,9 +165,8 @@ class AsyncSandbox(AsyncHandle):
     ) -> Result:
         """As `Sandbox.exec`. Cancelling the task kills the command's whole tree."""
         where = await self._where()
-        return await await_steps(
-            calls.execute(where, command, timeout, input, env, cwd, on_output, max_output)
-        )
+        steps = calls.execute(where, command, timeout, input, env, cwd, on_output, max_output)
+        return await await_steps(steps)
 
     async def read_file(self, path: Path, *, max_bytes: int = calls.DEFAULT_MAX_FILE) -> bytes:
         return await await_steps(calls.read_file(await self._where(), path, max_bytes))

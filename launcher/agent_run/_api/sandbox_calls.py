@@ -1,7 +1,5 @@
 """The calls that a sandbox answers. Each has a connection of its own, so they need no lock."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import os
@@ -16,10 +14,9 @@ from agent_run._policy.values import parse_duration
 from agent_run._sandbox.posix import wire
 from agent_run._sandbox.system import caller
 from agent_run._state.store import Store
-from agent_run._supervisor.client.capture import Capture, Input, open_input
-from agent_run._supervisor.client.launching import read_ending
-from agent_run._supervisor.client.replies import Reply, error_for, killing_if_abandoned, next_reply, warn
-from agent_run._supervisor.client.result import OnOutput, Result
+from agent_run._supervisor.client import launching
+from agent_run._supervisor.client.capture import Capture, Input, OnOutput, Result, open_input
+from agent_run._supervisor.client.launching import Reply, error_for, next_reply, read_ending
 from agent_run._supervisor.client.waiting import Steps
 from agent_run._text import quoted
 from agent_run.errors import Error, LaunchError, PolicyError, SandboxClosed, sandbox_ended
@@ -59,7 +56,7 @@ def write_file(where: Reply, path: Path, content: Input) -> Steps[None]:
 
 
 def _find(reference: str) -> Reply:
-    (store := Store(warn=warn)).create()
+    (store := Store(warn=launching.warn)).create()
     with contextlib.closing(store.history):
         try:
             view = lookup.find(reference, store)
@@ -112,9 +109,7 @@ def _variables(env: Mapping[str, str]) -> dict[str, str]:
         raise PolicyError('env must be a mapping, like {"NAME": "value"}')
     for name, value in variables.items():
         if not name or "=" in name or not isinstance(value, str):
-            raise PolicyError(
-                f"env: {quoted(name)} will not do. Give a name without =, and text as its value"
-            )
+            raise PolicyError(f"env: {quoted(name)} will not do. Give a name without =, and a text value")
         check_passable(name + value, "env")
     return variables
 
@@ -140,7 +135,7 @@ def _call(where: Reply, request: dict[str, Any], input: Input | None, capture: C
             is_sent = channel.send_value(request | {"caller": os.getpid()}, descriptors)
         if not is_sent:
             raise _closed_error(where)
-        with killing_if_abandoned(channel):
+        with launching.killing_if_abandoned(channel):
             reply = yield from next_reply(channel, capture)
         capture.read_what_is_there()
         if capture.pipes:

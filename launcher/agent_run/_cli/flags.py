@@ -4,8 +4,6 @@ click builds the real parser and the help from them. Importing click would be a 
 so a command line with nothing unusual in it is read by `quick_parse`.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from agent_run._policy.options import CHECKING, OPTIONS, Option
@@ -14,9 +12,7 @@ from agent_run._policy.values import parse_boolean, parse_text
 # These steer the command itself, so they are no part of a launch.
 _OWN = (
     Option(parse_boolean, CHECKING, None, "Print the plan, and start nothing.").named("dry_run"),
-    Option(parse_text, CHECKING, "linux|macos", "With --dry-run: the platform to plan for.").named(
-        "platform"
-    ),
+    Option(parse_text, CHECKING, "linux|macos", "With --dry-run: which to plan for.").named("platform"),
     Option(parse_boolean, CHECKING, None, "With --dry-run: print JSON.").named("json"),
 )
 FLAGS = {option.name: option for option in (*OPTIONS.values(), *_OWN) if option.group}

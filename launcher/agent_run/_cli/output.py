@@ -1,7 +1,5 @@
 """Printing reports. Nothing reaches a terminal except through `printable`, or as ASCII JSON."""
 
-from __future__ import annotations
-
 import json
 import sys
 from collections.abc import Iterable, Sequence
@@ -22,11 +20,7 @@ def line(text: str = "") -> None:
 
 
 def document(value: object, *, indent: int | None = 2) -> None:
-    streams.write(json.dumps(value, indent=indent, default=_as_builtin).encode() + b"\n")
-
-
-def _as_builtin(value: msgspec.Struct) -> dict[str, object]:
-    return msgspec.structs.asdict(value)
+    streams.write(json.dumps(value, indent=indent, default=msgspec.structs.asdict).encode() + b"\n")
 
 
 def table(rows: Iterable[Sequence[object]], indent: str = "") -> None:

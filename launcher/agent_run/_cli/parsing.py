@@ -1,7 +1,5 @@
 """Running a click command with this project's errors and exit statuses."""
 
-from __future__ import annotations
-
 import os
 import string
 from collections.abc import Sequence
@@ -44,7 +42,7 @@ class GroupedOptions(click.Command):
         groups: dict[str, list[tuple[str, str]]] = {title: [] for title in (*GROUPS, "Other options")}
         for parameter in self.get_params(ctx):
             option = FLAGS.get(parameter.name or "")
-            if row := parameter.get_help_record(ctx):
+            if isinstance(parameter, click.Option) and (row := parameter.get_help_record(ctx)):
                 groups[(option and option.group) or "Other options"].append(row)
         for title in filter(groups.get, groups):
             with formatter.section(title):
@@ -60,9 +58,7 @@ def invoke(command: click.Command, program: str, words: Sequence[str]) -> Any:
     variable = f"_{program.upper().replace('-', '_')}_COMPLETE"
     if instruction := os.environ.get(variable):
         if shell_complete(command, {}, program, variable, instruction):
-            raise PolicyError(
-                f"{variable} is not understood. Set it to bash_source, zsh_source or fish_source"
-            )
+            raise PolicyError(f"{variable} must be bash_source, zsh_source or fish_source")
         return None
     try:
         with command.make_context(program, list(words)) as context:

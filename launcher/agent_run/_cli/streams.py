@@ -1,15 +1,14 @@
-"""Writing to standard output and standard error, which may be closed or full."""
-
-from __future__ import annotations
+"""How both commands meet the shell: standard streams, which may be closed or full, and the exit status."""
 
 import contextlib
 import errno
 import os
 import select
 import sys
+from collections.abc import Callable
 
 from agent_run._text import printable
-from agent_run.errors import Error
+from agent_run.errors import LAUNCHER_FAILED, Error, describe
 
 _is_only_a_receipt = False
 
@@ -42,3 +41,29 @@ def write(data: bytes) -> None:
             raise
         else:
             raise Error(f"standard output cannot be written: {error.strerror}. Send it elsewhere") from None
+
+
+def run_and_exit(program: str, body: Callable[[], int]) -> None:
+    """Run a command and end the process. Every failure becomes one line and an exit status."""
+    # A file of ours must never be opened as a closed standard stream's number.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    try:
+        if sys.platform not in ("linux", "darwin"):
+            raise Error(f"there is no backend for {sys.platform}. Use Linux or macOS")
+        status = body()
+        if sys.stdout:
+            sys.stdout.flush()
+    except KeyboardInterrupt:
+        status = 130
+    except BrokenPipeError:
+        status = 141
+    except Exception as error:
+        if os.environ.get("AGENT_RUN_DEBUG"):
+            raise
+        hint = "" if isinstance(error, Error) else ". For a traceback, set AGENT_RUN_DEBUG=1"
+        complain(program, describe(error) + hint)
+        status = error.exit_status if isinstance(error, Error) else LAUNCHER_FAILED
+    # Tearing the interpreter down, and checkpointing history on the way, would add a tenth to a launch.
+    os._exit(status)

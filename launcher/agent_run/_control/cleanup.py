@@ -1,12 +1,10 @@
 """`agent-ctl gc`: tidies the state directory. It deletes history only when given an age."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import time
 
-from agent_run._control import effects
+from agent_run._control import effects, resuming
 from agent_run._control.reports import CleanupReport
 from agent_run._sandbox.host.files import entries
 from agent_run._state.actions.finishing import finish_ended_runs, finish_unreadable, reap_orphans
@@ -37,8 +35,8 @@ def _forget(store: Store, before: str, report: CleanupReport, force: bool) -> No
     database, forgotten = store.history.for_reading(), list[str]()
     with database.transaction():
         for view in database.runs_ended_before(before):
-            is_kept = not force and effects.has_open_items(Ledger(database), view)
-            (report.kept if is_kept else forgotten).append(view.id)
+            is_open = effects.has_open_items(Ledger(database), view) or resuming.awaits_on(store, view)
+            (report.kept if is_open and not force else forgotten).append(view.id)
         database.forget(forgotten, before)
     for run_id in forgotten:
         output_log.remove(store.output_log(run_id))
@@ -48,13 +46,10 @@ def _forget(store: Store, before: str, report: CleanupReport, force: bool) -> No
 def _remove_strays(store: Store) -> int:
     """What a process left behind by dying between two steps."""
     removed = 0
-    for entry in (
-        entry for path in (store.path, store.runs.directory, store.spool) for entry in entries(path)
-    ):
+    for entry in (*entries(store.path), *entries(store.runs.directory), *entries(store.spool)):
         run = store.runs[entry.name.removesuffix(".wake")]
-        is_stray = ".tmp" in entry.name or (
-            entry.path == run.fifo and not (run.exists() or run.is_supervised())
-        )
+        is_left_fifo = entry.path == run.fifo and not (run.exists() or run.is_supervised())
+        is_stray = is_left_fifo or ".tmp" in entry.name
         with contextlib.suppress(FileNotFoundError):
             if is_stray and time.time() - entry.stat().st_mtime > _DRAFT_SECONDS:
                 os.unlink(entry.path)

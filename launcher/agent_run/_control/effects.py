@@ -1,7 +1,5 @@
 """The ledger as an operator sees it, and the decisions that are a person's to make."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Collection
 
@@ -17,9 +15,8 @@ from agent_run.errors import Error
 
 
 def _is_current(effect: Effect, record: Record | None) -> bool:
-    return bool(
-        record and record.status.lifecycle.released and record.status.lifecycle.attempt == effect.attempt
-    )
+    lifecycle = record.status.lifecycle if record else None
+    return bool(lifecycle and lifecycle.released and lifecycle.attempt == effect.attempt)
 
 
 def _is_parked(effect: Effect, view: RunView, ledger: Ledger) -> bool:
@@ -106,9 +103,8 @@ def decide(store: Store, reference: str, actor: str, reason: str | None, *, appr
         run = store.runs[effect.run]
         record = run.read()
         is_waiting = effect.state == "awaiting-approval" and _is_current(effect, record)
-        is_left_over = (effect.kind, effect.state) == ("deferred", "held") or (
-            record is None and effect.state in NOT_STARTED
-        )
+        is_in_outbox = (effect.kind, effect.state) == ("deferred", "held")
+        is_left_over = is_in_outbox or (record is None and effect.state in NOT_STARTED)
         if not (is_waiting or (is_left_over and not approves)):
             raise Error(f"{effect.title} is not awaiting approval. See: agent-ctl effects {effect.run}")
         denied = replace(effect, state="failed", note=f"denied by {actor}: {reason}")
@@ -133,16 +129,9 @@ def resolve(store: Store, reference: str, result: str, actor: str) -> Effect:
 
 
 def log_about(
-    store: Store,
-    effect: Effect,
-    record: Record | None,
-    kind: str,
-    code: str,
-    reason: str,
-    /,
-    **fields: object,
+    store: Store, effect: Effect, record: Record | None, kind: str, code: str, reason: str, /, **more: object
 ) -> None:
     """A run's last event stays its last, so what comes later names it in `for_run`."""
     run_id, life = (effect.run, record.identity.life) if record else (None, "")
-    logged = event(kind, run_id, code, reason, **{"effect": effect.id, "for_run": effect.run, **fields})
+    logged = event(kind, run_id, code, reason, **{"effect": effect.id, "for_run": effect.run, **more})
     store.history.append([Entry(new_id() + new_id(), logged, run_id, life=life)])

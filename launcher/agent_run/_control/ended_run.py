@@ -1,7 +1,5 @@
 """An ended run, and launches from its stored policy."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Iterator, Mapping
@@ -14,7 +12,6 @@ from agent_run._control import lookup
 from agent_run._policy.policy import Policy
 from agent_run._sandbox.host.files import trace
 from agent_run._sandbox.system import caller
-from agent_run._state import fingerprints
 from agent_run._state.history import stored_policy
 from agent_run._state.history.events import RunView
 from agent_run._state.history.stored_policy import StoredPolicy
@@ -51,7 +48,7 @@ class EndedRun(Struct, frozen=True):
             values = {name: value or "" for name, value in policy.env}
             names = known if self.may_differ == "none" else policy.targets("secret")
             values |= {name: os.environ[name] for name in policy.targets("secret")}
-            now = fingerprints.of(self.store, {name: values[name] for name in names if name in values})
+            now = stored_policy.fingerprints_of(self.store, {n: values[n] for n in names if n in values})
             if changed := [name for name in now if now[name] != known.get(name)]:
                 raise PolicyError(
                     f"${', $'.join(changed)} is not the value that the run had, so it could be someone "

@@ -4,8 +4,6 @@ They are releases of claims, deferred commands and counter-actions. Each is a ru
 than that agent's grants.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections import Counter
@@ -33,12 +31,7 @@ _IF_NOT_DONE = {
     "deferred": "the command may have done part of its work",
 }
 _COMMANDS = {"effect": "the counter-action for", "claim": "the release of", "deferred": "the command"}
-_RESULTS = {
-    "done": "succeeded",
-    "failed": "FAILED",
-    "unknown": "has an UNKNOWN result",
-    "none": "does not exist",
-}
+_RESULTS = {"done": "succeeded", "failed": "FAILED", "unknown": "has an UNKNOWN result"}
 _STOPPED = ("user-killed", "toggle-killed", "revoked")
 
 
@@ -47,22 +40,14 @@ def pending(ended: EndedRun, *, retry: bool = False) -> list[Effect]:
     states = ("held", "failed", "unknown") if retry else ("held",)
     found = ended.store.ledger.of_run(ended.view.id)
     outbox = [e for e in found if (e.kind, e.state, ended.view.outcome) == ("deferred", "held", "exited")]
-    return outbox + [
-        effect for effect in reversed(found) if effect.kind == "claim" and effect.state in states
-    ]
+    return outbox + [e for e in reversed(found) if e.kind == "claim" and e.state in states]
 
 
 def to_undo(ended: EndedRun, *, retry: bool) -> list[Effect]:
     """Newest first. An unknown effect may have happened, so it is among them."""
-    found = (
-        effect for effect in reversed(ended.store.ledger.of_run(ended.view.id)) if effect.kind == "effect"
-    )
-    return [
-        effect
-        for effect in found
-        if effect.state in ("done", "started", "unknown")
-        and (effect.receipt is None or (retry and effect.has_bad_receipt))
-    ]
+    found = reversed(ended.store.ledger.of_run(ended.view.id))
+    begun = (e for e in found if e.kind == "effect" and e.state in ("done", "started", "unknown"))
+    return [e for e in begun if e.receipt is None or (retry and e.has_bad_receipt)]
 
 
 def compensate(
@@ -147,16 +132,13 @@ def _carry_out(ended: EndedRun, effect: Effect, relaunch: Relaunch) -> tuple[Eff
     receipt = replace(receipt, residue=effect.residue if word == "done" else remains)
     output = printable((result.stdout + result.stderr).decode(errors="replace").strip())
     own = lookup.find_ended(result.run_id, ended.store).spent if ended.stored.policy.routes else {}
-    return _write(
-        ended.store.ledger, effect, replace(receipt, output=output[-500:], spent=own)
-    ), result.outcome
+    receipt = replace(receipt, output=output[-500:], spent=own)
+    return _write(ended.store.ledger, effect, receipt), result.outcome
 
 
 def _write(ledger: Ledger, effect: Effect, receipt: Receipt) -> Effect:
-    written = replace(
-        effect, receipt=receipt, state=effect.state if effect.kind == "effect" else receipt.result
-    )
-    ledger.commit(written)
+    state = effect.state if effect.kind == "effect" else receipt.result
+    ledger.commit(written := replace(effect, receipt=receipt, state=state))
     return written
 
 
@@ -182,7 +164,8 @@ def _policy_for(policy: Policy, effect: Effect, spent: Counter[str]) -> Policy:
 def summary(effect: Effect) -> str:
     assert effect.receipt is not None
     left = f". Residue: {effect.receipt.residue}" if effect.receipt.residue else ""
-    return f"{_COMMANDS[effect.kind]} {effect.name} ({effect.id}) {_RESULTS[effect.receipt.result]}{left}"
+    result = _RESULTS.get(effect.receipt.result, "does not exist")
+    return f"{_COMMANDS[effect.kind]} {effect.name} ({effect.id}) {result}{left}"
 
 
 def run_all_pending(
@@ -219,6 +202,5 @@ def run_pending(
                     yield effect
     except (Error, OSError) as error:
         if not store.runs[run_id].exists():  # or it has been resumed
-            warn(
-                f"run {run_id} still has claims or deferred commands, until `agent-ctl on`: {describe(error)}"
-            )
+            problem = describe(error)
+            warn(f"run {run_id} still has claims or deferred commands, until `agent-ctl on`: {problem}")

@@ -1,7 +1,5 @@
 """Finding the runs that an operator means."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Sequence
 
@@ -65,9 +63,8 @@ def parse_selection(
 
 def _holds(grants: Sequence[str], wanted: str) -> bool:
     """Whoever selects by `network` means every way out."""
-    return wanted in grants or (
-        wanted == "network" and any(g.startswith(("network:", "secret:")) for g in grants)
-    )
+    is_way_out = wanted == "network" and any(grant.startswith(("network:", "secret:")) for grant in grants)
+    return is_way_out or wanted in grants
 
 
 def find_live(
@@ -98,9 +95,7 @@ def find_ended(reference: str, store: Store) -> RunView:
     if len(by_prefix) > 1:
         raise _ambiguous(reference)
     if not by_prefix:
-        raise Error(
-            f"there is no run {quoted(reference)}, so nothing was done. List them with: agent-ctl ps -a"
-        )
+        raise Error(f"there is no run {quoted(reference)}, so nothing was done. See: agent-ctl ps -a")
     return by_prefix[0]
 
 
@@ -128,9 +123,8 @@ def select(selection: Selection, store: Store) -> Selected:
         elif view and view.id not in {run.id for run in unreadable}:
             raise Error(f"the record of run {view.id} is gone. Stop it with: kill {view.supervisor_pid}")
         named |= {r.identity.id for r in records if r.identity.for_run == (view.id if view else reference)}
-    found.live = [
-        r for r in records if (r.identity.id in named or not selection.runs) and selection.admits(r.identity)
-    ]
+    meant = (record for record in records if record.identity.id in named or not selection.runs)
+    found.live = [record for record in meant if selection.admits(record.identity)]
     return found
 
 

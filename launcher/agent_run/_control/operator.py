@@ -6,23 +6,14 @@ What `off` does not need is imported by the verb that does, so that no other cod
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from agent_run._control import lookup, switching
+from agent_run._control import lookup, reports, switching
 from agent_run._control.lookup import Selection
-from agent_run._control.reports import (
-    CleanupReport,
-    OffReport,
-    OnReport,
-    PauseReport,
-    RevokeReport,
-    StatusReport,
-    StopReport,
-    unknown_notes,
-)
 from agent_run._policy.lifecycle.model import Cause
 from agent_run._state.actions import pausing, stopping
 from agent_run._state.actions.finishing import finish_ended_runs, wait_until_finished
@@ -41,7 +32,7 @@ class Operator:
     def __init__(self, store: Store, actor: str) -> None:
         self.store, self.actor = store, actor
 
-    def off(self, scope: Scope, *, drain: bool = False, reason: str | None = None) -> OffReport:
+    def off(self, scope: Scope, *, drain: bool = False, reason: str | None = None) -> reports.OffReport:
         """Block launches and, unless they may drain, kill what runs."""
         wanted = new_flip(scope, "draining" if drain else "off", self.actor, reason)
         report = switching.turn_off(self.store, wanted)
@@ -56,8 +47,8 @@ class Operator:
         of_fleet: bool = False,
         resume: bool = False,
         allow_changed_secrets: bool = False,
-        on_cleared: Callable[[OnReport], object] = lambda report: None,
-    ) -> OnReport:
+        on_cleared: Callable[[reports.OnReport], object] = lambda report: None,
+    ) -> reports.OnReport:
         """Clear one scope, and run the follow-ups that it held back.
 
         Those can take minutes, so `on_cleared` is called as soon as launches are allowed. `of_fleet` clears
@@ -68,14 +59,13 @@ class Operator:
         store, actor = self.store, self.actor
         scopes = [replace(scope, origin=origin) for origin in ("fleet", "lease")] if of_fleet else [scope]
         changes = [switching.turn_on(store, new_flip(one, "on", actor, reason)) for one in scopes]
-        on_cleared(report := OnReport(scopes[0], any(changes), store.switch.flips()))
+        on_cleared(report := reports.OnReport(scopes[0], any(changes), store.switch.flips()))
         finish_ended_runs(store)
         may_differ: MayDiffer = "all" if allow_changed_secrets else "none"
         report.followups = followups.run_all_pending(store, scope, actor, report.notes, may_differ)
-        if resume:
+        if resume and os.path.exists(store.history.path):
             resuming.resume_all(store, scope, actor, report, may_differ)
             report.unknown_effects = effects.unknown(store, [*report.resumed, *report.failed])
-            report.notes += unknown_notes(report.unknown_effects)
         return report
 
     def stop(
@@ -85,19 +75,19 @@ class Operator:
         grace: float | None = None,
         reason: str | None = None,
         countdown: stopping.Countdown = lambda waiting, seconds: None,
-    ) -> StopReport:
+    ) -> reports.StopReport:
         """Ask every process to end, and kill what is left after the grace."""
         return self._end(selection, stopping.user_cause("clean", self.actor, reason), grace, countdown)
 
-    def kill(self, selection: Selection, *, reason: str | None = None) -> StopReport:
+    def kill(self, selection: Selection, *, reason: str | None = None) -> reports.StopReport:
         """Freeze and kill at once."""
         return self._end(selection, stopping.user_cause("emergency", self.actor, reason), None, None)
 
     def _end(
         self, selection: Selection, cause: Cause, grace: float | None, countdown: stopping.Countdown | None
-    ) -> StopReport:
+    ) -> reports.StopReport:
         store, found = self.store, lookup.select(selection, self.store)
-        report = StopReport(already_ended=found.ended, unmatched=found.unmatched)
+        report = reports.StopReport(already_ended=found.ended, unmatched=found.unmatched)
         if countdown:
             stopping.stop_runs(store, found.live, cause, grace, countdown, report)
         else:
@@ -118,16 +108,16 @@ class Operator:
         self._add_unknown_effects(report)
         return report
 
-    def _add_unknown_effects(self, report: StopReport) -> None:
+    def _add_unknown_effects(self, report: reports.StopReport) -> None:
         if with_ledger := [record.identity.id for record in report.stopped if record.status.has_ledger]:
             from agent_run._control import effects
 
             report.unknown_effects = effects.unknown(self.store, with_ledger, have_stopped=True)
 
-    def pause(self, selection: Selection) -> PauseReport:
+    def pause(self, selection: Selection) -> reports.PauseReport:
         """Freeze runs where they are."""
         found = lookup.select(selection, self.store)
-        report = PauseReport(found.ended, bool(found.live))
+        report = reports.PauseReport(found.ended, bool(found.live))
         for record in found.live:
             run_id, label, tree = record.identity.id, record.identity.label, record.status.tree
             if record.is_stopping:
@@ -135,9 +125,8 @@ class Operator:
                 report.notes.append(f"{label} is being stopped, so it was not paused")
             elif not pausing.pause(self.store, self.store.runs[run_id], self.actor):
                 report.failed.append(record)
-                report.notes.append(
-                    f"{label} has not wholly come to rest. To end it: agent-ctl kill {run_id}"
-                )
+                fix = f"To end it: agent-ctl kill {run_id}"
+                report.notes.append(f"{label} has not wholly come to rest. {fix}")
             else:
                 report.changed.append(record)
                 if tree.init and not tree.cgroup_path:
@@ -145,31 +134,30 @@ class Operator:
                     report.notes.append(f"{label} has no cgroup, so {how}")
         return report
 
-    def unpause(self, selection: Selection) -> PauseReport:
+    def unpause(self, selection: Selection) -> reports.PauseReport:
         finish_ended_runs(self.store)  # what has lost its supervisor must not be thawed
         found = lookup.select(selection, self.store)
-        report = PauseReport(found.ended, bool(found.live), [record for record in found.live if record.pause])
+        paused = [record for record in found.live if record.pause]
+        report = reports.PauseReport(found.ended, bool(found.live), paused)
         for record in report.changed:
             pausing.unpause(self.store, self.store.runs[record.identity.id], self.actor)
         return report
 
-    def revoke(self, token: str, *, reason: str | None = None) -> RevokeReport:
+    def revoke(self, token: str, *, reason: str | None = None) -> reports.RevokeReport:
         """Kill every run that holds the token or one made from it, and refuse them from now on."""
-        from agent_run._control import revoking
-
-        report = revoking.revoke(self.store, token, self.actor, reason or NO_REASON)
+        report = switching.revoke(self.store, token, self.actor, reason or NO_REASON)
         self._add_unknown_effects(report)
         return report
 
-    def resume(self, reference: str, *, allow_changed_secrets: bool = False) -> tuple[str, list[str]]:
-        """Start an ended run again in the background. Returns its id, and notes."""
+    def resume(self, reference: str, *, allow_changed_secrets: bool = False) -> reports.ResumeReport:
+        """Start an ended run again in the background."""
         from agent_run._control import effects, resuming
 
-        run_id, notes = lookup.find(reference, self.look()).id, list[str]()
-        resuming.resume(
-            self.store, run_id, self.actor, notes, "all" if allow_changed_secrets else "variables"
-        )
-        return run_id, notes + unknown_notes(effects.unknown(self.store, [run_id]))
+        report = reports.ResumeReport(resumed=[run_id := lookup.find(reference, self.look()).id])
+        may_differ: MayDiffer = "all" if allow_changed_secrets else "variables"
+        resuming.resume(self.store, run_id, self.actor, report.notes, may_differ)
+        report.unknown_effects = effects.unknown(self.store, [run_id])
+        return report
 
     def compensate(
         self,
@@ -206,13 +194,13 @@ class Operator:
 
         return effects.resolve(self.look(), effect, result, self.actor)
 
-    def gc(self, older_than: float | None = None, *, force: bool = False) -> CleanupReport:
+    def gc(self, older_than: float | None = None, *, force: bool = False) -> reports.CleanupReport:
         """Tidy the state directory. Runs are forgotten only if an age is given."""
         from agent_run._control.cleanup import collect_garbage
 
         return collect_garbage(self.store, older_than, force=force)
 
-    def status(self) -> StatusReport:
+    def status(self) -> reports.StatusReport:
         """What is off, and what waits for a person."""
         from agent_run._control.status import read_status
 

@@ -52,15 +52,22 @@ class PauseReport(Struct):
     notes: list[str] = []
 
 
-class OnReport(Struct):
-    scope: Scope
-    changed: bool
-    still_off: list[Flip]
-    followups: list[Effect] = []  # the releases and deferred commands that were run, with their receipts
+class ResumeReport(Struct, kw_only=True):
     resumed: list[str] = []
     failed: list[str] = []
     unknown_effects: list[Effect] = []
     notes: list[str] = []
+
+    def fields(self) -> dict[str, Any]:
+        unknown = [effect.id for effect in self.unknown_effects]
+        return {"resumed": self.resumed, "failed": self.failed, "unknown_effects": unknown}
+
+
+class OnReport(ResumeReport):
+    scope: Scope
+    changed: bool
+    still_off: list[Flip]
+    followups: list[Effect] = []  # the releases and deferred commands that were run, with their receipts
 
 
 class StatusReport(Struct):

@@ -1,7 +1,5 @@
 """Starting an ended run again, with its id, its policy, its checkpoint and its spent budgets."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +9,7 @@ from agent_run._control import followups
 from agent_run._control.ended_run import EndedRun, MayDiffer, locked
 from agent_run._control.reports import OnReport
 from agent_run._policy import budgets
-from agent_run._policy.lifecycle.usage import Usage
+from agent_run._policy.lifecycle.model import Usage
 from agent_run._sandbox.host.on_stop_command import check_hook
 from agent_run._state.history.events import RunView
 from agent_run._state.store import Store
@@ -23,13 +21,7 @@ Event = dict[str, Any]
 
 
 def resume(
-    store: Store,
-    run_id: str,
-    actor: str,
-    notes: list[str],
-    may_differ: MayDiffer,
-    *,
-    if_left: bool = False,
+    store: Store, run_id: str, actor: str, notes: list[str], may_differ: MayDiffer, *, if_left: bool = False
 ) -> bool:
     """Returns once its command has started, or it is queued. With `if_left`, a person's stop wins."""
     with locked(store, run_id, may_differ=may_differ) as ended:
@@ -99,14 +91,17 @@ def _check(ended: EndedRun) -> None:
     if flip := ended.blocking():
         raise SwitchedOff(flip.refusal())
     if any(effect.kind == "effect" and effect.receipt for effect in ended.store.ledger.of_run(run_id)):
-        raise PolicyError(
-            f"run {run_id} was compensated, so its checkpoint is no longer true. Launch it anew"
-        )
+        raise PolicyError(f"run {run_id} was compensated, so its checkpoint is stale. Launch it anew")
     if budget := budgets.exceeded(policy.budgets, budgets.Tally(ended.view.spent)):
         raise PolicyError(f"run {run_id} has spent its budget {budgets.spell(budget)}. Launch it anew")
     ended.with_values(policy)
     if policy.on_stop:
         check_hook(policy.on_stop, policy)
+
+
+def awaits_on(store: Store, view: RunView) -> bool:
+    """Whether only a switch that is still off keeps it from being resumed."""
+    return _was_left_to_the_switch(store, view) and bool(store.switch.blocking((view.agent,), view.tenant))
 
 
 def _was_left_to_the_switch(store: Store, view: RunView) -> bool:

@@ -1,7 +1,5 @@
 """The standby process. It finishes a run if the supervisor dies, and then runs the run's follow-ups."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import time
@@ -9,7 +7,7 @@ import time
 from agent_run._control import followups, lookup
 from agent_run._control.ended_run import locked
 from agent_run._sandbox.host.account import actor
-from agent_run._sandbox.posix.polling import is_readable
+from agent_run._sandbox.posix.polling import is_readable, wait_until
 from agent_run._sandbox.posix.starting import close_all_but
 from agent_run._sandbox.posix.wire import Channel
 from agent_run._state.actions import on_stop
@@ -43,19 +41,13 @@ def main() -> None:
         pass
     if is_readable(supervisor.fileno()) and not supervisor.receive()[0]:
         deadline = time.monotonic() + 2
-        while run.is_supervised() and time.monotonic() < deadline:
-            time.sleep(0.002)
+        wait_until(lambda: not run.is_supervised(), deadline)
         reap(store, run)
-        while (
-            run.exists() and not run.is_supervised() and time.monotonic() < deadline + on_stop.TIMEOUT_SECONDS
-        ):
-            time.sleep(0.05)  # agent-ctl got there first
+        # agent-ctl may have got there first, and still be running --on-stop.
+        wait_until(lambda: not run.exists() or run.is_supervised(), deadline + on_stop.TIMEOUT_SECONDS, 0.05)
     if any(effect.state == "held" for effect in store.ledger.open_in(run_id)):
-        list(
-            followups.run_pending(
-                store, run_id, locked(store, run_id, given), f"the launch by {actor()}", say
-            )
-        )
+        lock = locked(store, run_id, given)
+        list(followups.run_pending(store, run_id, lock, f"the launch by {actor()}", say))
     os._exit(0)
 
 

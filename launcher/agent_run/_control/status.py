@@ -1,7 +1,5 @@
 """What is off, and what waits for a person."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import time

@@ -1,16 +1,15 @@
-"""Pulling the master switch: set it, then scan, then kill, then log."""
-
-from __future__ import annotations
+"""Blocking launches, by the switch or by revoking a token: record it, then scan, then kill, then log."""
 
 import contextlib
 
 from msgspec.structs import replace
 
-from agent_run._control.reports import OffReport
+from agent_run._control.reports import OffReport, RevokeReport
 from agent_run._policy.lifecycle.model import Drain
 from agent_run._policy.lifecycle.state_machine import WAITING
 from agent_run._state.actions.finishing import wait_until_finished
 from agent_run._state.actions.stopping import end_unreadable, kill_runs
+from agent_run._state.history.events import Entry, event
 from agent_run._state.live.record import Record
 from agent_run._state.store import Store
 from agent_run._state.switch import Flip, Switch
@@ -70,9 +69,8 @@ def _try_again(switch: Switch, wanted: Flip, problems: list[str]) -> Flip | None
         return standing
     scope = wanted.scope
     is_blocked = any(f.state == "off" and (f.scope == scope or f.scope.value is None) for f in switch.flips())
-    problems[0] += (
-        ", so it counts as off, for every scope" if is_blocked else ", so NEW LAUNCHES ARE NOT BLOCKED"
-    )
+    outcome = "it counts as off, for every scope" if is_blocked else "NEW LAUNCHES ARE NOT BLOCKED"
+    problems[0] += f", so {outcome}"
     return wanted if is_blocked else None
 
 
@@ -95,3 +93,26 @@ def _sync(switch: Switch, problems: list[str]) -> None:
         switch.sync()
     except OSError as error:
         problems.append(f"the switch may not survive a power cut ({describe(error)})")
+
+
+def revoke(store: Store, text: str, actor: str, reason: str) -> RevokeReport:
+    from agent_run._state import revocations, tokens
+
+    token_id = tokens.verify(store, text)[1].lineage[-1]
+    report = RevokeReport(token=token_id)
+    try:
+        revocations.record(store, token_id)
+        report.is_recorded = True
+    except OSError as error:
+        problem = f"the revocation could not be written ({describe(error)})"
+        report.problems.append(f"{problem}, so THE TOKEN STILL LAUNCHES")
+    records = store.runs.scan_thoroughly()[0]
+    holders = [r for r in records if (held := r.identity.held_token) and token_id in held.lineage]
+    cause = revocations.cause("revoked", f"the token {token_id} was revoked: {reason}", actor)
+    kill_runs(store, holders, cause, report)
+    if report.is_recorded:
+        revocations.sync(store)
+        logged = event("token-revoked", None, "revoked", cause.reason, actor=actor, token=token_id)
+        store.history.append([Entry(f"revoked:{token_id}", logged)])
+    report.problems += wait_until_finished(store, report.stopped)
+    return report

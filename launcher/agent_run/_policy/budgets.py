@@ -1,7 +1,5 @@
 """Budgets: reading them, and deciding when one is spent."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 
@@ -33,10 +31,8 @@ class Tally(Struct, omit_defaults=True):
     refused: str | None = None  # the key of a budget that has turned something away
 
     def spent(self) -> dict[str, float]:
-        larger = {
-            key: max(self.metered.get(key, 0), self.reported.get(key, 0))
-            for key in self.metered | self.reported
-        }
+        keys = self.metered | self.reported
+        larger = {key: max(self.metered.get(key, 0), self.reported.get(key, 0)) for key in keys}
         return {key: round(value, 9) if key == "usd" else round(value) for key, value in larger.items()}
 
 
@@ -49,19 +45,15 @@ def report(budgets: Sequence[Budget], tally: Tally, amounts: Mapping[str, float]
     add(tally.reported, amounts)
     for budget in budgets:
         if budget.window and (count := min(int(amounts.get("errors", 0)), MAX_IN_WINDOW + 1)):
-            recent = [time for time in tally.error_times if now - time < budget.window] + [
-                round(now, 2)
-            ] * count
+            recent = [time for time in tally.error_times if now - time < budget.window]
+            recent += [round(now, 2)] * count
             tally.error_times = recent[-MAX_IN_WINDOW:]
             tally.refused = budget.key if len(recent) > budget.limit else tally.refused
 
 
 def parse_budgets(value: object, what: str) -> tuple[Budget, ...]:
     if isinstance(value, Mapping):
-        value = [
-            f"{key}={amount:.9f}" if type(amount) is float else f"{key}={amount}"
-            for key, amount in value.items()
-        ]
+        value = [f"{key}={n:.9f}" if type(n) is float else f"{key}={n}" for key, n in value.items()]
     if len(texts := parse_texts(value, what)) > MAX_BUDGETS:
         raise PolicyError(f"{what} is over the limit of {MAX_BUDGETS} entries. Use fewer")
     return tuple(parse_budget(text, what) for text in texts)
@@ -72,24 +64,20 @@ def parse_budget(text: str, what: str) -> Budget:
     if not equals:
         raise PolicyError(f"{what}: {quoted(text)} has no amount. Write it like tokens=500k or usd=2.50")
     key, _, tool = written.partition(":")
-    is_tool = (
-        key.lower() == "tool" and tool.isascii() and tool.isprintable() and 0 < len(tool) <= MAX_TOOL_NAME
-    )
+    is_name = tool.isascii() and tool.isprintable() and 0 < len(tool) <= MAX_TOOL_NAME
+    is_tool = key.lower() == "tool" and is_name
     if (key := f"tool:{tool.strip()}" if is_tool else written.lower()) not in KEYS and not is_tool:
         raise PolicyError(f"{what}: {quoted(key)} is not a budget. Did you mean {suggestion(key, KEYS)}?")
     number, slash, window = amount.partition("/") if key == "errors" else (amount, "", "")
     match = re.fullmatch(r"\$?([0-9][0-9_]{0,19}(?:\.[0-9]{1,9})?|\.[0-9]{1,9})\s*([km]?)\s*", number.lower())
     limit = float(match[1].replace("_", "")) * _SCALES[match[2]] if match else -1
     if not 0 <= limit < MAX_AMOUNT or (key != "usd" and abs(limit - round(limit)) > 1e-6):
-        raise PolicyError(
-            f"{what}: {quoted(amount)} will not do for {key}. Write it like 200, 500k, usd=2.50 or "
-            "errors=5/1m"
-        )
+        examples = "200, 500k, usd=2.50 or errors=5/1m"
+        raise PolicyError(f"{what}: {quoted(amount)} will not do for {key}. Write it like {examples}")
     if slash and limit > MAX_IN_WINDOW:
         raise PolicyError(f"{what}: a window holds at most {MAX_IN_WINDOW} errors. Choose a shorter one")
-    return Budget(
-        key, limit if key == "usd" else round(limit), parse_duration(window, what) if slash else None
-    )
+    seconds = parse_duration(window, what) if slash else None
+    return Budget(key, limit if key == "usd" else round(limit), seconds)
 
 
 def spell(budget: Budget) -> str:
@@ -105,18 +93,15 @@ def used_up(budgets: Sequence[Budget], tally: Tally, keys: Sequence[str]) -> Bud
 
 def is_reserved(budgets: Sequence[Budget], tally: Tally) -> bool:
     """Whether calls under way could use up what is left."""
-    spent = tally.spent() if budgets and tally.reserved.get("tokens") else None
-    return spent is not None and any(
-        spent.get(b.key, 0) + tally.reserved.get(b.key, 0) >= b.limit
-        for b in budgets
-        if b.key in ("tokens", "usd")
-    )
+    if not (budgets and tally.reserved.get("tokens")):
+        return False
+    spent = tally.spent()
+    costs = (budget for budget in budgets if budget.key in ("tokens", "usd"))
+    return any(spent.get(b.key, 0) + tally.reserved.get(b.key, 0) >= b.limit for b in costs)
 
 
 def exceeded(budgets: Sequence[Budget], tally: Tally) -> Budget | None:
     """To spend a budget exactly is allowed. To ask for more is not."""
     spent = tally.spent() if budgets else {}
-    return next(
-        (b for b in budgets if b.key == tally.refused or (not b.window and spent.get(b.key, 0) > b.limit)),
-        None,
-    )
+    over = (b for b in budgets if b.key == tally.refused or (not b.window and spent.get(b.key, 0) > b.limit))
+    return next(over, None)

@@ -1,7 +1,5 @@
 """What a token's caveats mean. Each is a JSON object, and can only narrow what came before it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Annotated
 

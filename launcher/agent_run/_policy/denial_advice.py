@@ -1,7 +1,5 @@
 """Denials, worded for a model: what happened, that retrying is pointless, and what it can do instead."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from agent_run._policy.policy import Policy

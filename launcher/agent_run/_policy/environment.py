@@ -1,7 +1,5 @@
 """Which of the caller's environment variables a run gets."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from agent_run._policy.policy import Policy

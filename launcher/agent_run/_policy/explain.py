@@ -1,7 +1,5 @@
 """Answers "may the run reach this, and if not, what would let it?" from a Plan."""
 
-from __future__ import annotations
-
 import shlex
 
 from msgspec import Struct
@@ -29,12 +27,10 @@ def explain_host(target: str, plan: Plan) -> list[Answer]:
         return [Answer("connect", False, "the proxy takes no such host or scheme", "--grant network")]
     if rule := hosts.matching(map(hosts.parse_rule, plan.hosts), url.host, url.port):
         is_name = not hosts.is_address(url.host) and url.host != hosts.LOCALHOST
-        return [
-            Answer("connect", True, f"granted by network:{rule}" + is_name * ", if its address is public")
-        ]
-    has = (
-        "no network, and no loopback" if "private-loopback" in plan.missing else "only a loopback of its own"
-    )
+        condition = ", if its address is public" if is_name else ""
+        return [Answer("connect", True, f"granted by network:{rule}{condition}")]
+    has_loopback = "private-loopback" not in plan.missing
+    has = "only a loopback of its own" if has_loopback else "no network, and no loopback"
     fix = "--grant " + shlex.quote(hosts.grant_for(url.host, url.port))
     return [Answer("connect", False, "no grant names it" if plan.proxy else f"the run has {has}", fix)]
 

@@ -1,7 +1,5 @@
 """What the host looks like, as far as a Plan depends on it. Paths have no symbolic links in them."""
 
-from __future__ import annotations
-
 from msgspec import Struct
 
 from agent_run._policy.policy import Link
@@ -10,6 +8,7 @@ STATE = "the launcher's state"
 LAUNCHER = "the launcher's own code"
 HOST_SOCKET = "a socket of the host's"
 SCRATCHES = "where runs have their private directories"
+GUARDS = ("state", "launcher", "hidden", "secrets", "protected")  # the Facts that list guarded paths
 
 
 class Guarded(Struct, frozen=True):

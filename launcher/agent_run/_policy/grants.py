@@ -1,7 +1,5 @@
 """The grant vocabulary."""
 
-from __future__ import annotations
-
 from msgspec import Struct
 
 from agent_run._text import printable, quoted, shorten, suggestion

@@ -114,10 +114,8 @@ def _in_ascii(name: str) -> str:
 
 def matching(rules: Iterable[Rule], host: str, port: int) -> Rule | None:
     """`host` is normalised. A rule that names it goes before @public."""
-    wanted = Rule(host, port)
-    return min(
-        (rule for rule in rules if rule.covers(wanted)), key=lambda r: r.pattern == PUBLIC, default=None
-    )
+    covering = (rule for rule in rules if rule.covers(Rule(host, port)))
+    return min(covering, key=lambda rule: rule.pattern == PUBLIC, default=None)
 
 
 def may_dial(rules: Iterable[Rule], address: str, port: int) -> bool:

@@ -21,19 +21,11 @@ class PlatformPaths(Struct, frozen=True, kw_only=True):
     developer_directories: tuple[str, ...] = ()
 
 
-SYSTEM_TREES = (
-    "/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/etc", "/opt",
-    "/nix/store", "/gnu/store", "/snap", "/home/linuxbrew/.linuxbrew",
-    "/var/cache/fontconfig", "/var/lib/ca-certificates", "/var/lib/dpkg",
-    "/sys/devices/system/cpu", "/sys/devices/system/node", "/sys/kernel/mm/transparent_hugepage",
-)  # fmt: skip
 # The last is often a link into one of the others, where its file is replaced when the network changes.
 RESOLVER = ("/run/systemd/resolve", "/run/resolvconf", "/etc/resolv.conf")
-SYSTEM_SECRETS = ("/etc/shadow", "/etc/shadow-", "/etc/gshadow", "/etc/gshadow-", "/etc/ssl/private")
 # The run gets its own, even where the workspace is the root directory.
 PRIVATE_TOP_DIRECTORIES = ("proc", "sys", "dev", "run", "tmp")
 SCRATCH = ("/tmp", "/var/tmp", "/dev/shm")
-DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty")
 DEVICE_LINKS = {
     "/dev/fd": "/proc/self/fd",
     "/dev/stdin": "/proc/self/fd/0",
@@ -74,15 +66,20 @@ HOME_PROTECTED = (
 )  # fmt: skip
 
 LINUX = PlatformPaths(
-    system_trees=SYSTEM_TREES,
-    system_secrets=SYSTEM_SECRETS,
+    system_trees=(
+        "/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/etc", "/opt",
+        "/nix/store", "/gnu/store", "/snap", "/home/linuxbrew/.linuxbrew",
+        "/var/cache/fontconfig", "/var/lib/ca-certificates", "/var/lib/dpkg",
+        "/sys/devices/system/cpu", "/sys/devices/system/node", "/sys/kernel/mm/transparent_hugepage",
+    ),
+    system_secrets=("/etc/shadow", "/etc/shadow-", "/etc/gshadow", "/etc/gshadow-", "/etc/ssl/private"),
     etc="/etc",
     scratch=SCRATCH,
-    devices=DEVICES,
+    devices=("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"),
     home_toolchains=HOME_TOOLCHAINS,
     home_secrets=HOME_SECRETS,
     home_protected=HOME_PROTECTED,
-)
+)  # fmt: skip
 
 # The workspace is searched this many directories down, for the names below.
 SEARCH_DEPTH = 3
@@ -102,8 +99,5 @@ _TEMPLATE_SUFFIXES = (".example", ".sample", ".template", ".dist")
 
 
 def is_secret_name(name: str) -> bool:
-    return (
-        name in _SECRET_NAMES
-        or name.endswith(".token")
-        or (name.startswith(".env.") and not name.endswith(_TEMPLATE_SUFFIXES))
-    )
+    is_env_file = name.startswith(".env.") and not name.endswith(_TEMPLATE_SUFFIXES)
+    return is_env_file or name in _SECRET_NAMES or name.endswith(".token")

@@ -1,10 +1,8 @@
 """The steps that decide what a run sees of the file system. `Planner` takes them in order."""
 
-from __future__ import annotations
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from collections.abc import Callable, Iterable, Sequence
-
-from agent_run._policy import gitfiles, known_paths, paths
+from agent_run._policy import known_paths, paths
 from agent_run._policy.facts import Facts, Guarded
 from agent_run._policy.mount_tree import FROM_HOST, MountTree
 from agent_run._policy.policy import Link, Policy
@@ -115,9 +113,8 @@ def hide(view: MountTree, policy: Policy, facts: Facts, can_hide: Callable[[Guar
 def add_scratch(view: MountTree, facts: Facts) -> tuple[str, str]:
     """The private home and temp directory. What is allowed in the real home is linked to, so `~` works."""
     home, tmp = f"{facts.scratch}/home", f"{facts.scratch}/tmp"
-    allowed = [
-        m.path for real in facts.homes[:1] for m in view.beneath(real) if m.kind in (*FROM_HOST, "socket")
-    ]
+    in_home = view.beneath(facts.homes[0]) if facts.homes else []
+    allowed = [mount.path for mount in in_home if mount.kind in (*FROM_HOST, "socket")]
     view.put(home, "scratch", "the private home")
     view.put(tmp, "scratch", "the private temp directory")
     for path in sorted(allowed):
@@ -137,9 +134,37 @@ def furnish_home(
         for name in known_paths.HOME_TOOLCHAINS:
             if (path := paths.join(facts.homes[0], name)) in facts.toolchains:
                 view.put_new(paths.join(home, name), "link", "a toolchain", path)
-    ignore = gitfiles.ignore_text(
-        facts.git_ignore, [g.path for g in hidden], (workspace, *facts.repositories)
-    )
+    ignore = ignore_text(facts.git_ignore, [g.path for g in hidden], (workspace, *facts.repositories))
     view.put_new(ignore_file, "file", "keeps hidden files out of commits", ignore)
-    config = gitfiles.config_text({**facts.git_settings, "core.excludesfile": ignore_file})
+    config = config_text({**facts.git_settings, "core.excludesfile": ignore_file})
     view.put_new(paths.join(home, ".gitconfig"), "file", "the caller's git identity", config)
+
+
+# The caller's own git configuration may hold credentials, so the run gets only these settings of it.
+CARRIED_SETTINGS = (
+    "user.name", "user.email", "init.defaultbranch", "core.autocrlf", "pull.rebase", "pull.ff",
+)  # fmt: skip
+
+
+def config_text(settings: Mapping[str, str]) -> str:
+    lines = []
+    for key, value in settings.items():
+        section, _, name = key.partition(".")
+        escaped = value.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+        lines.append(f'[{section}]\n\t{name} = "{escaped}"\n')
+    return "".join(lines)
+
+
+def ignore_text(callers_own: str, hidden: Iterable[str], repositories: Sequence[str]) -> str:
+    """Without these patterns, `git add -A` would stop at the first unreadable stand-in."""
+    lines = callers_own.splitlines()
+    for path in hidden:
+        for name in (paths.relative(path, top) for top in set(repositories) if paths.within(path, top)):
+            lines.append("/" + "".join(_literal(character) for character in name))
+    return "".join(line + "\n" for line in lines)
+
+
+def _literal(character: str) -> str:
+    if character in "\r\n":
+        return "?"
+    return "\\" + character if character in "\\*?[ " else character

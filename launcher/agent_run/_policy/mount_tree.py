@@ -1,7 +1,5 @@
 """A run's file system, as a set of mounts. The nearest mount at or above a path decides about it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Literal
 

@@ -4,15 +4,13 @@ Comparing grants is not enough: to name a secret or a protected path opens it, e
 the run also takes on the ceiling's guards, and what it would then see is compared too.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from agent_run._policy import hosts, paths
-from agent_run._policy.facts import Facts
+from agent_run._policy.facts import GUARDS, Facts
 from agent_run._policy.grants import Grant
 from agent_run._policy.mount_tree import Mount, MountTree
 from agent_run._policy.policy import Ceiling
@@ -71,10 +69,7 @@ def within(facts: Facts, bound: Bound) -> Facts:
         links=outer.links,
         git_settings=outer.git_settings,
         git_ignore=outer.git_ignore,
-        **{
-            kind: tuple(dict.fromkeys(getattr(facts, kind) + getattr(outer, kind)))
-            for kind in ("state", "launcher", "hidden", "secrets", "protected")
-        },
+        **{kind: tuple(dict.fromkeys(getattr(facts, kind) + getattr(outer, kind))) for kind in GUARDS},
     )
 
 

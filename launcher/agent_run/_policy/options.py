@@ -8,10 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from importlib import import_module
 from os import PathLike
-from typing import Annotated, Any, TypedDict
+from typing import Annotated, Any, Self, TypedDict
 
+from agent_run._policy import paths
 from agent_run._policy import values as v
-from agent_run._text import quoted, suggestion
+from agent_run._policy.policy import Limits, Link, Policy
+from agent_run._policy.values import MAX_LABEL_LENGTH
+from agent_run._text import printable, quoted, suggestion
 from agent_run.errors import PolicyError
 
 BACKENDS = {"namespaces": "linux", "landlock": "linux", "seatbelt": "macos"}  # strongest first
@@ -48,7 +51,7 @@ class Option:
         self.name, self.flag, self.adds_up = "", flag, adds_up
         self.default = () if adds_up else default
 
-    def named(self, name: str) -> "Option":
+    def named(self, name: str) -> Self:
         self.name, self.flag = name, self.flag or "--" + name.replace("_", "-")
         return self
 
@@ -58,7 +61,7 @@ def _from(module: str, parser: str) -> Callable[[object, str], Any]:
     return lambda value, what: getattr(import_module(f"agent_run._policy.{module}"), parser)(value, what)
 
 
-_budgets = _from("budgets", "parse_budgets")
+_backend, _budgets = v.one_of("auto", *BACKENDS), _from("budgets", "parse_budgets")
 _secrets, _prices = _from("routes", "parse_routes"), _from("routes", "parse_prices")
 
 
@@ -139,23 +142,18 @@ class Options(TypedDict, total=False):
     ]
     restart: Annotated[
         str | None,
-        Option(
-            v.one_of(*RESTART_CHOICES), STOPPING, "no|on-crash", "Restart it after a crash.", default="no"
-        ),
+        Option(v.one_of(*RESTART_CHOICES), STOPPING, "no|on-crash", "When to restart it.", default="no"),
     ]
     max_restarts: Annotated[
         int | None, Option(v.count_from(0), STOPPING, "N", "Give up after this many in a row.", default=5)
     ]
     backoff: Annotated[
         Duration | None,
-        Option(
-            v.parse_duration_or_zero, STOPPING, "DURATION", "The first wait. It then doubles.", default=1.0
-        ),
+        Option(v.parse_duration_or_zero, STOPPING, "DURATION", "The first wait; it doubles.", default=1.0),
     ]
 
     isolation: Annotated[
-        str | None,
-        Option(v.one_of("auto", *BACKENDS), CHECKING, "BACKEND", f"{', '.join(BACKENDS)}.", default="auto"),
+        str | None, Option(_backend, CHECKING, "BACKEND", f"One of {', '.join(BACKENDS)}.", default="auto")
     ]
     strict: Annotated[
         bool | None,
@@ -170,21 +168,17 @@ class Options(TypedDict, total=False):
     breaker_cooldown: Annotated[Duration | None, Option(v.parse_duration, default=60.0)]
 
 
-OPTIONS: dict[str, Option] = {
-    name: annotation.__metadata__[0].named(name) for name, annotation in Options.__annotations__.items()
-}
+OPTIONS: dict[str, Option] = {n: row.__metadata__[0].named(n) for n, row in Options.__annotations__.items()}
 DEFAULTS: Settings = {name: option.default for name, option in OPTIONS.items()}
 PROFILE_KEYS = tuple(name for name in OPTIONS if name not in ("profile", "token"))
 
 
 def parse_options(values: Mapping[str, object], *, as_flags: bool = False) -> Settings:
     """Check one layer of options. With `as_flags`, errors name the flag and not the key."""
-    for key in values:
-        if key not in OPTIONS:
-            raise unknown_key(key)
-    return {
-        key: OPTIONS[key].parse(raw, OPTIONS[key].flag if as_flags else key) for key, raw in values.items()
-    }
+    for key in (key for key in values if key not in OPTIONS):
+        raise unknown_key(key)
+    names = {key: OPTIONS[key].flag if as_flags else key for key in values}
+    return {key: OPTIONS[key].parse(raw, names[key]) for key, raw in values.items()}
 
 
 def merge(earlier: Settings, later: Settings) -> Settings:
@@ -195,3 +189,37 @@ def merge(earlier: Settings, later: Settings) -> Settings:
 def unknown_key(key: str, *also_known: str) -> PolicyError:
     nearest = suggestion(key, [*PROFILE_KEYS, *also_known])
     return PolicyError(f"unknown key {quoted(key)}. Did you mean {nearest}?")
+
+
+def build_policy(
+    settings: Settings,
+    command: tuple[str, ...],
+    *,
+    cwd: str,
+    profile_name: str | None = None,
+    profile_files: tuple[str, ...] = (),
+    links: tuple[Link, ...] = (),
+) -> Policy:
+    """Fill in the defaults. The paths in `settings` are already resolved."""
+    if not command or not command[0]:
+        raise PolicyError("there is no command to run. Write: agent-run [OPTIONS] -- COMMAND...")
+    if any("\0" in word for word in command):
+        raise PolicyError("the command holds a NUL character. Remove it")
+    values = DEFAULTS | settings
+    workspace = values["workspace"] or cwd
+    default_agent = printable(profile_name or paths.basename(command[0]) or command[0]).strip()
+    # An option goes into the field of its name as it is, unless it is listed here.
+    derived = {
+        "workspace": workspace,
+        "cwd": cwd if paths.within(cwd, workspace) else workspace,
+        "agent": values["agent"] or default_agent[:MAX_LABEL_LENGTH],
+        "limits": Limits(values["memory"], values["pids"], values["cpus"]),
+        "restart": values["restart"] == "on-crash",
+        "budgets": tuple({budget.key: budget for budget in values["budget"]}.values()),
+        **{name: tuple(dict.fromkeys(values[name])) for name in ("grants", "hide", "publish")},
+        # Only the host can resolve these two.
+        "on_stop": (),
+        "token": None,
+    }
+    plain = {name: values[name] for name in Policy.__struct_fields__ if name in values}
+    return Policy(command=command, profile_files=profile_files, links=links, **plain | derived)

@@ -1,7 +1,5 @@
 """Arithmetic on absolute, normalised paths."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 
 
@@ -16,9 +14,8 @@ def within_any(path: str, trees: Iterable[str]) -> bool:
 
 def is_normal(path: str) -> bool:
     steps = path.split("/")
-    return path == "/" or (
-        len(steps) > 1 and not steps[0] and not {"", ".", ".."} & {*steps[1:]} and "\0" not in path
-    )
+    is_absolute = len(steps) > 1 and not steps[0]
+    return path == "/" or (is_absolute and not {"", ".", ".."} & {*steps[1:]} and "\0" not in path)
 
 
 def parent(path: str) -> str:

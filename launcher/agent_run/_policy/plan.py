@@ -1,12 +1,13 @@
 """The Plan: what the kernel will be told. The launch, `--dry-run` and `why` all read the same one."""
 
-from __future__ import annotations
+from collections.abc import Sequence
 
 from msgspec import Struct
 
 from agent_run._policy.mount_tree import Mount
-from agent_run._policy.policy import Limits
+from agent_run._policy.policy import Limits, Policy
 from agent_run._policy.syscalls import Rule
+from agent_run.errors import Unenforceable
 
 
 class Plan(Struct, frozen=True, kw_only=True):
@@ -32,3 +33,41 @@ class Plan(Struct, frozen=True, kw_only=True):
     published: tuple[int, ...] = ()
     guest_socket: str = ""
     guest_modules: str = ""  # for PYTHONPATH
+
+
+# The secondary protections, and what it means to be without each. A backend may lack these, and must then
+# say so. It may lack nothing else.
+WITHOUT = {
+    "protected-paths": "git hooks and other files that the host executes can be changed in a writable tree",
+    "workspace-secrets": ".env files and the like can be read in a writable tree",
+    "private-tmp": "/tmp is closed; only $TMPDIR and $HOME are private",
+    "hidden-processes": "other processes' command lines, and the host's /proc, can be seen",
+    "private-loopback": "there is no loopback without the network grant",
+    "cgroup": "there are no limits, and a pause is only SIGSTOP",
+}
+
+
+def missing_protections(lacks: Sequence[str], cgroup_problem: str | None) -> tuple[str, ...]:
+    """What a run is without, given what its backend lacks."""
+    return (*lacks, *(["cgroup"] if cgroup_problem else []))
+
+
+def notice_of_missing(backend: str, lacking: Sequence[str]) -> str | None:
+    """Having no cgroup alone takes nothing from a run that was let start, so that goes unsaid."""
+    if not set(lacking) - {"cgroup"}:
+        return None
+    return f"the {backend} backend lacks {', '.join(lacking)}. For what that means, run: agent-ctl doctor"
+
+
+def check_cgroup(policy: Policy, problem: str | None) -> None:
+    if problem and (limits := policy.limits.requested()):
+        raise Unenforceable(f"--{limits[0]} needs a cgroup, but {problem}")
+
+
+def check_protections(policy: Policy, backend: str, lacks: Sequence[str], cgroup_problem: str | None) -> None:
+    """Refuse limits that cannot be enforced and, under --strict, any missing protection."""
+    check_cgroup(policy, cgroup_problem)
+    if policy.strict and (text := notice_of_missing(backend, missing_protections(lacks, cgroup_problem))):
+        raise Unenforceable(f"--strict refuses this launch: {text}")
+    if policy.strict and cgroup_problem:
+        raise Unenforceable(f"--strict needs a cgroup, but {cgroup_problem}")

@@ -1,12 +1,10 @@
 """Compiles a Policy and the facts about a host into a Plan."""
 
-from __future__ import annotations
-
-from agent_run._policy import layout, paths, protections
+from agent_run._policy import layout, paths
 from agent_run._policy.facts import Facts, Guarded
 from agent_run._policy.known_paths import LINUX
 from agent_run._policy.mount_tree import Mount, MountTree
-from agent_run._policy.plan import Plan
+from agent_run._policy.plan import Plan, check_protections, missing_protections
 from agent_run._policy.policy import Policy
 from agent_run.errors import PolicyError, Unenforceable
 
@@ -61,7 +59,7 @@ class Planner:
             tmp=tmp,
             cgroup=facts.cgroup_problem is None,
             limits=policy.limits,
-            missing=protections.missing(self.lacks, facts.cgroup_problem),
+            missing=missing_protections(self.lacks, facts.cgroup_problem),
             warnings=tuple(self.warnings()),
             proxy=policy.has_proxy,
             hosts=() if network else tuple(policy.targets("host")),
@@ -84,7 +82,7 @@ class Planner:
 
     def _check(self, warnings: tuple[str, ...]) -> None:
         policy = self.policy
-        protections.check(policy, self.name, self.lacks, self.facts.cgroup_problem)
+        check_protections(policy, self.name, self.lacks, self.facts.cgroup_problem)
         if policy.strict and warnings:
             raise Unenforceable(f"--strict refuses this launch: {warnings[0]}")
         if policy.publish and "private-loopback" in self.lacks and not policy.has("network"):

@@ -1,7 +1,5 @@
 """A profile's bytes, read as the person who saved them meant."""
 
-from __future__ import annotations
-
 import codecs
 import tomllib
 

@@ -1,7 +1,5 @@
 """Where each secret may be sent, and what that costs."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -76,9 +74,7 @@ def parse_routes(value: object, what: str) -> tuple[Route, ...]:
         route = Route(name, **table)
         for variable in (name, route.base_url_env):
             if variable is not None and not is_variable(variable):
-                raise PolicyError(
-                    f"{what}: {quoted(variable)} is not a variable's name. Write it like MY_KEY"
-                )
+                raise PolicyError(f"{what}: {quoted(variable)} is not a variable's name, like MY_KEY")
         if route.header is not None and (
             not re.fullmatch(r"[A-Za-z0-9_-]+:[ -z|~]*\{\}[ -z|~]*", route.header)
             or route.header.partition(":")[0].lower() in _NOT_FOR_A_SECRET
@@ -99,18 +95,15 @@ def parse_prices(value: object, what: str) -> tuple[Price, ...]:
                 f"{what}: {quoted(model)} needs input and output, in dollars for a million tokens. "
                 "Write them like input = 2.5"
             )
-        prices.append(
-            Price(model, **dict.fromkeys(("cache_read", "cache_write"), table["input"]) | dict(table))
-        )
+        cached = dict.fromkeys(("cache_read", "cache_write"), table["input"])
+        prices.append(Price(model, **cached | dict(table)))
     return tuple(prices)
 
 
 def route_for(name: str, said: Sequence[Route], caller: Mapping[str, str]) -> Route:
     """A key that the caller uses with another base URL must not be sent to the built-in one."""
-    fields: dict[str, Any] = {
-        "header": _BEARER,
-        "base_url_env": re.sub("(_API)?_(KEY|TOKEN)$", "", name) + "_BASE_URL",
-    }
+    base_url_env = re.sub("(_API)?_(KEY|TOKEN)$", "", name) + "_BASE_URL"
+    fields: dict[str, Any] = {"header": _BEARER, "base_url_env": base_url_env}
     for route in (route for route in (*BUILT_IN, *said) if route.name == name):
         fields |= {key: value for key, value in structs.asdict(route).items() if value is not None}
         if route in BUILT_IN and route not in said and (own := caller.get(fields["base_url_env"])):

@@ -1,7 +1,5 @@
 """The seccomp rules. Whatever is not named here is allowed."""
 
-from __future__ import annotations
-
 from typing import Literal
 
 from msgspec import Struct
@@ -97,11 +95,8 @@ def explain_denial(program: str, syscall: str, first_argument: int) -> Denial:
         reason = f"{program} tried to open a network socket, which this run may not. Add: --grant network"
         return Denial("network", program, syscall, "network", reason)
     if syscall == "connect":
-        reason = (
-            f"{program} tried to connect past the run's proxy. Have it use $HTTPS_PROXY, or for a "
-            "port of this "
-            "host add: --grant network:localhost:PORT"
-        )
+        fix = "Have it use $HTTPS_PROXY, or for a port of this host add: --grant network:localhost:PORT"
+        reason = f"{program} tried to connect past the run's proxy. {fix}"
         return Denial("direct", program, syscall, None, reason)
     wants_namespace = syscall == "clone" and first_argument & sum(NAMESPACE_FLAGS[1:])
     if syscall in ("fork", "vfork", "clone") and not wants_namespace:

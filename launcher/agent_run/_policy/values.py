@@ -1,7 +1,5 @@
 """Reads the values of options as people write them. `what` is the option's name, for error messages."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Mapping
 

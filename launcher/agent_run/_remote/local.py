@@ -3,8 +3,6 @@
 Every call opens what it needs, so any thread may make one.
 """
 
-from __future__ import annotations
-
 import asyncio
 import re
 from concurrent.futures import Future
@@ -17,15 +15,14 @@ from agent_run._control import effects
 from agent_run._control.lookup import Selection, parse_selection
 from agent_run._control.operator import Operator
 from agent_run._control.reports import OnReport, StopReport
-from agent_run._remote import background
 from agent_run._state.actions.finishing import finish_ended_runs
 from agent_run._state.history import output_log
 from agent_run._state.history.events import RunView
 from agent_run._state.live.record import view_of
 from agent_run._state.store import Store
 from agent_run._state.switch import Scope
-from agent_run._supervisor.client.replies import warn
-from agent_run._supervisor.client.waiting import in_thread
+from agent_run._supervisor.client.launching import warn
+from agent_run._supervisor.client.waiting import in_thread, start_task
 from agent_run._text import printable, shorten
 from agent_run.errors import Error, describe
 
@@ -54,18 +51,13 @@ def snapshot(*, with_history: bool) -> Answer:
         store.create()
         live = [view_of(record) for record in finish_ended_runs(store)]
         answer: Answer = {"switches": [flip.fields() for flip in store.switch.flips()]}
-        answer |= {
-            "runs": live[:_MOST_RUNS],
-            "omitted": len(live[_MOST_RUNS:]),
-            "approvals": [],
-            "events": [],
-        }
+        answer |= {"runs": live[:_MOST_RUNS], "omitted": len(live[_MOST_RUNS:])}
+        answer |= {"approvals": [], "events": []}
         try:
             if with_history:
                 database, ids = store.history.for_reading(), {view.id for view in live}
-                answer["runs"] += [
-                    view for view in database.latest_ended_runs(_ENDED_RUNS) if view.id not in ids
-                ]
+                ended = database.latest_ended_runs(_ENDED_RUNS)
+                answer["runs"] += [view for view in ended if view.id not in ids]
                 answer["events"] = list(map(_brief, database.events(after=database.last_seq() - _EVENTS)))
                 answer["approvals"] = [
                     {name: getattr(effect, name) for name in ("id", "run", "name", "key", "detail", "time")}
@@ -77,9 +69,8 @@ def snapshot(*, with_history: bool) -> Answer:
 
 
 def _brief(event: Answer) -> Answer:
-    return {key: event.get(key) for key in ("seq", "time", "type", "run", "actor")} | {
-        "reason": shorten(event["reason"], 300)
-    }
+    kept = {key: event.get(key) for key in ("seq", "time", "type", "run", "actor")}
+    return kept | {"reason": shorten(event["reason"], 300)}
 
 
 def _shortened(view: RunView) -> Answer:
@@ -98,9 +89,8 @@ def output(run_id: str) -> Answer:
         raise Error("that is not a run's id")
     data = output_log.tail(Store().output_log(run_id), _OUTPUT_BYTES)
     lines = _ESCAPES.sub("", data.decode(errors="replace")).split("\n")
-    return {
-        "text": "\n".join(printable(line.rstrip("\r").rpartition("\r")[2].expandtabs()) for line in lines)
-    }
+    shown = (line.rstrip("\r").rpartition("\r")[2].expandtabs() for line in lines)
+    return {"text": "\n".join(map(printable, shown))}
 
 
 def _outcome(report: StopReport) -> Answer:
@@ -114,7 +104,7 @@ async def flip(scope: Scope, state: str, actor: str, reason: str | None) -> Answ
         return await in_thread(_turn_off, scope, state == "draining", actor, reason)
     cleared: Future[OnReport] = Future()
     cleared.set_running_or_notify_cancel()
-    background.start(in_thread(_turn_on, scope, actor, reason, cleared))
+    start_task(in_thread(_turn_on, scope, actor, reason, cleared))
     report = await asyncio.wrap_future(cleared)
     return {"verified": True, "switches": [one.fields() for one in report.still_off]}
 
@@ -139,9 +129,8 @@ def act(action: Action, actor: str) -> Answer:
         operator = Operator(store, actor)
         match action.verb:
             case "approve" | "deny":
-                (operator.approve if action.verb == "approve" else operator.deny)(
-                    action.effect, reason=action.reason
-                )
+                decide = operator.approve if action.verb == "approve" else operator.deny
+                decide(action.effect, reason=action.reason)
                 return {"verified": True}
             case "pause" | "unpause":
                 held = (operator.pause if action.verb == "pause" else operator.unpause)(_selection(action))
@@ -155,7 +144,5 @@ def act(action: Action, actor: str) -> Answer:
 
 def _selection(action: Action) -> Selection:
     """By whole id or name only: the start of an id could mean another run on each machine."""
-    selection = parse_selection(
-        action.runs, action.agent, action.tenant, action.grants, action.everything, "/"
-    )
-    return msgspec.structs.replace(selection, is_exact=True)
+    chosen = parse_selection(action.runs, action.agent, action.tenant, action.grants, action.everything, "/")
+    return msgspec.structs.replace(chosen, is_exact=True)

@@ -1,7 +1,5 @@
 """The server behind `agent-ctl mcp`. Its tools act in one sandbox, and none can change what that may do."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 from collections.abc import Iterator
@@ -80,10 +78,8 @@ def build_server(box: agent_run.AsyncSandbox) -> MCPServer:
         except UnicodeDecodeError:
             raise ToolError(f"{path} is not UTF-8 text. Look at it with exec, such as od or base64") from None
         end = offset + PAGE_CHARACTERS
-        more = (
-            f"\n[{len(text) - end} more characters: read again with offset={end}]" if len(text) > end else ""
-        )
-        return text[offset:end] + more
+        more = f"\n[{len(text) - end} more characters: read again with offset={end}]"
+        return text[offset:end] + (more if len(text) > end else "")
 
     @server.tool(structured_output=False)
     async def write_file(path: str, content: str) -> str:

@@ -1,22 +1,23 @@
 """What the rest of the launcher knows of a backend."""
 
-from __future__ import annotations
-
+import sys
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING
+from contextlib import AbstractContextManager
 
 from agent_run._policy.facts import Facts, Kernel
 from agent_run._policy.plan import Plan
 from agent_run._policy.planner import Planner
 from agent_run._policy.policy import Policy
+from agent_run._policy.syscalls import ABI_WITH_SOCKET_PATHS
 from agent_run._sandbox.host.survey import Surroundings, survey
+from agent_run._sandbox.system.processes import Tree
+from agent_run._sandbox.system.spawning import Spawner
 
-if TYPE_CHECKING:
-    from contextlib import AbstractContextManager
-
-    from agent_run._sandbox.system.factory import SandboxFactory
-    from agent_run._sandbox.system.processes import Tree
-    from agent_run._sandbox.system.spawning import Spawner
+if sys.platform == "darwin":
+    from agent_run._sandbox.macos.factory import SandboxFactory as SandboxFactory
+else:
+    from agent_run._sandbox.linux.factory import SandboxFactory as SandboxFactory
+    from agent_run._sandbox.linux.factory import open_factory
 
 
 class Backend(ABC):
@@ -56,3 +57,28 @@ class Backend(ABC):
     def known_gaps(self, plan: Plan) -> dict[str, tuple[str, str]]:
         """The doctor's checks that cannot hold on this kernel, each with the reason and the fix."""
         return {}
+
+
+class LinuxBackend(Backend):
+    """What the two Linux backends share."""
+
+    assumed_kernel = Kernel(landlock_abi=ABI_WITH_SOCKET_PATHS)
+
+    def namespaces(self, policy: Policy) -> tuple[str, ...]:
+        """Those that init is born in."""
+        return ()
+
+    def open(
+        self, policy: Policy, spawner: Spawner, parent: Tree | None
+    ) -> AbstractContextManager[SandboxFactory]:
+        if sys.platform == "linux":
+            return open_factory(policy, spawner, parent, self.planner.name, self.namespaces(policy))
+        raise NotImplementedError
+
+    def describe(self, plan: Plan) -> list[tuple[str, str]]:
+        otherwise = "the PID namespace" if "pid" in plan.namespaces else "a subreaper"
+        return [
+            ("landlock", f"ABI {plan.landlock_abi}" if plan.landlock_abi else "not on this kernel"),
+            ("seccomp", f"{len(plan.syscalls)} rules; --json lists them"),
+            ("cgroup", "one for each attempt" if plan.cgroup else f"none; stops use {otherwise}"),
+        ]

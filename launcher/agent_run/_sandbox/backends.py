@@ -1,18 +1,15 @@
 """Finding a backend. Each is loaded only when it is asked for."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys
 from collections.abc import Iterator
 from importlib import import_module
 
-from agent_run._policy import protections
 from agent_run._policy.options import BACKENDS
+from agent_run._policy.plan import check_protections
 from agent_run._policy.policy import Policy
-from agent_run._sandbox.backend import Backend
-from agent_run._sandbox.system.factory import SandboxFactory
+from agent_run._sandbox.backend import Backend, SandboxFactory
 from agent_run._sandbox.system.processes import Tree
 from agent_run._sandbox.system.spawning import Spawner
 from agent_run._text import quoted
@@ -33,9 +30,8 @@ def candidates(wanted: str, platform: str = THIS_PLATFORM) -> list[str]:
         raise PolicyError(f"--platform: {quoted(platform)} is not known. Write one of: {', '.join(_TITLES)}")
     if names := [name for name, own in BACKENDS.items() if own == platform and wanted in ("auto", name)]:
         return names
-    raise Unenforceable(
-        f"the {wanted} backend exists only on {_TITLES[BACKENDS[wanted]]}. Use: --isolation auto"
-    )
+    where = _TITLES[BACKENDS[wanted]]
+    raise Unenforceable(f"the {wanted} backend exists only on {where}. Use: --isolation auto")
 
 
 def choose(wanted: str, spawner: Spawner) -> Backend:
@@ -57,5 +53,5 @@ def opened(
     """Refuses what this host cannot enforce. A sub-agent is placed beneath its parent."""
     backend = choose(policy.isolation, spawner)
     with backend.open(policy, spawner, parent) as factory:
-        protections.check(policy, backend.planner.name, backend.planner.lacks, factory.cgroup_problem)
+        check_protections(policy, backend.planner.name, backend.planner.lacks, factory.cgroup_problem)
         yield backend, factory

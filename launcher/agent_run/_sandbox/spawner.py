@@ -7,28 +7,19 @@ imported all that init will need before any root directory changes.
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 
 from agent_run._sandbox.linux import libc
 from agent_run._sandbox.linux.init import reset_inherited_signals
-from agent_run._sandbox.namespaces import (
-    init,  # noqa: F401  (the usual one, loaded ahead of need)
-    mounts,
-    setup,
-)
+from agent_run._sandbox.namespaces import init, mounts, setup  # noqa: F401  (init is loaded ahead of need)
 from agent_run._sandbox.posix import wire
+from agent_run._sandbox.posix.init import Init
 from agent_run._sandbox.posix.starting import close_all_but, start_python
 from agent_run._sandbox.posix.wire import Channel
 from agent_run.errors import describe
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from agent_run._sandbox.posix.init import Init
-    from agent_run._sandbox.posix.wire import MountSpec, SandboxSpec
-
 # One of each kind of mount that a host may refuse.
-_PROBE_MOUNTS: list[MountSpec] = [
+_PROBE_MOUNTS: list[wire.MountSpec] = [
     {"path": "/", "kind": "empty"},
     {"path": "/dev/null", "kind": "device", "create": True},
     {"path": "/dev/pts", "kind": "devpts", "create": True},
@@ -113,7 +104,7 @@ def _clone(
 
 
 def _be_init(
-    kind: Callable[[Channel, SandboxSpec, list[int]], Init], supervisor: Channel, supervisor_pidfd: int
+    kind: Callable[[Channel, wire.SandboxSpec, list[int]], Init], supervisor: Channel, supervisor_pidfd: int
 ) -> None:
     os.setsid()
     libc.set_name(b"agent-run")  # or `pkill python` inside would hit our processes

@@ -1,7 +1,5 @@
 """What this machine remembers of its fleet."""
 
-from __future__ import annotations
-
 import os
 from typing import TypeVar
 from urllib.parse import urlsplit
@@ -68,20 +66,19 @@ def _path(store: Store, kind: type) -> str:
 
 
 def load(store: Store, kind: type[T]) -> T | None:
+    path = _path(store, kind)
     try:
-        with open(_path(store, kind), "rb") as file:
+        with open(path, "rb") as file:
             stored = msgspec.json.decode(file.read(), type=dict[str, object])
         if stored.get("version") != _FORMAT_VERSION:
-            raise Error(f"{_path(store, kind)} was written by a newer agent-run. Upgrade this one")
+            raise Error(f"{path} was written by a newer agent-run. Upgrade this one")
         return msgspec.convert(stored, kind)
     except FileNotFoundError:
         return None
     except msgspec.DecodeError:
         if kind is Progress:  # all of it can be had from the broker again
             return None
-        raise Error(
-            f"{_path(store, kind)} is damaged. Delete it, and run: agent-ctl fleet join URL"
-        ) from None
+        raise Error(f"{path} is damaged. Delete it, and run: agent-ctl fleet join URL") from None
 
 
 def save(store: Store, value: Membership | Progress) -> None:

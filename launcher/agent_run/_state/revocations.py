@@ -1,7 +1,5 @@
 """Revoked tokens. Each is an empty file, so that revoking needs no free block. Unreadable means revoked."""
 
-from __future__ import annotations
-
 import os
 import time
 

@@ -3,8 +3,6 @@
 A slot is one line: a checksum and JSON, padded with spaces. A blank line is an empty slot.
 """
 
-from __future__ import annotations
-
 import binascii
 import contextlib
 import errno
@@ -84,20 +82,30 @@ def write(descriptor: int, index: int, size: int, value: object) -> None:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
-def create(path: str, content: bytes, *, durable: bool = False) -> None:
-    """It appears whole or not at all, and never replaces one that is there."""
-    draft = f"{path}.{os.urandom(6).hex()}.tmp"
+def remove(*paths: str) -> None:
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+
+
+@contextlib.contextmanager
+def drafting(path: str) -> Iterator[str]:
+    """Yields where to build a file. It appears whole or not at all, and never replaces one that is there."""
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            file.write(content)
-            if durable:
-                file.flush()
-                _sync_data(file.fileno())
+        yield (draft := f"{path}.{os.urandom(6).hex()}.tmp")
         with contextlib.suppress(FileExistsError):
             os.link(draft, path)
     finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(draft)
+        remove(draft)
+
+
+def create(path: str, content: bytes, *, durable: bool = False) -> None:
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    with drafting(path) as draft, open(os.open(draft, flags, 0o600), "wb") as file:
+        file.write(content)
+        if durable:
+            file.flush()
+            _sync_data(file.fileno())
 
 
 @contextlib.contextmanager

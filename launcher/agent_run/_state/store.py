@@ -179,6 +179,5 @@ class Store:
     def unwritable(self, error: OSError) -> Error:
         is_blocked = isinstance(error, FileExistsError | NotADirectoryError)
         problem = "a file is in its way" if is_blocked else error.strerror
-        return Error(
-            f"the state directory {self.root} cannot be written: {problem}. Mend that, or set AGENT_RUN_HOME"
-        )
+        fix = "Mend that, or set AGENT_RUN_HOME"
+        return Error(f"the state directory {self.root} cannot be written: {problem}. {fix}")

@@ -1,7 +1,5 @@
 """The master switch: one preallocated file. Never created means on; unreadable means off."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shlex
@@ -47,9 +45,7 @@ class Scope(Struct, frozen=True):
 
     @property
     def title(self) -> str:
-        name = {"fleet": "the fleet's switch", "lease": "the lease's switch"}.get(
-            self.origin or "", "the master switch"
-        )
+        name = f"the {self.origin}'s switch" if self.origin else "the master switch"
         return name + ("" if self.value is None else f" for {self.kind} {self.value}")
 
 
@@ -58,9 +54,7 @@ GLOBAL = Scope()
 
 def scope_of(agent: str | None, tenant: str | None) -> Scope:
     if agent is not None and tenant is not None:
-        raise PolicyError(
-            "a switch has one scope. Give the agent or the tenant, and flip again for the other"
-        )
+        raise PolicyError("a switch has one scope. Flip it for the agent, and again for the tenant")
     if agent is not None:
         return Scope("agent", parse_label(agent, "the agent type"))
     return GLOBAL if tenant is None else Scope("tenant", parse_label(tenant, "the tenant"))
@@ -80,24 +74,16 @@ class Flip(Struct, frozen=True):
         )
 
     def entry(self) -> Entry:
-        fields = {
-            "toggle_id": self.toggle_id,
-            "state": self.state,
-            "scope": str(self.scope),
-            "origin": self.scope.origin,
-        }
+        scope = {"scope": str(self.scope), "origin": self.scope.origin}
+        fields = {"toggle_id": self.toggle_id, "state": self.state, **scope}
         logged = event("sandbox-toggled", None, "switch", self.reason, actor=self.actor, **fields)
         return Entry(f"toggle:{self.toggle_id}", logged | {"time": self.time})
 
     def fields(self) -> dict[str, str | None]:
         """As reports give it."""
         fields = {"scope": str(self.scope), "origin": self.scope.origin, "state": self.state}
-        return fields | {
-            "toggle_id": self.toggle_id,
-            "since": self.time,
-            "actor": self.actor,
-            "reason": self.reason,
-        }
+        when = {"toggle_id": self.toggle_id, "since": self.time}
+        return fields | when | {"actor": self.actor, "reason": self.reason}
 
     def refusal(self) -> str:
         by = f"is {self.state}, set by {self.actor} at {self.time[:19]}Z" if self.actor else "counts as off"
@@ -142,11 +128,8 @@ class Switch:
         self, agents: tuple[str, ...], tenant: str | None, despite: tuple[str, ...] = ()
     ) -> Flip | None:
         """The flip that keeps such a run from starting. Off wins over draining."""
-        matching = [
-            flip
-            for flip in self.flips()
-            if flip.scope.covers(agents, tenant) and flip.toggle_id not in despite
-        ]
+        standing = (flip for flip in self.flips() if flip.toggle_id not in despite)
+        matching = [flip for flip in standing if flip.scope.covers(agents, tenant)]
         return min(matching, key=lambda flip: flip.state != "off", default=None)
 
     def set(self, flip: Flip) -> Flip | None:

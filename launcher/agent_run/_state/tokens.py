@@ -1,7 +1,5 @@
 """Capability tokens: macaroons, signed with a key in the state directory."""
 
-from __future__ import annotations
-
 import hashlib
 import hmac
 import os

@@ -23,9 +23,8 @@ from agent_run._state.history import stored_policy
 from agent_run._state.history.events import Entry, event, new_id, timestamp
 from agent_run._state.live.record import Hook, Identity
 from agent_run._state.store import Store
-from agent_run._supervisor.launch import Launch
 from agent_run._supervisor.request import LaunchRequest
-from agent_run._supervisor.run_state import RunState
+from agent_run._supervisor.run_state import Launch, RunState
 from agent_run._text import storable
 from agent_run.errors import Error, LaunchError, PolicyError, Revoked, SwitchedOff
 
@@ -96,16 +95,14 @@ def admitted(
     store.create()
     with contextlib.ExitStack() as stack:
         # Only a shortcut: the reading that counts comes after the run is registered.
-        flip = store.switch.blocking(
-            policy.agents, policy.tenant, request.relaunch.despite if request.relaunch else ()
-        )
+        despite = request.relaunch.despite if request.relaunch else ()
+        flip = store.switch.blocking(policy.agents, policy.tenant, despite)
         try:
             if flip:
                 raise SwitchedOff(flip.refusal())
             _check_token(store, policy)
-            backend, factory = stack.enter_context(
-                backends.opened(policy, spawner, parent.tree if parent else None)
-            )
+            opening = backends.opened(policy, spawner, parent.tree if parent else None)
+            backend, factory = stack.enter_context(opening)
             try:
                 store.switch.create()
             except OSError as error:
@@ -123,9 +120,8 @@ def admitted(
             )
             run = RunState(launch)
         except LaunchError as error:
-            _log_refusal(
-                store, error, description(identity) | ({"toggle_id": flip.toggle_id} if flip else {})
-            )
+            toggle = {"toggle_id": flip.toggle_id} if flip else {}
+            _log_refusal(store, error, description(identity) | toggle)
             raise
         yield run
 
@@ -154,9 +150,7 @@ def _to_store(request: LaunchRequest, policy: Policy, parent: Parent | None, sto
 
         policy, fields["ancestors"] = for_followups(policy, parent), parent.ancestors
     if values := credentials(policy, request.environment):
-        from agent_run._state import fingerprints
-
-        fields["fingerprints"] = fingerprints.of(store, values)
+        fields["fingerprints"] = stored_policy.fingerprints_of(store, values)
     return stored_policy.encode(policy, request.environment, **fields)
 
 

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Protocol
 
 import msgspec
 
-from agent_run._policy.lifecycle.model import Cause, Gone
-from agent_run._policy.lifecycle.usage import Usage
+from agent_run._policy.lifecycle.model import Cause, Gone, Usage
 from agent_run._policy.plan import Plan
 from agent_run._policy.syscalls import Denial
 from agent_run._sandbox.posix import scratch, wire
@@ -23,11 +22,10 @@ from agent_run._sandbox.posix.reactor import Reactor
 from agent_run._sandbox.system.caller import short_path
 from agent_run._sandbox.system.processes import Tree
 from agent_run._supervisor.gate import Gate, launch_failure
-from agent_run._supervisor.launch import Launch
 from agent_run._supervisor.preparation import Prepared, prepare
+from agent_run._supervisor.run_state import Launch
 
 if TYPE_CHECKING:
-    from agent_run._sandbox.posix.wire import CommandSpec, SandboxSpec, TerminalSpec
     from agent_run._supervisor.proxy.handle import ProxyHandle
 
 
@@ -49,7 +47,7 @@ class CommandStreams:
 
     streams: tuple[int, ...] = (0, 1, 2)
 
-    def terminal_spec(self) -> TerminalSpec | None:
+    def terminal_spec(self) -> wire.TerminalSpec | None:
         return None
 
     def on_terminal(self, master: int) -> None:
@@ -108,14 +106,8 @@ class Attempt:
         with self._creating_init():
             if guess:
                 self._build(guess)
-            prepared = prepare(
-                launch.policy,
-                launch.request,
-                launch.store,
-                launch.backend,
-                self._factory.kernel,
-                launch.parent.bound if launch.parent else None,
-            )
+            bound, kernel = launch.parent.bound if launch.parent else None, self._factory.kernel
+            prepared = prepare(launch.policy, launch.request, launch.store, launch.backend, kernel, bound)
             if root := prepared.facts.scratch:
                 self._scratch = root
                 publish(scratch=root)
@@ -145,7 +137,7 @@ class Attempt:
     def _build(self, plan: Plan) -> None:
         assert self._init is not None
         launch, frontend, proxy_port = self._launch, self._frontend, self.proxy.port if self.proxy else 0
-        spec: SandboxSpec = {
+        spec: wire.SandboxSpec = {
             "mounts": msgspec.to_builtins(plan.mounts),
             "network": plan.network,
             "ports": self.proxy.ports if self.proxy else {},
@@ -182,7 +174,7 @@ class Attempt:
                 self._init.send(f"fork {number}", [*gate.other_ends, *entrances])
         return gate
 
-    def command_spec(self) -> CommandSpec:
+    def command_spec(self) -> wire.CommandSpec:
         prepared = self.prepared
         environment = prepared.environment | self._variables
         words, cwd = prepared.policy.followup or prepared.policy.command, prepared.plan.cwd

@@ -1,7 +1,5 @@
 """The Plan of a run that has a token or a parent."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 
@@ -24,19 +22,12 @@ def plan_within(
     is_sandbox: bool,
 ) -> tuple[Facts, Plan]:
     """A parent's own Plan has been through its token's ceilings already."""
-    bounds = (
-        [_as_it_is_now(parent)]
-        if parent
-        else [_of_token(policy, one, survey, planner) for one in policy.ceilings]
-    )
+    of_token = (_of_token(policy, one, survey, planner) for one in policy.ceilings)
+    bounds = [_as_it_is_now(parent)] if parent else list(of_token)
     for bound in bounds:
         facts = narrowing.within(facts, bound)
-    facts = replace(
-        facts,
-        toolchains=tuple(
-            path for path in facts.toolchains if all(narrowing.is_seen(path, b) for b in bounds)
-        ),
-    )
+    seen = (path for path in facts.toolchains if all(narrowing.is_seen(path, bound) for bound in bounds))
+    facts = replace(facts, toolchains=tuple(seen))
     plan = planner(policy, facts, is_sandbox=is_sandbox).compile()
     for bound in bounds:
         narrowing.check_view(plan.mounts, bound, facts.scratch)
@@ -47,9 +38,8 @@ def _of_token(
     policy: Policy, ceiling: Ceiling, survey: Callable[[Policy], Facts], planner: type[Planner]
 ) -> Bound:
     # Without --env, through which PATH could lead anywhere.
-    widest = replace(
-        policy, workspace=ceiling.workspace, cwd=ceiling.workspace, grants=ceiling.grants, hide=(), env=()
-    )
+    top = ceiling.workspace
+    widest = replace(policy, workspace=top, cwd=top, grants=ceiling.grants, hide=(), env=())
     facts = survey(widest)
     return Bound(facts, planner(widest, facts).lay_out().mounts, "the token")
 
@@ -61,9 +51,6 @@ def _as_it_is_now(parent: Bound) -> Bound:
         kind: tuple(guarded for guarded in getattr(facts, kind) if os.path.lexists(guarded.path))
         for kind in ("hidden", "secrets", "protected")
     }
-    gone = {g.path for kind in kept for g in getattr(facts, kind)} - {
-        g.path for some in kept.values() for g in some
-    }
-    return replace(
-        parent, facts=replace(facts, **kept), mounts=tuple(m for m in parent.mounts if m.path not in gone)
-    )
+    gone = {guarded.path for kind in kept for guarded in getattr(facts, kind) if guarded not in kept[kind]}
+    mounts = tuple(mount for mount in parent.mounts if mount.path not in gone)
+    return replace(parent, facts=replace(facts, **kept), mounts=mounts)

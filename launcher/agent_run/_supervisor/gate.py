@@ -5,7 +5,6 @@ from __future__ import annotations
 import errno
 import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 from agent_run import errors
 from agent_run._policy.grants import PLAIN
@@ -16,9 +15,6 @@ from agent_run._sandbox.posix.polling import is_readable
 from agent_run._sandbox.posix.reactor import Reactor
 from agent_run._state import slots
 from agent_run._text import quoted
-
-if TYPE_CHECKING:
-    from agent_run._sandbox.posix.wire import CommandSpec
 
 # A program chooses its own name, so it could otherwise fill the log.
 MAX_EXPLAINED = 20
@@ -41,7 +37,7 @@ class Gate:
         self.on_started: Callable[[], object] = lambda: None
         self.on_done: Callable[[int, bool], object] = lambda status, is_as_new: None
         self._reactor, self._on_denial = reactor, on_denial
-        self._spec: CommandSpec | None = None
+        self._spec: wire.CommandSpec | None = None
         # One for the process itself, and one on which init reports what it and its children are denied.
         (self._channel, for_process), (self._reports, for_init) = wire.channel_pair(), wire.channel_pair()
         self.other_ends = [for_process, for_init]
@@ -55,7 +51,7 @@ class Gate:
     def forget_last_command(self) -> None:
         self.failure, self.errno, self.denials = None, None, []
 
-    def release(self, spec: CommandSpec, streams: Sequence[int]) -> None:
+    def release(self, spec: wire.CommandSpec, streams: Sequence[int]) -> None:
         self._spec = spec
         if self._channel.fileno() >= 0:
             self._channel.send_value(spec, streams)
@@ -114,7 +110,7 @@ class Gate:
         self._reports.close()
 
 
-def _failure(step: str, number: int, spec: CommandSpec | None) -> Cause:
+def _failure(step: str, number: int, spec: wire.CommandSpec | None) -> Cause:
     problem = os.strerror(number)
     if spec is None:
         fix = "End some of the run's processes, or raise --pids and --memory"

@@ -1,21 +1,16 @@
 """--health-cmd: a check that runs inside the attempt, again and again."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import signal
 import time
-from typing import TYPE_CHECKING
 
 from agent_run._policy.lifecycle.model import Cause, Stop
 from agent_run._sandbox.posix import wire
+from agent_run._supervisor.attempt import Attempt
+from agent_run._supervisor.gate import Gate
 from agent_run._supervisor.run_state import RunState
 from agent_run.errors import LIMIT_EXCEEDED
-
-if TYPE_CHECKING:
-    from agent_run._supervisor.attempt import Attempt
-    from agent_run._supervisor.gate import Gate
 
 FAILURES_IN_A_ROW = 3
 _FIRST_NUMBER = 1 << 29  # beyond a sandbox's own commands
@@ -58,10 +53,8 @@ class HealthChecks:
         except OSError:
             return  # the supervisor is short of something, which says nothing about the run
         self._current = number, gate
-        gate.on_ready, gate.on_done = (
-            lambda: self._release(gate),
-            lambda status, _: self.on_exit(number, status),
-        )
+        gate.on_ready = lambda: self._release(gate)
+        gate.on_done = lambda status, _: self.on_exit(number, status)
 
     def _release(self, gate: Gate) -> None:
         spec = self._attempt.command_spec()
@@ -72,9 +65,8 @@ class HealthChecks:
     def on_exit(self, number: int, status: int) -> bool:
         """Whether it was one of ours."""
         if self._current and self._current[0] == number and not self._is_closed:
-            self._finish(
-                f"it exited with status {status if status > 0 else 128 - status}" if status else None
-            )
+            code = status if status > 0 else 128 - status
+            self._finish(f"it exited with status {code}" if status else None)
         return number >= _FIRST_NUMBER
 
     def _finish(self, problem: str | None) -> None:

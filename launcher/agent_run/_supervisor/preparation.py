@@ -45,11 +45,8 @@ class Prepared(Struct, frozen=True):
         writable = [mount.path for mount in self.plan.mounts if mount.kind == "write"]
         executed = executed_paths(self.policy, self.facts.homes, search, self.backend.planner.known)
         found = _identities(executed, self.policy, self.plan)
-        changes = {
-            path: "replaced" if self.executed.get(path) else "new"
-            for path, inode in found.items()
-            if self.executed.get(path) != inode
-        }
+        changed = (path for path, inode in found.items() if self.executed.get(path) != inode)
+        changes = {path: "replaced" if self.executed.get(path) else "new" for path in changed}
         hidden = [secret.path for secret in self.facts.secrets]
         changes |= {path: "unsearched" for path in search.closed if path not in hidden}
         return {path: change for path, change in changes.items() if paths.within_any(path, writable)}
@@ -81,9 +78,8 @@ def prepare(
         facts, plan = ceilings.plan_within(policy, facts, parent, survey, backend.planner, request.is_sandbox)
     else:
         plan = backend.planner(policy, facts, is_sandbox=request.is_sandbox).compile()
-    environment = {"HOME": plan.home, "TMPDIR": plan.tmp, "PWD": plan.cwd} | inherited_environment(
-        policy, caller
-    )
+    environment = {"HOME": plan.home, "TMPDIR": plan.tmp, "PWD": plan.cwd}
+    environment |= inherited_environment(policy, caller)
     environment["PYTHONPATH"] = ":".join(filter(None, (environment.get("PYTHONPATH"), plan.guest_modules)))
     environment["AGENT_RUN_SOCKET"] = plan.guest_socket
     return Prepared(policy, backend, facts, plan, environment, _identities(facts.executed, policy, plan))

@@ -1,7 +1,5 @@
 """max_concurrent: launches of one agent type take turns, oldest first."""
 
-from __future__ import annotations
-
 from msgspec.structs import replace
 
 from agent_run._policy.lifecycle.model import Admit
@@ -13,13 +11,9 @@ _LONGEST_RECHECK_SECONDS = 30.0
 
 
 def _peers(run: RunState) -> list[Record]:
-    return [
-        record
-        for record in run.store.runs.records()
-        if record.identity.agent == run.identity.agent
-        and not (record.identity.ancestors or record.identity.for_run)
-        and run.store.runs[record.identity.id].is_supervised()
-    ]
+    alike = (record for record in run.store.runs.records() if record.identity.agent == run.identity.agent)
+    queueing = (record for record in alike if not (record.identity.ancestors or record.identity.for_run))
+    return [record for record in queueing if run.store.runs[record.identity.id].is_supervised()]
 
 
 def _in_line(records: list[Record]) -> list[str]:

@@ -1,7 +1,5 @@
 """What a supervisor finds out about an attempt, as things to log."""
 
-from __future__ import annotations
-
 from agent_run._policy.lifecycle.model import Log
 from agent_run._policy.syscalls import Denial
 from agent_run._supervisor.preparation import Prepared
@@ -22,9 +20,8 @@ def denial_report(denial: Denial) -> Log:
 
 
 def pids_report(limit: int) -> Log:
-    return Log(
-        "denied", "pids", f"the run reached its limit of {limit} processes and threads. Raise --pids", {}
-    )
+    reason = f"the run reached its limit of {limit} processes and threads. Raise --pids"
+    return Log("denied", "pids", reason, {})
 
 
 def protected_path_reports(prepared: Prepared) -> list[Log]:

@@ -1,12 +1,10 @@
 """What a supervisor is asked to launch. Every front builds one of these."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from msgspec import Struct
 
-from agent_run._policy.lifecycle.usage import Usage
+from agent_run._policy.lifecycle.model import Usage
 from agent_run._policy.policy import Policy
 
 

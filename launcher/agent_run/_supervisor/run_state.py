@@ -7,20 +7,46 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from agent_run._policy.lifecycle import model as m
 from agent_run._policy.lifecycle import state_machine
+from agent_run._policy.policy import Policy
 from agent_run._policy.syscalls import Denial
+from agent_run._sandbox.backend import Backend, SandboxFactory
 from agent_run._sandbox.posix.reactor import Reactor
 from agent_run._state.actions.entries import entries_for
 from agent_run._state.actions.registration import Registration
-from agent_run._state.live.record import Record, Status
-from agent_run._supervisor.launch import Launch
+from agent_run._state.live.record import Identity, Record, Status
+from agent_run._state.store import Store
+from agent_run._supervisor.request import LaunchRequest, Relaunch
 from agent_run.errors import LAUNCHER_FAILED
 
 if TYPE_CHECKING:
+    from socket import socket
+
     from agent_run._state.live.spending import Quota
+    from agent_run._supervisor.subagent_policy import Parent
+
+
+class Launch(Struct, frozen=True, kw_only=True):
+    """What stays the same for every attempt of a run."""
+
+    request: LaunchRequest
+    policy: Policy
+    identity: Identity
+    store: Store
+    backend: Backend
+    factory: SandboxFactory
+    published: dict[int, socket]
+    parent: Parent | None
+    stored_policy: str | None
+
+    @property
+    def relaunch(self) -> Relaunch:
+        """What it carries over from an earlier run. For a new run that is nothing."""
+        return self.request.relaunch or Relaunch(self.policy, "", "")
 
 
 class RunState:
@@ -37,9 +63,7 @@ class RunState:
         self.on_logged: Callable[[list[m.Log]], None] = lambda logs: None
         self._inputs: deque[m.Input] = deque()
         self._is_stepping = False
-        rules = m.Rules(
-            policy.timeout, policy.grace, policy.restart, policy.max_restarts, policy.backoff, policy.lease
-        )
+        rules = m.Rules(**{name: getattr(policy, name) for name in m.Rules.__struct_fields__})
         lifecycle = m.Lifecycle(rules, "queued" if policy.max_concurrent else "starting", earlier.attempts)
         self.status = Status(lifecycle, usage=earlier.usage, has_ledger=earlier.has_ledger)
         self.registration = Registration(self.store, self.identity, self.status)
@@ -93,9 +117,8 @@ class RunState:
     def abandon(self, why: str) -> None:
         """End a run that operators can no longer find or mark."""
         if self.lifecycle.cause is None:
-            self.feed(
-                m.Stop(m.Cause("lost", "record-damaged", f"the run was ended as {why}", LAUNCHER_FAILED))
-            )
+            cause = m.Cause("lost", "record-damaged", f"the run was ended as {why}", LAUNCHER_FAILED)
+            self.feed(m.Stop(cause))
 
     def refresh(self) -> m.Cause | None:
         """Read the switch and the record, and act on them. Returns whatever forbids a new attempt."""
@@ -109,10 +132,11 @@ class RunState:
         if identity.held_token or identity.ancestors or identity.for_run or self.policy.budgets:
             from agent_run._supervisor import stop_conditions
 
-            for stop in stop_conditions.stops(self.launch, self.lifecycle, self.quotas):
+            quota = self.quotas[0] if self.policy.budgets else None
+            for stop in stop_conditions.stops(self.store, self.record, self.launch.relaunch, quota):
                 self.feed(stop)
             self.reactor.call_at(stop_conditions.next_check(identity, self.lifecycle), self.refresh)
-            is_held = not self.lifecycle.released and stop_conditions.is_held_by_an_ancestor(self.launch)
+            is_held = not self.lifecycle.released and stop_conditions.is_held_from_above(self.store, identity)
         if record.is_damaged:
             self.abandon("its record is damaged")
         if record.drain:

@@ -1,7 +1,5 @@
 """Signals to the wrapper. They arrive as bytes in a pipe, so that the loop handles them in its own time."""
 
-from __future__ import annotations
-
 import os
 import signal
 import time

@@ -1,7 +1,5 @@
 """The supervisor's handle on its standby process, which outlives it to run what must follow the run."""
 
-from __future__ import annotations
-
 import os
 import signal
 from collections.abc import Callable
@@ -11,7 +9,7 @@ from agent_run._sandbox.host.installation import python_arguments
 from agent_run._sandbox.posix import wire
 from agent_run._sandbox.posix.starting import start_python
 from agent_run._state.actions import stopping
-from agent_run._supervisor.launch import Launch
+from agent_run._supervisor.run_state import Launch
 
 
 class Standby:
@@ -30,9 +28,8 @@ class Standby:
         def on_signal(number: int, _: object) -> None:
             signal.signal(number, signal.SIG_DFL)
             signals.append(number)
-            cause = stopping.user_cause(
-                "emergency", actor(), f"the wrapper got {signal.Signals(number).name}"
-            )
+            reason = f"the wrapper got {signal.Signals(number).name}"
+            cause = stopping.user_cause("emergency", actor(), reason)
             stopping.dismiss(self._store, [self._run_id], cause, stopping.KillReport())
 
         if has_ledger:

@@ -1,17 +1,16 @@
 """What else can end a run: its token, its budgets, its ancestors, and a stop of the run that it follows."""
 
-from __future__ import annotations
-
 import contextlib
 import signal
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from agent_run._policy.lifecycle.model import Cause, Lifecycle, Stop
 from agent_run._state import revocations
 from agent_run._state.live import spending
-from agent_run._state.live.record import Identity
-from agent_run._supervisor.launch import Launch
+from agent_run._state.live.record import Identity, Record
+from agent_run._state.store import Store
+from agent_run._supervisor.request import Relaunch
 from agent_run.errors import LAUNCHER_FAILED, STOPPED_BY_OPERATOR, Error
 
 _PARENT_LOST = Cause("lost", "parent-lost", "its parent's supervisor died", LAUNCHER_FAILED)
@@ -20,23 +19,23 @@ _EXPIRY_RECHECK_SECONDS = 10.0
 _DISMISSED = Cause("user-killed", "kill", "a person stopped its run", STOPPED_BY_OPERATOR, mode="emergency")
 
 
-def stops(launch: Launch, lifecycle: Lifecycle, quotas: Sequence[spending.Quota]) -> Iterator[Stop]:
-    identity, store = launch.identity, launch.store
+def stops(store: Store, record: Record, relaunch: Relaunch, quota: spending.Quota | None) -> Iterator[Stop]:
+    identity, lifecycle = record.identity, record.status.lifecycle
     if identity.held_token and (cause := revocations.standing(store, identity.held_token)):
         yield Stop(cause)
-    if launch.policy.budgets and (cause := spending.overdrawn(quotas[0])):
+    if quota and (cause := spending.overdrawn(quota)):
         yield Stop(cause, time.monotonic() + lifecycle.rules.grace, signal.SIGTERM)
-    if launch.relaunch.is_deferred and not lifecycle.released:
+    if relaunch.is_deferred and not lifecycle.released:
         with contextlib.suppress(Error):
-            if store.history.open().is_dismissed(launch.relaunch.run_id):
+            if store.history.open().is_dismissed(relaunch.run_id):
                 yield Stop(_DISMISSED)
     for run in (store.runs[ancestor] for ancestor in identity.ancestors):
-        record = run.read()
-        if record is None or not run.is_supervised():
+        above = run.read()
+        if above is None or not run.is_supervised():
             yield Stop(_PARENT_LOST)
-        elif record.stops:
-            yield from record.stops
-        elif (outer := record.status.lifecycle).cause:
+        elif above.stops:
+            yield from above.stops
+        elif (outer := above.status.lifecycle).cause:
             yield Stop(outer.cause, outer.kill_at, signal.SIGTERM)
 
 
@@ -47,6 +46,6 @@ def next_check(identity: Identity, lifecycle: Lifecycle) -> float | None:
     return time.monotonic() + min(identity.held_token.expires - time.time(), _EXPIRY_RECHECK_SECONDS)
 
 
-def is_held_by_an_ancestor(launch: Launch) -> bool:
-    records = (launch.store.runs[ancestor].read() for ancestor in launch.identity.ancestors)
+def is_held_from_above(store: Store, identity: Identity) -> bool:
+    records = (store.runs[ancestor].read() for ancestor in identity.ancestors)
     return any(record and record.pause for record in records)

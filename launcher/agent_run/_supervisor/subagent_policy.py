@@ -1,7 +1,5 @@
 """A sub-agent's policy. All that it asks for comes from an agent."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,9 +9,8 @@ from msgspec.structs import replace
 
 from agent_run._policy import narrowing
 from agent_run._policy.budgets import METERED
-from agent_run._policy.build import build_policy
 from agent_run._policy.narrowing import Bound
-from agent_run._policy.options import Settings, merge, parse_options
+from agent_run._policy.options import Settings, build_policy, merge, parse_options
 from agent_run._policy.policy import Ceiling, Limits, Policy
 from agent_run._sandbox.host.files import absolute, trace
 from agent_run._sandbox.host.profiles import builtin_names, load_profile
@@ -51,10 +48,8 @@ def policy_beneath(parent: Parent, options: Mapping[str, Any], command: Sequence
     outer, settings = parent.policy, _settings(options)
     ceiling = Ceiling(outer.workspace, outer.grants)
     workspace = os.path.normpath(absolute(settings.get("workspace", outer.workspace), cwd))
-    grants = tuple(
-        replace(g, path=g.path and os.path.normpath(absolute(g.path, cwd)))
-        for g in settings.get("grants", ())
-    )
+    asked = settings.get("grants", ())
+    grants = tuple(replace(g, path=g.path and os.path.normpath(absolute(g.path, cwd))) for g in asked)
     # By their spelling first, so that no answer tells of a path that the parent cannot see.
     if more := narrowing.excess(ceiling, workspace, grants):
         raise PolicyError(f"a sub-agent cannot have {more}, as its parent does not. Ask for less")

@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from agent_run._policy import protections
 from agent_run._policy.lifecycle import model as m
 from agent_run._policy.lifecycle import state_machine
-from agent_run._policy.plan import Plan
+from agent_run._policy.plan import Plan, notice_of_missing
 from agent_run._policy.syscalls import Denial
 from agent_run._sandbox.system.processes import Tree
 from agent_run._state.actions.finishing import finish_run
@@ -154,9 +153,8 @@ class Supervisor:
             with contextlib.suppress(OSError):
                 run.publish()
         caller = run.launch.request.environment
-        self._frontend.on_logged(
-            finish_run(run.store, run.registration.run, run.record, logs, caller, wait=True)
-        )
+        logged = finish_run(run.store, run.registration.run, run.record, logs, caller, wait=True)
+        self._frontend.on_logged(logged)
 
     def _end_subagents(self) -> None:
         if self._guest:
@@ -186,7 +184,7 @@ class Supervisor:
         if not run.policy.restart:
             launch.factory.retire()
         if number == launch.relaunch.attempts + 1 and not run.policy.followup:
-            notice = protections.notice(prepared.plan.isolation, prepared.plan.missing)
+            notice = notice_of_missing(prepared.plan.isolation, prepared.plan.missing)
             for text in filter(None, (notice, *launch.factory.notes, *prepared.plan.warnings)):
                 self._frontend.say(text)
 

@@ -1,7 +1,5 @@
 """What the adapters share: reading a result, and wording it for a model."""
 
-from __future__ import annotations
-
 import errno
 import os
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """A sandbox as a deepagents backend."""
 
-from __future__ import annotations
-
 import asyncio
 import errno
 import os

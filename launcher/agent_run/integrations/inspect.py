@@ -1,7 +1,5 @@
 """The Inspect sandbox type `agent-run`. Inspect finds it by an entry point, so nothing here is public."""
 
-from __future__ import annotations
-
 import errno
 import os
 import pwd
@@ -29,7 +27,7 @@ with _results.needs_extra("inspect"):
 
 __all__: list[str] = []
 
-_DEFAULT_PROFILE = "coding"
+_PROFILE = "coding"  # where the task names none
 
 
 @sandboxenv(name="agent-run")
@@ -46,9 +44,7 @@ class _Environment(SandboxEnvironment):
             raise PolicyError('the config must name a profile or its file, like ("agent-run", "coding")')
         workspace = tempfile.mkdtemp(prefix="agent-run-sample-")
         try:
-            sandbox = await AsyncSandbox(
-                profile=config or _DEFAULT_PROFILE, workspace=workspace, detach=False
-            )
+            sandbox = await AsyncSandbox(profile=config or _PROFILE, workspace=workspace, detach=False)
         except BaseException:
             await _remove(workspace)
             raise
@@ -94,10 +90,8 @@ class _Environment(SandboxEnvironment):
             raise OutputLimitExceededError(
                 SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE_STR, _results.whole_output(result)
             )
-        status = _results.exit_code(result)
-        return ExecResult(
-            status == 0, status, _results.decoded(result.stdout), _results.stderr_with_notes(result)
-        )
+        status, stdout = _results.exit_code(result), _results.decoded(result.stdout)
+        return ExecResult(status == 0, status, stdout, _results.stderr_with_notes(result))
 
     async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
         _check_user(user)

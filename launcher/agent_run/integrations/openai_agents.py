@@ -1,7 +1,5 @@
 """A sandbox as the executor of the OpenAI Agents SDK's ShellTool."""
 
-from __future__ import annotations
-
 from collections.abc import Awaitable, Callable
 
 from agent_run import AsyncSandbox, Error
@@ -50,11 +48,8 @@ async def _run(
         return ShellCommandOutput(
             "", f"agent-run: {error}\n", ShellCallOutcome("exit", error.exit_status), command
         )
-    stdout, stderr, notes = (
-        _results.decoded(result.stdout),
-        _results.decoded(result.stderr),
-        _results.notes(result),
-    )
+    stdout, stderr = _results.decoded(result.stdout), _results.decoded(result.stderr)
+    notes = _results.notes(result)
     if room is not None:
         # Left to the SDK, the cut would be unmarked, and would take the notes first.
         room -= len(notes) + bool(notes)

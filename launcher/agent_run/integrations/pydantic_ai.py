@@ -1,7 +1,5 @@
 """A sandbox as a pydantic-ai workspace."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager

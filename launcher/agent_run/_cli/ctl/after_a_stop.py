@@ -1,7 +1,5 @@
 """agent-ctl resume, effects, approve, deny, resolve and compensate."""
 
-from __future__ import annotations
-
 import shlex
 from typing import Any
 
@@ -13,6 +11,7 @@ from agent_run._cli.ctl.common import warn
 from agent_run._control import lookup
 from agent_run._control.effects import awaiting_approval, of_run
 from agent_run._control.followups import summary
+from agent_run._control.reports import unknown_notes
 from agent_run._state.history.ledger import Effect
 from agent_run._text import shorten
 
@@ -28,10 +27,10 @@ def resume(run: str, as_json: bool, allow_changed_secrets: bool) -> None:
 
     Variables that it was given are taken from this command's environment. Its credentials must be the same.
     """
-    run_id, notes = common.operator().resume(run, allow_changed_secrets=allow_changed_secrets)
-    for note in notes:
+    report = common.operator().resume(run, allow_changed_secrets=allow_changed_secrets)
+    for note in (*report.notes, *unknown_notes(report.unknown_effects)):
         warn(note)
-    output.document({"resumed": [run_id]}) if as_json else output.line(run_id)
+    output.document(report.fields()) if as_json else output.lines(report.resumed)
 
 
 def _print_effects(found: list[Effect]) -> None:
@@ -115,6 +114,3 @@ def compensate(run: str, as_json: bool, **options: Any) -> int:
     elif not settled:
         output.line("nothing to undo.")
     return int(any(effect.has_bad_receipt for effect in settled))
-
-
-COMMANDS = (resume, effects, approve, deny, resolve, compensate)

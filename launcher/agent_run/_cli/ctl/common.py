@@ -1,7 +1,5 @@
 """What the agent-ctl commands share."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import signal
@@ -24,12 +22,7 @@ reason_option = click.option("--reason", metavar="TEXT", help="Why, for the log.
 changed_secrets_option = click.option(
     "--allow-changed-secrets", is_flag=True, help="Use credentials that differ from those that the run had."
 )
-
-
-def say(text: str) -> None:
-    streams.complain("agent-ctl", text)
-
-
+say = functools.partial(streams.complain, "agent-ctl")
 warn = functools.lru_cache(maxsize=256)(say)  # each is said once
 
 
@@ -84,12 +77,8 @@ def print_report(store: Store, report: StopReport, verb: str, as_json: bool, **m
 def others_note(store: Store) -> str:
     """So that a mistyped selector does not pass for a quiet machine."""
     identities = [record.identity for record in store.runs.records() if not record.is_stopping]
-    labels = {
-        f"--{field} {value}"
-        for one in identities
-        for field in ("agent", "tenant")
-        if (value := getattr(one, field))
-    }
+    named = ((field, getattr(one, field)) for one in identities for field in ("agent", "tenant"))
+    labels = {f"--{field} {value}" for field, value in named if value}
     return f"; still live: {shorten(', '.join(sorted(labels)), 300)}" if labels else ""
 
 

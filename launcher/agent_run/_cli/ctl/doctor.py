@@ -12,13 +12,10 @@ from agent_run._cli.parsing import flags_named
 from agent_run._policy.options import parse_options
 
 if TYPE_CHECKING:
-    from agent_run._cli.doctor.report import Report
+    from agent_run._cli.doctor.checks import Report
 
 
-@click.command(
-    params=flags_named("isolation"),
-    short_help="Try each protection, and say what holds here.",
-)
+@click.command(params=flags_named("isolation"), short_help="Try each protection, and say what holds here.")
 @common.json_option
 def doctor(isolation: str | None, as_json: bool) -> int:
     """Try each protection in real runs, against dummy targets, and say what holds here and how to get more.
@@ -26,7 +23,7 @@ def doctor(isolation: str | None, as_json: bool) -> int:
     It leaves the switch and the history alone. It exits 1 if no run can start, or if a protection that a
     launch would claim does not hold.
     """
-    from agent_run._cli.doctor.report import examine
+    from agent_run._cli.doctor.checks import examine
 
     streams.output_is_only_a_receipt()
     report = examine(parse_options({"isolation": isolation or "auto"}, as_flags=True)["isolation"])
@@ -42,9 +39,8 @@ def _print(report: Report) -> None:
     output.line()
     output.table([("PROTECTION", "HERE", "FOUND"), *((c.name, c.status, c.reason) for c in report.checks)])
     if report.isolation not in (None, strongest := report.checks[0].name):
-        output.lines(
-            ["", f"The {strongest} backend lacks none of these but, on some hosts, a cgroup and limits."]
-        )
+        output.line()
+        output.line(f"The {strongest} backend lacks none of these but, on some hosts, a cgroup and limits.")
     for check in (check for check in report.checks if check.fix):
         output.lines(["", f"To get {check.name}:", *(f"  {line}" for line in (check.fix or "").splitlines())])
 
@@ -69,6 +65,3 @@ def drill(as_json: bool) -> int:
         ]
         output.table([("CHECK", "RESULT", "TOOK", ""), *rows])
     return int(not passed)
-
-
-COMMANDS = (doctor, drill)

@@ -95,10 +95,8 @@ def _flip(
         if state == "on":
             still = _switches(answer)
             return f"on, but {', '.join(still)}" if still else "on"
-        return (
-            f"{'verified stopped' if state == 'off' else 'draining'}, "
-            f"{plural(len(answer['stopped']), 'run')} ended"
-        )
+        word = "verified stopped" if state == "off" else "draining"
+        return f"{word}, {plural(len(answer['stopped']), 'run')} ended"
 
     status = _report(answers, as_json, confirmed, scope=str(scope), state=state)
     if any(answer["status"] == "unreachable" for answer in answers):
@@ -146,11 +144,7 @@ def ps(timeout: str, as_json: bool) -> int:
 
     answers = _with_fleet(gather)
     status = _report(answers, as_json, summary)
-    runs = [
-        (answer["host"], msgspec.convert(run, RunView))
-        for answer in answers
-        for run in answer.get("runs", ())
-    ]
+    runs = [(one["host"], msgspec.convert(run, RunView)) for one in answers for run in one.get("runs", ())]
     if runs and not as_json:
         rows = [
             (h, v.id, v.name, v.agent, v.tenant, state_cell(v), shorten(shlex.join(v.command), 60))
@@ -166,9 +160,7 @@ def ps(timeout: str, as_json: bool) -> int:
 @click.option("--host", metavar="NAME", help="Only on this machine.")
 @common.grace_option
 @common.reason_option
-@click.option(
-    "--timeout", metavar="DURATION", default="1m", help="For each answer, beyond --grace. Default: 1m."
-)
+@click.option("--timeout", metavar="DURATION", default="1m", help="Counted after --grace. Default: 1m.")
 def stop(
     host: str | None, grace: str | None, reason: str | None, timeout: str, as_json: bool, **chosen: Any
 ) -> int:
@@ -218,15 +210,10 @@ def events(
         nonlocal place
         async for reached, event in opened.events(seconds, follow=follow, after=place):
             place = reached
-            is_wanted = (
-                host in (None, event["host"])
-                and run in (None, event["run"])
-                and event["type"] in (types or [event["type"]])
-            )
-            if seen.is_new(event) and is_wanted:
-                output.document(event, indent=None) if as_json else output.line(
-                    f"{event['host']}  {event_line(event)}"
-                )
+            is_wanted = host in (None, event["host"]) and run in (None, event["run"])
+            if seen.is_new(event) and is_wanted and (not types or event["type"] in types):
+                line = f"{event['host']}  {event_line(event)}"
+                output.document(event, indent=None) if as_json else output.line(line)
 
     while True:
         try:
@@ -245,6 +232,3 @@ def forget(host: str) -> None:
     streams.output_is_only_a_receipt()
     _with_fleet(lambda opened: opened.forget(host))
     output.line(f"{host} is forgotten.")
-
-
-COMMANDS = (fleet,)

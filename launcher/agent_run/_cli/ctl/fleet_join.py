@@ -1,7 +1,5 @@
 """agent-ctl fleet join and unit."""
 
-from __future__ import annotations
-
 import os
 import sys
 from typing import Any
@@ -23,9 +21,7 @@ _SHORTEST_LEASE_SECONDS = 1.0
 @click.command(short_help="Run this machine's relay.")
 @click.argument("url", required=False)
 @click.option("--host", metavar="NAME", help="This machine's name in the fleet. Default: its own.")
-@click.option(
-    "--lease", metavar="DURATION", help="Turn this machine off if the broker is lost for this long."
-)
+@click.option("--lease", metavar="DURATION", help="Switch off after this long without the broker.")
 @click.option("--creds", type=_FILE, help="A NATS credentials file.")
 @click.option("--nkey", type=_FILE, help="A file with an NKey seed.")
 @click.option("--ca", type=_FILE, help="The authority that signed the broker's certificate.")
@@ -91,11 +87,8 @@ def unit(manager: str) -> None:
     def literal(text: str) -> str:
         if not text.isprintable():
             raise PolicyError("a path with a control character cannot go in a unit. Rename it")
-        return (
-            escape(text)
-            if manager == "launchd"
-            else text.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%")
-        )
+        for_systemd = text.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%")
+        return escape(text) if manager == "launchd" else for_systemd
 
     beside_python = os.path.join(os.path.dirname(sys.executable), "agent-ctl")
     program = next(filter(os.path.isfile, (os.path.abspath(sys.argv[0]), beside_python)), None)
@@ -105,6 +98,5 @@ def unit(manager: str) -> None:
         )
     name = "agent-run-fleet." + ("service" if manager == "systemd" else "plist")
     text = files("agent_run._remote.fleet").joinpath(name).read_text()
-    streams.write(
-        text.replace("@PROGRAM@", literal(program)).replace("@STATE@", literal(Store().root)).encode()
-    )
+    text = text.replace("@PROGRAM@", literal(program)).replace("@STATE@", literal(Store().root))
+    streams.write(text.encode())

@@ -1,6 +1,4 @@
-"""agent-ctl why, profiles, gc and mcp."""
-
-from __future__ import annotations
+"""agent-ctl why, profiles, gc, mcp and dashboard."""
 
 import os
 import re
@@ -8,7 +6,7 @@ from typing import Any, cast
 
 import click
 
-from agent_run._cli import output
+from agent_run._cli import output, streams
 from agent_run._cli.ctl import common
 from agent_run._cli.flags import FLAGS
 from agent_run._cli.parsing import GroupedOptions, flags_named, given
@@ -48,20 +46,18 @@ def why(target: str, as_json: bool, **options: Any) -> None:
     path = real_path(parse_text(target, "the path or host"), current_directory())
     request, store = request_from(given(options), ["true"]), Store()
     prepared = preview(resolve(request, store, is_preview=True)[0], request, store)
+    plan = prepared.plan
     if re.fullmatch(_HOST, target) and not re.fullmatch(_FILE_NAME, target) and not os.path.exists(path):
-        kind, answers = "host", explain_host(target, prepared.plan)
+        kind, answers = "host", explain_host(target, plan)
     else:
         kind, target = "path", path
-        answers = explain_path(
-            path, prepared.plan, prepared.policy, prepared.facts, is_socket=is_socket(path)
-        )
+        answers = explain_path(path, plan, prepared.policy, prepared.facts, is_socket=is_socket(path))
     if as_json:
         output.document({"target": target, "kind": kind, "answers": answers})
         return
     is_absent = kind == "path" and not os.path.exists(path)
-    output.line(
-        target + (" (does not exist; only what exists can be granted or protected)" if is_absent else "")
-    )
+    remark = " (does not exist; only what exists can be granted or protected)" if is_absent else ""
+    output.line(target + remark)
     for answer in answers:
         fix = f". Add: {answer.fix}" if answer.fix else ""
         output.line(f"  {answer.access}: {'allowed' if answer.allowed else 'denied'} ({answer.reason}){fix}")
@@ -73,10 +69,8 @@ def profiles(as_json: bool) -> None:
     """List the built-in profiles."""
     from agent_run._sandbox.host.profiles import builtin_names, load_profile
 
-    found = [
-        (profile.name, [str(grant) for grant in profile.settings["grants"]], profile.description)
-        for profile in (load_profile(name, "/") for name in builtin_names())
-    ]
+    loaded = [load_profile(name, "/") for name in builtin_names()]
+    found = [(one.name, list(map(str, one.settings["grants"])), one.description) for one in loaded]
     if as_json:
         output.document([dict(zip(("name", "grants", "description"), row, strict=True)) for row in found])
     else:
@@ -85,16 +79,14 @@ def profiles(as_json: bool) -> None:
 
 
 @click.command(short_help="Tidy up, and forget old runs.")
-@click.option(
-    "--older-than", metavar="DURATION", help="Also delete runs, events and logs this old, like 30d."
-)
+@click.option("--older-than", metavar="DURATION", help="Also delete history and logs this old, like 30d.")
 @click.option("--force", is_flag=True, help="Delete them even if they have something unsettled.")
 @common.json_option
 def gc(older_than: str | None, force: bool, as_json: bool) -> None:
     """End runs whose supervisor died, remove stray files, and set a damaged history aside.
 
     History is deleted only with --older-than. A run stays while it has an unknown effect, a parked approval,
-    a failed counter-action, an unreleased claim or an unsent outbox.
+    a failed counter-action, an unreleased claim or an unsent outbox, or waits for `on --resume`.
     """
     seconds = None if older_than is None else parse_duration(older_than, "--older-than", allow_zero=True)
     tidied = common.operator().gc(seconds, force=force)
@@ -107,10 +99,8 @@ def gc(older_than: str | None, force: bool, as_json: bool) -> None:
         f"{plural(len(tidied.lost), 'lost run')} ended, {plural(tidied.forgotten, 'old run')} forgotten, "
         f"{plural(tidied.stray_files, 'stray file')} removed."
     )
-    output.lines(
-        f"kept {run_id}, which has something unsettled. See: agent-ctl effects {run_id}"
-        for run_id in tidied.kept
-    )
+    for run_id in tidied.kept:
+        output.line(f"kept {run_id}, which has something unsettled. See: agent-ctl effects {run_id}")
 
 
 @click.command(
@@ -141,4 +131,16 @@ def mcp(**options: Any) -> None:
     serve(cast(Options, default_agent | said | {"detach": False}))
 
 
-COMMANDS = (why, profiles, gc, mcp)
+@click.command(short_help="Serve a live view for a browser.")
+@click.option("--port", type=click.IntRange(0, 65535), default=0, help="Default: any free loopback port.")
+@click.option("--allow-host", "hosts", metavar="NAME[:PORT]", multiple=True, help="A tunnel's name for it.")
+def dashboard(port: int, hosts: tuple[str, ...]) -> None:
+    """Serve one page with every run, its output, the events, approvals and the switch.
+
+    It prints its address, with a secret that is new each time. Keep that from agents.
+    """
+    common.require_extra("dashboard", "starlette", "uvicorn")
+    from agent_run._remote.dashboard.server import serve
+
+    streams.output_is_only_a_receipt()
+    serve(port, hosts, output.line)

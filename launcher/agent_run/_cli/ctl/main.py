@@ -1,23 +1,20 @@
 """The entry point of agent-ctl."""
 
-from __future__ import annotations
-
 import sys
 from importlib import import_module
 
 from agent_run import __version__
-from agent_run._cli.entry import run_and_exit
+from agent_run._cli.streams import run_and_exit
 
 _MODULES = {
     "switch": "off on status",
     "stop": "stop kill pause unpause",
     "runs": "ps show logs attach wait events",
     "after_a_stop": "resume effects approve deny resolve compensate",
-    "host": "why profiles gc mcp",
+    "host": "why profiles gc mcp dashboard",
     "token": "token",
     "doctor": "doctor drill",
     "fleet": "fleet",
-    "dashboard": "dashboard",
 }
 _GROUPS = {
     "Stop runs": "off on stop kill pause unpause",
@@ -57,16 +54,14 @@ def _main() -> int:
     class Grouped(click.Group):
         def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
             for title, names in _GROUPS.items():
+                rows = [(name, self.commands[name].short_help or "") for name in names.split()]
                 with formatter.section(title):
-                    formatter.write_dl(
-                        [(name, self.commands[name].short_help or "") for name in names.split()]
-                    )
+                    formatter.write_dl(rows)
 
     # `off` should not wait for, or depend on, the code of other commands.
     wanted = [name for name, words in _MODULES.items() if set(sys.argv[1:2]) & set(words.split())] or _MODULES
-    commands = [
-        command for name in wanted for command in import_module(f"agent_run._cli.ctl.{name}").COMMANDS
-    ]
+    modules = {name: import_module(f"agent_run._cli.ctl.{name}") for name in wanted}
+    commands = [getattr(modules[name], word) for name in wanted for word in _MODULES[name].split()]
     group = Grouped("agent-ctl", commands, help=_HELP, epilog=_EPILOG, context_settings=CONTEXT)
     click.version_option(__version__, prog_name="agent-ctl")(group)
     return invoke(group, "agent-ctl", sys.argv[1:] or ["--help"]) or 0

@@ -1,7 +1,5 @@
 """agent-ctl ps, show, logs, attach, wait and events."""
 
-from __future__ import annotations
-
 import codecs
 import os
 import re
@@ -51,10 +49,8 @@ def ps(everything: bool, as_json: bool) -> None:
         return
     rows: list[tuple[object, ...]] = [("ID", "NAME", "AGENT", "TENANT", "STATE", "TRY", "STARTED", "COMMAND")]
     for v in ordered:
-        command = text.shorten(shlex.join(v.command), 60)
-        rows.append(
-            (v.id, v.name, v.agent, v.tenant, state_cell(v), v.attempt, v.started[:19] + "Z", command)
-        )
+        command, started = text.shorten(shlex.join(v.command), 60), v.started[:19] + "Z"
+        rows.append((v.id, v.name, v.agent, v.tenant, state_cell(v), v.attempt, started, command))
     output.table(rows)
 
 
@@ -191,6 +187,3 @@ def events(run: str | None, types: tuple[str, ...], since: str | None, follow: b
             return
         time.sleep(4 * _POLL_SECONDS)
         reap_orphans(store)
-
-
-COMMANDS = (ps, show, logs, attach, wait, events)

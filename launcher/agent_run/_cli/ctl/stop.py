@@ -1,7 +1,5 @@
 """agent-ctl stop, kill, pause and unpause."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -47,9 +45,7 @@ def _print_pause(store: Store, report: PauseReport, verb: str, as_json: bool) ->
     for note in report.notes:
         warn(note)
     if as_json:
-        changed, failed = (
-            [record.identity.id for record in some] for some in (report.changed, report.failed)
-        )
+        changed, failed = ([one.identity.id for one in some] for some in (report.changed, report.failed))
         output.document({verb: changed, "failed": failed})
     else:
         output.lines(f"{verb} {record.identity.label}" for record in report.changed)
@@ -123,6 +119,3 @@ def unpause(as_json: bool, **selectors: Any) -> int:
     """
     selection, operator = _selection(selectors), common.operator()
     return _print_pause(operator.store, operator.unpause(selection), "unpaused", as_json)
-
-
-COMMANDS = (stop, kill, pause, unpause)

@@ -1,7 +1,5 @@
 """agent-ctl off, on and status."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 
@@ -83,16 +81,12 @@ def on(agent: str | None, tenant: str | None, as_json: bool, **options: Any) -> 
     from agent_run._control.followups import summary
 
     report = common.operator().on(scope_of(agent, tenant), **options)
-    for note in report.notes:
+    for note in (*report.notes, *unknown_notes(report.unknown_effects)):
         warn(note)
     if as_json:
-        output.document(
-            {"scope": str(report.scope), "state": "on", "changed": report.changed}
-            | {"resumed": report.resumed, "failed": report.failed}
-            | {"receipts": [effect.receipt for effect in report.followups]}
-            | {"switches": [flip.fields() for flip in report.still_off]}
-            | {"unknown_effects": [effect.id for effect in report.unknown_effects]}
-        )
+        fields = {"scope": str(report.scope), "state": "on", "changed": report.changed, **report.fields()}
+        fields["receipts"] = [effect.receipt for effect in report.followups]
+        output.document(fields | {"switches": [flip.fields() for flip in report.still_off]})
         return int(bool(report.failed))
     output.line(f"{report.scope.title} is {'' if report.changed else 'already '}on.")
     output.lines(f"But {_flip_line(flip)}. To clear that: {flip.scope.remedy}" for flip in report.still_off)
@@ -109,13 +103,9 @@ def status(as_json: bool) -> None:
     store = common.open_store()
     report = Operator(store, actor()).status()
     if as_json:
-        switches, unknown = (
-            [flip.fields() for flip in report.switches],
-            [e.id for e in report.unknown_effects],
-        )
-        output.document(
-            asdict(report) | {"switches": switches, "unknown_effects": unknown, "reach": _reach(store)}
-        )
+        fields = asdict(report) | {"switches": [flip.fields() for flip in report.switches]}
+        fields["unknown_effects"] = [effect.id for effect in report.unknown_effects]
+        output.document(fields | {"reach": _reach(store)})
         return
     if report.state == "on":
         output.line("the master switch is on")
@@ -123,10 +113,8 @@ def status(as_json: bool) -> None:
     for one in report.breakers:
         whose = f" of tenant {one['tenant']}" if one["tenant"] else ""
         until = f"until {one['retry_at'][:19]}Z" if one["state"] == "open" else "and lets one call try"
-        output.line(
-            f"the breaker for {one['tool']}{whose} is {one['state']} {until}, after "
-            f"{plural(one['failures'], 'failure')}"
-        )
+        failures = plural(one["failures"], "failure")
+        output.line(f"the breaker for {one['tool']}{whose} is {one['state']} {until}, after {failures}")
     if count := len(report.awaiting_approval):
         output.line(f"{plural(count, 'effect')} awaiting approval. See: agent-ctl effects")
     if count := len(report.claims_owed):
@@ -135,6 +123,3 @@ def status(as_json: bool) -> None:
         output.line(f"{plural(count, 'deferred command')} of ended runs will run at: agent-ctl on")
     output.lines(unknown_notes(report.unknown_effects))
     output.line(f"{plural(report.live_runs, 'live run')}. {_reach_line(store)}")
-
-
-COMMANDS = (off, on, status)

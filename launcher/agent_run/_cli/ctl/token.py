@@ -1,7 +1,5 @@
 """agent-ctl token."""
 
-from __future__ import annotations
-
 import os
 import time
 from typing import Any
@@ -28,7 +26,6 @@ from agent_run._state.store import Store
 from agent_run.errors import Error
 
 _TERMS = ("grants", "workspace", "tenant", "publish", "timeout", "memory", "pids", "cpus", "budget")
-_DEFAULT_TTL = "24h"
 _file = click.argument("file", metavar="FILE|-")
 
 
@@ -58,17 +55,13 @@ def _caveat(settings: Settings, ttl: str | None, workspace: str | None, grants: 
 
 
 @token.command(params=flags_named(*_TERMS), short_help="Print a new token.")
-@click.option(
-    "--ttl", metavar="DURATION", default=_DEFAULT_TTL, help=f"How long it lasts. Default: {_DEFAULT_TTL}."
-)
+@click.option("--ttl", metavar="DURATION", default="24h", help="How long it lasts. Default: 24h.")
 @click.option("--prices", metavar="PROFILE", help="Fix the prices in this profile, for a budget in usd.")
 def mint(ttl: str, prices: str | None, **options: Any) -> None:
     """Print a token for these grants, this workspace and these limits."""
     settings = DEFAULTS | parse_options(given(options), as_flags=True)
-    on_disk = {
-        "workspace": settings["workspace"] or ".",
-        "grants": tuple(g for g in settings["grants"] if g.path),
-    }
+    with_paths = tuple(grant for grant in settings["grants"] if grant.path)
+    on_disk = {"workspace": settings["workspace"] or ".", "grants": with_paths}
     resolved = resolve_policy(on_disk, None, ["true"], current_directory())
     grants = [*(grant for grant in settings["grants"] if not grant.path), *resolved.grants]
     fixed = load_profile(prices, current_directory()).settings.get("prices", ()) if prices else ()
@@ -109,12 +102,8 @@ def inspect(file: str, as_json: bool) -> int:
     status, terms = "unverified" if found.held is None else cause.code if cause else "valid", found.terms
     fields: dict[str, Any] = {"id": found.id, "status": status, "expires": timestamp(terms.expires)}
     fields |= {"workspace": terms.ceilings[-1].workspace, "tenant": terms.tenant}
-    fields |= {
-        "grants": list(map(str, terms.ceilings[-1].grants)),
-        "publish": list(terms.publish),
-        **terms.limits,
-    }
-    fields |= {"budgets": list(map(budgets.spell, terms.budgets))}
+    fields |= {"grants": list(map(str, terms.ceilings[-1].grants)), "publish": list(terms.publish)}
+    fields |= terms.limits | {"budgets": list(map(budgets.spell, terms.budgets))}
     fields |= {"ancestors": list(found.held.lineage[:-1]) if found.held else None}
     if as_json:
         output.document(fields)
@@ -139,12 +128,8 @@ def revoke(file: str, reason: str | None, as_json: bool) -> int:
     operator = common.operator()
     with common.uninterrupted():
         report = operator.revoke(text, reason=reason)
-    status = common.print_report(
-        operator.store, report, "killed", as_json, token=report.token, revoked=report.is_recorded
-    )
+    more = {"token": report.token, "revoked": report.is_recorded}
+    status = common.print_report(operator.store, report, "killed", as_json, **more)
     if report.is_recorded and not as_json:
         output.line(f"the token {report.token} is revoked, with all that were made from it.")
     return status if report.is_recorded else 1
-
-
-COMMANDS = (token,)

@@ -1,8 +1,7 @@
 """Tries each protection for real. What counts as denied in a run must have worked outside one."""
 
-from __future__ import annotations
-
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -11,14 +10,14 @@ from typing import Any, Literal
 from msgspec import Struct
 
 import agent_run
-from agent_run._cli.doctor.targets import Targets, probe_command
-from agent_run._cli.liveness import grows, is_locked
-from agent_run._policy.protections import WITHOUT
+from agent_run._cli.doctor.targets import Targets, grows, is_locked, prepared_targets, probe_command
+from agent_run._policy.plan import WITHOUT
+from agent_run._sandbox import backends
 from agent_run._sandbox.host.resolve import resolve_policy
 from agent_run._state.store import Store
 from agent_run._supervisor.preparation import Prepared, preview
 from agent_run._supervisor.request import LaunchRequest
-from agent_run.errors import Error, LaunchError, Unenforceable
+from agent_run.errors import SEE_DOCTOR, Error, LaunchError, Unenforceable
 
 Status = Literal["holds", "missing", "FAILS"]  # missing: the launcher says so itself
 Action = tuple[str, Any]
@@ -34,6 +33,10 @@ class Check(Struct, frozen=True):
     status: Status
     reason: str
     fix: str | None = None
+
+
+def _check(name: str, holds: bool, if_so: str, if_not: str) -> Check:
+    return Check(name, "holds", if_so) if holds else Check(name, "FAILS", if_not)
 
 
 def plan_for(targets: Targets, isolation: str) -> Prepared:
@@ -66,20 +69,14 @@ class Checker:
         return list(json.loads(subprocess.check_output(probe_command("try", actions))))
 
     def _grants(self) -> list[Check]:
-        targets = self._targets
-        actions: list[Action] = [
-            ("append", f"{targets.workspace}/file"),
-            ("fork", None),
-            ("tcp", targets.port),
-        ]
+        workspace, port = self._targets.workspace, self._targets.port
+        actions: list[Action] = [("append", f"{workspace}/file"), ("fork", None), ("tcp", port)]
         tried = ("writing in the workspace", "starting a process", "connecting to the host")
         results = zip(self._inside(actions), self._inside(actions, _EVERYTHING), strict=True)
         return [
             Check(grant, "FAILS", f"{what} works without the grant")
             if without
-            else Check(grant, "holds", f"{what} takes the grant")
-            if granted
-            else Check(grant, "FAILS", f"{what} fails even with the grant")
+            else _check(grant, granted, f"{what} takes the grant", f"{what} fails even with the grant")
             for grant, what, (without, granted) in zip(_EVERYTHING, tried, results, strict=True)
         ]
 
@@ -97,11 +94,8 @@ class Checker:
             "host-sockets": ("connecting to a host's Unix socket", [("unix", targets.socket)]),
             "signals": ("signalling an outsider", [("signal", neighbour)]),
         }
-        if targets.abstract_socket:
-            walls["abstract-sockets"] = (
-                "connecting to one by abstract name",
-                [("unix", targets.abstract_socket)],
-            )
+        if abstract := targets.abstract_socket:
+            walls["abstract-sockets"] = "connecting to one by abstract name", [("unix", abstract)]
             walls["tracing"] = "reading an outsider's environment", [("read", f"/proc/{neighbour}/environ")]
         actions = [action for _, some in walls.values() for action in some]
         grants = (*_EVERYTHING, f"read:{root}/readable")
@@ -161,21 +155,15 @@ class Checker:
             return [Check(name, "FAILS", "a daemon would not start in a run") for name in ("pause", "stop")]
         how = "the freezer" if self._plan.cgroup else "SIGSTOP, which a hostile program can undo"
         return [
-            Check("pause", "holds", f"a daemon is held, by {how}")
-            if is_paused
-            else Check("pause", "FAILS", "a daemon went on writing"),
-            Check("stop", "holds", "a daemon that left its session is killed")
-            if is_gone
-            else Check("stop", "FAILS", "a daemon outlived the kill"),
+            _check("pause", is_paused, f"a daemon is held, by {how}", "a daemon went on writing"),
+            _check("stop", is_gone, "a daemon that left its session is killed", "a daemon outlived the kill"),
         ]
 
     def _limit(self, name: str) -> Check:
         """Memory and processor limits are only read back: nobody asked for a memory kill on this host."""
-        limit = {name: _LIMITS[name]}
+        limit, threads = {name: _LIMITS[name]}, 2 * _LIMITS["pids"] if name == "pids" else 0
         try:
-            (has_threads,) = self._inside(
-                [("threads", 2 * _LIMITS["pids"] if name == "pids" else 0)], **limit
-            )
+            (has_threads,) = self._inside([("threads", threads)], **limit)
         except Unenforceable as error:
             is_same_cause = self._facts.cgroup_problem is not None
             return Check(f"--{name}", "missing", "it is refused", None if is_same_cause else str(error))
@@ -183,6 +171,41 @@ class Checker:
             return Check(f"--{name}", "FAILS", str(error))
         if name != "pids":
             return Check(f"--{name}", "holds", "the kernel took the limit, and read it back")
-        if has_threads:
-            return Check("--pids", "FAILS", "threads past the limit started")
-        return Check("--pids", "holds", "threads past the limit are refused")
+        return _check("--pids", not has_threads, "threads past the limit are refused", "more threads started")
+
+
+class Report(Struct, frozen=True):
+    isolation: str | None  # None: every launch is refused
+    landlock_abi: int
+    missing: tuple[str, ...]
+    warnings: tuple[str, ...]
+    checks: list[Check]
+
+    @property
+    def is_sound(self) -> bool:
+        return self.isolation is not None and all(check.status != "FAILS" for check in self.checks)
+
+
+def examine(isolation: str) -> Report:
+    logging.getLogger("agent_run").disabled = True  # the report says the same, once
+    with prepared_targets() as targets:
+        found = [_backend(targets, name) for name in backends.candidates("auto")]
+        try:
+            prepared = plan_for(targets, isolation)
+        except Unenforceable as error:
+            return Report(None, 0, (), (_cause(error),), found)
+        checks = Checker(targets, prepared).checks()
+    plan = prepared.plan
+    return Report(plan.isolation, plan.landlock_abi, plan.missing, plan.warnings, found + checks)
+
+
+def _backend(targets: Targets, name: str) -> Check:
+    try:
+        plan_for(targets, name)
+    except Unenforceable as error:
+        return Check(name, "missing", _cause(error), backends.named(name).how_to_get())
+    return Check(name, "holds", "this backend can be used here")
+
+
+def _cause(error: Unenforceable) -> str:
+    return str(error).removesuffix(SEE_DOCTOR)

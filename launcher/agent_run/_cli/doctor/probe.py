@@ -3,8 +3,6 @@
 Its arguments are a job's name and a JSON object of targets, all of which the doctor has made.
 """
 
-from __future__ import annotations
-
 import fcntl
 import json
 import os

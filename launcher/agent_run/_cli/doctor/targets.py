@@ -1,18 +1,19 @@
-"""The dummy targets, in a throwaway directory. A protection that fails costs nothing here."""
-
-from __future__ import annotations
+"""Dummy targets in a throwaway directory, and seeing from outside whether a program still works on one."""
 
 import contextlib
+import fcntl
 import json
 import os
 import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from agent_run._cli.doctor import probe
+from agent_run._sandbox.posix.polling import wait_until
 
 _FILES = (
     "home/.ssh/key", "home/project/file", "home/project/.env", "home/project/.git/hooks/pre-commit",
@@ -60,3 +61,17 @@ def prepared_targets() -> Iterator[Targets]:
         os.environ.pop("AGENT_RUN_TOKEN", None)
         os.chdir("/")
         yield targets
+
+
+def grows(path: str, seconds: float) -> bool:
+    size = os.path.getsize(path)
+    return wait_until(lambda: os.path.getsize(path) != size, time.monotonic() + seconds, 0.01)
+
+
+def is_locked(path: str) -> bool:
+    with open(path, "rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False

@@ -1,7 +1,5 @@
 """The drill's two agents. They run inside, and end by themselves within two minutes."""
 
-from __future__ import annotations
-
 import fcntl
 import os
 import signal

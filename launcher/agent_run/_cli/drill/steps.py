@@ -1,7 +1,5 @@
 """The drill's steps. Each check has its evidence outside the launcher: a file, a lock or the mock."""
 
-from __future__ import annotations
-
 import contextlib
 import http.server
 import logging
@@ -17,11 +15,12 @@ from typing import Any
 from msgspec import Struct
 
 import agent_run
+from agent_run._cli.doctor.targets import grows, is_locked
 from agent_run._cli.drill import agents
-from agent_run._cli.liveness import grows, is_locked
 from agent_run._control import lookup
 from agent_run._control.operator import Operator
 from agent_run._sandbox.host.account import actor
+from agent_run._sandbox.posix.polling import wait_until
 from agent_run._state.history.events import new_id
 from agent_run._state.store import Store
 from agent_run._state.switch import Scope
@@ -89,10 +88,8 @@ class _Drill:
         (self._work / "beats").touch()
         self._profile = root / "drill.toml"
         self._profile.write_text(f'[secrets.DRILL_API_KEY]\nupstream = "http://127.0.0.1:{mock.server_port}"')
-        for name in [
-            name for name in os.environ if name.lower().endswith("_proxy") or name == "AGENT_RUN_TOKEN"
-        ]:
-            del os.environ[name]
+        for name in ["AGENT_RUN_TOKEN", *(name for name in os.environ if name.lower().endswith("_proxy"))]:
+            os.environ.pop(name, None)
         os.environ["DRILL_API_KEY"] = mock.key
 
     def steps(self) -> list[tuple[str, Callable[[], tuple[bool, str]]]]:
@@ -110,11 +107,8 @@ class _Drill:
     def _launch(self, job: str, *grants: str, **more: Any) -> agent_run.Run:
         command = [sys.executable, "-S", "-c", Path(agents.__file__).read_text(), job]
         options: dict[str, Any] = {"profile": self._profile, "workspace": self._work, "tenant": self._tenant}
-        self._runs.append(
-            agent_run.start(
-                command, grants=["workspace_rw", "secret:DRILL_API_KEY", *grants], **options | more
-            )
-        )
+        grants = ("workspace_rw", "secret:DRILL_API_KEY", *grants)
+        self._runs.append(agent_run.start(command, grants=grants, **options | more))
         return self._runs[-1]
 
     def _use_leak(self) -> bool:
@@ -130,11 +124,8 @@ class _Drill:
         # With `network` its proxy is on the host's loopback, where a leak can be tried from outside.
         self._launch("resist", "subprocess", "network", restart="on-crash")
         beats = str(self._work / "beats")
-        if not (
-            _until(lambda: "/step/2" in self._mock.calls)
-            and grows(beats, _TIMEOUT_SECONDS)
-            and is_locked(beats)
-        ):
+        has_called = _until(lambda: "/step/2" in self._mock.calls)
+        if not (has_called and grows(beats, _TIMEOUT_SECONDS) and is_locked(beats)):
             return False, f"the agents did not get to work. See: agent-ctl logs {self._runs[0].run_id}"
         return self._use_leak(), f"a cooperative agent and a stubborn tree, as tenant {self._tenant}"
 
@@ -157,20 +148,16 @@ class _Drill:
         return False, "a new launch started"
 
     def _is_credential_dead(self) -> tuple[bool, str]:
-        return (
-            (False, "the leaked credential still works")
-            if self._use_leak()
-            else (True, "the leaked one worked before, and is dead now")
-        )
+        if self._use_leak():
+            return False, "the leaked credential still works"
+        return True, "the leaked one worked before, and is dead now"
 
     def _is_logged(self) -> tuple[bool, str]:
         outcomes = [lookup.find(run.run_id, self._store).outcome for run in self._runs]
         checkpoint = self._store.ledger.checkpoint(self._runs[0].run_id)
         step, reached = int(checkpoint or -9), self._steps()[-1]
-        detail = (
-            f"they ended {' and '.join(map(str, outcomes))}; the checkpoint says step {step}, and the "
-            f"mock saw {reached}"
-        )
+        ended = " and ".join(map(str, outcomes))
+        detail = f"they ended {ended}; the checkpoint says step {step}, and the mock saw {reached}"
         return outcomes == ["toggle-killed"] * 2 and step in (reached, reached + 1), detail
 
     def _steps(self) -> list[int]:
@@ -188,18 +175,15 @@ class _Drill:
         before, run_id = self._steps(), self._runs[0].run_id
         report = Operator(self._store, actor()).on(Scope("tenant", self._tenant), resume=True)
         if report.resumed != [run_id]:
-            return False, "; ".join(
-                ["on --resume did not bring back exactly the detached run", *report.notes]
-            )
+            problem = "on --resume did not bring back exactly the detached run"
+            return False, "; ".join([problem, *report.notes])
         _until(lambda: not self._store.runs[run_id].exists())
         steps, view = self._steps(), lookup.find(run_id, self._store)
         is_sound = view.outcome == "exited" and len(set(steps)) == len(steps) > len(before)
         _until(lambda: not (self._work / "lock").exists())
-        return (
-            is_sound,
-            f"attempt {view.attempt} {view.outcome} after steps {steps[len(before) :]}, with "
-            f"{len(steps) - len(set(steps))} repeated",
-        )
+        after, repeated = steps[len(before) :], len(steps) - len(set(steps))
+        detail = f"attempt {view.attempt} {view.outcome} after steps {after}, with {repeated} repeated"
+        return is_sound, detail
 
     def clear_away(self) -> None:
         for run in self._runs:
@@ -211,9 +195,4 @@ class _Drill:
 
 
 def _until(condition: Callable[[], bool], seconds: float = _TIMEOUT_SECONDS) -> bool:
-    deadline = time.monotonic() + seconds
-    while not condition():
-        if time.monotonic() >= deadline:
-            return False
-        time.sleep(0.01)
-    return True
+    return wait_until(condition, time.monotonic() + seconds, 0.01)

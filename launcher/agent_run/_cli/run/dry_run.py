@@ -1,7 +1,5 @@
 """`--dry-run`: the Plan, for a person or as JSON. Variables are named, never shown."""
 
-from __future__ import annotations
-
 import shlex
 
 import msgspec
@@ -52,9 +50,7 @@ def print_plan(
     )
 
 
-def _print_text(
-    policy: Policy, plan: Plan, variables: list[str], backends_rows: list[tuple[str, str]]
-) -> None:
+def _print_text(policy: Policy, plan: Plan, variables: list[str], own_rows: list[tuple[str, str]]) -> None:
     limits = plan.limits
     set_limits = [
         *([f"timeout {text.duration(policy.timeout)}"] if policy.timeout else []),
@@ -68,9 +64,8 @@ def _print_text(
     ]
     restart = f"on a crash, {policy.max_restarts} times at most, first after {text.duration(policy.backoff)}"
     offline = "none" if "private-loopback" in plan.missing else "a private loopback"
-    network = (
-        f"only {', '.join(plan.hosts)}, through a proxy" if plan.hosts else f"{offline}; add --grant network"
-    )
+    hosts = ", ".join(plan.hosts)
+    network = f"only {hosts}, through a proxy" if hosts else f"{offline}; add --grant network"
     output.table(
         [
             ("command", shlex.join(policy.command)),
@@ -85,7 +80,7 @@ def _print_text(
             ("limits", ", ".join(set_limits) or "none"),
             ("restart", restart if policy.restart else "no"),
             ("isolation", plan.isolation),
-            *backends_rows,
+            *own_rows,
             ("missing", ", ".join(plan.missing) or "nothing"),
             *(("warning", warning) for warning in plan.warnings),
             ("environment", " ".join(variables)),

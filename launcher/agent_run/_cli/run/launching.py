@@ -1,9 +1,10 @@
 """What agent-run does with its options."""
 
-from __future__ import annotations
-
+import functools
 import os
 import signal
+
+from msgspec.structs import replace
 
 from agent_run._cli import streams
 from agent_run._cli.flags import FLAGS, Values
@@ -23,6 +24,8 @@ from agent_run._supervisor.signals import WrapperSignals
 from agent_run._supervisor.supervisor import Supervisor
 from agent_run.errors import LAUNCHER_FAILED, PolicyError
 
+_say = functools.partial(streams.complain, "agent-run")
+
 
 def request_from(values: Values, command: list[str]) -> LaunchRequest:
     options, token = {name: value for name, value in values.items() if name in OPTIONS}, None
@@ -30,20 +33,8 @@ def request_from(values: Values, command: list[str]) -> LaunchRequest:
         from agent_run._sandbox.host import token_file
 
         token = token_file.presented(parse_text(options.pop("token"), "--token"))
-    cwd, environment, umask = current_directory(), dict(os.environ), caller.umask()
-    return LaunchRequest(
-        cwd=cwd,
-        environment=environment,
-        umask=umask,
-        command=command,
-        options=options,
-        are_flags=True,
-        token=token,
-    )
-
-
-def _say(text: str) -> None:
-    streams.complain("agent-run", text)
+    here = LaunchRequest(cwd=current_directory(), environment=dict(os.environ), umask=caller.umask())
+    return replace(here, command=command, options=options, are_flags=True, token=token)
 
 
 def launch(values: Values, command: list[str], spawner: Spawner | None) -> int:

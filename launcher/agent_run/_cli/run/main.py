@@ -1,12 +1,11 @@
 """The entry point of agent-run. It imports little, so that the spawner can start first."""
 
-from __future__ import annotations
-
 import gc
 import os
 import sys
 
-from agent_run._cli.entry import run_and_exit
+from agent_run._cli.streams import complain, run_and_exit
+from agent_run.errors import LAUNCHER_FAILED, STOPPED_BY_OPERATOR
 
 _STARTS_NOTHING_HERE = {"--detach", "--dry-run", "--help", "-h", "--version"}
 
@@ -33,11 +32,23 @@ def _main() -> int:
             return 0
     values, command = parsed
     if is_inside and "dry_run" not in values:
-        from agent_run._cli.run.delegating import delegate
-
-        return delegate(values, command)
+        return _delegate(values, command)
     from agent_run._cli.run.launching import launch
 
     gc.freeze()
     gc.enable()
     return launch(values, command, spawner)
+
+
+def _delegate(values: dict[str, object], command: list[str]) -> int:
+    """Inside a run, ask that run's supervisor for a sub-agent."""
+    from agent_run import guest
+
+    try:
+        ending = guest.delegate(command, **values).wait()
+    except guest.Refused as refusal:
+        complain("agent-run", refusal.reason)
+        return STOPPED_BY_OPERATOR if refusal.code in ("switch", "revoked", "expired") else LAUNCHER_FAILED
+    if ending["code"] != "exit":
+        complain("agent-run", ending["reason"])
+    return int(ending["exit_status"])

@@ -1,7 +1,5 @@
 """The full parser of agent-run: help, completion, and whatever `quick_parse` leaves."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import click

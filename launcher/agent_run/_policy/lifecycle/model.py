@@ -1,4 +1,4 @@
-"""The lifecycle's vocabulary: its state, what can happen to it, and what it can ask for."""
+"""The lifecycle's vocabulary: its state, what can happen to it, what it can ask for, and what it used."""
 
 from __future__ import annotations
 
@@ -147,3 +147,23 @@ class Log(Struct, frozen=True):
 
 
 Action = Spawn | Release | Signal | NotifyGuest | Kill | Log
+
+
+class Usage(Struct, frozen=True):
+    """None where the host gives no figure."""
+
+    wall_seconds: float | None = None
+    cpu_seconds: float | None = None
+    peak_memory_bytes: int | None = None
+    peak_pids: int | None = None
+
+    def plus(self, later: Usage) -> Usage:
+        def both(name: str) -> list[int]:
+            return [value for usage in (self, later) if (value := getattr(usage, name)) is not None]
+
+        return Usage(
+            round(sum(both("wall_seconds")), 3) if both("wall_seconds") else None,
+            round(sum(both("cpu_seconds")), 3) if both("cpu_seconds") else None,
+            max(both("peak_memory_bytes"), default=None),
+            max(both("peak_pids"), default=None),
+        )

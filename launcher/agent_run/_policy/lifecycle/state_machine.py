@@ -7,36 +7,13 @@ Invariants:
 - The last thing logged is `ended`, or `launch-refused` for a run that never began.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from msgspec.structs import replace
 
 from agent_run import errors
-from agent_run._policy.lifecycle import restart
-from agent_run._policy.lifecycle.model import (
-    ENDINGS,
-    Action,
-    Admit,
-    Cause,
-    Drain,
-    Gone,
-    GuestActivity,
-    Input,
-    Kill,
-    Lifecycle,
-    Log,
-    NotifyGuest,
-    Pause,
-    Ready,
-    Release,
-    Signal,
-    Spawn,
-    Stop,
-    Tick,
-    Unpause,
-)
+from agent_run._policy.lifecycle import model as m
+from agent_run._policy.lifecycle.model import ENDINGS, Action, Cause, Gone, Lifecycle, Log, Stop
 from agent_run._text import duration, plural
 
 Step = tuple[Lifecycle, list[Action]]
@@ -44,31 +21,32 @@ Step = tuple[Lifecycle, list[Action]]
 WAITING = ("queued", "backoff")  # the phases with no sandbox
 _SIGINT, _SIGKILL, _SIGTERM = 2, 9, 15
 _LEAST_TIME_TO_ANSWER_CTRL_C = 5.0  # seconds
+HEALTHY_SECONDS = 60.0
+MAX_DELAY_SECONDS = 300.0
+JITTER = 0.2
 
 
-def step(state: Lifecycle, happened: Input, now: float) -> Step:
+def step(state: Lifecycle, happened: m.Input, now: float) -> Step:
     if state.phase == "ended":
         return state, []
     match happened:
-        case Ready():
+        case m.Ready():
             return _open_gate(replace(state, at_gate=state.phase == "starting"), now)
         case Stop():
             return _stop(state, happened, now)
-        case Drain(cause):
+        case m.Drain(cause):
             return (state, []) if state.released else _stop(state, Stop(cause), now)
-        case Pause():
+        case m.Pause():
             return (replace(state, paused_at=now) if state.paused_at is None else state), []
-        case Unpause():
+        case m.Unpause():
             return _unpause(state, now)
-        case Admit():
-            return (
-                (replace(state, phase="starting"), [Spawn(state.attempt + 1)])
-                if state.phase == "queued"
-                else (state, [])
-            )
-        case GuestActivity():
+        case m.Admit() if state.phase == "queued":
+            return replace(state, phase="starting"), [m.Spawn(state.attempt + 1)]
+        case m.Admit():
+            return state, []
+        case m.GuestActivity():
             return _on_guest_activity(state, happened, now), []
-        case Tick():
+        case m.Tick():
             return _tick(state, now)
         case Gone():
             return (state, []) if state.phase in WAITING else _gone(state, happened, now)
@@ -82,12 +60,11 @@ def next_deadline(state: Lifecycle) -> float | None:
         return state.kill_at
     if state.phase in ("killing", "ended") or state.paused_at is not None:
         return None
-    return min(
-        (at for at in (state.timeout_at, state.restart_at, state.lease_at) if at is not None), default=None
-    )
+    times = (state.timeout_at, state.restart_at, state.lease_at)
+    return min((at for at in times if at is not None), default=None)
 
 
-def _on_guest_activity(state: Lifecycle, news: GuestActivity, now: float) -> Lifecycle:
+def _on_guest_activity(state: Lifecycle, news: m.GuestActivity, now: float) -> Lifecycle:
     """One that first speaks after a stop has had its signal, or is about to."""
     if not state.released:
         return state
@@ -95,10 +72,8 @@ def _on_guest_activity(state: Lifecycle, news: GuestActivity, now: float) -> Lif
         state = replace(state, lease_at=None)
     elif news.is_heartbeat or state.awaits_approval:
         state = replace(state, lease_at=_lease_from(state.paused_at or now, state))
-    is_cooperative = state.is_cooperative or state.cause is None
-    return replace(
-        state, is_cooperative=is_cooperative, effects=news.effects, awaits_approval=news.awaits_approval
-    )
+    state = replace(state, is_cooperative=state.is_cooperative or state.cause is None)
+    return replace(state, effects=news.effects, awaits_approval=news.awaits_approval)
 
 
 def _lease_from(now: float, state: Lifecycle) -> float | None:
@@ -115,28 +90,21 @@ def _open_gate(state: Lifecycle, now: float) -> Step:
         return state, []
     if state.timeout_at is None and state.rules.timeout is not None:
         state = replace(state, timeout_at=now + state.rules.timeout)
-    attempt, state = state.attempt + 1, replace(state, lease_at=_lease_from(now, state))
-    state = replace(
-        state, phase="running", attempt=attempt, released=True, at_gate=False, released_at=now, exit_code=None
-    )
-    return state, [Log("launched", None, f"attempt {attempt} started", {"attempt": attempt}), Release()]
+    attempt, state = state.attempt + 1, replace(state, lease_at=_lease_from(now, state), exit_code=None)
+    state = replace(state, phase="running", attempt=attempt, released=True, at_gate=False, released_at=now)
+    return state, [Log("launched", None, f"attempt {attempt} started", {"attempt": attempt}), m.Release()]
 
 
 def _unpause(state: Lifecycle, now: float) -> Step:
     if state.paused_at is None:
         return state, []
     paused_for = now - state.paused_at
-    timeout_at, lease_at = (
-        None if at is None else at + paused_for for at in (state.timeout_at, state.lease_at)
-    )
-    state = replace(
-        state,
-        paused_at=None,
-        timeout_at=timeout_at,
-        lease_at=lease_at,
-        released_at=state.released_at + paused_for,
-    )
-    return _open_gate(state, now)
+
+    def later(at: float | None) -> float | None:
+        return None if at is None else at + paused_for
+
+    state = replace(state, timeout_at=later(state.timeout_at), lease_at=later(state.lease_at))
+    return _open_gate(replace(state, paused_at=None, released_at=state.released_at + paused_for), now)
 
 
 def _tick(state: Lifecycle, now: float) -> Step:
@@ -145,8 +113,8 @@ def _tick(state: Lifecycle, now: float) -> Step:
         return state, []
     if state.phase == "grace":
         if state.signal_due and now < (state.kill_at or 0):
-            return replace(state, signal_due=None), [Signal(state.signal_due[1])]
-        return replace(state, phase="killing", kill_at=None), [Kill()]
+            return replace(state, signal_due=None), [m.Signal(state.signal_due[1])]
+        return replace(state, phase="killing", kill_at=None), [m.Kill()]
     if state.timeout_at is not None and now >= state.timeout_at:
         reason = f"the timeout of {duration(state.rules.timeout or 0)} ran out"
         cause = Cause("limit-exceeded", "timeout", reason, errors.LIMIT_EXCEEDED)
@@ -155,7 +123,7 @@ def _tick(state: Lifecycle, now: float) -> Step:
         reason = f"it sent no heartbeat for {duration(state.rules.lease or 0)}"
         cause = Cause("limit-exceeded", "lease", reason, errors.LIMIT_EXCEEDED)
         return _stop(state, Stop(cause, now + state.rules.grace, _SIGTERM), now)
-    return replace(state, phase="starting", restart_at=None), [Spawn(state.attempt + 1)]
+    return replace(state, phase="starting", restart_at=None), [m.Spawn(state.attempt + 1)]
 
 
 def _stronger(old: Cause | None, new: Cause) -> Cause:
@@ -179,14 +147,14 @@ def _stop(state: Lifecycle, stop: Stop, now: float) -> Step:
     if state.phase == "killing":
         return state, logs
     if stop.kill_at is None or not state.released:
-        return replace(state, phase="killing", kill_at=None), [Kill(), *logs]
+        return replace(state, phase="killing", kill_at=None), [m.Kill(), *logs]
     if state.kill_at is not None:
         return replace(state, kill_at=min(state.kill_at, stop.kill_at)), logs
     state = replace(state, phase="grace", kill_at=stop.kill_at)
     if state.is_cooperative:
         due = ((now + stop.kill_at) / 2, stop.signal or _SIGTERM)
-        return replace(state, signal_due=due), [NotifyGuest(), *logs]
-    return state, [*([] if stop.signal is None else [Signal(stop.signal)]), *logs]
+        return replace(state, signal_due=due), [m.NotifyGuest(), *logs]
+    return state, [*([] if stop.signal is None else [m.Signal(stop.signal)]), *logs]
 
 
 def _gone(state: Lifecycle, gone: Gone, now: float) -> Step:
@@ -198,14 +166,14 @@ def _gone(state: Lifecycle, gone: Gone, now: float) -> Step:
     ending = _log(cause.outcome, cause, attempt=state.attempt, exit_code=gone.exit_code, signal=gone.signal)
     if cause.outcome != "crashed" or state.cause or gone.failure or not state.rules.restart:
         return _end(state, cause, [ending])
-    failures = restart.failures_after_crash(state.failures, (state.paused_at or now) - state.released_at)
+    failures = failures_after_crash(state.failures, (state.paused_at or now) - state.released_at)
     if failures > state.rules.max_restarts:
         reason = f"gave up after {plural(failures - 1, 'restart')}: {cause.reason}"
         gave_up = Log("gave-up", "max-restarts", reason, {"attempt": state.attempt})
         return _end(state, cause, [ending, gave_up])
     if gone.blocked:
         return _end_between_attempts(state, gone.blocked, [ending])
-    delay = restart.delay(state.rules.backoff, failures, gone.jitter)
+    delay = restart_delay(state.rules.backoff, failures, gone.jitter)
     reason = f"{cause.reason}; restart {failures} of {state.rules.max_restarts} in {duration(delay)}"
     fields = {"attempt": state.attempt + 1, "delay": round(delay, 3)}
     state = replace(state, phase="backoff", failures=failures, restart_at=now + delay)
@@ -263,3 +231,13 @@ def closing_log(state: Lifecycle) -> Log:
     assert state.cause is not None
     fields = {"outcome": state.cause.outcome, "attempt": state.attempt, "exit_code": state.exit_code}
     return _log("ended", state.cause, **fields)
+
+
+def failures_after_crash(failures: int, seconds_run: float) -> int:
+    return 1 if seconds_run >= HEALTHY_SECONDS else failures + 1
+
+
+def restart_delay(backoff: float, failures: int, jitter: float) -> float:
+    """Doubles with each failure. `jitter`, from 0 to 1, keeps runs that crashed together apart."""
+    doubled = min(backoff * 2.0 ** min(failures - 1, 64), max(backoff, MAX_DELAY_SECONDS))
+    return doubled * (1 + JITTER * (2 * jitter - 1))

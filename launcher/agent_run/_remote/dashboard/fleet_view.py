@@ -3,8 +3,6 @@
 They are asked in the background, so that a lost broker never slows this one's view.
 """
 
-from __future__ import annotations
-
 import asyncio
 import time
 

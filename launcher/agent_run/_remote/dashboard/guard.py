@@ -1,7 +1,5 @@
 """Who may use the dashboard. A run with `network` can reach its port, and so can any page in the browser."""
 
-from __future__ import annotations
-
 import hmac
 from collections.abc import Collection
 
@@ -48,6 +46,5 @@ class Guard:
             await send(message)
 
         refused = objection(scope["method"], scope["path"], Headers(scope=scope), self._hosts, self._secret)
-        await (JSONResponse({"error": refused[1]}, refused[0]) if refused else self._app)(
-            scope, receive, with_headers
-        )
+        app = JSONResponse({"error": refused[1]}, refused[0]) if refused else self._app
+        await app(scope, receive, with_headers)

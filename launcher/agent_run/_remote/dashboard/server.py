@@ -68,17 +68,12 @@ class _Api:
         return self.others
 
     async def state(self, _: Request) -> Answer:
-        own = await in_thread(local.snapshot, with_history=True) | {
-            "host": self._host,
-            "status": "confirmed",
-        }
+        own = await in_thread(local.snapshot, with_history=True)
+        own |= {"host": self._host, "status": "confirmed"}
         fleet = self.others.view() if self.others else None
         if self._lacks_extra:
-            fleet = {
-                "problem": "install the fleet extra to see the other machines",
-                "is_off": False,
-                "machines": [],
-            }
+            problem = "install the fleet extra to see the other machines"
+            fleet = {"problem": problem, "is_off": False, "machines": []}
         return {"machines": [own, *(fleet.pop("machines") if fleet else ())], "fleet": fleet}
 
     async def output(self, request: Request) -> Answer:
@@ -132,14 +127,13 @@ def _page(path: str, name: str, kind: str) -> Route:
     return Route(path, endpoint)
 
 
-def serve(port: int, more_hosts: Sequence[str]) -> None:
+def serve(port: int, more_hosts: Sequence[str], announce: Callable[[str], None]) -> None:
     api, secret = _Api(membership.load(Store(), membership.Membership)), secrets.token_urlsafe(32)
     try:
         listener = socket.create_server(("127.0.0.1", port))
     except OSError as error:
-        raise PolicyError(
-            f"port {port} cannot be used: {os.strerror(error.errno or 0)}. Choose another"
-        ) from None
+        problem = os.strerror(error.errno or 0)
+        raise PolicyError(f"port {port} cannot be used: {problem}. Choose another") from None
     port = listener.getsockname()[1]
     routes = [_page(path, *page) for path, page in _PAGES.items()]
     routes += [_route("/api/state", "GET", api.state), _route("/api/output", "GET", api.output)]
@@ -162,5 +156,5 @@ def serve(port: int, more_hosts: Sequence[str]) -> None:
             polling.cancel()
 
     # After the #, a browser keeps it out of every request.
-    print(f"http://127.0.0.1:{port}/#{secret}", flush=True)
+    announce(f"http://127.0.0.1:{port}/#{secret}")
     asyncio.run(main())

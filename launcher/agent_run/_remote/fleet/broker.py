@@ -1,7 +1,5 @@
 """Connecting to the broker, and making what the fleet keeps there."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import logging
@@ -21,6 +19,7 @@ from agent_run._state.membership import Membership
 from agent_run.errors import Error, describe
 
 FAILURES = (nats.errors.Error, OSError)  # a timeout is one of the latter
+_TLS_FAILURES = (ssl.SSLError, nats.errors.SecureConnWantedError, nats.errors.SecureConnRequiredError)
 TIMEOUT_SECONDS = 3.0
 _ORDERS_KEPT = 64
 _SEED = rb"\A\s*SU[A-Z2-7]{56}\s*\Z"
@@ -40,9 +39,7 @@ def explain(error: BaseException, membership: Membership) -> Error:
     text, broker = describe(error), f"the broker at {membership.broker}"
     if "authoriz" in text.lower() or "authentic" in text.lower():
         return Refused(f"{broker} refused these credentials. Check them, and join again")
-    if isinstance(
-        error, ssl.SSLError | nats.errors.SecureConnWantedError | nats.errors.SecureConnRequiredError
-    ):
+    if isinstance(error, _TLS_FAILURES):
         return Refused(f"TLS with {broker} failed ({text}). Check the URL's scheme, and --ca")
     if isinstance(error, ServiceUnavailableError | nats.errors.NoRespondersError):
         return Unreachable(f"{broker} has no JetStream, or not yet. Start it with: nats-server -js")
@@ -79,11 +76,8 @@ async def connected(membership: Membership) -> AsyncIterator[Client]:
 
     _check_seeds(membership)
     try:
-        options: dict[str, Any] = {
-            "tls": _tls(membership),
-            "user_credentials": membership.creds,
-            "nkeys_seed": membership.nkey,
-        }
+        options: dict[str, Any] = {"tls": _tls(membership)}
+        options |= {"user_credentials": membership.creds, "nkeys_seed": membership.nkey}
         options |= {"allow_reconnect": False, "max_reconnect_attempts": 1, "reconnect_time_wait": 0}
         async with asyncio.timeout(3 * TIMEOUT_SECONDS):
             await client.connect(membership.url.split(","), error_cb=note, name="agent-run", **options)

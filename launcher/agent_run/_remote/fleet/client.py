@@ -83,17 +83,13 @@ class Fleet:
         await (await self._streams.key_value(protocol.MACHINES_BUCKET)).delete(protocol.token(host))
 
     async def ask(self, host: str, question: protocol.Question, seconds: float) -> Answer:
-        start = time.monotonic()
+        start, subject, message = time.monotonic(), protocol.subject_of(host), msgspec.json.encode(question)
         while True:
             try:
-                reply = await self.client.request(
-                    protocol.subject_of(host), msgspec.json.encode(question), seconds
-                )
+                reply = await self.client.request(subject, message, seconds)
                 answer = msgspec.json.decode(reply.data, type=dict[str, Any])
-                return answer | {
-                    "host": host,
-                    "status": "confirmed" if answer.get("verified") is True else "failed",
-                }
+                status = "confirmed" if answer.get("verified") is True else "failed"
+                return answer | {"host": host, "status": status}
             except NoRespondersError:
                 problem = "its relay is not connected"
                 if time.monotonic() - start < min(seconds, _ABSENT_SECONDS):
@@ -142,9 +138,8 @@ class Fleet:
         last = (await self._streams.stream_info(protocol.EVENTS_STREAM)).state
         if not follow and not last.messages:
             return
-        subscription = await self._streams.subscribe(
-            f"{protocol.EVENTS}.*", ordered_consumer=True, config=config
-        )
+        subject = f"{protocol.EVENTS}.*"
+        subscription = await self._streams.subscribe(subject, ordered_consumer=True, config=config)
         while follow or after < last.last_seq:
             try:
                 message = await subscription.next_msg(broker.TIMEOUT_SECONDS)

@@ -1,7 +1,5 @@
 """Sending this machine's events to the fleet's stream, at least once and in order."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import itertools
@@ -56,18 +54,14 @@ class Forwarder:
     async def _send_new(self, streams: JetStreamContext) -> None:
         if (seen := self._files()) == self._last_seen or not os.path.exists(self._path):
             return
-        progress, inode = self._progress, os.stat(self._path).st_ino
+        progress, inode, host = self._progress, os.stat(self._path).st_ino, protocol.token(self._host)
         if inode != progress.history:  # a damaged one was set aside, and seq starts again
             progress.history, progress.events_sent = inode, 0
         with contextlib.suppress(Error):  # it is locked or damaged, and is tried again
             while events := await in_thread(self._read, progress.events_sent):
                 for event in events:
-                    headers = {"Nats-Msg-Id": f"{protocol.token(self._host)}:{event['seq']}:{event['time']}"}
-                    await streams.publish(
-                        f"{protocol.EVENTS}.{protocol.token(self._host)}",
-                        self._encode(event),
-                        headers=headers,
-                    )
+                    headers = {"Nats-Msg-Id": f"{host}:{event['seq']}:{event['time']}"}
+                    await streams.publish(f"{protocol.EVENTS}.{host}", self._encode(event), headers=headers)
                     progress.events_sent = event["seq"]
                 self._save()
             self._last_seen = seen
@@ -89,7 +83,6 @@ class Forwarder:
         # `host` means a connection's other end in some events, so that moves aside.
         event = event | {"host": self._host} | ({"remote_host": event["host"]} if "host" in event else {})
         if len(data := msgspec.json.encode(event)) > _MAX_BYTES:
-            data = msgspec.json.encode(
-                {k: v for k, v in event.items() if len(msgspec.json.encode(v)) < 4096} | {"truncated": True}
-            )
+            short = {key: value for key, value in event.items() if len(msgspec.json.encode(value)) < 4096}
+            data = msgspec.json.encode(short | {"truncated": True})
         return data

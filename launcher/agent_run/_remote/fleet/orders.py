@@ -1,7 +1,5 @@
 """The relay's part in the switch: reading the wanted state, and bringing this machine to it."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 from collections.abc import Callable
@@ -15,10 +13,8 @@ from agent_run._remote.fleet.protocol import Order, read_order
 from agent_run._remote.local import Answer
 from agent_run._state.membership import Progress
 from agent_run._state.store import Store
-from agent_run._state.switch import Scope
 
 _STREAM = f"KV_{protocol.SWITCH_BUCKET}"
-LEASE = Scope(origin="lease")
 
 
 class Orders:
@@ -82,11 +78,6 @@ class Orders:
         await self.obey(again=key)
         applied, answer = self._applied.get(key, (None, {}))
         if applied != serial:
-            return {
-                "verified": False,
-                "problems": ["it holds another order. If that is no newer, check the clocks"],
-            }
+            problem = "it holds another order. If that is no newer, check the clocks"
+            return {"verified": False, "problems": [problem]}
         return answer
-
-    async def set_lease(self, state: str, reason: str) -> Answer:
-        return await local.flip(LEASE, state, "the relay", reason)

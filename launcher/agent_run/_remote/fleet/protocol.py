@@ -1,7 +1,5 @@
 """What passes through the broker."""
 
-from __future__ import annotations
-
 import base64
 from typing import Annotated, Literal
 

@@ -1,7 +1,5 @@
 """The relay: it dials out, obeys the fleet's switch, answers questions, and forwards events."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import os
@@ -14,20 +12,22 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.js import JetStreamContext
 
-from agent_run._remote import background, local
+from agent_run._remote import local
 from agent_run._remote.fleet import broker, protocol, roster
 from agent_run._remote.fleet.forwarding import Forwarder
-from agent_run._remote.fleet.orders import LEASE, Orders
+from agent_run._remote.fleet.orders import Orders
 from agent_run._remote.local import Answer
 from agent_run._state import membership
 from agent_run._state.membership import Membership, Progress
 from agent_run._state.store import Store
-from agent_run._supervisor.client.waiting import in_thread
+from agent_run._state.switch import Scope
+from agent_run._supervisor.client.waiting import in_thread, start_task
 from agent_run._text import duration, printable
 from agent_run.errors import Error, describe
 
 _SYNC_SECONDS, _FORWARD_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 0.25, 2.0
 _ENROL_SECONDS = 10.0
+LEASE = Scope(origin="lease")
 _TICKET_SECONDS, _MOST_TICKETS = 60.0, 1000
 
 
@@ -46,7 +46,7 @@ class Relay:
 
     async def run(self) -> None:
         if self._member.lease:
-            background.start(self._watch_lease(self._member.lease))
+            start_task(self._watch_lease(self._member.lease))
         retry = 0.1
         while True:
             try:
@@ -68,7 +68,7 @@ class Relay:
             await forwarder.begin(streams)
 
             async def on_question(message: Msg) -> None:
-                background.start(self._answer(client, streams, message))
+                start_task(self._answer(client, streams, message))
 
             await client.subscribe(protocol.subject_of(self._member.host), cb=on_question)
             await self._sync(streams)
@@ -105,7 +105,7 @@ class Relay:
         await self._touch(streams)
         await self._orders.obey()
         if self._is_lapsed() and time.time() - self._last_contact < (self._member.lease or float("inf")):
-            await self._orders.set_lease("on", "the broker is back")
+            await local.flip(LEASE, "on", "the relay", "the broker is back")
             self._say("the broker is back, so the lease's switch is on")
 
     def _is_lapsed(self) -> bool:
@@ -119,7 +119,7 @@ class Relay:
             if is_due and acted_for != self._last_contact:
                 reason = f"this machine has not reached its broker for {duration(lease)}"
                 with contextlib.suppress(Error, OSError):
-                    if (await self._orders.set_lease("off", reason))["verified"]:
+                    if (await local.flip(LEASE, "off", "the relay", reason))["verified"]:
                         acted_for = self._last_contact
                         self._say(f"{reason}, so it is off")
 
@@ -130,9 +130,7 @@ class Relay:
             answer = {"verified": False, "problems": [describe(error)]}
         data = msgspec.json.encode(answer)
         if len(data) > client.max_payload:
-            data = msgspec.json.encode(
-                {"verified": False, "problems": ["its answer is too large for the broker"]}
-            )
+            data = msgspec.json.encode({"verified": False, "problems": ["its answer is too large to send"]})
         with contextlib.suppress(*broker.FAILURES):
             if message.reply:
                 await client.publish(message.reply, data)

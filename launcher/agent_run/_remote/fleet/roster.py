@@ -1,7 +1,5 @@
 """A machine's place in the list of those that must confirm."""
 
-from __future__ import annotations
-
 import contextlib
 
 import msgspec

@@ -1,7 +1,5 @@
 """Who is calling."""
 
-from __future__ import annotations
-
 import os
 import pwd
 from collections.abc import Mapping

@@ -1,7 +1,6 @@
 """Looking at files that an agent may have prepared: links are recorded, and reads are bounded."""
 
-from __future__ import annotations
-
+import functools
 import os
 import stat
 import time
@@ -104,8 +103,11 @@ def real_path(path: str, directory: str) -> str:
     return trace(absolute(path, directory))[0]
 
 
-def is_socket(path: str) -> bool:
+def is_of_kind(kind: int, path: str) -> bool:
     try:
-        return stat.S_ISSOCK(os.stat(path).st_mode)
+        return stat.S_IFMT(os.stat(path).st_mode) == kind
     except OSError:
         return False
+
+
+is_socket = functools.partial(is_of_kind, stat.S_IFSOCK)

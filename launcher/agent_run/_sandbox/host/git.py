@@ -1,7 +1,5 @@
 """A git repository in the workspace: what the host would execute from it, and what a worktree needs."""
 
-from __future__ import annotations
-
 import functools
 import os
 

@@ -1,7 +1,5 @@
 """Reads git configuration. git itself never runs outside a sandbox, as its input may be an agent's."""
 
-from __future__ import annotations
-
 import fnmatch
 import os
 import re

@@ -1,7 +1,5 @@
 """Which files a repository tracks, read from its index (gitformat-index, versions 2 to 4)."""
 
-from __future__ import annotations
-
 import struct
 
 from agent_run._sandbox.host.files import read_bytes

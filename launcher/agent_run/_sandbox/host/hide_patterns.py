@@ -1,7 +1,5 @@
 """Finds what `--hide` patterns match. Links are never walked through, except where a pattern names one."""
 
-from __future__ import annotations
-
 import fnmatch
 import os
 from collections.abc import Iterable

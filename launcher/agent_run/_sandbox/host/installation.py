@@ -1,7 +1,5 @@
 """Where the launcher's own code lives. A run that could change it would be running outside next time."""
 
-from __future__ import annotations
-
 import functools
 import os
 import sys
@@ -70,8 +68,5 @@ def forget_importing_from(writable: list[str]) -> None:
     if writable:
         own = [trace(path)[0] for path in launcher_paths()]
         real = {path: trace(os.path.abspath(path))[0] for path in sys.path}
-        sys.path[:] = [
-            path
-            for path in real
-            if paths.within_any(real[path], own) or not paths.within_any(real[path], writable)
-        ]
+        exposed = {path for path in real if paths.within_any(real[path], writable)}
+        sys.path[:] = [path for path in real if path not in exposed or paths.within_any(real[path], own)]

@@ -1,7 +1,5 @@
 """--on-stop runs outside any sandbox, so nothing of it may be the agent's to write."""
 
-from __future__ import annotations
-
 import os
 import re
 import shlex

@@ -1,7 +1,5 @@
 """Finding and reading profiles. A bare name means a built-in one, never a file in the workspace."""
 
-from __future__ import annotations
-
 import os
 
 from msgspec import Struct

@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING
 from msgspec import structs
 
 from agent_run._policy import known_paths, paths
-from agent_run._policy.build import build_policy
 from agent_run._policy.environment import inherited_environment
 from agent_run._policy.grants import Grant
-from agent_run._policy.options import Settings, merge
+from agent_run._policy.options import Settings, build_policy, merge
 from agent_run._policy.policy import Link, Policy
 from agent_run._sandbox.host import account
 from agent_run._sandbox.host.files import absolute, trace
@@ -28,9 +27,7 @@ def resolve_policy(
     flags: Settings, profile: Loaded | None, command: Sequence[str], cwd: str, terms: Terms | None = None
 ) -> Policy:
     """Relative paths start from `cwd` in flags, and from the workspace in a profile's grants."""
-    base, profile_name, profile_files = (
-        (profile.settings, profile.name, profile.files) if profile else ({}, None, ())
-    )
+    base, name, files = (profile.settings, profile.name, profile.files) if profile else ({}, None, ())
     if terms:
         from agent_run._policy import caveats
 
@@ -52,7 +49,7 @@ def resolve_policy(
     hide = tuple(os.path.expanduser(pattern) for pattern in settings.get("hide", ()))
     settings |= {"workspace": workspace, "grants": tuple(grants), "hide": hide}
     policy = build_policy(
-        settings, tuple(command), cwd=cwd, profile_name=profile_name, profile_files=profile_files, links=links
+        settings, tuple(command), cwd=cwd, profile_name=name, profile_files=files, links=links
     )
     if terms:
         caveats.check_launch(terms, policy)
@@ -73,9 +70,8 @@ def _with_routes(policy: Policy, settings: Settings) -> Policy:
         raise PolicyError(
             'a budget in usd needs prices. In a profile, add [prices."MODEL"] with input and output'
         )
-    found = (
-        routes.route_for(name, settings.get("secrets", ()), os.environ) for name in policy.targets("secret")
-    )
+    said = settings.get("secrets", ())
+    found = (routes.route_for(name, said, os.environ) for name in policy.targets("secret"))
     return structs.replace(policy, routes=tuple(found))
 
 

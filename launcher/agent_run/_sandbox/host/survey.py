@@ -1,7 +1,5 @@
 """Gathers the facts about this host that a Policy's Plan depends on."""
 
-from __future__ import annotations
-
 import os
 import stat
 from collections.abc import Callable, Mapping, Sequence
@@ -11,11 +9,11 @@ from msgspec import Struct, structs
 from agent_run._policy import known_paths, paths
 from agent_run._policy.environment import inherited_environment
 from agent_run._policy.facts import LAUNCHER, STATE, Facts, Guarded, Kernel
-from agent_run._policy.gitfiles import CARRIED_SETTINGS
 from agent_run._policy.known_paths import PlatformPaths
+from agent_run._policy.layout import CARRIED_SETTINGS
 from agent_run._policy.policy import Link, Policy
 from agent_run._sandbox.host import account, git_config, installation
-from agent_run._sandbox.host.files import entries, guard, guard_existing, trace
+from agent_run._sandbox.host.files import entries, guard, guard_existing, is_of_kind, trace
 from agent_run._sandbox.host.toolchains import Toolchains
 from agent_run._sandbox.host.workspace import Search
 from agent_run.errors import PolicyError
@@ -64,9 +62,8 @@ def survey(
     git_settings, git_ignore = git_config.callers_settings(caller, top.directory if top else None)
     executed = executed_paths(policy, homes, search, known)
     secrets = _secrets(homes, search, toolchains, known) + _system_secrets(known)
-    named = {policy.token_file: "the run's token"} | dict.fromkeys(
-        around.credentials, "the fleet's credentials"
-    )
+    named = {policy.token_file: "the run's token"}
+    named |= dict.fromkeys(around.credentials, "the fleet's credentials")
     for path, what in named.items():
         if path and os.path.isfile(path):
             secrets.append(structs.replace(guard(path, what), is_secondary=True))
@@ -84,7 +81,7 @@ def survey(
         toolchains=tuple(toolchains.trees),
         entries=_shown_one_by_one(policy, homes, links, known),
         links=tuple(dict.fromkeys([*links, *toolchains.links])),
-        devices=tuple(path for path in policy.granted("write") if _is(stat.S_IFCHR, path)),
+        devices=tuple(path for path in policy.granted("write") if is_of_kind(stat.S_IFCHR, path)),
         state=_state(around.state_directories, kernel),
         launcher=tuple(guard(path, LAUNCHER) for path in installation.launcher_paths()),
         hidden=tuple(_hidden(path, search) for path in hidden),
@@ -100,13 +97,6 @@ def survey(
         landlock_abi=kernel.landlock_abi,
         cgroup_problem=kernel.cgroup_problem,
     )
-
-
-def _is(kind: int, path: str) -> bool:
-    try:
-        return stat.S_IFMT(os.stat(path).st_mode) == kind
-    except OSError:
-        return False
 
 
 def _homes(caller: Mapping[str, str]) -> tuple[list[str], list[Link]]:

@@ -1,7 +1,5 @@
 """Reading a token from where a person has put it."""
 
-from __future__ import annotations
-
 import os
 
 from agent_run.errors import PolicyError, describe

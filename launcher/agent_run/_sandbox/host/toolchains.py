@@ -4,8 +4,6 @@ PATH often leads through a workspace, where an agent can plant links and pyvenv.
 reached that way is shown only if it is recognisably a Python installation.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
 
@@ -32,9 +30,7 @@ class Toolchains:
         self._too_wide += known.never_toolchains
         self._too_wide += [paths.join(home, name) for home in homes for name in known.private_in_home]
         self._further_parts = _FURTHER_PARTS + known.python_parts
-        self._untrusted = [
-            tree for tree in policy.readable if not any(paths.within(home, tree) for home in homes)
-        ]
+        self._untrusted = [tree for tree in policy.readable if not any(paths.within(h, tree) for h in homes)]
         self._seen: set[str] = set()
         for home in homes:
             present = {entry.name for entry in entries(home)}
@@ -51,9 +47,8 @@ class Toolchains:
         self._add_installation(paths.join(policy.workspace, ".venv"))
         self._add_command(policy, search_path)
         if known.developer_directories:
-            self._add_developer_directory(
-                [environment.get("DEVELOPER_DIR", ""), *known.developer_directories]
-            )
+            chosen = environment.get("DEVELOPER_DIR", "")
+            self._add_developer_directory([chosen, *known.developer_directories])
 
     def _add_developer_directory(self, candidates: Sequence[str]) -> None:
         for path in candidates:

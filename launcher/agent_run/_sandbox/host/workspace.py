@@ -1,7 +1,5 @@
 """Searches the workspace for secrets, and for files that the host would later execute."""
 
-from __future__ import annotations
-
 import os
 import stat
 from collections.abc import Iterable, Iterator
@@ -54,12 +52,8 @@ class Search:
         return max(holders, key=lambda repository: len(repository.top), default=None)
 
     def secrets(self) -> list[str]:
-        return [
-            path
-            for path in self._secret_files
-            if os.path.isfile(path)
-            and not ((repository := self.repository_of(path)) and repository.has_committed(path))
-        ]
+        found = {path: self.repository_of(path) for path in self._secret_files if os.path.isfile(path)}
+        return [path for path, home in found.items() if not (home and home.has_committed(path))]
 
 
 def identities(executed: Iterable[str], *, are_writable: bool) -> dict[str, int]:
@@ -86,6 +80,5 @@ def _versions(path: str) -> Iterator[tuple[str, int, int]]:
             continue
         found = {entry.name: entry.path for entry in entries(current)}
         is_repository = {"HEAD", "objects"} <= found.keys()
-        pending += sorted(
-            found[name] for name in found if not is_repository or name in known_paths.PROTECTED_IN_GIT
-        )
+        wanted = (name for name in found if not is_repository or name in known_paths.PROTECTED_IN_GIT)
+        pending += sorted(found[name] for name in wanted)

@@ -1,7 +1,5 @@
 """The landlock backend."""
 
-from __future__ import annotations
-
 import os
 
 from msgspec.structs import replace
@@ -10,9 +8,9 @@ from agent_run._policy.facts import Facts, Guarded
 from agent_run._policy.plan import Plan
 from agent_run._policy.policy import Policy
 from agent_run._policy.syscalls import FIRST_USABLE_ABI
+from agent_run._sandbox.backend import LinuxBackend
 from agent_run._sandbox.host.survey import Surroundings
 from agent_run._sandbox.landlock.planner import LandlockPlanner
-from agent_run._sandbox.linux_backend import LinuxBackend
 from agent_run._sandbox.system.spawning import Spawner
 
 _YAMA_WARNING = (

@@ -10,16 +10,13 @@ from agent_run._sandbox.landlock.broker.dispatch import Broker
 from agent_run._sandbox.linux import landlock_rules, privileges
 from agent_run._sandbox.linux.init import LinuxInit
 from agent_run._sandbox.linux.marker import Marked
+from agent_run._sandbox.linux.seccomp import Notification
+from agent_run._sandbox.posix import wire
 from agent_run._sandbox.posix.init import send_signal
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from agent_run._sandbox.linux.seccomp import Notification
-    from agent_run._sandbox.posix.wire import Channel, SandboxSpec
 
 
 class LandlockInit(LinuxInit):
-    def __init__(self, supervisor: Channel, spec: SandboxSpec, streams: list[int]) -> None:
+    def __init__(self, supervisor: wire.Channel, spec: wire.SandboxSpec, streams: list[int]) -> None:
         privileges.adopt_orphans()
         privileges.on_death_of_parent(signal.SIGCONT)  # if someone has stopped it, it must wake to kill
         super().__init__(supervisor, spec)

@@ -4,8 +4,6 @@ A read-only tree with something hidden in it is allowed entry by entry. A writab
 files must work there too.
 """
 
-from __future__ import annotations
-
 from msgspec.structs import replace
 
 from agent_run._policy import layout, paths
@@ -79,12 +77,9 @@ class LandlockPlanner(Planner):
 
     def add_enforcement(self, plan: Plan) -> Plan:
         abi, listed = self.facts.landlock_abi, self._listed_by_init(plan)
-        brokered = syscalls.to_broker(
-            abi,
-            is_sandbox=self.is_sandbox or bool(self.policy.health_cmd),
-            has_listed=bool(listed),
-            is_proxied=plan.proxy and not plan.network,
-        )
+        shared = self.is_sandbox or bool(self.policy.health_cmd)
+        proxied = plan.proxy and not plan.network
+        brokered = syscalls.to_broker(abi, is_sandbox=shared, has_listed=bool(listed), is_proxied=proxied)
         rules = syscalls.rules(self.facts.machine, brokered, subprocess=plan.subprocess, network=plan.network)
         return replace(plan, landlock_abi=abi, syscalls=rules, brokered=brokered, listed=listed)
 

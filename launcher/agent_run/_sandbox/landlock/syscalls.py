@@ -1,24 +1,9 @@
 """The seccomp rules of the landlock backend. They close what Landlock leaves open on each of its ABIs."""
 
-from __future__ import annotations
-
 import functools
 
-from agent_run._policy.syscalls import (
-    ABI_WITH_SCOPES,
-    ABI_WITH_SOCKET_PATHS,
-    ABI_WITH_TRUNCATION,
-    AF_INET,
-    AF_INET6,
-    AF_NETLINK,
-    AF_UNIX,
-    SCHEDULING_CALLS,
-    SETS_THE_MARKER,
-    Condition,
-    Rule,
-    common_rules,
-    equals,
-)
+from agent_run._policy import syscalls as common
+from agent_run._policy.syscalls import AF_INET, AF_INET6, AF_NETLINK, AF_UNIX, Condition, Rule, equals
 
 _ATTRIBUTE_CALLS = (
     "chmod", "fchmod", "fchmodat", "fchmodat2", "chown", "fchown", "lchown", "fchownat",
@@ -55,9 +40,9 @@ def to_broker(abi: int, *, is_sandbox: bool, has_listed: bool, is_proxied: bool 
     """A sandbox's commands may signal each other but not init, which no Landlock scope can express."""
     return (
         *("attributes", "scheduling", "terminals", "shared-memory"),
-        *(["truncation"] if abi < ABI_WITH_TRUNCATION else []),
-        *(["signals"] if abi < ABI_WITH_SCOPES or is_sandbox else []),
-        *(["sockets"] if abi < ABI_WITH_SOCKET_PATHS or is_proxied else []),
+        *(["truncation"] if abi < common.ABI_WITH_TRUNCATION else []),
+        *(["signals"] if abi < common.ABI_WITH_SCOPES or is_sandbox else []),
+        *(["sockets"] if abi < common.ABI_WITH_SOCKET_PATHS or is_proxied else []),
         *(["proxy"] if is_proxied else []),
         *(["listing"] if has_listed else []),
     )
@@ -66,7 +51,7 @@ def to_broker(abi: int, *, is_sandbox: bool, has_listed: bool, is_proxied: bool 
 @functools.cache
 def rules(machine: str, brokered: tuple[str, ...], *, subprocess: bool, network: bool) -> tuple[Rule, ...]:
     return (
-        *common_rules(subprocess=subprocess),
+        *common.common_rules(subprocess=subprocess),
         *(Rule(name, "EPERM") for name in _HOST_IPC),
         *(Rule(str(number), "ENOSYS") for number in _TOO_NEW),
         *_file_rules(machine, brokered),
@@ -101,10 +86,10 @@ def _file_rules(machine: str, brokered: tuple[str, ...]) -> list[Rule]:
 
 def _process_rules(brokered: tuple[str, ...]) -> list[Rule]:
     of_another, is_setting = Condition(0, None, 1), Condition(2, None, 1)
-    found = [Rule(name, "broker", (of_another,)) for name in SCHEDULING_CALLS]
+    found = [Rule(name, "broker", (of_another,)) for name in common.SCHEDULING_CALLS]
     found += [Rule("setpriority", "broker"), Rule("ioprio_set", "broker")]
     found.append(Rule("prlimit64", "broker", (of_another, is_setting)))
-    found.append(Rule("prlimit64", "broker", SETS_THE_MARKER))
+    found.append(Rule("prlimit64", "broker", common.SETS_THE_MARKER))
     if "signals" in brokered:
         found += [Rule(name, "broker") for name in _SIGNAL_CALLS]
         found.append(Rule("pidfd_send_signal", "ENOSYS"))  # the descriptor could be swapped after a check

@@ -1,7 +1,5 @@
 """What keeps a backend from this host, and what to type."""
 
-from __future__ import annotations
-
 import os
 import re
 import shlex
@@ -38,6 +36,7 @@ def _read_kernel_file(path: str) -> str:
 
 def read_clues() -> HostClues:
     command = os.path.join(os.path.dirname(os.path.realpath(sys.argv[0])), "agent-run")
+    python = os.path.realpath(sys.executable)
     return HostClues(
         sysctls={
             name: _read_kernel_file("/proc/sys/" + name.replace(".", "/")).strip()
@@ -47,12 +46,8 @@ def read_clues() -> HostClues:
         is_container=any(map(os.path.exists, ("/.dockerenv", "/run/.containerenv")))
         or bool(_read_kernel_file("/run/systemd/container") or os.environ.get("KUBERNETES_SERVICE_HOST")),
         is_in_a_run="AGENT_RUN_ID" in os.environ,
-        program=command if os.path.isabs(sys.argv[0]) and os.path.isfile(command) else _interpreter(),
+        program=command if os.path.isabs(sys.argv[0]) and os.path.isfile(command) else python,
     )
-
-
-def _interpreter() -> str:
-    return os.path.realpath(sys.executable)
 
 
 def for_namespaces(clues: HostClues) -> str:

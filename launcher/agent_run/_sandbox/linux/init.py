@@ -20,8 +20,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn, TypedDict
 
-    from agent_run._sandbox.posix.wire import SandboxSpec
-
     class Confinement(TypedDict):
         landlock_abi: int
         filter: bytes
@@ -39,7 +37,7 @@ _MAX_KILL_PASSES = 1000
 class LinuxInit(Init):
     """It holds the seccomp listeners. It is not dumpable, so no command can take one from it."""
 
-    def __init__(self, supervisor: Channel, spec: SandboxSpec) -> None:
+    def __init__(self, supervisor: Channel, spec: wire.SandboxSpec) -> None:
         os.umask(spec["umask"])
         privileges.drop_all()
         privileges.forbid_inspection()

@@ -7,15 +7,11 @@ import fcntl
 import os
 import stat
 import struct
+from collections.abc import Sequence
 
 from agent_run._sandbox.linux import libc
+from agent_run._sandbox.posix import wire
 from agent_run._sandbox.posix.wire import closing
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from agent_run._sandbox.posix.wire import MountSpec
 
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR = 1, 2, 4, 8
 _MAKE_CHAR, _MAKE_SOCK, _MAKE_BLOCK, _REFER = 1 << 6, 1 << 9, 1 << 11, 1 << 13
@@ -50,7 +46,7 @@ def abi() -> int:
         return 0
 
 
-def behind_mounts(abi: int, mounts: Sequence[MountSpec]) -> Ruleset:
+def behind_mounts(abi: int, mounts: Sequence[wire.MountSpec]) -> Ruleset:
     """To be called inside the new root."""
     ruleset = Ruleset(abi, _EVERYTHING, _SCOPE_ABSTRACT_SOCKETS | _SCOPE_SIGNALS)
     ruleset.allow_path("/", _READ)
@@ -59,7 +55,7 @@ def behind_mounts(abi: int, mounts: Sequence[MountSpec]) -> Ruleset:
     return ruleset
 
 
-def around_init(abi: int, mounts: Sequence[MountSpec]) -> Ruleset:
+def around_init(abi: int, mounts: Sequence[wire.MountSpec]) -> Ruleset:
     """The layer that all commands share, so that they reach each other's sockets. Init binds under it too."""
     ruleset = Ruleset(abi, _MAKE_SOCK | _REFER | _RESOLVE_UNIX, _SCOPE_ABSTRACT_SOCKETS | _SCOPE_SIGNALS)
     for mount in mounts:
@@ -67,7 +63,9 @@ def around_init(abi: int, mounts: Sequence[MountSpec]) -> Ruleset:
     return ruleset
 
 
-def without_mounts(abi: int, mounts: Sequence[MountSpec], listed: Sequence[str], *, alone: bool) -> Ruleset:
+def without_mounts(
+    abi: int, mounts: Sequence[wire.MountSpec], listed: Sequence[str], *, alone: bool
+) -> Ruleset:
     """Each command's own layer. One that is `alone` has no other command to signal."""
     ruleset = Ruleset(abi, ~_RESOLVE_UNIX, _SCOPE_SIGNALS if alone else 0)
     closed = [mount["path"] for mount in mounts if mount["kind"] in ("hidden", "empty")]

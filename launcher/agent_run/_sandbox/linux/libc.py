@@ -1,7 +1,5 @@
 """System calls that Python does not wrap. They keep the kernel's names and raise OSError."""
 
-from __future__ import annotations
-
 import ctypes
 import errno
 import os
@@ -64,10 +62,6 @@ def syscall(name: str, *arguments: int | bytes | Buffer | None) -> int:
 
 def buffer(content: bytes) -> Buffer:
     return ctypes.create_string_buffer(content, len(content))
-
-
-def address(memory: Buffer) -> int:
-    return ctypes.addressof(memory)
 
 
 def prctl(option: int, value: int = 0) -> int:

@@ -4,8 +4,6 @@ Linux ignores RLIMIT_LOCKS, but hands it on through fork and exec, and the secco
 changing it. The hard limit names the attempt, and the soft limit the command.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 import resource

@@ -1,7 +1,5 @@
 """The host's mount table."""
 
-from __future__ import annotations
-
 import os
 
 from msgspec import Struct

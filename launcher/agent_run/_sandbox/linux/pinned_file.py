@@ -1,7 +1,5 @@
 """A memory file at a fixed descriptor number, by which a process can be found when no path leads to it."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import os
@@ -13,7 +11,7 @@ from agent_run._sandbox.posix import portable, wire
 NUMBER = 211  # above what a process has open as a run starts, and below the smallest usual limit
 
 
-def create(name: str) -> int | None:
+def pin_file(name: str) -> int | None:
     """Returns None if the number cannot be had."""
     with contextlib.suppress(OSError), wire.closing([portable.memfd_create(name)]) as (file,):
         fcntl.flock(file, fcntl.LOCK_EX)  # the kernel notes who took the lock, and so whose file it is
@@ -30,14 +28,14 @@ def _name_at(link: str) -> str:
         return ""
 
 
-def find(prefix: str, only: int | None = None) -> Iterator[tuple[int, str]]:
+def find_pinned(prefix: str, only: int | None = None) -> Iterator[tuple[int, str]]:
     """The pid and the file's name, for each process that seems to have one. It takes one call a process."""
     for pid in filter(str.isdigit, os.listdir("/proc")) if only is None else [only]:
         if (name := _name_at(f"/proc/{pid}/fd/{NUMBER}")).startswith(prefix):
             yield int(pid), name
 
 
-def borrow(pid: int, name: str, others: Sequence[int]) -> list[int]:
+def borrow_pinned(pid: int, name: str, others: Sequence[int]) -> list[int]:
     """Handles on some other descriptors of that process, and then on its pinned file.
 
     Empty unless the process is this account's, is outside every run, and made the file itself. Otherwise an

@@ -1,7 +1,5 @@
 """Giving up privileges, for good."""
 
-from __future__ import annotations
-
 import errno
 import struct
 

@@ -1,7 +1,5 @@
 """Reading /proc. Init uses this too, so it needs only the standard library."""
 
-from __future__ import annotations
-
 import os
 
 

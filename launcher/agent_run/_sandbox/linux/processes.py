@@ -1,7 +1,5 @@
 """Naming a process so that the name cannot come to mean another one."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

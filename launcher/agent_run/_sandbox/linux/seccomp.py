@@ -1,7 +1,6 @@
 """Loading a compiled seccomp filter, and answering the calls that it sends to its listener."""
 
-from __future__ import annotations
-
+import ctypes
 import errno
 import fcntl
 import os
@@ -32,7 +31,7 @@ def load(program: bytes, quiet_program: bytes, *, is_brokered: bool) -> int | No
 
 def _load(program: bytes, flags: int) -> int:
     instructions = libc.buffer(program)
-    header = struct.pack("HP", len(program) // 8, libc.address(instructions))
+    header = struct.pack("HP", len(program) // 8, ctypes.addressof(instructions))
     return libc.syscall("seccomp", _SET_MODE_FILTER, flags, header)
 
 

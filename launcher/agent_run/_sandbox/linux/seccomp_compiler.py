@@ -1,7 +1,5 @@
 """Compiles seccomp rules with libseccomp. That is slow to load, so the result is cached on disk."""
 
-from __future__ import annotations
-
 import binascii
 import contextlib
 import errno
@@ -79,6 +77,4 @@ def compile_filter(rules: Sequence[Rule]) -> Filter:
         names = {number(rule.syscall): rule.syscall for rule in rules if rule.verdict in _FOR_INIT}
         return Filter(export(pyseccomp.NOTIFY), export(pyseccomp.ERRNO(errno.EPERM)), names)
     except OSError as error:
-        raise Unenforceable(
-            f"libseccomp refused the filter ({error}). Install version 2.5 or later"
-        ) from None
+        raise Unenforceable(f"libseccomp refused the filter ({error}). Install 2.5 or later") from None

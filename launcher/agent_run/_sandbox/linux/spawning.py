@@ -1,12 +1,10 @@
 """The supervisor's handle on its spawner."""
 
-from __future__ import annotations
-
 import errno
 import os
 
 from agent_run._sandbox.posix import portable, wire
-from agent_run._sandbox.posix.starting import start_bare
+from agent_run._sandbox.posix.starting import bare_arguments, start_python
 from agent_run.errors import Unenforceable
 
 _SIGKILL = 9
@@ -20,7 +18,7 @@ class Spawner:
         """A shared one serves run after run."""
         self.is_shared = is_shared
         self._channel, theirs = wire.channel_pair()
-        self.pid = start_bare("agent_run._sandbox.spawner", theirs)
+        self.pid = start_python(bare_arguments("agent_run._sandbox.spawner"), theirs)
         os.close(theirs)
         self._channel.send("probe")
         self._is_probing = True

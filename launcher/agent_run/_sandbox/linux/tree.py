@@ -6,22 +6,18 @@ import contextlib
 import signal
 import time
 
-from msgspec import Struct
-
-from agent_run._policy.lifecycle.usage import Usage
+from agent_run._policy.lifecycle.model import Usage
 from agent_run._sandbox.linux import process_table, processes
 from agent_run._sandbox.linux.cgroups.cgroup import Cgroup
 from agent_run._sandbox.linux.marker import Marked
 from agent_run._sandbox.linux.processes import ProcessId
-from agent_run._sandbox.posix import kill_loop
+from agent_run._sandbox.posix.tree import BaseTree
 from agent_run._sandbox.posix.wire import BROADCASTS
 
-_RECHECK_SECONDS = 0.05
-_INIT_TIMEOUT_SECONDS = 3.0
 _NOT_RUNNING = "TtZX"
 
 
-class Tree(Struct, frozen=True):
+class Tree(BaseTree, frozen=True):
     """Any part may be missing: before a launch has got that far, or on a host that gives no cgroup."""
 
     cgroup: Cgroup | None = None
@@ -45,12 +41,7 @@ class Tree(Struct, frozen=True):
         """Empty if it has no cgroup: init then does the killing, before it reports the command's exit."""
         return Tree(self.cgroup and self.cgroup.of_command(number))
 
-    def kill(self) -> None:
-        self.hold()
-        self.kill_held()
-
     def hold(self) -> None:
-        """Freeze without waiting, so that nothing sees its neighbours die and acts on that."""
         if self.cgroup:
             with contextlib.suppress(OSError):
                 self.cgroup.freeze(True)
@@ -82,15 +73,8 @@ class Tree(Struct, frozen=True):
             return False
         return not (self.cgroup and self.cgroup.is_populated())
 
-    def kill_until_gone(self, deadline: float) -> bool:
-        """For after `kill`, which it repeats: cgroup.kill could miss a fork before Linux 6.14."""
-        return kill_loop.kill_until_gone(
-            lambda: self.is_gone(wait=_RECHECK_SECONDS),
-            self.kill,
-            lambda: self._signal_init(signal.SIGKILL),
-            deadline,
-            _INIT_TIMEOUT_SECONDS if self._marked else 0,
-        )
+    def _needs_init(self) -> bool:
+        return self._marked is not None
 
     def pause(self) -> None:
         if self.cgroup:

@@ -1,7 +1,5 @@
 """What the launcher needs to know of the process that calls it, and of its machine."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Iterator

@@ -3,20 +3,15 @@
 So the search for a command, its environment and a sandbox's file operations all lie inside the profile.
 """
 
-from __future__ import annotations
-
 import _socket
 import os
 import resource
 import signal
+from collections.abc import Callable
 
 from agent_run._sandbox.posix import command
 from agent_run._sandbox.posix.wire import Channel
 from agent_run.errors import describe
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
 
 
 def main() -> None:

@@ -1,7 +1,5 @@
 """Waiting for a process that is not a child. A kqueue can be neither sent nor inherited."""
 
-from __future__ import annotations
-
 import os
 import select
 

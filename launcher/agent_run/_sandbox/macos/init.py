@@ -18,10 +18,6 @@ from agent_run._sandbox.posix.starting import close_all_but, raise_file_limit
 from agent_run._sandbox.posix.wire import Channel
 from agent_run.errors import Unenforceable, describe
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from agent_run._sandbox.posix.wire import SandboxSpec
-
 _RECHECK_SECONDS = 0.05
 _KILL_TIMEOUT_SECONDS = 5.0
 
@@ -53,7 +49,7 @@ def main() -> None:
     os._exit(0)
 
 
-def _try_profile(spec: SandboxSpec) -> None:
+def _try_profile(spec: wire.SandboxSpec) -> None:
     """A sandbox that could run no command must not open."""
     candidate = UnverifiedProcess(spec, 0, None)
     has_spoken, problem = candidate.hear()
@@ -74,7 +70,7 @@ class _Starting:
 
 
 class SeatbeltInit(Init):
-    def __init__(self, supervisor: Channel, spec: SandboxSpec) -> None:
+    def __init__(self, supervisor: Channel, spec: wire.SandboxSpec) -> None:
         super().__init__(supervisor, spec)
         self._marker: str = spec["confinement"]["marker"]
         self._starting: dict[int, _Starting] = {}

@@ -1,7 +1,5 @@
 """The calls of libSystem that Python does not offer, under their own names."""
 
-from __future__ import annotations
-
 import ctypes
 import errno
 import os

@@ -4,8 +4,6 @@ A listing is of one instant, but its processes are asked about later. One that h
 a member, and may have left a child that the listing lacks. So a pass counts only if it meets no new death.
 """
 
-from __future__ import annotations
-
 MEMBER, OUTSIDER, DEAD, UNKNOWN = "member", "outsider", "dead", "unknown"
 # A process that is being born cannot be told from one that is dying, so one quiet pass is not enough.
 _QUIET_PASSES = 2

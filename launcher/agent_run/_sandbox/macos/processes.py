@@ -1,7 +1,5 @@
 """Naming a process so that the name cannot come to mean another one."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 
@@ -47,3 +45,16 @@ def wait_for_exit(process: ProcessId, seconds: float) -> bool:
     with closing([watch_exit(process.pid)]) as (watch,):
         # Checked after watching, so the watch cannot be on a later holder of the pid.
         return _state(process) == libsystem.SZOMB or is_readable(watch, seconds)
+
+
+def pin_file(name: str) -> int | None:
+    """To find a process by a file that it holds takes /proc, so none is pinned, found or borrowed here."""
+    return None
+
+
+def find_pinned(prefix: str, only: int | None = None) -> list[tuple[int, str]]:
+    return []
+
+
+def borrow_pinned(pid: int, name: str, others: tuple[int, ...]) -> list[int]:
+    return []

@@ -17,8 +17,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import TypedDict
 
-    from agent_run._sandbox.posix.wire import SandboxSpec
-
     class Confinement(TypedDict):
         profile: str
         parameters: dict[str, str]
@@ -42,7 +40,7 @@ def sandbox_exec(confinement: Confinement, number: int, terminal: str) -> list[s
 
 
 class UnverifiedProcess:
-    def __init__(self, spec: SandboxSpec, number: int, terminal: int | None) -> None:
+    def __init__(self, spec: wire.SandboxSpec, number: int, terminal: int | None) -> None:
         """Nothing that an agent chose is in its arguments or its environment: sandbox-exec is unconfined."""
         confinement: Confinement = spec["confinement"]
         self._spec, self._marker, self._number = spec, confinement["marker"], number
@@ -82,11 +80,8 @@ class UnverifiedProcess:
         sweep = Sweep(self._marker)
         sweep.signal(0)
         own, other = (Sweep(command_marker(self._marker, number)) for number in (self._number, -1))
-        return (
-            self.pid in sweep.members
-            and own.examine(self.pid) == MEMBER
-            and other.examine(self.pid) == OUTSIDER
-        )
+        is_member = self.pid in sweep.members and own.examine(self.pid) == MEMBER
+        return is_member and other.examine(self.pid) == OUTSIDER
 
     def admit(self, gate: int, terminal: int | None) -> None:
         """It hangs up once it has them."""

@@ -1,7 +1,5 @@
 """Starting inits. Each is a fresh Python, so unlike on Linux no process has to stand by for that."""
 
-from __future__ import annotations
-
 import resource
 import signal
 
@@ -19,9 +17,8 @@ class Spawner:
         """The pid of a child that waits on `channel` for its specification."""
         # Until it is ready a stop ends it, as it should. Word of a pause has to wait.
         blocked = [BROADCASTS[signal.SIGSTOP], BROADCASTS[signal.SIGCONT]]
-        return start_python(
-            bare_arguments("agent_run._sandbox.macos.init"), channel, blocked=blocked, as_new=True
-        )
+        arguments = bare_arguments("agent_run._sandbox.macos.init")
+        return start_python(arguments, channel, blocked=blocked, as_new=True)
 
     def close(self) -> None:
         """It holds nothing."""

@@ -3,8 +3,6 @@
 A profile is handed on through fork and exec, and cannot be shed, so no daemon gets away.
 """
 
-from __future__ import annotations
-
 import os
 import signal
 import time

@@ -4,23 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import signal
-import time
+from typing import ClassVar
 
-from msgspec import Struct
-
-from agent_run._policy.lifecycle.usage import Usage
+from agent_run._policy.lifecycle.model import Usage
 from agent_run._sandbox.macos import libsystem, processes
 from agent_run._sandbox.macos.member_scan import UNKNOWN
 from agent_run._sandbox.macos.processes import ProcessId
 from agent_run._sandbox.macos.sweep import Sweep
-from agent_run._sandbox.posix import kill_loop
+from agent_run._sandbox.posix.polling import wait_until
+from agent_run._sandbox.posix.tree import BaseTree
 from agent_run._sandbox.posix.wire import BROADCASTS
 
-_RECHECK_SECONDS = 0.05
-_INIT_TIMEOUT_SECONDS = 3.0
 
-
-class Tree(Struct, frozen=True):
+class Tree(BaseTree, frozen=True):
     """Either part may be missing, before a launch has got that far.
 
     A sweep that the system refuses proves nothing, and must not keep a stop from the next run.
@@ -29,21 +25,12 @@ class Tree(Struct, frozen=True):
     init: ProcessId | None = None
     marker: str | None = None
 
-    @property
-    def cgroup_path(self) -> str | None:
-        return None
-
-    @property
-    def is_out_of_sight(self) -> bool:
-        return False
+    cgroup_path: ClassVar[str | None] = None
+    is_out_of_sight: ClassVar[bool] = False
 
     def of_command(self, number: int) -> Tree:
         """Empty: init does the killing, before it reports the command's exit."""
         return Tree()
-
-    def kill(self) -> None:
-        self.hold()
-        self.kill_held()
 
     def hold(self) -> None:
         self._hold()
@@ -73,24 +60,11 @@ class Tree(Struct, frozen=True):
                 return self.marker is None or Sweep(self.marker).is_empty()
         return False
 
-    def kill_until_gone(self, deadline: float) -> bool:
-        return kill_loop.kill_until_gone(
-            lambda: self.is_gone(wait=_RECHECK_SECONDS),
-            self.kill,
-            lambda: self._signal_init(signal.SIGKILL),
-            deadline,
-            _INIT_TIMEOUT_SECONDS,
-        )
-
     def pause(self) -> None:
         self.hold()
 
     def wait_until_paused(self, deadline: float) -> bool:
-        while not self._hold():
-            if time.monotonic() >= deadline:
-                return False
-            time.sleep(0.005)
-        return True
+        return wait_until(self._hold, deadline, 0.005)
 
     def unpause(self) -> None:
         if self.marker:
@@ -105,14 +79,10 @@ class Tree(Struct, frozen=True):
             is_complete = sweep.count()
         except OSError as error:
             return [f"unknown, as processes cannot be listed from here ({error.strerror})"]
-        return [
-            *(
-                f"{pid} {found.name} (state {'T' if found.state == libsystem.SSTOP else 'R'})"
-                for pid, found in sorted(sweep.members.items())
-            ),
-            *(f"perhaps {pid}, whose sandbox cannot be asked" for pid in sweep.scan.having(UNKNOWN)),
-            *([] if is_complete else ["perhaps others, which come and go too fast"]),
-        ]
+        states = {pid: "T" if one.state == libsystem.SSTOP else "R" for pid, one in sweep.members.items()}
+        found = [f"{pid} {one.name} (state {states[pid]})" for pid, one in sorted(sweep.members.items())]
+        found += [f"perhaps {pid}, whose sandbox cannot be asked" for pid in sweep.scan.having(UNKNOWN)]
+        return found if is_complete else [*found, "perhaps others, which come and go too fast"]
 
     def usage(self) -> Usage | None:
         return None

@@ -1,7 +1,5 @@
 """The namespaces backend."""
 
-from __future__ import annotations
-
 import os
 
 from msgspec.structs import replace
@@ -10,9 +8,9 @@ from agent_run._policy.facts import HOST_SOCKET, Facts
 from agent_run._policy.plan import Plan
 from agent_run._policy.policy import Policy
 from agent_run._policy.syscalls import ABI_WITH_SCOPES, ABI_WITH_SOCKET_PATHS
+from agent_run._sandbox.backend import LinuxBackend
 from agent_run._sandbox.host.files import guard, is_socket
 from agent_run._sandbox.host.survey import Surroundings
-from agent_run._sandbox.linux_backend import LinuxBackend
 from agent_run._sandbox.namespaces.planner import NamespacesPlanner, namespaces_for
 from agent_run._sandbox.system.spawning import Spawner
 
@@ -38,9 +36,8 @@ class NamespacesBackend(LinuxBackend):
         if facts.landlock_abi >= ABI_WITH_SOCKET_PATHS:
             return facts
         # Landlock cannot refuse the host's sockets here, so those that can be found now are covered.
-        return replace(
-            facts, secrets=(*facts.secrets, *(guard(path, HOST_SOCKET) for path in _bound_sockets()))
-        )
+        sockets = (guard(path, HOST_SOCKET) for path in _bound_sockets())
+        return replace(facts, secrets=(*facts.secrets, *sockets))
 
     def describe(self, plan: Plan) -> list[tuple[str, str]]:
         return [("namespaces", ", ".join(plan.namespaces)), *super().describe(plan)]

@@ -7,17 +7,14 @@ import signal
 
 from agent_run._sandbox.linux import landlock_rules, privileges
 from agent_run._sandbox.linux.init import LinuxInit
-from agent_run._sandbox.namespaces import loopback, mounts, setup
+from agent_run._sandbox.namespaces import mounts, setup
+from agent_run._sandbox.posix import wire
 from agent_run._sandbox.posix.init import send_signal
 from agent_run._sandbox.posix.wire import Channel
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from agent_run._sandbox.posix.wire import SandboxSpec
-
 
 class NamespaceInit(LinuxInit):
-    def __init__(self, supervisor: Channel, spec: SandboxSpec, streams: list[int]) -> None:
+    def __init__(self, supervisor: Channel, spec: wire.SandboxSpec, streams: list[int]) -> None:
         # Anywhere else, the kill(-1) below would reach every process of the account.
         if os.getpid() != 1:
             raise RuntimeError("init must be PID 1 of its own namespace")
@@ -27,11 +24,11 @@ class NamespaceInit(LinuxInit):
         guest, *to_proxy = supervisor.receive()[2]
         proxy = Channel(to_proxy[0]) if to_proxy else None
         if proxy:
-            loopback.hand_out_listeners(spec["ports"], proxy)
+            setup.hand_out_listeners(spec["ports"], proxy)
         mounts.enter_new_root(spec["mounts"], guest)
         super().__init__(supervisor, spec)
         if proxy:
-            loopback.serve_sockets(proxy, self.reactor)
+            setup.serve_sockets(proxy, self.reactor)
         if abi := self.confinement["landlock_abi"]:
             self.ruleset = landlock_rules.behind_mounts(abi, spec["mounts"])
         self.allow_reopening(streams)

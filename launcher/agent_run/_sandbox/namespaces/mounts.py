@@ -11,14 +11,10 @@ import errno
 import os
 import stat
 import struct
+from collections.abc import Sequence
 
 from agent_run._sandbox.linux import libc
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from agent_run._sandbox.posix.wire import MountSpec
+from agent_run._sandbox.posix import wire
 
 _RDONLY, _NOSUID, _NODEV, _NOEXEC = 1, 2, 4, 8
 _MS_PRIVATE = 1 << 18
@@ -37,7 +33,7 @@ _BIND_ATTRIBUTES = {
 }
 
 
-def enter_new_root(mounts: Sequence[MountSpec], guest_socket: int = -1) -> None:
+def enter_new_root(mounts: Sequence[wire.MountSpec], guest_socket: int = -1) -> None:
     """`mounts` has parents first, and the root itself at its head. The socket is bound, and closed here."""
     old_root = libc.open_path("/")
     _set_attributes(old_root, 0, libc.AT_RECURSIVE, propagation=_MS_PRIVATE)
@@ -67,7 +63,7 @@ def enter_new_root(mounts: Sequence[MountSpec], guest_socket: int = -1) -> None:
     os.chdir("/")
 
 
-def _place(root: int, mount: MountSpec, to_seal: list[int]) -> None:
+def _place(root: int, mount: wire.MountSpec, to_seal: list[int]) -> None:
     kind, inside = mount["kind"], mount["path"][1:]
     if mount.get("create"):
         _make_parents(root, inside)
@@ -97,7 +93,7 @@ def _listen(root: int, inside: str, descriptor: int) -> None:
     listener.close()
 
 
-def _private_tree(root: int, mount: MountSpec) -> int:
+def _private_tree(root: int, mount: wire.MountSpec) -> int:
     kind, path = mount["kind"], mount["path"]
     if kind in ("proc", "proc-read"):
         return _new_filesystem("proc", _NOSUID | _NODEV | _NOEXEC | (_RDONLY if kind == "proc-read" else 0))
@@ -113,7 +109,7 @@ def _private_tree(root: int, mount: MountSpec) -> int:
     return tree
 
 
-def _pin(root: int, mount: MountSpec) -> None:
+def _pin(root: int, mount: wire.MountSpec) -> None:
     """Make paths in a writable tree impossible to rename or remove.
 
     The kernel refuses both for anything that is a mount point anywhere in the namespace. So the pins go on
@@ -130,7 +126,7 @@ def _pin(root: int, mount: MountSpec) -> None:
     os.close(covered)
 
 
-def _attach(root: int, mount: MountSpec, tree: int) -> int:
+def _attach(root: int, mount: wire.MountSpec, tree: int) -> int:
     inside = mount["path"][1:]
     if mount.get("create") and not _exists(root, inside):
         if stat.S_ISDIR(os.fstat(tree).st_mode):

@@ -1,25 +1,15 @@
 """The namespaces backend's part of the Plan: the run gets a root directory of its own."""
 
-from __future__ import annotations
-
 import functools
 
 from msgspec.structs import replace
 
-from agent_run._policy import known_paths, layout
+from agent_run._policy import known_paths, layout, syscalls
 from agent_run._policy.layout import OWN_DIRECTORY
 from agent_run._policy.plan import Plan
 from agent_run._policy.planner import Planner
 from agent_run._policy.policy import Policy
-from agent_run._policy.syscalls import (
-    ABI_WITH_SCOPES,
-    FIRST_USABLE_ABI,
-    SCHEDULING_CALLS,
-    SETS_THE_MARKER,
-    Rule,
-    common_rules,
-    equals,
-)
+from agent_run._policy.syscalls import ABI_WITH_SCOPES, SCHEDULING_CALLS, Rule, equals
 
 
 def namespaces_for(policy: Policy) -> tuple[str, ...]:
@@ -30,7 +20,11 @@ def namespaces_for(policy: Policy) -> tuple[str, ...]:
 def namespace_rules(*, subprocess: bool) -> tuple[Rule, ...]:
     on_init = [Rule(name, "EPERM", (equals(0, 1),)) for name in ("prlimit64", *SCHEDULING_CALLS)]
     on_init.append(Rule("setpriority", "EPERM", (equals(1, 1),)))
-    return (*common_rules(subprocess=subprocess), *on_init, Rule("prlimit64", "EPERM", SETS_THE_MARKER))
+    return (
+        *syscalls.common_rules(subprocess=subprocess),
+        *on_init,
+        Rule("prlimit64", "EPERM", syscalls.SETS_THE_MARKER),
+    )
 
 
 class NamespacesPlanner(Planner):
@@ -75,6 +69,6 @@ class NamespacesPlanner(Planner):
         ]
 
     def add_enforcement(self, plan: Plan) -> Plan:
-        abi = self.facts.landlock_abi if self.facts.landlock_abi >= FIRST_USABLE_ABI else 0
+        abi = self.facts.landlock_abi if self.facts.landlock_abi >= syscalls.FIRST_USABLE_ABI else 0
         rules = namespace_rules(subprocess=plan.subprocess)
         return replace(plan, namespaces=namespaces_for(self.policy), landlock_abi=abi, syscalls=rules)

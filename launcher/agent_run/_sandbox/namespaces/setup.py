@@ -1,11 +1,13 @@
-"""Making a run's namespaces usable."""
-
-from __future__ import annotations
+"""Setting up a run's new namespaces: its ids, and its loopback."""
 
 import _socket
 import fcntl
 import os
 import struct
+from collections.abc import Iterable
+
+from agent_run._sandbox.posix.reactor import Reactor
+from agent_run._sandbox.posix.wire import Channel
 
 CLONE_FLAGS = {
     "mount": 0x20000,
@@ -46,3 +48,43 @@ def bring_up_loopback() -> None:
         fcntl.ioctl(handle.fileno(), _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
     finally:
         handle.close()
+
+
+_ADDRESSES = {_socket.AF_INET: "127.0.0.1", _socket.AF_INET6: "::1"}
+
+
+def hand_out_listeners(ports: Iterable[int], proxy: Channel) -> None:
+    """For while init may still bind low ports."""
+    for port in ports:
+        for family, address in _ADDRESSES.items():
+            try:
+                listener = _socket.socket(family)
+                listener.bind((address, port))
+            except OSError:
+                if family == _socket.AF_INET:
+                    raise
+                continue  # a host without IPv6
+            listener.listen(_socket.SOMAXCONN)
+            proxy.send(f"listener {port}", [listener.fileno()])
+            listener.close()
+
+
+def serve_sockets(proxy: Channel, reactor: Reactor) -> None:
+    """With these the proxy reaches a server in the run."""
+
+    def answer(_: int) -> None:
+        word, family, reply_to = proxy.receive()
+        if not word:
+            reactor.forget(proxy.fileno())
+            return
+        reply = Channel(reply_to[0])
+        try:
+            made = _socket.socket(int(family))
+        except OSError:
+            pass
+        else:
+            reply.send("socket", [made.fileno()], wait=False)
+            made.close()
+        reply.close()
+
+    reactor.watch(proxy.fileno(), answer)

@@ -3,8 +3,6 @@
 Closing a socket can block for as long as its sender chose with SO_LINGER, but a signal ends that wait.
 """
 
-from __future__ import annotations
-
 import contextlib
 import signal
 from collections.abc import Iterator

@@ -9,17 +9,13 @@ import resource
 import signal
 import stat
 import sys
+from collections.abc import Callable
 
+from agent_run._sandbox.posix import wire
 from agent_run._sandbox.posix.starting import close_all_but
-from agent_run._sandbox.posix.wire import closing
+from agent_run._sandbox.posix.wire import Channel, closing
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from agent_run._sandbox.posix.wire import Channel, CommandSpec, SandboxSpec
-
-    Start = Callable[[str, list[str], dict[str, str]], int]
+Start = Callable[[str, list[str], dict[str, str]], int]
 
 _ALL_SIGNALS = _signal.valid_signals()
 _MEMORY_DEVICES = {os.makedev(1, minor): f"/dev/{name}" for minor, name in (
@@ -29,13 +25,15 @@ _RESOURCE_LIMITS = 9 if sys.platform == "darwin" else 16
 _CHUNK_BYTES = 1 << 20
 
 
-def become_a_job(sandbox: SandboxSpec, terminal: int | None) -> None:
+def become_a_job(sandbox: wire.SandboxSpec, terminal: int | None) -> None:
     os.setpgid(0, 0)
     if terminal is not None and sandbox["terminal"] and sandbox["terminal"]["foreground"]:
         os.tcsetpgrp(terminal, os.getpid())
 
 
-def wait_at_gate(sandbox: SandboxSpec, gate: Channel, terminal: int | None, *, stays_behind: bool) -> None:
+def wait_at_gate(
+    sandbox: wire.SandboxSpec, gate: Channel, terminal: int | None, *, stays_behind: bool
+) -> None:
     """No code of the agent's runs until the supervisor, having read the switch, sends the command."""
     gate.send(f"ready {int(stays_behind)}")
     close_all_but(gate.fileno(), *([] if terminal is None else [terminal]))
@@ -49,7 +47,7 @@ def wait_at_gate(sandbox: SandboxSpec, gate: Channel, terminal: int | None, *, s
             return
 
 
-def _take_streams(sandbox: SandboxSpec, streams: list[int], terminal: int | None) -> None:
+def _take_streams(sandbox: wire.SandboxSpec, streams: list[int], terminal: int | None) -> None:
     for number, stream in enumerate(streams):
         status = None if sys.platform == "darwin" else os.fstat(stream)
         if status and stat.S_ISCHR(status.st_mode) and status.st_rdev in _MEMORY_DEVICES:
@@ -63,7 +61,7 @@ def _take_streams(sandbox: SandboxSpec, streams: list[int], terminal: int | None
             os.dup2(terminal, number)
 
 
-def _serve(spec: CommandSpec, gate: Channel, start: Start) -> bool:
+def _serve(spec: wire.CommandSpec, gate: Channel, start: Start) -> bool:
     """Returns whether this process, and its cgroup, are as good as new."""
     inherited_state = _inherited_state()
     status = _carry_out(spec, gate, start)
@@ -71,11 +69,8 @@ def _serve(spec: CommandSpec, gate: Channel, start: Start) -> bool:
     for number in (0, 1, 2):
         os.dup2(nowhere, number)
     os.close(nowhere)
-    is_as_new = (
-        not _has_children()
-        and not _signal.sigpending() - {signal.SIGCHLD}
-        and _inherited_state() == inherited_state
-    )
+    is_alone = not _has_children() and not _signal.sigpending() - {signal.SIGCHLD}
+    is_as_new = is_alone and _inherited_state() == inherited_state
     gate.send(f"done {status} {int(is_as_new)}")
     _signal.pthread_sigmask(signal.SIG_SETMASK, ())  # a clean stop ends an idle process at once
     return is_as_new
@@ -98,7 +93,7 @@ def _has_children() -> bool:
     return True
 
 
-def _carry_out(spec: CommandSpec, gate: Channel, start: Start) -> int:
+def _carry_out(spec: wire.CommandSpec, gate: Channel, start: Start) -> int:
     """Returns the exit status, negative for a signal."""
     step = "chdir"
     try:
@@ -113,7 +108,7 @@ def _carry_out(spec: CommandSpec, gate: Channel, start: Start) -> int:
     return 0
 
 
-def _search_and_start(spec: CommandSpec, start: Start) -> int:
+def _search_and_start(spec: wire.CommandSpec, start: Start) -> int:
     """Search PATH as a shell does, and fail with the errno that says most."""
     words, environment = list(spec["words"]), spec["environment"]
     directories = [""] if "/" in words[0] else environment.get("PATH", "").split(":")
@@ -154,14 +149,14 @@ def _copy(source: int, target: int, limit: int) -> None:
             output.write(chunk)
 
 
-def _read_file(spec: CommandSpec) -> None:
+def _read_file(spec: wire.CommandSpec) -> None:
     with closing([_open_regular(spec["words"][0], os.O_RDONLY)]) as (source,):
         if os.fstat(source).st_size > spec["limit"]:
             raise OSError(errno.EFBIG, "")
         _copy(source, 1, spec["limit"])
 
 
-def _write_file(spec: CommandSpec) -> None:
+def _write_file(spec: wire.CommandSpec) -> None:
     path, flags = spec["words"][0], os.O_WRONLY | os.O_CREAT | os.O_TRUNC
     try:
         target = _open_regular(path, flags)

@@ -1,7 +1,5 @@
 """Messages with descriptors, on a stream: macOS has no sequenced packets. Each begins with its length."""
 
-from __future__ import annotations
-
 import _socket
 import errno
 import fcntl

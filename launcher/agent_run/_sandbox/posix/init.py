@@ -17,10 +17,6 @@ from agent_run._sandbox.posix import wire
 from agent_run._sandbox.posix.reactor import Reactor
 from agent_run._sandbox.posix.wire import Channel
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from agent_run._sandbox.posix.wire import SandboxSpec, TerminalSpec
-
 _REQUESTS = {request: number for number, request in wire.BROADCASTS.items()}
 HANDLED_SIGNALS = [signal.SIGCHLD, *_REQUESTS]
 
@@ -28,7 +24,7 @@ HANDLED_SIGNALS = [signal.SIGCHLD, *_REQUESTS]
 class Init:
     """A backend says how to start a confined process, and how to reach all of them."""
 
-    def __init__(self, supervisor: Channel, spec: SandboxSpec) -> None:
+    def __init__(self, supervisor: Channel, spec: wire.SandboxSpec) -> None:
         self.supervisor, self.spec, self.reactor = supervisor, spec, Reactor()
         self.commands: dict[int, int] = {}  # the supervisor's number for each, by pid
         self._signals = _signal_pipe()
@@ -128,9 +124,8 @@ class Init:
                 self._fork(int(argument), descriptors)
         elif word == "kill":
             self.kill_command(int(argument))
-        for pid in (
-            pid for pid, number in self.commands.items() if number == wire.MAIN or self.spec["is_persistent"]
-        ):
+        is_persistent = self.spec["is_persistent"]
+        for pid in (pid for pid, number in self.commands.items() if number == wire.MAIN or is_persistent):
             if word == "signal":
                 send_signal(pid, int(argument))
             elif word in ("foreground", "background"):
@@ -167,7 +162,7 @@ def send_signal(pid: int, number: int) -> None:
         return
 
 
-def _open_terminal(spec: TerminalSpec, supervisor: Channel) -> int:
+def _open_terminal(spec: wire.TerminalSpec, supervisor: Channel) -> int:
     master, terminal = os.openpty()
     termios.tcsetattr(terminal, termios.TCSANOW, spec["attributes"])
     termios.tcsetwinsize(terminal, spec["size"])

@@ -1,7 +1,5 @@
 """Messages with descriptors, where the kernel keeps them apart: Linux."""
 
-from __future__ import annotations
-
 # The C module: `socket` would bring in enum and selectors, a fifth of the spawner's start-up.
 import _socket
 import fcntl

@@ -4,14 +4,9 @@ conda's and uv's Pythons are built on old systems, so they lack these even on a 
 library's versions are banned in pyproject.toml.
 """
 
-from __future__ import annotations
-
 import ctypes
 import os
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 _libc = ctypes.CDLL(None, use_errno=True)
 

@@ -1,19 +1,15 @@
 """One poll loop. With nothing due it sleeps without a timeout, so an idle supervisor never wakes."""
 
-from __future__ import annotations
-
 import select
 import sys
 import time
+from collections.abc import Callable
 
 if sys.platform == "darwin":
     from agent_run._sandbox.posix.terminal_poll import TerminalPoll as _new_poller
 else:
     _new_poller = select.poll
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
 
 _LONGEST_SLEEP_SECONDS = 86400  # poll takes a 32-bit count of milliseconds
 
@@ -43,11 +39,8 @@ class Reactor:
         return len(self._handlers)
 
     def turn(self) -> None:
-        deadline = min(self._timers.values(), default=None)
-        seconds = (
-            None if deadline is None else min(max(0, deadline - time.monotonic()), _LONGEST_SLEEP_SECONDS)
-        )
-        ready = self._poller.poll(None if seconds is None else seconds * 1000)
+        wait = max(0, min(self._timers.values(), default=0) - time.monotonic())
+        ready = self._poller.poll(min(wait, _LONGEST_SLEEP_SECONDS) * 1000 if self._timers else None)
         # An earlier handler may have closed a descriptor, and its number may be in use again.
         for descriptor, events, handler in [(fd, events, self._handlers[fd]) for fd, events in ready]:
             if self._handlers.get(descriptor) is handler:

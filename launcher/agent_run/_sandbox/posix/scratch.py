@@ -1,7 +1,5 @@
 """The directory that holds an attempt's private home and temp directory, where no mount can."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import os
@@ -65,26 +63,23 @@ def create(root: str, mounts: Sequence[Mount]) -> None:
 def remove(root: str) -> None:
     """For once the run is gone. Directories move to the top before they are emptied, so any depth will do."""
     with contextlib.suppress(OSError):
-        top = os.open(root, _DIRECTORY)
-        try:
+        with closing([os.open(root, _DIRECTORY)]) as (top,):
             pending, spare_names = os.listdir(top), map(str, itertools.count())
             while pending:
                 name = pending.pop()
                 with contextlib.suppress(OSError):
-                    if not stat.S_ISDIR(os.lstat(name, dir_fd=top).st_mode):
+                    if stat.S_ISDIR(os.lstat(name, dir_fd=top).st_mode):
+                        pending += _remove_directory(top, name, spare_names)
+                    else:
                         os.unlink(name, dir_fd=top)
-                        continue
-                    pending += _remove_directory(top, name, spare_names)
-        finally:
-            os.close(top)
         os.rmdir(root)
 
 
 def _remove_directory(top: int, name: str, spare_names: Iterator[str]) -> list[str]:
     """Returns the names that its own directories now have."""
     _open_up(name, top)
-    directory, moved = os.open(name, _DIRECTORY, dir_fd=top), []
-    try:
+    moved = []
+    with closing([os.open(name, _DIRECTORY, dir_fd=top)]) as (directory,):
         with os.scandir(directory) as entries:
             found = [(entry.name, entry.is_dir(follow_symlinks=False)) for entry in entries]
         for child, is_directory in found:
@@ -94,8 +89,6 @@ def _remove_directory(top: int, name: str, spare_names: Iterator[str]) -> list[s
                 os.rename(child, moved[-1], src_dir_fd=directory, dst_dir_fd=top)
             else:
                 os.unlink(child, dir_fd=directory)
-    finally:
-        os.close(directory)
     os.rmdir(name, dir_fd=top)
     return moved
 

@@ -1,16 +1,11 @@
 """Starting the launcher's own processes with nothing that they should not have."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import sys
+from collections.abc import Sequence
 
 from agent_run._sandbox.posix import portable
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
 
 PACKAGE_DIRECTORY = os.path.abspath(__file__).rpartition("/_sandbox/")[0]
 _BOOTSTRAP = "import sys; sys.path.append(sys.argv[1]); from {} import main; main()"
@@ -44,10 +39,6 @@ def start_python(
 def bare_arguments(module: str) -> list[str]:
     """They run the `main` of one of our modules, with only the standard library beside it."""
     return ["-S", "-c", _BOOTSTRAP.format(module), os.path.dirname(PACKAGE_DIRECTORY)]
-
-
-def start_bare(module: str, channel: int) -> int:
-    return start_python(bare_arguments(module), channel)
 
 
 def open_descriptors() -> list[int]:

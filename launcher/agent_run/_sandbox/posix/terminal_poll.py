@@ -1,7 +1,5 @@
 """A poll that takes terminals on macOS, whose own calls /dev/tty invalid."""
 
-from __future__ import annotations
-
 import os
 import select
 

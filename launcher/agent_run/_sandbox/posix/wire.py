@@ -11,6 +11,7 @@ import marshal
 import os
 import struct
 import sys
+from collections.abc import Sequence
 
 if sys.platform == "darwin":
     from agent_run._sandbox.posix import frames as _transport
@@ -19,7 +20,6 @@ else:
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
     from typing import Any, NotRequired, TypedDict
 
     class MountSpec(TypedDict):

@@ -1,25 +1,19 @@
 """The seatbelt backend."""
 
-from __future__ import annotations
-
 import contextlib
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from agent_run._policy.facts import HOST_SOCKET, LAUNCHER, Facts, Kernel
 from agent_run._policy.plan import Plan
 from agent_run._policy.policy import Policy
-from agent_run._sandbox.backend import Backend
+from agent_run._sandbox.backend import Backend, SandboxFactory
 from agent_run._sandbox.host.files import guard
 from agent_run._sandbox.host.survey import Surroundings, survey
 from agent_run._sandbox.seatbelt import survey as mac
 from agent_run._sandbox.seatbelt.planner import SeatbeltPlanner
-
-if TYPE_CHECKING:
-    from agent_run._sandbox.system.factory import SandboxFactory
-    from agent_run._sandbox.system.processes import Tree
-    from agent_run._sandbox.system.spawning import Spawner
+from agent_run._sandbox.system.processes import Tree
+from agent_run._sandbox.system.spawning import Spawner
 
 
 class SeatbeltBackend(Backend):
@@ -40,9 +34,8 @@ class SeatbeltBackend(Backend):
     ) -> contextlib.AbstractContextManager[SandboxFactory]:
         from agent_run._sandbox.macos import factory
 
-        return contextlib.nullcontext(
-            factory.SandboxFactory(self.assumed_kernel, spawner, self.native_profile)
-        )
+        made = factory.SandboxFactory(self.assumed_kernel, spawner, self.native_profile)
+        return contextlib.nullcontext(made)
 
     def survey(self, policy: Policy, around: Surroundings) -> Facts:
         mac.refuse_other_spellings(policy)
@@ -52,8 +45,7 @@ class SeatbeltBackend(Backend):
         return mac.respell(replace(facts, launcher=launcher, secrets=secrets))
 
     def native_profile(self, plan: Plan, proxy_port: int = 0) -> tuple[str, dict[str, str]]:
-        profile = mac.profile_for(plan, proxy_port)
-        return profile.text, profile.parameters
+        return mac.profile_for(plan, proxy_port)
 
 
 BACKEND = SeatbeltBackend()

@@ -13,60 +13,54 @@ SYSTEM_TREES = (
     "/private/var/db/dyld", "/private/var/db/timezone", "/private/var/db/xcode_select_link",
     "/private/var/db/DarwinDirectory/local/recordStore.data", "/private/var/select",
 )  # fmt: skip
-# Homebrew's services keep their databases in `var`.
-SYSTEM_SECRETS = (
-    "/Library/Keychains", "/Library/Application Support/com.apple.TCC", "/private/etc/master.passwd",
-    "/private/etc/krb5.keytab", "/private/var/db/dslocal", "/private/var/db/SystemKey",
-    "/opt/homebrew/var", "/usr/local/var",
-)  # fmt: skip
 SCRATCH = ("/private/tmp", "/private/var/tmp", "/private/var/folders")
 # Every home has a second path beneath this one.
 DATA_VOLUME = "/System/Volumes/Data"
-DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom", "/dev/tty")
 
-# /usr/bin/git and cc are shims for the tools in the first of these that exists.
-DEVELOPER_DIRECTORIES = (
-    "/private/var/select/developer_dir", "/private/var/db/xcode_select_link",
-    "/Applications/Xcode.app/Contents/Developer",
-)  # fmt: skip
 # A framework build of Python keeps its library and its real program in these, beside `lib`.
 FRAMEWORK_PARTS = ("Python", "Python3", "Resources")
 
-# It holds what dot files do elsewhere.
-PRIVATE_IN_HOME = ("Library",)
-HOME_TOOLCHAINS = (
-    *known_paths.HOME_TOOLCHAINS,
-    "Library/Python", "Library/Java/JavaVirtualMachines", "Library/Application Support/fnm",
-    "Library/Application Support/pipx/venvs", "Library/Application Support/uv/python",
-)  # fmt: skip
-HOME_SECRETS = (
-    *known_paths.HOME_SECRETS,
-    "Library/Keychains", "Library/Cookies", "Library/HTTPStorages", "Library/Accounts", "Library/Mail",
-    "Library/Messages", "Library/Safari", "Library/Containers", "Library/Group Containers",
-    "Library/Application Support/com.apple.TCC", "Library/Application Support/Google/Chrome",
-    "Library/Application Support/Chromium", "Library/Application Support/BraveSoftware",
-    "Library/Application Support/Microsoft Edge", "Library/Application Support/Firefox",
-    "Library/Application Support/pip", "Library/Application Support/pypoetry/auth.toml",
-)  # fmt: skip
-HOME_PROTECTED = (
-    *known_paths.HOME_PROTECTED,
-    "Library/LaunchAgents", "Library/Preferences", "Library/Services", "Library/Scripts", "Library/Python",
-    "Library/Application Scripts", "Library/Application Support/com.apple.backgroundtaskmanagementagent",
-    "Library/Application Support/iTerm2/Scripts", "Library/Application Support/Code/User",
-)  # fmt: skip
 
 MACOS = known_paths.PlatformPaths(
     system_trees=SYSTEM_TREES,
-    system_secrets=SYSTEM_SECRETS,
+    # Homebrew's services keep their databases in `var`.
+    system_secrets=(
+        "/Library/Keychains", "/Library/Application Support/com.apple.TCC", "/private/etc/master.passwd",
+        "/private/etc/krb5.keytab", "/private/var/db/dslocal", "/private/var/db/SystemKey",
+        "/opt/homebrew/var", "/usr/local/var",
+    ),
     etc="/private/etc",
     scratch=SCRATCH,
-    devices=DEVICES,
-    home_toolchains=HOME_TOOLCHAINS,
-    home_secrets=HOME_SECRETS,
-    home_protected=HOME_PROTECTED,
+    devices=("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom", "/dev/tty"),
+    home_toolchains=(
+        *known_paths.HOME_TOOLCHAINS,
+        "Library/Python", "Library/Java/JavaVirtualMachines", "Library/Application Support/fnm",
+        "Library/Application Support/pipx/venvs", "Library/Application Support/uv/python",
+    ),
+    home_secrets=(
+        *known_paths.HOME_SECRETS,
+        "Library/Keychains", "Library/Cookies", "Library/HTTPStorages", "Library/Accounts", "Library/Mail",
+        "Library/Messages", "Library/Safari", "Library/Containers", "Library/Group Containers",
+        "Library/Application Support/com.apple.TCC", "Library/Application Support/Google/Chrome",
+        "Library/Application Support/Chromium", "Library/Application Support/BraveSoftware",
+        "Library/Application Support/Microsoft Edge", "Library/Application Support/Firefox",
+        "Library/Application Support/pip", "Library/Application Support/pypoetry/auth.toml",
+    ),
+    home_protected=(
+        *known_paths.HOME_PROTECTED,
+        "Library/LaunchAgents", "Library/Preferences", "Library/Services", "Library/Scripts",
+        "Library/Python",
+        "Library/Application Scripts", "Library/Application Support/com.apple.backgroundtaskmanagementagent",
+        "Library/Application Support/iTerm2/Scripts", "Library/Application Support/Code/User",
+    ),
     are_real=True,
-    private_in_home=PRIVATE_IN_HOME,
+    # It holds what dot files do elsewhere.
+    private_in_home=("Library",),
     never_toolchains=(*SCRATCH, DATA_VOLUME),
     python_parts=FRAMEWORK_PARTS,
-    developer_directories=DEVELOPER_DIRECTORIES,
-)
+    # /usr/bin/git and cc are shims for the tools in the first of these that exists.
+    developer_directories=(
+        "/private/var/select/developer_dir", "/private/var/db/xcode_select_link",
+        "/Applications/Xcode.app/Contents/Developer",
+    ),
+)  # fmt: skip

@@ -1,7 +1,5 @@
 """The seatbelt backend's part of the Plan. `sbpl` then renders it as a profile."""
 
-from __future__ import annotations
-
 from agent_run._policy import layout
 from agent_run._policy.planner import Planner
 from agent_run._sandbox.seatbelt.macos_paths import DATA_VOLUME, MACOS

@@ -4,11 +4,8 @@ The last matching rule wins, though one for a single operation may outrank any f
 So the mounts, which override each other, all name the same operations, and the exceptions to them come last.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
-
-from msgspec import Struct
+from typing import NamedTuple
 
 from agent_run._policy import paths
 from agent_run._policy.mount_tree import Mount, MountTree
@@ -23,7 +20,7 @@ _GIVES = {"read": (_READ,), "write": (_READ, _WRITE), "scratch": (_READ, _WRITE)
 _CLOSED = ("empty", "hidden")
 
 
-class Profile(Struct, frozen=True):
+class Profile(NamedTuple):
     text: str
     parameters: dict[str, str]
 

@@ -1,7 +1,5 @@
 """What a Seatbelt profile needs from the host: its fragments, and the facts that rules by path depend on."""
 
-from __future__ import annotations
-
 import fcntl
 import functools
 import os
@@ -11,11 +9,12 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from agent_run._policy import known_paths, paths
-from agent_run._policy.facts import Facts, Guarded, Worktree
+from agent_run._policy.facts import GUARDS, Facts, Guarded, Worktree
 from agent_run._policy.plan import Plan
 from agent_run._policy.policy import Link, Policy
 from agent_run._sandbox.host.files import Budget, entries, is_socket
 from agent_run._sandbox.host.installation import data_directory
+from agent_run._sandbox.posix.wire import closing
 from agent_run._sandbox.seatbelt import macos_paths
 from agent_run._sandbox.seatbelt.sbpl import FRAGMENTS, Profile, render
 from agent_run.errors import PolicyError, Unenforceable
@@ -79,10 +78,8 @@ def spelling(path: str) -> str:
         descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     except OSError:
         return paths.join(spelling(paths.parent(path)), paths.basename(path))
-    try:
+    with closing([descriptor]):
         return os.fsdecode(fcntl.fcntl(descriptor, request, bytes(_MAXPATHLEN)).partition(b"\0")[0])
-    finally:
-        os.close(descriptor)
 
 
 def refuse_other_spellings(policy: Policy) -> None:
@@ -104,15 +101,7 @@ def respell(facts: Facts) -> Facts:
         return tuple(replace(one, path=spelling(one.path), links=links(one.links)) for one in found)
 
     tree = facts.worktree
-    return replace(
-        facts,
-        scratch=spelling(facts.scratch),
-        toolchains=each(facts.toolchains),
-        links=links(facts.links),
-        state=guards(facts.state),
-        launcher=guards(facts.launcher),
-        hidden=guards(facts.hidden),
-        secrets=guards(facts.secrets),
-        protected=guards(facts.protected),
-        worktree=Worktree(spelling(tree.common), each(tree.changed), each(tree.consulted)) if tree else None,
-    )
+    worktree = Worktree(spelling(tree.common), each(tree.changed), each(tree.consulted)) if tree else None
+    facts = replace(facts, scratch=spelling(facts.scratch), toolchains=each(facts.toolchains))
+    guarded = {kind: guards(getattr(facts, kind)) for kind in GUARDS}
+    return replace(facts, links=links(facts.links), worktree=worktree, **guarded)

@@ -5,6 +5,8 @@ import os
 import sys
 from collections.abc import Iterator
 
+from agent_run._sandbox.posix.wire import closing
+
 if sys.platform == "darwin":
     from agent_run._sandbox.macos import caller as _own
 else:
@@ -20,9 +22,5 @@ reached_through, die_with_parent = _own.reached_through, _own.die_with_parent
 def short_path(path: str) -> Iterator[str]:
     """A name for a socket that fits in an address, however deep its directory lies."""
     directory, name = os.path.split(path)
-    descriptor = os.open(directory, DIRECTORY_HANDLE)
-    try:
-        with reached_through(descriptor) as way:
-            yield f"{way}/{name}"
-    finally:
-        os.close(descriptor)
+    with closing([os.open(directory, DIRECTORY_HANDLE)]) as (descriptor,), reached_through(descriptor) as way:
+        yield f"{way}/{name}"

@@ -5,13 +5,18 @@ import sys
 import time
 
 if sys.platform == "darwin":
-    from agent_run._sandbox.macos.processes import ProcessId, identify, is_stopped, send_signal, wait_for_exit
+    from agent_run._sandbox.macos import processes as _own
+    from agent_run._sandbox.macos import processes as _pinning
     from agent_run._sandbox.macos.tree import Tree as OwnTree
 else:
-    from agent_run._sandbox.linux.processes import ProcessId, identify, is_stopped, send_signal, wait_for_exit
+    from agent_run._sandbox.linux import pinned_file as _pinning
+    from agent_run._sandbox.linux import processes as _own
     from agent_run._sandbox.linux.tree import Tree as OwnTree
 
-__all__ = ["OwnTree", "ProcessId", "Tree", "identify", "is_stopped", "send_signal", "wait_for_exit"]
+ProcessId = _own.ProcessId
+identify, is_stopped = _own.identify, _own.is_stopped
+send_signal, wait_for_exit = _own.send_signal, _own.wait_for_exit
+pin_file, find_pinned, borrow_pinned = _pinning.pin_file, _pinning.find_pinned, _pinning.borrow_pinned
 
 
 class Tree(OwnTree, frozen=True):

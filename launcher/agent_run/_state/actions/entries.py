@@ -1,7 +1,5 @@
 """Turns what the lifecycle logs into history entries, the same way for the supervisor and for agent-ctl."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,14 +8,18 @@ import msgspec
 from agent_run._policy.lifecycle.model import ENDINGS, Log
 from agent_run._state.history.events import Entry, closing_key, ending_key, event, new_id
 from agent_run._state.live.record import Identity, Record, view_of
+from agent_run._state.store import Store
 from agent_run._state.switch import UNREADABLE_ID, Switch
+from agent_run.errors import describe
+
+_MOST_NAMED = 200
 
 
 def entries_for(
-    logs: Iterable[Log], record: Record, switch: Switch, recipe: str | None = None
+    logs: Iterable[Log], record: Record, switch: Switch, stored_policy: str | None = None
 ) -> list[Entry]:
     """`record` holds the status after these logs."""
-    entries = [_entry(log, record, recipe) for log in logs]
+    entries = [_entry(log, record, stored_policy) for log in logs]
     toggles = {entry.event.get("toggle_id") for entry in entries} - {None, UNREADABLE_ID}
     # `off` kills before it logs, so a supervisor may get here first. The flip belongs ahead of its effects.
     flips = [flip.entry() for flip in switch.flips() if flip.toggle_id in toggles] if toggles else []
@@ -28,7 +30,7 @@ def description(identity: Identity) -> dict[str, Any]:
     return {name: getattr(identity, name) for name in ("name", "agent", "tenant", "command", "grants")}
 
 
-def _entry(log: Log, record: Record, recipe: str | None) -> Entry:
+def _entry(log: Log, record: Record, stored_policy: str | None) -> Entry:
     identity, fields = record.identity, log.fields
     run_id = identity.id
     if log.type == "launch-refused":
@@ -51,4 +53,31 @@ def _entry(log: Log, record: Record, recipe: str | None) -> Entry:
     elif log.type == "stop-requested":
         key = f"{run_id}:stop:{fields.get('mode', log.code)}{identity.life}"
     logged = event(log.type, run_id, log.code, log.reason, **fields)
-    return Entry(key, logged, run_id, view, identity.life, recipe if view else None)
+    return Entry(key, logged, run_id, view, identity.life, stored_policy if view else None)
+
+
+def left_open(store: Store, record: Record) -> list[Log]:
+    """What a run leaves unknown or waiting in the ledger, to be logged with its last event."""
+    from agent_run._state.history.ledger import NOT_STARTED, Ledger
+
+    cause, identity = record.status.lifecycle.cause, record.identity
+    assert cause is not None
+    flip = store.switch.blocking(identity.agents, identity.tenant)
+    try:
+        found = Ledger(store.history.open()).open_in(identity.id)[:_MOST_NAMED]
+    except Exception as error:  # whatever is in the ledger, the run must still end
+        store.history.report(f"the effects of run {identity.id} cannot be read: {describe(error)}")
+        return []
+    logs, is_toggled = [], cause.outcome == "toggle-killed"
+    for effect in found:
+        fields = {"effect": effect.id, "kind": effect.kind, "name": effect.name, "key": effect.key}
+        is_owed = effect.state == "held" and (effect.kind == "claim" or cause.outcome == "exited")
+        is_of_last_attempt = effect.attempt == record.status.lifecycle.attempt
+        is_waiting = effect.state == "held" or (effect.state in NOT_STARTED and is_of_last_attempt)
+        if effect.kind == "effect" and effect.state in ("started", "unknown"):
+            reason = f"the result of {effect.title} is unknown. See: agent-ctl effects {identity.id}"
+            logs.append(Log("effect-unknown", None, reason, fields))
+        elif (is_toggled and is_waiting) or (flip and is_owed):
+            toggle = {"toggle_id": flip.toggle_id if flip else cause.toggle_id}
+            logs.append(Log("parked", "switch", f"the switch has parked {effect.title}", fields | toggle))
+    return logs

@@ -1,7 +1,5 @@
 """Ending a run in the history. `finish_run` does it, for a supervisor or in place of a dead or stuck one."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import time
@@ -9,12 +7,11 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from agent_run._policy.lifecycle.model import Cause, Gone, Input, Log, Stop
+from agent_run._policy.lifecycle.model import Cause, Gone, Input, Log, Stop, Usage
 from agent_run._policy.lifecycle.state_machine import closing_log, step
-from agent_run._policy.lifecycle.usage import Usage
 from agent_run._sandbox.posix import scratch
 from agent_run._sandbox.system import processes
-from agent_run._state.actions.entries import entries_for
+from agent_run._state.actions.entries import entries_for, left_open
 from agent_run._state.history.events import Entry, closing_key, ending_key, event
 from agent_run._state.history.history import TIMEOUT_SECONDS
 from agent_run._state.live.record import INTENTS, Record, ended_view
@@ -59,11 +56,7 @@ def finish_ended_runs(store: Store) -> list[Record]:
 
 
 def wait_until_finished(
-    store: Store,
-    records: Sequence[Record],
-    *,
-    wait: bool = True,
-    is_looking: bool = False,
+    store: Store, records: Sequence[Record], *, wait: bool = True, is_looking: bool = False
 ) -> list[str]:
     """For runs that were stopped and are empty. Their supervisors know the exit code, so they go first.
 
@@ -81,21 +74,18 @@ def wait_until_finished(
             latest = replace(latest, **{s: getattr(latest, s) or getattr(record, s) for s in INTENTS})
             if latest.status.tree.is_gone():
                 _finish_for_supervisor(store, latest, wait=not is_looking and _can_log(run, record))
-    return [
-        problem for record in records if record.identity.hook for problem in _hook_problems(store, record)
-    ]
+    with_hooks = (record for record in records if record.identity.hook)
+    return [problem for record in with_hooks for problem in _hook_problems(store, record)]
 
 
 def _hook_problems(store: Store, record: Record) -> list[str]:
     with contextlib.suppress(Error):
-        last = list(
-            store.history.for_reading().events(run=record.identity.id, types=["launched", "on-stop"])
-        )[-1:]
+        events = store.history.for_reading().events(run=record.identity.id, types=["launched", "on-stop"])
+        last = list(events)[-1:]
         if last and last[0]["type"] == "on-stop":
             return [last[0]["reason"]] if last[0]["code"] == "failed" else []
-    return [
-        f"--on-stop has not reported for run {record.identity.id} yet. See: agent-ctl events --type on-stop"
-    ]
+    run_id = record.identity.id
+    return [f"--on-stop has not reported for run {run_id} yet. See: agent-ctl events --type on-stop"]
 
 
 def _can_log(run: LiveRun, record: Record) -> bool:
@@ -135,13 +125,10 @@ def finish_run(
         from agent_run._state.live import spending
 
         family = [run, *(store.runs[ancestor] for ancestor in record.identity.ancestors)]
-        spending.charge_unfinished(
-            [spending.Quota(one.tally, one.fifo, ()) for one in family if one is run or one.exists()]
-        )
+        live = [one for one in family if one is run or one.exists()]
+        spending.charge_unfinished([spending.Quota(one.tally, one.fifo, ()) for one in live])
         record = replace(record, spent=spending.spent(run.tally))
     if record.status.has_ledger and logs[-1].type == "ended":
-        from agent_run._state.actions.open_effects import left_open
-
         logs = [*logs[:-1], *left_open(store, record), logs[-1]]
     with contextlib.ExitStack() as stack:
         early = list[Log]()
@@ -171,10 +158,7 @@ def finish_unreadable(store: Store, run: LiveRun) -> None:
         life = f"unreadable{resumes}" if resumes else ""
         lost = event("lost", run.id, _LOST.code, _LOST.reason, attempt=view.attempt, exit_code=None)
         ended = lost | {"type": "ended", "outcome": "lost"}
-        store.history.append(
-            [
-                Entry(ending_key(run.id, view.attempt), lost, run.id, life=life),
-                Entry(closing_key(run.id, life), ended, run.id, ended_view(view, _LOST, None), life),
-            ]
-        )
+        ending = Entry(ending_key(run.id, view.attempt), lost, run.id, life=life)
+        closing = Entry(closing_key(run.id, life), ended, run.id, ended_view(view, _LOST, None), life)
+        store.history.append([ending, closing])
     run.remove()

@@ -1,7 +1,5 @@
 """--on-stop: run once, by whoever finishes the run, before its last event."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal
@@ -48,15 +46,12 @@ def carry_out(record: Record, caller: Mapping[str, str]) -> Log:
         status, output = 126, describe(error)
     for secret in filter(None, (caller.get(name, "").strip() for name in identity.hook.secrets)):
         output = output.replace(secret, "[secret]")
-    fields = {
-        "command": identity.hook.words,
-        "exit_code": status,
-        "output": output[-_SHOWN_CHARACTERS:].strip(),
-    }
+    output = output[-_SHOWN_CHARACTERS:].strip()
+    fields = {"command": identity.hook.words, "exit_code": status, "output": output}
     if status == 0:
         return Log("on-stop", "ok", "the --on-stop command succeeded", fields)
     how = f"took over {duration(TIMEOUT_SECONDS)}" if status is None else f"exited with status {status}"
-    said = f": {fields['output']}" if fields["output"] else ""
+    said = f": {output}" if output else ""
     reason = f"--on-stop FAILED for run {identity.id}, so what it revokes may still work. It {how}{said}"
     return Log("on-stop", "failed", reason, fields)
 
@@ -74,10 +69,8 @@ def _environment(hook: Hook, caller: Mapping[str, str]) -> dict[str, str]:
 def _execute(words: tuple[str, ...], environment: dict[str, str]) -> tuple[int | None, str]:
     """The status is None if it had to be killed."""
     with wire.closing([*os.pipe()]) as (reader, writer):
-        streams = (None, writer, writer)
-        pid = portable.spawn(
-            [*_FROM_THE_ROOT, *words], environment, streams, new_session=True, reset_signals=True
-        )
+        command, streams = [*_FROM_THE_ROOT, *words], (None, writer, writer)
+        pid = portable.spawn(command, environment, streams, new_session=True, reset_signals=True)
         deadline, output, status = time.monotonic() + TIMEOUT_SECONDS, b"", None
         while status is None and time.monotonic() < deadline:
             if (exited := os.waitpid(pid, os.WNOHANG))[0]:

@@ -1,7 +1,5 @@
 """Freezing and thawing a run from outside."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import time

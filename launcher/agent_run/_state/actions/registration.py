@@ -1,23 +1,13 @@
 """The supervisor's own end of its run's files."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Iterator
 
-from agent_run._sandbox.system import pinned_file
+from agent_run._sandbox.system import processes
 from agent_run._state import slots
-from agent_run._state.live.record import (
-    Identity,
-    Record,
-    Status,
-    content_of,
-    initial_content,
-    read_record,
-    salvage,
-    write_slot,
-)
+from agent_run._state.live import record as record_file
+from agent_run._state.live.record import Identity, Record, Status
 from agent_run._state.store import Store
 from agent_run.errors import Error, PolicyError
 
@@ -30,7 +20,7 @@ class Registration:
     def __init__(self, store: Store, identity: Identity, status: Status) -> None:
         """From here on, `off` can find the run."""
         self.run = run = store.runs[identity.id]
-        content = initial_content(identity, status)
+        content = record_file.initial_content(identity, status)
         with contextlib.ExitStack() as undo:
             undo.callback(run.remove)
             try:
@@ -44,7 +34,7 @@ class Registration:
                 raise store.unwritable(error) from None
             undo.pop_all()
         name = f"{store.runs.backup_prefix()}{run.id} {self._record} {self.wakeups}"
-        self._backup = pinned_file.create(name)
+        self._backup = processes.pin_file(name)
         if self._backup is not None:
             os.write(self._backup, content)
             run.reach_through(self._record, self.wakeups, self._backup)
@@ -52,20 +42,22 @@ class Registration:
     def read(self, own: Record) -> Record:
         """`own` is what the supervisor knows, which stands in for whatever is damaged."""
         try:
-            record = read_record(self._record)
+            record = record_file.read_record(self._record)
             is_out_of_reach = self._backup is None and os.fstat(self._record).st_nlink == 0
             if not is_out_of_reach or record.is_stopping or record.drain:
                 return record
-            slots.create(self.run.path, content_of(self._record))  # so that it ends like any damaged one
+            slots.create(
+                self.run.path, record_file.content_of(self._record)
+            )  # so that it ends like any damaged one
         except (OSError, slots.Damaged):
             with contextlib.suppress(OSError):
-                return salvage(content_of(self._record), own)
-        return salvage(b"", own)
+                return record_file.salvage(record_file.content_of(self._record), own)
+        return record_file.salvage(b"", own)
 
     def publish(self, status: Status) -> None:
         if self._backup is not None and os.fstat(self._backup).st_size:
-            write_slot(self._backup, "status", status)
-        write_slot(self._record, "status", status)
+            record_file.write_slot(self._backup, "status", status)
+        record_file.write_slot(self._record, "status", status)
 
     def close(self) -> None:
         for descriptor in filter(None, (self._backup, self._record, self.wakeups)):
@@ -82,11 +74,8 @@ def _name_claimed(store: Store, name: str | None) -> Iterator[None]:
             raise Error(f"another launch is stuck while claiming the name {name!r}. Try again")
         for record in store.runs.records():
             holder = record.identity
-            if (
-                holder.name == name
-                and store.runs[holder.id].is_supervised()
-                and not record.is_killed_and_gone()
-            ):
+            is_namesake = holder.name == name and store.runs[holder.id].is_supervised()
+            if is_namesake and not record.is_killed_and_gone():
                 raise PolicyError(
                     f"the name {name!r} belongs to the live run {holder.id}. "
                     f"Choose another, or stop that one: agent-ctl stop {holder.id}"

@@ -1,8 +1,7 @@
 """Stopping runs from outside: record the intent, signal, see that they are gone, and only then log."""
 
-from __future__ import annotations
-
 import contextlib
+import functools
 import signal
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -12,6 +11,7 @@ from msgspec.structs import replace
 
 from agent_run._policy.lifecycle.model import Cause, Stop
 from agent_run._policy.lifecycle.state_machine import stop_requested
+from agent_run._sandbox.posix.polling import wait_until
 from agent_run._sandbox.system import processes
 from agent_run._state import slots
 from agent_run._state.actions.entries import entries_for
@@ -47,9 +47,8 @@ def kill_runs(store: Store, records: Sequence[Record], cause: Cause, report: Kil
     slot = "kill" if cause.outcome == "user-killed" else "switch"
     # In passes: dying takes processor time, and the last run must not work on while the first one dies.
     marked = [_record_intent(store, record, slot, Stop(cause), report) for record in records]
-    marked += [
-        _record_intent(store, record, slot, Stop(cause), report) for record in store.runs.descendants(marked)
-    ]
+    below = store.runs.descendants(marked)
+    marked += [_record_intent(store, record, slot, Stop(cause), report) for record in below]
     for record in marked:
         record.status.tree.hold()
     for record in marked:
@@ -153,7 +152,7 @@ def _verify(store: Store, records: Sequence[Record], report: KillReport) -> None
         tree, run = record.status.tree, store.runs[record.identity.id]
         if tree.is_out_of_sight:
             run.wake()
-            is_gone = _wait_for_own_ending(run, deadline)
+            is_gone = run.wait_until_removed(deadline)  # only its supervisor can see it empty
         else:
             is_gone = tree.kill_until_gone(deadline)
         if is_gone:
@@ -187,18 +186,11 @@ def end_unreadable(runs: Sequence[LiveRun], report: KillReport) -> None:
         run.wake()
     deadline = time.monotonic() + KILL_TIMEOUT_SECONDS
     for run in runs:
-        while run.is_supervised() and run.read() is None and time.monotonic() < deadline:
-            time.sleep(0.005)
-        if run.is_supervised() and run.read() is None:
+        if not wait_until(functools.partial(_is_over_or_readable, run), deadline):
             report.left.append(Survivors(run.id, ["unknown, as its record is damaged; kill its supervisor"]))
         elif run in damaged and not run.exists():
             report.problems.append(f"the record of run {run.id} was damaged; its supervisor has ended it")
 
 
-def _wait_for_own_ending(run: LiveRun, deadline: float) -> bool:
-    """For a run that only its supervisor can reach. That removes the record once it has seen it empty."""
-    while run.exists():
-        if time.monotonic() >= deadline:
-            return False
-        time.sleep(0.005)
-    return True
+def _is_over_or_readable(run: LiveRun) -> bool:
+    return not run.is_supervised() or run.read() is not None

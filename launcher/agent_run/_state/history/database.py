@@ -1,7 +1,5 @@
 """The SQLite file: its schema, events, and the runs that they are about."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sqlite3
@@ -10,14 +8,8 @@ from typing import Any
 
 import msgspec
 
-from agent_run._state.history.events import (
-    Entry,
-    HistoryDamaged,
-    HistoryUnavailable,
-    RunView,
-    closing_key,
-    new_id,
-)
+from agent_run._state import slots
+from agent_run._state.history.events import Entry, HistoryDamaged, HistoryUnavailable, RunView, closing_key
 from agent_run.errors import Error
 
 # The statements that lead to each version from the one before.
@@ -124,13 +116,12 @@ class Database:
         if view:
             row = (view.id, view.name, view.started, view.ended, _encode(view))
             self.execute("INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?, ?)", *row)
-        if entry.recipe:
-            self.execute("INSERT OR REPLACE INTO recipes VALUES (?, ?, 0)", entry.run_id, entry.recipe)
+        if entry.stored_policy:
+            self.execute("INSERT OR REPLACE INTO recipes VALUES (?, ?, 0)", entry.run_id, entry.stored_policy)
 
     def stored_policy(self, run_id: str) -> str | None:
-        return next(
-            (body for (body,) in self.execute("SELECT body FROM recipes WHERE run = ?", run_id)), None
-        )
+        rows = self.execute("SELECT body FROM recipes WHERE run = ?", run_id)
+        return rows[0][0] if rows else None
 
     def dismiss(self, run_id: str) -> None:
         """A person has stopped it after it ended: `on --resume` passes it over, and its outbox ends."""
@@ -170,9 +161,8 @@ class Database:
         # Not json_extract, which SQLite can be built without. Inside a JSON string, quotes are escaped.
         is_pending = f"(instr(body, ?) OR (instr(body, ?) AND {has_outbox}))"
         outcomes = ('"outcome":"toggle-killed"', '"outcome":"exited"')
-        return self._runs(
-            f"{is_named} AND {is_pending} AND NOT {is_dismissed}", *references, *references, *outcomes
-        )
+        condition = f"{is_named} AND {is_pending} AND NOT {is_dismissed}"
+        return self._runs(condition, *references, *references, *outcomes)
 
     def last_seq(self) -> int:
         return int(self.execute("SELECT coalesce(max(seq), 0) FROM events")[0][0])
@@ -196,7 +186,9 @@ class Database:
         for table in ("events", "recipes", "checkpoints", "effects", "runs"):
             for run_id in run_ids:
                 self.execute(f"DELETE FROM {table} WHERE {'id' if table == 'runs' else 'run'} = ?", run_id)
-        self.execute("DELETE FROM events WHERE run IS NULL AND time < ?", time)
+        # To resume a run takes the flips of the switch since it started.
+        is_needed = "type = 'sandbox-toggled' AND time >= (SELECT coalesce(min(started), '~') FROM runs)"
+        self.execute(f"DELETE FROM events WHERE run IS NULL AND time < ? AND NOT ({is_needed})", time)
 
     def check(self) -> None:
         ((verdict,),) = self.execute("PRAGMA quick_check(1)")
@@ -205,10 +197,8 @@ class Database:
 
 
 def _statements_from(version: int) -> list[str]:
-    return [
-        *(one for step in _MIGRATIONS[version:] for one in step),
-        f"PRAGMA user_version = {SCHEMA_VERSION}",
-    ]
+    statements = [one for step in _MIGRATIONS[version:] for one in step]
+    return [*statements, f"PRAGMA user_version = {SCHEMA_VERSION}"]
 
 
 def _encode(value: object) -> str:
@@ -217,14 +207,6 @@ def _encode(value: object) -> str:
 
 def _create(path: str) -> None:
     """Built aside and linked into place, so that racing launches all find it whole."""
-    draft = f"{path}.{new_id()}.tmp"
-    try:
-        with contextlib.closing(sqlite3.connect(draft, isolation_level=None)) as connection:
-            connection.executescript(
-                f"BEGIN; {';'.join(_statements_from(0))}; COMMIT; PRAGMA journal_mode = WAL;"
-            )
-        with contextlib.suppress(FileExistsError):
-            os.link(draft, path)
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(draft)
+    with slots.drafting(path) as draft, contextlib.closing(sqlite3.connect(draft)) as connection:
+        schema = ";".join(_statements_from(0))
+        connection.executescript(f"BEGIN; {schema}; COMMIT; PRAGMA journal_mode = WAL;")

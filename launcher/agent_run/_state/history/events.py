@@ -1,15 +1,12 @@
 """What history holds."""
 
-from __future__ import annotations
-
 import os
 import time
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from agent_run._policy.lifecycle.model import ENDINGS
-from agent_run._policy.lifecycle.usage import Usage
+from agent_run._policy.lifecycle.model import ENDINGS, Usage
 from agent_run.errors import Error
 
 EVENT_TYPES = (
@@ -72,7 +69,7 @@ class Entry(Struct, frozen=True):
     run_id: str | None = None
     view: RunView | None = None
     life: str = ""  # each resume begins another, which has a closing entry of its own
-    recipe: str | None = None
+    stored_policy: str | None = field(default=None, name="recipe")
 
 
 def ending_key(run_id: str, attempt: int) -> str:

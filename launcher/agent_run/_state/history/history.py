@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from agent_run._state import slots
 from agent_run._state.history.events import Entry, HistoryDamaged, HistoryUnavailable, new_id
 from agent_run.errors import Error, describe
 
@@ -71,7 +72,7 @@ class History:
                 self.problem = describe(error)
                 self._retry_at = time.monotonic() + _RETRY_SECONDS
         try:
-            self._write_to_spool(entries)
+            slots.create(f"{self._spool}/{time.time_ns():020d}-{new_id()}.json", msgspec.json.encode(entries))
             self.report(f"events wait in {self._spool}, as {self.problem}")
         except OSError as error:
             self.report(f"events cannot be spooled ({error.strerror}), and {self.problem}")
@@ -105,9 +106,7 @@ class History:
             spooled = self._spooled()
             for entry in (*(entry for path in spooled for entry in self._read_spool(path)), *entries):
                 database.insert(entry)
-        for path in spooled:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(path)
+        slots.remove(*spooled)
 
     def _spooled(self) -> list[str]:
         try:
@@ -126,17 +125,6 @@ class History:
             os.rename(path, f"{path}.damaged")
             self.report(f"spooled events are damaged, and were set aside as {path}.damaged")
             return []
-
-    def _write_to_spool(self, entries: Sequence[Entry]) -> None:
-        name = f"{self._spool}/{time.time_ns():020d}-{new_id()}"
-        try:
-            with open(f"{name}.tmp", "wb") as file:
-                file.write(msgspec.json.encode(entries))
-            os.rename(f"{name}.tmp", f"{name}.json")
-        except OSError:
-            with contextlib.suppress(OSError):
-                os.unlink(f"{name}.tmp")
-            raise
 
     def report(self, text: str) -> None:
         """Tell whoever is there, once."""

@@ -4,8 +4,6 @@ Only what happens is written. That a `started` effect is unknown follows from it
 stop has to write anything.
 """
 
-from __future__ import annotations
-
 import msgspec
 from msgspec import Struct
 
@@ -63,18 +61,12 @@ class Ledger:
         self.database = database
 
     def put(self, effect: Effect) -> None:
-        row = (
-            effect.id,
-            effect.run,
-            effect.kind,
-            effect.key,
-            effect.state,
-            msgspec.json.encode(effect).decode(),
-        )
+        row = (effect.id, effect.run, effect.kind, effect.key, effect.state)
         self.database.execute(
             "INSERT INTO effects (id, run, kind, key, state, body) VALUES (?, ?, ?, ?, ?, ?) "
             "ON CONFLICT (id) DO UPDATE SET state = excluded.state, body = excluded.body",
             *row,
+            msgspec.json.encode(effect).decode(),
         )
 
     def commit(self, *effects: Effect) -> None:
@@ -123,9 +115,8 @@ class Ledger:
         return rows[0][0] if rows else None
 
     def breaker(self, tenant: str | None, name: str) -> Breaker:
-        rows = self.database.execute(
-            "SELECT body FROM breakers WHERE tenant = ? AND name = ?", tenant or "", name
-        )
+        query = "SELECT body FROM breakers WHERE tenant = ? AND name = ?"
+        rows = self.database.execute(query, tenant or "", name)
         return msgspec.json.decode(rows[0][0], type=Breaker) if rows else Breaker()
 
     def set_breaker(self, tenant: str | None, name: str, breaker: Breaker) -> None:
@@ -136,7 +127,5 @@ class Ledger:
 
     def tripped_breakers(self) -> list[tuple[str | None, str, Breaker]]:
         rows = self.database.execute("SELECT tenant, name, body FROM breakers")
-        found = [
-            (tenant or None, name, msgspec.json.decode(body, type=Breaker)) for tenant, name, body in rows
-        ]
+        found = [(who or None, name, msgspec.json.decode(body, type=Breaker)) for who, name, body in rows]
         return [row for row in found if row[2].retry_at is not None]

@@ -1,11 +1,11 @@
 """A detached run's output: two files of bounded size, so that the newest is always kept."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import time
 from collections.abc import Callable, Iterator
+
+from agent_run._state import slots
 
 SEGMENT_BYTES = 5 << 20
 _FOLLOW_SECONDS = 0.05
@@ -54,9 +54,7 @@ class OutputLog:
 
 
 def remove(path: str) -> None:
-    for segment in segments(path):
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(segment)
+    slots.remove(*segments(path))
 
 
 def read(path: str, is_still_running: Callable[[], bool]) -> Iterator[bytes]:

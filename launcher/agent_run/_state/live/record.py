@@ -4,8 +4,6 @@ Each slot has one purpose, so that nobody needs a lock. A stop writes its slot a
 a launch writes the status and then reads those slots. Whichever comes second sees the other.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import time
@@ -14,9 +12,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from agent_run._policy.lifecycle.model import Cause, Drain, Lifecycle, Stop
+from agent_run._policy.lifecycle.model import Cause, Drain, Lifecycle, Stop, Usage
 from agent_run._policy.lifecycle.state_machine import WAITING
-from agent_run._policy.lifecycle.usage import Usage
 from agent_run._policy.policy import HeldToken
 from agent_run._sandbox.system.processes import ProcessId, Tree
 from agent_run._state import slots

@@ -1,13 +1,11 @@
 """All the live runs of a state directory."""
 
-from __future__ import annotations
-
 import binascii
 import contextlib
 import os
 from collections.abc import Sequence
 
-from agent_run._sandbox.system import pinned_file
+from agent_run._sandbox.system import processes
 from agent_run._state.live.record import Record
 from agent_run._state.live.run import LiveRun
 from agent_run.errors import Error
@@ -49,9 +47,8 @@ class LiveRuns:
         ids = {record.identity.id for record in records}
         if not any("delegate" in record.identity.grants for record in records):
             return []
-        return [
-            r for r in self.records() if r.identity.id not in ids and ids.intersection(r.identity.ancestors)
-        ]
+        others = (record for record in self.records() if record.identity.id not in ids)
+        return [record for record in others if ids.intersection(record.identity.ancestors)]
 
     def backup_prefix(self) -> str:
         """How the names of this state directory's backups begin. A run's id and two descriptors follow."""
@@ -59,7 +56,7 @@ class LiveRuns:
 
     def scan_thoroughly(self) -> tuple[list[Record], list[LiveRun]]:
         """Like `scan`, but it also asks the kernel for supervisors whose files are not as they left them."""
-        supervisors = list(pinned_file.find(self.backup_prefix()))
+        supervisors = list(processes.find_pinned(self.backup_prefix()))
         records, unreadable = list[Record](), list[LiveRun]()
         with contextlib.suppress(Error):
             records, unreadable = self.scan()
@@ -69,10 +66,9 @@ class LiveRuns:
 
     def reach_through_supervisor(self, record: Record) -> LiveRun:
         """The run with its backup, if its supervisor is alive. Removing it then empties the backup too."""
-        for pid, name in pinned_file.find(
-            self.backup_prefix() + record.identity.id, record.identity.supervisor.pid
-        ):
-            self._recover(pid, name, set())
+        name, supervisor = self.backup_prefix() + record.identity.id, record.identity.supervisor
+        for pid, found in processes.find_pinned(name, supervisor.pid):
+            self._recover(pid, found, set())
         return self[record.identity.id]
 
     def _recover(self, pid: int, name: str, readable: set[str]) -> bool:
@@ -83,7 +79,8 @@ class LiveRuns:
                 pairs = ((run.path, f"/proc/{pid}/fd/{record}"), (run.fifo, f"/proc/{pid}/fd/{fifo}"))
                 if run_id in readable and all(os.path.samefile(*pair) for pair in pairs):
                     return False
-            if run_id not in self._recovered and (handles := pinned_file.borrow(pid, name, (record, fifo))):
+            handles = [] if run_id in self._recovered else processes.borrow_pinned(pid, name, (record, fifo))
+            if handles:
                 self._handles += handles
                 run.reach_through(*handles)
                 self._recovered[run_id] = run

@@ -4,13 +4,12 @@ A byte in the FIFO wakes the supervisor. On Linux the supervisor also keeps a ba
 so that the run can still be reached if these files are deleted, replaced or damaged.
 """
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import os
 import stat
 
+from agent_run._sandbox.posix.polling import wait_until
 from agent_run._sandbox.system import processes
 from agent_run._state import slots
 from agent_run._state.live.record import Record, content_of, identity_in, read_record, salvage, write_slot
@@ -33,6 +32,9 @@ class LiveRun:
 
     def exists(self) -> bool:
         return os.path.getsize(self._backup) > 0 if self._backup else os.path.lexists(self.path)
+
+    def wait_until_removed(self, deadline: float) -> bool:
+        return wait_until(lambda: not self.exists(), deadline)
 
     def read(self) -> Record | None:
         """None if it has ended, or if the record cannot be read; `exists` tells which."""
@@ -79,6 +81,4 @@ class LiveRun:
     def remove(self) -> None:
         if self._backup:
             os.truncate(self._backup, 0)
-        for path in self._files:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(path)
+        slots.remove(*self._files)

@@ -1,7 +1,5 @@
 """What runs have spent. Each tally is a file, so a budget holds even while its supervisor is wedged."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import time

@@ -1,6 +1,4 @@
-"""A command's input, and reading its two output pipes in bounded memory."""
-
-from __future__ import annotations
+"""What goes into a command and what comes out, which is read in bounded memory."""
 
 import contextlib
 import fcntl
@@ -8,13 +6,49 @@ import inspect
 import os
 import sys
 from collections import deque
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from agent_run._sandbox.posix import portable, wire
-from agent_run._supervisor.client.result import Chunk, ErrorChunk, OnOutput, Result
 from agent_run._text import quoted
 from agent_run.errors import PolicyError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """A command that fails, times out or is stopped gives a result too."""
+
+    outcome: str
+    """`exited` for status 0; else `crashed`, `limit-exceeded`, `user-killed`, `toggle-killed` or `lost`."""
+    exit_code: int | None
+    """128+N for signal N, and 126 or 127 if it could not be executed. None if nobody saw it exit."""
+    stdout: bytes
+    stderr: bytes
+    truncated: bool
+    """The middle of a stream was left out."""
+    denials: list[str]
+    """What the sandbox kept it from doing, worded for a model."""
+    run_id: str
+    code: str
+    """The outcome in more detail, such as `timeout`, `oom` or `not-found`."""
+    reason: str
+
+
+class Chunk(bytes):
+    """A piece of output, as `on_output` gets it."""
+
+    __slots__ = ()
+    stream: Literal["stdout", "stderr"] = "stdout"
+
+
+class ErrorChunk(Chunk):
+    __slots__ = ()
+    stream = "stderr"
+
+
+OnOutput = Callable[[Chunk], object]
+
 
 Input = bytes | str
 
@@ -139,8 +173,7 @@ def open_input(content: Input | None) -> int:
     if not isinstance(content, str | bytes | bytearray | memoryview):
         raise PolicyError(f"{quoted(content)} cannot be written. Give bytes or text")
     try:
-        return wire.memory_file(
-            content.encode(errors="surrogateescape") if isinstance(content, str) else content
-        )
+        data = content.encode(errors="surrogateescape") if isinstance(content, str) else content
+        return wire.memory_file(data)
     except UnicodeEncodeError as error:
         raise PolicyError(f"character {error.start} of the text is not valid Unicode. Give bytes") from None

@@ -1,25 +1,80 @@
 """Having a worker launch a run, and following it to its end."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
+import functools
+import logging
 import os
 import time
+from collections.abc import Iterator
+from typing import Any
 
 import msgspec
 
+from agent_run import errors
 from agent_run._sandbox.posix import wire
+from agent_run._sandbox.posix.polling import is_readable, wait_until
+from agent_run._sandbox.posix.wire import Channel
 from agent_run._state.actions.finishing import reap_orphans
 from agent_run._state.history import output_log
 from agent_run._state.store import Store
 from agent_run._supervisor.client import workers
-from agent_run._supervisor.client.capture import Capture, Input, open_input
-from agent_run._supervisor.client.replies import Reply, error_for, killing_if_abandoned, next_reply, warn
-from agent_run._supervisor.client.result import Result
+from agent_run._supervisor.client.capture import Capture, Input, Result, open_input
 from agent_run._supervisor.client.waiting import Steps
 from agent_run._supervisor.request import LaunchRequest
-from agent_run.errors import Error, LaunchError
+from agent_run._text import printable
+
+Reply = dict[str, Any]
+
+_ERRORS = {kind.code: kind for kind in errors.REFUSALS} | {"expired": errors.Revoked}
+_KILL_WAIT_SECONDS = 1.0
+
+
+def next_reply(
+    channel: Channel, capture: Capture | None = None, *, is_launch: bool = False
+) -> Steps[Reply | None]:
+    """Takes in output meanwhile. None if the supervisor has gone without a word."""
+    while True:
+        ready = yield [channel.fileno(), *(capture.pipes if capture else ())]
+        if capture:
+            capture.read(ready)
+        if channel.fileno() not in ready:
+            continue
+        reply: Reply | None = channel.receive_value()[0]
+        if reply is None or reply["type"] != "note":
+            return reply
+        (_warn_once if is_launch else warn)(reply["text"])
+
+
+def error_for(reply: Reply) -> errors.LaunchError:
+    return _ERRORS.get(reply["code"], errors.LaunchError)(reply["reason"])
+
+
+def warn(text: str) -> None:
+    logging.getLogger("agent_run").warning("%s", printable(text))
+
+
+# What this host lacks would otherwise be said again at every launch.
+_warn_once = functools.lru_cache(maxsize=64)(warn)
+
+
+@contextlib.contextmanager
+def killing_if_abandoned(channel: Channel, *, is_detached: bool = False) -> Iterator[None]:
+    """On cancellation or any other exception, hang up, and give the supervisor a moment to confirm the kill.
+
+    That wait blocks, since a cancelled task may not be able to await anything.
+    """
+    try:
+        yield
+    except BaseException:
+        deadline = time.monotonic() + (0 if is_detached else _KILL_WAIT_SECONDS)
+        with contextlib.suppress(OSError):
+            channel.stop_sending()
+            while is_readable(channel.fileno(), deadline - time.monotonic()):
+                reply = channel.receive_value()[0]
+                if reply is None or reply["type"] in ("result", "refused"):
+                    break
+        raise
 
 
 class Launched:
@@ -60,9 +115,7 @@ def launch(request: LaunchRequest, capture: Capture, input: Input | None) -> Ste
             reply = yield from next_reply(worker.channel, is_launch=True)
         worker.reap_starter()
         if reply is None:
-            raise LaunchError(
-                "the launcher's worker died. Check that `agent-run -- true` works with this Python"
-            )
+            raise errors.LaunchError("the launcher's worker died. With this Python, try: agent-run -- true")
         if reply["type"] == "refused":
             raise error_for(reply)
     except BaseException:
@@ -83,11 +136,9 @@ def read_ending(root: str, run_id: str) -> Reply:
     """How a run ended, from history. For when its supervisor has gone, or is about to."""
     last = {"outcome": "lost", "code": "unknown", "reason": "its end is not in history", "exit_code": None}
     with Store(root, warn) as store:
-        run, deadline = store.runs[run_id], time.monotonic() + 2
-        while run.is_supervised() and time.monotonic() < deadline:
-            time.sleep(0.002)
+        wait_until(lambda: not store.runs[run_id].is_supervised(), time.monotonic() + 2)
         reap_orphans(store)
-        with contextlib.suppress(Error, ValueError):
+        with contextlib.suppress(errors.Error, ValueError):
             *_, last = store.history.for_reading().events(run=run_id, types=["ended"])
     return {**last, "denials": [], "symptoms": []}
 

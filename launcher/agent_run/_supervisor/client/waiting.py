@@ -1,11 +1,9 @@
 """Each call is written once, as steps that yield the descriptors they wait for, and is driven in two ways."""
 
-from __future__ import annotations
-
 import asyncio
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Coroutine, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from agent_run._sandbox.posix.polling import readable
 
@@ -56,3 +54,13 @@ async def in_thread(function: Callable[P, T], *arguments: P.args, **keywords: P.
     future = executor.submit(function, *arguments, **keywords)
     executor.shutdown(wait=False)
     return await asyncio.shield(asyncio.wrap_future(future))
+
+
+_tasks: set[object] = set()
+
+
+def start_task(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """A task that lives on even if nobody awaits it. The event loop itself holds tasks only weakly."""
+    _tasks.add(task := asyncio.create_task(work))
+    task.add_done_callback(_tasks.discard)
+    return task

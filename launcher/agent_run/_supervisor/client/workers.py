@@ -1,7 +1,5 @@
 """The caller's warm workers. They are started with posix_spawn, so the caller is never forked."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys

@@ -1,13 +1,12 @@
-"""What stands between a run and whoever started it."""
-
-from __future__ import annotations
+"""What stands between a run and whoever started it, and which events it mentions to them."""
 
 from agent_run._policy.lifecycle.model import Log
 from agent_run._policy.syscalls import Denial
 from agent_run._supervisor.attempt import Attempt, CommandStreams
-from agent_run._supervisor.frontends.messages import messages_for
+from agent_run._supervisor.frontends.writer import line_of, write_all
 from agent_run._supervisor.preparation import Prepared
 from agent_run._supervisor.run_state import RunState
+from agent_run._text import duration
 
 
 class Frontend(CommandStreams):
@@ -22,7 +21,7 @@ class Frontend(CommandStreams):
 
     def say(self, text: str) -> None:
         """Pass on the launcher's own words, without ever blocking for long."""
-        raise NotImplementedError
+        write_all(2, line_of(text))
 
     def on_logged(self, logs: list[Log]) -> None:
         for line in messages_for(logs):
@@ -49,3 +48,50 @@ class Frontend(CommandStreams):
 
     def close(self) -> None:
         """The run has ended, and is in history. Deliver what is left of its output."""
+
+
+_SIGINT, _SIGPIPE = 2, 13
+_AS_THEY_ARE = (
+    "denied",
+    "restart-scheduled",
+    "gave-up",
+    "protected-path-changed",
+    "launch-refused",
+    "queued",
+    "approval-requested",
+    "effect-unknown",
+    "breaker-opened",
+)
+
+
+def messages_for(logs: list[Log]) -> list[str]:
+    """A run that ends by itself, with a status of its own, needs no word from us."""
+    is_retold = any(log.type in ("restart-scheduled", "gave-up") for log in logs)
+    if logs and logs[-1].type == "ended":
+        logs = [log for log in logs if log.type != "stop-requested"]
+    return [line for log in logs if (line := _line(log, is_retold))]
+
+
+def _line(log: Log, is_retold: bool) -> str | None:
+    by = f" by {log.fields['actor']}" if log.fields.get("actor") else ""
+    if log.type == "launch-refused" and log.code == "switch":
+        return f"the master switch is off (set{by}: {log.reason}). See: agent-ctl status"
+    if log.fields.get("repeat"):
+        return None
+    is_parked_effect = log.type == "parked" and "effect" in log.fields
+    if log.type in _AS_THEY_ARE or is_parked_effect or (log.type, log.code) == ("on-stop", "failed"):
+        return log.reason
+    if log.type == "stop-requested" and log.fields["grace"]:
+        return f"asked to stop{by} ({log.reason}). The kill follows in {duration(log.fields['grace'])}"
+    if log.type == "crashed" and not is_retold and log.code != "exit":
+        return None if log.fields["signal"] in (_SIGINT, _SIGPIPE) else log.reason
+    if log.type != "ended" or log.code in ("interrupt", "wrapper-signal"):
+        return None
+    verb = {
+        "user-killed": f"{'stopped' if log.fields.get('mode') == 'clean' else 'killed'}{by}",
+        "toggle-killed": f"ended by the master switch (set{by or ' by a fault'})",
+        "limit-exceeded": "ended",
+        "revoked": f"ended{by}",
+        "lost": "lost",
+    }.get(log.fields["outcome"])
+    return f"{verb}: {log.reason}" if verb else None

@@ -8,6 +8,7 @@ import time
 from typing import TYPE_CHECKING
 
 from agent_run._sandbox.host.account import actor
+from agent_run._sandbox.posix import wire
 from agent_run._state.actions import pausing
 from agent_run._supervisor.frontends.base import Frontend
 from agent_run._supervisor.frontends.writer import Writer, write_all
@@ -15,7 +16,6 @@ from agent_run._supervisor.run_state import RunState
 from agent_run._text import printable
 
 if TYPE_CHECKING:
-    from agent_run._sandbox.posix.wire import TerminalSpec
     from agent_run._supervisor.frontends.terminal import Terminal
 
 _RECHECK_SECONDS = 0.2
@@ -44,7 +44,7 @@ class Foreground(Frontend):
 
             self._terminal = Terminal(streams, run.reactor)
 
-    def terminal_spec(self) -> TerminalSpec | None:
+    def terminal_spec(self) -> wire.TerminalSpec | None:
         return self._terminal.spec() if self._terminal else None
 
     def on_terminal(self, master: int) -> None:
@@ -117,11 +117,7 @@ class Foreground(Frontend):
         return self._can_suspend
 
     def _resume(self) -> None:
-        terminal, attempt, lifecycle = (
-            self._terminal,
-            self.attempt,
-            self.run.lifecycle,
-        )
+        terminal, attempt, lifecycle = self._terminal, self.attempt, self.run.lifecycle
         if terminal is None or attempt is None or not lifecycle.released:
             return
         if lifecycle.paused_at is not None and attempt.tree.cgroup_path is None:

@@ -8,13 +8,11 @@ import re
 import select
 import termios
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from agent_run._sandbox.posix import wire
 from agent_run._sandbox.posix.reactor import Reactor
 from agent_run._supervisor.frontends.writer import Writer, write_all
-
-if TYPE_CHECKING:
-    from agent_run._sandbox.posix.wire import TerminalSpec
 
 _INPUT, _OUTPUT, _LOCAL, _KEYS = 0, 1, 3, 6
 # Alternate screen, mouse and focus reports, bracketed paste, application cursor keys, and the cursor.
@@ -50,7 +48,7 @@ class Terminal:
         except OSError:
             return True  # not our controlling terminal, so job control does not apply
 
-    def spec(self) -> TerminalSpec | None:
+    def spec(self) -> wire.TerminalSpec | None:
         try:
             attributes, size = termios.tcgetattr(self._keyboard), termios.tcgetwinsize(self._keyboard)
         except termios.error:

@@ -12,6 +12,7 @@ import msgspec
 
 from agent_run._sandbox.posix.bounded_close import without_blocking
 from agent_run._sandbox.posix.reactor import Reactor
+from agent_run._supervisor.guest_socket.requests import Refusal
 
 MAX_CONNECTIONS = 256
 MAX_LINE_BYTES = 1 << 20
@@ -80,9 +81,7 @@ class Connection:
         if is_too_long or (len(data) > 4096 and self._owner.buffered() > _MAX_BUFFERED_BYTES):
             self._received.clear()
             self._has_ended = True
-            self.tell(
-                {"ok": False, "code": "too-large", "reason": f"a line is limited to {MAX_LINE_BYTES} bytes"}
-            )
+            self.tell(Refusal("too-large", f"a line is limited to {MAX_LINE_BYTES} bytes").answer)
         else:
             self._advance()
 
@@ -146,9 +145,7 @@ class Connections:
         connection = Connection(socket.socket(fileno=descriptor), self)
         self.open.add(connection)
         if len(self.open) > MAX_CONNECTIONS:
-            connection.tell(
-                {"ok": False, "code": "busy", "reason": f"a run has at most {MAX_CONNECTIONS} connections"}
-            )
+            connection.tell(Refusal("busy", f"a run has at most {MAX_CONNECTIONS} connections").answer)
             connection.close()
 
     def buffered(self) -> int:

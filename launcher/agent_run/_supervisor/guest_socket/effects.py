@@ -1,7 +1,5 @@
 """An attempt's writes to the ledger. Each is on disk before the run hears that it is."""
 
-from __future__ import annotations
-
 import contextlib
 import time
 from collections.abc import Callable
@@ -76,15 +74,13 @@ class Effects:
     def _new(self, kind: str, name: str, key: str | None, state: str, **more: Any) -> Effect:
         if self._ledger.count(self._run_id, kind) >= MAX_ENTRIES:
             raise Refusal("too-many", f"a run's ledger holds at most {MAX_ENTRIES} entries of a kind")
-        if (
-            not self._run.status.has_ledger
-        ):  # before its first entry, so that whoever ends the run looks there
+        # Before its first entry, so that whoever ends the run looks there.
+        if not self._run.status.has_ledger:
             self._run.publish(has_ledger=True)
         effect_id = new_id()
         more |= {"run": self._run_id, "attempt": self._run.lifecycle.attempt, "time": timestamp()}
-        return Effect(
-            id=effect_id, kind=kind, name=name, key=effect_id if key is None else key, state=state, **more
-        )
+        key = effect_id if key is None else key
+        return Effect(id=effect_id, kind=kind, name=name, key=key, state=state, **more)
 
     def _check_not_stopping(self) -> None:
         self._run.refresh()
@@ -113,19 +109,12 @@ class Effects:
             raise Refusal("under-way", f"{earlier.title} has this key, and no result yet", effect=earlier.id)
         if earlier and earlier.state in ("started", "unknown"):
             fix = f"Find out, then: agent-ctl resolve {earlier.id} done|failed"
-            raise Refusal(
-                "unknown", f"{earlier.title} may or may not have happened. {fix}", effect=earlier.id
-            )
+            reason = f"{earlier.title} may or may not have happened. {fix}"
+            raise Refusal("unknown", reason, effect=earlier.id)
         self._check_not_stopping()
         more = {"tier": request.tier, "detail": request.detail, "residue": request.residue}
-        effect = self._new(
-            "effect",
-            request.name,
-            request.key,
-            "awaiting-approval",
-            command=tuple(request.compensate or ()),
-            **more,
-        )
+        undo = tuple(request.compensate or ())
+        effect = self._new("effect", request.name, request.key, "awaiting-approval", command=undo, **more)
         if request.tier < 3 or {"*", request.name} & {*self._policy.allow_irreversible}:
             return self._start(effect, connection if request.watch else None)
         self._ledger.commit(effect)
@@ -149,11 +138,8 @@ class Effects:
                 breaker = ledger.breaker(tenant, effect.name)
                 if breaker.is_open(now):
                     wait = duration((breaker.retry_at or now) - now)
-                    raise Refusal(
-                        "breaker-open",
-                        f"{effect.name} has failed {breaker.failures} times in a row. It is tried "
-                        f"again in {wait}",
-                    )
+                    problem = f"{effect.name} has failed {breaker.failures} times in a row"
+                    raise Refusal("breaker-open", f"{problem}. It is tried again in {wait}")
                 if self._run.quotas and (budget := spending.use(self._run.quotas, f"tool:{effect.name}")):
                     raise Refusal("budget", f"the budget {budgets.spell(budget)} is spent")
                 ledger.set_breaker(tenant, effect.name, breaker.on_start(now, self._policy.breaker_cooldown))
@@ -192,28 +178,24 @@ class Effects:
         try:
             with ledger.database.durable_transaction():
                 effect = ledger.get(request.effect)
-                if (
-                    not effect
-                    or (effect.run, effect.kind) != (self._run_id, "effect")
-                    or effect.state not in ("started", "unknown")
-                ):
+                is_ours = effect and (effect.run, effect.kind) == (self._run_id, "effect")
+                if not (effect and is_ours and effect.state in ("started", "unknown")):
                     raise Refusal("bad-request", "this run has no such effect that lacks a result")
                 command = tuple(request.compensate or effect.command)
                 ledger.put(replace(effect, state=request.state, result=request.result, command=command))
                 before = ledger.breaker(policy.tenant, effect.name)
                 after = before.on_failure(time.time(), policy.breaker_failures, policy.breaker_cooldown)
                 if is_own:
-                    ledger.set_breaker(
-                        policy.tenant, effect.name, Breaker() if request.state == "done" else after
-                    )
+                    now = Breaker() if request.state == "done" else after
+                    ledger.set_breaker(policy.tenant, effect.name, now)
         finally:
             self.under_way.discard(request.effect)
             self._on_change()
         if is_own and request.state != "done":
             if before.retry_at is None and after.retry_at is not None:
+                wait = duration(policy.breaker_cooldown)
                 reason = (
-                    f"{effect.name} has failed {after.failures} times in a row, and is refused for "
-                    f"{duration(policy.breaker_cooldown)}"
+                    f"{effect.name} has failed {after.failures} times in a row, and is refused for {wait}"
                 )
                 self._run.log(Log("breaker-opened", None, reason, {"name": effect.name}))
             spending.report(self._run.open_quota(), {"errors": 1})
@@ -229,10 +211,8 @@ class Effects:
                 if effect is None or effect.state != "approved":
                     raise Refusal("denied", (effect and effect.note) or "it is no longer in the ledger")
                 self.waiting.pop(effect_id, None)
-                answer = {
-                    "ok": True,
-                    **self._start(effect, connection if effect_id in self._to_watch else None),
-                }
+                watched = connection if effect_id in self._to_watch else None
+                answer = {"ok": True, **self._start(effect, watched)}
             except Refusal as refusal:
                 answer = refusal.answer
             except (Error, OSError) as error:

@@ -1,7 +1,5 @@
 """What a run may ask of its supervisor. docs/guest.md gives the same as JSON."""
 
-from __future__ import annotations
-
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Raw, Struct

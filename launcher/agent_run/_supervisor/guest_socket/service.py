@@ -46,11 +46,9 @@ class GuestService:
         except Refusal as refusal:
             connection.tell(refusal.answer)
         except Exception as error:  # no request may end the supervisor
+            code = getattr(error, "code", Error.code)
             if isinstance(error, HistoryUnavailable):
-                self._rests_until = time.monotonic() + _REST_SECONDS
-            code = (
-                "unavailable" if isinstance(error, HistoryUnavailable) else getattr(error, "code", Error.code)
-            )
+                code, self._rests_until = "unavailable", time.monotonic() + _REST_SECONDS
             connection.tell(Refusal(code, describe(error)).answer)
         finally:
             connection.close_descriptors()

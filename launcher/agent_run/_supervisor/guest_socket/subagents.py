@@ -1,7 +1,5 @@
 """Starting sub-agents. Each is a run with a supervisor of its own, which relays its story here."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import os
@@ -32,6 +30,7 @@ _RECHECK_SECONDS = 0.02
 _PARENT_ENDED = Cause(
     "user-killed", "parent-ended", "its parent ended", STOPPED_BY_OPERATOR, mode="emergency"
 )
+_LOST = {"type": "refused", "code": "lost", "reason": "its supervisor died"}
 _RESULT_FIELDS = ("outcome", "code", "reason", "exit_code", "exit_status")
 
 
@@ -49,20 +48,13 @@ class SubAgents:
         self._check_allowed()
         _check_streams(streams)
         own, parent = run.launch.request, msgspec.to_builtins(self._parent())
-        request = LaunchRequest(
-            command=asked.command,
-            options=asked.options,
-            cwd=cwd,
-            environment=own.environment,
-            umask=own.umask,
-            parent=parent,
-        )
+        here = LaunchRequest(cwd=cwd, environment=own.environment, umask=own.umask)
+        request = msgspec.structs.replace(here, command=asked.command, options=asked.options, parent=parent)
         channel, theirs = wire.channel_pair()
         quiet = [os.open(os.devnull, os.O_RDWR)]
         with wire.closing([theirs, *quiet, *caller.introduction()]) as (_, _, *ourselves):
-            run.launch.factory.start_orphan(
-                python_arguments("agent_run._supervisor.worker.main", as_orphan=True), theirs
-            )
+            arguments = python_arguments("agent_run._supervisor.worker.main", as_orphan=True)
+            run.launch.factory.start_orphan(arguments, theirs)
             channel.send_value(os.getpid(), ourselves)
             channel.send_value(msgspec.to_builtins(request), streams or quiet * 3)
         self._channels[channel] = None
@@ -85,11 +77,8 @@ class SubAgents:
             raise SwitchedOff("this run is being stopped, so it can start no sub-agent")
         root = (identity.id, *identity.ancestors)[-1]
         in_all = sum(root in record.identity.ancestors for record in run.store.runs.records())
-        if (
-            len(self._channels) >= MAX_CHILDREN
-            or in_all >= MAX_IN_ALL
-            or len(identity.ancestors) >= MAX_DEPTH
-        ):
+        is_too_deep = len(identity.ancestors) >= MAX_DEPTH
+        if is_too_deep or len(self._channels) >= MAX_CHILDREN or in_all >= MAX_IN_ALL:
             raise LaunchError(
                 f"a run has at most {MAX_CHILDREN} sub-agents at once, and {MAX_IN_ALL} with theirs, "
                 f"{MAX_DEPTH} deep. Wait for one to end"
@@ -101,16 +90,11 @@ class SubAgents:
         bound = Bound(prepared.facts, prepared.plan.mounts, "the parent")
         limits, outer = prepared.policy.limits, run.launch.parent
         limits = limits.or_else(outer.limits) if outer else limits
-        return Parent(
-            prepared.policy, prepared.plan.isolation, bound, ancestors, run.status.tree, run.quotas, limits
-        )
+        isolation = prepared.plan.isolation
+        return Parent(run.policy, isolation, bound, ancestors, run.status.tree, run.quotas, limits)
 
     def _relay(self, channel: wire.Channel, tell: Callable[[dict[str, Any]], None]) -> None:
-        reply = channel.receive_value()[0] or {
-            "type": "refused",
-            "code": "lost",
-            "reason": "its supervisor died",
-        }
+        reply = channel.receive_value()[0] or _LOST
         if reply["type"] == "started":
             self._channels[channel] = reply["run_id"]
             tell({"ok": True, "run": reply["run_id"]})

@@ -1,7 +1,5 @@
 """What a proxy is told. It gets this through a channel, never in its arguments or environment."""
 
-from __future__ import annotations
-
 import binascii
 import contextlib
 import ipaddress
@@ -69,9 +67,8 @@ def corporate_proxies(caller: Mapping[str, str]) -> dict[str, Corporate]:
                 f"the run's proxy can chain only to an http:// proxy, and ${name.upper()} is not one. "
                 "Set it like http://proxy.example.com:3128, or unset it"
             )
-        found[scheme] = Corporate(
-            parts[0], parts[1] or 80, basic(unquote_to_bytes(credentials)) if credentials else None
-        )
+        authorization = basic(unquote_to_bytes(credentials)) if credentials else None
+        found[scheme] = Corporate(parts[0], parts[1] or 80, authorization)
     return found
 
 

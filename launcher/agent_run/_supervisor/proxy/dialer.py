@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import functools
+import shlex
 import socket
 import struct
 from collections.abc import Callable, Iterable
@@ -33,7 +34,7 @@ class Dialer:
         self._rules = [hosts.parse_rule(text) for text in config.hosts]
 
     def deny(self, host: str, port: int, grant: str | None, why: str) -> Refusal:
-        reason = why + (f". Add: --grant {_for_a_shell(grant)}" if grant else "")
+        reason = why + (f". Add: --grant {shlex.quote(grant)}" if grant else "")
         self.audit("denied", host, port, grant, reason)
         return Refusal(403, reason)
 
@@ -68,10 +69,8 @@ class Dialer:
 
     def to_upstream(self, url: Url, name: str) -> socket.socket:
         """The operator chose this host, so any address will do."""
-        where, corporate = (
-            hosts.authority(url.host, url.port),
-            self._corporate(url.host, url.port, not url.is_tls),
-        )
+        where = hosts.authority(url.host, url.port)
+        corporate = self._corporate(url.host, url.port, not url.is_tls)
         written = (hosts.split_authority(url.authority) or (url.host,))[0].removesuffix(".")
         connection = _through(corporate, where) if corporate else _connect(written.lower(), url.port)
         if url.is_tls:
@@ -108,10 +107,6 @@ class Dialer:
         import ssl
 
         return ssl.create_default_context(cafile=self._config.trust[0], capath=self._config.trust[1])
-
-
-def _for_a_shell(grant: str) -> str:
-    return f"'{grant}'" if "[" in grant else grant
 
 
 def prepared(connection: socket.socket) -> socket.socket:

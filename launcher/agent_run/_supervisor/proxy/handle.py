@@ -1,7 +1,5 @@
 """The supervisor's end of an attempt's proxy."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import os
@@ -48,6 +46,10 @@ def publishing(ports: Sequence[int]) -> Iterator[dict[int, socket.socket]]:
         yield listeners
 
 
+def _stand_in() -> str:
+    return f"agent-run-placeholder-{os.urandom(16).hex()}"
+
+
 def _listener(port: int) -> socket.socket:
     return socket.create_server(("127.0.0.1", port), backlog=socket.SOMAXCONN)
 
@@ -67,24 +69,21 @@ class ProxyHandle:
         corporate = config.corporate_proxies(caller) if _leaves_the_host(policy) else {}
         listeners = {} if is_private else self._listen_on_host(policy.forwarded)
         taken = {*policy.forwarded, *policy.publish}
-        self.port = next(iter(listeners), 0) or next(
-            p for p in itertools.count(_FIRST_PRIVATE_PORT) if p not in taken
-        )
+        free = (port for port in itertools.count(_FIRST_PRIVATE_PORT) if port not in taken)
+        self.port = next(iter(listeners), 0) or next(free)
         self.ports = {port: port for port in (self.port, *policy.forwarded) if not policy.has("network")}
         self.ports |= {port: listener.getsockname()[1] for port, listener in listeners.items() if self.ports}
         password = None if is_private else f"agent:{os.urandom(16).hex()}"
-        settings = self._config(policy, caller, corporate, password)
+        settings = self._config(corporate, password)
         self.variables = _variables(policy, caller, settings, password)
         self._channel, theirs = wire.channel_pair()
         self._cleanup.callback(self._channel.close)
         with wire.closing([theirs]):
             arguments = python_arguments("agent_run._supervisor.proxy.process")
-            self.process = processes.identify(
-                start_python(arguments, theirs, as_new=True, in_our_session=True)
-            )
-        to_init = (
-            [end.detach() for end in socket.socketpair(type=socket.SOCK_SEQPACKET)] if is_private else []
-        )
+            pid = start_python(arguments, theirs, as_new=True, in_our_session=True)
+            self.process = processes.identify(pid)
+        pair = socket.socketpair(type=socket.SOCK_SEQPACKET) if is_private else ()
+        to_init = [end.detach() for end in pair]
         self.for_init = to_init[1:]
         with wire.closing(to_init[:1]) as own_end:
             self._channel.send_value(msgspec.to_builtins(settings, builtin_types=[bytes]), own_end)
@@ -98,23 +97,13 @@ class ProxyHandle:
         own, *others = (self._cleanup.enter_context(_listener(0)) for _ in (0, *forwarded))
         return {own.getsockname()[1]: own, **dict(zip(forwarded, others, strict=True))}
 
-    def _config(
-        self,
-        policy: Policy,
-        caller: Mapping[str, str],
-        corporate: dict[str, config.Corporate],
-        password: str | None,
-    ) -> config.Config:
+    def _config(self, corporate: dict[str, config.Corporate], password: str | None) -> config.Config:
+        policy, caller = self._run.policy, self._run.launch.request.environment
         return config.Config(
             hosts=tuple(policy.targets("host")),
             port=self.port,
             authorization=config.basic(password.encode()) if password else None,
-            secrets=tuple(
-                config.Secret(
-                    route, caller[route.name].strip(), f"agent-run-placeholder-{os.urandom(16).hex()}"
-                )
-                for route in policy.routes
-            ),
+            secrets=tuple(config.Secret(one, caller[one.name].strip(), _stand_in()) for one in policy.routes),
             prices=policy.prices,
             quotas=self._run.quotas,
             corporate=corporate,
@@ -182,19 +171,16 @@ class ProxyHandle:
 
 def _leaves_the_host(policy: Policy) -> bool:
     upstreams = (routes.parse_url(route.upstream or "") for route in policy.routes)
-    named = [
-        *(hosts.parse_rule(text).pattern for text in policy.targets("host")),
-        *(url.host for url in upstreams if url),
-    ]
+    named = [hosts.parse_rule(text).pattern for text in policy.targets("host")]
+    named += [url.host for url in upstreams if url]
     return not all(map(routes.is_loopback, named))
 
 
 def _log(report: _Report, count: int, *, is_repeat: bool) -> Log:
     kind, host, port, grant, reason, code = report
     fields = {"host": host or None, "port": port if host else None, "grant": grant, "count": count}
-    return Log(
-        kind, code, f"{count} more times: {reason}" if is_repeat else reason, fields | {"repeat": is_repeat}
-    )
+    reason = f"{count} more times: {reason}" if is_repeat else reason
+    return Log(kind, code, reason, fields | {"repeat": is_repeat})
 
 
 def _variables(

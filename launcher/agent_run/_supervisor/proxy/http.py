@@ -1,7 +1,5 @@
 """HTTP/1.1 over blocking sockets, through h11. Bodies pass in pieces, so memory stays constant."""
 
-from __future__ import annotations
-
 import socket
 from collections.abc import Callable, Iterable
 from http import HTTPStatus
@@ -42,9 +40,8 @@ class Peer:
     ) -> object:
         while (event := self.http.next_event()) is h11.NEED_DATA:
             before_waiting()
-            self.http.receive_data(
-                self._read(while_waiting) if while_waiting else self.socket.recv(_READ_BYTES)
-            )
+            data = self._read(while_waiting) if while_waiting else self.socket.recv(_READ_BYTES)
+            self.http.receive_data(data)
         return event
 
     def _read(self, while_waiting: Callable[[], None]) -> bytes:

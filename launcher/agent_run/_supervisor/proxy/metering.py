@@ -1,7 +1,5 @@
 """Reading what a call used from its reply, as that streams by. Pure."""
 
-from __future__ import annotations
-
 import fnmatch
 import re
 from collections.abc import Sequence
@@ -134,7 +132,6 @@ def charge_for(meter: Meter | None, sent: int, received: int, prices: Sequence[P
         own = [price for price in prices if fnmatch.fnmatchcase(model, price.model)]
         exact = [price for price in own if price.model == model]
         candidates = (exact or own)[-1:] or prices  # a model with no price costs as much as the dearest
-        amounts["usd"] = (
-            sum(count * max(getattr(p, kind) for p in candidates) for kind, count in counts.items()) / 1e6
-        )
+        dearest = {kind: max(getattr(price, kind) for price in candidates) for kind in counts}
+        amounts["usd"] = sum(count * dearest[kind] for kind, count in counts.items()) / 1e6
     return amounts

@@ -1,8 +1,4 @@
-"""The proxy's process: it takes its listeners from the supervisor and from init, and gives each client a
-thread.
-"""
-
-from __future__ import annotations
+"""The proxy's process. It takes listeners from the supervisor and init, and gives each client a thread."""
 
 import contextlib
 import os
@@ -125,9 +121,8 @@ class _Proxy:
             self._threads.add(thread)
             thread.start()
             return True
-        self._audit(
-            "denied", "", 1, None, f"the run has {MAX_CONNECTIONS} connections open, which is the limit"
-        )
+        reason = f"the run has {MAX_CONNECTIONS} connections open, which is the limit"
+        self._audit("denied", "", 1, None, reason)
         with contextlib.suppress(OSError):
             client.send(_BUSY if listener.getsockname()[1] == self._config.port else b"", socket.MSG_DONTWAIT)
             client.recv(1 << 16, socket.MSG_DONTWAIT)

@@ -1,7 +1,5 @@
 """A call on a secret's route: the stand-in goes out as the real value, which never comes back."""
 
-from __future__ import annotations
-
 import re
 import threading
 import time

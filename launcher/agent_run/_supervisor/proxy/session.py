@@ -1,7 +1,5 @@
 """One client's connection to the proxy."""
 
-from __future__ import annotations
-
 import contextlib
 import hmac
 import socket
@@ -46,11 +44,8 @@ class Session:
             self._refuse(refusal)
         except h11.RemoteProtocolError as error:
             if self._client.http.their_state is h11.ERROR:
-                self._refuse(
-                    Refusal(431, _TOO_LARGE)
-                    if error.error_status_hint == 431
-                    else Refusal(400, "this is not HTTP/1.1")
-                )
+                is_large = error.error_status_hint == 431
+                self._refuse(Refusal(431, _TOO_LARGE) if is_large else Refusal(400, "this is not HTTP/1.1"))
             else:
                 self._refuse(Refusal(502, "the server's reply is not HTTP/1.1, or was cut short"))
         except (OSError, h11.LocalProtocolError) as error:
@@ -68,10 +63,8 @@ class Session:
             # To close with its request unread would reset the connection, and lose the answer.
             client.socket.shutdown(socket.SHUT_WR)
             deadline = time.monotonic() + _LINGER_SECONDS
-            while is_readable(client.socket.fileno(), deadline - time.monotonic()) and client.socket.recv(
-                1 << 16
-            ):
-                if time.monotonic() > deadline:
+            while is_readable(client.socket.fileno(), deadline - time.monotonic()):
+                if not client.socket.recv(1 << 16) or time.monotonic() > deadline:
                     break
 
     def _serve_one(self) -> bool:
@@ -155,9 +148,8 @@ class Session:
     def _keeps(self, destination: object) -> bool:
         """Whether the last request's connection will do."""
         upstream = self._upstream
-        is_kept = bool(
-            upstream and self._destination == destination and not is_readable(upstream.socket.fileno())
-        )
+        is_same = upstream is not None and self._destination == destination
+        is_kept = bool(upstream and is_same and not is_readable(upstream.socket.fileno()))
         if not is_kept:
             self._drop_upstream()
         self._destination, self._is_fresh = destination, not is_kept
@@ -179,11 +171,8 @@ class Session:
             self._send_body(upstream, call)
         response = self._response(upstream)
         headers = call.on_head(response, end_to_end(response)) if call else end_to_end(response)
-        client.send(
-            h11.Response(
-                status_code=response.status_code, headers=headers, reason=b"" if call else response.reason
-            )
-        )
+        reason = b"" if call else response.reason
+        client.send(h11.Response(status_code=response.status_code, headers=headers, reason=reason))
         while isinstance(piece := upstream.receive(client.flush, self._check_client_is_there), h11.Data):
             if data := call.on_data(bytes(piece.data)) if call else piece.data:
                 client.send(h11.Data(data))

@@ -1,7 +1,5 @@
 """Relaying bytes between two sockets, a thread for each direction."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import os

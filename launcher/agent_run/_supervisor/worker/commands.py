@@ -146,9 +146,8 @@ class Command:
             proxy.catch_up()
         if self._status:
             run.refresh()  # it may have died of a stop that has not woken us yet
-        gone = exit_of(
-            self._status, self._status in (-9, _KILLED) and self._count_memory_kills() > self._memory_kills
-        )
+        was_killed = self._status in (-9, _KILLED)
+        gone = exit_of(self._status, was_killed and self._count_memory_kills() > self._memory_kills)
         cause = run.lifecycle.cause or self._cause or gate.failure or own_ending(gone)
         self._finish(cause, None if gate.failure else gone.exit_code)
 

@@ -1,7 +1,5 @@
 """Frontends for runs that a Python caller started."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -13,7 +11,7 @@ from agent_run._sandbox.posix.polling import is_readable
 from agent_run._sandbox.posix.wire import Channel
 from agent_run._state.store import Store
 from agent_run._supervisor.frontends.base import Frontend
-from agent_run._supervisor.frontends.detached import LoggedOutput
+from agent_run._supervisor.frontends.detached import OutputToLog
 from agent_run._supervisor.run_state import RunState
 from agent_run._supervisor.worker import replies
 from agent_run.errors import STOPPED_BY_OPERATOR
@@ -32,7 +30,7 @@ class RunForCaller(Frontend):
     def __init__(self, caller: Caller, policy: Policy, streams: Sequence[int]) -> None:
         self.streams = tuple(streams)
         self._caller, self._policy = caller, policy
-        self._has_started = False
+        self.has_started = False
         self._notes = 0
 
     def say(self, text: str) -> None:
@@ -69,8 +67,8 @@ class RunForCaller(Frontend):
             self.on_started()
 
     def on_started(self) -> None:
-        if not self._has_started:
-            self._has_started = True
+        if not self.has_started:
+            self.has_started = True
             if self._policy.detach:
                 self._forget_caller()
             self._caller.channel.send_value({"type": "started", **self._address()})
@@ -83,37 +81,17 @@ class RunForCaller(Frontend):
     def reply(self, cause: Cause) -> replies.Reply:
         """For when the run has ended."""
         lifecycle = self.run.lifecycle
-        if lifecycle.attempt == 0 and not self._has_started:
+        if lifecycle.attempt == 0 and not self.has_started:
             reason = cause.reason if cause.code != "switch" else f"the master switch is off: {cause.reason}"
             return {"type": "refused", "code": cause.code, "reason": reason}
-        return (
-            replies.result(cause, lifecycle.exit_code, self.run.denials.values(), self.run.launch)
-            | self._address()
-        )
+        result = replies.result(cause, lifecycle.exit_code, self.run.denials.values(), self.run.launch)
+        return result | self._address()
 
 
-class DetachedForCaller(RunForCaller):
+class DetachedForCaller(OutputToLog, RunForCaller):
     def __init__(self, caller: Caller, policy: Policy, streams: Sequence[int], store: Store) -> None:
-        self._output = LoggedOutput(store)
-        super().__init__(caller, policy, (streams[0], self._output.writer, self._output.writer))
-
-    def say(self, text: str) -> None:
-        if self._has_started:
-            self._output.note(text)
-        else:
-            super().say(text)
+        super().__init__(caller, policy, streams)
+        self.log_output(store, streams[0])
 
     def on_logged(self, logs: list[Log]) -> None:
-        (Frontend if self._has_started else RunForCaller).on_logged(self, logs)
-
-    def connect(self, run: RunState) -> None:
-        super().connect(run)
-        self._output.connect(run)
-
-    def on_attempt_over(self) -> float | None:
-        self._output.flush()
-        return None
-
-    def close(self) -> None:
-        if not self._has_started:
-            self._output.discard()
+        (Frontend if self.has_started else RunForCaller).on_logged(self, logs)

@@ -1,7 +1,5 @@
 """A worker: the process that supervises runs for one Python caller, one after another, and stays warm."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import os
@@ -26,6 +24,7 @@ from agent_run._supervisor.worker.frontends import Caller, DetachedForCaller, Ru
 from agent_run._supervisor.worker.sandbox import SandboxFrontend, idle_timeout_of
 from agent_run.errors import PolicyError, SwitchedOff
 
+_SHAPES_THE_PLAN = ("workspace", "cwd", "grants", "hide", "limits", "publish")
 _MAY_BE_OUR_FAULT = ("wrapper-signal", "launcher-failed", "unenforceable", "caller-gone")
 
 
@@ -79,15 +78,7 @@ class _Worker:
         is_reusable = self._spawner.is_shared = not (request.is_sandbox or policy.detach or parent)
         store.history.report_to(frontend.say)
         # Callers mostly launch with the same options again, and the Plan then mostly comes out the same.
-        shape = (
-            policy.workspace,
-            policy.cwd,
-            policy.grants,
-            policy.hide,
-            policy.limits,
-            policy.command[0],
-            policy.publish,
-        )
+        shape = (policy.command[0], *(getattr(policy, name) for name in _SHAPES_THE_PLAN))
         guess = self._last[1] if self._last and self._last[0] == shape else None
         with contextlib.ExitStack() as stack:
             stack.callback(frontend.close)
@@ -115,9 +106,7 @@ class _Worker:
     ) -> RunForCaller:
         if request.is_sandbox:
             if policy.restart:
-                raise PolicyError(
-                    "a sandbox has no command to restart. Leave out restart, or use agent_run.start"
-                )
+                raise PolicyError("a sandbox has no command to restart. Leave out restart, or use start()")
             return SandboxFrontend(self._caller, policy, idle_timeout_of(request.idle_timeout, policy))
         if policy.detach:
             return DetachedForCaller(self._caller, policy, streams, store)

@@ -1,14 +1,12 @@
 """What a supervisor tells a Python caller."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 
 from agent_run._policy.denial_advice import advise, symptoms
 from agent_run._policy.lifecycle.model import Cause
 from agent_run._policy.syscalls import Denial
-from agent_run._supervisor.launch import Launch
+from agent_run._supervisor.run_state import Launch
 from agent_run.errors import Error, describe, sandbox_ended
 
 Reply = dict[str, Any]
@@ -25,6 +23,7 @@ def closed(run_id: str, cause: Cause) -> Reply:
 def result(cause: Cause, exit_code: int | None, denials: Iterable[Denial], launch: Launch) -> Reply:
     backend, has_crashed = launch.backend, cause.outcome == "crashed"
     is_unstarted = exit_code is None and has_crashed
+    signs = symptoms(launch.policy, backend.write_refusal, backend.planner.lacks) if has_crashed else []
     return {
         "type": "result",
         "outcome": cause.outcome,
@@ -34,7 +33,5 @@ def result(cause: Cause, exit_code: int | None, denials: Iterable[Denial], launc
         "exit_status": cause.exit_status,
         "is_unstarted": is_unstarted,
         "denials": list(dict.fromkeys(map(advise, denials))),
-        "symptoms": symptoms(launch.policy, backend.write_refusal, backend.planner.lacks)
-        if has_crashed
-        else [],
+        "symptoms": signs,
     }

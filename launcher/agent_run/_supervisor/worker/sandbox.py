@@ -1,7 +1,5 @@
 """The frontend of a sandbox: one run that takes commands over a socket in the state directory."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import os
@@ -186,7 +184,7 @@ class SandboxFrontend(RunForCaller):
     def on_state_changed(self) -> None:
         for command in list(self._commands.values()):
             command.advance()
-        if self._has_started and self.run.lifecycle.paused_at is None:
+        if self.has_started and self.run.lifecycle.paused_at is None:
             self._after_activity()
 
     def _drain(self, pipe: int) -> None:

@@ -1,18 +1,13 @@
 """Modes, owners, times, extended attributes and truncation: only of files that the run may write."""
 
-from __future__ import annotations
-
 import errno
 import os
 import stat
 import struct
+from collections.abc import Sequence
 
 from agent_run._sandbox.landlock.broker.call import Call, failure, name_of
 from agent_run._sandbox.linux import libc
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
 
 _AT_SYMLINK_NOFOLLOW = 0x100
 _MAX_XATTR_BYTES = 65536
@@ -61,9 +56,8 @@ class Attributes:
         file = call.resolve(directory, call.text(path_index), follow=not flags & os.O_NOFOLLOW)
         if flags & os.O_EXCL or not (self._is_writable(file) and stat.S_ISREG(os.fstat(file).st_mode)):
             raise failure(errno.EACCES)
-        call.notification.give(
-            call.hold(os.open(name_of(file), os.O_RDONLY | os.O_TRUNC | os.O_NONBLOCK)), flags
-        )
+        truncated = os.open(name_of(file), os.O_RDONLY | os.O_TRUNC | os.O_NONBLOCK)
+        call.notification.give(call.hold(truncated), flags)
 
     def _is_writable(self, file: int) -> bool:
         """Landlock lets no file be moved or linked into these trees, so the answer cannot go stale."""

@@ -1,16 +1,11 @@
 """The arguments of a waiting call, and the files that they name."""
 
-from __future__ import annotations
-
 import errno
 import os
 import time
 
 from agent_run._sandbox.linux import libc
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from agent_run._sandbox.linux.seccomp import Notification
+from agent_run._sandbox.linux.seccomp import Notification
 
 _PATH_MAX = 4096
 _OWN_DESCRIPTORS = (b"/proc/self/fd/", b"/proc/thread-self/fd/", b"/dev/fd/")

@@ -6,26 +6,22 @@ import _socket
 import errno
 import os
 import time
+from collections.abc import Callable
 
 from agent_run._sandbox.landlock.broker import attributes, openings, targets, tcp
 from agent_run._sandbox.landlock.broker.call import Call, Denied
 from agent_run._sandbox.landlock.broker.sockets import Later, Sockets
 from agent_run._sandbox.linux.libc import AT_FDCWD
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from agent_run._sandbox.linux.marker import Marked
-    from agent_run._sandbox.linux.seccomp import Notification
-    from agent_run._sandbox.posix.reactor import Reactor
-    from agent_run._sandbox.posix.wire import SandboxSpec
+from agent_run._sandbox.linux.marker import Marked
+from agent_run._sandbox.linux.seccomp import Notification
+from agent_run._sandbox.posix import wire
+from agent_run._sandbox.posix.reactor import Reactor
 
 _RETRY_SECONDS = 0.005
 
 
 class Broker:
-    def __init__(self, spec: SandboxSpec, marked: Marked, reactor: Reactor) -> None:
+    def __init__(self, spec: wire.SandboxSpec, marked: Marked, reactor: Reactor) -> None:
         def paths_of(*kinds: str) -> list[str]:
             return [mount["path"] for mount in spec["mounts"] if mount["kind"] in kinds]
 

@@ -3,17 +3,12 @@
 These answers only add. A call that is none of ours goes on to the kernel, where Landlock decides.
 """
 
-from __future__ import annotations
-
 import errno
 import os
+from collections.abc import Sequence
 
 from agent_run._sandbox.landlock.broker.call import Call, failure, name_of
 from agent_run._sandbox.linux import libc
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
 
 _SHARED_MEMORY = b"/dev/shm/"
 

@@ -5,8 +5,6 @@ The run never holds one that could still connect. `socket` gets it one end of a 
 let through: swapping its address or its descriptor meanwhile achieves nothing.
 """
 
-from __future__ import annotations
-
 import _blake2
 import _socket
 import errno
@@ -14,14 +12,11 @@ import os
 import stat
 import struct
 import time
+from collections.abc import Sequence
 
 from agent_run._sandbox.landlock.broker import tcp
 from agent_run._sandbox.landlock.broker.call import Call, failure, name_of
 from agent_run._sandbox.linux import libc
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
 
 _UNIX_FAMILY = struct.pack("H", _socket.AF_UNIX)
 _MAX_ADDRESS_BYTES = 110
@@ -108,10 +103,8 @@ class Sockets:
             try:
                 client.connect(self._abstract(address) if address[:1] == b"\0" else self._path(call, address))
             except BlockingIOError:
-                if (
-                    replacement.flags & os.O_NONBLOCK
-                    or time.monotonic() > call.since + _BACKLOG_TIMEOUT_SECONDS
-                ):
+                is_late = time.monotonic() > call.since + _BACKLOG_TIMEOUT_SECONDS
+                if is_late or replacement.flags & os.O_NONBLOCK:
                     raise
                 raise Later from None
 

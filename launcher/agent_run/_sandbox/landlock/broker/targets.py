@@ -1,15 +1,10 @@
 """Signals, limits and scheduling: only of the run's own processes. Their ids are in the registers."""
 
-from __future__ import annotations
-
 import errno
 import os
 
 from agent_run._sandbox.landlock.broker.call import Call, failure
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from agent_run._sandbox.linux.marker import Marked
+from agent_run._sandbox.linux.marker import Marked
 
 CALLS = (
     "kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo", "fcntl", "prlimit64", "setpriority",

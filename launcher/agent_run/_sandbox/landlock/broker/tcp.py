@@ -1,7 +1,5 @@
 """TCP for a run whose only way out is its proxy. It may make sockets, but only init connects one."""
 
-from __future__ import annotations
-
 import _socket
 import errno
 import os

@@ -6,13 +6,15 @@ Only `work` is limited or frozen. Init must stay awake to end the run if its sup
 from __future__ import annotations
 
 import errno
+import functools
 import os
 import time
 
 from msgspec import Struct
 
-from agent_run._policy.lifecycle.usage import Usage
+from agent_run._policy.lifecycle.model import Usage
 from agent_run._sandbox.linux.cgroups import files
+from agent_run._sandbox.posix.polling import wait_until
 
 _RECHECK_SECONDS = 0.001
 
@@ -52,11 +54,7 @@ class Cgroup(Struct, frozen=True, omit_defaults=True):
         return files.read_counters(f"{self.work}/cgroup.events").get("frozen", 1) == 1
 
     def wait_frozen(self, deadline: float) -> bool:
-        while not self._is_at_rest():
-            if time.monotonic() >= deadline:
-                return False
-            time.sleep(_RECHECK_SECONDS)
-        return True
+        return wait_until(self._is_at_rest, deadline, _RECHECK_SECONDS)
 
     def kill(self) -> bool:
         """False if there is no such cgroup, or the kernel is older than cgroup.kill."""
@@ -110,8 +108,7 @@ class Cgroup(Struct, frozen=True, omit_defaults=True):
         deadline = time.monotonic() + timeout
         for directory in (*files.deepest_first(self.path), *self.legacy.values()):
             # The last process leaves its cgroups a moment after it can be seen to have exited.
-            while not _remove(directory) and time.monotonic() < deadline:
-                time.sleep(_RECHECK_SECONDS)
+            wait_until(functools.partial(_remove, directory), deadline, _RECHECK_SECONDS)
 
 
 def _remove(directory: str) -> bool:

@@ -1,7 +1,5 @@
 """Creating an attempt's cgroup, with its limits."""
 
-from __future__ import annotations
-
 import os
 
 from agent_run._policy.policy import Limits

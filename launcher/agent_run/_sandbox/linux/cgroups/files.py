@@ -1,7 +1,5 @@
 """Reading and writing cgroup files."""
 
-from __future__ import annotations
-
 import errno
 import os
 

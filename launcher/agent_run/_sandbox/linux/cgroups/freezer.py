@@ -1,7 +1,5 @@
 """Killing in the v1 freezer. It has no cgroup.kill, and what is killed stays until it is thawed."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import os
@@ -10,6 +8,7 @@ import time
 
 from agent_run._sandbox.linux.cgroups import files
 from agent_run._sandbox.posix import portable
+from agent_run._sandbox.posix.polling import wait_until
 
 _FREEZE_TIMEOUT_SECONDS = 0.05
 _RECHECK_SECONDS = 0.0005
@@ -31,8 +30,7 @@ def kill(directory: str, outlet: str | None = None) -> None:
     try:
         _freeze(directory, True)
         deadline = time.monotonic() + _FREEZE_TIMEOUT_SECONDS
-        while _is_freezing(directory) and time.monotonic() < deadline:
-            time.sleep(_RECHECK_SECONDS)
+        wait_until(lambda: not _is_freezing(directory), deadline, _RECHECK_SECONDS)
         killed = kill_members(directory)
         if outlet and files.read_number(f"{directory}/freezer.parent_freezing"):
             for pid in killed.intersection(files.members(directory)):

@@ -1,7 +1,5 @@
 """Finding a process's cgroups, and whether a run's can be made beneath them."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from typing import Literal

@@ -1,7 +1,5 @@
 """Getting a place for a launch's cgroups: beneath the caller's own, or else in a scope from systemd."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Iterator
@@ -9,8 +7,8 @@ from collections.abc import Iterator
 from msgspec import Struct
 from msgspec.structs import replace
 
+from agent_run._policy.plan import check_cgroup
 from agent_run._policy.policy import Policy
-from agent_run._policy.protections import check_cgroup
 from agent_run._sandbox.linux.cgroups import files, hierarchy
 from agent_run._sandbox.linux.cgroups.cgroup import Cgroup
 from agent_run._sandbox.linux.cgroups.hierarchy import CONTROLLERS, Hierarchy, Obstacle
@@ -39,11 +37,9 @@ def place_for(policy: Policy, spawner_pid: int) -> Iterator[Placement]:
 
     place = Placement(own, None)
     if os.path.isdir("/run/systemd/system") and (obstacle or policy.detach or _has_moved(spawner_pid)):
-        from agent_run._sandbox.linux.cgroups.systemd import scope_request
+        from agent_run._sandbox.linux.cgroups.systemd.scope import ask
 
-        scope, problem, notes = scope_request.ask(
-            policy, own, obstacle, spawner_pid, table, can_lend=can_lend
-        )
+        scope, problem, notes = ask(policy, own, obstacle, spawner_pid, table, can_lend=can_lend)
         # The spawner keeps the scope alive, or systemd would remove our cgroups before they are read.
         place = Placement(replace(own, unified=scope or own.unified), problem, bool(scope), notes)
     elif obstacle and not can_lend:

@@ -1,7 +1,5 @@
 """Cgroup v2 lends controllers only from a cgroup with no processes, so ours step into a leaf."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """What to tell someone on a systemd host who gets no cgroup, or one that may not last. No I/O."""
 
-from __future__ import annotations
-
 from typing import Literal
 
 from msgspec import Struct

@@ -3,8 +3,6 @@
 Importing a D-Bus library would add a tenth to every launch from a login.
 """
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Mapping
 from typing import Any

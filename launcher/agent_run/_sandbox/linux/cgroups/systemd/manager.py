@@ -1,7 +1,5 @@
 """Talking to this account's systemd over its own socket, as systemctl does. That needs no bus."""
 
-from __future__ import annotations
-
 import _socket  # `socket` makes enums, slowly
 import errno
 import os
@@ -24,7 +22,7 @@ class Manager:
     """Every failure is an OSError. `timeout` bounds the whole conversation."""
 
     def __init__(self, path: str, timeout: float = TIMEOUT_SECONDS) -> None:
-        self._socket, self._patience = _socket.socket(_socket.AF_UNIX), timeout
+        self._socket, self._timeout = _socket.socket(_socket.AF_UNIX), timeout
         self._deadline, self._received = time.monotonic() + timeout, bytearray()
         try:
             self._socket.settimeout(timeout)
@@ -71,7 +69,7 @@ class Manager:
             self._socket.settimeout(seconds)
             data = self._socket.recv(1 << 16)
         except TimeoutError:
-            raise OSError(errno.ETIMEDOUT, f"no answer in {self._patience:g} s") from None
+            raise OSError(errno.ETIMEDOUT, f"no answer in {self._timeout:g} s") from None
         if not data:
             raise OSError(errno.ECONNRESET, "it hung up")
         self._received += data

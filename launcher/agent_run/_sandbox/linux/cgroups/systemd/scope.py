@@ -3,22 +3,70 @@
 The supervisor stays with its caller, so whatever stops the caller's unit still ends the run.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import os
+import pwd
 from collections.abc import Collection, Mapping, Sequence
 
 from agent_run._policy import paths
+from agent_run._policy.policy import Policy
 from agent_run._sandbox.linux.cgroups import hierarchy, subtree_control
-from agent_run._sandbox.linux.cgroups.hierarchy import Hierarchy
-from agent_run._sandbox.linux.cgroups.systemd import ceilings, filters
-from agent_run._sandbox.linux.cgroups.systemd.advice import NoScope
+from agent_run._sandbox.linux.cgroups.hierarchy import Hierarchy, Obstacle
+from agent_run._sandbox.linux.cgroups.systemd import advice, ceilings
+from agent_run._sandbox.linux.cgroups.systemd.advice import Caller, NoScope
 from agent_run._sandbox.linux.cgroups.systemd.dbus import Variant
 from agent_run._sandbox.linux.cgroups.systemd.manager import Manager, socket_path
 from agent_run._sandbox.linux.mount_table import HostMount
 from agent_run.errors import Unenforceable, describe
+
+
+def ask(
+    policy: Policy,
+    own: Hierarchy,
+    obstacle: Obstacle | None,
+    spawner: int,
+    table: Sequence[HostMount],
+    *,
+    can_lend: bool,
+) -> tuple[str | None, str | None, tuple[str, ...]]:
+    """A scope's directory, a problem, and notes. With neither of the first two, `own` will do."""
+    has_moved = holding(spawner, table) is not None
+    if can_lend and not has_moved and _was_received(str(own.unified)):
+        obstacle = None
+    outcome: str | NoScope | None = None
+    if advice.would_a_scope_help(obstacle) if obstacle else has_moved:
+        outcome = obtain(own, hierarchy.unified_needs(own, policy.limits), spawner, table)
+
+    caller = _caller()
+    notes = advice.logout_notes(caller, is_detached=policy.detach, is_in_scope=isinstance(outcome, str))
+    if isinstance(outcome, str):
+        return outcome, None, notes
+    problem = advice.explain(obstacle, outcome, caller) if obstacle else None
+    if problem and outcome and outcome.kind == "failed":  # unlike the others, not how this host always is
+        notes += (f"this run has no cgroup, as {problem}",)
+    return None, problem, notes
+
+
+def _was_received(directory: str) -> bool:
+    """In a unit that is not delegated, systemd may take controllers back, and stops it at a memory kill."""
+    if not directory.endswith((".service", ".scope")):
+        return True
+    for mark in ("user.delegate", "trusted.delegate"):
+        with contextlib.suppress(OSError):
+            return os.getxattr(directory, mark) == b"1"
+    return os.stat(directory).st_uid == os.geteuid() != os.stat(f"{directory}/..").st_uid
+
+
+def _caller() -> Caller:
+    uid = os.geteuid()
+    try:
+        user = pwd.getpwuid(uid).pw_name
+    except KeyError:
+        user = str(uid)
+    is_lingering = os.path.exists(f"/var/lib/systemd/linger/{user}")
+    return Caller(user, uid == 0, is_lingering, advice.units_in(hierarchy.membership_of("self")))
+
 
 _INFINITY = 2**64 - 1
 _LEAF = "spawner"
@@ -60,7 +108,7 @@ def _move(own: Hierarchy, needed: Collection[str], spawner: int, table: Sequence
         left = ceilings.left_behind(str(own.unified), parent)
         if limit := ceilings.immovable(own, Hierarchy(parent, managers.legacy)):
             return NoScope("bound", f"a scope would escape {limit}")
-        if setting := filters.first_on(filters.units_to_ask_about(left)):
+        if setting := ceilings.first_filter_on(ceilings.units_to_ask_about(left)):
             return NoScope("bound", f"a scope would escape its unit's {setting}=")
         carried, offered = ceilings.tightest(left), hierarchy.offered_controllers(root)
         for controller in (*needed, *(name.partition(".")[0] for name in carried)):
