@@ -2,7 +2,9 @@
 
     agent-run --grant network:localhost:8000 -- python onboarding.py http://localhost:8000 ada
 
-The service takes PUT, GET and DELETE on /STEP/NAME.
+Each step creates one thing at the URL /STEP/NAME. The service must accept PUT to create it, GET to look for
+it, and DELETE to remove it. After a kill, `agent-ctl resume RUN` finishes the job without repeating a step,
+and `agent-ctl compensate RUN` undoes the steps that can be undone.
 """
 
 import sys
@@ -15,7 +17,7 @@ STEPS = ("account", "mailbox", "groups", "welcome")
 
 
 def request(method: str, url: str) -> bool:
-    """Whether the thing is there."""
+    """Send one request. Return False if the service answers 404, and True if it succeeds."""
     try:
         urllib.request.urlopen(urllib.request.Request(url, method=method), timeout=30).close()
     except urllib.error.HTTPError as error:
@@ -26,15 +28,18 @@ def request(method: str, url: str) -> bool:
 
 
 def onboard(service: str, name: str) -> None:
+    # A restarted or resumed run goes on from the last step that was saved.
     state = guest.last_checkpoint() or {"step": 0}
     while state["step"] < len(STEPS) and not guest.should_stop():
         step = STEPS[state["step"]]
         url = f"{service}/{step}/{name}"
         with guest.effect(
             step,
+            # If a kill comes between the effect and the checkpoint, the key shows that the step is done.
             key=f"{step}-{name}",
-            # A message that has been sent cannot be taken back.
+            # The command that undoes this step. The welcome message has none, as it cannot be unsent.
             compensate=None if step == "welcome" else [sys.executable, __file__, "--undo", url],
+            # If a kill comes during the request, the next attempt asks the service whether it arrived.
             check=lambda url=url: request("GET", url),
         ) as effect:
             if not effect.already_done:
