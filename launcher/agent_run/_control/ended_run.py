@@ -48,7 +48,7 @@ class EndedRun(Struct, frozen=True):
             values = {name: value or "" for name, value in policy.env}
             names = known if self.may_differ == "none" else policy.targets("secret")
             values |= {name: os.environ[name] for name in policy.targets("secret")}
-            now = stored_policy.fingerprints_of(self.store, {n: values[n] for n in names if n in values})
+            now = self.store.fingerprints({name: values[name] for name in names if name in values})
             if changed := [name for name in now if now[name] != known.get(name)]:
                 raise PolicyError(
                     f"${', $'.join(changed)} is not the value that the run had, so it could be someone "

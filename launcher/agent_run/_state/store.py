@@ -7,7 +7,7 @@ import contextlib
 import functools
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Self
 
 from agent_run._policy.paths import ancestors, within_any
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 FORMAT = "v1"
 _KEY_BYTES = 32
+_FINGERPRINT_FORMAT = 1
 _TRIES_TO_GET_THROUGH = 10_000
 
 
@@ -164,6 +165,15 @@ class Store:
                 raise Error(f"{path} is damaged. {if_damaged}")
             return key
         return None
+
+    def fingerprints(self, credentials: Mapping[str, str]) -> dict[str, str]:
+        """They tell whether a value has changed. They are keyed, so the history is no help in guessing it."""
+        import hmac
+
+        key = self.key("fingerprint", "Delete it; resuming then takes --allow-changed-secrets", create=True)
+        texts = {name: os.fsencode(f"{name}={value.strip()}") for name, value in credentials.items()}
+        digests = {name: hmac.digest(key or b"", text, "sha256")[:16].hex() for name, text in texts.items()}
+        return {name: f"{_FINGERPRINT_FORMAT}:{digest}" for name, digest in digests.items()}
 
     def create(self) -> None:
         if os.path.isdir(self.runs.directory):

@@ -150,7 +150,7 @@ def _to_store(request: LaunchRequest, policy: Policy, parent: Parent | None, sto
 
         policy, fields["ancestors"] = for_followups(policy, parent), parent.ancestors
     if values := credentials(policy, request.environment):
-        fields["fingerprints"] = stored_policy.fingerprints_of(store, values)
+        fields["fingerprints"] = store.fingerprints(values)
     return stored_policy.encode(policy, request.environment, **fields)
 
 

@@ -1,6 +1,5 @@
 """A Policy as history keeps it, for resuming a run and for its follow-ups. It holds no variable's value."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,12 +8,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from agent_run._policy.policy import Policy
-from agent_run._state.store import Store
 from agent_run.errors import Error, PolicyError
 
 _FORMAT_VERSION = 1
-_FINGERPRINT_FORMAT = "1:"
-_IF_DAMAGED = "Delete it; resuming then takes --allow-changed-secrets"
 
 
 class StoredPolicy(Struct, frozen=True):
@@ -54,12 +50,3 @@ def with_values(policy: Policy, values: Mapping[str, str], given: Mapping[str, s
     if missing := [name for name in needed if name not in values]:
         raise PolicyError(f"the run had {', '.join(missing)}, and values are never stored. Set them here too")
     return replace(policy, env=tuple((name, values[name]) for name, _ in policy.env))
-
-
-def fingerprints_of(store: Store, credentials: Mapping[str, str]) -> dict[str, str]:
-    """They tell whether a value has changed. They are keyed, so the history is no help in guessing one."""
-    import hmac
-
-    key = store.key("fingerprint", _IF_DAMAGED, create=True) or b""
-    digests = {n: hmac.digest(key, os.fsencode(f"{n}={v.strip()}"), "sha256") for n, v in credentials.items()}
-    return {name: _FINGERPRINT_FORMAT + digest[:16].hex() for name, digest in digests.items()}
