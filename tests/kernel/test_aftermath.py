@@ -387,3 +387,17 @@ def test_a_lingering_socket_does_not_hold_up_the_supervisor(me):
         say(line.recv(100))
     """
     assert "ok" in succeeded(me.run("--grant", "network", *agent(code)))
+
+
+def test_gc_keeps_what_on_resume_needs_until_the_switch_is_on(me):
+    succeeded(me.ctl("on", "--resume"))  # on a state directory that was never used
+    waiting, dismissed = (me.detach("--", "sleep", "60") for _ in range(2))
+    succeeded(me.ctl("off"))
+    succeeded(me.ctl("kill", dismissed))
+    tidied = me.ctl_json("gc", "--older-than", "0")
+    assert (tidied["kept"], tidied["forgotten"]) == ([waiting], 1)
+    assert me.ctl_json("on", "--resume")["resumed"] == [waiting]
+    succeeded(me.ctl("off"))
+    succeeded(me.ctl("on"))
+    assert me.ctl_json("gc", "--older-than", "0")["forgotten"] == 1
+    assert me.events() == []

@@ -149,7 +149,7 @@ class Options(TypedDict, total=False):
     ]
     backoff: Annotated[
         Duration | None,
-        Option(v.parse_duration_or_zero, STOPPING, "DURATION", "The first wait; it doubles.", default=1.0),
+        Option(v.parse_duration_or_zero, STOPPING, "DURATION", "The wait before a restart.", default=1.0),
     ]
 
     isolation: Annotated[

@@ -1,0 +1,70 @@
+"""A command loads the code of a feature only when it uses that feature."""
+
+import pytest
+
+from support.account import SECRET, succeeded
+
+# Prints the modules that a command has loaded by the time it exits.
+WATCHED = """
+import os, sys
+from agent_run._cli.{}.main import main
+leave = os._exit
+os._exit = lambda status: (print(*sys.modules, flush=True), leave(status))
+main()
+"""
+
+FEATURES = {
+    "agent_run._supervisor.proxy.handle": ("--grant", "network:example.com"),
+    "agent_run._policy.routes": ("--grant", "secret:OPENAI_API_KEY"),
+    "agent_run._policy.budgets": ("--budget", "turns=5"),
+    "agent_run._policy.profile": ("--profile", "readonly"),
+    "agent_run._supervisor.health": ("--health-cmd", "true"),
+    "agent_run._supervisor.standby": ("--on-stop", "/bin/true"),
+    "agent_run._sandbox.host.hide_patterns": ("--hide", "*.pem"),
+    "agent_run._sandbox.landlock.planner": ("--isolation", "landlock"),
+}
+NEVER_IN_A_PLAIN_LAUNCH = (
+    "agent_run._control", "agent_run._remote", "agent_run._api", "agent_run._supervisor.guest_socket",
+    "agent_run._supervisor.worker", "agent_run._state.history.ledger", "agent_run._state.tokens",
+    "agent_run._sandbox.seatbelt", "click", "asyncio", "h11", "pymacaroons", "json", "hmac",
+)  # fmt: skip
+
+
+def loaded_by(me, command, *arguments):
+    done = me.call("python", "-c", WATCHED.format(command), *arguments, env={"OPENAI_API_KEY": SECRET})
+    return set(succeeded(done).split())
+
+
+def test_a_plain_launch_loads_no_feature(me):
+    loaded = loaded_by(me, "run", "--", "true")
+    assert "agent_run._supervisor.supervisor" in loaded
+    assert loaded & {*FEATURES, *NEVER_IN_A_PLAIN_LAUNCH} == set()
+
+
+@pytest.mark.parametrize("module", FEATURES)
+def test_an_option_loads_its_feature(me, module):
+    assert module in loaded_by(me, "run", *FEATURES[module], "--", "true")
+
+
+def test_off_loads_nothing_that_starts_or_resumes_a_run(me):
+    me.detach("--", "sleep", "60")
+    loaded = loaded_by(me, "ctl", "off")
+    assert me.ps() == [] and "agent_run._control.switching" in loaded
+    unneeded = (
+        "_supervisor",
+        "_remote",
+        "_api",
+        "_sandbox.backend",
+        "_control.resuming",
+        "_control.followups",
+    )
+    assert loaded & {"asyncio", *(f"agent_run.{name}" for name in unneeded)} == set()
+
+
+def test_the_spawner_and_both_inits_load_nothing_slow(me):
+    code = "import sys; sys.path.append(sys.argv[1]); import agent_run._sandbox.spawner"
+    code += ", agent_run._sandbox.landlock.init; print(*sys.modules)"
+    (packages,) = me.venv.glob("lib/python3.??/site-packages")
+    loaded = set(succeeded(me.call("python", "-ISc", code, packages)).split())
+    assert "agent_run._sandbox.namespaces.init" in loaded
+    assert loaded & {"typing", "re", "socket", "msgspec", "threading"} == set()
