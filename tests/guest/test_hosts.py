@@ -109,8 +109,9 @@ def test_bytecode_came_with_the_guest_and_is_valid(module):
     source, cached = Path(spec.origin).stat(), Path(spec.cached)
     header = importlib.util.MAGIC_NUMBER + struct.pack("<III", 0, int(source.st_mtime), source.st_size)
     assert cached.read_bytes().startswith(header)
-    # pyvenv.cfg is packed last, so anything newer was compiled by an import in this guest.
-    assert cached.stat().st_mtime <= Path(sys.prefix, "pyvenv.cfg").stat().st_mtime
+    # Anything newer than both the payload and the boot was compiled by an import in this guest.
+    booted = int(Path("/proc/stat").read_text().partition("btime")[2].split()[0])
+    assert cached.stat().st_mtime <= max(booted, Path(sys.prefix, "pyvenv.cfg").stat().st_mtime)
 
 
 # Defined rather than skipped, so that --no-skips passes on the other hosts.
