@@ -211,23 +211,24 @@ class _EffectBlock:
                 return
             # If the result cannot be worked out or sent, hanging up leaves it unknown.
             with contextlib.suppress(Exception):
-                _end(self._effect, "unknown" if _is_inconclusive(error) else "failed", ascii(error)[:500])
+                state = "unknown" if _judge(error, set()) == "unknown" else "failed"
+                _end(self._effect, state, ascii(error)[:500])
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.__exit__(kind, error, traceback)  # it awaits nothing, so that a cancelled task still reports
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """As a decorator, it makes each call an effect."""
+        """As a decorator, it makes each call an effect. A call whose key is done returns None."""
 
         @functools.wraps(function)
         def recorded(*arguments: Any, **keywords: Any) -> Any:
-            with _EffectBlock(self._request, self._check):
-                return function(*arguments, **keywords)
+            with _EffectBlock(self._request, self._check) as current:
+                return None if current.already_done else function(*arguments, **keywords)
 
         @functools.wraps(function)
         async def recorded_when_awaited(*arguments: Any, **keywords: Any) -> Any:
-            async with _EffectBlock(self._request, self._check):
-                return await function(*arguments, **keywords)
+            async with _EffectBlock(self._request, self._check) as current:
+                return None if current.already_done else await function(*arguments, **keywords)
 
         import inspect
 
@@ -271,38 +272,46 @@ def _end(current: Effect, state: str, result: Any) -> None:
 
 _CUT_SHORT = ("timeout", "Timeout", "Reset", "Aborted", "BrokenPipe", "Disconnected", "IncompleteRead")
 _NO_WHOLE_REPLY = (
-    "Connection", "ProtocolError", "ReadError", "WriteError", "SSLEOF", "ChunkedEncoding", "Payload",
-    "JSONDecode", "Deadline", "Gateway",
+    "ProtocolError", "ReadError", "WriteError", "SSLEOF", "ChunkedEncoding", "Payload", "JSONDecode",
+    "Deadline", "Gateway", "BadStatusLine",
 )  # fmt: skip
 # A gateway answers these when it has lost touch with the server, and a server when it failed half-way.
 _UNCERTAIN_STATUSES = {408, 499, *range(500, 600)} - {501, 505}
+_UNCERTAIN_FOR_CURL = (18, 22, 28, 52, 55, 56)  # 22 stands for every HTTP error
 
 
-def _is_inconclusive(error: BaseException) -> bool:
-    """Whether the other side may have acted, although the call failed. Libraries wrap and group errors."""
-    errors: list[BaseException] = [error]
-    for one in errors:
-        grouped = getattr(one, "exceptions", ()) if hasattr(one, "subgroup") else ()
-        inner = [one.__cause__ or one.__context__, *grouped]
-        errors += [each for each in inner if isinstance(each, BaseException) and len(errors) < 100]
-    if not isinstance(error, Exception) or any(map(_was_cut_short, errors)):
-        return True
-    if any(isinstance(one, ConnectionRefusedError) for one in errors):
-        return False
-    names = " ".join(kind.__name__ for one in errors for kind in type(one).__mro__)
-    return any(sign in names for sign in (*_CUT_SHORT, *_NO_WHOLE_REPLY))
+def _judge(error: BaseException, seen: set[int]) -> str:
+    """`unknown` if the other side may have acted, `refused` if it was never reached, and else `failed`.
+
+    Libraries wrap and group errors, so those inside count too.
+    """
+    seen.add(id(error))
+    grouped = getattr(error, "exceptions", ()) if hasattr(error, "subgroup") else ()
+    inner = (error.__cause__ or error.__context__, *grouped, *error.args)
+    states = {_judge(one, seen) for one in inner if isinstance(one, BaseException) and id(one) not in seen}
+    if "unknown" in states or not isinstance(error, Exception) or _was_cut_short(error):
+        return "unknown"
+    if "refused" in states or isinstance(error, ConnectionRefusedError):
+        return "refused"
+    names = " ".join(kind.__name__ for kind in type(error).__mro__)
+    is_broken = any(sign in names for sign in ("Connection", *_CUT_SHORT, *_NO_WHOLE_REPLY))
+    return "unknown" if is_broken else "failed"
 
 
 def _was_cut_short(error: BaseException) -> bool:
-    """By its name, by a signal that ended a child process, or by a status as HTTP clients attach one."""
+    """By its name, by how a child process ended, or by a status as HTTP clients attach one."""
     found: list[Any] = []
     for holder in (error, getattr(error, "response", None), getattr(error, "resp", None)):
         found += [getattr(holder, name, None) for name in ("status_code", "status", "http_status", "code")]
         if isinstance(holder, dict):
             found.append(holder.get("ResponseMetadata", {}).get("HTTPStatusCode"))
+    code = getattr(error, "returncode", None) or 0
     return (
-        any(sign in type(error).__name__ for sign in _CUT_SHORT)
-        or (getattr(error, "returncode", None) or 0) < 0
+        any(sign in type(error).__name__ for sign in (*_CUT_SHORT, *_NO_WHOLE_REPLY))
+        or code < 0
+        or code == 124  # from timeout(1)
+        or code > 128  # a signal, as a shell reports one
+        or (code in _UNCERTAIN_FOR_CURL and "curl" in str(getattr(error, "cmd", "")))
         or any(status in _UNCERTAIN_STATUSES for status in found if isinstance(status, int))
     )
 

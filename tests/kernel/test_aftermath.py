@@ -271,13 +271,14 @@ OUTBOX = """
 """
 
 
-@pytest.mark.parametrize("how", ["job", "--all", "signal"])
+@pytest.mark.parametrize("how", ["job", "--all", "SIGTERM", "SIGHUP", "SIGQUIT"])
 @pytest.mark.thorough
 def test_a_stopped_outbox_never_goes_on(me, how):
     wrapper = me.spawn("agent-run", "--name", "job", *with_notes(OUTBOX))
     wait_until(lambda: notes(me) == ["slow"])
-    wrapper.terminate() if how == "signal" else succeeded(me.ctl("kill", how))
-    assert wrapper.wait() == (-signal.SIGTERM if how == "signal" else 0)
+    number = getattr(signal, how, 0)
+    wrapper.send_signal(number) if number else succeeded(me.ctl("kill", how))
+    assert wrapper.wait() == -number
     succeeded(me.ctl("on"))
     assert notes(me) == ["slow", "released"] and me.ps() == []
 
@@ -320,6 +321,29 @@ def test_a_sub_agents_release_obeys_its_parents_switch_and_gets_no_operators_var
     assert notes(me) == [] and [event["kind"] for event in me.events("--type", "parked")] == ["claim"]
     succeeded(me.ctl("on", "--agent", "crawler", env={"KEY": SECRET}))
     assert notes(me) == ["released"]
+
+
+@pytest.mark.parametrize("how", ["cancelled", "interrupted", "died", "sub-agent"])
+def test_an_outbox_ends_with_its_caller_and_the_claim_is_still_released(me, how):
+    words, is_sending = list(with_notes(OUTBOX)[len(CODING) :]), "lambda: os.path.exists('notes')"
+    if how == "sub-agent":
+        code = f"one = guest.delegate({words!r}, profile='coding'); until({is_sending}); one.kill()"
+        caller = me.spawn("agent-run", *CODING, "--grant", "delegate", *agent(code))
+    else:
+        caller = me.start_caller(f"""
+            async def cancel():
+                task = asyncio.create_task(agent_run.arun({words!r}, profile="coding"))
+                await asyncio.to_thread(until, {is_sending})
+                task.cancel()
+                await asyncio.gather(task, return_exceptions=True)
+            asyncio.run(cancel()) if {how == "cancelled"} else agent_run.run({words!r}, profile="coding")
+            time.sleep(60)
+        """)
+    wait_until(lambda: notes(me))
+    if how in ("interrupted", "died"):
+        caller.send_signal(signal.SIGINT if how == "interrupted" else signal.SIGKILL)
+    wait_until(lambda: len(notes(me)) > 1 and me.ps() == [], 30)
+    assert notes(me) == ["slow", "released"]
 
 
 def test_a_sub_agents_outbox_stops_with_its_parent(me):

@@ -119,3 +119,9 @@ def test_the_time_counts_from_the_last_ctrl_c(me, press):
 def test_ctrl_c_while_it_waits_to_restart_ends_it(me, press):
     assert press("c", "raw", "sys.exit(1)", "--backoff=60", then=("restart 1 of", CTRL_C)) == 130
     assert me.ps("-a")[0]["outcome"] == "user-killed" and notes(me) == ["started"]
+
+
+def test_an_agent_that_answers_with_0_does_not_send_its_outbox(me, press):
+    answer = "guest.defer('mail', command=['sh', '-c', 'echo sent >>notes']); sys.exit(0)"
+    assert press(CTRL_C, "cooked", answer) == 0
+    assert me.types() == ["launched", "user-killed", "ended"] and notes(me) == ["started"]

@@ -225,9 +225,11 @@ def look_pause_and_kill(one):
     stop_with(one, "kill")
 
 
-@pytest.mark.parametrize(
-    "loss", usually([loss for loss in LOSSES if loss.split("-")[1] not in IN_PLACE], "fifo-deleted")
-)
+# With a file in the state directory's place, the switch cannot be read, so a woken supervisor ends its run.
+SURVIVED = [loss for loss in LOSSES if loss.split("-")[1] not in IN_PLACE and loss != "state-plain_file"]
+
+
+@pytest.mark.parametrize("loss", usually(SURVIVED, "fifo-deleted"))
 def test_it_is_listed_paused_and_unpaused_and_is_not_taken_for_lost(me, scene, loss):
     one = scene(me)
     one.lose(loss)
@@ -354,3 +356,22 @@ def test_a_runs_imitation_of_the_backup_is_not_taken_for_a_run(account, backend,
     assert live(account) == [run["id"]] and account.ctl_json("off")["stopped"] == [run["id"]]
     assert processes_with(account.marker) == [] and wrapper.wait(60) == 123
     assert [(one["id"], one["state"]) for one in neighbour.ps()] == [(bystander["id"], "running")]
+
+
+@pytest.mark.parametrize("command", ["gc", extra("ps"), extra("on")])
+def test_with_both_files_spoilt_it_is_not_taken_for_lost(me, scene, command):
+    one = scene(me)
+    fifo = me.state_file("live/*.wake")
+    os.truncate(fifo.with_suffix(".run"), 0)
+    fifo.unlink()
+    succeeded(me.ctl(command))
+    assert me.types() == ["launched"]
+    stop_with(one, "kill")
+
+
+def test_a_run_with_no_backup_ends_itself_when_its_files_go(me):
+    me.prefix = ["prlimit", "--nofile=200"]
+    wrapper, _ = me.start_sleeper()
+    for path in me.state.glob("v1/*/live/*"):
+        path.unlink()
+    assert wrapper.wait(30) == 125 and me.ps("-a")[0]["outcome"] == "lost"

@@ -295,3 +295,12 @@ def test_a_resumed_run_does_not_do_what_was_denied_while_it_was_parked(me):
     succeeded(me.ctl("deny", effect))
     succeeded(me.ctl("on", "--resume"))
     assert effect_in(me, run, "awaiting-approval") != effect and notes(me) == ["up", "up"]
+
+
+@pytest.mark.parametrize("name", ["GH_PAT", extra("DB_PASS"), extra("MY_API_KEY")])
+def test_another_value_for_a_credential_in_env_is_never_taken_in_silence(me, name):
+    run = me.detach("--env", f"{name}={OWN}", "sleep", "60")
+    succeeded(me.ctl("off"))
+    assert me.ctl("on", "--resume", env={name: OTHER}).returncode == 1 and me.ps() == []
+    done = me.ctl("resume", run, env={name: OTHER})
+    assert done.returncode == 0 and f"${name} is not the value" in done.stderr

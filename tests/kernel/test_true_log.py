@@ -95,7 +95,6 @@ REFUSED = {
         "token": mint(account),
         "workspace": str(account.outside),
     },
-    "missing token file": lambda account: {"token_file": str(account.outside / "absent.token")},
     "missing secret": lambda _: {"grants": ["secret:ANTHROPIC_API_KEY"]},
     "secret with no upstream": lambda _: {"grants": ["secret:SHOP_API_KEY"]},
     "missing path": lambda account: {"grants": [f"read:{account.outside}/absent"]},
@@ -280,3 +279,28 @@ def test_an_effect_that_a_breaker_refuses_is_logged_once(me):
     """
     succeeded(me.run(*agent(code)))
     assert [(event["code"], event["name"]) for event in denials(me)] == [("breaker-open", "flaky")]
+
+
+@pytest.mark.parametrize("option", ["--name", extra("--agent"), extra("--tenant")])
+def test_a_secrets_value_is_no_label(me, option):
+    me.environment["OPENAI_API_KEY"] = KEY
+    assert me.run("--grant=secret:OPENAI_API_KEY", option, KEY, "true").returncode == 125
+    assert me.types() == ["launch-refused"] and KEY.encode() not in everything_stored(me)
+
+
+def test_a_refused_resume_and_a_cancelled_one_are_events(me):
+    run = me.detach("sleep", "60")
+    succeeded(me.ctl("off"))
+    assert me.ctl("resume", run).returncode == 123
+    for _ in range(2):
+        succeeded(me.ctl("kill", run, "--reason", "for good"))
+    refused, stopped = (event for event in me.events() if event.get("for_run") == run)
+    assert (refused["type"], refused["code"]) == ("launch-refused", "switch")
+    assert (stopped["type"], stopped["reason"]) == ("stop-requested", "for good") and stopped["actor"]
+
+
+def test_a_damaged_fingerprint_key_is_a_logged_refusal(me):
+    succeeded(me.run("--env", f"MY_KEY={KEY}", "true"))
+    me.state_file("fingerprint.key").write_text("short")
+    assert me.run("--env", f"MY_KEY={KEY}", "true").returncode == 125
+    assert "is damaged" in me.events("--type", "launch-refused")[0]["reason"]

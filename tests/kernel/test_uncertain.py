@@ -84,7 +84,7 @@ def test_a_call_has_failed_only_if_the_server_cannot_have_acted(me, serve, clien
 
 @pytest.mark.parametrize("way", ["granted port", "secret"])
 @pytest.mark.thorough
-def test_a_connection_that_is_refused_to_the_proxy_has_failed_too(me, way):
+def test_behind_the_proxy_a_refused_connection_looks_like_any_gateway_failure(me, way):
     url = f"http://127.0.0.1:{(closed := free_port())}"
     profile = me.write(me.outside / "p.toml", f'secrets.SHOP_API_KEY.upstream = "{url}"')
     me.environment["SHOP_API_KEY"] = SECRET
@@ -96,7 +96,7 @@ def test_a_connection_that_is_refused_to_the_proxy_has_failed_too(me, way):
     """
     grant = "secret:SHOP_API_KEY" if way == "secret" else f"network:localhost:{closed}"
     done = me.run("--name=job", "--profile", profile, "--grant", grant, *agent(code))
-    assert results(me) == {"charge": "failed"}, done.stderr
+    assert results(me) == {"charge": "unknown"}, done.stderr
 
 
 RAISES = """
@@ -143,6 +143,11 @@ ERRORS = {
     "caused(RuntimeError(), asyncio.CancelledError())": "unknown",
     "subprocess.TimeoutExpired('x', 1)": "unknown",
     "subprocess.CalledProcessError(-9, 'x')": "unknown",
+    "subprocess.CalledProcessError(137, 'sh -c x')": "unknown",
+    "subprocess.CalledProcessError(124, 'timeout 1 x')": "unknown",
+    "subprocess.CalledProcessError(22, ['curl', '-f'])": "unknown",
+    "subprocess.CalledProcessError(7, ['curl', '-f'])": "failed",
+    "__import__('http.client').client.BadStatusLine('HTT')": "unknown",
 }
 
 

@@ -11,7 +11,7 @@ from agent_run._text import printable
 
 
 def lines(texts: Iterable[str]) -> None:
-    encoding = sys.stdout.encoding if sys.stdout else "utf-8"
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     streams.write("".join(printable(text) + "\n" for text in texts).encode(encoding, "backslashreplace"))
 
 

@@ -1,13 +1,17 @@
 """Running a click command with this project's errors and exit statuses."""
 
+import io
 import os
 import string
+import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from typing import Any
 
 import click
 from click.shell_completion import shell_complete
 
+from agent_run._cli import streams
 from agent_run._cli.flags import FLAGS, Values
 from agent_run._policy.grants import GRANTS
 from agent_run._policy.options import BACKENDS, GROUPS, RESTART_CHOICES, Option
@@ -60,10 +64,12 @@ def invoke(command: click.Command, program: str, words: Sequence[str]) -> Any:
         if shell_complete(command, {}, program, variable, instruction):
             raise PolicyError(f"{variable} must be bash_source, zsh_source or fish_source")
         return None
+    help_text = io.StringIO() if {"-h", "--help", "--version"} & set(words) else None
     try:
-        with command.make_context(program, list(words)) as context:
+        with redirect_stdout(help_text or sys.stdout), command.make_context(program, [*words]) as context:
             return command.invoke(context)
     except click.exceptions.Exit:
+        streams.write(help_text.getvalue().encode() if help_text else b"")
         return None
     except click.ClickException as error:
         used = getattr(error, "ctx", None)

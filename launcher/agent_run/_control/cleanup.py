@@ -34,7 +34,7 @@ def collect_garbage(store: Store, older_than: float | None, *, force: bool) -> C
 def _forget(store: Store, before: str, report: CleanupReport, force: bool) -> None:
     database, forgotten = store.history.for_reading(), list[str]()
     with database.transaction():
-        for view in database.runs_ended_before(before):
+        for view in database.ended_runs(before):
             is_open = effects.has_open_items(Ledger(database), view) or resuming.awaits_on(store, view)
             (report.kept if is_open and not force else forgotten).append(view.id)
         database.forget(forgotten, before)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from agent_run._state.history.events import Entry, RunView, event, new_id
+from agent_run._state.history.events import RunView, event
 from agent_run._state.history.ledger import NOT_STARTED, Effect, Ledger
 from agent_run._state.live.record import Record
 from agent_run._state.store import Store
@@ -134,4 +134,4 @@ def log_about(
     """A run's last event stays its last, so what comes later names it in `for_run`."""
     run_id, life = (effect.run, record.identity.life) if record else (None, "")
     logged = event(kind, run_id, code, reason, **{"effect": effect.id, "for_run": effect.run, **more})
-    store.history.append([Entry(new_id() + new_id(), logged, run_id, life=life)])
+    store.log(logged, run_id, life)

@@ -41,19 +41,22 @@ class EndedRun(Struct, frozen=True):
     def blocking(self) -> Flip | None:
         return self.store.switch.blocking(self.stored.policy.agents, self.stored.policy.tenant)
 
+    def changed_credentials(self) -> list[str]:
+        """The variables whose values here are not those that it was launched with."""
+        known, values = self.stored.fingerprints, {**os.environ, **self.given}
+        values |= {name: os.environ.get(name, "") for name in self.stored.policy.targets("secret")}
+        now = self.store.fingerprints({n: values[n] for n in known if n in values}) if known else {}
+        return [name for name in now if now[name] != known[name]]
+
     def with_values(self, policy: Policy) -> Policy:
         """Fill in its variables from this process's. Refuses a credential that is not the one it had."""
-        policy, known = stored_policy.with_values(policy, os.environ, self.given), self.stored.fingerprints
-        if known and self.may_differ != "all":
-            values = {name: value or "" for name, value in policy.env}
-            names = known if self.may_differ == "none" else policy.targets("secret")
-            values |= {name: os.environ[name] for name in policy.targets("secret")}
-            now = self.store.fingerprints({name: values[name] for name in names if name in values})
-            if changed := [name for name in now if now[name] != known.get(name)]:
-                raise PolicyError(
-                    f"${', $'.join(changed)} is not the value that the run had, so it could be someone "
-                    "else's. Set the run's own or, if it was rotated, add: --allow-changed-secrets"
-                )
+        policy = stored_policy.with_values(policy, os.environ, self.given)
+        checked = [*policy.targets("secret"), *(dict(policy.env) if self.may_differ == "none" else ())]
+        if self.may_differ != "all" and (changed := [n for n in self.changed_credentials() if n in checked]):
+            raise PolicyError(
+                f"${', $'.join(changed)} is not the value that the run had, so it could be someone "
+                "else's. Set the run's own or, if it was rotated, add: --allow-changed-secrets"
+            )
         return policy
 
     def launch(self, relaunch: Relaunch) -> Launched:

@@ -17,6 +17,7 @@ from agent_run._control.lookup import Selection
 from agent_run._policy.lifecycle.model import Cause
 from agent_run._state.actions import pausing, stopping
 from agent_run._state.actions.finishing import finish_ended_runs, wait_until_finished
+from agent_run._state.history.events import event
 from agent_run._state.store import Store
 from agent_run._state.switch import NO_REASON, Scope, new_flip
 from agent_run.errors import Error
@@ -87,6 +88,8 @@ class Operator:
         self, selection: Selection, cause: Cause, grace: float | None, countdown: stopping.Countdown | None
     ) -> reports.StopReport:
         store, found = self.store, lookup.select(selection, self.store)
+        with contextlib.suppress(Error):  # if it was deleted, the endings need a new one
+            store.create()
         report = reports.StopReport(already_ended=found.ended, unmatched=found.unmatched)
         if countdown:
             stopping.stop_runs(store, found.live, cause, grace, countdown, report)
@@ -100,6 +103,8 @@ class Operator:
             stopping.dismiss(store, ended, cause, report)
             report.problems += wait_until_finished(store, report.stopped[count:])
         for view in pending:
+            fields = {"for_run": view.id, "actor": cause.actor, "mode": cause.mode, "grace": 0}
+            store.log(event("stop-requested", None, cause.code, cause.reason, **fields))
             if view.outcome == "exited":
                 with contextlib.suppress(Error, OSError):  # the mark alone keeps it from being sent
                     store.ledger.withdraw_outbox(view.id, "a person stopped its run")
@@ -109,7 +114,8 @@ class Operator:
         return report
 
     def _add_unknown_effects(self, report: reports.StopReport) -> None:
-        if with_ledger := [record.identity.id for record in report.stopped if record.status.has_ledger]:
+        owners = (r.identity.id if r.status.has_ledger else r.identity.for_run for r in report.stopped)
+        if with_ledger := set(filter(None, owners)):
             from agent_run._control import effects
 
             report.unknown_effects = effects.unknown(self.store, with_ledger, have_stopped=True)
@@ -208,6 +214,10 @@ class Operator:
 
     def look(self) -> Store:
         """The store, ready to be read: a run that is over, or has lost its supervisor, is logged as that."""
-        self.store.create()
+        try:
+            self.store.create()
+        except Error:
+            if not self.store.runs.scan_thoroughly()[0]:  # live runs are shown whatever became of their files
+                raise
         finish_ended_runs(self.store)
         return self.store

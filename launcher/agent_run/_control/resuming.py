@@ -11,11 +11,12 @@ from agent_run._control.reports import OnReport
 from agent_run._policy import budgets
 from agent_run._policy.lifecycle.model import Usage
 from agent_run._sandbox.host.on_stop_command import check_hook
+from agent_run._state.actions.entries import description, refusal
 from agent_run._state.history.events import RunView
 from agent_run._state.store import Store
 from agent_run._state.switch import Scope
 from agent_run._supervisor.request import Relaunch
-from agent_run.errors import Error, PolicyError, SwitchedOff
+from agent_run.errors import Error, LaunchError, PolicyError, SwitchedOff
 
 Event = dict[str, Any]
 
@@ -28,7 +29,13 @@ def resume(
         view = ended.view
         if if_left and not _was_left_to_the_switch(store, view):
             return False
-        _check(ended)
+        try:
+            _check(ended)
+        except LaunchError as error:
+            store.log(refusal(error.code, str(error), **description(view), actor=actor, for_run=run_id))
+            raise
+        if may_differ == "variables":
+            notes += [f"${name} is not the value that the run had" for name in ended.changed_credentials()]
         done = followups.carry_out(ended, followups.pending(ended), actor)
         notes += [followups.summary(effect) for effect in done if effect.has_bad_receipt]
         policy, has_ledger = replace(ended.stored.policy, detach=True), bool(store.ledger.open_in(run_id))

@@ -33,15 +33,19 @@ def main() -> None:
             write_all(2, line_of(text))
 
     store = Store(root, say)
-    run = store.runs[run_id]
+    run, spare = store.runs[run_id], Store(root, say)
+    backed_up = spare.runs.reach_through_supervisor(run_id, os.getppid())  # in case its files get deleted
     # If the supervisor is stuck, agent-ctl ends the run and removes its record.
-    while not is_readable(supervisor.fileno(), _RECHECK_SECONDS) and (
-        run.exists() or not _has_ended(store, run_id)
-    ):
-        pass
+    while not is_readable(supervisor.fileno(), _RECHECK_SECONDS):
+        if not run.exists() and _has_ended(store, run_id):
+            break
     if is_readable(supervisor.fileno()) and not supervisor.receive()[0]:
         deadline = time.monotonic() + 2
         wait_until(lambda: not run.is_supervised(), deadline)
+        if not (run.read() or _has_ended(store, run_id)):
+            with contextlib.suppress(Error):
+                spare.create()
+            reap(spare, backed_up)
         reap(store, run)
         # agent-ctl may have got there first, and still be running --on-stop.
         wait_until(lambda: not run.exists() or run.is_supervised(), deadline + on_stop.TIMEOUT_SECONDS, 0.05)

@@ -42,7 +42,10 @@ def turn_off(store: Store, wanted: Flip) -> OffReport:
         report.problems += problems
         report.is_new = report.flip is wanted
         if report.flip:
-            _sync(switch, report.problems)
+            try:
+                switch.sync()
+            except OSError as error:
+                report.problems.append(f"the switch may not survive a power cut ({describe(error)})")
             store.history.append([wanted.entry()] if report.is_new else [])
         report.problems += wait_until_finished(store, report.stopped, wait=not is_crowd)
     return report
@@ -86,13 +89,6 @@ def _park(store: Store, records: list[Record], flip: Flip, report: OffReport) ->
             except OSError as error:
                 report.problems.append(f"{run.id} could not be parked at once: {describe(error)}")
         run.wake()
-
-
-def _sync(switch: Switch, problems: list[str]) -> None:
-    try:
-        switch.sync()
-    except OSError as error:
-        problems.append(f"the switch may not survive a power cut ({describe(error)})")
 
 
 def revoke(store: Store, text: str, actor: str, reason: str) -> RevokeReport:

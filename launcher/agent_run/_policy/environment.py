@@ -16,7 +16,7 @@ ALLOWED = frozenset({
     "SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS",
 })  # fmt: skip
 _PROXY_SETTINGS = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
-_CREDENTIAL_WORDS = ("KEY", "TOKEN", "SECRET", "PASSW", "CREDENTIAL", "COOKIE", "AUTHORIZATION")
+_CREDENTIAL_WORDS = ("KEY", "TOKEN", "SECRET", "PASS", "CREDENTIAL", "COOKIE", "AUTHORIZATION")
 DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
 
 
@@ -39,7 +39,8 @@ def inherited_environment(policy: Policy, caller: Mapping[str, str]) -> dict[str
 
 def looks_like_a_credential(name: str, value: str) -> bool:
     """By a word in its name, or as a URL with a password in it."""
-    return any(word in name.upper() for word in _CREDENTIAL_WORDS) or "@" in value.partition("://")[2]
+    has_word = any(word in name.upper() for word in _CREDENTIAL_WORDS)
+    return has_word or name.upper().endswith(("_PAT", "_PWD", "_AUTH")) or "@" in value.partition("://")[2]
 
 
 def credentials(policy: Policy, caller: Mapping[str, str]) -> dict[str, str]:

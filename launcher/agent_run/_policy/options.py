@@ -12,7 +12,7 @@ from typing import Annotated, Any, Self, TypedDict
 
 from agent_run._policy import paths
 from agent_run._policy import values as v
-from agent_run._policy.policy import Limits, Link, Policy
+from agent_run._policy.policy import Limits, Policy
 from agent_run._policy.values import MAX_LABEL_LENGTH
 from agent_run._text import printable, quoted, suggestion
 from agent_run.errors import PolicyError
@@ -192,13 +192,7 @@ def unknown_key(key: str, *also_known: str) -> PolicyError:
 
 
 def build_policy(
-    settings: Settings,
-    command: tuple[str, ...],
-    *,
-    cwd: str,
-    profile_name: str | None = None,
-    profile_files: tuple[str, ...] = (),
-    links: tuple[Link, ...] = (),
+    settings: Settings, command: tuple[str, ...], *, cwd: str, profile_name: str | None = None
 ) -> Policy:
     """Fill in the defaults. The paths in `settings` are already resolved."""
     if not command or not command[0]:
@@ -222,4 +216,4 @@ def build_policy(
         "token": None,
     }
     plain = {name: values[name] for name in Policy.__struct_fields__ if name in values}
-    return Policy(command=command, profile_files=profile_files, links=links, **plain | derived)
+    return Policy(command=command, profile_files=(), links=(), **plain | derived)

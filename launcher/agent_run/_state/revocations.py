@@ -17,8 +17,7 @@ def cause(code: str, reason: str, actor: str | None = None) -> Cause:
 
 def record(store: Store, token_id: str) -> None:
     os.makedirs(store.revoked, 0o700, exist_ok=True)
-    with slots.opened(f"{store.revoked}/{token_id}", os.O_WRONLY | os.O_CREAT):
-        return
+    os.close(os.open(f"{store.revoked}/{token_id}", os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK, 0o600))
 
 
 def sync(store: Store) -> None:

@@ -84,8 +84,12 @@ def write(descriptor: int, index: int, size: int, value: object) -> None:
 
 def remove(*paths: str) -> None:
     for path in paths:
-        with contextlib.suppress(FileNotFoundError):
+        try:
             os.unlink(path)
+        except IsADirectoryError:  # someone has put it in the file's place
+            os.rename(path, f"{path}.{os.urandom(6).hex()}.damaged")
+        except (FileNotFoundError, NotADirectoryError):
+            pass
 
 
 @contextlib.contextmanager

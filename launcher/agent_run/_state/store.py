@@ -8,17 +8,18 @@ import functools
 import os
 import stat
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from agent_run._policy.paths import ancestors, within_any
 from agent_run._sandbox.host.account import account_home
 from agent_run._sandbox.host.files import trace
 from agent_run._sandbox.system import caller
 from agent_run._state import slots
+from agent_run._state.history.events import Entry, new_id
 from agent_run._state.history.history import History
 from agent_run._state.live.registry import LiveRuns
 from agent_run._state.switch import Switch
-from agent_run.errors import Error
+from agent_run.errors import Error, LaunchError
 
 if TYPE_CHECKING:
     from agent_run._state.history.ledger import Ledger
@@ -146,6 +147,10 @@ class Store:
 
         return Ledger(self.history.for_reading())
 
+    def log(self, event: dict[str, Any], run_id: str | None = None, life: str = "") -> None:
+        """Log an event that nobody else could report too."""
+        self.history.append([Entry(new_id() + new_id(), event, run_id, life=life)])
+
     @contextlib.contextmanager
     def lock(self, subject: str, seconds: float) -> Iterator[bool]:
         """Yields whether it was had in time. Only those who name the same subject wait for each other."""
@@ -162,7 +167,7 @@ class Store:
             raise self.unwritable(error) from None
         with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
             if len(key := file.read(_KEY_BYTES + 1)) != _KEY_BYTES:
-                raise Error(f"{path} is damaged. {if_damaged}")
+                raise LaunchError(f"{path} is damaged. {if_damaged}")
             return key
         return None
 

@@ -118,11 +118,10 @@ class Switch:
             if isinstance(error, FileNotFoundError) and not os.path.lexists(self.path):
                 return []
             problem = describe(error)
-        reason = slots.clip(f"the switch cannot be read ({problem})")
+        reason, intact = slots.clip(f"the switch cannot be read ({problem})"), []
         with contextlib.suppress(OSError), slots.opened(self.path, os.O_RDONLY) as descriptor:
             intact = [flip for flip in _salvage(descriptor)[0] if flip]
-            return [*intact, Flip(GLOBAL, "off", UNREADABLE_ID, timestamp(), None, reason)]
-        return [Flip(GLOBAL, "off", UNREADABLE_ID, timestamp(), None, reason)]
+        return [*intact, Flip(GLOBAL, "off", UNREADABLE_ID, timestamp(), None, reason)]
 
     def blocking(
         self, agents: tuple[str, ...], tenant: str | None, despite: tuple[str, ...] = ()

@@ -18,9 +18,9 @@ from agent_run._sandbox.host import installation
 from agent_run._sandbox.host.resolve import check_secrets, resolve_policy
 from agent_run._sandbox.system import processes
 from agent_run._sandbox.system.spawning import Spawner
-from agent_run._state.actions.entries import description
+from agent_run._state.actions.entries import description, refusal
 from agent_run._state.history import stored_policy
-from agent_run._state.history.events import Entry, event, new_id, timestamp
+from agent_run._state.history.events import new_id, timestamp
 from agent_run._state.live.record import Hook, Identity
 from agent_run._state.store import Store
 from agent_run._supervisor.request import LaunchRequest
@@ -121,7 +121,7 @@ def admitted(
             run = RunState(launch)
         except LaunchError as error:
             toggle = {"toggle_id": flip.toggle_id} if flip else {}
-            _log_refusal(store, error, description(identity) | toggle)
+            store.log(refusal(error.code, str(error), **description(identity), **toggle))
             raise
         yield run
 
@@ -131,7 +131,9 @@ def _check_token(store: Store, policy: Policy) -> None:
         from agent_run._state import revocations
 
         if cause := revocations.standing(store, policy.token):
-            raise Revoked(f"{cause.reason}. Ask for a new one")
+            error = Revoked(f"{cause.reason}. Ask for a new one")
+            error.code = cause.code
+            raise error
 
 
 def _published(policy: Policy, stack: contextlib.ExitStack) -> dict[int, socket]:
@@ -177,32 +179,25 @@ def _identify(request: LaunchRequest, policy: Policy, parent: Parent | None) -> 
     if (relaunch := request.relaunch) is None:
         return identity
     if policy.followup:
-        return replace(identity, for_run=relaunch.run_id, ancestors=relaunch.ancestors)
+        identity = replace(identity, for_run=relaunch.run_id, ancestors=relaunch.ancestors)
+        return replace(identity, is_deferred=relaunch.is_deferred)
     return replace(identity, id=relaunch.run_id, life=new_id())
 
 
 def _log_early_refusal(store: Store, request: LaunchRequest, asked: Settings, error: Error) -> None:
     """For a launch that has no Policy yet. Nothing has checked its words for credentials, so mask those."""
     grants = asked.get("grants", ())
-    names = {grant.target for grant in grants if grant.kind == "secret"}
-    secrets = [
-        value.strip()
-        for name, value in request.environment.items()
-        if len(value.strip()) >= _SHORTEST_MASKED and (name in names or looks_like_a_credential(name, value))
-    ]
+    named = {grant.target for grant in grants if grant.kind == "secret"}
+    given = (*request.environment.items(), *((name, value or "") for name, value in asked.get("env", ())))
+    secrets = [text.strip() for name, text in given if name in named or looks_like_a_credential(name, text)]
 
     def masked(text: str) -> str:
         for secret in secrets:
-            text = text.replace(secret, "[secret]")
+            text = text.replace(secret, "[secret]") if len(secret) >= _SHORTEST_MASKED else text
         return storable(text)
 
-    fields = {name: asked.get(name) for name in ("name", "agent", "tenant")}
+    fields = {name: asked.get(name) and masked(asked[name]) for name in ("name", "agent", "tenant")}
     fields |= {"command": [*map(masked, request.command)], "grants": [masked(str(one)) for one in grants]}
     with contextlib.suppress(Error):  # the refusal is what the caller must hear of
         store.create()
-        _log_refusal(store, error, fields, masked(str(error)))
-
-
-def _log_refusal(store: Store, error: Error, fields: dict[str, Any], reason: str = "") -> None:
-    refusal = event("launch-refused", None, error.code, reason or storable(str(error)), **fields)
-    store.history.append([Entry(new_id() + new_id(), refusal)])
+        store.log(refusal(error.code, masked(str(error)), **fields))

@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from agent_run._state.live.spending import Quota
     from agent_run._supervisor.subagent_policy import Parent
 
+_RECHECK_SECONDS = 1.0
+
 
 class Launch(Struct, frozen=True, kw_only=True):
     """What stays the same for every attempt of a run."""
@@ -137,6 +139,8 @@ class RunState:
                 self.feed(stop)
             self.reactor.call_at(stop_conditions.next_check(identity, self.lifecycle), self.refresh)
             is_held = not self.lifecycle.released and stop_conditions.is_held_from_above(self.store, identity)
+        if self.registration.backup is None:  # were its files deleted, nothing could wake it
+            self.reactor.call_at(time.monotonic() + _RECHECK_SECONDS, self.refresh)
         if record.is_damaged:
             self.abandon("its record is damaged")
         if record.drain:

@@ -9,7 +9,7 @@ from agent_run._sandbox.host.account import actor
 from agent_run._supervisor.frontends.base import Frontend
 from agent_run._supervisor.run_state import RunState
 
-_STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
 _FOR_THE_FRONTEND = (signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH)
 # timeout(1) and closing terminals deliver one signal twice, to the process and to its group.
@@ -24,7 +24,7 @@ class WrapperSignals:
         os.set_blocking(self._writer, False)
         self._first_at: float | None = None
         signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
-        for number in (*_STOPPING, *_PASSED_ON, *_FOR_THE_FRONTEND):
+        for number in (*STOPPING, *_PASSED_ON, *_FOR_THE_FRONTEND):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 signal.signal(number, lambda *_: None)
         # A supervisor that the terminal stopped could not enforce a timeout.
@@ -35,7 +35,7 @@ class WrapperSignals:
     def connect(self, run: RunState, frontend: Frontend) -> None:
         def on_signals(_: int) -> None:
             for number in os.read(self._reader, 256):
-                if number in _STOPPING:
+                if number in STOPPING:
                     self._stop(run, number)
                 elif number in _FOR_THE_FRONTEND:
                     frontend.on_signal(number)
@@ -58,8 +58,9 @@ class WrapperSignals:
 
     def release(self) -> None:
         """Once the run is over, a wrapper that is stuck on its output can be ended like any program."""
-        for number in _STOPPING:
-            signal.signal(number, signal.SIG_DFL)
+        for number in STOPPING:
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, signal.SIG_DFL)
         signal.set_wakeup_fd(-1)
         os.close(self._reader)
         os.close(self._writer)

@@ -2,14 +2,16 @@
 
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from agent_run._sandbox.host.account import actor
 from agent_run._sandbox.host.installation import python_arguments
 from agent_run._sandbox.posix import wire
+from agent_run._sandbox.posix.polling import readable
 from agent_run._sandbox.posix.starting import start_python
 from agent_run._state.actions import stopping
 from agent_run._supervisor.run_state import Launch
+from agent_run._supervisor.signals import STOPPING
 
 
 class Standby:
@@ -21,22 +23,30 @@ class Standby:
         given = {name: value for name, value in launch.policy.env if value is not None}
         self._channel.send_value((self._store.root, self._run_id, launch.request.environment, given))
 
-    def finish(self, say: Callable[[str], None], *, has_ledger: bool) -> None:
-        """Waits while it releases claims and empties the outbox. A signal meanwhile stops those."""
+    def finish(self, say: Callable[[str], None], caller: Sequence[int], *, has_ledger: bool) -> None:
+        """Waits while it sends the outbox and releases the claims. A signal meanwhile stops those.
+
+        So does a `caller` descriptor that becomes readable, as its caller has gone, but only the outbox.
+        """
         signals: list[int] = []
 
         def on_signal(number: int, _: object) -> None:
             signal.signal(number, signal.SIG_DFL)
             signals.append(number)
-            reason = f"the wrapper got {signal.Signals(number).name}"
-            cause = stopping.user_cause("emergency", actor(), reason)
-            stopping.dismiss(self._store, [self._run_id], cause, stopping.KillReport())
+            self._stop(f"the wrapper got {signal.Signals(number).name}", with_releases=True)
 
         if has_ledger:
-            earlier = {number: signal.signal(number, on_signal) for number in (signal.SIGTERM, signal.SIGINT)}
+            heeded = [number for number in STOPPING if signal.getsignal(number) != signal.SIG_IGN]
+            earlier = {number: signal.signal(number, on_signal) for number in heeded}
             self._channel.send("ended")
-            while (said := self._channel.receive())[0]:
-                say(said[1])
+            while True:
+                if self._channel.fileno() not in readable([self._channel.fileno(), *caller]):
+                    caller = ()
+                    self._stop("its caller cancelled it, dropped it or died", with_releases=False)
+                elif (said := self._channel.receive())[0]:
+                    say(said[1])
+                else:
+                    break
             for number, handler in earlier.items():
                 signal.signal(number, handler)
         else:
@@ -45,3 +55,11 @@ class Standby:
         self._channel.close()
         for received in signals:
             signal.raise_signal(received)
+
+    def _stop(self, reason: str, *, with_releases: bool) -> None:
+        store, report = self._store, stopping.KillReport()
+        cause = stopping.user_cause("emergency", actor(), reason)
+        running = [record for record in store.runs.records() if record.identity.for_run == self._run_id]
+        stopping.dismiss(store, [self._run_id], cause, report)
+        releases = [record for record in running if with_releases and not record.identity.is_deferred]
+        stopping.kill_runs(store, releases, cause, report)

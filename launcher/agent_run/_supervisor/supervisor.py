@@ -65,7 +65,9 @@ class Supervisor:
     def wait_for_followups(self) -> None:
         """For after `run`. It can take minutes, so signals should have their usual effect by then."""
         if self._standby:
-            self._standby.finish(self._frontend.say, has_ledger=self._run.status.has_ledger)
+            cause = self._run.lifecycle.cause
+            caller = self._frontend.caller_watches() if cause and cause.outcome == "exited" else ()
+            self._standby.finish(self._frontend.say, caller, has_ledger=self._run.status.has_ledger)
 
     def _start_standby(self) -> None:
         if self._standby is None:

@@ -40,7 +40,7 @@ def join(url: str | None, host: str | None, lease: str | None, no_relay: bool, *
     require_extra("fleet", "nats")
     import asyncio
 
-    from agent_run._remote.fleet import relay, roster
+    from agent_run._remote.fleet import broker, relay
     from agent_run._state import membership
 
     store = Store()
@@ -62,7 +62,7 @@ def join(url: str | None, host: str | None, lease: str | None, no_relay: bool, *
     member = replace(member, **given)
 
     if no_relay:
-        asyncio.run(roster.join(store, member, known, has_relay=False))
+        asyncio.run(broker.join(store, member, known, has_relay=False))
         say(f"the broker at {member.broker} is remembered")
         return
     if not member.has_credentials:
@@ -71,7 +71,7 @@ def join(url: str | None, host: str | None, lease: str | None, no_relay: bool, *
         if not is_ours:
             raise Error(f"a relay is already running for {store.root}. Stop that one first")
         if member != known:
-            asyncio.run(roster.join(store, member, known, has_relay=True))
+            asyncio.run(broker.join(store, member, known, has_relay=True))
         if url and "@" in url:  # start again without it, or the password would stay in ps
             os.execv(sys.executable, [*sys.orig_argv[: -len(sys.argv[1:])], "fleet", "join"])
         asyncio.run(relay.Relay(store, member, say).run())

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import click
 
-from agent_run._cli import output, streams
+from agent_run._cli import output
 from agent_run._cli.ctl import common
 from agent_run._cli.flags import FLAGS
 from agent_run._cli.parsing import GroupedOptions, flags_named, given
@@ -100,7 +100,7 @@ def gc(older_than: str | None, force: bool, as_json: bool) -> None:
         f"{plural(tidied.stray_files, 'stray file')} removed."
     )
     for run_id in tidied.kept:
-        output.line(f"kept {run_id}, which has something unsettled. See: agent-ctl effects {run_id}")
+        output.line(f"kept {run_id} for `on --resume`, or for what it has in: agent-ctl effects {run_id}")
 
 
 @click.command(
@@ -142,5 +142,4 @@ def dashboard(port: int, hosts: tuple[str, ...]) -> None:
     common.require_extra("dashboard", "starlette", "uvicorn")
     from agent_run._remote.dashboard.server import serve
 
-    streams.output_is_only_a_receipt()
     serve(port, hosts, output.line)

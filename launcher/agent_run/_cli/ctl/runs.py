@@ -136,10 +136,7 @@ def wait(run: str, as_json: bool) -> int:
     streams.output_is_only_a_receipt()
     store = common.look()
     view = _wait_for_end(store, lookup.find(run, store).id)
-    if as_json:
-        output.document(view)
-    else:
-        output.line(f"{view.outcome}: {view.reason}")
+    output.document(view) if as_json else output.line(f"{view.outcome}: {view.reason}")
     return _exit_status(view)
 
 
@@ -179,10 +176,7 @@ def events(run: str | None, types: tuple[str, ...], since: str | None, follow: b
         database = store.history.for_reading()
         for event in database.events(run=run_id, types=types, since=start, after=last):
             last = event["seq"]
-            if as_json:
-                output.document(event, indent=None)
-            else:
-                output.line(event_line(event))
+            output.document(event, indent=None) if as_json else output.line(event_line(event))
         if not follow:
             return
         time.sleep(4 * _POLL_SECONDS)

@@ -115,14 +115,13 @@ def _tick(state: Lifecycle, now: float) -> Step:
         if state.signal_due and now < (state.kill_at or 0):
             return replace(state, signal_due=None), [m.Signal(state.signal_due[1])]
         return replace(state, phase="killing", kill_at=None), [m.Kill()]
-    if state.timeout_at is not None and now >= state.timeout_at:
-        reason = f"the timeout of {duration(state.rules.timeout or 0)} ran out"
-        cause = Cause("limit-exceeded", "timeout", reason, errors.LIMIT_EXCEEDED)
-        return _stop(state, Stop(cause, now + state.rules.grace, _SIGTERM), now)
-    if state.lease_at is not None and now >= state.lease_at:
-        reason = f"it sent no heartbeat for {duration(state.rules.lease or 0)}"
-        cause = Cause("limit-exceeded", "lease", reason, errors.LIMIT_EXCEEDED)
-        return _stop(state, Stop(cause, now + state.rules.grace, _SIGTERM), now)
+    for code, due, reason in (
+        ("timeout", state.timeout_at, f"the timeout of {duration(state.rules.timeout or 0)} ran out"),
+        ("lease", state.lease_at, f"it sent no heartbeat for {duration(state.rules.lease or 0)}"),
+    ):
+        if due is not None and now >= due:
+            cause = Cause("limit-exceeded", code, reason, errors.LIMIT_EXCEEDED)
+            return _stop(state, Stop(cause, now + state.rules.grace, _SIGTERM), now)
     return replace(state, phase="starting", restart_at=None), [m.Spawn(state.attempt + 1)]
 
 
@@ -166,7 +165,8 @@ def _gone(state: Lifecycle, gone: Gone, now: float) -> Step:
     ending = _log(cause.outcome, cause, attempt=state.attempt, exit_code=gone.exit_code, signal=gone.signal)
     if cause.outcome != "crashed" or state.cause or gone.failure or not state.rules.restart:
         return _end(state, cause, [ending])
-    failures = failures_after_crash(state.failures, (state.paused_at or now) - state.released_at)
+    was_healthy = (state.paused_at or now) - state.released_at >= HEALTHY_SECONDS
+    failures = 1 if was_healthy else state.failures + 1
     if failures > state.rules.max_restarts:
         reason = f"gave up after {plural(failures - 1, 'restart')}: {cause.reason}"
         gave_up = Log("gave-up", "max-restarts", reason, {"attempt": state.attempt})
@@ -181,8 +181,13 @@ def _gone(state: Lifecycle, gone: Gone, now: float) -> Step:
 
 
 def _interruption(state: Lifecycle, gone: Gone, now: float) -> Cause | None:
-    """A failure soon after a Ctrl-C is the answer to it, whatever the status. Much later, only 130 is."""
-    if gone.interrupted_at is None or gone.failure or not gone.exit_code:
+    """A failure soon after a Ctrl-C is the answer to it, whatever the status. Much later, only 130 is.
+
+    Status 0 counts too if the run has used the guest socket, or its outbox would be sent.
+    """
+    if gone.interrupted_at is None or gone.failure or gone.exit_code is None:
+        return None
+    if gone.exit_code == 0 and not state.is_cooperative:
         return None
     is_soon = now - gone.interrupted_at <= max(state.rules.grace, _LEAST_TIME_TO_ANSWER_CTRL_C)
     if not is_soon and gone.exit_code != 128 + _SIGINT:
@@ -231,10 +236,6 @@ def closing_log(state: Lifecycle) -> Log:
     assert state.cause is not None
     fields = {"outcome": state.cause.outcome, "attempt": state.attempt, "exit_code": state.exit_code}
     return _log("ended", state.cause, **fields)
-
-
-def failures_after_crash(failures: int, seconds_run: float) -> int:
-    return 1 if seconds_run >= HEALTHY_SECONDS else failures + 1
 
 
 def restart_delay(backoff: float, failures: int, jitter: float) -> float:

@@ -142,6 +142,7 @@ def serve(port: int, more_hosts: Sequence[str], announce: Callable[[str], None])
     config = uvicorn.Config(
         Guard(Starlette(routes=routes), hosts, secret),
         log_level="error",
+        use_colors=False,
         lifespan="off",
         ws="none",
         proxy_headers=False,

@@ -15,7 +15,7 @@ from nats.js import JetStreamContext
 from nats.js.api import ConsumerConfig, DeliverPolicy
 from nats.js.errors import KeyNotFoundError
 
-from agent_run._remote.fleet import broker, protocol, roster
+from agent_run._remote.fleet import broker, protocol
 from agent_run._remote.local import Action, Answer
 from agent_run._sandbox.host.account import actor
 from agent_run._state import slots
@@ -78,7 +78,7 @@ class Fleet:
 
     async def forget(self, host: str) -> None:
         await self.check_host(host)
-        if await roster.is_answering(self.client, host):
+        if await broker.is_answering(self.client, host):
             raise Error(f"{quoted(host)} is still connected. Stop its relay first")
         await (await self._streams.key_value(protocol.MACHINES_BUCKET)).delete(protocol.token(host))
 
@@ -130,10 +130,8 @@ class Fleet:
         self, since: float | None, *, follow: bool, after: int = 0
     ) -> AsyncIterator[tuple[int, Answer]]:
         """With their places in the stream. A relay may send one twice."""
-        if after:
-            config = ConsumerConfig(deliver_policy=DeliverPolicy.BY_START_SEQUENCE, opt_start_seq=after + 1)
-        else:
-            config = ConsumerConfig(deliver_policy=DeliverPolicy.ALL)
+        policy = DeliverPolicy.BY_START_SEQUENCE if after else DeliverPolicy.ALL
+        config = ConsumerConfig(deliver_policy=policy, opt_start_seq=after + 1 if after else None)
         start = "" if since is None else timestamp(time.time() - since)
         last = (await self._streams.stream_info(protocol.EVENTS_STREAM)).state
         if not follow and not last.messages:

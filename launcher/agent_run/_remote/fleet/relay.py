@@ -13,7 +13,7 @@ from nats.aio.msg import Msg
 from nats.js import JetStreamContext
 
 from agent_run._remote import local
-from agent_run._remote.fleet import broker, protocol, roster
+from agent_run._remote.fleet import broker, protocol
 from agent_run._remote.fleet.forwarding import Forwarder
 from agent_run._remote.fleet.orders import Orders
 from agent_run._remote.local import Answer
@@ -60,7 +60,7 @@ class Relay:
     async def _serve(self) -> None:
         async with broker.connected(self._member) as client:
             streams = await broker.prepared(client)
-            if await roster.is_answering(client, self._member.host):
+            if await broker.is_answering(client, self._member.host):
                 self._take_another_name()
             await self._enrol(streams)
             self._last_problem = None
@@ -88,11 +88,11 @@ class Relay:
                 await asyncio.gather(*jobs, return_exceptions=True)
 
     async def _enrol(self, streams: JetStreamContext) -> None:
-        if not await roster.enrol(streams, self._member):
+        if not await broker.enrol(streams, self._member):
             self._take_another_name()
 
     def _take_another_name(self) -> NoReturn:
-        taken, self._member = self._member.host, roster.renamed(self._member)
+        taken, self._member = self._member.host, broker.renamed(self._member)
         membership.save(self._store, self._member)
         raise Error(f"another machine is {taken} too, so this one is now {self._member.host}")
 

@@ -48,9 +48,8 @@ def resolve_policy(
         links += route
     hide = tuple(os.path.expanduser(pattern) for pattern in settings.get("hide", ()))
     settings |= {"workspace": workspace, "grants": tuple(grants), "hide": hide}
-    policy = build_policy(
-        settings, tuple(command), cwd=cwd, profile_name=name, profile_files=files, links=links
-    )
+    policy = build_policy(settings, tuple(command), cwd=cwd, profile_name=name)
+    policy = structs.replace(policy, profile_files=files, links=links)
     if terms:
         caveats.check_launch(terms, policy)
         policy = structs.replace(policy, ceilings=terms.ceilings, prices=terms.prices or policy.prices)
@@ -81,7 +80,8 @@ def check_secrets(policy: Policy) -> None:
         from agent_run._policy import routes
 
         shown = [*policy.command, *policy.on_stop, *inherited_environment(policy, os.environ).values()]
-        routes.check_value(name, os.environ.get(name), shown)
+        labels = filter(None, (policy.name, policy.agent, policy.tenant))
+        routes.check_value(name, os.environ.get(name), [*shown, *labels])
 
 
 def _refuse_planted(links: tuple[Link, ...], trees: list[str], what: str, real: str) -> None:

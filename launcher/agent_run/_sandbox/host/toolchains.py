@@ -8,6 +8,7 @@ import os
 from collections.abc import Mapping, Sequence
 
 from agent_run._policy import known_paths, paths
+from agent_run._policy.known_paths import PlatformPaths
 from agent_run._policy.policy import Link, Policy
 from agent_run._sandbox.host.files import entries, read_text, trace
 
@@ -18,11 +19,7 @@ _ROOT_VARIABLES = ("PYENV_ROOT", "NVM_DIR", "VOLTA_HOME", "RUSTUP_HOME", "GOROOT
 
 class Toolchains:
     def __init__(
-        self,
-        policy: Policy,
-        environment: Mapping[str, str],
-        homes: Sequence[str],
-        known: known_paths.PlatformPaths,
+        self, policy: Policy, environment: Mapping[str, str], homes: Sequence[str], known: PlatformPaths
     ) -> None:
         self.trees: list[str] = []
         self.links: list[Link] = []

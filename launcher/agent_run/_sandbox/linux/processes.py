@@ -9,6 +9,7 @@ from msgspec import Struct
 from agent_run._sandbox.linux.process_table import status
 from agent_run._sandbox.posix import portable
 from agent_run._sandbox.posix.polling import is_readable
+from agent_run._sandbox.posix.wire import closing
 
 
 class ProcessId(Struct, frozen=True):
@@ -68,17 +69,13 @@ def open_pidfd(process: ProcessId) -> int | None:
 
 
 def send_signal(process: ProcessId, number: int) -> None:
-    descriptor = open_pidfd(process)
-    if descriptor is not None:
-        with contextlib.suppress(ProcessLookupError):
+    if (descriptor := open_pidfd(process)) is not None:
+        with closing([descriptor]), contextlib.suppress(ProcessLookupError):
             portable.pidfd_send_signal(descriptor, number)
-        os.close(descriptor)
 
 
 def wait_for_exit(process: ProcessId, seconds: float) -> bool:
-    descriptor = open_pidfd(process)
-    if descriptor is None:
+    if (descriptor := open_pidfd(process)) is None:
         return True
-    exited = is_readable(descriptor, seconds)
-    os.close(descriptor)
-    return exited
+    with closing([descriptor]):
+        return is_readable(descriptor, seconds)

@@ -6,10 +6,11 @@ from typing import Any
 import msgspec
 
 from agent_run._policy.lifecycle.model import ENDINGS, Log
-from agent_run._state.history.events import Entry, closing_key, ending_key, event, new_id
+from agent_run._state.history.events import Entry, RunView, closing_key, ending_key, event, new_id
 from agent_run._state.live.record import Identity, Record, view_of
 from agent_run._state.store import Store
 from agent_run._state.switch import UNREADABLE_ID, Switch
+from agent_run._text import storable
 from agent_run.errors import describe
 
 _MOST_NAMED = 200
@@ -26,23 +27,26 @@ def entries_for(
     return flips + entries
 
 
-def description(identity: Identity) -> dict[str, Any]:
+def refusal(code: str | None, reason: str, **fields: Any) -> dict[str, Any]:
+    return event("launch-refused", None, code, storable(reason), **fields)
+
+
+def description(identity: Identity | RunView) -> dict[str, Any]:
     return {name: getattr(identity, name) for name in ("name", "agent", "tenant", "command", "grants")}
 
 
 def _entry(log: Log, record: Record, stored_policy: str | None) -> Entry:
     identity, fields = record.identity, log.fields
-    run_id = identity.id
+    run_id, about = identity.id, description(identity)
     if log.type == "launch-refused":
-        refusal = event(log.type, None, log.code, log.reason, **fields, **description(identity))
-        return Entry(closing_key(run_id), refusal, run_id)
+        return Entry(closing_key(run_id), refusal(log.code, log.reason, **fields, **about), run_id)
     key, view = new_id() + new_id(), None
     if log.type == "ended":
         key, view = closing_key(run_id, identity.life), view_of(record)
         fields = fields | {"usage": msgspec.structs.asdict(record.status.usage), "spent": record.spent}
     elif log.type == "launched":
         key, view = f"{run_id}:{fields['attempt']}:launched", view_of(record)
-        fields = fields | description(identity) | {"isolation": identity.isolation, "cgroup": view.cgroup}
+        fields = fields | about | {"isolation": identity.isolation, "cgroup": view.cgroup}
         fields |= {"parent": view.parent, "token": view.token, "for_run": view.for_run}
     elif log.type in ("queued", "resumed"):
         view = view_of(record)

@@ -38,10 +38,8 @@ def reap(store: Store, run: LiveRun) -> bool:
             return False
         _finish_for_supervisor(store, record)
     elif run.exists():
-        finish_unreadable(store, run)
-    else:
-        return False
-    return True
+        return finish_unreadable(store, run)
+    return record is not None
 
 
 def finish_ended_runs(store: Store) -> list[Record]:
@@ -107,7 +105,7 @@ def _finish_for_supervisor(store: Store, record: Record, *, wait: bool = False) 
     if status.scratch:
         scratch.remove(status.scratch)
     record = replace(record, status=replace(status, lifecycle=lifecycle, usage=usage))
-    run = store.runs.reach_through_supervisor(record)
+    run = store.runs.reach_through_supervisor(record.identity.id, record.identity.supervisor.pid)
     # With nothing to log, its supervisor had got as far as the --on-stop command.
     for log in finish_run(store, run, record, logs or [closing_log(lifecycle)], os.environ, wait=wait):
         if log.type == "on-stop" and log.code == "failed":
@@ -132,7 +130,7 @@ def finish_run(
         logs = [*logs[:-1], *left_open(store, record), logs[-1]]
     with contextlib.ExitStack() as stack:
         early = list[Log]()
-        if record.identity.hook and logs[-1].type == "ended":
+        if record.identity.hook and logs[-1].type == "ended" and not _is_in_history(store, record):
             from agent_run._state.actions import on_stop
 
             early, logs = logs[:-1], logs[-1:]
@@ -146,14 +144,24 @@ def finish_run(
     return early + logs
 
 
-def finish_unreadable(store: Store, run: LiveRun) -> None:
+def _is_in_history(store: Store, record: Record) -> bool:
+    """It has been finished already, but its record could not be removed."""
+    with contextlib.suppress(Error, OSError):
+        return store.history.open().has_entry(closing_key(record.identity.id, record.identity.life))
+    return False
+
+
+def finish_unreadable(store: Store, run: LiveRun) -> bool:
     """For a run whose supervisor and record are both lost, as after a power cut. History may know it."""
+    store.runs.scan_thoroughly()
+    if store.runs[run.id].is_supervised():
+        return False  # only its files were lost
     try:
         database = store.history.for_reading()
         known = database.runs_with_prefix(run.id)
         resumes = len(list(database.events(run=run.id, types=["resumed"])))
     except Error:
-        return
+        return False
     for view in (view for view in known if not view.ended):
         life = f"unreadable{resumes}" if resumes else ""
         lost = event("lost", run.id, _LOST.code, _LOST.reason, attempt=view.attempt, exit_code=None)
@@ -162,3 +170,4 @@ def finish_unreadable(store: Store, run: LiveRun) -> None:
         closing = Entry(closing_key(run.id, life), ended, run.id, ended_view(view, _LOST, None), life)
         store.history.append([ending, closing])
     run.remove()
+    return True

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 
 from agent_run._state import slots
-from agent_run._state.history.events import Entry, event, new_id
+from agent_run._state.history.events import event
 from agent_run._state.live.record import PauseNote, Record
 from agent_run._state.live.run import LiveRun
 from agent_run._state.store import Store
@@ -67,6 +67,5 @@ def unpause(store: Store, run: LiveRun, actor: str, code: str = "operator") -> N
 
 
 def _log(store: Store, record: Record, kind: str, actor: str, code: str) -> None:
-    run_id = record.identity.id
-    logged = event(kind, run_id, code, f"{kind} {_WHY[code]}", actor=actor)
-    store.history.append([Entry(new_id() + new_id(), logged, run_id, life=record.identity.life)])
+    run_id, life = record.identity.id, record.identity.life
+    store.log(event(kind, run_id, code, f"{kind} {_WHY[code]}", actor=actor), run_id, life)

@@ -34,33 +34,32 @@ class Registration:
                 raise store.unwritable(error) from None
             undo.pop_all()
         name = f"{store.runs.backup_prefix()}{run.id} {self._record} {self.wakeups}"
-        self._backup = processes.pin_file(name)
-        if self._backup is not None:
-            os.write(self._backup, content)
-            run.reach_through(self._record, self.wakeups, self._backup)
+        self.backup = processes.pin_file(name)
+        if self.backup is not None:
+            os.write(self.backup, content)
+            run.reach_through(self._record, self.wakeups, self.backup)
 
     def read(self, own: Record) -> Record:
         """`own` is what the supervisor knows, which stands in for whatever is damaged."""
         try:
             record = record_file.read_record(self._record)
-            is_out_of_reach = self._backup is None and os.fstat(self._record).st_nlink == 0
+            is_out_of_reach = self.backup is None and os.fstat(self._record).st_nlink == 0
             if not is_out_of_reach or record.is_stopping or record.drain:
                 return record
-            slots.create(
-                self.run.path, record_file.content_of(self._record)
-            )  # so that it ends like any damaged one
+            # Put back, so that it ends like any damaged one.
+            slots.create(self.run.path, record_file.content_of(self._record))
         except (OSError, slots.Damaged):
             with contextlib.suppress(OSError):
                 return record_file.salvage(record_file.content_of(self._record), own)
         return record_file.salvage(b"", own)
 
     def publish(self, status: Status) -> None:
-        if self._backup is not None and os.fstat(self._backup).st_size:
-            record_file.write_slot(self._backup, "status", status)
+        if self.backup is not None and os.fstat(self.backup).st_size:
+            record_file.write_slot(self.backup, "status", status)
         record_file.write_slot(self._record, "status", status)
 
     def close(self) -> None:
-        for descriptor in filter(None, (self._backup, self._record, self.wakeups)):
+        for descriptor in filter(None, (self.backup, self._record, self.wakeups)):
             os.close(descriptor)
 
 
@@ -72,7 +71,7 @@ def _name_claimed(store: Store, name: str | None) -> Iterator[None]:
     with store.lock(name, _NAME_LOCK_SECONDS) as is_ours:
         if not is_ours:
             raise Error(f"another launch is stuck while claiming the name {name!r}. Try again")
-        for record in store.runs.records():
+        for record in store.runs.scan_thoroughly()[0]:
             holder = record.identity
             is_namesake = holder.name == name and store.runs[holder.id].is_supervised()
             if is_namesake and not record.is_killed_and_gone():

@@ -162,7 +162,7 @@ def _verify(store: Store, records: Sequence[Record], report: KillReport) -> None
 
 
 def dismiss(store: Store, run_ids: Collection[str], cause: Cause, report: KillReport) -> None:
-    """Stop runs that have ended: they are not resumed, their outboxes are dropped, their follow-ups killed.
+    """Stop runs that have ended: they are not resumed, and their outboxes end. Claims are still released.
 
     It marks and then scans, and a deferred command registers and then reads the mark. So neither is missed.
     """
@@ -172,8 +172,8 @@ def dismiss(store: Store, run_ids: Collection[str], cause: Cause, report: KillRe
         except (Error, OSError) as error:
             report.problems.append(f"run {run_id} could not be marked as stopped: {describe(error)}")
     dealt_with = {record.identity.id for record in report.stopped} | {one.run for one in report.left}
-    followups = [record for record in store.runs.records() if record.identity.for_run in run_ids]
-    kill_runs(store, [record for record in followups if record.identity.id not in dealt_with], cause, report)
+    sending = [r for r in store.runs.records() if r.identity.is_deferred and r.identity.for_run in run_ids]
+    kill_runs(store, [record for record in sending if record.identity.id not in dealt_with], cause, report)
 
 
 def end_unreadable(runs: Sequence[LiveRun], report: KillReport) -> None:

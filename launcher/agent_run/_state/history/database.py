@@ -109,7 +109,7 @@ class Database:
     def insert(self, entry: Entry) -> None:
         event, view = entry.event, entry.view
         closing = closing_key(entry.run_id, entry.life) if entry.run_id else None
-        if self.execute("SELECT 1 FROM events WHERE key IN (?, ?)", entry.key, closing):
+        if self.has_entry(entry.key) or (closing and self.has_entry(closing)):
             return
         values = (entry.key, event["time"], event["type"], event["run"], _encode(event))
         self.execute("INSERT INTO events (key, time, type, run, body) VALUES (?, ?, ?, ?, ?)", *values)
@@ -118,6 +118,9 @@ class Database:
             self.execute("INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?, ?)", *row)
         if entry.stored_policy:
             self.execute("INSERT OR REPLACE INTO recipes VALUES (?, ?, 0)", entry.run_id, entry.stored_policy)
+
+    def has_entry(self, key: str) -> bool:
+        return bool(self.execute("SELECT 1 FROM events WHERE key = ?", key))
 
     def stored_policy(self, run_id: str) -> str | None:
         rows = self.execute("SELECT body FROM recipes WHERE run = ?", run_id)
@@ -143,8 +146,8 @@ class Database:
                 yield {"seq": seq, **msgspec.json.decode(body)}
             after = rows[-1][0]
 
-    def ended_runs(self) -> list[RunView]:
-        return self._runs("ended IS NOT NULL ORDER BY started")
+    def ended_runs(self, before: str = "~") -> list[RunView]:
+        return self._runs("ended < ? ORDER BY started", before)
 
     def latest_ended_runs(self, count: int) -> list[RunView]:
         return self._runs(f"ended IS NOT NULL ORDER BY rowid DESC LIMIT {count:d}")
@@ -177,9 +180,6 @@ class Database:
     def _runs(self, condition: str, *values: str) -> list[RunView]:
         rows = self.execute(f"SELECT body FROM runs WHERE {condition}", *values)
         return [msgspec.json.decode(body, type=RunView) for (body,) in rows]
-
-    def runs_ended_before(self, time: str) -> list[RunView]:
-        return self._runs("ended < ?", time)
 
     def forget(self, run_ids: Sequence[str], time: str) -> None:
         """Delete these runs, and the events about no run from before then. For inside a transaction."""

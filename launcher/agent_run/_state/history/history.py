@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from agent_run._sandbox.host import files
 from agent_run._state import slots
 from agent_run._state.history.events import Entry, HistoryDamaged, HistoryUnavailable, new_id
 from agent_run.errors import Error, describe
@@ -109,11 +110,7 @@ class History:
         slots.remove(*spooled)
 
     def _spooled(self) -> list[str]:
-        try:
-            names = os.listdir(self._spool)
-        except FileNotFoundError:
-            return []
-        return [f"{self._spool}/{name}" for name in sorted(names) if name.endswith(".json")]
+        return sorted(entry.path for entry in files.entries(self._spool) if entry.name.endswith(".json"))
 
     def _read_spool(self, path: str) -> list[Entry]:
         try:

@@ -52,6 +52,7 @@ class Identity(Struct, frozen=True, kw_only=True):
     hook: Hook | None = None
     life: str = ""  # another for each resume
     for_run: str | None = None  # of a follow-up, the run that left it
+    is_deferred: bool = False  # that follow-up is from its outbox
     outer_agents: tuple[str, ...] = ()
 
     @property

@@ -23,10 +23,8 @@ class LiveRuns:
     def all(self) -> list[LiveRun]:
         try:
             names = [os.path.splitext(name) for name in os.listdir(self.directory)]
-        except FileNotFoundError:
-            names = []
         except OSError as error:
-            if not self._recovered:
+            if not (self._recovered or isinstance(error, FileNotFoundError)):
                 problem = f"cannot be listed: {error.strerror}"
                 raise Error(f"the live runs in {self._root} {problem}. Mend that directory") from None
             names = []
@@ -64,12 +62,11 @@ class LiveRuns:
         recovered = [self._recover(pid, name, readable) for pid, name in supervisors]
         return self.scan() if any(recovered) or not (records or unreadable) else (records, unreadable)
 
-    def reach_through_supervisor(self, record: Record) -> LiveRun:
+    def reach_through_supervisor(self, run_id: str, supervisor: int) -> LiveRun:
         """The run with its backup, if its supervisor is alive. Removing it then empties the backup too."""
-        name, supervisor = self.backup_prefix() + record.identity.id, record.identity.supervisor
-        for pid, found in processes.find_pinned(name, supervisor.pid):
-            self._recover(pid, found, set())
-        return self[record.identity.id]
+        for pid, name in processes.find_pinned(self.backup_prefix() + run_id, supervisor):
+            self._recover(pid, name, set())
+        return self[run_id]
 
     def _recover(self, pid: int, name: str, readable: set[str]) -> bool:
         with contextlib.suppress(ValueError):  # anyone can choose such a name
@@ -83,6 +80,9 @@ class LiveRuns:
             if handles:
                 self._handles += handles
                 run.reach_through(*handles)
+                for path in (run.path, run.fifo):
+                    with contextlib.suppress(OSError):
+                        os.chmod(path, 0o600)  # in case that is what was done to it
                 self._recovered[run_id] = run
                 return True
         return False

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Coroutine, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 from agent_run._sandbox.posix.polling import readable
 
@@ -20,8 +20,7 @@ def block(steps: Steps[T]) -> T:
         while True:
             wanted = steps.send(readable(wanted))
     except StopIteration as done:
-        value: T = done.value
-        return value
+        return cast(T, done.value)
     finally:
         steps.close()
 
@@ -42,8 +41,7 @@ async def await_steps(steps: Steps[T]) -> T:
                     loop.remove_reader(descriptor)
             wanted = steps.send(readable(wanted, 0))
     except StopIteration as done:
-        value: T = done.value
-        return value
+        return cast(T, done.value)
     finally:
         steps.close()
 

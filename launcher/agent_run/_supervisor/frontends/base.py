@@ -27,6 +27,10 @@ class Frontend(CommandStreams):
         for line in messages_for(logs):
             self.say(line)
 
+    def caller_watches(self) -> tuple[int, ...]:
+        """Descriptors that become readable once a caller that the run depends on has gone."""
+        return ()
+
     def on_state_changed(self) -> None:
         """The lifecycle has taken a step."""
 

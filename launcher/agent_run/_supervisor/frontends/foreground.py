@@ -11,9 +11,8 @@ from agent_run._sandbox.host.account import actor
 from agent_run._sandbox.posix import wire
 from agent_run._state.actions import pausing
 from agent_run._supervisor.frontends.base import Frontend
-from agent_run._supervisor.frontends.writer import Writer, write_all
+from agent_run._supervisor.frontends.writer import Writer, line_of, write_all
 from agent_run._supervisor.run_state import RunState
-from agent_run._text import printable
 
 if TYPE_CHECKING:
     from agent_run._supervisor.frontends.terminal import Terminal
@@ -33,7 +32,7 @@ class Foreground(Frontend):
 
     def say(self, text: str) -> None:
         is_raw = self._terminal and self._terminal.is_taken and os.isatty(2)
-        line = f"agent-run: {printable(text)}".encode() + (b"\r\n" if is_raw else b"\n")
+        line = line_of(text).replace(b"\n", b"\r\n") if is_raw else line_of(text)
         self._writer.submit(lambda: write_all(2, line))
         self._writer.wait(0.1)
 

@@ -17,8 +17,8 @@ from agent_run._supervisor.frontends.writer import Writer, write_all
 _INPUT, _OUTPUT, _LOCAL, _KEYS = 0, 1, 3, 6
 # Alternate screen, mouse and focus reports, bracketed paste, application cursor keys, and the cursor.
 _MODE_SWITCH = rb"\x1b\[\?(1|25|47|100[0-6]|1047|1049|2004)([hl])"
-# Ctrl-C as a terminal sends it once a program has asked for kitty's or xterm's extended keys.
-_ENCODED_CTRL_C = rb"\x1b\[(99(:\d*)*;(5|69|133|197)(:[12])?u|27;5;99~)"
+# Ctrl-C and Ctrl-\ as a terminal sends them once a program has asked for kitty's or xterm's extended keys.
+_ENCODED_CTRL_C = rb"\x1b\[((\d+:\d*:)?9[92](:\d*)*;(5|69|133|197)(:[12])?u|27;5;9[92]~)"
 _DISABLED = b"\0"
 
 

@@ -162,15 +162,17 @@ class Effects:
             self._run.log(Log("denied", code, f"the effect {name} was refused: {reason}", {"name": name}))
 
     def _on_worker_gone(self, effect_id: str) -> None:
-        if effect_id not in self.under_way:
-            return
-        self.under_way.discard(effect_id)
+        if effect_id in self.under_way:
+            self.under_way.discard(effect_id)
+            self._give_up(effect_id, "unknown", "its process went away")
+
+    def _give_up(self, effect_id: str, state: str, note: str) -> None:
+        """After a stop it stays as it is, to be logged as unknown or parked."""
         self._run.refresh()
         self._on_change()
-        if self._run.lifecycle.cause is None:
-            with contextlib.suppress(Error, OSError):
-                if effect := self._ledger.get(effect_id):
-                    self._ledger.commit(replace(effect, state="unknown", note="its process went away"))
+        with contextlib.suppress(Error, OSError):
+            if self._run.lifecycle.cause is None and (effect := self._ledger.get(effect_id)):
+                self._ledger.commit(replace(effect, state=state, note=note))
 
     def _end(self, request: asked.Result) -> Answer:
         ledger, policy = self._ledger, self._policy
@@ -226,10 +228,5 @@ class Effects:
             self.waiting.popitem()[1].tell(Refusal("stopping", _STOPPING).answer)
 
     def _withdraw(self, effect: Effect) -> None:
-        """After a stop it stays as it is, to be logged as parked."""
         if self.waiting.pop(effect.id, None):
-            self._run.refresh()
-            self._on_change()
-            if self._run.lifecycle.cause is None:
-                with contextlib.suppress(Error, OSError):
-                    self._ledger.commit(replace(effect, state="failed", note="it never started"))
+            self._give_up(effect.id, "failed", "it never started")

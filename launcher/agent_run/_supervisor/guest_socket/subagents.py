@@ -115,10 +115,11 @@ class SubAgents:
             with contextlib.suppress(OSError):
                 channel.stop_sending()
 
-    def _close(self, channel: wire.Channel) -> None:
-        self._run.reactor.forget(channel.fileno())
-        del self._channels[channel]
-        channel.close()
+    def _close(self, *channels: wire.Channel) -> None:
+        for channel in channels:
+            self._run.reactor.forget(channel.fileno())
+            del self._channels[channel]
+            channel.close()
 
     def _below(self) -> list[Record]:
         return self._run.store.runs.descendants([self._run.record])
@@ -139,13 +140,11 @@ class SubAgents:
         while below := self._below():
             alive = [record for record in below if not record.is_killed_and_gone()]
             kill_runs(store, alive, cause or _PARENT_ENDED, report := KillReport())
-            for channel in list(self._channels):
-                self._close(channel)
+            self._close(*self._channels)
             wait_until_finished(store, below)
             if not report.left:
                 break
-        for channel in list(self._channels):
-            self._close(channel)
+        self._close(*self._channels)
 
 
 def _check_streams(streams: list[int]) -> None:

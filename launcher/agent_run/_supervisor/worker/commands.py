@@ -14,7 +14,7 @@ from agent_run._policy.lifecycle.state_machine import own_ending
 from agent_run._sandbox.posix import wire
 from agent_run._supervisor.attempt import Attempt, exit_of
 from agent_run._supervisor.run_state import RunState
-from agent_run._supervisor.worker import replies
+from agent_run._supervisor.worker.frontends import result_reply
 from agent_run._text import duration, shorten, storable
 from agent_run.errors import LIMIT_EXCEEDED, STOPPED_BY_OPERATOR
 
@@ -168,7 +168,7 @@ class Command:
         gate.on_ready, gate.on_done = lambda: None, lambda *_: None
         if cause is run.lifecycle.cause and cause.code == "timeout":
             cause = replace(cause, code="sandbox-timeout")
-        reply = replies.result(cause, exit_code, gate.denials, run.launch)
+        reply = result_reply(cause, exit_code, gate.denials, run.launch)
         if self.channel.fileno() >= 0:
             self.channel.send_value(reply | {"errno": gate.errno})
         if self._started_at is not None:

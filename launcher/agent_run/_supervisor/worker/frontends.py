@@ -1,20 +1,50 @@
-"""Frontends for runs that a Python caller started."""
+"""Frontends for runs that a Python caller started, and the replies that it gets."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from msgspec import Struct
 
+from agent_run._policy.denial_advice import advise, symptoms
 from agent_run._policy.lifecycle.model import Cause, Log, Stop
 from agent_run._policy.policy import Policy
+from agent_run._policy.syscalls import Denial
 from agent_run._sandbox.host.account import actor
 from agent_run._sandbox.posix.polling import is_readable
 from agent_run._sandbox.posix.wire import Channel
 from agent_run._state.store import Store
 from agent_run._supervisor.frontends.base import Frontend
 from agent_run._supervisor.frontends.detached import OutputToLog
-from agent_run._supervisor.run_state import RunState
-from agent_run._supervisor.worker import replies
-from agent_run.errors import STOPPED_BY_OPERATOR
+from agent_run._supervisor.run_state import Launch, RunState
+from agent_run.errors import STOPPED_BY_OPERATOR, Error, describe, sandbox_ended
+
+Reply = dict[str, Any]
+
+
+def refusal_reply(error: Exception) -> Reply:
+    return {"type": "refused", "code": getattr(error, "code", Error.code), "reason": describe(error)}
+
+
+def closed_reply(run_id: str, cause: Cause) -> Reply:
+    return refusal_reply(sandbox_ended(run_id, cause.outcome, cause.reason))
+
+
+def result_reply(cause: Cause, exit_code: int | None, denials: Iterable[Denial], launch: Launch) -> Reply:
+    backend, has_crashed = launch.backend, cause.outcome == "crashed"
+    is_unstarted = exit_code is None and has_crashed
+    signs = symptoms(launch.policy, backend.write_refusal, backend.planner.lacks) if has_crashed else []
+    return {
+        "type": "result",
+        "outcome": cause.outcome,
+        "code": cause.code,
+        "reason": cause.reason,
+        "exit_code": cause.exit_status if is_unstarted else exit_code,
+        "exit_status": cause.exit_status,
+        "is_unstarted": is_unstarted,
+        "denials": list(dict.fromkeys(map(advise, denials))),
+        "symptoms": signs,
+    }
+
 
 _MAX_NOTES = 50
 
@@ -44,11 +74,15 @@ class RunForCaller(Frontend):
 
     def connect(self, run: RunState) -> None:
         super().connect(run)
-        for descriptor in (self._caller.channel.fileno(), self._caller.exit_watch):
+        for descriptor in self.caller_watches():
             run.reactor.watch(descriptor, lambda _: self._on_caller_gone())
 
+    def caller_watches(self) -> tuple[int, ...]:
+        is_on_its_own = self._policy.detach and self.has_started
+        return () if is_on_its_own else (self._caller.channel.fileno(), self._caller.exit_watch)
+
     def _forget_caller(self) -> None:
-        for descriptor in (self._caller.channel.fileno(), self._caller.exit_watch):
+        for descriptor in self.caller_watches():
             self.run.reactor.forget(descriptor)
 
     def _on_caller_gone(self) -> None:
@@ -68,23 +102,23 @@ class RunForCaller(Frontend):
 
     def on_started(self) -> None:
         if not self.has_started:
-            self.has_started = True
             if self._policy.detach:
                 self._forget_caller()
+            self.has_started = True
             self._caller.channel.send_value({"type": "started", **self._address()})
 
-    def _address(self) -> replies.Reply:
+    def _address(self) -> Reply:
         files, cwd = self.run.registration.run, self.prepared.plan.cwd if self.prepared else self._policy.cwd
         where = {"run_id": files.id, "state": self.run.store.root, "socket": files.socket}
         return where | {"detached": self._policy.detach, "cwd": cwd}
 
-    def reply(self, cause: Cause) -> replies.Reply:
+    def reply(self, cause: Cause) -> Reply:
         """For when the run has ended."""
         lifecycle = self.run.lifecycle
         if lifecycle.attempt == 0 and not self.has_started:
             reason = cause.reason if cause.code != "switch" else f"the master switch is off: {cause.reason}"
             return {"type": "refused", "code": cause.code, "reason": reason}
-        result = replies.result(cause, lifecycle.exit_code, self.run.denials.values(), self.run.launch)
+        result = result_reply(cause, lifecycle.exit_code, self.run.denials.values(), self.run.launch)
         return result | self._address()
 
 

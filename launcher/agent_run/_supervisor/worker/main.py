@@ -19,8 +19,8 @@ from agent_run._supervisor.admission import admitted, resolve
 from agent_run._supervisor.request import LaunchRequest
 from agent_run._supervisor.signals import WrapperSignals
 from agent_run._supervisor.supervisor import Supervisor
-from agent_run._supervisor.worker import replies
-from agent_run._supervisor.worker.frontends import Caller, DetachedForCaller, RunForCaller
+from agent_run._supervisor.worker import frontends
+from agent_run._supervisor.worker.frontends import Caller, DetachedForCaller, Reply, RunForCaller
 from agent_run._supervisor.worker.sandbox import SandboxFrontend, idle_timeout_of
 from agent_run.errors import PolicyError, SwitchedOff
 
@@ -64,11 +64,14 @@ class _Worker:
             try:
                 reply, is_reusable = self._serve(msgspec.convert(request, LaunchRequest), streams)
             except Exception as error:
-                reply, is_reusable = replies.refusal(error), isinstance(error, PolicyError | SwitchedOff)
+                reply, is_reusable = (
+                    frontends.refusal_reply(error),
+                    isinstance(error, PolicyError | SwitchedOff),
+                )
         channel.send_value(reply | {"is_reusable": is_reusable})
         return is_reusable
 
-    def _serve(self, request: LaunchRequest, streams: list[int]) -> tuple[replies.Reply, bool]:
+    def _serve(self, request: LaunchRequest, streams: list[int]) -> tuple[Reply, bool]:
         if os.environ != request.environment:
             os.environ.clear()
             os.environ.update(request.environment)

@@ -16,9 +16,8 @@ from agent_run._sandbox.posix.starting import open_descriptors
 from agent_run._sandbox.system.caller import short_path, watch_caller
 from agent_run._supervisor.gate import MAX_EXPLAINED
 from agent_run._supervisor.run_state import RunState
-from agent_run._supervisor.worker import replies
 from agent_run._supervisor.worker.commands import Command, Process
-from agent_run._supervisor.worker.frontends import Caller, RunForCaller
+from agent_run._supervisor.worker.frontends import Caller, Reply, RunForCaller, closed_reply, refusal_reply
 from agent_run._text import duration
 from agent_run.errors import LAUNCHER_FAILED, LIMIT_EXCEEDED, STOPPED_BY_OPERATOR, LaunchError
 
@@ -104,30 +103,30 @@ class SandboxFrontend(RunForCaller):
     def _cause_of_end(self) -> Cause | None:
         return self.run.lifecycle.cause or (_CLOSED if self._is_closing else None)
 
-    def _refusal(self) -> replies.Reply | None:
+    def _refusal(self) -> Reply | None:
         self.run.refresh()
         cause = self._cause_of_end()
-        return replies.closed(self.run.identity.id, cause) if cause else None
+        return closed_reply(self.run.identity.id, cause) if cause else None
 
-    def _overload(self) -> replies.Reply | None:
+    def _overload(self) -> Reply | None:
         if len(self._commands) >= MAX_CONCURRENT_COMMANDS:
             limit = f"a sandbox runs at most {MAX_CONCURRENT_COMMANDS} commands at once. Wait for one to end"
-            return replies.refusal(LaunchError(limit))
+            return refusal_reply(LaunchError(limit))
         # Each command that lives on holds descriptors, and the supervisor must keep some for itself.
         if self.run.reactor.count() > _RESERVED_DESCRIPTORS // 4:
             room = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - len(open_descriptors())
             if room < _RESERVED_DESCRIPTORS:
                 limit = "the sandbox has too many background processes. Let some end, or raise `ulimit -Hn`"
-                return replies.refusal(LaunchError(limit))
+                return refusal_reply(LaunchError(limit))
         return None
 
-    def _start(self, channel: wire.Channel, request: replies.Reply, descriptors: list[int]) -> None:
+    def _start(self, channel: wire.Channel, request: Reply, descriptors: list[int]) -> None:
         try:
             descriptors.append(watch_caller(request["caller"], descriptors))
             process = self._idle.pop() if self._idle else self._fork()
         except OSError as error:
             with wire.closing(descriptors):
-                channel.send_value(replies.refusal(error))
+                channel.send_value(refusal_reply(error))
             return
         number = next(self._command_numbers)
         command = Command(self.run, number, process, channel, request, descriptors, self._on_command_over)

@@ -19,9 +19,9 @@ def read(path: str) -> str:
     try:
         with open(path, "rb", buffering=0) as file:
             return file.read().decode()
-    except OSError as error:
-        if isinstance(error, PermissionError):
-            raise
+    except PermissionError:
+        raise
+    except OSError:
         return ""
 
 

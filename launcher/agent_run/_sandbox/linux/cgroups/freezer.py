@@ -21,16 +21,12 @@ def _freeze(directory: str, frozen: bool) -> None:
     files.write_if_there(f"{directory}/freezer.state", "FROZEN" if frozen else "THAWED")
 
 
-def _is_freezing(directory: str) -> bool:
-    return files.read(f"{directory}/freezer.state").strip() == "FREEZING"
-
-
 def kill(directory: str, outlet: str | None = None) -> None:
     """Under a frozen parent no thaw takes effect, so the killed are moved to `outlet` to die."""
     try:
         _freeze(directory, True)
-        deadline = time.monotonic() + _FREEZE_TIMEOUT_SECONDS
-        wait_until(lambda: not _is_freezing(directory), deadline, _RECHECK_SECONDS)
+        state, deadline = f"{directory}/freezer.state", time.monotonic() + _FREEZE_TIMEOUT_SECONDS
+        wait_until(lambda: files.read(state).strip() != "FREEZING", deadline, _RECHECK_SECONDS)
         killed = kill_members(directory)
         if outlet and files.read_number(f"{directory}/freezer.parent_freezing"):
             for pid in killed.intersection(files.members(directory)):
