@@ -5,6 +5,7 @@ import select
 import time
 from pathlib import Path
 
+from agent_run._control import lookup
 from agent_run._state.actions import stopping
 from agent_run._state.store import Store
 from benchmarks.measure import interleave, report, timed, verdict
@@ -98,13 +99,15 @@ def kill(account):
         tree.communicate()
         return seconds
 
-    def find_and_kill():
-        stopping.kill_runs(store, store.runs.scan_thoroughly()[0], cause, stopping.KillReport())
+    def find_and_kill(run):
+        stopping.kill_runs(
+            store, lookup.select(lookup.Selection([run]), store).live, cause, stopping.KillReport()
+        )
 
     def ours():
-        wrapper, _ = account.start(*CODING, "sh", "-c", TREE)
+        wrapper, run = account.start(*CODING, "sh", "-c", TREE)
         time.sleep(0.1)
-        seconds = timed(find_and_kill)()
+        seconds = timed(lambda: find_and_kill(run["id"]))()
         assert wrapper.wait() == 123
         return seconds
 

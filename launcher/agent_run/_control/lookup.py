@@ -109,7 +109,10 @@ def find(reference: str, store: Store) -> RunView:
 
 def select(selection: Selection, store: Store) -> Selected:
     """The name of a run that has ended also means its follow-ups."""
-    records, unreadable = store.runs.scan_thoroughly()
+    records, unreadable = store.runs.scan_thoroughly(listed_only=bool(selection.runs))
+    labels = {label for record in records for label in (record.identity.id, record.identity.name)}
+    if selection.runs and (unreadable or not labels.issuperset(selection.runs)):
+        records, unreadable = store.runs.scan_thoroughly()
     found, named = Selected([], unreadable), set[str]()
     for reference in selection.runs:
         if record := find_live(reference, records, store, is_exact=selection.is_exact):

@@ -28,15 +28,15 @@ def turn_off(store: Store, wanted: Flip) -> OffReport:
     except (OSError, Error) as error:
         problems.append(f"the switch could not be written ({describe(error)})")
     flip = report.flip or wanted
-    found, unreadable = store.runs.scan_thoroughly()
-    records = [r for r in found if flip.scope.covers(r.identity.agents, r.identity.tenant)]
+    records = _covered(flip, store.runs.scan_thoroughly(listed_only=True)[0])
     is_crowd = len(records) > _MOST_RUNS_TO_WAIT_FOR
     with switch.taking_priority() if is_crowd else contextlib.nullcontext():
-        if flip.state == "off":
-            kill_runs(store, records, flip.cause(), report)
-            end_unreadable(unreadable, report)
-        else:
-            _park(store, records, flip, report)
+        _apply(store, records, flip, report)
+        # The slower search, for runs that have lost their files, comes once the others are dead.
+        found, unreadable = store.runs.scan_thoroughly()
+        done = {record.identity.id for record in (*records, *report.stopped)}
+        _apply(store, [one for one in _covered(flip, found) if one.identity.id not in done], flip, report)
+        end_unreadable(unreadable if flip.state == "off" else [], report)
         if problems:
             report.flip = _try_again(switch, wanted, problems)
         report.problems += problems
@@ -77,8 +77,15 @@ def _try_again(switch: Switch, wanted: Flip, problems: list[str]) -> Flip | None
     return wanted if is_blocked else None
 
 
-def _park(store: Store, records: list[Record], flip: Flip, report: OffReport) -> None:
-    """End the runs that wait in a queue or a backoff. Those that start later read the switch themselves."""
+def _covered(flip: Flip, records: list[Record]) -> list[Record]:
+    return [one for one in records if flip.scope.covers(one.identity.agents, one.identity.tenant)]
+
+
+def _apply(store: Store, records: list[Record], flip: Flip, report: OffReport) -> None:
+    """A drain ends only runs in a queue or a backoff. Those that start later read the switch themselves."""
+    if flip.state == "off":
+        kill_runs(store, records, flip.cause(), report)
+        return
     drain = Drain(flip.cause())
     for record in records:
         run = store.runs[record.identity.id]

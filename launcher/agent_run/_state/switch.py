@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shlex
 import time
 from collections.abc import Iterator
 
@@ -39,6 +38,8 @@ class Scope(Struct, frozen=True):
 
     @property
     def remedy(self) -> str:
+        import shlex
+
         command = {"fleet": "fleet on", "lease": "on --fleet"}.get(self.origin or "", "on")
         selector = "" if self.value is None else f" --{self.kind} {shlex.quote(self.value)}"
         return f"agent-ctl {command}{selector}"

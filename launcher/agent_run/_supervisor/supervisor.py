@@ -47,6 +47,8 @@ class Supervisor:
             self.reactor.watch(run.registration.wakeups, lambda _: self._on_wakeup())
             self._frontend.connect(run)
             self._begin(guess)
+            # Both are slow the first time, and init is busy building the sandbox.
+            run.registration.read(run.record)
             run.store.history.warm_up()
             while run.lifecycle.phase != "ended":
                 self.reactor.call_at(state_machine.next_deadline(run.lifecycle), self._on_deadline)

@@ -8,7 +8,7 @@ import click
 
 from agent_run._cli import output, streams
 from agent_run._cli.ctl import common
-from agent_run._cli.parsing import flags_named
+from agent_run._cli.run.parser import flags_named
 from agent_run._policy.options import parse_options
 
 if TYPE_CHECKING:

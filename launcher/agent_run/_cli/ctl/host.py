@@ -9,7 +9,7 @@ import click
 from agent_run._cli import output
 from agent_run._cli.ctl import common
 from agent_run._cli.flags import FLAGS
-from agent_run._cli.parsing import GroupedOptions, flags_named, given
+from agent_run._cli.run.parser import GroupedOptions, flags_named, given
 from agent_run._policy.options import Options, parse_options
 from agent_run._policy.values import parse_duration, parse_text
 from agent_run._sandbox.host.files import current_directory, is_socket, real_path

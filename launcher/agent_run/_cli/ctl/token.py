@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from agent_run._cli import output
 from agent_run._cli.ctl import common
 from agent_run._cli.ctl.common import warn
-from agent_run._cli.parsing import flags_named, given
+from agent_run._cli.run.parser import flags_named, given
 from agent_run._policy import budgets
 from agent_run._policy.caveats import LIMITS, Caveat
 from agent_run._policy.grants import Grant

@@ -1,6 +1,5 @@
 """Reads git configuration. git itself never runs outside a sandbox, as its input may be an agent's."""
 
-import fnmatch
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -67,6 +66,8 @@ def _holds(condition: str, git_directory: str | None) -> bool:
     kind, _, pattern = condition.partition(":")
     if git_directory is None or kind not in ("gitdir", "gitdir/i"):
         return False
+    import fnmatch
+
     pattern = os.path.expanduser(pattern)
     pattern = ("" if pattern.startswith("/") else "*/") + pattern + ("*" if pattern.endswith("/") else "")
     if kind == "gitdir/i":

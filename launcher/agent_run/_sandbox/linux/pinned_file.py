@@ -3,7 +3,7 @@
 import contextlib
 import fcntl
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from agent_run._sandbox.linux import marker
 from agent_run._sandbox.posix import portable, wire
@@ -28,9 +28,9 @@ def _name_at(link: str) -> str:
         return ""
 
 
-def find_pinned(prefix: str, only: int | None = None) -> Iterator[tuple[int, str]]:
+def find_pinned(prefix: str, only: Iterable[int] | None) -> Iterator[tuple[int, str]]:
     """The pid and the file's name, for each process that seems to have one. It takes one call a process."""
-    for pid in filter(str.isdigit, os.listdir("/proc")) if only is None else [only]:
+    for pid in filter(str.isdigit, os.listdir("/proc")) if only is None else only:
         if (name := _name_at(f"/proc/{pid}/fd/{NUMBER}")).startswith(prefix):
             yield int(pid), name
 

@@ -52,7 +52,7 @@ def pin_file(name: str) -> int | None:
     return None
 
 
-def find_pinned(prefix: str, only: int | None = None) -> list[tuple[int, str]]:
+def find_pinned(prefix: str, only: object) -> list[tuple[int, str]]:
     return []
 
 

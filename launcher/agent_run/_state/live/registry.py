@@ -3,7 +3,7 @@
 import binascii
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from agent_run._sandbox.system import processes
 from agent_run._state.live.record import Record
@@ -52,23 +52,27 @@ class LiveRuns:
         """How the names of this state directory's backups begin. A run's id and two descriptors follow."""
         return f"agent-run 1 {binascii.crc32(os.fsencode(os.path.realpath(self._root))):08x} "
 
-    def scan_thoroughly(self) -> tuple[list[Record], list[LiveRun]]:
-        """Like `scan`, but it also asks the kernel for supervisors whose files are not as they left them."""
-        supervisors = list(processes.find_pinned(self.backup_prefix()))
+    def scan_thoroughly(self, *, listed_only: bool = False) -> tuple[list[Record], list[LiveRun]]:
+        """Like `scan`, but it also asks the kernel for supervisors whose files are not as they left them.
+
+        That takes a call for each process of the host. `listed_only` asks only those that records name.
+        """
         records, unreadable = list[Record](), list[LiveRun]()
         with contextlib.suppress(Error):
             records, unreadable = self.scan()
-        readable = {record.identity.id for record in records}
-        recovered = [self._recover(pid, name, readable) for pid, name in supervisors]
-        return self.scan() if any(recovered) or not (records or unreadable) else (records, unreadable)
+        listed = {record.identity.id: record.identity.supervisor.pid for record in records}
+        supervisors = processes.find_pinned(self.backup_prefix(), listed.values() if listed_only else None)
+        recovered = [self._recover(pid, name, listed) for pid, name in supervisors]
+        is_in_doubt = not (records or unreadable or listed_only)  # scanning again raises what went wrong
+        return self.scan() if any(recovered) or is_in_doubt else (records, unreadable)
 
     def reach_through_supervisor(self, run_id: str, supervisor: int) -> LiveRun:
         """The run with its backup, if its supervisor is alive. Removing it then empties the backup too."""
-        for pid, name in processes.find_pinned(self.backup_prefix() + run_id, supervisor):
-            self._recover(pid, name, set())
+        for pid, name in processes.find_pinned(self.backup_prefix() + run_id, [supervisor]):
+            self._recover(pid, name, ())
         return self[run_id]
 
-    def _recover(self, pid: int, name: str, readable: set[str]) -> bool:
+    def _recover(self, pid: int, name: str, readable: Container[str]) -> bool:
         with contextlib.suppress(ValueError):  # anyone can choose such a name
             run_id, *words = name.split()[3:]
             run, (record, fifo) = self[run_id], map(int, words)

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 from agent_run._sandbox.host.account import actor
 from agent_run._sandbox.posix import wire
-from agent_run._state.actions import pausing
 from agent_run._supervisor.frontends.base import Frontend
 from agent_run._supervisor.frontends.writer import Writer, line_of, write_all
 from agent_run._supervisor.run_state import RunState
@@ -103,6 +102,8 @@ class Foreground(Frontend):
 
     def _suspend(self, number: int) -> bool:
         """Stop as a job would, with the run paused, as nobody will watch its limits. False if we cannot."""
+        from agent_run._state.actions import pausing
+
         run = self.run
         if not self._can_suspend or run.lifecycle.cause:
             return False
