@@ -60,7 +60,7 @@ def test_every_command_is_in_one_group_of_the_help_and_in_the_reference():
 
 
 # These shape the launch before there is a Policy, or go into a field of another name.
-NOT_FIELDS = {"profile", "memory", "pids", "cpus", "budget", "secrets"}
+NOT_FIELDS = {"profile", "memory", "pids", "cpus", "budget", "secrets", "credentials"}
 
 
 def test_every_option_reaches_the_policy():

@@ -16,7 +16,9 @@ from agent_run._supervisor.client.waiting import Steps, await_steps, block, star
 def _launch(
     command: Command, input: Input | None, on_output: OnOutput | None, max_output: int, options: Options
 ) -> Steps[Launched]:
-    return launch(launch_request(words_of(command), options), Capture(max_output, on_output), input)
+    may_have_entrypoint = options.get("profile") or options.get("entrypoint")
+    words = [] if may_have_entrypoint and command in ([], ()) else words_of(command)
+    return launch(launch_request(words, options), Capture(max_output, on_output), input)
 
 
 def _to_the_end(launching: Steps[Launched]) -> Steps[Result]:

@@ -41,4 +41,4 @@ def quick_parse(words: list[str]) -> tuple[Values, list[str]] | None:
             value = rest.pop(0)
         earlier = values.get(option.name, ())
         values[option.name] = (*earlier, value) if option.adds_up else value
-    return (values, rest) if rest else None
+    return (values, rest) if rest or "profile" in values else None

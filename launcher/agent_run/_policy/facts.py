@@ -44,6 +44,7 @@ class Kernel(Struct, frozen=True, kw_only=True):
 class Facts(Struct, frozen=True, kw_only=True):
     machine: str = "x86_64"
     scratch: str = ""  # holds the private directories, where no mount can make them
+    kept_home: str = ""
     is_root: bool = False
     homes: tuple[str, ...] = ()  # $HOME first, then the account's own if that differs
     system: tuple[str, ...] = ()

@@ -33,14 +33,15 @@ class Mount(Struct, frozen=True, omit_defaults=True):
     content: str = ""  # a link's target, or a file's text
     pins: tuple[str, ...] = ()  # paths in a writable tree that cannot be renamed or removed
     create: bool = False  # the mount point must be made, in a directory of ours and never on the host
+    source: str = ""  # where the host has it, if not at `path`
 
 
 class MountTree:
     def __init__(self, mounts: Iterable[Mount] = ()) -> None:
         self._mounts = {mount.path: mount for mount in mounts}
 
-    def put(self, path: str, kind: Kind, why: str, content: str = "") -> None:
-        self._mounts[path] = Mount(path, kind, why, content)
+    def put(self, path: str, kind: Kind, why: str, content: str = "", *, source: str = "") -> None:
+        self._mounts[path] = Mount(path, kind, why, content, source=source)
 
     def covering(self, path: str) -> Mount:
         while path not in self._mounts:

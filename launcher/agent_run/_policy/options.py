@@ -12,7 +12,7 @@ from typing import Annotated, Any, Self, TypedDict
 
 from agent_run._policy import paths
 from agent_run._policy import values as v
-from agent_run._policy.policy import Limits, Policy
+from agent_run._policy.policy import PROJECT, THROWAWAY, Home, Limits, Policy, Templates
 from agent_run._policy.values import MAX_LABEL_LENGTH
 from agent_run._text import printable, quoted, suggestion
 from agent_run.errors import PolicyError
@@ -63,6 +63,8 @@ def _from(module: str, parser: str) -> Callable[[object, str], Any]:
 
 _backend, _budgets = v.one_of("auto", *BACKENDS), _from("budgets", "parse_budgets")
 _secrets, _prices = _from("routes", "parse_routes"), _from("routes", "parse_prices")
+_home = _from("homes", "parse_home")
+_credentials, _home_files = _from("startup", "parse_credentials"), _from("startup", "parse_home_files")
 
 
 class Options(TypedDict, total=False):
@@ -79,6 +81,10 @@ class Options(TypedDict, total=False):
     workspace: Annotated[
         Path | None,
         Option(v.parse_text, POWERS, "DIR", "The directory to work on. Default: the current one."),
+    ]
+    home: Annotated[
+        str | None,
+        Option(_home, POWERS, "project|NAME", "Keep its $HOME between runs.", default=THROWAWAY),
     ]
     env: Annotated[
         Mapping[str, str] | Sequence[str] | None,
@@ -125,6 +131,14 @@ class Options(TypedDict, total=False):
         bool | None,
         Option(v.parse_boolean, RUNNING, None, "Run in the background; print its id.", default=False),
     ]
+    tty: Annotated[
+        bool | None,
+        Option(v.parse_boolean, RUNNING, None, "With --detach: give it a terminal to join.", default=False),
+    ]
+    entrypoint: Annotated[
+        Sequence[str] | None,
+        Option(v.parse_words, RUNNING, "CMD", "Words that go before COMMAND. '' clears them.", default=()),
+    ]
     name: Annotated[str | None, Option(v.parse_label, RUNNING, "NAME", "A name, unique among live runs.")]
     agent: Annotated[
         str | None,
@@ -162,6 +176,9 @@ class Options(TypedDict, total=False):
 
     secrets: Annotated[Mapping[str, Mapping[str, str]] | None, Option(_secrets, adds_up=True)]
     prices: Annotated[Mapping[str, Mapping[str, float]] | None, Option(_prices, adds_up=True)]
+    credentials: Annotated[Sequence[Mapping[str, Any]] | None, Option(_credentials, adds_up=True)]
+    home_files: Annotated[Mapping[str, str] | None, Option(_home_files, adds_up=True)]
+    expected_denials: Annotated[Sequence[str] | None, Option(v.parse_host_patterns, adds_up=True)]
     max_concurrent: Annotated[int | None, Option(v.count_from(1))]
     allow_irreversible: Annotated[bool | Sequence[str] | None, Option(v.parse_names_or_all, default=())]
     breaker_failures: Annotated[int | None, Option(v.count_from(1), default=5)]
@@ -194,19 +211,28 @@ def unknown_key(key: str, *also_known: str) -> PolicyError:
 def build_policy(
     settings: Settings, command: tuple[str, ...], *, cwd: str, profile_name: str | None = None
 ) -> Policy:
-    """Fill in the defaults. The paths in `settings` are already resolved."""
+    """Fill in the defaults. The paths in `settings` are already resolved, and its credentials chosen."""
+    values = DEFAULTS | settings
+    entrypoint, credentials = values["entrypoint"], values["credentials"]
+    arguments = [word for one in credentials for word in one.arguments] if entrypoint else []
+    positions = tuple(range(len(entrypoint), len(entrypoint) + len(arguments)))
+    variables = tuple(pair for one in credentials for pair in one.env)
+    command = (*entrypoint, *arguments, *command)
     if not command or not command[0]:
         raise PolicyError("there is no command to run. Write: agent-run [OPTIONS] -- COMMAND...")
     if any("\0" in word for word in command):
         raise PolicyError("the command holds a NUL character. Remove it")
-    values = DEFAULTS | settings
     workspace = values["workspace"] or cwd
     default_agent = printable(profile_name or paths.basename(command[0]) or command[0]).strip()
+    agent = values["agent"] or default_agent[:MAX_LABEL_LENGTH]
     # An option goes into the field of its name as it is, unless it is listed here.
     derived = {
         "workspace": workspace,
         "cwd": cwd if paths.within(cwd, workspace) else workspace,
-        "agent": values["agent"] or default_agent[:MAX_LABEL_LENGTH],
+        "agent": agent,
+        "home": _kept_home(values["home"], values["tenant"], workspace, agent),
+        "home_files": tuple(dict(values["home_files"]).items()),
+        "templates": Templates(positions, variables) if positions or variables else None,
         "limits": Limits(values["memory"], values["pids"], values["cpus"]),
         "restart": values["restart"] == "on-crash",
         "budgets": tuple({budget.key: budget for budget in values["budget"]}.values()),
@@ -217,3 +243,9 @@ def build_policy(
     }
     plain = {name: values[name] for name in Policy.__struct_fields__ if name in values}
     return Policy(command=command, profile_files=(), links=(), **plain | derived)
+
+
+def _kept_home(name: str, tenant: str | None, workspace: str, agent: str) -> Home | None:
+    if name == THROWAWAY:
+        return None
+    return Home(name, tenant, workspace, agent) if name == PROJECT else Home(name, tenant)

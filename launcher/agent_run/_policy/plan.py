@@ -33,6 +33,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     published: tuple[int, ...] = ()
     guest_socket: str = ""
     guest_modules: str = ""  # for PYTHONPATH
+    variables: dict[str, str] = {}  # that lead programs to the Plan's own files
+    in_kept_home: tuple[Mount, ...] = ()  # files and links to add, by their paths from the home
 
 
 # The secondary protections, and what it means to be without each. A backend may lack these, and must then

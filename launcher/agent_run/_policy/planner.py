@@ -23,6 +23,7 @@ class Planner:
     def __init__(self, policy: Policy, facts: Facts, *, is_sandbox: bool = False) -> None:
         self.policy, self.facts, self.is_sandbox = policy, facts, is_sandbox
         self.view = MountTree([Mount("/", "empty", "not granted")])
+        self.variables: dict[str, str] = {}
 
     def compile(self) -> Plan:
         plan = self.lay_out()
@@ -48,6 +49,9 @@ class Planner:
         guest_socket, guest_modules = self.add_guest_socket(home)
         # With no __init__.py beside the module, a whole installation of agent-run goes before it.
         view.put_new(f"{guest_modules}/agent_run/guest.py", "file", layout.GUEST_MODULE, facts.guest_module)
+        in_kept_home: tuple[Mount, ...] = ()
+        if facts.kept_home or policy.home_files:
+            home, in_kept_home = self._set_up_home(home, guest_modules, cwd)
         network = policy.has("network")
         return Plan(
             isolation=self.name,
@@ -67,7 +71,24 @@ class Planner:
             published=() if network else policy.publish,
             guest_socket=guest_socket,
             guest_modules=guest_modules,
+            variables=self.variables,
+            in_kept_home=in_kept_home,
         )
+
+    def _set_up_home(self, throwaway: str, own_directory: str, cwd: str) -> tuple[str, tuple[Mount, ...]]:
+        """Returns the run's $HOME, and what to add to it if it is a kept one."""
+        from agent_run._policy import homes
+
+        home = self.facts.kept_home or throwaway
+        files = homes.first_files(self.policy, home, cwd)
+        if not self.facts.kept_home:
+            for file in files:
+                self.view.put_new(paths.join(home, file.path), "file", file.why, file.content)
+            return home, ()
+        links = homes.links_to_allowed(self.view, self.facts)
+        self.view.put(home, "write", "the kept home")
+        self.variables |= homes.add_git_settings(self.view, throwaway, own_directory)
+        return home, (*links, *files)
 
     def _add_allowed(self) -> None:
         for path in self.facts.system:

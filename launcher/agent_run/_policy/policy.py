@@ -6,6 +6,8 @@ from msgspec import Struct, field
 
 from agent_run._policy.grants import Grant
 
+THROWAWAY, PROJECT = "throwaway", "project"  # the values of --home that are not names
+
 
 class Budget(Struct, frozen=True):
     key: str
@@ -65,6 +67,22 @@ class Link(Struct, frozen=True):
     target: str
 
 
+class Home(Struct, frozen=True):
+    """A kept home. Only that of a project depends on a workspace and an agent type."""
+
+    name: str
+    tenant: str | None
+    workspace: str | None = None
+    agent: str | None = None
+
+
+class Templates(Struct, frozen=True):
+    """What each attempt fills in from its own environment, which holds new stand-ins and a new port."""
+
+    words: tuple[int, ...]  # positions in the command
+    env: tuple[tuple[str, str], ...]
+
+
 class Policy(Struct, frozen=True):
     """History stores this. A new field needs a default, and no field may change its stored name."""
 
@@ -106,6 +124,13 @@ class Policy(Struct, frozen=True):
     # A command that the agent left to be run for it. It is executed instead, and gets to see nothing more.
     followup: tuple[str, ...] = field(default=(), name="errand")
     outer_agents: tuple[str, ...] = ()  # of a sub-agent, its ancestors' types
+    tty: bool = False
+    expected_denials: tuple[str, ...] = ()  # patterns of hosts
+    entrypoint: tuple[str, ...] = ()  # the command starts with these words, which nobody had to type
+    home: Home | None = None
+    home_files: tuple[tuple[str, str], ...] = ()
+    templates: Templates | None = None
+    public_env: tuple[tuple[str, str], ...] = ()  # set by a built-in profile, so history may keep the values
 
     @property
     def agents(self) -> tuple[str, ...]:

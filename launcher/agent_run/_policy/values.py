@@ -110,8 +110,30 @@ def parse_texts(value: object, what: str) -> tuple[str, ...]:
     return tuple(parse_text(item, what) for item in items)
 
 
+def parse_words(value: object, what: str) -> tuple[str, ...]:
+    """A command, as a list or as a line that is split as a shell would. It may be empty."""
+    if isinstance(value, str):
+        import shlex
+
+        try:
+            value = shlex.split(value)
+        except ValueError as error:
+            raise PolicyError(f"{what}: {quoted(value)} cannot be split ({error}). Mend its quotes") from None
+    if not isinstance(value, list | tuple) or not all(isinstance(word, str) for word in value):
+        raise PolicyError(f'{what}: {quoted(value)} is not a list of words. Write it like ["tool", "--flag"]')
+    parse_texts([word for word in value if word.strip()], what)
+    return tuple(value) if any(value) else ()
+
+
 def parse_grant_list(value: object, what: str) -> tuple[Grant, ...]:
     return tuple(grant for text in parse_texts(value, what) for grant in parse_grants(text))
+
+
+def parse_host_patterns(value: object, what: str) -> tuple[str, ...]:
+    """Each is written as in a grant, without the `network:`."""
+    from agent_run._policy.hosts import parse_rule
+
+    return tuple(str(parse_rule(text.strip().removeprefix("network:"))) for text in parse_texts(value, what))
 
 
 def parse_env(value: object, what: str) -> tuple[tuple[str, str | None], ...]:

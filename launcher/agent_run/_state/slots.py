@@ -128,10 +128,10 @@ def sync(descriptor: int) -> None:
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
 
 
-def _lock_on(byte: int) -> bytes:
+def _lock_on(byte: int, kind: int = fcntl.F_WRLCK) -> bytes:
     if sys.platform == "darwin":
-        return struct.pack("qqihh", byte, 1, 0, fcntl.F_WRLCK, 0)
-    return struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, byte, 1, 0)
+        return struct.pack("qqihh", byte, 1, 0, kind, 0)
+    return struct.pack("hhqqi4x", kind, 0, byte, 1, 0)
 
 
 def is_locked(descriptor: int, byte: int) -> bool:
@@ -139,12 +139,12 @@ def is_locked(descriptor: int, byte: int) -> bool:
     return bool(struct.unpack_from("h", holder, _LOCK_TYPE_OFFSET)[0] != fcntl.F_UNLCK)
 
 
-def try_lock(descriptor: int, seconds: float, *, byte: int = 0) -> bool:
+def try_lock(descriptor: int, seconds: float, *, byte: int = 0, kind: int = fcntl.F_WRLCK) -> bool:
     """Held until the descriptor is closed. The wait is bounded, since the holder may be stopped."""
     deadline = time.monotonic() + seconds
     while True:
         try:
-            fcntl.fcntl(descriptor, _F_OFD_SETLK, _lock_on(byte))
+            fcntl.fcntl(descriptor, _F_OFD_SETLK, _lock_on(byte, kind))
             return True
         except OSError as error:
             if not isinstance(error, BlockingIOError) or time.monotonic() >= deadline:

@@ -23,6 +23,7 @@ from agent_run.errors import Error, LaunchError
 
 if TYPE_CHECKING:
     from agent_run._state.history.ledger import Ledger
+    from agent_run._state.homes import Homes
 
 FORMAT = "v1"
 _KEY_BYTES = 32
@@ -146,6 +147,13 @@ class Store:
         from agent_run._state.history.ledger import Ledger  # it loads SQLite, which a stop must not wait for
 
         return Ledger(self.history.for_reading())
+
+    @property
+    def homes(self) -> Homes:
+        """They are the account's, not this machine's. The short path leaves room for sockets in them."""
+        from agent_run._state.homes import Homes
+
+        return Homes(f"{self.root}/{FORMAT}/homes")
 
     def log(self, event: dict[str, Any], run_id: str | None = None, life: str = "") -> None:
         """Log an event that nobody else could report too."""

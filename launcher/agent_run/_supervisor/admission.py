@@ -57,6 +57,8 @@ def resolve(
 
 def _parse(request: LaunchRequest) -> tuple[Settings, Loaded | None]:
     settings = parse_options(request.options, as_flags=request.are_flags)
+    if request.is_sandbox:  # its commands come one by one, each of them whole
+        settings["entrypoint"] = ()
     if "profile" not in settings:
         return settings, None
     from agent_run._sandbox.host.profiles import load_profile
@@ -107,6 +109,10 @@ def admitted(
                 store.switch.create()
             except OSError as error:
                 raise store.unwritable(error) from None
+            home = None
+            if policy.home:
+                home = store.homes[policy.home]
+                stack.enter_context(home.in_use(policy.home, policy.workspace))
             launch = Launch(
                 request=request,
                 policy=policy,
@@ -115,6 +121,7 @@ def admitted(
                 backend=backend,
                 factory=factory,
                 published=_published(policy, stack),
+                home=home,
                 parent=parent,
                 stored_policy=None if policy.followup else _to_store(request, policy, parent, store),
             )

@@ -112,6 +112,8 @@ class Attempt:
                 self._scratch = root
                 publish(scratch=root)
                 scratch.create(root, prepared.plan.mounts)
+            if launch.home:
+                launch.home.furnish(prepared.plan.in_kept_home)
             if not guess:
                 self._build(prepared.plan)
         publish(tree=self.tree)
@@ -177,7 +179,13 @@ class Attempt:
     def command_spec(self) -> wire.CommandSpec:
         prepared = self.prepared
         environment = prepared.environment | self._variables
-        words, cwd = prepared.policy.followup or prepared.policy.command, prepared.plan.cwd
+        policy, cwd = prepared.policy, prepared.plan.cwd
+        words = policy.command
+        if policy.templates:
+            from agent_run._policy.startup import fill_launch
+
+            words, environment = fill_launch(policy.templates, words, environment)
+        words = policy.followup or words
         return {"action": "exec", "words": words, "environment": environment, "cwd": cwd, "limit": 0}
 
     def release(self) -> None:

@@ -66,10 +66,11 @@ def prepare(
     private_root = "" if backend.has_own_root else scratch.choose(caller)
     around = Surroundings(caller, kernel, state_directories, private_root, store.credential_files())
     others = tuple(Guarded(path, SCRATCHES, as_empty=True) for path in scratch.parents(caller))
+    kept_home = store.homes[policy.home].path if policy.home else ""
 
     def survey(policy: Policy) -> Facts:
         facts = backend.survey(policy, around)
-        return replace(facts, state=facts.state + others)
+        return replace(facts, state=facts.state + others, kept_home=kept_home)
 
     facts = survey(policy)
     if policy.ceilings:
@@ -79,7 +80,7 @@ def prepare(
     else:
         plan = backend.planner(policy, facts, is_sandbox=request.is_sandbox).compile()
     environment = {"HOME": plan.home, "TMPDIR": plan.tmp, "PWD": plan.cwd}
-    environment |= inherited_environment(policy, caller)
+    environment |= inherited_environment(policy, caller) | plan.variables
     environment["PYTHONPATH"] = ":".join(filter(None, (environment.get("PYTHONPATH"), plan.guest_modules)))
     environment["AGENT_RUN_SOCKET"] = plan.guest_socket
     return Prepared(policy, backend, facts, plan, environment, _identities(facts.executed, policy, plan))

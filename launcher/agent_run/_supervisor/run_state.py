@@ -26,6 +26,7 @@ from agent_run.errors import LAUNCHER_FAILED
 if TYPE_CHECKING:
     from socket import socket
 
+    from agent_run._state.homes import KeptHome
     from agent_run._state.live.spending import Quota
     from agent_run._supervisor.subagent_policy import Parent
 
@@ -42,6 +43,7 @@ class Launch(Struct, frozen=True, kw_only=True):
     backend: Backend
     factory: SandboxFactory
     published: dict[int, socket]
+    home: KeptHome | None
     parent: Parent | None
     stored_policy: str | None
 

@@ -12,6 +12,7 @@ from agent_run._policy.options import OPTIONS
 from agent_run._policy.policy import Policy
 from agent_run._policy.values import parse_text
 from agent_run._sandbox.host.files import current_directory
+from agent_run._sandbox.host.installation import data_directory
 from agent_run._sandbox.posix.starting import close_all_but
 from agent_run._sandbox.system import caller
 from agent_run._sandbox.system.spawning import Spawner
@@ -55,11 +56,20 @@ def launch(values: Values, command: list[str], spawner: Spawner | None) -> int:
     for name in values.get("env", ()):
         if "=" not in name and name not in os.environ:
             _say(f"--env {name}: it is not set here, so the run will not have it either")
+    if "profile" not in values and not (policy.has_proxy or policy.has("network")):
+        _hint_at_profile(policy.command[0])
     if not policy.detach:
         return _supervise(request, policy, store, spawner or Spawner(), Foreground())
     if spawner:
         spawner.close()  # it must be the child of the process that supervises
     return _detach(request, policy, store)
+
+
+def _hint_at_profile(program: str) -> None:
+    """An agent that can reach no model will fail, and say nothing of why."""
+    name = os.path.basename(program)
+    if os.path.exists(f"{data_directory('profiles')}/guarded-{name}.toml"):
+        _say(f"{name} can reach no model in this run. To set it up, use: agent-run --profile guarded-{name}")
 
 
 def _supervise(

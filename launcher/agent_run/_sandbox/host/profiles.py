@@ -18,6 +18,7 @@ class Loaded(Struct, frozen=True):
     description: str | None
     settings: Settings  # with all that it extends
     files: tuple[str, ...]
+    public_env: tuple[tuple[str, str], ...]  # what the built-in ones among them set
 
 
 def builtin_names() -> list[str]:
@@ -35,10 +36,13 @@ def load_profile(reference: str, directory: str, extended_by: tuple[str, ...] = 
     profile = _read(path)
     name = os.path.basename(path)
     name = name[:-5] if name.lower().endswith(".toml") else name
+    is_built_in = os.path.dirname(path) == data_directory("profiles")
+    public = tuple(pair for pair in profile.settings.get("env", ()) if is_built_in and pair[1] is not None)
     if profile.extends is None:
-        return Loaded(name, profile.description, profile.settings, (path,))
+        return Loaded(name, profile.description, profile.settings, (path,), public)
     base = load_profile(profile.extends, os.path.dirname(path), (*extended_by, path))
-    return Loaded(name, profile.description, merge(base.settings, profile.settings), (*base.files, path))
+    settings = merge(base.settings, profile.settings)
+    return Loaded(name, profile.description, settings, (*base.files, path), base.public_env + public)
 
 
 def _locate(reference: str, directory: str) -> str:

@@ -28,6 +28,8 @@ def resolve_policy(
 ) -> Policy:
     """Relative paths start from `cwd` in flags, and from the workspace in a profile's grants."""
     base, name, files = (profile.settings, profile.name, profile.files) if profile else ({}, None, ())
+    if "credentials" in base or "credentials" in flags:
+        base, flags = _with_credentials(base, flags)
     if terms:
         from agent_run._policy import caveats
 
@@ -49,7 +51,7 @@ def resolve_policy(
     hide = tuple(os.path.expanduser(pattern) for pattern in settings.get("hide", ()))
     settings |= {"workspace": workspace, "grants": tuple(grants), "hide": hide}
     policy = build_policy(settings, tuple(command), cwd=cwd, profile_name=name)
-    policy = structs.replace(policy, profile_files=files, links=links)
+    policy = structs.replace(policy, profile_files=files, links=links, public_env=_public(policy, profile))
     if terms:
         caveats.check_launch(terms, policy)
         policy = structs.replace(policy, ceilings=terms.ceilings, prices=terms.prices or policy.prices)
@@ -60,6 +62,23 @@ def resolve_policy(
 
         policy = structs.replace(policy, on_stop=resolve_hook(settings["on_stop"], policy, cwd))
     return policy
+
+
+def _with_credentials(base: Settings, flags: Settings) -> tuple[Settings, Settings]:
+    from agent_run._policy import routes, startup
+
+    settings = merge(base, flags)
+    available = [name for name, value in os.environ.items() if value.strip()]
+
+    def base_url_env(name: str) -> str | None:
+        return routes.route_for(name, settings.get("secrets", ()), os.environ).base_url_env
+
+    return startup.with_chosen(base, flags, available, base_url_env)
+
+
+def _public(policy: Policy, profile: Loaded | None) -> tuple[tuple[str, str], ...]:
+    in_effect = dict(policy.env)
+    return tuple(pair for pair in profile.public_env if in_effect[pair[0]] == pair[1]) if profile else ()
 
 
 def _with_routes(policy: Policy, settings: Settings) -> Policy:

@@ -19,6 +19,7 @@ from agent_run._sandbox.posix import wire
 _RDONLY, _NOSUID, _NODEV, _NOEXEC = 1, 2, 4, 8
 _MS_PRIVATE = 1 << 18
 _OPEN_TREE_CLONE = 1
+_AT_SYMLINK_NOFOLLOW = 0x100
 _MOVE_BY_DESCRIPTORS = 0x04 | 0x40
 _FSCONFIG_SET_STRING, _FSCONFIG_CMD_CREATE = 1, 6
 _MNT_DETACH = 2
@@ -67,7 +68,9 @@ def _place(root: int, mount: wire.MountSpec, to_seal: list[int]) -> None:
     kind, inside = mount["kind"], mount["path"][1:]
     if mount.get("create"):
         _make_parents(root, inside)
-    if kind == "link":
+    if kind == "link" and not mount.get("create"):
+        os.close(_attach(root, mount, _detached_link(root, mount["content"])))
+    elif kind == "link":
         os.symlink(mount["content"], inside, dir_fd=root)
     elif kind == "file":
         with open(os.open(inside, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o644, dir_fd=root), "wb") as file:
@@ -75,13 +78,21 @@ def _place(root: int, mount: wire.MountSpec, to_seal: list[int]) -> None:
     elif kind in _BIND_ATTRIBUTES:
         if mount.get("pins"):
             _pin(root, mount)
-        os.close(_attach(root, mount, _bind(mount["path"], _BIND_ATTRIBUTES[kind])))
+        os.close(_attach(root, mount, _bind(mount.get("source", mount["path"]), _BIND_ATTRIBUTES[kind])))
     elif not mount.get("create") and not _exists(root, inside):
         return  # nothing there to cover
     elif kind == "empty":
         to_seal.append(_attach(root, mount, _private_tree(root, mount)))
     else:
         os.close(_attach(root, mount, _private_tree(root, mount)))
+
+
+def _detached_link(root: int, target: str) -> int:
+    """A symbolic link that can be mounted over a file. Its name must stay, or it could not be mounted."""
+    _make_parents(root, name := f".agent-run/links/{os.urandom(6).hex()}")
+    os.symlink(target, name, dir_fd=root)
+    flags = _OPEN_TREE_CLONE | os.O_CLOEXEC | _AT_SYMLINK_NOFOLLOW
+    return libc.syscall("open_tree", root, name.encode(), flags)
 
 
 def _listen(root: int, inside: str, descriptor: int) -> None:

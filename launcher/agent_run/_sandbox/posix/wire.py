@@ -28,6 +28,7 @@ if TYPE_CHECKING:
         content: NotRequired[str]
         pins: NotRequired[Sequence[str]]
         create: NotRequired[bool]
+        source: NotRequired[str]
 
     class TerminalSpec(TypedDict):
         streams: Sequence[int]  # which of 0, 1 and 2 it stands in for

@@ -1,4 +1,4 @@
-"""A Policy as history keeps it, for resuming a run and for its follow-ups. It holds no variable's value."""
+"""A Policy as history keeps it, for a resume and for follow-ups. It holds none of the caller's values."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -43,7 +43,7 @@ def decode(text: str) -> StoredPolicy:
 
 def with_values(policy: Policy, values: Mapping[str, str], given: Mapping[str, str] | None = None) -> Policy:
     """`given` holds the values of the launch itself, where they are still known."""
-    values = {**values, **(given := given or {})}
+    values = {**dict(policy.public_env), **values, **(given := given or {})}
     if policy.outer_agents:  # an agent chose these names, so no operator's value may stand in
         policy = replace(policy, env=tuple(entry for entry in policy.env if entry[0] in given))
     needed = dict.fromkeys([*(name for name, _ in policy.env), *policy.targets("secret")])

@@ -24,7 +24,7 @@ from agent_run._supervisor.worker.frontends import Caller, DetachedForCaller, Re
 from agent_run._supervisor.worker.sandbox import SandboxFrontend, idle_timeout_of
 from agent_run.errors import PolicyError, SwitchedOff
 
-_SHAPES_THE_PLAN = ("workspace", "cwd", "grants", "hide", "limits", "publish")
+_SHAPES_THE_PLAN = ("workspace", "cwd", "grants", "hide", "limits", "publish", "home")
 _MAY_BE_OUR_FAULT = ("wrapper-signal", "launcher-failed", "unenforceable", "caller-gone")
 
 

@@ -1,0 +1,65 @@
+"""Which kept home a launch means, and what the launcher puts into a home."""
+
+import hashlib
+import re
+
+from agent_run._policy import paths
+from agent_run._policy.facts import Facts
+from agent_run._policy.layout import config_text
+from agent_run._policy.mount_tree import FROM_HOST, Mount, MountTree
+from agent_run._policy.policy import PROJECT, Home, Policy
+from agent_run._policy.startup import fill
+from agent_run._policy.values import parse_text
+from agent_run._text import quoted
+from agent_run.errors import PolicyError
+
+MAX_NAME_LENGTH = 64
+
+
+def parse_home(value: object, what: str) -> str:
+    """Case does not matter in a name."""
+    name = parse_text(value, what).strip().lower()
+    if not re.fullmatch(r"\w[\w.-]*", name) or len(name) > MAX_NAME_LENGTH:
+        raise PolicyError(
+            f"{what}: {quoted(name)} will not do. Write throwaway, project, or a name of up to "
+            f"{MAX_NAME_LENGTH} letters, digits, dots and dashes. agent-run chooses where a home is kept"
+        )
+    return name
+
+
+def key_of(home: Home) -> str:
+    """The name of its directory. No label holds a NUL, so two homes never have the same text."""
+    text = "\0".join(part or "" for part in (home.name, home.tenant, home.workspace, home.agent))
+    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:20]
+
+
+def label_of(home: Home) -> str:
+    """What a person calls it. No two homes have the same, as a name holds neither `:` nor `/`."""
+    name = f"{PROJECT}:{key_of(home)[:8]}" if home.name == PROJECT else home.name
+    return f"{home.tenant}/{name}" if home.tenant else name
+
+
+def first_files(policy: Policy, home: str, cwd: str) -> list[Mount]:
+    values = {"HOME": home, "PWD": cwd}
+    return [Mount(name, "file", "from the profile", fill(text, values)) for name, text in policy.home_files]
+
+
+def links_to_allowed(view: MountTree, facts: Facts) -> list[Mount]:
+    """So that `~/.rustup`, or a granted `~/data`, leads where it would in a throwaway home."""
+    if not facts.homes:
+        return []
+    real = facts.homes[0]
+    allowed = {mount.path for mount in view.beneath(real) if mount.kind in (*FROM_HOST, "socket")}
+    outermost = (path for path in sorted(allowed) if allowed.isdisjoint(paths.ancestors(path)))
+    return [Mount(paths.relative(path, real), "link", "allowed", path) for path in outermost]
+
+
+def add_git_settings(view: MountTree, throwaway: str, directory: str) -> dict[str, str]:
+    """The caller's settings differ from run to run, so they stand in for the system's, outside the home.
+
+    That leaves `~/.gitconfig` to the run, and `git config --global` lasts.
+    """
+    included = ("/etc/gitconfig", f"{throwaway}/.gitconfig")
+    text = "".join(config_text({"include.path": path}) for path in included)
+    view.put_new(path := f"{directory}/gitconfig", "file", "the caller's git settings", text)
+    return {"GIT_CONFIG_SYSTEM": path, "GIT_CONFIG_NOSYSTEM": "false"}
