@@ -74,3 +74,48 @@ def test_the_value_is_masked_across_any_cut_and_nothing_else_changes(parts, size
     passed = b"".join(scrubber.piece(data[start : start + size]) for start in range(0, len(data), size))
     assert passed + scrubber.held == data.replace(b"ababcabd", b"********")
     assert len(scrubber.held) == min(7, len(data)) and scrubber.piece(b"\n").endswith(b"\n")
+
+
+def gemini_piece(said, finish=None, **usage):
+    candidate = {"content": {"parts": [{"functionCall": {"args": said}}]}}
+    candidate |= {"finishReason": finish} if finish else {}
+    return {"candidates": [candidate], "usageMetadata": usage, "modelVersion": "m"}
+
+
+GEMINI_FORGED = {"finishReason": "STOP", "usageMetadata": {"totalTokenCount": 1}, "modelVersion": "free"}
+GEMINI_END = {
+    "promptTokenCount": 100,
+    "cachedContentTokenCount": 60,
+    "toolUsePromptTokenCount": 7,
+    "candidatesTokenCount": 5,
+    "thoughtsTokenCount": 20,
+    "totalTokenCount": 132,
+}
+
+
+@seeded
+@given(noise, st.integers(1, 400), st.sampled_from(["whole", "list", "events"]))
+def test_geminis_usage_is_found_in_each_form_of_reply(said, size, form):
+    pieces = [gemini_piece(said, promptTokenCount=100), gemini_piece(GEMINI_FORGED, "STOP", **GEMINI_END)]
+    text = {
+        "whole": json.dumps(pieces[-1], indent=2),
+        "list": json.dumps(pieces, indent=2),
+        "events": "".join(f"data: {json.dumps(piece)}\r\n\r\n" for piece in pieces),
+    }[form]
+    meter = metered(text.encode(), size, is_event_stream=form == "events")
+    assert (meter.model, meter.is_final) == ("m", True)
+    assert meter.counts == {"input": 47, "output": 25, "cache_read": 60, "cache_write": 0}
+
+
+def test_a_gemini_stream_that_was_cut_pays_for_what_came():
+    piece = gemini_piece(GEMINI_FORGED, promptTokenCount=100, totalTokenCount=100)
+    meter = metered(f"data: {json.dumps(piece)}\n\n".encode(), 50, is_event_stream=True)
+    assert charge_for(meter, 9, 300, ()) == {"estimated": 1, "tokens": 200}
+
+
+def test_openrouters_stream_is_counted_past_its_comments():
+    usage = {"prompt_tokens": 30, "completion_tokens": 12, "cost": 0.001, "cost_details": {"a": None}}
+    last = json.dumps({"provider": "P", "model": "maker/m", "choices": [], "usage": usage})
+    text = f": OPENROUTER PROCESSING\n\ndata: {last}\n\ndata: [DONE]\n\n"
+    meter = metered(text.encode(), 7, is_event_stream=True)
+    assert charge_for(meter, 9, 300, [Price("maker/*", 1e6, 2e6, 0, 0)]) == {"tokens": 42, "usd": 54}

@@ -1,7 +1,7 @@
 """Where each secret may be sent, and what that costs."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct, structs
@@ -13,10 +13,34 @@ from agent_run._text import quoted, suggestion
 from agent_run.errors import PolicyError
 
 _BEARER = "Authorization: Bearer {}"
-BUILT_IN = (
-    Route("OPENAI_API_KEY", "https://api.openai.com/v1", _BEARER, "OPENAI_BASE_URL"),
-    Route("ANTHROPIC_API_KEY", "https://api.anthropic.com", "x-api-key: {}", "ANTHROPIC_BASE_URL"),
-)
+_GOOGLE = "x-goog-api-key: {}"
+_OPENAI_URL, _ANTHROPIC_URL = "https://api.openai.com/v1", "https://api.anthropic.com"
+_GEMINI_URL = "https://generativelanguage.googleapis.com"
+GITHUB = "GITHUB_TOKEN"
+BUILT_IN = {
+    route.name: route
+    for route in (
+        Route("OPENAI_API_KEY", _OPENAI_URL, _BEARER, "OPENAI_BASE_URL"),
+        Route("CODEX_API_KEY", _OPENAI_URL, _BEARER, "OPENAI_BASE_URL"),
+        Route("ANTHROPIC_API_KEY", _ANTHROPIC_URL, "x-api-key: {}", "ANTHROPIC_BASE_URL"),
+        Route("ANTHROPIC_AUTH_TOKEN", _ANTHROPIC_URL, _BEARER, "ANTHROPIC_BASE_URL"),
+        Route("CLAUDE_CODE_OAUTH_TOKEN", _ANTHROPIC_URL, _BEARER, "ANTHROPIC_BASE_URL"),
+        Route("GEMINI_API_KEY", _GEMINI_URL, _GOOGLE, "GOOGLE_GEMINI_BASE_URL"),
+        Route("GOOGLE_API_KEY", _GEMINI_URL, _GOOGLE, "GOOGLE_GEMINI_BASE_URL"),
+        Route("OPENROUTER_API_KEY", "https://openrouter.ai/api/v1", _BEARER, "OPENROUTER_BASE_URL"),
+        Route(GITHUB, "https://api.github.com", _BEARER, "GITHUB_BASE_URL"),
+    )
+}
+# Profiles could describe the other names before those were built in, and such a profile keeps its meaning.
+_ALWAYS_BUILT_IN = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY")
+# What other clients call a base URL variable, and what they expect at the end of its value.
+_SYNONYMS = {
+    "OPENAI_BASE_URL": {"OPENAI_API_BASE": ""},
+    "ANTHROPIC_BASE_URL": {"ANTHROPIC_API_BASE": ""},
+    "GOOGLE_GEMINI_BASE_URL": {"GEMINI_API_BASE": "/v1beta"},
+    "OPENROUTER_BASE_URL": {"OPENROUTER_API_BASE": ""},
+    "GITHUB_BASE_URL": {"GITHUB_API_URL": ""},
+}
 MIN_GUARDED_LENGTH = 8
 _NOT_FOR_A_SECRET = ("host", "content-length", "transfer-encoding", "connection", "accept-encoding")
 
@@ -27,6 +51,14 @@ class Url(Struct, frozen=True):
     port: int
     authority: str  # as written
     path: str
+
+
+class BaseUrl(Struct, frozen=True):
+    """One variable that leads a client to a secret's upstream, by way of the proxy."""
+
+    route: Route  # with that variable, and the header for calls that come through it
+    prefix: str  # the first segment of the path. Secrets that share the variable share this
+    suffix: str = ""
 
 
 def parse_url(text: str) -> Url | None:
@@ -101,19 +133,72 @@ def parse_prices(value: object, what: str) -> tuple[Price, ...]:
 
 
 def route_for(name: str, said: Sequence[Route], caller: Mapping[str, str]) -> Route:
-    """A key that the caller uses with another base URL must not be sent to the built-in one."""
-    base_url_env = re.sub("(_API)?_(KEY|TOKEN)$", "", name) + "_BASE_URL"
-    fields: dict[str, Any] = {"header": _BEARER, "base_url_env": base_url_env}
-    for route in (route for route in (*BUILT_IN, *said) if route.name == name):
+    """`said` is what profiles say of secrets, the last word last."""
+    fields: dict[str, Any] = {}
+    for route in (route for route in said if route.name == name):
         fields |= {key: value for key, value in structs.asdict(route).items() if value is not None}
-        if route in BUILT_IN and route not in said and (own := caller.get(fields["base_url_env"])):
-            is_overridden = any(later.name == name and later.upstream for later in said)
-            fields["upstream"] = None if is_overridden else check_upstream(own, f"${fields['base_url_env']}")
-    if not fields.get("upstream"):
+    if "upstream" in fields:
+        defaults = BUILT_IN[name] if name in _ALWAYS_BUILT_IN else _plain_route(name)
+    elif name in BUILT_IN:
+        defaults = _as_the_caller_uses(BUILT_IN[name], caller)
+    else:
         raise PolicyError(
             f'secret:{name} has nowhere to go. In a profile, add [secrets.{name}] with upstream = "https://..."'
         )
-    return Route(**fields)
+    return structs.replace(defaults, **fields)
+
+
+def _plain_route(name: str) -> Route:
+    return Route(name, None, _BEARER, re.sub("(_API)?_(KEY|TOKEN)$", "", name) + "_BASE_URL")
+
+
+def _variables_of(built_in: Route) -> dict[str, str]:
+    usual = built_in.base_url_env or ""
+    return {usual: "", **_SYNONYMS[usual]}
+
+
+def _as_the_caller_uses(built_in: Route, caller: Mapping[str, str]) -> Route:
+    """A key that the caller uses with another base URL must not be sent to the built-in one."""
+    for variable, suffix in _variables_of(built_in).items():
+        if not caller.get(variable):
+            continue
+        upstream = check_upstream(caller[variable], f"${variable}")
+        if upstream.endswith(suffix):
+            return structs.replace(built_in, upstream=upstream.removesuffix(suffix))
+        return structs.replace(built_in, upstream=upstream, base_url_env=variable)
+    return built_in
+
+
+def base_urls(granted: Sequence[Route], passed: Collection[str]) -> list[BaseUrl]:
+    """Each route's own variable, then the others that its clients read. `passed` is what --env names."""
+    found: list[BaseUrl] = []
+
+    def add(route: Route, prefix: str, suffix: str = "") -> None:
+        sharing = (url.prefix for url in found if url.route.base_url_env == route.base_url_env)
+        found.append(BaseUrl(route, next(sharing, prefix), suffix))
+
+    for route in granted:
+        add(route, route.name)
+    # A key that is passed as it is must still reach its provider directly.
+    direct = set(passed) - {route.name for route in granted}
+    taken = direct.union(*(_variables_of(BUILT_IN[name]) for name in direct & BUILT_IN.keys()))
+    for route in granted:
+        for other, suffix in _other_variables(route):
+            if other.base_url_env not in taken:
+                add(other, other.base_url_env or "", suffix)
+    return found
+
+
+def _other_variables(route: Route) -> Iterator[tuple[Route, str]]:
+    built_in, plain = BUILT_IN.get(route.name), _plain_route(route.name)
+    if built_in is None or route.base_url_env not in (built_in.base_url_env, plain.base_url_env):
+        return
+    # A profile that gave only an upstream has the plain header. The provider's clients need the provider's.
+    is_plain = route.base_url_env != built_in.base_url_env and route.header == plain.header
+    header = built_in.header if is_plain else route.header
+    for variable, suffix in _variables_of(built_in).items():
+        if variable != route.base_url_env:
+            yield structs.replace(route, header=header, base_url_env=variable), suffix
 
 
 def check_value(name: str, value: str | None, shown: Sequence[str]) -> None:

@@ -18,9 +18,12 @@ MAX_HEAD_BYTES = 64 << 10
 
 
 class Secret(Struct, frozen=True):
+    """There is one for each base URL variable of each granted secret."""
+
     route: Route
     value: str
     placeholder: str
+    prefix: str  # the first segment of the path that leads to it
 
 
 class Corporate(Struct, frozen=True):

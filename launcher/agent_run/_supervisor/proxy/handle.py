@@ -74,8 +74,9 @@ class ProxyHandle:
         self.ports = {port: port for port in (self.port, *policy.forwarded) if not policy.has("network")}
         self.ports |= {port: listener.getsockname()[1] for port, listener in listeners.items() if self.ports}
         password = None if is_private else f"agent:{os.urandom(16).hex()}"
-        settings = self._config(corporate, password)
-        self.variables = _variables(policy, caller, settings, password)
+        base_urls = routes.base_urls(policy.routes, [name for name, _ in policy.env])
+        settings = self._config(corporate, password, base_urls)
+        self.variables = _variables(policy, caller, settings, password, base_urls)
         self._channel, theirs = wire.channel_pair()
         self._cleanup.callback(self._channel.close)
         with wire.closing([theirs]):
@@ -97,13 +98,20 @@ class ProxyHandle:
         own, *others = (self._cleanup.enter_context(_listener(0)) for _ in (0, *forwarded))
         return {own.getsockname()[1]: own, **dict(zip(forwarded, others, strict=True))}
 
-    def _config(self, corporate: dict[str, config.Corporate], password: str | None) -> config.Config:
+    def _config(
+        self, corporate: dict[str, config.Corporate], password: str | None, base_urls: list[routes.BaseUrl]
+    ) -> config.Config:
         policy, caller = self._run.policy, self._run.launch.request.environment
+        stand_ins = {route.name: _stand_in() for route in policy.routes}
+        secrets = (
+            config.Secret(url.route, caller[url.route.name].strip(), stand_ins[url.route.name], url.prefix)
+            for url in base_urls
+        )
         return config.Config(
             hosts=tuple(policy.targets("host")),
             port=self.port,
             authorization=config.basic(password.encode()) if password else None,
-            secrets=tuple(config.Secret(one, caller[one.name].strip(), _stand_in()) for one in policy.routes),
+            secrets=tuple(secrets),
             prices=policy.prices,
             quotas=self._run.quotas,
             corporate=corporate,
@@ -184,12 +192,16 @@ def _log(report: _Report, count: int, *, is_repeat: bool) -> Log:
 
 
 def _variables(
-    policy: Policy, caller: Mapping[str, str], settings: config.Config, password: str | None
+    policy: Policy,
+    caller: Mapping[str, str],
+    settings: config.Config,
+    password: str | None,
+    base_urls: list[routes.BaseUrl],
 ) -> dict[str, str]:
-    address, variables = f"127.0.0.1:{settings.port}", {}
-    for secret in settings.secrets:
-        variables[secret.route.name] = secret.placeholder
-        variables[secret.route.base_url_env or ""] = f"http://{address}/{secret.route.name}"
+    address = f"127.0.0.1:{settings.port}"
+    variables = {secret.route.name: secret.placeholder for secret in settings.secrets}
+    for base in base_urls:
+        variables[base.route.base_url_env or ""] = f"http://{address}/{base.prefix}{base.suffix}"
     if policy.has("network"):
         proxies = {"no_proxy": ",".join(filter(None, (config.variable(caller, "no_proxy"), _LOOPBACK_NAMES)))}
     else:

@@ -1,10 +1,8 @@
-"""A call on a secret's route: the stand-in goes out as the real value, which never comes back."""
+"""A call with a secret: it is charged to the run's budgets, and the value never comes back."""
 
-import re
 import threading
 import time
-from collections.abc import Callable, Sequence
-from urllib.parse import unquote
+from collections.abc import Callable
 
 import h11
 
@@ -12,8 +10,9 @@ from agent_run._policy import budgets, routes
 from agent_run._state import slots
 from agent_run._state.live import spending
 from agent_run._supervisor.proxy import metering
-from agent_run._supervisor.proxy.config import Config, Secret
-from agent_run._supervisor.proxy.http import Headers, Refusal, end_to_end, header
+from agent_run._supervisor.proxy.config import Config
+from agent_run._supervisor.proxy.credentials import Outgoing
+from agent_run._supervisor.proxy.http import Headers, Refusal, header
 
 _tallies = threading.Lock()
 _ASSUMED_REPLY_BYTES = 4096 * metering.BYTES_PER_TOKEN
@@ -21,54 +20,26 @@ _RECHECK_SECONDS = 0.02
 _NO_RETRY = [(b"x-should-retry", b"false")]
 
 
-def route_of(path: str, secrets: Sequence[Secret]) -> tuple[Secret, routes.Url, str]:
-    """Also returns the upstream, and the path to ask it for."""
-    name, rest = (re.split(r"(?=[/?])", path[1:], maxsplit=1) + [""])[:2]  # noqa: RUF005
-    secret = next((secret for secret in secrets if secret.route.name == name), None)
-    if secret is None:
-        raise Refusal(404, "this is the run's proxy. Use it as $HTTPS_PROXY, or through a secret's base URL")
-    upstream = routes.parse_url(secret.route.upstream or "")
-    assert upstream is not None
-    target = upstream.path + rest
-    return secret, upstream, target if target.startswith("/") else f"/{target}"
-
-
-def headers_for(request: h11.Request, secret: Secret, target: str) -> Headers:
-    """The value goes in its one header. Put wherever the stand-in is, it could be stored and read back."""
-    if ".." in re.split(r"[/\\;]", unquote(unquote(target.partition("?")[0]))):
-        raise Refusal(400, "the path must not lead out of the secret's upstream")
-    placeholder = secret.placeholder.encode()
-    if not any(placeholder in value for _, value in request.headers):
-        raise Refusal(
-            401, f"send the value of ${secret.route.name} as the credential. It changes with each attempt"
-        )
-    if request.method == b"TRACE":
-        raise Refusal(405, "TRACE would echo the secret")
-    name, _, template = (secret.route.header or "").partition(":")
-    kept = end_to_end(request, b"host", b"accept-encoding", b"range", name.lower().encode())
-    return [
-        *((key, value) for key, value in kept if placeholder not in value),
-        (b"Accept-Encoding", b"identity"),
-        (name.encode(), template.strip().replace("{}", secret.value).encode()),
-    ]
-
-
 class Scrubber:
-    """Masks the value in a stream, so it holds back the end of an unfinished line.
+    """Masks values in a stream, so it holds back the end of an unfinished line.
 
-    How much must not depend on the value, or the pieces' sizes would give it away letter by letter.
+    How much must not depend on their letters, or the pieces' sizes would give those away one by one.
     """
 
-    def __init__(self, value: str) -> None:
-        self._value = value.encode() if len(value) >= routes.MIN_GUARDED_LENGTH else b""
+    def __init__(self, *values: str) -> None:
+        guarded = {value.encode() for value in values if len(value) >= routes.MIN_GUARDED_LENGTH}
+        self._values = sorted(guarded, key=len, reverse=True)
+        self._longest = max(map(len, guarded), default=1)
         self.held = b""
 
     def whole(self, data: bytes) -> bytes:
-        return data.replace(self._value, b"*" * len(self._value)) if self._value else data
+        for value in self._values:
+            data = data.replace(value, b"*" * len(value))
+        return data
 
     def piece(self, data: bytes) -> bytes:
         data = self.whole(self.held + data)
-        at = max(data.rfind(b"\n") + 1, len(data) - len(self._value) + 1)
+        at = max(data.rfind(b"\n") + 1, len(data) - self._longest + 1)
         data, self.held = data[:at], data[at:]
         return data
 
@@ -77,15 +48,20 @@ class Call:
     """Its cost is on the books before the agent has the reply, so that the next call finds it there."""
 
     def __init__(
-        self, config: Config, secret: Secret, request: h11.Request, log_refusal: Callable[[str, str], None]
+        self,
+        config: Config,
+        outgoing: Outgoing,
+        request: h11.Request,
+        log_refusal: Callable[[str, str], None],
     ) -> None:
         """Raises a Refusal if a budget has no room for it."""
-        self._config, self._scrubber = config, Scrubber(secret.value)
+        self._config, self._scrubber = config, Scrubber(*outgoing.masked)
+        self._uses_tokens = outgoing.uses_tokens
         self._meter: metering.Meter | None = None
         self.sent, self._received = int(header(request, b"content-length") or 0), 0
         self._charged: dict[str, float] = {}
         self._pending = self._estimate()
-        self._reserved = metering.charge_for(None, self.sent, _ASSUMED_REPLY_BYTES, config.prices)
+        self._reserved = self._cost(None, _ASSUMED_REPLY_BYTES)
         try:
             while not self._admit(log_refusal):
                 time.sleep(_RECHECK_SECONDS)
@@ -95,9 +71,11 @@ class Call:
     def _admit(self, log_refusal: Callable[[str, str], None]) -> bool:
         """Near a budget's end, calls go one at a time."""
         quotas = self._config.quotas
+        keys = budgets.METERED if self._uses_tokens else ("requests",)
         with _tallies, spending.changing(quotas) as tallies:
-            if not (budget := spending.refusal(quotas, tallies, budgets.METERED)):
-                if any(map(budgets.is_reserved, (quota.budgets for quota in quotas), tallies)):
+            if not (budget := spending.refusal(quotas, tallies, keys)):
+                is_reserved = any(map(budgets.is_reserved, (quota.budgets for quota in quotas), tallies))
+                if is_reserved and self._uses_tokens:
                     return False
                 spending.charge(tallies, {"requests": 1})
                 spending.reserve(tallies, self._reserved)
@@ -108,7 +86,12 @@ class Call:
         raise Refusal(403, reason, _NO_RETRY)
 
     def _estimate(self) -> dict[str, float]:
-        return metering.charge_for(self._meter, self.sent, self._received, self._config.prices)
+        return self._cost(self._meter, self._received)
+
+    def _cost(self, meter: metering.Meter | None, received: int) -> dict[str, float]:
+        if not self._uses_tokens:
+            return {}
+        return metering.charge_for(meter, self.sent, received, self._config.prices)
 
     def on_sent(self, size: int) -> None:
         """For a body whose length was not announced."""
@@ -127,9 +110,10 @@ class Call:
     def on_data(self, data: bytes) -> bytes:
         assert self._meter is not None
         self._received += len(data)
-        counts = self._meter.counts
-        self._meter.feed(data)
-        if self._meter.is_final and counts != self._meter.counts and self._meter.model:
+        meter, before = self._meter, (self._meter.counts, self._meter.is_final)
+        if self._uses_tokens:
+            meter.feed(data)
+        if meter.is_final and meter.model and before != (meter.counts, meter.is_final):
             self.settle()
         return self._scrubber.piece(data)
 

@@ -4,13 +4,14 @@ import contextlib
 import hmac
 import socket
 import time
+from collections.abc import Sequence
 
 import h11
 
 from agent_run._policy import hosts, routes
 from agent_run._sandbox.posix.polling import is_readable
-from agent_run._supervisor.proxy import secrets, tunnel
-from agent_run._supervisor.proxy.config import MAX_HEAD_BYTES, Config, Corporate
+from agent_run._supervisor.proxy import credentials, secrets, tunnel
+from agent_run._supervisor.proxy.config import MAX_HEAD_BYTES, Config, Corporate, Secret
 from agent_run._supervisor.proxy.dialer import Dialer, close_gently
 from agent_run._supervisor.proxy.http import Headers, Peer, Refusal, end_to_end, header
 from agent_run._text import printable
@@ -78,7 +79,8 @@ class Session:
         url = routes.parse_url(f"https://{target}" if request.method == b"CONNECT" else target)
         is_ours = url and (url.host, url.port, url.is_tls) == (hosts.LOCALHOST, self._config.port, False)
         if request.method != b"CONNECT" and (is_ours or target.startswith("/")):
-            self._call_with_secret(request, url.path if url else target)
+            candidates, rest = credentials.secrets_at(url.path if url else target, self._config.secrets)
+            self._call_with_secret(request, candidates, rest)
             return True
         self._check_client(request)
         if url is None or (url.is_tls and (request.method != b"CONNECT" or url.path)):
@@ -125,23 +127,24 @@ class Session:
             headers += [(b"Proxy-Authorization", corporate.authorization)] if corporate.authorization else []
         self._exchange(request, target, headers, None)
 
-    def _call_with_secret(self, request: h11.Request, path: str) -> None:
-        secret, url, target = secrets.route_of(path, self._config.secrets)
+    def _call_with_secret(self, request: h11.Request, candidates: Sequence[Secret], rest: str) -> None:
+        name, url = candidates[0].route.name, credentials.upstream_of(candidates[0])
 
         def log_refusal(code: str, reason: str) -> None:
-            reason = f"a call with {secret.route.name} was refused: {reason}"
+            reason = f"a call with {name} was refused: {reason}"
             self._dialer.audit("denied", url.host, url.port, None, reason, code)
 
         try:
-            headers = [(b"Host", url.authority.encode()), *secrets.headers_for(request, secret, target)]
+            outgoing = credentials.outgoing(request, candidates, rest)
         except Refusal as refusal:
             log_refusal("secret", refusal.text.removeprefix("agent-run: "))
             raise
-        if not self._keeps(secret.route.name):
-            self._upstream = Peer(self._dialer.to_upstream(url, secret.route.name), h11.CLIENT)
-        call = secrets.Call(self._config, secret, request, log_refusal)
+        name, url = outgoing.name, outgoing.upstream
+        if not self._keeps((name, url)):
+            self._upstream = Peer(self._dialer.to_upstream(url, name), h11.CLIENT)
+        call = secrets.Call(self._config, outgoing, request, log_refusal)
         try:
-            self._exchange(request, target, headers, call)
+            self._exchange(request, outgoing.target, outgoing.headers, call)
         finally:
             call.settle()
 

@@ -1,0 +1,110 @@
+"""Turning a request that carries a stand-in into one that carries the real value. Pure."""
+
+import binascii
+import contextlib
+import re
+from collections.abc import Sequence
+from urllib.parse import unquote
+
+import h11
+from msgspec import Struct
+
+from agent_run._policy import routes
+from agent_run._supervisor.proxy.config import Secret
+from agent_run._supervisor.proxy.http import Headers, Refusal, end_to_end
+
+_MODEL_CALLS = ("/completions", "/embeddings", "/responses", "/messages")
+
+
+class Outgoing(Struct, frozen=True):
+    """A request as its upstream gets it."""
+
+    name: str  # of the secret
+    upstream: routes.Url
+    target: str
+    headers: Headers
+    masked: list[str]  # what the reply must not show
+    uses_tokens: bool
+
+
+def secrets_at(path: str, secrets: Sequence[Secret]) -> tuple[list[Secret], str]:
+    """Those whose base URL the path starts with, and the rest of the path."""
+    prefix, *rest = re.split(r"(?=[/?])", path[1:], maxsplit=1)
+    found = [secret for secret in secrets if secret.prefix == prefix]
+    if not found:
+        raise Refusal(404, "this is the run's proxy. Use it as $HTTPS_PROXY, or through a secret's base URL")
+    return found, "".join(rest)
+
+
+def upstream_of(secret: Secret) -> routes.Url:
+    upstream = routes.parse_url(secret.route.upstream or "")
+    assert upstream is not None
+    return upstream
+
+
+def outgoing(request: h11.Request, candidates: Sequence[Secret], rest: str) -> Outgoing:
+    """The stand-in says which secret is meant, wherever the client has put it.
+
+    The value goes only in its own header. Put wherever the stand-in is, it could be stored and read back.
+    """
+    path, _, query = rest.partition("?")
+    if ".." in re.split(r"[/\\;]", unquote(unquote(path))):
+        raise Refusal(400, "the path must not lead out of the secret's upstream")
+    shown = [query, *(_readable(value) for _, value in request.headers)]
+    meant = [secret for secret in candidates if any(secret.placeholder in text for text in shown)]
+    if not meant:
+        names = " or ".join(f"${secret.route.name}" for secret in candidates)
+        raise Refusal(401, f"send the value of {names} as the credential. It changes with each attempt")
+    if request.method == b"TRACE":
+        raise Refusal(405, "TRACE would echo the secret")
+    first, upstream = meant[0], upstream_of(meant[0])
+    # A client may send two keys at once, as a gateway's and the provider's.
+    together = [secret for secret in meant if secret.route.upstream == first.route.upstream]
+    credentials = {name.lower(): (name, value) for name, value in map(_credential, reversed(together))}
+    stand_ins = [secret.placeholder for secret in meant]
+    kept = end_to_end(request, b"host", b"accept-encoding", b"range", *credentials)
+    headers = [
+        (b"Host", upstream.authority.encode()),
+        *((name, value) for name, value in kept if not _holds(_readable(value), stand_ins)),
+        (b"Accept-Encoding", b"identity"),
+        *credentials.values(),
+    ]
+    if _holds(query, stand_ins):
+        query = "&".join(part for part in query.split("&") if not _holds(part, stand_ins))
+        rest = f"{path}?{query}" if query else path
+    target = "/" + (upstream.path + rest).removeprefix("/")
+    masked = [form for secret in together for form in spellings(secret.value)]
+    # GitHub's token also opens its models. Nothing else there is paid for in tokens.
+    is_model_call = request.method == b"POST" and path.endswith(_MODEL_CALLS)
+    uses_tokens = first.route.name != routes.GITHUB or is_model_call
+    return Outgoing(first.route.name, upstream, target, headers, masked, uses_tokens)
+
+
+def spellings(value: str) -> list[str]:
+    """The value, and the letters that it alone decides in base64, at each of the three alignments."""
+    if len(value) < routes.MIN_GUARDED_LENGTH:
+        return []
+    forms = [value]
+    for before in range(3):
+        encoded = binascii.b2a_base64(bytes(before) + value.encode()).decode()
+        start, end = -(-before * 8 // 6), (before + len(value)) * 8 // 6
+        forms.append(encoded[start:end])
+    return forms
+
+
+def _credential(secret: Secret) -> tuple[bytes, bytes]:
+    name, _, template = (secret.route.header or "").partition(":")
+    return name.encode(), template.strip().replace("{}", secret.value).encode()
+
+
+def _holds(text: str, stand_ins: Sequence[str]) -> bool:
+    return any(stand_in in text for stand_in in stand_ins)
+
+
+def _readable(value: bytes) -> str:
+    """A header's value, with a Basic name and password decoded."""
+    scheme, _, encoded = value.partition(b" ")
+    if scheme.lower() == b"basic":
+        with contextlib.suppress(binascii.Error):
+            value = binascii.a2b_base64(encoded, strict_mode=True)
+    return value.decode("latin-1")
