@@ -1,13 +1,16 @@
 """Which of the caller's environment variables a run gets."""
 
+import math
 from collections.abc import Mapping
 
-from agent_run._policy.policy import Policy
+from agent_run._policy.policy import Limits, Policy
 
 # Exact names only: prefixes such as PYENV_ or CARGO_ would let tokens through.
 ALLOWED = frozenset({
     "PATH", "USER", "LOGNAME", "SHELL", "TZ", "LANG", "LANGUAGE", "CI", "EDITOR", "VISUAL", "PAGER",
     "LC_ALL", "LC_COLLATE", "LC_CTYPE", "LC_MESSAGES", "LC_MONETARY", "LC_NUMERIC", "LC_TIME",
+    "LC_ADDRESS", "LC_IDENTIFICATION", "LC_MEASUREMENT", "LC_NAME", "LC_PAPER", "LC_TELEPHONE",
+    "LOCPATH", "LOCALE_ARCHIVE", "TZDIR", "TERMINFO", "TERMINFO_DIRS",
     "TERM", "COLORTERM", "NO_COLOR", "FORCE_COLOR", "COLUMNS", "LINES",
     "VIRTUAL_ENV", "CONDA_PREFIX", "PYENV_ROOT", "PYENV_VERSION", "NVM_DIR", "VOLTA_HOME",
     "RUSTUP_HOME", "RUSTUP_TOOLCHAIN", "GOROOT", "JAVA_HOME",
@@ -18,11 +21,14 @@ ALLOWED = frozenset({
 _PROXY_SETTINGS = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
 _CREDENTIAL_WORDS = ("KEY", "TOKEN", "SECRET", "PASS", "CREDENTIAL", "COOKIE", "AUTHORIZATION")
 DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
+_LEAST_HEAP_MEGABYTES = 32
+_LARGEST_SIZING_MEGABYTES = 8192  # with more memory than this, Node's default heap grows no further
 
 
 def inherited_environment(policy: Policy, caller: Mapping[str, str]) -> dict[str, str]:
-    """The allowlist, then what `--env` adds."""
+    """The allowlist, then the run's limits, then what `--env` adds."""
     environment = {"PATH": DEFAULT_PATH} | {name: caller[name] for name in caller if name in ALLOWED}
+    environment |= sized_for(policy.limits)
     if policy.has("network"):
         for name, value in caller.items():
             if name.lower() in _PROXY_SETTINGS and "@" not in value:  # user:password@ is a secret
@@ -35,6 +41,21 @@ def inherited_environment(policy: Policy, caller: Mapping[str, str]) -> dict[str
     for name in policy.targets("secret"):
         environment.pop(name, None)  # each attempt gets a stand-in
     return environment
+
+
+def sized_for(limits: Limits) -> dict[str, str]:
+    """Runtimes size their heaps and thread pools by their cgroup's files, which no run may see."""
+    variables, java = {}, []
+    if limits.memory:
+        megabytes = min(limits.memory >> 20, _LARGEST_SIZING_MEGABYTES)
+        # The shares that each takes by default.
+        java.append(f"-XX:ErgoHeapSizeLimit={max(limits.memory >> 22, _LEAST_HEAP_MEGABYTES)}m")
+        variables["NODE_OPTIONS"] = f"--max-old-space-size={max(megabytes // 2, _LEAST_HEAP_MEGABYTES)}"
+    if limits.cpus:
+        count = str(math.ceil(limits.cpus))
+        java.append(f"-XX:ActiveProcessorCount={count}")
+        variables |= dict.fromkeys(("GOMAXPROCS", "CARGO_BUILD_JOBS", "PYTHON_CPU_COUNT"), count)
+    return variables | ({"JAVA_TOOL_OPTIONS": " ".join(java)} if java else {})
 
 
 def looks_like_a_credential(name: str, value: str) -> bool:

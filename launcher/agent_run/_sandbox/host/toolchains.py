@@ -7,14 +7,21 @@ reached that way is shown only if it is recognisably a Python installation.
 import os
 from collections.abc import Mapping, Sequence
 
-from agent_run._policy import known_paths, paths
+from agent_run._policy import installations, known_paths, paths
 from agent_run._policy.known_paths import PlatformPaths
 from agent_run._policy.policy import Link, Policy
-from agent_run._sandbox.host.files import entries, read_text, trace
+from agent_run._sandbox.host.files import entries, read_bytes, read_text, trace
 
 _ENVIRONMENT_PARTS = ("bin", "lib", "lib64", "pyvenv.cfg")
 _FURTHER_PARTS = ("libexec", "include", "share", "ssl")
-_ROOT_VARIABLES = ("PYENV_ROOT", "NVM_DIR", "VOLTA_HOME", "RUSTUP_HOME", "GOROOT", "JAVA_HOME")
+_ROOT_VARIABLES = (
+    "PYENV_ROOT", "NVM_DIR", "VOLTA_HOME", "RUSTUP_HOME", "GOROOT", "JAVA_HOME",
+    "LOCPATH", "TZDIR", "TERMINFO", "TERMINFO_DIRS",
+)  # fmt: skip
+# The one system directory where people put links to programs that they have installed elsewhere.
+_LOCAL_PROGRAMS = "/usr/local/bin"
+_SYSTEM_PREFIXES = ("/", "/usr", "/usr/local")
+_MAX_SCRIPT_BYTES = 16 << 10
 
 
 class Toolchains:
@@ -29,18 +36,25 @@ class Toolchains:
         self._further_parts = _FURTHER_PARTS + known.python_parts
         self._untrusted = [tree for tree in policy.readable if not any(paths.within(h, tree) for h in homes)]
         self._seen: set[str] = set()
+        self._pythons: set[str] = set()
+        self._homes, self._system = homes, known.system_trees
+        self._secrets = [paths.join(home, name) for home in homes for name in known.home_secrets]
         for home in homes:
             present = {entry.name for entry in entries(home)}
             for name in known.home_toolchains:
                 if name.partition("/")[0] in present:
                     self._add(paths.join(home, name))
         for name in _ROOT_VARIABLES:
-            if environment.get(name, "").startswith("/"):
-                self._add(environment[name])
+            for path in environment.get(name, "").split(":"):
+                if path.startswith("/"):
+                    self._add(path)
         search_path = [path for path in environment.get("PATH", "").split(":") if path.startswith("/")]
         for directory in search_path:
             self._add(directory)
-            self._add_installation(paths.parent(directory.rstrip("/")))
+            self._add_installation(prefix := paths.parent(directory.rstrip("/")))
+            self._add_marked_parts(prefix)
+        for directory in dict.fromkeys(search_path):
+            self._add_linked_programs(directory)
         self._add_installation(paths.join(policy.workspace, ".venv"))
         self._add_command(policy, search_path)
         if known.developer_directories:
@@ -73,7 +87,7 @@ class Toolchains:
 
     def _add_installation(self, prefix: str) -> None:
         """A virtual environment or a Python, with the Python that it is built on."""
-        if prefix in self._seen or prefix in ("/", "/usr", "/usr/local"):
+        if prefix in self._seen or prefix in _SYSTEM_PREFIXES:
             return
         self._seen.add(prefix)
         config = read_text(f"{prefix}/pyvenv.cfg")
@@ -82,6 +96,7 @@ class Toolchains:
         real, links = trace(prefix)
         if any(paths.within(wide, real) for wide in self._too_wide) or real.endswith("/.local"):
             return
+        self._pythons.add(real)
         self.links += links
         was_steered = self._is_steered(links)
         for part in (*_ENVIRONMENT_PARTS, *(() if config and was_steered else self._further_parts)):
@@ -116,7 +131,71 @@ class Toolchains:
                     self._add(program)
                 self._add_installation(paths.parent(trace(paths.parent(program))[0]))
                 self._add_owner_of(program)
+                self._add_program(program)
+                real, links = trace(program)
+                if not self._is_agents_own(real, links):
+                    self._add_programs_named_in(real)
                 return
+
+    def _is_agents_own(self, real: str, links: Sequence[Link]) -> bool:
+        """Whether an agent may have written this file, or chosen the way to it."""
+        return self._is_steered(links) or paths.within_any(real, self._untrusted)
+
+    def _is_shown(self, path: str) -> bool:
+        return paths.within_any(path, self._system) or paths.within_any(path, self.trees)
+
+    def _add_linked_programs(self, directory: str) -> None:
+        """Installers such as npm and pipx put only a link on PATH, and pnpm a small script."""
+        if directory != _LOCAL_PROGRAMS and paths.within_any(directory, self._system):
+            return
+        real, links = trace(directory)
+        if self._is_agents_own(real, links):
+            return
+        # There can be hundreds of these, and they lead to what is shown already.
+        has_known_scripts = paths.parent(real) in self._pythons or real.endswith("/shims")
+        for entry in entries(real):
+            if entry.is_symlink():
+                if not self._is_shown(_first_step(entry)):
+                    self._add_program(entry.path)
+            elif not has_known_scripts and entry.path not in self._untrusted:
+                self._add_programs_named_in(entry.path)
+
+    def _add_program(self, program: str) -> None:
+        """A program, and the installation that it is part of."""
+        real, links = trace(program)
+        if (
+            self._is_agents_own(real, links)
+            or paths.within_any(real, self._secrets)
+            or not os.path.isfile(real)
+        ):
+            return
+        if tree := installations.package_tree(real, self._homes):
+            self._add(tree)
+        elif not os.access(real, os.X_OK):
+            return
+        prefix = paths.parent(paths.parent(real))
+        self._add_installation(prefix)
+        self._add_marked_parts(prefix)
+        self._add(program)
+
+    def _add_programs_named_in(self, script: str) -> None:
+        text = os.fsdecode(read_bytes(script, _MAX_SCRIPT_BYTES)).replace("\0", "")
+        for program in installations.programs_named_in(text, paths.parent(script)):
+            if not paths.within_any(program, self._system):
+                self._add_program(program)
+                # A virtual environment's interpreter is a link that leads out of it.
+                if not self._is_steered(trace(program)[1]):
+                    self._add_installation(paths.parent(trace(paths.parent(program))[0]))
+
+    def _add_marked_parts(self, prefix: str) -> None:
+        """What an unpacked JDK, Go, Node or the like needs beside its bin directory."""
+        if prefix in _SYSTEM_PREFIXES or prefix.endswith("/.local") or self._is_shown(prefix):
+            return
+        if any(paths.within(wide, prefix) for wide in self._too_wide):
+            return
+        for marker, parts in installations.PARTS_BY_MARKER.items():
+            for part in parts if os.access(f"{prefix}/{marker}", os.F_OK) else ():
+                self._add(f"{prefix}/{part}")
 
     def credentials(self) -> list[str]:
         """Files in the toolchains that may hold a registry's password."""
@@ -124,6 +203,14 @@ class Toolchains:
         roots += [entry.path for root in roots[len(self.trees) :] for entry in entries(root)]
         found = [f"{root}/{name}" for root in roots for name in known_paths.TOOLCHAIN_CREDENTIALS]
         return [path for path in found if os.access(path, os.F_OK) and os.path.isfile(path)]
+
+
+def _first_step(link: os.DirEntry[str]) -> str:
+    """Where a link points, which is quicker to tell than where it leads in the end."""
+    try:
+        return os.path.normpath(os.path.join(paths.parent(link.path), os.readlink(link)))
+    except OSError:  # it has just been removed
+        return link.path
 
 
 def _is_python(prefix: str) -> bool:
