@@ -21,6 +21,7 @@ from agent_run._sandbox.posix.polling import is_readable
 from agent_run._sandbox.posix.reactor import Reactor
 from agent_run._sandbox.system.caller import short_path
 from agent_run._sandbox.system.processes import Tree
+from agent_run._supervisor import discarded
 from agent_run._supervisor.gate import Gate, launch_failure
 from agent_run._supervisor.preparation import Prepared, prepare
 from agent_run._supervisor.run_state import Launch
@@ -46,6 +47,11 @@ class CommandStreams:
     """Where the command's input and output go. This is the part of a frontend that an attempt needs."""
 
     streams: tuple[int, ...] = (0, 1, 2)
+    # The caller's further descriptors that the command gets. None where the caller is another process.
+    descriptors: tuple[int, ...] | None = None
+
+    def say(self, text: str) -> None:
+        """Pass on the launcher's own words."""
 
     def terminal_spec(self) -> wire.TerminalSpec | None:
         return None
@@ -69,8 +75,11 @@ class Attempt:
     def __init__(self, launch: Launch, number: int, frontend: CommandStreams, observer: Observer) -> None:
         self._launch, self._factory, self._is_sandbox = launch, launch.factory, launch.request.is_sandbox
         self.tree = Tree(**msgspec.structs.asdict(launch.factory.name_tree(launch.identity.id, number)))
+        self._number = number
         self._variables = {"AGENT_RUN_ID": launch.identity.id, "AGENT_RUN_ATTEMPT": str(number)}
         self._scratch: str | None = None
+        self._places: list[str] = []  # where what the run writes looks kept, and is not
+        self._watched: dict[str, int] = {}  # init's descriptor for each of those
         self.proxy: ProxyHandle | None = None
         self.was_refused_pids = False
         self._frontend, self._observer = frontend, observer
@@ -139,6 +148,7 @@ class Attempt:
     def _build(self, plan: Plan) -> None:
         assert self._init is not None
         launch, frontend, proxy_port = self._launch, self._frontend, self.proxy.port if self.proxy else 0
+        self._places = [] if self._is_sandbox else discarded.places_to_watch(plan, launch.policy.workspace)
         spec: wire.SandboxSpec = {
             "mounts": msgspec.to_builtins(plan.mounts),
             "network": plan.network,
@@ -146,6 +156,7 @@ class Attempt:
             "terminal": frontend.terminal_spec(),
             "cwd": plan.cwd,
             "umask": launch.request.umask,
+            "watched": self._places,
             "is_persistent": self._is_sandbox,
             "is_shared": self._is_sandbox or bool(launch.policy.health_cmd),
             # With a limit on pids, a process of ours in each command's cgroup would count against it.
@@ -156,7 +167,7 @@ class Attempt:
             with short_path(plan.guest_socket) as address:
                 self._guest.bind(address)
             self._guest.listen(_socket.SOMAXCONN)
-        self._init.send_value(spec, frontend.streams)
+        self._init.send_value(spec, (*frontend.streams, *(frontend.descriptors or ())))
         if launch.backend.has_own_root:  # init binds it, inside the run's own root
             self._init.send("sockets", [self._guest.fileno(), *(self.proxy.for_init if self.proxy else ())])
         self._factory.equip_init(self.tree, self._init)
@@ -192,11 +203,28 @@ class Attempt:
         self._released_at = time.monotonic()
         self._guest.setblocking(False)
         self._reactor.watch(self._guest.fileno(), lambda _: self._accept_guest())
+        self._mention_descriptors()
         self._frontend.on_release()
         if self._main:
-            self._main.release(self.command_spec(), self._frontend.streams)
+            spec, passed = self.command_spec(), self._frontend.descriptors or ()
+            spec["descriptors"] = passed
+            self._main.release(spec, (*self._frontend.streams, *passed))
         else:
             self._frontend.on_started()
+
+    def _mention_descriptors(self) -> None:
+        policy, passed = self._launch.policy, self._frontend.descriptors
+        if policy.followup or not (passed or any("/fd/" in word for word in policy.command)):
+            return
+        from agent_run._supervisor import descriptors
+
+        notes = []
+        if passed is None:
+            notes = descriptors.notes_for_indirect_launch(policy.command)
+        elif self._number > 1:
+            notes = descriptors.notes_for_restart(passed)
+        for note in notes:
+            self._frontend.say(note)
 
     def _accept_guest(self) -> None:
         with contextlib.suppress(OSError):
@@ -225,6 +253,9 @@ class Attempt:
             self._observer.on_ready()
         elif word == "terminal":
             self._frontend.on_terminal(descriptors[0])
+        elif word == "watched":
+            self._watched[self._places[int(detail)]] = descriptors[0]
+            self._cleanup.callback(os.close, descriptors[0])
         elif word == "suspended":
             self._frontend.on_command_suspended(int(detail))
         elif word:
@@ -254,6 +285,8 @@ class Attempt:
         usage, self.was_refused_pids = self.tree.usage() or usage, self.tree.was_refused_pids()
         out_of_memory = self._main is not None and self.tree.memory_kills() > 0
         self.tree.remove()
+        if self._released_at is not None and (lost := discarded.notice(self._watched, self.prepared.plan)):
+            self._frontend.say(lost)
         if self._scratch:
             scratch.remove(self._scratch)
         for gate in self._gates:

@@ -9,7 +9,7 @@ import resource
 import signal
 import stat
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from agent_run._sandbox.posix import wire
 from agent_run._sandbox.posix.starting import close_all_but
@@ -39,7 +39,9 @@ def wait_at_gate(
     close_all_but(gate.fileno(), *([] if terminal is None else [terminal]))
     while (received := gate.receive_value())[0] is not None:
         spec, streams = received
-        _take_streams(sandbox, streams, terminal)
+        _take_streams(sandbox, streams[:3], terminal)
+        if numbers := spec.get("descriptors"):
+            _take_descriptors(numbers, streams[3:], gate)
         if not sandbox["is_persistent"]:
             _carry_out(spec, gate, os.execve)
             return
@@ -49,16 +51,29 @@ def wait_at_gate(
 
 def _take_streams(sandbox: wire.SandboxSpec, streams: list[int], terminal: int | None) -> None:
     for number, stream in enumerate(streams):
-        status = None if sys.platform == "darwin" else os.fstat(stream)
-        if status and stat.S_ISCHR(status.st_mode) and status.st_rdev in _MEMORY_DEVICES:
-            # The same device from the run's read-only mount: root could chmod the host's /dev/null.
-            os.close(stream)
-            stream = os.open(_MEMORY_DEVICES[status.st_rdev], os.O_RDWR)
-        os.dup2(stream, number)
-        os.close(stream)
+        _install(stream, number)
     if terminal is not None and sandbox["terminal"]:
         for number in sandbox["terminal"]["streams"]:
             os.dup2(terminal, number)
+
+
+def _take_descriptors(numbers: Sequence[int], received: list[int], gate: Channel) -> None:
+    """Each gets the number that it had in the caller, so ours first move out of the way."""
+    clear_of_them = max(numbers) + 1
+    gate.move_up(clear_of_them)
+    moved = [wire.move_up(descriptor, clear_of_them) for descriptor in received]
+    for number, descriptor in zip(numbers, moved, strict=True):
+        _install(descriptor, number)
+
+
+def _install(descriptor: int, number: int) -> None:
+    status = None if sys.platform == "darwin" else os.fstat(descriptor)
+    if status and stat.S_ISCHR(status.st_mode) and status.st_rdev in _MEMORY_DEVICES:
+        # The same device from the run's read-only mount: root could chmod the host's /dev/null.
+        with closing([os.open(_MEMORY_DEVICES[status.st_rdev], os.O_RDWR)]) as (own,):
+            os.dup2(own, descriptor)
+    os.dup2(descriptor, number)
+    os.close(descriptor)
 
 
 def _serve(spec: wire.CommandSpec, gate: Channel, start: Start) -> bool:

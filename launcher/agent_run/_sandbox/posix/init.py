@@ -12,6 +12,7 @@ import os
 import signal
 import sys
 import termios
+from collections.abc import Sequence
 
 from agent_run._sandbox.posix import wire
 from agent_run._sandbox.posix.reactor import Reactor
@@ -29,6 +30,7 @@ class Init:
         self.commands: dict[int, int] = {}  # the supervisor's number for each, by pid
         self._signals = _signal_pipe()
         self.terminal = _open_terminal(spec["terminal"], supervisor) if spec["terminal"] else None
+        _hand_over_directories(spec["watched"], supervisor)
         self._is_stopping = self._is_paused = self._is_over = False
         self._foreground = 0
 
@@ -174,6 +176,13 @@ def _open_terminal(spec: wire.TerminalSpec, supervisor: Channel) -> int:
     supervisor.send("terminal", [master])
     os.close(master)
     return terminal
+
+
+def _hand_over_directories(directories: Sequence[str], supervisor: Channel) -> None:
+    """With these the supervisor can still look into them when the run's mounts are gone."""
+    for index, path in enumerate(directories):
+        with wire.closing([os.open(path, os.O_RDONLY | os.O_DIRECTORY)]) as opened:
+            supervisor.send(f"watched {index}", opened)
 
 
 def _signal_pipe() -> int:

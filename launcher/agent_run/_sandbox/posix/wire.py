@@ -7,6 +7,7 @@ from __future__ import annotations
 
 # The C module: `socket` would bring in enum and selectors, a fifth of the spawner's start-up.
 import _socket
+import fcntl
 import marshal
 import os
 import struct
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
         terminal: TerminalSpec | None
         cwd: str
         umask: int
+        watched: Sequence[str]  # throwaway directories, which the supervisor looks through afterwards
         is_persistent: bool  # it takes many commands
         is_shared: bool  # it has more than one, which may signal and connect to each other
         stays_behind: bool  # a command's process spawns the command, and can then take another
@@ -54,11 +56,13 @@ if TYPE_CHECKING:
         environment: dict[str, str]
         cwd: str
         limit: int  # of the bytes read
+        descriptors: NotRequired[Sequence[int]]  # the numbers for those that follow the three streams
 
 
 MAIN = 0  # the number of a run's own command; a sandbox's count from 1
 MAX_MESSAGE = 2048
-_MAX_DESCRIPTORS = 16
+MAX_PASSED = 64  # the caller's descriptors that a command can get, beside its streams
+_MAX_DESCRIPTORS = 16 + MAX_PASSED
 
 KEEPS_SOCKETS_IN_FLIGHT = _transport.KEEPS_SOCKETS_IN_FLIGHT  # if not, keep one open until it has arrived
 memory_file = _transport.memory_file
@@ -92,6 +96,11 @@ class Channel:
 
     def close(self) -> None:
         self._socket.close()
+
+    def move_up(self, lowest: int) -> None:
+        """Take a descriptor number that is at least this high."""
+        moved = move_up(self._socket.detach(), lowest)
+        self._socket = _socket.socket(_socket.AF_UNIX, _transport.KIND, 0, moved)
 
     def stop_sending(self) -> None:
         """The other side sees the end, even if a fork of this process holds a copy."""
@@ -144,6 +153,11 @@ class closing:
     def __exit__(self, *_: object) -> None:
         for descriptor in self._descriptors:
             os.close(descriptor)
+
+
+def move_up(descriptor: int, lowest: int) -> int:
+    with closing([descriptor]):
+        return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, lowest)
 
 
 def channel_pair() -> tuple[Channel, int]:

@@ -1,0 +1,80 @@
+"""Finds what a run wrote where it looks kept, and is not: in its throwaway home, or beside its workspace."""
+
+import os
+from collections.abc import Container, Iterator, Mapping
+
+from agent_run._policy import known_paths, paths
+from agent_run._policy.mount_tree import MountTree
+from agent_run._policy.plan import Plan
+from agent_run._sandbox.posix.wire import closing
+
+_MAX_ENTRIES = 2000  # so that no tree can hold up the end of a run
+_MAX_DEPTH = 12
+_MAX_NAMED = 5
+_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+# Where tools keep what they can fetch or build again. So do all names that start with a dot.
+_CACHES = frozenset({"node_modules", "__pycache__", "nltk_data", "scikit_learn_data", "Library"})
+_GO_CACHES = ("/go/pkg", "/go/bin")
+
+
+def places_to_watch(plan: Plan, workspace: str) -> list[str]:
+    """Nobody expects a temp directory to last, so of one only the workspace's own parent counts."""
+    view, temps = MountTree(plan.mounts), (*known_paths.SCRATCH, plan.tmp)
+    places = set()
+    for path in (plan.home, paths.parent(workspace)):
+        mount = view.covering(path)
+        if mount.kind == "scratch" and path not in temps:
+            places.add(path if mount.path in temps else mount.path)
+    return sorted(places)
+
+
+def notice(watched: Mapping[str, int], plan: Plan) -> str | None:
+    """For when the run's processes are gone. `watched` has a descriptor for each place."""
+    walk = _Walk({mount.path for mount in plan.mounts})
+    found = sorted(file for path in watched for file in walk.files(watched[path], path, _MAX_DEPTH))
+    if not found:
+        return None
+    named = [_as_typed(path, plan.home) for path in found[:_MAX_NAMED]]
+    more = " and more" if len(found) > _MAX_NAMED else ""
+    return (
+        f"discarded what the run wrote outside its workspace: {', '.join(named)}{more}. "
+        "To keep such files, add: --grant write:DIRECTORY"
+    )
+
+
+def _as_typed(path: str, home: str) -> str:
+    return f"~/{paths.relative(path, home)}" if paths.within(path, home) else path
+
+
+class _Walk:
+    """It follows no link, and passes over the paths that the launcher put there."""
+
+    def __init__(self, planned: Container[str]) -> None:
+        self._planned, self._entries_left = planned, _MAX_ENTRIES
+
+    def files(self, directory: int, path: str, depth: int) -> Iterator[str]:
+        with os.scandir(directory) as entries:
+            for entry in entries:
+                self._entries_left -= 1
+                if self._entries_left < 0:
+                    return
+                inside = paths.join(path, entry.name)
+                if _is_cache(inside) or inside in self._planned:
+                    continue
+                if entry.is_file(follow_symlinks=False):
+                    yield inside
+                elif entry.is_dir(follow_symlinks=False) and depth:
+                    yield from self._beneath(directory, inside, depth - 1)
+
+    def _beneath(self, parent: int, path: str, depth: int) -> Iterator[str]:
+        try:
+            directory = os.open(paths.basename(path), _DIRECTORY, dir_fd=parent)
+        except OSError:
+            return  # the run has closed it
+        with closing([directory]):
+            yield from self.files(directory, path, depth)
+
+
+def _is_cache(path: str) -> bool:
+    name = paths.basename(path)
+    return name.startswith(".") or name in _CACHES or path.endswith(_GO_CACHES)
