@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from agent_run._policy.policy import Link
+from agent_run._policy.system_files import SystemFiles
 
 STATE = "the launcher's state"
 LAUNCHER = "the launcher's own code"
@@ -48,6 +49,7 @@ class Facts(Struct, frozen=True, kw_only=True):
     is_root: bool = False
     homes: tuple[str, ...] = ()  # $HOME first, then the account's own if that differs
     system: tuple[str, ...] = ()
+    system_files: SystemFiles | None = None  # only where mounts can cover them
     toolchains: tuple[str, ...] = ()
     links: tuple[Link, ...] = ()
     entries: dict[str, tuple[str, ...]] = {}  # of directories that are shown entry by entry

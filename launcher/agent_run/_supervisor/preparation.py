@@ -62,6 +62,10 @@ def prepare(
 ) -> Prepared:
     """Done again for each attempt: the Policy is frozen, but the workspace has moved on."""
     caller, state_directories = request.environment, store.to_hide(policy.writable)
+    if policy.entrypoint:
+        from agent_run._sandbox.host.usual_places import with_program_on_path
+
+        caller = with_program_on_path(policy.command[0], caller)
     kernel = ask_kernel([trace(path)[0] for path in state_directories if os.path.isdir(path)])
     private_root = "" if backend.has_own_root else scratch.choose(caller)
     around = Surroundings(caller, kernel, state_directories, private_root, store.credential_files())
