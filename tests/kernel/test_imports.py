@@ -18,6 +18,7 @@ FEATURES = {
     "agent_run._policy.routes": ("--grant", "secret:OPENAI_API_KEY"),
     "agent_run._policy.budgets": ("--budget", "turns=5"),
     "agent_run._policy.profile": ("--profile", "readonly"),
+    "agent_run._state.homes": ("--home", "project"),
     "agent_run._supervisor.health": ("--health-cmd", "true"),
     "agent_run._supervisor.standby": ("--on-stop", "/bin/true"),
     "agent_run._sandbox.host.hide_patterns": ("--hide", "*.pem"),

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from agent_run._policy import budgets, narrowing, paths
 from agent_run._policy.grants import Grant, parse_grants
 from agent_run._policy.options import Settings
-from agent_run._policy.policy import Budget, Ceiling, Policy, Price
+from agent_run._policy.policy import THROWAWAY, Budget, Ceiling, Policy, Price
 from agent_run._policy.values import parse_label
 from agent_run._text import quoted
 from agent_run.errors import PolicyError
@@ -34,6 +34,7 @@ class Caveat(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
     cpus: _Amount | None = None
     budget: tuple[str, ...] = ()
     prices: tuple[Price, ...] = ()  # only in the first
+    home: str | None = None
 
 
 class Terms(Struct, frozen=True):
@@ -46,6 +47,7 @@ class Terms(Struct, frozen=True):
     limits: dict[str, float] = {}
     budgets: tuple[Budget, ...] = ()
     prices: tuple[Price, ...] = ()
+    home: str = THROWAWAY  # the only kept one that it allows
 
 
 def read_caveats(texts: Sequence[bytes]) -> Terms:
@@ -84,6 +86,9 @@ def narrowed(terms: Terms | None, caveat: Caveat) -> Terms:
         raise PolicyError("a token's budget in usd needs prices. Mint it with --prices PROFILE")
     if terms.ceilings:
         _refuse_more(terms, ceiling, tenant, publish, limits, own)
+        _refuse_home(terms, caveat.home or THROWAWAY, tenant)
+    # The same name under another tenant is another home.
+    home = caveat.home or (terms.home if tenant == terms.tenant else THROWAWAY)
     return Terms(
         tuple(dict.fromkeys([*terms.ceilings, ceiling])),
         terms.expires if caveat.expires is None else min(terms.expires, caveat.expires),
@@ -92,6 +97,7 @@ def narrowed(terms: Terms | None, caveat: Caveat) -> Terms:
         terms.limits | limits,
         tuple({budget.key: budget for budget in (*terms.budgets, *own)}.values()),
         terms.prices,
+        home,
     )
 
 
@@ -119,6 +125,15 @@ def _refuse_more(
         raise PolicyError(f"the token does not allow {what}. See what it does: agent-ctl token inspect FILE")
 
 
+def _refuse_home(terms: Terms, name: str, tenant: str | None) -> None:
+    if name != THROWAWAY and (name, tenant) != (terms.home, terms.tenant):
+        whose = f" of the tenant {tenant}" if name == terms.home else ""
+        raise PolicyError(
+            f"the token does not allow the home {quoted(name)}{whose}. Use --home throwaway, or mint a token "
+            "with that --home"
+        )
+
+
 def _is_looser(wanted: Budget, held: Budget) -> bool:
     return wanted.limit > held.limit or (wanted.window or float("inf")) < (held.window or float("inf"))
 
@@ -128,7 +143,7 @@ def defaults(terms: Terms, asked: Settings) -> Settings:
     last = terms.ceilings[-1]
     grants = () if asked.get("grants") else last.grants
     base = {"workspace": last.workspace, "tenant": terms.tenant, "budget": terms.budgets, "grants": grants}
-    return base | terms.limits
+    return base | {"home": terms.home} | terms.limits
 
 
 def check_launch(terms: Terms, policy: Policy) -> None:
@@ -136,3 +151,4 @@ def check_launch(terms: Terms, policy: Policy) -> None:
     asked = {name: value for name, value in limits.items() if value is not None}
     wanted = Ceiling(policy.workspace, policy.grants)
     _refuse_more(terms, wanted, policy.tenant, policy.publish, asked, policy.budgets)
+    _refuse_home(terms, policy.home.name if policy.home else THROWAWAY, policy.tenant)

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Mapping
 
 from agent_run._policy import paths
 from agent_run._policy.facts import Facts
@@ -37,6 +38,23 @@ def label_of(home: Home) -> str:
     """What a person calls it. No two homes have the same, as a name holds neither `:` nor `/`."""
     name = f"{PROJECT}:{key_of(home)[:8]}" if home.name == PROJECT else home.name
     return f"{home.tenant}/{name}" if home.tenant else name
+
+
+def named(text: str, known: Mapping[str, Home | None], cwd: str) -> str:
+    """The label of the one home that a person means. Without its tenant, a name must be unique."""
+    if text in known:
+        return text
+    name = text.strip().lower()
+    meant = [
+        label
+        for label, home in known.items()
+        if home and home.name == name and paths.within(cwd, home.workspace or "/")
+    ]
+    if len(meant) > 1:
+        raise PolicyError(f"{quoted(text)} could mean {' or '.join(sorted(meant))}. Give one of those")
+    if not meant:
+        raise PolicyError(f"there is no kept home {quoted(text)}. To see their names: agent-ctl homes")
+    return meant[0]
 
 
 def first_files(policy: Policy, home: str, cwd: str) -> list[Mount]:

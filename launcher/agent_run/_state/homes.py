@@ -59,13 +59,16 @@ class KeptHome:
             json.dump(msgspec.to_builtins(about), file)  # unlike msgspec, it takes paths that are not UTF-8
         os.replace(draft, self._about)
 
+    def label(self) -> str:
+        about = self.about()
+        return homes.label_of(about.home) if about else f"damaged:{os.path.basename(self._directory)}"
+
     def last_used(self) -> float:
-        return os.stat(self._about if os.path.exists(self._about) else self._directory).st_mtime
+        return os.path.getmtime(self._about) if os.path.exists(self._about) else 0.0
 
     def size(self) -> int:
         """The bytes that it takes on disk."""
-        with closing([os.open(self._directory, _DIRECTORY)]) as (top,):
-            return _size_of("home", top, set(), _DEEPEST_MEASURED)
+        return _size_of(self.path, None, set(), _DEEPEST_MEASURED)
 
     @contextlib.contextmanager
     def in_use(self, home: Home, workspace: str) -> Iterator[None]:
@@ -202,7 +205,7 @@ def _remove_link(top: int, path: str, target: str) -> None:
             os.unlink(name, dir_fd=parent)
 
 
-def _size_of(name: str, parent: int, counted: set[int], depth: int) -> int:
+def _size_of(name: str, parent: int | None, counted: set[int], depth: int) -> int:
     """What cannot be read, or lies absurdly deep, is left out."""
     size = 0
     with contextlib.suppress(OSError):

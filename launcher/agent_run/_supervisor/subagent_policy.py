@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from agent_run._policy import narrowing
+from agent_run._policy import narrowing, startup
 from agent_run._policy.budgets import METERED
 from agent_run._policy.narrowing import Bound
 from agent_run._policy.options import Settings, build_policy, merge, parse_options
@@ -21,7 +21,7 @@ from agent_run.errors import PolicyError
 
 OPTIONS = (
     "grants", "profile", "workspace", "hide", "env", "agent", "timeout", "memory", "pids", "cpus", "budget",
-    "grace", "lease",
+    "grace", "lease", "home", "entrypoint",
 )  # fmt: skip
 
 
@@ -45,7 +45,7 @@ def for_followups(policy: Policy, parent: Parent) -> Policy:
 
 
 def policy_beneath(parent: Parent, options: Mapping[str, Any], command: Sequence[str], cwd: str) -> Policy:
-    outer, settings = parent.policy, _settings(options)
+    outer, settings = parent.policy, _settings(options, parent.policy)
     ceiling = Ceiling(outer.workspace, outer.grants)
     workspace = os.path.normpath(absolute(settings.get("workspace", outer.workspace), cwd))
     asked = settings.get("grants", ())
@@ -61,8 +61,14 @@ def policy_beneath(parent: Parent, options: Mapping[str, Any], command: Sequence
         raise PolicyError(f"the workspace {workspace} is not a directory. Choose another")
     if not outer.prices and any(budget.key == "usd" for budget in policy.budgets):
         raise PolicyError("a budget in usd needs prices, and the parent has none. Use tokens=N")
+    if policy.home and policy.home.name != (outer.home and outer.home.name):
+        raise PolicyError(
+            f"a sub-agent cannot have the home {policy.home.name}, as its parent does not. "
+            "Use --home throwaway"
+        )
     return replace(
         policy,
+        home=outer.home if policy.home else None,
         env=tuple((name, value) for name, value in policy.env if value is not None),  # never the host's
         agent=settings.get("agent", outer.agent),
         outer_agents=outer.agents,
@@ -78,7 +84,7 @@ def policy_beneath(parent: Parent, options: Mapping[str, Any], command: Sequence
     )
 
 
-def _settings(options: Mapping[str, Any]) -> Settings:
+def _settings(options: Mapping[str, Any], outer: Policy) -> Settings:
     for key in (key for key in options if key not in OPTIONS):
         raise PolicyError(f"a sub-agent takes no {quoted(key)}. Did you mean {suggestion(key, OPTIONS)}?")
     settings = parse_options({key: value for key, value in options.items() if key != "profile"})
@@ -86,4 +92,8 @@ def _settings(options: Mapping[str, Any]) -> Settings:
         return settings
     if options["profile"] not in builtin_names():
         raise PolicyError(f"a sub-agent takes only a built-in profile: {', '.join(builtin_names())}")
-    return merge(load_profile(options["profile"], "/").settings, settings)
+    base = load_profile(options["profile"], "/").settings
+    if "credentials" in base:
+        base_url_envs = {route.name: route.base_url_env for route in outer.routes}
+        base, settings = startup.with_chosen(base, settings, base_url_envs, base_url_envs.get)
+    return merge(base, settings)

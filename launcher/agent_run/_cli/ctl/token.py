@@ -25,7 +25,8 @@ from agent_run._state.history.events import timestamp
 from agent_run._state.store import Store
 from agent_run.errors import Error
 
-_TERMS = ("grants", "workspace", "tenant", "publish", "timeout", "memory", "pids", "cpus", "budget")
+_TERMS = ("grants", "workspace", "home", "tenant", "publish", "timeout", "memory", "pids", "cpus", "budget")
+_UNSAID = DEFAULTS | {"home": None}
 _file = click.argument("file", metavar="FILE|-")
 
 
@@ -46,6 +47,7 @@ def _caveat(settings: Settings, ttl: str | None, workspace: str | None, grants: 
     return Caveat(
         grants=None if grants is None else tuple(map(str, grants)),
         workspace=workspace,
+        home=settings["home"],
         tenant=settings["tenant"],
         publish=settings["publish"] or None,
         expires=None if ttl is None else round(time.time() + parse_duration(ttl, "--ttl"), 3),
@@ -59,7 +61,7 @@ def _caveat(settings: Settings, ttl: str | None, workspace: str | None, grants: 
 @click.option("--prices", metavar="PROFILE", help="Fix the prices in this profile, for a budget in usd.")
 def mint(ttl: str, prices: str | None, **options: Any) -> None:
     """Print a token for these grants, this workspace and these limits."""
-    settings = DEFAULTS | parse_options(given(options), as_flags=True)
+    settings = _UNSAID | parse_options(given(options), as_flags=True)
     with_paths = tuple(grant for grant in settings["grants"] if grant.path)
     on_disk = {"workspace": settings["workspace"] or ".", "grants": with_paths}
     resolved = resolve_policy(on_disk, None, ["true"], current_directory())
@@ -82,7 +84,7 @@ def attenuate(file: str, ttl: str | None, no_grants: bool, **options: Any) -> No
     def real(path: str | None) -> str | None:
         return path and real_path(path, current_directory())
 
-    settings = DEFAULTS | parse_options(given(options), as_flags=True)
+    settings = _UNSAID | parse_options(given(options), as_flags=True)
     grants = [Grant(grant.kind, real(grant.path), grant.target) for grant in settings["grants"]]
     caveat = _caveat(settings, ttl, real(settings["workspace"]), grants if grants or no_grants else None)
     output.line(tokens.attenuate(token_file.read(file), caveat))
@@ -101,7 +103,7 @@ def inspect(file: str, as_json: bool) -> int:
     cause = revocations.standing(store, found.held) if store and found.held else None
     status, terms = "unverified" if found.held is None else cause.code if cause else "valid", found.terms
     fields: dict[str, Any] = {"id": found.id, "status": status, "expires": timestamp(terms.expires)}
-    fields |= {"workspace": terms.ceilings[-1].workspace, "tenant": terms.tenant}
+    fields |= {"workspace": terms.ceilings[-1].workspace, "home": terms.home, "tenant": terms.tenant}
     fields |= {"grants": list(map(str, terms.ceilings[-1].grants)), "publish": list(terms.publish)}
     fields |= terms.limits | {"budgets": list(map(budgets.spell, terms.budgets))}
     fields |= {"ancestors": list(found.held.lineage[:-1]) if found.held else None}

@@ -7,6 +7,7 @@ import msgspec
 from agent_run import _text as text
 from agent_run._cli import output
 from agent_run._policy import budgets
+from agent_run._policy.homes import label_of
 from agent_run._policy.layout import GUEST_MODULE
 from agent_run._policy.plan import Plan
 from agent_run._policy.policy import Policy
@@ -42,6 +43,7 @@ def print_plan(
     output.document(
         {name: getattr(policy, name) for name in _SETTINGS}
         | {"restart": "on-crash" if policy.restart else "no", "environment": variables}
+        | {"kept_home": label_of(policy.home) if policy.home else None}
         | {"grants": [str(grant) for grant in policy.grants]}
         | {"budgets": [*map(budgets.spell, policy.budgets)], "secrets": policy.routes}
         | msgspec.structs.asdict(plan)
@@ -71,6 +73,7 @@ def _print_text(policy: Policy, plan: Plan, variables: list[str], own_rows: list
             ("command", shlex.join(policy.command)),
             ("agent", policy.agent),
             ("workspace", policy.workspace),
+            ("home", f"{label_of(policy.home)}, kept in {plan.home}" if policy.home else "throwaway"),
             ("grants", ", ".join(map(str, policy.grants)) or "none"),
             ("processes", "allowed" if policy.has("subprocess") else "denied; add --grant subprocess"),
             ("network", "the host's, unfiltered" if plan.network else network),

@@ -84,7 +84,7 @@ class Defer(_Request):
 
 
 class Delegate(_Request):
-    command: Command
+    command: list[Word]  # none, if there is an entrypoint
     options: dict[str, Any] = {}
     cwd: Word = ""
 
