@@ -159,7 +159,7 @@ def test_a_home_outlasts_restarts_and_serves_the_api(me):
         options = dict(profile="coding", home="kept")
         assert [int(agent_run.run(["sh", "-c", {COUNT!r}], **options).stdout) for _ in range(2)] == [4, 5]
         with agent_run.Sandbox(**options) as box:
-            assert int(box.exec({COUNT!r}).stdout) == 6
+            assert int(box.exec(["sh", "-c", {COUNT!r}]).stdout) == 6
         until(lambda: not json.loads(ctl("homes", "--json"))[0]["in_use"])
     """)
 

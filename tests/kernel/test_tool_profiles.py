@@ -58,7 +58,7 @@ def test_the_api_takes_an_entrypoint_and_a_sandbox_ignores_it(me, tool):
         with pytest.raises(agent_run.PolicyError, match="no command"):
             agent_run.run([], profile="coding")
         with agent_run.Sandbox(profile=profile) as box:
-            assert box.exec("exit 7").exit_code == 7
+            assert box.exec(["sh", "-c", "exit 7"]).exit_code == 7
     """)
 
 

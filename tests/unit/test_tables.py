@@ -20,9 +20,9 @@ TOP = Path(__file__).parents[2]
 PAGES = [TOP / "README.md", *TOP.glob("docs/*.md"), *TOP.glob("[sv]*/README.md")]
 
 
-def rows_under(heading):
+def rows_under(heading, until="#"):
     """The cells of each table row, from that heading of the reference to the next."""
-    text = (TOP / "docs/reference.md").read_text().partition(f"\n{heading}\n")[2].partition("\n#")[0]
+    text = (TOP / "docs/reference.md").read_text().partition(f"\n{heading}\n")[2].partition(f"\n{until}")[0]
     rows = (re.split(r"(?<!\\)\|", line)[1:-1] for line in text.splitlines() if line.startswith("| `"))
     return [[cell.strip().replace("\\|", "|") for cell in row] for row in rows]
 
@@ -54,7 +54,8 @@ def test_every_command_is_in_one_group_of_the_help_and_in_the_reference():
     modules = [import_module(f"agent_run._cli.ctl.{name}") for name in ctl._MODULES]
     found = {one for module in modules for one in vars(module).values() if isinstance(one, click.Command)}
     beneath = {one for group in found if isinstance(group, click.Group) for one in group.commands.values()}
-    documented = [name for row in rows_under("## agent-ctl")[:-4] for name in re.findall(r"`(\w+)", row[0])]
+    rows = rows_under("## agent-ctl", until="| JSON of")
+    documented = {name for row in rows for name in re.findall(r"`(\w+)", row[0])}
     assert grouped == sorted(command.name for command in found - beneath) == sorted(documented)
     assert grouped == sorted(" ".join(ctl._MODULES.values()).split())
 
