@@ -95,8 +95,8 @@ def test_package_managers_and_git_go_through_it(me, backend, serve, command):
     assert server.seen, done.stderr
 
 
-def test_a_program_that_ignores_the_proxy_reaches_nothing(account, backend, serve):
-    server = serve(Sink, ELSEWHERE)
+def test_a_program_that_ignores_the_proxy_reaches_nothing_else(account, backend, serve):
+    server, granted = serve(Sink, ELSEWHERE), serve(Sink, ELSEWHERE)
     with socket.socket(type=socket.SOCK_DGRAM) as udp:
         udp.bind((ELSEWHERE, server.port))
         code = f"""
@@ -114,7 +114,9 @@ for attempt in (
     except OSError:
         pass
 """
-        succeeded(account.run_python(code, *backend, *grant(server)))
+        succeeded(account.run_python(code, *backend, *grant(granted)))
+        datagram = f"socket.socket(type=socket.SOCK_DGRAM).sendto(b'x', ('{ELSEWHERE}', {server.port}))"
+        account.errno_of(datagram, *backend, *grant(server))  # a grant opens no UDP
         udp.setblocking(False)
         with pytest.raises(BlockingIOError):
             udp.recv(1)

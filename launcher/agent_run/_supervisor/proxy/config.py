@@ -9,10 +9,14 @@ from urllib.parse import unquote_to_bytes
 from msgspec import Struct
 
 from agent_run._policy import hosts, routes
+from agent_run._policy.direct import Resolver
+from agent_run._policy.github import Site
+from agent_run._policy.hosts import Rule, parse_rule
 from agent_run._policy.policy import Price, Route
 from agent_run._state.live.spending import Quota
 from agent_run.errors import Unenforceable
 
+USER = "agent"  # goes with the password
 MAX_CONNECTIONS = 256
 MAX_HEAD_BYTES = 64 << 10
 
@@ -37,7 +41,7 @@ class Corporate(Struct, frozen=True):
 class Config(Struct, frozen=True, kw_only=True):
     hosts: tuple[str, ...]
     port: int  # its own, as the run sees it
-    authorization: bytes | None  # asked of clients, where other programs can reach it
+    password: str | None  # asked of clients, where other programs can reach it
     secrets: tuple[Secret, ...]
     prices: tuple[Price, ...]
     quotas: tuple[Quota, ...]
@@ -46,6 +50,13 @@ class Config(Struct, frozen=True, kw_only=True):
     expires: float | None = None  # with the run's token
     trusts_names: bool  # to the corporate proxy, which may know private ones
     trust: tuple[str | None, str | None]  # a file and a directory of certificates
+    github: Site | None = None
+    resolver: Resolver = Resolver((), (), "")
+    has_own_loopback: bool = False  # the run has
+
+    def rules(self) -> list[Rule]:
+        storage = self.github.storage if self.github else ()
+        return [parse_rule(text) for text in (*self.hosts, *storage)]
 
 
 def basic(credentials: bytes) -> bytes:

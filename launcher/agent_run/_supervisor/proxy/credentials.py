@@ -42,6 +42,13 @@ def upstream_of(secret: Secret) -> routes.Url:
     return upstream
 
 
+def carries(request: h11.Request, secret: Secret) -> bool:
+    """Whether its stand-in is in a header or in the query."""
+    query = request.target.decode().partition("?")[2]
+    shown = [query, *(_readable(value) for _, value in request.headers)]
+    return any(secret.placeholder in text for text in shown)
+
+
 def outgoing(request: h11.Request, candidates: Sequence[Secret], rest: str) -> Outgoing:
     """The stand-in says which secret is meant, wherever the client has put it.
 
@@ -50,8 +57,7 @@ def outgoing(request: h11.Request, candidates: Sequence[Secret], rest: str) -> O
     path, _, query = rest.partition("?")
     if ".." in re.split(r"[/\\;]", unquote(unquote(path))):
         raise Refusal(400, "the path must not lead out of the secret's upstream")
-    shown = [query, *(_readable(value) for _, value in request.headers)]
-    meant = [secret for secret in candidates if any(secret.placeholder in text for text in shown)]
+    meant = [secret for secret in candidates if carries(request, secret)]
     if not meant:
         names = " or ".join(f"${secret.route.name}" for secret in candidates)
         raise Refusal(401, f"send the value of {names} as the credential. It changes with each attempt")

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import h11
 
 from agent_run._policy import hosts
-from agent_run._policy.routes import Url
+from agent_run._policy.routes import GITHUB, Url
 from agent_run._sandbox.posix import wire
 from agent_run._supervisor.proxy.config import Config, Corporate, bypasses
 from agent_run._supervisor.proxy.http import Peer, Refusal
@@ -30,8 +30,9 @@ _LOOPBACK = ("127.0.0.1", "::1")
 
 class Dialer:
     def __init__(self, config: Config, audit: Audit, init: wire.Channel | None) -> None:
-        self._config, self.audit, self._init = config, audit, init
-        self._rules = [hosts.parse_rule(text) for text in config.hosts]
+        self._config, self.audit = config, audit
+        self._init = init if config.has_own_loopback else None
+        self._rules = config.rules()
 
     def deny(self, host: str, port: int, grant: str | None, why: str) -> Refusal:
         reason = why + (f". Add: --grant {shlex.quote(grant)}" if grant else "")
@@ -45,7 +46,8 @@ class Dialer:
             if host == hosts.LOCALHOST and port != self._config.port:
                 with contextlib.suppress(OSError):
                     return self.to_run(port), None
-            raise self.deny(host, port, hosts.grant_for(host, port), f"this run may not connect to {where}")
+            why = f"this run may not connect to {where}{self._other_way(host)}"
+            raise self.deny(host, port, hosts.grant_for(host, port), why)
         corporate = self._corporate(host, port, is_plain)
         if corporate and rule.pattern != hosts.PUBLIC and self._config.trusts_names:
             connection = _connect(corporate.host, corporate.port) if is_plain else _through(corporate, where)
@@ -56,8 +58,14 @@ class Dialer:
             else:
                 connection = _first_to_answer(addresses, port)
             corporate = None
-        self.audit("connected", host, port, f"network:{rule}", f"connected to {where}")
+        grant = f"network:{rule}" if str(rule) in self._config.hosts else f"secret:{GITHUB}"
+        self.audit("connected", host, port, grant, f"connected to {where}")
         return connection, corporate if is_plain else None
+
+    def _other_way(self, host: str) -> str:
+        if not (self._config.github and host in self._config.github.apis):
+            return ""
+        return f" by itself. Only git, gh and calls to $GITHUB_API_URL can use ${GITHUB}"
 
     def _checked_addresses(self, host: str, port: int) -> list[str]:
         addresses = _resolve(host, port)
@@ -74,10 +82,14 @@ class Dialer:
         written = (hosts.split_authority(url.authority) or (url.host,))[0].removesuffix(".")
         connection = _through(corporate, where) if corporate else _connect(written.lower(), url.port)
         if url.is_tls:
-            connection.settimeout(_TIMEOUT_SECONDS)
-            connection = self._tls.wrap_socket(connection, server_hostname=written)
-            connection.settimeout(None)
+            connection = self.with_tls(connection, written)
         self.audit("connected", url.host, url.port, f"secret:{name}", f"connected to {where}, for {name}")
+        return connection
+
+    def with_tls(self, connection: socket.socket, host: str) -> socket.socket:
+        connection.settimeout(_TIMEOUT_SECONDS)
+        connection = self._tls.wrap_socket(connection, server_hostname=host)
+        connection.settimeout(None)
         return connection
 
     def to_run(self, port: int) -> socket.socket:
@@ -88,6 +100,20 @@ class Dialer:
                     return prepared(made)
                 made.close()
         raise OSError(errno.ECONNREFUSED, "Connection refused")
+
+    def listener_in_run(self, address: str, port: int) -> socket.socket:
+        """This account owns the run's namespaces, so from outside them it may bind any port there."""
+        listener = self._socket_in_run(socket.AF_INET)
+        if listener is None:
+            raise OSError(errno.ENETDOWN, "Network is down")
+        try:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind((address, port))
+            listener.listen(socket.SOMAXCONN)
+        except OSError:
+            listener.close()
+            raise
+        return listener
 
     def _socket_in_run(self, family: int) -> socket.socket | None:
         if self._init is None:

@@ -1,5 +1,7 @@
 """The supervisor's end of an attempt's proxy."""
 
+from __future__ import annotations
+
 import contextlib
 import itertools
 import os
@@ -7,11 +9,14 @@ import socket
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
+from typing import TYPE_CHECKING
 
 import msgspec
 
-from agent_run._policy import hosts, routes
+from agent_run._policy import direct, github, hosts, routes
 from agent_run._policy.lifecycle.model import Log
+from agent_run._policy.plan import Plan
 from agent_run._policy.policy import Policy
 from agent_run._policy.syscalls import Denial
 from agent_run._sandbox.host.installation import python_arguments
@@ -19,16 +24,19 @@ from agent_run._sandbox.posix import wire
 from agent_run._sandbox.posix.polling import is_readable
 from agent_run._sandbox.posix.starting import start_python
 from agent_run._sandbox.system import processes
+from agent_run._sandbox.system.caller import short_path
 from agent_run._state.live import spending
-from agent_run._supervisor.proxy import config
+from agent_run._supervisor.proxy import config, variables
 from agent_run._supervisor.run_state import RunState
 from agent_run.errors import PolicyError
+
+if TYPE_CHECKING:
+    from agent_run._sandbox.posix.direct import DirectSpec
 
 _FIRST_PRIVATE_PORT = 18731
 _DRAIN_SECONDS = 0.5
 _FOLD_SECONDS = 60.0
 _MAX_DISTINCT = {"connected": 1000, "denied": 100}
-_LOOPBACK_NAMES = "localhost,127.0.0.1,::1"
 _Report = tuple[str, str, int, str | None, str, str]  # type, host, port, grant, reason, code
 
 
@@ -61,6 +69,7 @@ class ProxyHandle:
         """Starts the proxy. Clients that come before it is ready wait in its listeners' queues."""
         launch, policy, caller = run.launch, run.policy, run.launch.request.environment
         self._run, self._on_denial, self._on_gone = run, on_denial, on_gone
+        self._has_own_root = launch.backend.has_own_root
         is_private = "private-loopback" not in launch.backend.planner.lacks and not policy.has("network")
         self._cleanup = contextlib.ExitStack()
         self._repeats: Counter[_Report] = Counter()
@@ -73,17 +82,15 @@ class ProxyHandle:
         self.port = next(iter(listeners), 0) or next(free)
         self.ports = {port: port for port in (self.port, *policy.forwarded) if not policy.has("network")}
         self.ports |= {port: listener.getsockname()[1] for port, listener in listeners.items() if self.ports}
-        password = None if is_private else f"agent:{os.urandom(16).hex()}"
-        base_urls = routes.base_urls(policy.routes, [name for name, _ in policy.env])
-        settings = self._config(corporate, password, base_urls)
-        self.variables = _variables(policy, caller, settings, password, base_urls)
+        self._base_urls = routes.base_urls(policy.routes, [name for name, _ in policy.env])
+        self._settings = settings = self._config(corporate, is_private=is_private)
         self._channel, theirs = wire.channel_pair()
         self._cleanup.callback(self._channel.close)
         with wire.closing([theirs]):
             arguments = python_arguments("agent_run._supervisor.proxy.process")
             pid = start_python(arguments, theirs, as_new=True, in_our_session=True)
             self.process = processes.identify(pid)
-        pair = socket.socketpair(type=socket.SOCK_SEQPACKET) if is_private else ()
+        pair = socket.socketpair(type=socket.SOCK_SEQPACKET) if self._has_own_root else ()
         to_init = [end.detach() for end in pair]
         self.for_init = to_init[1:]
         with wire.closing(to_init[:1]) as own_end:
@@ -98,19 +105,46 @@ class ProxyHandle:
         own, *others = (self._cleanup.enter_context(_listener(0)) for _ in (0, *forwarded))
         return {own.getsockname()[1]: own, **dict(zip(forwarded, others, strict=True))}
 
-    def _config(
-        self, corporate: dict[str, config.Corporate], password: str | None, base_urls: list[routes.BaseUrl]
-    ) -> config.Config:
+    @property
+    def variables(self) -> dict[str, str]:
+        """Until the attempt calls variables_for."""
+        policy = self._run.policy
+        plan = SimpleNamespace(network=policy.has("network"), hosts=(), brokered=())
+        return self.variables_for(plan, {})  # type: ignore[arg-type]
+
+    def variables_for(self, plan: Plan, environment: Mapping[str, str]) -> dict[str, str]:
+        return variables.for_run(self._settings, self._base_urls, plan, environment)
+
+    def open_direct(self, plan: Plan) -> DirectSpec:
+        """Listen for gh, if init will not. Returns what init must know of the ways past the proxy's port."""
+        settings, gh_directory = self._settings, plan.variables.get(github.CONFIG_VARIABLE)
+        gh_socket = github.socket_in(gh_directory) if gh_directory else ""
+        if gh_socket and not self._has_own_root:
+            listener = self._cleanup.enter_context(socket.socket(socket.AF_UNIX))
+            with short_path(gh_socket) as address:
+                listener.bind(address)
+            listener.listen(socket.SOMAXCONN)
+            self._channel.send("gh 0", [listener.fileno()])
+        return {
+            "port": self.port,
+            "password": settings.password or "",
+            "name_servers": settings.resolver.servers,
+            "aliases": direct.ALIASES.network_address.packed[: direct.ALIASES.prefixlen // 8],
+            "addresses": [] if plan.network else direct.granted_addresses(settings.rules()),
+            "gh_socket": gh_socket,
+        }
+
+    def _config(self, corporate: dict[str, config.Corporate], *, is_private: bool) -> config.Config:
         policy, caller = self._run.policy, self._run.launch.request.environment
         stand_ins = {route.name: _stand_in() for route in policy.routes}
         secrets = (
             config.Secret(url.route, caller[url.route.name].strip(), stand_ins[url.route.name], url.prefix)
-            for url in base_urls
+            for url in self._base_urls
         )
         return config.Config(
             hosts=tuple(policy.targets("host")),
             port=self.port,
-            authorization=config.basic(password.encode()) if password else None,
+            password=None if is_private else os.urandom(16).hex(),
             secrets=tuple(secrets),
             prices=policy.prices,
             quotas=self._run.quotas,
@@ -122,6 +156,9 @@ class ProxyHandle:
                 caller.get("SSL_CERT_FILE") or caller.get("REQUESTS_CA_BUNDLE") or None,
                 caller.get("SSL_CERT_DIR") or None,
             ),
+            github=github.site_of(policy.routes),
+            resolver=direct.Resolver((), (), "") if policy.has("network") else _resolver(),
+            has_own_loopback=is_private,
         )
 
     def _read_message(self) -> bool:
@@ -186,26 +223,15 @@ def _leaves_the_host(policy: Policy) -> bool:
 
 def _log(report: _Report, count: int, *, is_repeat: bool) -> Log:
     kind, host, port, grant, reason, code = report
-    fields = {"host": host or None, "port": port if host else None, "grant": grant, "count": count}
+    fields = {"host": host or None, "port": (host and port) or None, "grant": grant, "count": count}
     reason = f"{count} more times: {reason}" if is_repeat else reason
     return Log(kind, code, reason, fields | {"repeat": is_repeat})
 
 
-def _variables(
-    policy: Policy,
-    caller: Mapping[str, str],
-    settings: config.Config,
-    password: str | None,
-    base_urls: list[routes.BaseUrl],
-) -> dict[str, str]:
-    address = f"127.0.0.1:{settings.port}"
-    variables = {secret.route.name: secret.placeholder for secret in settings.secrets}
-    for base in base_urls:
-        variables[base.route.base_url_env or ""] = f"http://{address}/{base.prefix}{base.suffix}"
-    if policy.has("network"):
-        proxies = {"no_proxy": ",".join(filter(None, (config.variable(caller, "no_proxy"), _LOOPBACK_NAMES)))}
-    else:
-        url = f"http://{password}@{address}" if password else f"http://{address}"
-        proxies = {"http_proxy": url, "https_proxy": url, "no_proxy": _LOOPBACK_NAMES}
-        variables["NODE_USE_ENV_PROXY"] = "1"
-    return variables | proxies | {name.upper(): value for name, value in proxies.items()}
+def _resolver() -> direct.Resolver:
+    try:
+        with open("/etc/resolv.conf", errors="replace") as file:
+            settings = file.read()
+    except OSError:
+        settings = ""
+    return direct.parse_resolver(settings, socket.gethostname())

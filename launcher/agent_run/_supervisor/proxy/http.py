@@ -71,14 +71,18 @@ class Peer:
             self.http.start_next_cycle()
         return is_reusable
 
-    def refuse(self, refusal: Refusal, method: bytes) -> None:
+    def refuse(self, refusal: Refusal, request: h11.Request | None) -> None:
         """The status line says why too: for CONNECT, that is all that most clients show."""
-        body = msgspec.json.encode({"type": "error", "error": {"type": "agent_run", "message": refusal.text}})
-        headers = [(b"Content-Type", b"application/json"), (b"Content-Length", b"%d" % (len(body) + 1))]
+        error = {"type": "error", "error": {"type": "agent_run", "message": refusal.text}}
+        kind, body = b"application/json", msgspec.json.encode(error)
+        if request and header(request, b"user-agent").startswith(b"git/"):  # it shows only plain text
+            kind, body = b"text/plain", refusal.text.encode()
+        headers = [(b"Content-Type", kind), (b"Content-Length", b"%d" % (len(body) + 1))]
         headers += [(b"Connection", b"close"), *refusal.headers]
         reason = f"{HTTPStatus(refusal.status).phrase} ({refusal.text})".encode("ascii", "replace")
         self.send(h11.Response(status_code=refusal.status, headers=headers, reason=reason))
-        self.send(*([] if method == b"HEAD" else [h11.Data(body + b"\n")]), h11.EndOfMessage())
+        is_head = request is not None and request.method == b"HEAD"
+        self.send(*([] if is_head else [h11.Data(body + b"\n")]), h11.EndOfMessage())
         self.flush()
 
 

@@ -9,16 +9,18 @@ from collections.abc import Callable
 
 import msgspec
 
+from agent_run._policy.direct import DNS_PORT
 from agent_run._policy.hosts import LOCALHOST
 from agent_run._sandbox.posix.polling import is_readable
 from agent_run._sandbox.posix.reactor import Reactor
 from agent_run._sandbox.posix.starting import close_all_but, raise_file_limit
 from agent_run._sandbox.posix.wire import Channel
 from agent_run._sandbox.system.caller import die_with_parent
-from agent_run._supervisor.proxy import tunnel
+from agent_run._supervisor.proxy import greeting, tunnel
 from agent_run._supervisor.proxy.config import MAX_CONNECTIONS, Config
 from agent_run._supervisor.proxy.dialer import Dialer, close_gently, prepared
 from agent_run._supervisor.proxy.http import Refusal
+from agent_run._supervisor.proxy.names import Names
 from agent_run._supervisor.proxy.session import Session
 
 _BUSY = (
@@ -45,6 +47,7 @@ class _Proxy:
     def __init__(self, config: Config, supervisor: Channel, init: Channel | None) -> None:
         self._config, self._supervisor, self._reactor = config, supervisor, Reactor()
         self._dialer = Dialer(config, self._audit, init)
+        self._names = Names(config, self._audit, self._listen_in_run)
         self._threads: set[threading.Thread] = set()
         self._listeners: list[tuple[socket.socket, Callable[[socket.socket], None]]] = []
         self._channels, self._reporting = [supervisor, *([init] if init else [])], threading.Lock()
@@ -96,14 +99,57 @@ class _Proxy:
         def handler(client: socket.socket) -> None:
             if role == "published":
                 self._relay(client, self._dialer.to_run(port))
+            elif role == "gh":
+                Session(client, self._config, self._dialer, "gh").serve()
+            elif role == "direct":
+                self._tunnel(client, self._names.host_at(listener.getsockname()[0]), port)
             elif port == self._config.port:
-                Session(client, self._config, self._dialer).serve()
+                self._serve_own_port(client)
             else:
-                self._relay(client, self._dialer.to_granted(LOCALHOST, port, is_plain=False)[0])
+                self._tunnel(client, LOCALHOST, port)
 
         listener.setblocking(False)
-        self._listeners.append((listener, handler))
-        self._reactor.watch(listener.fileno(), lambda _: self._accept(listener, handler))
+        if role == "names":
+            self._reactor.watch(listener.fileno(), lambda _: self._answer_names(listener))
+        else:
+            self._listeners.append((listener, handler))
+            self._reactor.watch(listener.fileno(), lambda _: self._accept(listener, handler))
+
+    def _answer_names(self, server: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            self._names.answer_datagram(server)
+
+    def _listen_in_run(self, address: str, ports: list[int]) -> None:
+        """Only when its name is looked up, as a server in the run can then not have that port on 0.0.0.0."""
+        if not self._config.has_own_loopback:
+            return  # init sends such connections to the proxy's own port
+        with contextlib.ExitStack() as on_failure:
+            listeners = {}
+            for port in ports:
+                listeners[port] = on_failure.enter_context(self._dialer.listener_in_run(address, port))
+            on_failure.pop_all()
+        for port, listener in listeners.items():
+            self._listen(listener, "direct", port)
+
+    def _serve_own_port(self, client: socket.socket) -> None:
+        password = self._config.password
+        wanted = greeting.read(client, password) if password else None
+        if wanted is None:
+            Session(client, self._config, self._dialer, "unknown" if password else "run").serve()
+            return
+        address, port = wanted
+        host = self._names.host_at(address)
+        if (host, port) == (LOCALHOST, self._config.port):
+            Session(client, self._config, self._dialer, "run").serve()
+        elif port == DNS_PORT and address in self._config.resolver.servers:
+            self._names.answer_stream(client)
+        else:
+            self._tunnel(client, host, port)
+
+    def _tunnel(self, client: socket.socket, host: str, port: int) -> None:
+        if not host:
+            raise self._dialer.deny("", 0, None, "the proxy takes only plain host names and addresses")
+        self._relay(client, self._dialer.to_granted(host, port, is_plain=False)[0])
 
     def _relay(self, client: socket.socket, server: socket.socket) -> None:
         try:
@@ -124,7 +170,8 @@ class _Proxy:
         reason = f"the run has {MAX_CONNECTIONS} connections open, which is the limit"
         self._audit("denied", "", 1, None, reason)
         with contextlib.suppress(OSError):
-            client.send(_BUSY if listener.getsockname()[1] == self._config.port else b"", socket.MSG_DONTWAIT)
+            speaks_http = listener.family == socket.AF_UNIX or listener.getsockname()[1] == self._config.port
+            client.send(_BUSY if speaks_http else b"", socket.MSG_DONTWAIT)
             client.recv(1 << 16, socket.MSG_DONTWAIT)
         close_gently(client)
         return True

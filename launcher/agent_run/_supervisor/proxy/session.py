@@ -1,17 +1,20 @@
 """One client's connection to the proxy."""
 
 import contextlib
+import functools
 import hmac
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Literal
 
 import h11
 
 from agent_run._policy import hosts, routes
+from agent_run._policy.github import Site
 from agent_run._sandbox.posix.polling import is_readable
-from agent_run._supervisor.proxy import credentials, secrets, tunnel
-from agent_run._supervisor.proxy.config import MAX_HEAD_BYTES, Config, Corporate, Secret
+from agent_run._supervisor.proxy import credentials, github, secrets, tunnel
+from agent_run._supervisor.proxy.config import MAX_HEAD_BYTES, USER, Config, Corporate, Secret, basic
 from agent_run._supervisor.proxy.dialer import Dialer, close_gently
 from agent_run._supervisor.proxy.http import Headers, Peer, Refusal, end_to_end, header
 from agent_run._text import printable
@@ -21,19 +24,24 @@ _IDLE_SECONDS = 120.0
 _LINGER_SECONDS = 2.0
 _TOO_LARGE = f"a request's head is limited to {MAX_HEAD_BYTES >> 10} KiB"
 
+# Who is calling: a program of the run; gh, on its socket; or anyone, who must show the password.
+Client = Literal["run", "gh", "unknown"]
+_OnHead = Callable[[h11.Response, Headers], Headers]
+
 
 class _HangUp(Exception):
     """A kept connection was closed just as it was used. Clients know what to do if theirs is too."""
 
 
 class Session:
-    def __init__(self, connection: socket.socket, config: Config, dialer: Dialer) -> None:
+    def __init__(self, connection: socket.socket, config: Config, dialer: Dialer, client: Client) -> None:
+        self._kind = client
         self._client, self._config, self._dialer = Peer(connection, h11.SERVER), config, dialer
         self._upstream: Peer | None = None
         self._destination: object = None
         self._corporate: Corporate | None = None
         self._is_fresh = False
-        self._method = b""
+        self._request: h11.Request | None = None
 
     def serve(self) -> None:
         try:
@@ -60,7 +68,7 @@ class Session:
             client.socket.close()  # with a reset, or half a reply could pass for a whole one
             return
         with contextlib.suppress(OSError):
-            client.refuse(refusal, self._method)
+            client.refuse(refusal, self._request)
             # To close with its request unread would reset the connection, and lose the answer.
             client.socket.shutdown(socket.SHUT_WR)
             deadline = time.monotonic() + _LINGER_SECONDS
@@ -69,18 +77,23 @@ class Session:
                     break
 
     def _serve_one(self) -> bool:
-        self._method = b""
+        self._request = None
         request = self._client.receive(self._wait_for_request)
         if not isinstance(request, h11.Request):
             return False
-        self._method, target = request.method, request.target.decode()
+        self._request, target = request, request.target.decode()
         if len(target) + sum(len(name) + len(value) + 4 for name, value in request.headers) > MAX_HEAD_BYTES:
             raise Refusal(431, _TOO_LARGE)
+        if self._kind == "gh":
+            self._serve_gh(request, target)
+            return True
         url = routes.parse_url(f"https://{target}" if request.method == b"CONNECT" else target)
         is_ours = url and (url.host, url.port, url.is_tls) == (hosts.LOCALHOST, self._config.port, False)
         if request.method != b"CONNECT" and (is_ours or target.startswith("/")):
             candidates, rest = credentials.secrets_at(url.path if url else target, self._config.secrets)
             self._call_with_secret(request, candidates, rest)
+            return True
+        if url and not url.is_tls and self._serve_git(request, url):
             return True
         self._check_client(request)
         if url is None or (url.is_tls and (request.method != b"CONNECT" or url.path)):
@@ -96,8 +109,10 @@ class Session:
             raise _HangUp
 
     def _check_client(self, request: h11.Request) -> None:
-        wanted = self._config.authorization
-        if wanted and not hmac.compare_digest(header(request, b"proxy-authorization"), wanted):
+        wanted = basic(f"{USER}:{self._config.password}".encode())
+        if self._kind == "unknown" and not hmac.compare_digest(
+            header(request, b"proxy-authorization"), wanted
+        ):
             challenge = [(b"Proxy-Authenticate", b'Basic realm="agent-run"')]
             raise Refusal(407, "send the name and password in $HTTPS_PROXY", challenge)
 
@@ -127,7 +142,35 @@ class Session:
             headers += [(b"Proxy-Authorization", corporate.authorization)] if corporate.authorization else []
         self._exchange(request, target, headers, None)
 
-    def _call_with_secret(self, request: h11.Request, candidates: Sequence[Secret], rest: str) -> None:
+    def _serve_git(self, request: h11.Request, url: routes.Url) -> bool:
+        """False for a request that is not git's to GitHub."""
+        site = self._config.github
+        if site is None or hosts.authority(url.host, None) != site.name or url.port != 80:
+            return False
+        token = github.for_git(site, github.token_among(self._config.secrets))
+        if not credentials.carries(request, token):
+            return False
+        self._call_with_secret(request, [token], url.path, git_site=site)
+        return True
+
+    def _serve_gh(self, request: h11.Request, target: str) -> None:
+        """It sends here, in the clear, all that it would send over TLS, redirects to other hosts too."""
+        url = routes.parse_url(f"https://{header(request, b'host').decode('latin-1')}")
+        if url is None or url.path or not target.startswith("/"):
+            raise Refusal(400, "this socket is for gh, which names a host and a path")
+        assert self._config.github is not None
+        token = github.token_among(self._config.secrets)
+        if own := github.for_gh(self._config.github, token, url.host, target):
+            self._call_with_secret(request, [own], target)
+            return
+        if not self._keeps(url):
+            connection, _ = self._dialer.to_granted(url.host, url.port, is_plain=False)
+            self._upstream = Peer(self._dialer.with_tls(connection, url.host), h11.CLIENT)
+        self._exchange(request, target, end_to_end(request), None)
+
+    def _call_with_secret(
+        self, request: h11.Request, candidates: Sequence[Secret], rest: str, git_site: Site | None = None
+    ) -> None:
         name, url = candidates[0].route.name, credentials.upstream_of(candidates[0])
 
         def log_refusal(code: str, reason: str) -> None:
@@ -143,8 +186,12 @@ class Session:
         if not self._keeps((name, url)):
             self._upstream = Peer(self._dialer.to_upstream(url, name), h11.CLIENT)
         call = secrets.Call(self._config, outgoing, request, log_refusal)
+        headers, adapt = outgoing.headers, None
+        if git_site:
+            headers = github.with_own_login(headers, request, candidates[0].placeholder)
+            adapt = functools.partial(github.reply_for_git, git_site)
         try:
-            self._exchange(request, outgoing.target, outgoing.headers, call)
+            self._exchange(request, outgoing.target, headers, call, adapt)
         finally:
             call.settle()
 
@@ -164,7 +211,12 @@ class Session:
         self._upstream = None
 
     def _exchange(
-        self, request: h11.Request, target: str, headers: Headers, call: secrets.Call | None
+        self,
+        request: h11.Request,
+        target: str,
+        headers: Headers,
+        call: secrets.Call | None,
+        adapt: _OnHead | None = None,
     ) -> None:
         client, upstream = self._client, self._upstream
         assert upstream is not None
@@ -174,6 +226,7 @@ class Session:
             self._send_body(upstream, call)
         response = self._response(upstream)
         headers = call.on_head(response, end_to_end(response)) if call else end_to_end(response)
+        headers = adapt(response, headers) if adapt else headers
         reason = b"" if call else response.reason
         client.send(h11.Response(status_code=response.status_code, headers=headers, reason=reason))
         while isinstance(piece := upstream.receive(client.flush, self._check_client_is_there), h11.Data):

@@ -1,0 +1,64 @@
+"""What a client that ignores the proxy's variables can connect to.
+
+The proxy is the run's name server. It gives each granted name an address on the loopback, and takes
+connections to that address, or to a granted one, as requests for a tunnel. It never passes a question on.
+"""
+
+import ipaddress
+from collections.abc import Collection, Iterable, Sequence
+
+from msgspec import Struct
+
+from agent_run._policy import hosts
+from agent_run._policy.hosts import Rule
+
+ALIASES = ipaddress.IPv4Network("127.88.0.0/16")
+MAX_NAMES = 1000
+DNS_PORT = 53
+# These are always listened on, so that a denial can name the port. No server in a run may bind them.
+_COMMON_PORTS = (22, 80, 443)
+_DEFAULT_NAME_SERVER = "127.0.0.1"
+
+
+class Resolver(Struct, frozen=True):
+    """How programs in the run will look names up."""
+
+    servers: tuple[str, ...]
+    search: tuple[str, ...]
+    own_name: str
+
+
+def parse_resolver(resolv_conf: str, own_name: str) -> Resolver:
+    servers, search = [_DEFAULT_NAME_SERVER], own_name.lower().split(".", 1)[1:]
+    for keyword, *values in filter(None, map(str.split, resolv_conf.lower().splitlines())):
+        if keyword == "nameserver" and values and hosts.is_address(values[0]) and hosts.normalise(values[0]):
+            servers.append(str(ipaddress.ip_address(values[0])))
+        elif keyword in ("search", "domain"):
+            search += [value.removesuffix(".") for value in values]
+    return Resolver(tuple(dict.fromkeys(servers)), tuple(search), own_name.lower())
+
+
+def ports_for(rules: Iterable[Rule], host: str) -> list[int]:
+    named = (rule.port for rule in rules if rule.port and rule.covers(Rule(host, rule.port)))
+    return sorted({*_COMMON_PORTS, *named})
+
+
+def granted_addresses(rules: Sequence[Rule]) -> list[tuple[str, int]]:
+    addresses = dict.fromkeys(rule.pattern for rule in rules if hosts.is_address(rule.pattern))
+    ports = ((address, port) for address in addresses for port in ports_for(rules, address))
+    return [(address, port) for address, port in ports if hosts.matching(rules, address, port)]
+
+
+def is_granted(rules: Iterable[Rule], name: str) -> bool:
+    """On any port."""
+    return any(rule.covers(Rule(name, rule.port)) for rule in rules)
+
+
+def is_resolvers_own(name: str, resolver: Resolver, rules: Sequence[Rule], refused: Collection[str]) -> bool:
+    """Whether no program asked for this host: it is the machine's name, or one with a search domain added."""
+    is_named = is_granted((rule for rule in rules if rule.pattern != hosts.PUBLIC), name)
+    stems = [name.removesuffix(f".{domain}") for domain in resolver.search if name.endswith(f".{domain}")]
+    if any(stem in refused for stem in stems):
+        return True
+    is_local = resolver.own_name in (name, *stems) or name.rpartition(".")[2] in (hosts.LOCALHOST, "arpa")
+    return not is_named and (is_local or any("." in stem for stem in stems))

@@ -1,0 +1,104 @@
+"""How git and gh in a run reach GitHub with a token that they never hold.
+
+Neither speaks TLS for it. Git is told to use http:// for GitHub, through the proxy, and gh to send its
+requests to a Unix socket. The host's name stays as it is, so gh still knows the remotes for GitHub's.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+
+from agent_run._policy import hosts, paths, routes
+from agent_run._policy.mount_tree import MountTree
+from agent_run._policy.policy import Route
+
+PUBLIC = "github.com"
+ENTERPRISE_API = "/api/v3"
+CONFIG_VARIABLE = "GH_CONFIG_DIR"
+# Archives, release files and LFS objects are there. GitHub signs those links, so the token is not needed.
+_PUBLIC_STORAGE = (
+    "codeload.github.com", "lfs.github.com", "*.githubusercontent.com", "github-cloud.s3.amazonaws.com",
+)  # fmt: skip
+
+
+class Site(Struct, frozen=True):
+    name: str  # as remotes and gh spell it
+    web: str  # the upstream of git's requests
+    apis: dict[str, str]  # the upstream of gh's requests, by the host that gh asks for
+    storage: tuple[str, ...] = ()  # hosts that the run may reach, without the token
+
+
+def site_of(granted: Sequence[Route]) -> Site | None:
+    """None also if the upstream is only a part of the API, as the token must then go nowhere else."""
+    upstream = next((route.upstream or "" for route in granted if route.name == routes.GITHUB), "")
+    url = routes.parse_url(upstream)
+    if url is None or url.path not in ("", ENTERPRISE_API):
+        return None
+    origin = upstream.removesuffix(url.path)
+    if routes.is_loopback(url.host):  # a gateway, or a mock, that stands for github.com
+        return Site(PUBLIC, origin, {PUBLIC: origin, f"api.{PUBLIC}": upstream, f"uploads.{PUBLIC}": origin})
+    name = url.host.removeprefix("api.")
+    if url.port == 443 and (name == PUBLIC or name.endswith(".ghe.com")):
+        apis = {host: f"https://{host}" for host in (name, f"api.{name}", f"uploads.{name}")}
+        return Site(name, f"https://{name}", apis, _PUBLIC_STORAGE if name == PUBLIC else ())
+    name = hosts.authority(url.host, None)
+    return Site(name, origin, {url.host: origin})
+
+
+def add_gh_files(view: MountTree, granted: Sequence[Route], guest_socket: str) -> dict[str, str]:
+    """Returns the variable that leads to them. They are not in $HOME, which another run may share."""
+    if site_of(granted) is None:
+        return {}
+    directory = paths.join(paths.parent(guest_socket), "gh")
+    view.put(directory, "scratch", "gh's settings")
+    if view.covering(guest_socket).kind == "socket":  # otherwise init makes it, in the run's own root
+        view.put(socket_in(directory), "socket", "the run's proxy, for gh")
+    quoted = socket_in(directory).replace("'", "''")
+    settings = f"version: '1'\ngit_protocol: https\nhttp_unix_socket: '{quoted}'\n"
+    view.put(paths.join(directory, "config.yml"), "file", "leads gh to the run's proxy", settings)
+    return {CONFIG_VARIABLE: directory}
+
+
+def socket_in(directory: str) -> str:
+    return paths.join(directory, "proxy.sock")
+
+
+def gh_variables(site: Site, stand_in: str) -> dict[str, str]:
+    variables = {"GH_TOKEN": stand_in, "GH_NO_UPDATE_NOTIFIER": "1", "GH_TELEMETRY": "false"}
+    if site.name != PUBLIC:
+        variables |= {"GH_HOST": site.name, "GH_ENTERPRISE_TOKEN": stand_in}
+    return variables
+
+
+def git_base(site: Site) -> str:
+    return f"http://{site.name}/"
+
+
+def git_settings(site: Site, stand_in: str, proxy_url: str) -> list[tuple[str, str]]:
+    name, base = site.name, git_base(site)
+    logins = ("", "git@", f"{stand_in}@", f"x-access-token:{stand_in}@", f"oauth2:{stand_in}@")
+    spellings = [
+        *(f"https://{login}{name}/" for login in logins),
+        *(f"{scheme}://git@{name}/" for scheme in ("ssh", "git+ssh")),
+        *(f"git@{name}:", f"git@{name}:/", f"ssh://git@{name}:22/", f"ssh://{name}/", f"git://{name}/"),
+        f"{site.web}/",
+    ]
+    if name == PUBLIC:
+        spellings += [f"https://www.{name}/", f"ssh://git@ssh.{name}:443/"]
+    return [
+        *((f"url.{base}.insteadOf", spelling) for spelling in dict.fromkeys(spellings)),
+        (f"http.{base}.proxy", proxy_url),
+        (f"http.{base}.extraHeader", f"Authorization: Bearer {stand_in}"),
+        ("lfs.transfer.enableHrefRewrite", "true"),  # for a site that keeps LFS objects on its own host
+    ]
+
+
+def git_variables(settings: Sequence[tuple[str, str]], environment: Mapping[str, str]) -> dict[str, str]:
+    """These settings, after those that the environment already holds."""
+    count = environment.get("GIT_CONFIG_COUNT", "").strip() or "0"
+    if not (count.isascii() and count.isdigit() and len(count) < 10):
+        return {}  # git refuses to start with that, and says why
+    variables = {"GIT_CONFIG_COUNT": str(int(count) + len(settings))}
+    for number, (key, value) in enumerate(settings, int(count)):
+        variables |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
+    return variables

@@ -1,0 +1,75 @@
+"""The run's name server. See _policy/direct.py."""
+
+import shlex
+import socket
+import struct
+import threading
+from collections.abc import Callable
+
+from agent_run._policy import direct, hosts
+from agent_run._supervisor.proxy import dns
+from agent_run._supervisor.proxy.config import Config
+from agent_run._supervisor.proxy.dialer import Audit
+
+_MAX_MESSAGE_BYTES = 4096
+_IDLE_SECONDS = 10.0
+
+
+class Names:
+    def __init__(self, config: Config, audit: Audit, listen: Callable[[str, list[int]], None]) -> None:
+        """`listen` makes an address ready for connections on some ports, or raises OSError."""
+        self._resolver, self._audit, self._listen = config.resolver, audit, listen
+        self._rules = config.rules()
+        self._addresses: dict[str, str] = {}
+        self._names: dict[str, str] = {}
+        self._refused: set[str] = set()
+        self._lock = threading.Lock()
+
+    def host_at(self, address: str) -> str:
+        """What a client means when it connects there."""
+        return self._names.get(address) or hosts.normalise(address) or ""
+
+    def answer_datagram(self, server: socket.socket) -> None:
+        message, client = server.recvfrom(_MAX_MESSAGE_BYTES)
+        if question := dns.parse(message):
+            server.sendto(self._answer(question), client)
+
+    def answer_stream(self, client: socket.socket) -> None:
+        client.settimeout(_IDLE_SECONDS)
+        with client.makefile("rb") as stream:
+            while question := dns.parse(stream.read(int.from_bytes(stream.read(2)))):
+                answer = self._answer(question)
+                client.sendall(struct.pack("!H", len(answer)) + answer)
+
+    def _answer(self, question: dns.Question) -> bytes:
+        name = hosts.normalise(question.name)
+        if name is None or hosts.is_address(name):
+            return dns.answer(question, None)
+        with self._lock:
+            return dns.answer(question, self._addresses.get(name) or self._look_up(name, question))
+
+    def _look_up(self, name: str, question: dns.Question) -> str | None:
+        if direct.is_resolvers_own(name, self._resolver, self._rules, self._refused):
+            return None
+        grant = None
+        if not direct.is_granted(self._rules, name):
+            grant = f"network:{name}"
+            problem = f"Add: --grant {shlex.quote(grant)} (with :PORT, unless that is 80 or 443)"
+        elif len(self._addresses) >= direct.MAX_NAMES:
+            problem = f"It has looked up {direct.MAX_NAMES} names, which is the limit. Use $HTTPS_PROXY"
+        else:
+            try:
+                return self._give_address(name)
+            except OSError as error:
+                problem = f"Its port is not free in the run ({error.strerror}). Have servers bind 127.0.0.1"
+        if len(self._refused) < direct.MAX_NAMES:
+            self._refused.add(name)
+        if question.wants_ipv4:  # each lookup asks for IPv6 too
+            self._audit("denied", name, 0, grant, f"this run may not connect to {name}. {problem}")
+        return None
+
+    def _give_address(self, name: str) -> str:
+        address = str(direct.ALIASES[len(self._addresses) + 1])
+        self._listen(address, direct.ports_for(self._rules, name))
+        self._addresses[name], self._names[address] = address, name
+        return address
