@@ -1,50 +1,88 @@
 """A git repository in the workspace: what the host would execute from it, and what a worktree needs."""
 
+from __future__ import annotations
+
 import functools
 import os
+from typing import TYPE_CHECKING
 
 from agent_run._policy import known_paths, paths
 from agent_run._policy.facts import Worktree
-from agent_run._sandbox.host import git_config, git_index
-from agent_run._sandbox.host.files import entries, is_closed, read_text, trace
+from agent_run._policy.git_settings import NEVER, is_true
+from agent_run._sandbox.host import git_executed
+from agent_run._sandbox.host.files import entries, read_text, trace
+from agent_run._sandbox.host.git_scopes import Config, Reader, Unreadable, UserConfig
+
+if TYPE_CHECKING:
+    from agent_run._sandbox.host.git_index import Entry, Index
 
 _CHANGED_BY_A_COMMIT = ("objects", "refs", "logs", "reftable")
 _CONSULTED = ("HEAD", "config", "packed-refs", "shallow", "info", "hooks")
 
 
-def _is_out_of_reach(path: str) -> bool:
-    return any(map(is_closed, paths.ancestors(os.path.normpath(path))))
-
-
 class Repository:
-    def __init__(self, top: str) -> None:
-        self.top = top
-        self._dot_git = paths.join(top, ".git")
-        self._is_pointer = not os.path.isdir(self._dot_git)
+    """Reads its configuration and its index only when asked something that depends on them."""
+
+    def __init__(self, top: str, user: UserConfig | None = None, *, is_bare: bool = False) -> None:
+        self.top, self.is_bare = top, is_bare
+        self.user = user or UserConfig(os.environ)
+        self.problems: list[str] = []  # what could not be read so far, as warnings
+        self._dot_git = top if is_bare else paths.join(top, ".git")
+        self._is_pointer = not is_bare and not os.path.isdir(self._dot_git)
         self.directory = self._dot_git
+        self._is_index_unreadable = False
         if self._is_pointer:
-            target = read_text(self._dot_git).removeprefix("gitdir:").strip()
+            target = read_text(self._dot_git).removeprefix("gitdir: ").rstrip("\r\n")
             self.directory = trace(os.path.join(top, target))[0] if target else self._dot_git
 
+    @functools.cached_property
+    def common(self) -> str:
+        """The directory with the objects and the configuration, which linked worktrees share."""
+        target = read_text(f"{self.directory}/commondir").rstrip("\r\n")
+        return trace(os.path.join(self.directory, target))[0] if target else self.directory
+
+    @functools.cached_property
+    def _local(self) -> Reader:
+        reader = Reader(self.user)
+        reader.read(f"{self.common}/config")
+        has_own = is_true(self._extension(reader, "worktreeconfig", "false"))
+        reader.read(f"{self.directory}/config.worktree", () if has_own else (NEVER,))
+        self.problems += reader.problems
+        return reader
+
+    def _extension(self, local: Reader, name: str, default: str) -> str | None:
+        """git takes these from the repository's own file alone."""
+        wanted = (f"extensions.{name}", f"{self.common}/config")
+        return [default, *(s.value for s in local.settings if (s.key, s.file) == wanted)][-1]
+
+    @functools.cached_property
+    def config(self) -> Config:
+        settings = self.user.before_local.settings + self._local.settings + self.user.after_local.settings
+        return Config(settings, self.directory, None if self.is_bare else self.top)
+
     def directories(self) -> list[str]:
-        worktrees = f"{self.directory}/worktrees"
-        return [self.directory, worktrees, *(entry.path for entry in entries(worktrees))]
+        worktrees = f"{self.common}/worktrees"
+        found = [self.directory, self.common, worktrees, *(entry.path for entry in entries(worktrees))]
+        return list(dict.fromkeys(found))
 
     def executed_paths(self) -> list[str]:
         """Those that exist, of the paths that decide what git runs."""
         found = [self._dot_git] if self._is_pointer else []
-        found += [f"{self.directory}/{name}" for name in known_paths.PROTECTED_IN_GIT]
+        found += [
+            f"{own}/{name}" for own in (self.directory, self.common) for name in known_paths.PROTECTED_IN_GIT
+        ]
+        found.append(f"{self.common}/objects/info/alternates")
         admins = self.directories()
         found += [f"{admin}/{name}" for admin in admins for name in known_paths.PROTECTED_IN_WORKTREE_ADMIN]
-        common = os.path.join(self.directory, read_text(f"{self.directory}/commondir").strip())
-        settings, included = git_config.read([f"{common}/config"], self.directory)
-        hooks = f"{common}/hooks"
-        if elsewhere := settings.get("core.hookspath"):
-            hooks = os.path.join(self.top, os.path.expanduser(elsewhere))
-            found.append(hooks)
-        found += included + [entry.path for entry in entries(hooks) if entry.is_symlink()]
-        kept = {path for path in (hooks, *included) if _is_out_of_reach(path)}
-        return [path for path in dict.fromkeys(found) if path in kept or os.path.lexists(path)]
+        found += [*self._local.files, *git_executed.hooks_in(f"{self.common}/hooks")]
+        settings = git_executed.callers_settings(self.user) + self._local.settings
+        for top in self._working_trees():
+            found += git_executed.named_by(settings, self.user, top, self.directory)
+        return git_executed.existing(found)
+
+    def _working_trees(self) -> set[str]:
+        named = (setting.value for setting in self._local.settings if setting.key == "core.worktree")
+        return {self.top, *(trace(os.path.join(self.directory, path))[0] for path in named if path)}
 
     def linked_worktree(self) -> Worktree | None:
         """An agent can write the pointer, so it counts only if the repository points back."""
@@ -70,14 +108,44 @@ class Repository:
         return Worktree(common, (*changed, admin), consulted)
 
     @functools.cached_property
-    def _tracked(self) -> dict[bytes, bytes]:
-        return git_index.tracked_files(self.directory)
+    def _index(self) -> Index:
+        from agent_run._sandbox.host.git_index import Index
+
+        is_sha256 = self._extension(self._local, "objectformat", "sha1") == "sha256"
+        return Index(self.directory, 32 if is_sha256 else 20)
+
+    def _name(self, path: str) -> bytes:
+        return os.fsencode(paths.relative(path, self.top))
+
+    def index_entry(self, path: str) -> Entry | None:
+        """None too if the index cannot be read."""
+        try:
+            return None if self._is_index_unreadable else self._index.entry(self._name(path))
+        except Unreadable as error:
+            self._give_up_on_index(error)
+            return None
+
+    def tracks(self, path: str) -> bool:
+        """Whether git may track this path or anything beneath it. If we cannot tell, it may."""
+        try:
+            return self._is_index_unreadable or self._index.covers(self._name(path))
+        except Unreadable as error:
+            self._give_up_on_index(error)
+            return True
+
+    tracks_files_in = tracks
+
+    def _give_up_on_index(self, error: Unreadable) -> None:
+        self._is_index_unreadable = True
+        self.problems.append(
+            f"the git index {self.directory}/index cannot be read ({error}), so hidden files count as "
+            "tracked, and git may stop at them. Check it with: git status"
+        )
 
     def has_committed(self, path: str) -> bool:
         """Whether git holds this very content, so that hiding the file would hide nothing."""
-        object_id = self._tracked.get(os.fsencode(paths.relative(path, self.top)))
-        return object_id is not None and git_index.holds_content(object_id, path)
+        from agent_run._sandbox.host.git_index import holds_content
 
-    def tracks_files_in(self, directory: str) -> bool:
-        prefix = os.fsencode(paths.relative(directory, self.top)) + b"/"
-        return any(name.startswith(prefix) for name in self._tracked)
+        real = trace(path)[0]
+        entry = self.index_entry(real) if paths.within(real, self.top) else None
+        return entry is not None and holds_content(entry.object_id, real)
