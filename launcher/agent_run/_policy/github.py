@@ -16,9 +16,8 @@ PUBLIC = "github.com"
 ENTERPRISE_API = "/api/v3"
 CONFIG_VARIABLE = "GH_CONFIG_DIR"
 # Archives, release files and LFS objects are there. GitHub signs those links, so the token is not needed.
-_PUBLIC_STORAGE = (
-    "codeload.github.com", "lfs.github.com", "*.githubusercontent.com", "github-cloud.s3.amazonaws.com",
-)  # fmt: skip
+_CONTENT = ("raw", "gist", "media", "objects", "release-assets", "github-cloud")
+_PUBLIC_STORAGE = ("codeload.github.com", "lfs.github.com", *(f"{n}.githubusercontent.com" for n in _CONTENT))
 
 
 class Site(Struct, frozen=True):
@@ -43,6 +42,11 @@ def site_of(granted: Sequence[Route]) -> Site | None:
         return Site(name, f"https://{name}", apis, _PUBLIC_STORAGE if name == PUBLIC else ())
     name = hosts.authority(url.host, None)
     return Site(name, origin, {url.host: origin})
+
+
+def storage_hosts(granted: Sequence[Route]) -> tuple[str, ...]:
+    site = site_of(granted)
+    return site.storage if site else ()
 
 
 def add_gh_files(view: MountTree, granted: Sequence[Route], guest_socket: str) -> dict[str, str]:

@@ -30,13 +30,12 @@ def for_gh(site: Site, token: Secret, host: str, target: str) -> Secret | None:
     return replace(token, route=replace(token.route, upstream=upstream))
 
 
-def with_own_login(headers: Headers, request: h11.Request, stand_in: str) -> Headers:
-    """The link to an LFS object comes with a login of its own, which then goes instead of the token."""
-    logins = [value for name, value in request.headers if name == b"authorization"]
-    own = [value for value in logins if stand_in.encode() not in value]
-    if not own or len(own) == len(logins):
-        return headers
-    return [(name, own[0] if name == b"Authorization" else value) for name, value in headers]
+def with_own_login(headers: Headers, request: h11.Request) -> Headers:
+    """The link to an LFS object comes with a login for that object alone, which goes instead of the token."""
+    for name, login in request.headers:
+        if name == b"authorization" and login.startswith(b"RemoteAuth "):
+            return [(key, login if key == b"Authorization" else value) for key, value in headers]
+    return headers
 
 
 def reply_for_git(site: Site, response: h11.Response, headers: Headers) -> Headers:

@@ -188,7 +188,7 @@ class Session:
         call = secrets.Call(self._config, outgoing, request, log_refusal)
         headers, adapt = outgoing.headers, None
         if git_site:
-            headers = github.with_own_login(headers, request, candidates[0].placeholder)
+            headers = github.with_own_login(headers, request)
             adapt = functools.partial(github.reply_for_git, git_site)
         try:
             self._exchange(request, outgoing.target, headers, call, adapt)
