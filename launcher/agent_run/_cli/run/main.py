@@ -43,7 +43,10 @@ def _main() -> int:
 def _delegate(values: dict[str, object], command: list[str]) -> int:
     """Inside a run, ask that run's supervisor for a sub-agent."""
     from agent_run import guest
+    from agent_run._supervisor.descriptors import notes_for_indirect_launch
 
+    for note in notes_for_indirect_launch(command):
+        complain("agent-run", note)
     try:
         ending = guest.delegate(command, **values).wait()
     except guest.Refused as refusal:

@@ -58,6 +58,9 @@ def render(plan: Plan, fragments: Mapping[str, str], proxy_port: int) -> Profile
     rules.comment("The plan's files, parents first.")
     for mount in trees:
         _add_mount(rules, mount, view)
+        if mount.kind == "scratch" or mount.path == plan.home:  # only runs make sockets there
+            rules.add("allow network-bind network-inbound", "(local unix-socket (subpath {}))", [mount.path])
+            rules.add("allow network-outbound", "(remote unix-socket (subpath {}))", [mount.path])
     _add_routes(rules, plan, view)
     _add_pins(rules, trees, view)
     wanted = {"subprocess": plan.subprocess, "network": plan.network}
@@ -83,9 +86,6 @@ def _add_mount(rules: _Rules, mount: Mount, view: MountTree) -> None:
         rules.add("allow file-read* file-write-data file-ioctl", "(literal {})", here)
     elif mount.kind == "socket":
         rules.add("allow network-outbound", "(remote unix-socket (path-literal {}))", here)
-    elif mount.kind == "scratch":
-        rules.add("allow network-bind network-inbound", "(local unix-socket (subpath {}))", here)
-        rules.add("allow network-outbound", "(remote unix-socket (subpath {}))", here)
 
 
 def _add_routes(rules: _Rules, plan: Plan, view: MountTree) -> None:
