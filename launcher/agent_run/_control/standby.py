@@ -14,7 +14,7 @@ from agent_run._state.actions import on_stop
 from agent_run._state.actions.finishing import reap
 from agent_run._state.live import spending  # noqa: F401  (now, while the launcher is as it was)
 from agent_run._state.store import Store
-from agent_run._supervisor.frontends.writer import line_of, write_all
+from agent_run._supervisor.terminal.writer import line_of, write_all
 from agent_run.errors import Error
 
 _RECHECK_SECONDS = 1.0

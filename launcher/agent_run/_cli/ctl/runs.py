@@ -114,12 +114,28 @@ def _exit_status(view: RunView) -> int:
     return LAUNCHER_FAILED if view.exit_status is None else view.exit_status
 
 
+def _join(store: Store, view: RunView) -> int:
+    from agent_run._cli.ctl.joining import join
+
+    if (status := join(store, view)) is not None:
+        return status
+    view = _wait_for_end(store, view.id)
+    warn(f"run {view.id} has ended ({view.outcome}): {view.reason}")
+    return _exit_status(view)
+
+
 @click.command(short_help="Watch a detached run until it ends.")
 @common.run_argument
-def attach(run: str) -> int:
-    """Follow a detached run's output, then exit as it did. Ctrl-C leaves it running."""
+@click.option("--input", "joins", is_flag=True, help="Join its terminal. Ctrl-P Ctrl-Q leaves it running.")
+def attach(run: str, joins: bool) -> int:
+    """Follow a detached run's output, then exit as it did. Ctrl-C leaves it running.
+
+    With --input, join a run that was launched with --detach --tty. It then gets every key, Ctrl-C too.
+    """
     store = common.look()
     view = lookup.find(run, store)
+    if joins:
+        return _join(store, view)
     try:
         _show_output(store, view, store.runs[view.id].is_supervised)
         return _exit_status(_wait_for_end(store, view.id))

@@ -45,6 +45,9 @@ def launch(values: Values, command: list[str], spawner: Spawner | None) -> int:
             raise PolicyError(f"{FLAGS[name].flag} only changes what --dry-run prints. Add: --dry-run")
     request, store = request_from(values, command), Store(warn=_say)
     policy, _ = resolve(request, store, is_preview="dry_run" in values)
+    if policy.tty and not policy.detach:
+        fix = "Add --detach, or leave it out: in the foreground a run has a terminal if you do"
+        raise PolicyError(f"--tty is for a run in the background. {fix}")
     if "dry_run" in values:
         from agent_run._cli.run.dry_run import print_plan
 
@@ -58,11 +61,22 @@ def launch(values: Values, command: list[str], spawner: Spawner | None) -> int:
             _say(f"--env {name}: it is not set here, so the run will not have it either")
     if "profile" not in values and not (policy.has_proxy or policy.has("network")):
         _hint_at_profile(policy.command[0])
+    passed = _take_descriptors(policy)
     if not policy.detach:
-        return _supervise(request, policy, store, spawner or Spawner(), Foreground())
+        return _supervise(request, policy, store, spawner or Spawner(), Foreground(), passed)
     if spawner:
         spawner.close()  # it must be the child of the process that supervises
-    return _detach(request, policy, store)
+    return _detach(request, policy, store, passed)
+
+
+def _take_descriptors(policy: Policy) -> tuple[int, ...]:
+    """Those that the command line names, as a shell does for <(...)."""
+    words = [*policy.command, *(value for _, value in policy.env if value)]
+    if not any("/fd/" in word for word in words):
+        return ()
+    from agent_run._supervisor import descriptors
+
+    return descriptors.take(words, _say)
 
 
 def _hint_at_profile(program: str) -> None:
@@ -73,8 +87,14 @@ def _hint_at_profile(program: str) -> None:
 
 
 def _supervise(
-    request: LaunchRequest, policy: Policy, store: Store, spawner: Spawner, frontend: Frontend
+    request: LaunchRequest,
+    policy: Policy,
+    store: Store,
+    spawner: Spawner,
+    frontend: Frontend,
+    passed: tuple[int, ...],
 ) -> int:
+    frontend.descriptors = passed
     signals, cause = WrapperSignals(), None
     store.history.report_to(frontend.say)
     try:
@@ -95,7 +115,7 @@ def _supervise(
     return cause.exit_status
 
 
-def _detach(request: LaunchRequest, policy: Policy, store: Store) -> int:
+def _detach(request: LaunchRequest, policy: Policy, store: Store, passed: tuple[int, ...]) -> int:
     """The child supervises. The parent stays until the command has started, or has been refused."""
     from agent_run._supervisor.frontends.detached import Detached
 
@@ -103,8 +123,8 @@ def _detach(request: LaunchRequest, policy: Policy, store: Store) -> int:
     child = os.fork()
     if child == 0:
         os.setsid()
-        close_all_but(writer)
-        return _supervise(request, policy, store, Spawner(), Detached(store, writer))
+        close_all_but(writer, *passed)
+        return _supervise(request, policy, store, Spawner(), Detached(store, writer), passed)
     os.close(writer)
     if run_id := os.read(reader, 64):
         streams.output_is_only_a_receipt()

@@ -21,7 +21,7 @@ class LiveRun:
     def __init__(self, directory: str, run_id: str) -> None:
         self.id = run_id
         self.path, self.fifo = f"{directory}/{run_id}.run", f"{directory}/{run_id}.wake"
-        self.socket = f"{directory}/{run_id}.sock"  # where a sandbox takes commands
+        self.socket = f"{directory}/{run_id}.sock"  # where a sandbox takes commands, or a terminal is joined
         self.tally = f"{directory}/{run_id}.spent"
         self._files = (self.socket, self.tally, self.path, self.fifo)
         self._backup: str | None = None
@@ -36,6 +36,9 @@ class LiveRun:
     def wait_until_removed(self, deadline: float) -> bool:
         return wait_until(lambda: not self.exists(), deadline)
 
+    def wait_until_unsupervised(self, deadline: float) -> bool:
+        return wait_until(lambda: not self.is_supervised(), deadline)
+
     def read(self) -> Record | None:
         """None if it has ended, or if the record cannot be read; `exists` tells which."""
         if self._backup and not self.exists():
@@ -46,6 +49,11 @@ class LiveRun:
             with contextlib.suppress(slots.Damaged), slots.opened(self._backup, os.O_RDONLY) as backup:
                 return salvage(self._content(), read_record(backup))
         return None
+
+    def is_paused(self) -> bool:
+        """As the record has it now. The supervisor hears of a change a moment later."""
+        record = self.read()
+        return record is not None and record.pause is not None
 
     def _content(self) -> bytes:
         with contextlib.suppress(OSError), slots.opened(self.path, os.O_RDONLY) as descriptor:

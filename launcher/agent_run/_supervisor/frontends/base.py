@@ -1,12 +1,19 @@
 """What stands between a run and whoever started it, and which events it mentions to them."""
 
+import contextlib
+import time
+from collections.abc import Callable
+
 from agent_run._policy.lifecycle.model import Log
 from agent_run._policy.syscalls import Denial
 from agent_run._supervisor.attempt import Attempt, CommandStreams
-from agent_run._supervisor.frontends.writer import line_of, write_all
 from agent_run._supervisor.preparation import Prepared
 from agent_run._supervisor.run_state import RunState
+from agent_run._supervisor.terminal.writer import line_of, write_all
 from agent_run._text import duration
+from agent_run.errors import Error
+
+_APPROVAL_RECHECK_SECONDS = 1.0
 
 
 class Frontend(CommandStreams):
@@ -23,9 +30,48 @@ class Frontend(CommandStreams):
         """Pass on the launcher's own words, without ever blocking for long."""
         write_all(2, line_of(text))
 
+    def alert(self, text: str) -> None:
+        """Like `say`, for what the run is waiting on, and so must get a person's attention now."""
+        self.say(text)
+
     def on_logged(self, logs: list[Log]) -> None:
+        logs = [log for log in logs if not self._is_expected(log)]
+        for log in logs:
+            if log.type == "approval-requested":
+                self.alert(log.reason)
         for line in messages_for(logs):
             self.say(line)
+
+    def _is_expected(self, log: Log) -> bool:
+        if (log.type, log.code) != ("denied", "host") or not self.run.policy.expected_denials:
+            return False
+        from agent_run._policy.expected_denials import is_expected
+
+        return is_expected(self.run.policy, log.fields.get("host"), log.fields.get("port"))
+
+    def when_nothing_awaits_approval(self, callback: Callable[[], object]) -> None:
+        """Approvals are given in the ledger, by another process."""
+
+        def check() -> None:
+            waiting = []
+            with contextlib.suppress(Error):
+                waiting = self.run.store.ledger.in_state("awaiting-approval")
+            if any(effect.run == self.run.identity.id for effect in waiting):
+                self.run.reactor.call_at(time.monotonic() + _APPROVAL_RECHECK_SECONDS, check)
+            else:
+                callback()
+
+        check()
+
+    def pause_notice(self) -> str | None:
+        """None if the run is not paused, or if its caller's shell has already said so."""
+        run = self.run
+        if run.lifecycle.paused_at is None or run.lifecycle.cause:
+            return None
+        note = run.registration.read(run.record).pause
+        if note is None or note.code == "job-control":
+            return None
+        return f"paused by {note.actor}. To go on: agent-ctl unpause {run.identity.id}"
 
     def caller_watches(self) -> tuple[int, ...]:
         """Descriptors that become readable once a caller that the run depends on has gone."""
@@ -62,7 +108,6 @@ _AS_THEY_ARE = (
     "protected-path-changed",
     "launch-refused",
     "queued",
-    "approval-requested",
     "effect-unknown",
     "breaker-opened",
 )

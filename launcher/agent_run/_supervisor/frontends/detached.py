@@ -1,20 +1,31 @@
 """The frontend of a run in the background: its output goes to a log of bounded size."""
 
+from __future__ import annotations
+
 import contextlib
 import os
+from typing import TYPE_CHECKING
 
 from agent_run._sandbox.posix import wire
 from agent_run._state.history.output_log import OutputLog
 from agent_run._state.store import Store
 from agent_run._supervisor.frontends.base import Frontend
-from agent_run._supervisor.frontends.writer import line_of, write_all
 from agent_run._supervisor.run_state import RunState
+from agent_run._supervisor.terminal.writer import line_of, write_all
+
+if TYPE_CHECKING:
+    from agent_run._supervisor.frontends.shared_terminal import SharedTerminal
 
 
 class OutputToLog(Frontend):
-    """Both output streams go into one pipe, which is emptied into the run's log."""
+    """Both output streams go into one pipe, which is emptied into the run's log.
+
+    With --tty they go to a terminal that people can join, and from there into the log.
+    """
 
     has_started = False  # from then on the caller is not there to be told anything
+    _terminal: SharedTerminal | None = None
+    _is_suspended = False
 
     def log_output(self, store: Store, stdin: int) -> None:
         self._store, (self._reader, writer) = store, os.pipe()
@@ -26,26 +37,70 @@ class OutputToLog(Frontend):
         super().connect(run)
         self._log = OutputLog(self._store.output_log(run.identity.id))
         run.reactor.watch(self._reader, lambda _: self._copy())
+        if run.policy.tty:
+            from agent_run._supervisor.frontends.shared_terminal import SharedTerminal
+
+            self._terminal = SharedTerminal(run.registration.run, self._log.write)
 
     def say(self, text: str) -> None:
-        if self._log and self.has_started:
-            self._log.write(line_of(text))
-        else:
+        if not (self._log and self.has_started):
             super().say(text)
+            return
+        self._write(line_of(text))
+        if self._terminal and self.run.lifecycle.phase != "ended":  # those who have joined read the ending
+            self._terminal.say(text)
+
+    def alert(self, text: str) -> None:
+        if self._terminal:
+            self._write(line_of(text))
+            self._terminal.alert(text)
+            self.when_nothing_awaits_approval(self._terminal.call_off_alert)
+        else:
+            self.say(text)
+
+    def _write(self, data: bytes) -> None:
+        assert self._log is not None
+        if self._terminal:
+            self._terminal.log(data)
+        else:
+            self._log.write(data)
 
     def _copy(self) -> bool:
-        assert self._log is not None
         with contextlib.suppress(BlockingIOError):
-            self._log.write(os.read(self._reader, 1 << 16))
+            self._write(os.read(self._reader, 1 << 16))
             return True
         return False
+
+    def terminal_spec(self) -> wire.TerminalSpec | None:
+        return self._terminal.spec() if self._terminal else None
+
+    def on_terminal(self, master: int) -> None:
+        assert self._terminal is not None
+        self._terminal.attach(master)
+
+    def on_command_suspended(self, number: int) -> None:
+        """There is no shell that could bring it back, so it goes on as soon as the run is not paused."""
+        self._is_suspended = True
+        self.on_state_changed()
+
+    def on_state_changed(self) -> None:
+        if self._terminal and self.run.lifecycle.phase == "ended":
+            self._terminal.hang_up()
+        elif self._terminal:
+            self._terminal.show_pause(self.pause_notice())
+        if self._is_suspended and self.attempt and self.run.lifecycle.paused_at is None:
+            self._is_suspended = False
+            self.attempt.tell_init("foreground")
 
     def on_attempt_over(self) -> float | None:
         while self._copy():
             pass
-        return None
+        return self._terminal.detach() if self._terminal else None
 
     def close(self) -> None:
+        if self._terminal:
+            terminal, self._terminal = self._terminal, None
+            terminal.close()
         if self._log and not self.has_started:
             self._log.discard()
 

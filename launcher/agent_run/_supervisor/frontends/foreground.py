@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from agent_run._sandbox.host.account import actor
 from agent_run._sandbox.posix import wire
 from agent_run._supervisor.frontends.base import Frontend
-from agent_run._supervisor.frontends.writer import Writer, line_of, write_all
 from agent_run._supervisor.run_state import RunState
+from agent_run._supervisor.terminal.writer import Writer, line_of, write_all
 
 if TYPE_CHECKING:
     from agent_run._supervisor.frontends.terminal import Terminal
@@ -27,20 +27,35 @@ class Foreground(Frontend):
         self._terminal: Terminal | None = None
         self._writer = Writer()
         self._can_suspend = True
+        self._is_resume_owed = False
         self._has_asked_for_terminal = False
 
     def say(self, text: str) -> None:
-        is_raw = self._terminal and self._terminal.is_taken and os.isatty(2)
-        line = line_of(text).replace(b"\n", b"\r\n") if is_raw else line_of(text)
-        self._writer.submit(lambda: write_all(2, line))
-        self._writer.wait(0.1)
+        if self._terminal and os.isatty(2):
+            self._terminal.say(text)
+        else:
+            self._writer.submit(lambda: write_all(2, line_of(text)))
+            self._writer.wait(0.1)
+
+    def alert(self, text: str) -> None:
+        if self._terminal and os.isatty(2):
+            self._terminal.alert(text)
+            self.when_nothing_awaits_approval(self._terminal.call_off_alert)
+        else:
+            self.say(text)
+
+    def on_state_changed(self) -> None:
+        if self._terminal:
+            self._terminal.show_pause(self.pause_notice())
+        if self._is_resume_owed and self.run.lifecycle.paused_at is None:
+            self._resume()
 
     def connect(self, run: RunState) -> None:
         super().connect(run)
         if streams := [stream for stream in self.streams if os.isatty(stream)]:
             from agent_run._supervisor.frontends.terminal import Terminal
 
-            self._terminal = Terminal(streams, run.reactor)
+            self._terminal = Terminal(streams, run.reactor, run.registration.run)
 
     def terminal_spec(self) -> wire.TerminalSpec | None:
         return self._terminal.spec() if self._terminal else None
@@ -62,8 +77,9 @@ class Foreground(Frontend):
 
     def close(self) -> None:
         if self._terminal:
-            self._terminal.give_back()
-            self._terminal.close()
+            terminal, self._terminal = self._terminal, None
+            terminal.give_back()
+            terminal.close()
         self._writer.wait()
 
     def on_signal(self, number: int) -> None:
@@ -73,7 +89,7 @@ class Foreground(Frontend):
         elif number == signal.SIGCONT:
             self._resume()
         elif self._terminal:
-            self._terminal.resize()
+            self._terminal.on_resize()
 
     def on_command_suspended(self, number: int) -> None:
         terminal, attempt = self._terminal, self.attempt
@@ -108,7 +124,7 @@ class Foreground(Frontend):
         if not self._can_suspend or run.lifecycle.cause:
             return False
         if self._terminal:
-            self._terminal.give_back()
+            self._terminal.step_aside()
         pausing.pause(run.store, run.registration.run, actor(), "job-control")
         run.refresh()
         self._can_suspend = _stop_ourselves(number)
@@ -120,14 +136,18 @@ class Foreground(Frontend):
         terminal, attempt, lifecycle = self._terminal, self.attempt, self.run.lifecycle
         if terminal is None or attempt is None or not lifecycle.released:
             return
-        if lifecycle.paused_at is not None and attempt.tree.cgroup_path is None:
-            return  # init would continue the command, and so undo an operator's pause
-        if terminal.is_foreground() and (terminal.is_interactive or self._has_asked_for_terminal):
+        is_ours = terminal.is_foreground() and (terminal.is_interactive or self._has_asked_for_terminal)
+        if is_ours:
             terminal.take()
-            attempt.tell_init("foreground")
         else:
             terminal.give_back()
-            attempt.tell_init("background")
+        if terminal.is_foreground():
+            terminal.come_back()
+        terminal.show_pause(self.pause_notice())
+        # Without a cgroup, init would continue the command, and so undo an operator's pause.
+        self._is_resume_owed = lifecycle.paused_at is not None and attempt.tree.cgroup_path is None
+        if not self._is_resume_owed:
+            attempt.tell_init("foreground" if is_ours else "background")
 
 
 def _stop_ourselves(number: int) -> bool:

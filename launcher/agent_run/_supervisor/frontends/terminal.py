@@ -4,30 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import select
+import signal
 import termios
 import time
 from typing import Any
 
 from agent_run._sandbox.posix import wire
 from agent_run._sandbox.posix.reactor import Reactor
-from agent_run._supervisor.frontends.writer import Writer, write_all
+from agent_run._state.live.run import LiveRun
+from agent_run._supervisor.terminal import keys as key_codes
+from agent_run._supervisor.terminal.display import Display
 
 _INPUT, _OUTPUT, _LOCAL, _KEYS = 0, 1, 3, 6
-# Alternate screen, mouse and focus reports, bracketed paste, application cursor keys, and the cursor.
-_MODE_SWITCH = rb"\x1b\[\?(1|25|47|100[0-6]|1047|1049|2004)([hl])"
-# Ctrl-C and Ctrl-\ as a terminal sends them once a program has asked for kitty's or xterm's extended keys.
-_ENCODED_CTRL_C = rb"\x1b\[((\d+:\d*:)?9[92](:\d*)*;(5|69|133|197)(:[12])?u|27;5;9[92]~)"
 _DISABLED = b"\0"
+_SCREEN_SECONDS = 0.5  # how long the supervisor waits for a screen that may be stalled
+_SIGNAL_KEYS = {termios.VINTR: signal.SIGINT, termios.VSUSP: signal.SIGTSTP}
 
 
 class Terminal:
-    def __init__(self, streams: list[int], reactor: Reactor) -> None:
+    def __init__(self, streams: list[int], reactor: Reactor, run: LiveRun) -> None:
         """`streams` are those of 0, 1 and 2 that are terminals."""
-        self._streams, self._reactor = streams, reactor
+        self._streams, self._reactor, self._run = streams, reactor, run
         self._keyboard = streams[0]
-        self._screen = next((stream for stream in streams if stream), 0)
         # In a pipeline others use the terminal too, so the run gets the keyboard only once it asks.
         self.is_interactive = streams[:2] == [0, 1]
         self.interrupted_at: float | None = None
@@ -35,8 +34,9 @@ class Terminal:
         self._saved: list[Any] | None = None
         self._master: int | None = None
         self._unsent = b""
-        self._modes: dict[bytes, bytes] = {}
-        self._writer = Writer()
+        self._pause: list[str] | None = None
+        self._display = Display(run.id, next((stream for stream in streams if stream), 0))
+        self._loop = self._display.loop
 
     @property
     def is_taken(self) -> bool:
@@ -66,18 +66,46 @@ class Terminal:
         os.set_blocking(master, False)
         self._master, self.interrupted_at = master, None
         output = os.dup(master)
-        self._writer.submit(lambda: self._relay_output(output))
+        self._loop.call(lambda: self._display.start(output))
 
     def detach(self) -> None:
         """The attempt is over. Its output is let through, if the screen takes it, before cooked mode."""
-        self._writer.wait(0.5)
+        self._loop.call(self._display.finish, wait=_SCREEN_SECONDS)
         self.give_back()
         if self._master is not None:
             os.close(self._master)
         self._master = None
 
     def close(self) -> None:
-        self._writer.wait()
+        self._loop.call(self._display.finish)
+        self._loop.close()
+
+    def say(self, text: str) -> None:
+        self._loop.call(lambda: self._display.say(text), wait=0.1)
+
+    def alert(self, text: str) -> None:
+        self._loop.call(lambda: self._display.alert(text), wait=0.1)
+
+    def call_off_alert(self) -> None:
+        self._loop.call(self._display.call_off_alert)
+
+    def show_pause(self, notice: str | None) -> None:
+        """`notice` is None while the run is not paused."""
+        lines, is_taken = [notice] if notice else None, self.is_taken
+        if lines and is_taken:
+            lines.append("Until then keys are ignored. Ctrl-C ends the run, and Ctrl-Z suspends it")
+        if lines != self._pause:
+            self._pause = lines
+            self._loop.call(lambda: self._display.show_pause(lines, may_cover=is_taken))
+
+    def step_aside(self) -> None:
+        """Leave the terminal fit for the caller's shell."""
+        self._pause = None
+        self._loop.call(self._display.step_aside, wait=4 * _SCREEN_SECONDS)
+        self.give_back()
+
+    def come_back(self) -> None:
+        self._loop.call(self._display.come_back)
 
     def take(self) -> None:
         """Pass every key through unprocessed, for the run's own terminal to interpret."""
@@ -93,7 +121,7 @@ class Terminal:
                 raw[_OUTPUT] &= ~termios.OPOST
             self._unsent += self._lines_typed_ahead(self._saved)
             termios.tcsetattr(self._keyboard, termios.TCSANOW, raw)
-            self.resize()
+            self._copy_size()
             self._send_keys(b"")
 
     def _lines_typed_ahead(self, attributes: list[Any]) -> bytes:
@@ -113,7 +141,11 @@ class Terminal:
                 termios.tcsetattr(self._keyboard, termios.TCSANOW, self._saved)
         self._saved, self._unsent = None, b""
 
-    def resize(self) -> None:
+    def on_resize(self) -> None:
+        self._loop.call(self._display.on_resize)
+        self._copy_size()
+
+    def _copy_size(self) -> None:
         if self._master is not None:
             with contextlib.suppress(termios.error):
                 termios.tcsetwinsize(self._master, termios.tcgetwinsize(self._keyboard))
@@ -130,17 +162,27 @@ class Terminal:
             return
         except OSError:
             keys = b""
-        if keys:
-            self._send_keys(keys)
-        else:
+        if not keys:
             self._stop_reading()
+        elif self._pause and self._run.is_paused():
+            self._on_keys_while_paused(keys)
+        else:
+            self._send_keys(keys)
+
+    def _on_keys_while_paused(self, keys: bytes) -> None:
+        """They are dropped: typed blind, they could answer whatever the program asks next."""
+        assert self._saved is not None
+        for index, number in _SIGNAL_KEYS.items():
+            if (key := self._saved[_KEYS][index]) != _DISABLED and key in keys:
+                signal.raise_signal(number)
+        self._send_keys(key_codes.replies_in(keys))
 
     def _send_keys(self, keys: bytes) -> None:
         """Reads no more from the keyboard than the run takes."""
         assert self._master is not None and self._saved is not None
         self._stop_reading()
         interrupts = {self._saved[_KEYS][termios.VINTR], self._saved[_KEYS][termios.VQUIT]} - {_DISABLED}
-        if any(key in keys for key in interrupts) or re.search(_ENCODED_CTRL_C, keys):
+        if key_codes.is_interrupt(keys, tuple(interrupts)):
             self.interrupted_at = time.monotonic()
         self.was_told_to_suspend |= self._saved[_KEYS][termios.VSUSP] in keys
         self._unsent += keys
@@ -154,25 +196,3 @@ class Terminal:
             self._reactor.watch(self._master, lambda _: self._send_keys(b""), select.POLLOUT)
         else:
             self._reactor.watch(self._keyboard, self._on_keys)
-
-    def _relay_output(self, master: int) -> None:
-        while True:
-            select.select([master], [], [])
-            try:
-                data = os.read(master, 1 << 16)
-            except BlockingIOError:
-                continue
-            except OSError:
-                break
-            if not data:
-                break
-            write_all(self._screen, data)
-            if b"\x1b[?" in data:
-                self._modes.update(re.findall(_MODE_SWITCH, data))
-        os.close(master)
-        # A full-screen program that was killed had no chance to undo its modes.
-        for mode, setting in self._modes.items():
-            usual = b"h" if mode == b"25" else b"l"
-            if setting != usual:
-                write_all(self._screen, b"\x1b[?" + mode + usual)
-        self._modes.clear()

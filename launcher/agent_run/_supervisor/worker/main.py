@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 import signal
+import stat
 
 import msgspec
 
@@ -44,6 +45,15 @@ def main() -> None:
         pass
     spawner.close()
     os._exit(0)
+
+
+def _check_tty(request: LaunchRequest, policy: Policy, streams: list[int]) -> None:
+    if request.is_sandbox:
+        raise PolicyError("a sandbox has no terminal. Leave out tty, or use start(detach=True, tty=True)")
+    if not policy.detach:
+        raise PolicyError("tty is for a run in the background. Add detach=True, or leave it out")
+    if stat.S_ISREG(os.fstat(streams[0]).st_mode):
+        raise PolicyError("a run with tty reads what is typed at its terminal. Leave out input, or tty")
 
 
 class _Worker:
@@ -107,6 +117,8 @@ class _Worker:
     def _frontend(
         self, request: LaunchRequest, policy: Policy, streams: list[int], store: Store
     ) -> RunForCaller:
+        if policy.tty and not request.relaunch:
+            _check_tty(request, policy, streams)
         if request.is_sandbox:
             if policy.restart:
                 raise PolicyError("a sandbox has no command to restart. Leave out restart, or use start()")

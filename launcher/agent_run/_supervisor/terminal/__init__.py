@@ -1,0 +1,1 @@
+"""The terminal of a run: what its program has done to it, and showing that to people."""
