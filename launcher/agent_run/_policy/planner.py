@@ -49,6 +49,12 @@ class Planner:
         guest_socket, guest_modules = self.add_guest_socket(home)
         # With no __init__.py beside the module, a whole installation of agent-run goes before it.
         view.put_new(f"{guest_modules}/agent_run/guest.py", "file", layout.GUEST_MODULE, facts.guest_module)
+        hosts = tuple(policy.targets("host"))
+        if policy.routes:
+            from agent_run._policy import github
+
+            self.variables |= github.add_gh_files(view, policy.routes, guest_socket)
+            hosts += github.storage_hosts(policy.routes)
         in_kept_home: tuple[Mount, ...] = ()
         if facts.kept_home or policy.home_files:
             home, in_kept_home = self._set_up_home(home, guest_modules, cwd)
@@ -66,7 +72,7 @@ class Planner:
             missing=missing_protections(self.lacks, facts.cgroup_problem),
             warnings=tuple(self.warnings()),
             proxy=policy.has_proxy,
-            hosts=() if network else tuple(policy.targets("host")),
+            hosts=() if network else hosts,
             forwarded=tuple(policy.forwarded),
             published=() if network else policy.publish,
             guest_socket=guest_socket,
