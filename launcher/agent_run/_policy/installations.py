@@ -51,12 +51,22 @@ def programs_named_in(script: str, directory: str) -> list[str]:
         return []
     named = first_line[2:].split()[:1]
     for line in body.splitlines():
-        if line.lstrip(" \t'").startswith("exec"):
-            quote = '"' if '"' in line else "'"
-            for word in line.split(quote):
-                if "/node_modules/" in word or paths.basename(word).startswith("python"):
-                    named.append(_in_directory(word, directory))
+        if line.lstrip(" \t'").startswith("exec") and _names_a_program(line):
+            named += [_in_directory(word, directory) for word in _words(line) if _names_a_program(word)]
     return [path for path in dict.fromkeys(named) if path.startswith("/")]
+
+
+def _names_a_program(text: str) -> bool:
+    return "/node_modules/" in text or "/bin/python" in text
+
+
+def _words(line: str) -> list[str]:
+    import shlex
+
+    try:
+        return shlex.split(line)
+    except ValueError:  # a quote goes on in the next line
+        return []
 
 
 def _in_directory(word: str, directory: str) -> str:
