@@ -102,7 +102,6 @@ class Attempt:
 
     def add_proxy(self, proxy: ProxyHandle) -> None:
         self.proxy, self.tree = proxy, msgspec.structs.replace(self.tree, proxy=proxy.process)
-        self._variables |= proxy.variables
 
     def start(self, guess: Plan | None, publish: Callable[..., None]) -> Prepared:
         """Build the sandbox. The observer then hears that it is ready, or gone.
@@ -153,6 +152,7 @@ class Attempt:
             "mounts": msgspec.to_builtins(plan.mounts),
             "network": plan.network,
             "ports": self.proxy.ports if self.proxy else {},
+            "direct": self.proxy.open_direct(plan) if self.proxy else None,
             "terminal": frontend.terminal_spec(),
             "cwd": plan.cwd,
             "umask": launch.request.umask,
@@ -190,6 +190,8 @@ class Attempt:
     def command_spec(self) -> wire.CommandSpec:
         prepared = self.prepared
         environment = prepared.environment | self._variables
+        if self.proxy:
+            environment |= self.proxy.variables_for(prepared.plan, environment)
         policy, cwd = prepared.policy, prepared.plan.cwd
         words = policy.command
         if policy.templates:

@@ -23,6 +23,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, NotRequired, TypedDict
 
+    from agent_run._sandbox.posix.direct import DirectSpec
+
     class MountSpec(TypedDict):
         path: str
         kind: str
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
         mounts: Sequence[MountSpec]
         network: bool
         ports: dict[int, int]  # where the run finds its proxy, and each port of the host's: where that leads
+        direct: DirectSpec | None
         terminal: TerminalSpec | None
         cwd: str
         umask: int
