@@ -4,7 +4,7 @@ import functools
 
 from msgspec.structs import replace
 
-from agent_run._policy import known_paths, layout, syscalls
+from agent_run._policy import known_paths, layout, paths, syscalls, system_files
 from agent_run._policy.layout import OWN_DIRECTORY
 from agent_run._policy.plan import Plan
 from agent_run._policy.planner import Planner
@@ -47,7 +47,25 @@ class NamespacesPlanner(Planner):
     def add_private_directories(self) -> tuple[str, str, str]:
         layout.add_host_links(self.view, (*self.facts.links, *self.policy.links))
         home = self._private(next(iter(self.facts.homes), None), "home")
+        if files := self.facts.system_files:
+            self._replace_system_files(files, self.facts.kept_home or home)
+            self._add_runtime_directory(f"/run/user/{files.who.uid}")
         return home, self._private("/tmp", "tmp"), f"{OWN_DIRECTORY}/gitignore"
+
+    def _replace_system_files(self, files: system_files.SystemFiles, home: str) -> None:
+        texts = system_files.replacements(files, home, has_network=self.policy.has("network"))
+        for path, text in texts.items():
+            if self.view.covering(path).kind == "read":
+                own = paths.join(OWN_DIRECTORY, path[1:])
+                self.view.put(own, "file", "the run's version of a system file", text)
+                self.view.put(path, "link", "the run's version of a system file", own)
+
+    def _add_runtime_directory(self, path: str) -> None:
+        """In its usual place, so that a socket that is granted there is found by the variable too."""
+        if self.view.covering(path).path == "/":
+            self.view.put(path, "scratch", "a private runtime directory")
+            if "XDG_RUNTIME_DIR" not in dict(self.policy.env):
+                self.variables["XDG_RUNTIME_DIR"] = path
 
     def _private(self, usual: str | None, name: str) -> str:
         if usual and self.view.covering(usual).kind == "scratch":
