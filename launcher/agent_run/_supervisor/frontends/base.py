@@ -47,7 +47,7 @@ class Frontend(CommandStreams):
             return False
         from agent_run._policy.expected_denials import is_expected
 
-        return is_expected(self.run.policy, log.fields.get("host"), log.fields.get("port"))
+        return is_expected(self.run.policy.expected_denials, log.fields.get("host"), log.fields.get("port"))
 
     def when_nothing_awaits_approval(self, callback: Callable[[], object]) -> None:
         """Approvals are given in the ledger, by another process."""
