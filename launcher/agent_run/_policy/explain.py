@@ -3,8 +3,9 @@
 import shlex
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from agent_run._policy import hosts, paths, routes
+from agent_run._policy import git_layout, hosts, paths, routes
 from agent_run._policy.facts import Facts, Guarded
 from agent_run._policy.mount_tree import Mount, MountTree
 from agent_run._policy.plan import Plan
@@ -44,6 +45,10 @@ def explain_path(path: str, plan: Plan, policy: Policy, facts: Facts, *, is_sock
         if mount.kind == "socket":
             return [Answer("connect", True, "granted")]
         return [Answer("connect", False, "a socket of the host's", _grant("socket", path))]
+    if git_layout.is_stand_in(mount):
+        mount = replace(mount, kind="read")
+    if mount.why in (git_layout.CONFIG_COPY, git_layout.CONFIG_WITHOUT_CREDENTIALS):
+        return [Answer("read", True, mount.why), Answer("write", False, mount.why, _grant("write", path))]
     if mount.kind in ("proc", "proc-read", "devpts") or (mount.kind == "link" and path.startswith("/dev/")):
         return [Answer("read", True, mount.why), Answer("write", mount.kind != "proc-read", mount.why)]
     return [_reading(path, mount, facts), _writing(path, mount, policy, facts)]

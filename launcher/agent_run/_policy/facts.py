@@ -24,11 +24,45 @@ class Guarded(Struct, frozen=True):
 
 
 class Worktree(Struct, frozen=True):
-    """The parts of the main repository that a linked git worktree needs."""
+    """The parts of the repository that a linked worktree, or a submodule, needs from outside itself."""
 
     common: str
     changed: tuple[str, ...]
     consulted: tuple[str, ...]
+
+
+class GitConfig(Struct, frozen=True):
+    """A repository's configuration file, of which a run can be given a copy."""
+
+    path: str
+    has_credentials: bool = False  # ones that this run has no use for
+    may_change: bool = True
+
+
+class OtherWorktree(Struct, frozen=True):
+    record: str  # the directory that holds its HEAD and its index
+    pointer: str  # its `.git` file
+    is_gone: bool
+
+
+class Enclosing(Struct, frozen=True):
+    """A repository that the workspace belongs to, and that only a grant opens."""
+
+    top: str
+    directory: str
+    common: str
+
+
+class GitFacts(Struct, frozen=True, kw_only=True):
+    configs: tuple[GitConfig, ...] = ()
+    directories: tuple[str, ...] = ()  # the git directory of each repository that was found
+    submodules: tuple[str, ...] = ()  # those of them that belong to a submodule
+    worktrees: tuple[OtherWorktree, ...] = ()
+    enclosing: Enclosing | None = None
+    has_ref_files: bool = False  # `Facts.worktree` keeps its refs in files, and not in a reftable
+    program: str = ""  # the git on the run's PATH
+    has_system_git: bool = False
+    wrapper: str = ""  # the text of the script to put in front of it
 
 
 class Kernel(Struct, frozen=True, kw_only=True):
@@ -62,6 +96,7 @@ class Facts(Struct, frozen=True, kw_only=True):
     executed: tuple[str, ...] = ()  # what the host may execute, to compare with when the attempt ends
     repositories: tuple[str, ...] = ()
     worktree: Worktree | None = None
+    git: GitFacts = GitFacts()
     git_settings: dict[str, str] = {}
     git_ignore: str = ""
     guest_module: str = ""  # the text of agent_run.guest

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from agent_run._policy import known_paths, paths
+from agent_run._policy import git_layout, known_paths, paths
 from agent_run._policy.facts import Facts, Guarded
 from agent_run._policy.mount_tree import FROM_HOST, MountTree
 from agent_run._policy.policy import Link, Policy
@@ -50,14 +50,6 @@ def add_grants(view: MountTree, policy: Policy, facts: Facts, reopened: Sequence
         _add_readable(view, path, why(path), facts)
     for path in policy.granted("socket"):
         view.put(path, "socket", "granted")
-    if facts.worktree and not view.shows(facts.worktree.common):
-        # Read-only, or `git pack-refs` would move refs into a file that is thrown away.
-        view.put(facts.worktree.common, "empty", "the worktree's repository")
-    if facts.worktree:
-        for path in facts.worktree.changed if policy.workspace in policy.writable else ():
-            view.put(path, "write", "the worktree's repository")
-        for path in (*facts.worktree.changed, *facts.worktree.consulted):
-            _add_readable(view, path, "the worktree's repository", facts)
 
 
 def _add_readable(view: MountTree, path: str, why: str, facts: Facts) -> None:
@@ -80,12 +72,16 @@ def protect(view: MountTree, policy: Policy, facts: Facts) -> list[str]:
     """Returns the paths that must stay where they are."""
     opened = policy.writable  # naming a protected path itself opens it
     guards = [*facts.launcher, *(g for g in facts.protected if g.path not in opened)]
+    modules = {f"{directory}/modules" for directory in facts.git.directories}
     for guarded in sorted(guards, key=lambda guarded: guarded.path):
         if view.covering(guarded.path).kind == "write":
             view.put(guarded.path, "read", guarded.why)
             for path in opened:
                 if paths.within(path, guarded.path):
                     view.put(path, "write", "granted")
+            if guarded.path in modules:  # the guards on their hooks and configuration come later
+                for path in (path for path in facts.git.submodules if paths.within(path, guarded.path)):
+                    view.put(path, "write", "a submodule's repository")
     return [path for guarded in guards for path in route(guarded)]
 
 
@@ -136,7 +132,8 @@ def furnish_home(
                 view.put_new(paths.join(home, name), "link", "a toolchain", path)
     ignore = ignore_text(facts.git_ignore, [g.path for g in hidden], (workspace, *facts.repositories))
     view.put_new(ignore_file, "file", "keeps hidden files out of commits", ignore)
-    config = config_text({**facts.git_settings, "core.excludesfile": ignore_file})
+    own = dict(git_layout.settings(view, facts))
+    config = config_text({**facts.git_settings, **own, "core.excludesfile": ignore_file})
     view.put_new(paths.join(home, ".gitconfig"), "file", "the caller's git identity", config)
 
 

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from agent_run._policy import hosts, paths
-from agent_run._policy.facts import GUARDS, Facts
+from agent_run._policy import git_layout, hosts, paths
+from agent_run._policy.facts import GUARDS, Facts, GitFacts, Worktree
 from agent_run._policy.grants import Grant
 from agent_run._policy.mount_tree import Mount, MountTree
 from agent_run._policy.policy import Ceiling
@@ -57,7 +57,12 @@ def _covers(ceiling: Ceiling, wanted: Grant) -> bool:
 
 
 def is_seen(path: str, bound: Bound) -> bool:
-    return path in bound.facts.entries or MountTree(bound.mounts).covering(path).kind in _ACCESS
+    return path in bound.facts.entries or bool(_access(MountTree(bound.mounts), path))
+
+
+def _access(view: MountTree, path: str) -> set[str]:
+    mount = view.covering(path)
+    return {"read"} if git_layout.is_stand_in(mount) else _ACCESS.get(mount.kind, set())
 
 
 def within(facts: Facts, bound: Bound) -> Facts:
@@ -67,18 +72,53 @@ def within(facts: Facts, bound: Bound) -> Facts:
         facts,
         toolchains=tuple(dict.fromkeys(outer.toolchains + facts.toolchains)),
         links=outer.links,
+        git=_git_within(facts.git, bound),
+        worktree=facts.worktree and _worktree_within(facts.worktree, bound),
         git_settings=outer.git_settings,
         git_ignore=outer.git_ignore,
         **{kind: tuple(dict.fromkeys(getattr(facts, kind) + getattr(outer, kind))) for kind in GUARDS},
     )
 
 
+def _git_within(git: GitFacts, bound: Bound) -> GitFacts:
+    """A copy of a configuration file shows no more than the ceiling's does, and changes no more."""
+    outer, configs = MountTree(bound.mounts), []
+    present = {guarded.path for guarded in bound.facts.protected}
+    inherited = (config for config in bound.facts.git.configs if config.path in present)
+    for config in {one.path: one for one in (*inherited, *git.configs)}.values():
+        held = outer.covering(config.path)
+        if held.kind == "write" or held.why == git_layout.CONFIG_COPY:
+            # Where the ceiling has a copy, the host's own file must stay covered.
+            configs.append(replace(config, has_credentials=config.has_credentials or held.kind == "link"))
+        elif held.kind == "read":
+            configs.append(replace(config, may_change=False))
+        elif held.why == git_layout.CONFIG_WITHOUT_CREDENTIALS:
+            configs.append(replace(config, may_change=False, has_credentials=True))
+    submodules = (path for path in git.submodules if outer.covering(path).kind == "write")
+    return replace(
+        git,
+        configs=tuple(configs),
+        submodules=tuple(submodules),
+        enclosing=git.enclosing if git.enclosing and is_seen(git.enclosing.common, bound) else None,
+    )
+
+
+def _worktree_within(tree: Worktree, bound: Bound) -> Worktree | None:
+    """A pointer in the workspace opens only what the ceiling has open."""
+    outer = MountTree(bound.mounts)
+    if not all(is_seen(path, bound) for path in tree.changed):
+        return None
+    read_only = tuple(path for path in tree.changed if outer.covering(path).kind != "write")
+    changed = tuple(path for path in tree.changed if path not in read_only)
+    return replace(tree, changed=changed, consulted=tree.consulted + read_only)
+
+
 def check_view(mounts: Sequence[Mount], bound: Bound, scratch: str) -> None:
     """Access changes only at a mount, so to compare there is to compare everywhere."""
     inner, outer = MountTree(mounts), MountTree(bound.mounts)
     for path in sorted({mount.path for mount in (*mounts, *bound.mounts)}):
-        wanted, held = (_ACCESS.get(view.covering(path).kind, set()) for view in (inner, outer))
-        if (more := wanted - held) and not (scratch and paths.within(path, scratch)):
+        wanted, held = _access(inner, path), _access(outer, path)
+        if (more := wanted - held) and not paths.within(path, scratch or git_layout.DIRECTORY):
             raise PolicyError(
                 f"{bound.whose} does not let a run {max(more)} {path} ({outer.covering(path).why}). "
                 "Ask for less"

@@ -1,6 +1,6 @@
 """Compiles a Policy and the facts about a host into a Plan."""
 
-from agent_run._policy import layout, paths
+from agent_run._policy import git_layout, layout, paths
 from agent_run._policy.facts import Facts, Guarded
 from agent_run._policy.known_paths import LINUX
 from agent_run._policy.mount_tree import Mount, MountTree
@@ -40,6 +40,7 @@ class Planner:
         if paths.within_any(policy.cwd, [guarded.path for guarded in facts.hidden]):
             raise PolicyError(f"--hide covers the working directory {policy.cwd}. Use a narrower pattern")
         fixed += [path for guarded in (*hidden, *facts.state) for path in layout.route(guarded)]
+        git_layout.refuse_commits_of_the_unseen(view, facts)
         cwd = policy.cwd if view.shows(policy.cwd) else policy.workspace
         home, tmp, ignore_file = self.add_private_directories()
         # A secret that the backend cannot hide should at least stay out of commits.
@@ -58,6 +59,7 @@ class Planner:
         in_kept_home: tuple[Mount, ...] = ()
         if facts.kept_home or policy.home_files:
             home, in_kept_home = self._set_up_home(home, guest_modules, cwd)
+        self._make_git_work(fixed)
         network = policy.has("network")
         return Plan(
             isolation=self.name,
@@ -81,6 +83,14 @@ class Planner:
             in_kept_home=in_kept_home,
         )
 
+    def _make_git_work(self, fixed: list[str]) -> None:
+        can_protect = "protected-paths" not in self.lacks
+        if can_protect:
+            git_layout.keep_worktree_records(self.view, self.facts)
+        if can_protect and not self.facts.scratch:
+            git_layout.add_private_copies(self.view, self.policy, self.facts)
+        git_layout.add_wrapper(self.view, self.facts, fixed if can_protect else ())
+
     def _set_up_home(self, throwaway: str, own_directory: str, cwd: str) -> tuple[str, tuple[Mount, ...]]:
         """Returns the run's $HOME, and what to add to it if it is a kept one."""
         from agent_run._policy import homes
@@ -103,6 +113,7 @@ class Planner:
             self.view.put(path, "device", "a harmless device")
         self.cover_shared_places()
         layout.add_grants(self.view, self.policy, self.facts, self.reopened)
+        git_layout.add_outer_repository(self.view, self.policy, self.facts)
         for path in self.facts.toolchains:
             if not self.view.shows(path):
                 self.view.put(path, "read", "a toolchain")

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 from msgspec.structs import replace
 
-from agent_run._policy import paths
+from agent_run._policy import git_layout, paths
 from agent_run._policy.environment import inherited_environment
 from agent_run._policy.facts import SCRATCHES, Facts, Guarded, Kernel
+from agent_run._policy.mount_tree import MountTree
 from agent_run._policy.plan import Plan
 from agent_run._policy.policy import Policy
 from agent_run._sandbox import backends
@@ -36,6 +37,10 @@ class Prepared(Struct, frozen=True):
     plan: Plan
     environment: dict[str, str]
     executed: dict[str, int]  # the files that the host may execute, as they are now
+
+    def advice(self) -> list[str]:
+        """What is worth saying at launch, but takes nothing from the run's protection."""
+        return git_layout.advice(MountTree(self.plan.mounts), self.policy, self.facts)
 
     def changed_protected_paths(self) -> dict[str, str]:
         """What could not be protected: paths that are `new`, `replaced` or changed, or `unsearched`."""
@@ -86,6 +91,7 @@ def prepare(
     environment = {"HOME": plan.home, "TMPDIR": plan.tmp, "PWD": plan.cwd}
     environment |= inherited_environment(policy, caller) | plan.variables
     environment["PYTHONPATH"] = ":".join(filter(None, (environment.get("PYTHONPATH"), plan.guest_modules)))
+    environment["PATH"] = ":".join([*git_layout.first_on_path(plan.mounts, facts), environment["PATH"]])
     environment["AGENT_RUN_SOCKET"] = plan.guest_socket
     return Prepared(policy, backend, facts, plan, environment, _identities(facts.executed, policy, plan))
 

@@ -58,6 +58,8 @@ def create(root: str, mounts: Sequence[Mount]) -> None:
         elif mount.kind == "file":
             with open(mount.path, "xb") as file:
                 file.write(os.fsencode(mount.content))
+            if mount.content.startswith("#!"):
+                os.chmod(mount.path, 0o700)
 
 
 def remove(root: str) -> None:

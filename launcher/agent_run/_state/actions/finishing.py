@@ -97,6 +97,10 @@ def _finish_for_supervisor(store: Store, record: Record, *, wait: bool = False) 
     lifecycle = status.lifecycle
     drain = [record.drain] if record.drain else []
     inputs: list[Input] = [*record.stops, *drain, Stop(_LOST), Gone()]
+    if status.scratch:
+        from agent_run._sandbox.host import git_copies
+
+        logs += git_copies.merge_back(status.scratch)
     for happened in inputs:
         lifecycle, actions = step(lifecycle, happened, time.monotonic())
         logs += [action for action in actions if isinstance(action, Log)]

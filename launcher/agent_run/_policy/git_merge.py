@@ -1,0 +1,91 @@
+"""Which of a run's changes to a repository's configuration are kept when its attempt ends.
+
+A setting is kept only if it can make the host neither execute anything nor talk to a new address.
+"""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from msgspec import Struct
+
+Pairs = Iterable[tuple[str, str | None]]
+Values = dict[str, list[str | None]]  # a key can have several. With none, it is unset
+
+MAX_CHANGES = 1000
+WORKTREE_CONFIG = "extensions.worktreeconfig"
+_BOOLEAN = "(?i:true|false|yes|no|on|off|1|0)"
+_REBASE = f"{_BOOLEAN}|merges|interactive"
+_NAME = r"(?!-)(?!.*\.\.)[^\x00-\x20\x7f-\x9f~^:?*\[\\]{1,255}"  # of a branch or a remote
+_REMOTE = "a remote that the repository has already"
+# Each key, with * for a branch or a remote, and what its value must be.
+KEPT = {
+    "branch.*.remote": _REMOTE,
+    "branch.*.merge": f"refs/{_NAME}",
+    "branch.*.rebase": _REBASE,
+    "branch.*.description": r"[^\x00-\x08\x0b-\x1f\x7f-\x9f]{0,4096}",
+    "branch.*.gh-merge-base": _NAME,
+    "branch.*.vscode-merge-base": _NAME,
+    "remote.*.fetch": rf"\+?refs/heads/(\*|{_NAME}):refs/remotes/REMOTE/\1",
+    "remote.*.promisor": "true",
+    "remote.*.partialclonefilter": "blob:none|blob:limit=[0-9]{1,12}[kmg]?|tree:[0-9]{1,3}",
+    "pull.rebase": _REBASE,
+    "pull.ff": f"{_BOOLEAN}|only",
+    "push.autosetupremote": _BOOLEAN,
+    "core.sparsecheckout": _BOOLEAN,
+    "core.sparsecheckoutcone": _BOOLEAN,
+    "index.sparse": _BOOLEAN,
+    "lfs.repositoryformatversion": "0",
+}
+
+
+class Merge(Struct, frozen=True):
+    kept: Values
+    refused: list[str]
+    overruled: list[str]  # the host has changed these too
+
+
+def by_key(pairs: Pairs) -> Values:
+    values: Values = {}
+    for key, value in pairs:
+        values.setdefault(key, []).append(value)
+    return values
+
+
+def merge(at_start: Values, of_run: Values, of_host: Values, *, may_add_worktree_config: bool) -> Merge:
+    """`may_add_worktree_config` says that the files which that extension would bring in are harmless."""
+    keys = [key for key in at_start | of_run if of_run.get(key) not in (at_start.get(key), of_host.get(key))]
+    overruled = [key for key in keys if of_host.get(key) != at_start.get(key)]
+    changes = {key: of_run.get(key, []) for key in keys if of_host.get(key) == at_start.get(key)}
+    if len(changes) > MAX_CHANGES:
+        return Merge({}, list(changes), overruled)
+    remotes = {_split(key)[1] for key in of_host if _split(key)[0] == "remote.*.url"}
+    kept = {key: values for key, values in changes.items() if _is_kept(key, values, remotes)}
+    if may_add_worktree_config and changes.get(WORKTREE_CONFIG) == ["true"]:
+        kept[WORKTREE_CONFIG] = ["true"]
+    for form, branch in map(_split, changes.keys() - kept.keys()):
+        if form == "branch.*.remote":  # half an upstream would name a branch of the wrong remote
+            kept.pop(f"branch.{branch}.merge", None)
+    return Merge(kept, [key for key in changes if key not in kept], overruled)
+
+
+def are_harmless(values: Values) -> bool:
+    return all(_is_kept(key, values[key], set()) for key in values)
+
+
+def _split(key: str) -> tuple[str, str]:
+    """The key as KEPT has it, and what * stands for."""
+    section, _, rest = key.partition(".")
+    subsection, dot, name = rest.rpartition(".")
+    return f"{section}.*.{name}" if dot else key, subsection
+
+
+def _is_kept(key: str, values: Sequence[str | None], remotes: set[str]) -> bool:
+    form, subject = _split(key)
+    if form not in KEPT or len(values) > MAX_CHANGES or ("*" in form and not re.fullmatch(_NAME, subject)):
+        return False
+    if form.startswith("remote.") and not (values and subject in remotes):
+        return False  # the host's remotes stay whole
+    if KEPT[form] == _REMOTE:
+        return all(value == "." or value in remotes for value in values)
+    pattern = KEPT[form].replace("REMOTE", re.escape(subject))
+    return all(value is not None and re.fullmatch(pattern, value) for value in values)

@@ -1,0 +1,170 @@
+"""Writes the harmless part of a run's git settings into the host's files, and reports the rest."""
+
+import contextlib
+import errno
+import os
+import re
+import time
+from collections.abc import Iterator, Sequence
+
+from agent_run._policy import git_merge, paths
+from agent_run._policy.git_settings import is_true
+from agent_run._policy.lifecycle.model import Log
+from agent_run._sandbox.host import git_config
+from agent_run._sandbox.host.files import entries
+from agent_run._sandbox.host.git_config_edit import edited
+from agent_run._sandbox.host.no_follow import opened_directory, opened_file, read_file, write_new
+from agent_run._text import shorten, storable
+
+_LOCK_SECONDS = 2.0  # for all the files together
+_MAX_SECONDS = 10.0
+_MAX_KEYS_REPORTED = 20
+
+
+def write_back(edits: Sequence[tuple[str, bytes, str]], appeared: Sequence[str]) -> list[Log]:
+    """Each edit is the host's file, the text that the run was given, and the run's copy."""
+    logs, began = [], time.monotonic()
+    for original, at_start, copy in edits:
+        try:
+            if time.monotonic() > began + _MAX_SECONDS:
+                raise TimeoutError(errno.ETIMEDOUT, "the other repositories took too long")
+            logs += _merge(original, _values(at_start), _values_of_copy(copy), began + _LOCK_SECONDS)
+        except (OSError, ValueError) as error:
+            why = getattr(error, "strerror", None) or str(error)
+            logs.append(
+                _log("not-kept", original, f"none of the run's changes to {original} were kept: {why}")
+            )
+    for path in appeared:
+        if path.endswith("/git-rebase-todo"):
+            logs += _check_rebase(path)
+        elif _redirects_git(path):
+            logs.append(_set_aside(path))
+    return logs
+
+
+def _check_rebase(todo: str) -> list[Log]:
+    with contextlib.suppress(OSError):
+        if not re.search(rb"(?m)^[ \t\r]*+(x|exec)\s", read_file(todo)):
+            return []
+    reason = f"a rebase is under way, and `git rebase --continue` would execute commands. Review {todo} first"
+    return [_log("new", todo, reason)]
+
+
+def _values(content: bytes) -> git_merge.Values:
+    return git_merge.by_key(git_config.parse(os.fsdecode(content)))
+
+
+def _values_of_copy(copy: str) -> git_merge.Values:
+    try:
+        return _values(read_file(copy))
+    except (OSError, ValueError) as error:
+        raise ValueError(f"its copy cannot be read ({getattr(error, 'strerror', error)})") from None
+
+
+def _merge(path: str, at_start: git_merge.Values, of_run: git_merge.Values, deadline: float) -> list[Log]:
+    name = paths.basename(path)
+    may_add = git_merge.WORKTREE_CONFIG in of_run and all(map(_is_harmless, _worktree_configs(path)))
+
+    def against(content: bytes) -> git_merge.Merge:
+        return git_merge.merge(at_start, of_run, _values(content), may_add_worktree_config=may_add)
+
+    with opened_directory(paths.parent(path)) as directory:
+        merge = against(read_file(name, directory))
+        if merge.kept:
+            with _locked(path, directory, deadline):
+                merge = against(content := read_file(name, directory))
+                _overwrite(name, directory, content, os.fsencode(edited(os.fsdecode(content), merge.kept)))
+    refused = f"these git settings lasted only for the run. If you want them, set them yourself in {path}"
+    overruled = f"these git settings were also changed outside the run, and {path} keeps that change"
+    return [
+        _keys_log(path, text, keys)
+        for text, keys in ((refused, merge.refused), (overruled, merge.overruled))
+        if keys
+    ]
+
+
+@contextlib.contextmanager
+def _locked(path: str, directory: int, deadline: float) -> Iterator[None]:
+    lock = f"{paths.basename(path)}.lock"
+    while True:
+        try:
+            write_new(lock, b"", directory)
+            break
+        except FileExistsError:
+            if time.monotonic() > deadline:
+                raise OSError(
+                    errno.EEXIST, f"it is locked. If no git is running, delete {path}.lock"
+                ) from None
+            time.sleep(0.02)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(lock, dir_fd=directory)
+
+
+def _overwrite(name: str, directory: int, old: bytes, new: bytes) -> None:
+    """In place: a rename, as git does it, would take the file out from under the mounts of other runs.
+
+    Blank lines make the two texts equally long, so that a full disk stops us before anything has changed.
+    """
+    size = max(len(old), len(new))
+    with opened_file(name, os.O_WRONLY, directory) as file:
+        if os.pwrite(file, b"\n" * (size - len(old)), len(old)) < size - len(old):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        os.pwrite(file, new.ljust(size, b"\n"), 0)
+        os.ftruncate(file, len(new))
+
+
+def _worktree_configs(config: str) -> list[str]:
+    common = paths.parent(config)
+    directories = [common, *(entry.path for entry in entries(f"{common}/worktrees"))]
+    return [f"{directory}/config.worktree" for directory in directories]
+
+
+def _is_harmless(path: str) -> bool:
+    try:
+        return git_merge.are_harmless(_values(read_file(path)))
+    except (OSError, ValueError) as error:
+        return isinstance(error, FileNotFoundError)
+
+
+def _redirects_git(path: str) -> bool:
+    """Whether the host's git would take settings from this new file that we would not keep."""
+    if paths.basename(path) == "commondir":
+        return True
+    directory = paths.parent(path)
+    is_linked = paths.basename(paths.parent(directory)) == "worktrees"
+    common = paths.parent(paths.parent(directory)) if is_linked else directory
+    with contextlib.suppress(OSError, ValueError):
+        if not any(map(is_true, _values(read_file(f"{common}/config")).get(git_merge.WORKTREE_CONFIG, ()))):
+            return False
+    return not _is_harmless(path)
+
+
+def _set_aside(path: str) -> Log:
+    aside = f"{path}.untrusted-{os.urandom(3).hex()}"
+    found = f"{path} appeared during the run, and could make git execute anything"
+    try:
+        with opened_directory(paths.parent(path)) as directory:
+            os.rename(paths.basename(path), paths.basename(aside), src_dir_fd=directory, dst_dir_fd=directory)
+    except OSError as error:
+        return _log(
+            "new", path, f"{found}. It cannot be moved ({error.strerror}). Delete it before you use git"
+        )
+    return _log(
+        "set-aside", path, f"{found}. It is now {paths.basename(aside)}; rename it back if it is yours"
+    )
+
+
+def _keys_log(path: str, text: str, keys: Sequence[str]) -> Log:
+    """Values are left out, and so are the logins in a key's URL, as they may be secret."""
+    named = [
+        storable(shorten(re.sub("//[^/]*@", "//", key[:4096]), 100)) for key in keys[:_MAX_KEYS_REPORTED]
+    ]
+    more = f" and {len(keys) - len(named)} more" if len(keys) > len(named) else ""
+    return _log("not-kept", path, f"{text}: {', '.join(named)}{more}", keys=named)
+
+
+def _log(code: str, path: str, reason: str, **fields: object) -> Log:
+    return Log("protected-path-changed", code, storable(reason), {"paths": [storable(path)], **fields})
