@@ -45,6 +45,7 @@ HOME_TOOLCHAINS = (
     ".nvm", ".volta", ".local/share/fnm", ".bun/bin", ".deno/bin",
     ".rustup", ".cargo/bin", ".cargo/env", "go/bin", ".rbenv", ".sdkman/candidates",
     ".asdf", ".tool-versions", ".local/share/mise/installs", ".local/share/mise/shims",
+    ".terminfo",
 )  # fmt: skip
 TOOLCHAIN_CREDENTIALS = (
     "pip.conf", ".npmrc", "etc/npmrc", ".condarc", ".netrc", ".env", "credentials", "credentials.toml",
@@ -58,7 +59,8 @@ HOME_SECRETS = (
     ".config/gh", ".config/gcloud", ".config/git/credentials", ".config/op", ".config/rclone", ".config/pip",
     ".config/google-chrome", ".config/chromium", ".mozilla", ".local/share/keyrings",
     ".local/share/uv/credentials", ".cache/huggingface/token", ".claude/.credentials.json",
-    ".codex/auth.json",
+    ".codex/auth.json", ".gemini/oauth_creds.json", ".local/share/opencode/auth.json",
+    ".aider/oauth-keys.env",
 )  # fmt: skip
 HOME_PROTECTED = (
     ".config/autostart", ".config/systemd", ".config/environment.d", ".config/git", ".config/fish",
@@ -70,6 +72,7 @@ LINUX = PlatformPaths(
         "/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/etc", "/opt",
         "/nix/store", "/gnu/store", "/snap", "/home/linuxbrew/.linuxbrew",
         "/var/cache/fontconfig", "/var/lib/ca-certificates", "/var/lib/dpkg",
+        "/var/lib/gems", "/var/lib/ghc", "/var/lib/texmf", "/var/lib/aspell", "/var/lib/dictionaries-common",
         "/sys/devices/system/cpu", "/sys/devices/system/node", "/sys/kernel/mm/transparent_hugepage",
     ),
     system_secrets=("/etc/shadow", "/etc/shadow-", "/etc/gshadow", "/etc/gshadow-", "/etc/ssl/private"),
@@ -81,23 +84,11 @@ LINUX = PlatformPaths(
     home_protected=HOME_PROTECTED,
 )  # fmt: skip
 
-# The workspace is searched this many directories down, for the names below.
-SEARCH_DEPTH = 3
-NOT_SEARCHED = frozenset({
-    "node_modules", ".venv", "venv", "site-packages", "__pycache__", ".tox", ".nox", ".cache",
-    ".mypy_cache", ".pytest_cache", ".ruff_cache", ".hypothesis",
-})  # fmt: skip
+# The workspace is searched for these names, and for those in secret_names.py.
 PROTECTED_NAMES = frozenset({
     ".envrc", ".vscode", ".idea", ".zed", ".devcontainer", ".claude", ".codex", ".cursor", ".gemini",
     ".mcp.json", ".aider.conf.yml", ".husky", ".pre-commit-config.yaml", "sitecustomize.py",
-    "usercustomize.py",
+    "usercustomize.py", ".opencode", "opencode.json", "opencode.jsonc",
 })  # fmt: skip
 PROTECTED_IN_GIT = ("hooks", "config", "config.worktree", "commondir", "modules")
 PROTECTED_IN_WORKTREE_ADMIN = ("commondir", "gitdir", "config.worktree")
-_SECRET_NAMES = frozenset({".env", ".netrc", ".pypirc", ".git-credentials"})
-_TEMPLATE_SUFFIXES = (".example", ".sample", ".template", ".dist")
-
-
-def is_secret_name(name: str) -> bool:
-    is_env_file = name.startswith(".env.") and not name.endswith(_TEMPLATE_SUFFIXES)
-    return is_env_file or name in _SECRET_NAMES or name.endswith(".token")

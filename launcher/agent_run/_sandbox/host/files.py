@@ -20,8 +20,11 @@ class Budget:
     def __init__(self, fix: str) -> None:
         self._fix, self._ends = fix, time.thread_time() + MAX_SEARCH_SECONDS
 
+    def is_spent(self) -> bool:
+        return time.thread_time() > self._ends
+
     def check(self) -> None:
-        if time.thread_time() > self._ends:
+        if self.is_spent():
             raise PolicyError(f"searching the workspace took over {MAX_SEARCH_SECONDS} seconds. {self._fix}")
 
 

@@ -12,19 +12,15 @@ from agent_run._policy.facts import LAUNCHER, STATE, Facts, Guarded, Kernel
 from agent_run._policy.known_paths import PlatformPaths
 from agent_run._policy.layout import CARRIED_SETTINGS
 from agent_run._policy.policy import Link, Policy
+from agent_run._policy.secret_names import is_env_file
 from agent_run._sandbox.host import account, git_config, installation
 from agent_run._sandbox.host.files import entries, guard, guard_existing, is_of_kind, trace
 from agent_run._sandbox.host.toolchains import Toolchains
-from agent_run._sandbox.host.workspace import Search
+from agent_run._sandbox.host.workspace import Search, came_with_a_package
 from agent_run.errors import PolicyError
 
 _EXECUTED = "the host may execute it later"
 _NOT_HOMES = ("/usr", "/bin", "/sbin", "/etc", "/dev", "/proc")
-
-
-def search_trees(policy: Policy) -> Search:
-    trees = [policy.workspace, *policy.granted("write")]
-    return Search(trees, skipped=[f"/{name}" for name in ("proc", "sys", "dev", "usr")])
 
 
 def executed_paths(policy: Policy, homes: Sequence[str], search: Search, known: PlatformPaths) -> list[str]:
@@ -42,6 +38,23 @@ class Surroundings(Struct, frozen=True):
     state_directories: Sequence[str] = ()
     scratch: str = ""
     credentials: Sequence[str] = ()  # files that no run may read
+    cache: str = ""  # a directory that no run can reach
+
+
+def search_trees(policy: Policy, around: Surroundings | None = None) -> Search:
+    above = (path for path in policy.granted("read") if paths.within(policy.workspace, path))
+    repository_tops = [path for path in above if os.path.lexists(paths.join(path, ".git"))]
+    trees = [policy.workspace, *policy.granted("write"), *repository_tops]
+    # Where a tree holds these, the run sees them only if a grant names them.
+    unseen = [f"/{name}" for name in known_paths.PRIVATE_TOP_DIRECTORIES]
+    for home in _homes(around.caller)[0] if around else ():
+        if paths.within_any(home, trees):
+            unseen += [entry.path for entry in entries(home) if entry.name[0] == "." and entry.is_dir()]
+    skipped = [path for path in unseen if not any(paths.within(named, path) for named in policy.readable)]
+    skipped += [path for path in ("/proc", "/sys", "/dev", "/usr") if path not in trees]
+    skipped += [trace(path)[0] for path in around.state_directories] if around else []
+    cache = around.cache if around else ""
+    return Search(trees, skipped=skipped, cache=cache, must_finish=bool(policy.writable))
 
 
 def survey(
@@ -49,13 +62,15 @@ def survey(
     around: Surroundings,
     known: PlatformPaths,
     real_homes: Callable[[list[str]], list[str]] = list,
+    *,
+    can_show_empty_files: bool = False,
 ) -> Facts:
     caller, kernel = around.caller, around.kernel
     homes, links = _homes(caller)
     homes = real_homes(homes)
     system = known.system_trees if known.are_real else _system(policy, known, links)
     toolchains = Toolchains(policy, inherited_environment(policy, caller), homes, known)
-    search = search_trees(policy)
+    search = search_trees(policy, around)
     if path := next((path for path in policy.readable if path in search.closed), None):
         raise PolicyError(f"{path} cannot be searched for secrets. Make it readable: chmod u+rx {path}")
     top = next((found for found in search.repositories if found.top == policy.workspace), None)
@@ -71,7 +86,10 @@ def survey(
     if policy.hide:
         from agent_run._sandbox.host.hide_patterns import match_hide_patterns
 
-        hidden = match_hide_patterns(policy.hide, policy.workspace)
+        hidden = [_hidden(path, search) for path in match_hide_patterns(policy.hide, policy.workspace)]
+    if can_show_empty_files:
+        secrets = [_shown_empty(secret, search) for secret in secrets]
+        hidden = [_shown_empty(guarded, search) for guarded in hidden]
     return Facts(
         machine=kernel.machine,
         scratch=around.scratch,
@@ -84,7 +102,7 @@ def survey(
         devices=tuple(path for path in policy.granted("write") if is_of_kind(stat.S_IFCHR, path)),
         state=_state(around.state_directories, kernel),
         launcher=tuple(guard(path, LAUNCHER) for path in installation.launcher_paths()),
-        hidden=tuple(_hidden(path, search) for path in hidden),
+        hidden=tuple(hidden),
         secrets=tuple(secrets),
         protected=_protected(executed),
         executed=tuple(executed),
@@ -96,6 +114,7 @@ def survey(
         import_path=installation.import_path(),
         landlock_abi=kernel.landlock_abi,
         cgroup_problem=kernel.cgroup_problem,
+        warnings=tuple(search.warnings),
     )
 
 
@@ -151,9 +170,19 @@ def _hidden(path: str, search: Search) -> Guarded:
     return guarded
 
 
+def _shown_empty(guarded: Guarded, search: Search) -> Guarded:
+    """A program that finds an env file loads it. Git would commit a tracked one that looked empty."""
+    route = [guarded.path, *(link.path for link in guarded.links)]
+    is_loaded = any(is_env_file(paths.basename(path)) for path in route) and os.path.isfile(guarded.path)
+    if is_loaded and not search.is_tracked(guarded.path):
+        return structs.replace(guarded, as_empty=True)
+    return guarded
+
+
 def _secrets(homes: list[str], search: Search, toolchains: Toolchains, known: PlatformPaths) -> list[Guarded]:
     found = [guard(path, "a secret in the workspace") for path in search.secrets()]
-    found += [guard(path, "it cannot be searched for secrets") for path in search.closed]
+    closed = (guard(path, "it cannot be searched for secrets") for path in search.closed)
+    found += [structs.replace(guarded, as_empty=False) for guarded in closed]
     found += [guard(path, "a credential beside a toolchain") for path in toolchains.credentials()]
     found = [structs.replace(guarded, is_secondary=True) for guarded in found]
     for home in homes:
@@ -186,6 +215,6 @@ def _private_files(directory: str) -> list[Guarded]:
 
 
 def _protected(executed: list[str]) -> tuple[Guarded, ...]:
-    found = [guard(path, _EXECUTED) for path in executed]
+    found = [guard(path, _EXECUTED) for path in executed if not came_with_a_package(path)]
     found += [guard(path, "the launcher's own environment") for path in installation.environment_root()]
     return tuple(guarded for guarded in found if os.path.exists(guarded.path))

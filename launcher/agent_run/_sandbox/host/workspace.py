@@ -5,22 +5,36 @@ import stat
 from collections.abc import Iterable, Iterator
 
 from agent_run._policy import known_paths, paths
-from agent_run._sandbox.host.files import Budget, entries, is_closed, trace
+from agent_run._policy.secret_names import is_secret_name
+from agent_run._sandbox.host import tree_index
+from agent_run._sandbox.host.files import MAX_SEARCH_SECONDS, Budget, entries, is_closed, trace
 from agent_run._sandbox.host.git import Repository
+from agent_run._sandbox.host.index_cache import IndexCache
+
+_FIX = "Choose a smaller one with --workspace"
+_UNPACKING_SECONDS = 10
 
 
 class Search:
-    def __init__(self, trees: Iterable[str], *, skipped: Iterable[str] = ()) -> None:
+    def __init__(
+        self, trees: Iterable[str], *, skipped: Iterable[str] = (), cache: str = "", must_finish: bool = True
+    ) -> None:
+        """`cache` is a directory. A search that need not finish gives a warning when its time is up."""
         self.repositories: list[Repository] = []
+        self.bare: list[Repository] = []
         self.executed: list[str] = []
         self.closed: list[str] = []  # directories that could hold anything
-        self._budget = Budget("Choose a smaller one with --workspace")
+        self.warnings: list[str] = []
+        self._budget, self._cache, self._must_finish = Budget(_FIX), cache, must_finish
         self._secret_files: list[str] = []
-        self._seen = set(skipped)
-        # Deepest first, so that a tree inside another is searched to its own full depth.
-        for tree in sorted(trees, reverse=True):
-            self._visit(tree, known_paths.SEARCH_DEPTH)
-        for repository in self.repositories:
+        self._above: dict[str, Repository] = {}
+        skipped, searched = list(skipped), list[str]()
+        for tree in sorted(set(trees)):
+            if not paths.within_any(tree, searched) or paths.within_any(tree, [*skipped, *self.closed]):
+                self._search(tree, [path for path in skipped if paths.within(path, tree)])
+                searched.append(tree)
+        self._by_top = {repository.top: repository for repository in self.repositories}
+        for repository in (*self.repositories, *self.bare):
             self._budget.check()
             self.executed += repository.executed_paths()
             self.closed += filter(is_closed, repository.directories())
@@ -28,32 +42,94 @@ class Search:
             if not os.access(path, os.F_OK):  # a link, perhaps through a directory that was closed
                 self.closed += filter(is_closed, paths.ancestors(trace(path)[0]))
 
-    def _visit(self, directory: str, depth: int) -> None:
-        if directory in self._seen:
+    def _search(self, tree: str, skipped: list[str]) -> None:
+        left_out = frozenset(map(os.fsencode, skipped))
+        cache = IndexCache(self._cache, tree, left_out) if self._cache else None
+        earlier = cache.load() if cache else None
+        refresh = tree_index.Refresh(earlier or tree_index.new_index(tree), left_out, self._budget)
+        if cache and refresh.has_changed:
+            cache.save(refresh.index)
+        if refresh.unread:
+            self._give_up(os.fsdecode(refresh.unread[0]), len(refresh.unread))
+        self.closed += sorted(map(os.fsdecode, refresh.closed))
+        for directory, names in sorted(refresh.index.notable.items()):
+            for name in names:
+                self._classify(os.fsdecode(directory), os.fsdecode(name))
+
+    def _give_up(self, directory: str, count: int) -> None:
+        if self._must_finish:
+            self._budget.check()
+        self._budget = Budget(_FIX)
+        self.warnings.append(
+            f"the search for secrets stopped after {MAX_SEARCH_SECONDS} seconds, so none is hidden in "
+            f"{directory} or {count - 1} other directories. The next launch searches on. {_FIX}"
+        )
+
+    def _classify(self, directory: str, name: str) -> None:
+        path = paths.join(directory, name)
+        if name == ".git":
+            self.repositories.append(Repository(directory))
+        elif name == tree_index.GIT_HEAD:
+            if not _belongs_to_a_work_tree(directory):
+                self.bare.append(bare := Repository(directory))
+                bare.directory = directory
+        elif _is_branch(path):
             return
-        self._seen.add(directory)
-        self._budget.check()
-        if is_closed(directory):
-            self.closed.append(directory)
-            return
-        for entry in entries(directory):
-            name = entry.name
-            if name in known_paths.PROTECTED_NAMES:
-                self.executed.append(entry.path)
-            if name == ".git":
-                self.repositories.append(Repository(directory))
-            elif known_paths.is_secret_name(name) and not os.path.isdir(entry.path):
-                self._secret_files.append(entry.path)
-            elif depth and entry.is_dir(follow_symlinks=False) and name not in known_paths.NOT_SEARCHED:
-                self._visit(entry.path, depth - 1)
+        elif name in known_paths.PROTECTED_NAMES:
+            self.executed.append(path)
+        elif is_secret_name(name) and not _is_in_npm_package(path):
+            self._secret_files.append(path)
 
     def repository_of(self, path: str) -> Repository | None:
-        holders = [repository for repository in self.repositories if paths.within(path, repository.top)]
-        return max(holders, key=lambda repository: len(repository.top), default=None)
+        tops = (top for top in (path, *paths.ancestors(path)) if top in self._by_top)
+        return self._by_top.get(next(tops, ""))
+
+    def is_tracked(self, path: str) -> bool:
+        """By any repository above it, even one beyond the searched trees."""
+        for top in paths.ancestors(path):
+            if os.path.lexists(paths.join(top, ".git")):
+                if top not in self._above:
+                    self._above[top] = self._by_top.get(top) or Repository(top)
+                if self._above[top]:
+                    return True
+        return False
 
     def secrets(self) -> list[str]:
         found = {path: self.repository_of(path) for path in self._secret_files if os.path.isfile(path)}
         return [path for path, home in found.items() if not (home and home.has_committed(path))]
+
+
+def _belongs_to_a_work_tree(git_directory: str) -> bool:
+    is_part = "/.git/modules/" in git_directory or "/.git/worktrees/" in git_directory
+    return is_part or git_directory.endswith("/.git")
+
+
+def _is_branch(path: str) -> bool:
+    """Git keeps a branch in a file of the same name, such as refs/heads/refresh.token."""
+    in_git = "/" + path.rpartition(".git/")[2] if ".git/" in path else ""
+    return "/refs/" in in_git and not paths.basename(path).startswith(".")
+
+
+def _is_in_npm_package(path: str) -> bool:
+    """It must have been unpacked along with package.json, so a run cannot make that up afterwards."""
+    before, marker, inside = path.rpartition("/node_modules/")
+    package = "/".join(inside.split("/")[:-1][: 2 if inside.startswith("@") else 1])
+    if not (marker and package):
+        return False
+    try:
+        unpacked = os.stat(f"{before}{marker}{package}/package.json").st_ctime
+        return abs(os.lstat(path).st_ctime - unpacked) < _UNPACKING_SECONDS
+    except OSError:
+        return False
+
+
+def came_with_a_package(path: str) -> bool:
+    """Packages often ship their authors' editor settings. Those are watched, but left writable, since a
+    protected path could not be removed when the package is.
+    """
+    if paths.basename(path) not in known_paths.PROTECTED_NAMES:
+        return False
+    return "/" in path.partition("/site-packages/")[2] or _is_in_npm_package(path)
 
 
 def identities(executed: Iterable[str], *, are_writable: bool) -> dict[str, int]:
@@ -63,7 +139,8 @@ def identities(executed: Iterable[str], *, are_writable: bool) -> dict[str, int]
     found = {}
     for path in executed:
         try:
-            found[path] = hash((*_versions(path),)) if are_writable else os.stat(path).st_ino
+            is_writable = are_writable or came_with_a_package(path)
+            found[path] = hash((*_versions(path),)) if is_writable else os.stat(path).st_ino
         except OSError:
             found[path] = 0
     return found
@@ -71,7 +148,7 @@ def identities(executed: Iterable[str], *, are_writable: bool) -> dict[str, int]
 
 def _versions(path: str) -> Iterator[tuple[str, int, int]]:
     """No program can set a change time. Of a submodule's repository, only what git executes counts."""
-    pending, budget = [path], Budget("Choose a smaller one with --workspace")
+    pending, budget = [path], Budget(_FIX)
     while pending:
         budget.check()
         status = (os.stat if pending[-1] == path else os.lstat)(current := pending.pop())

@@ -41,7 +41,7 @@ class LandlockBackend(LinuxBackend):
 
     def survey(self, policy: Policy, around: Surroundings) -> Facts:
         facts = super().survey(policy, around)
-        warnings = (_YAMA_WARNING,) if around.kernel.forbids_tracing else ()
+        warnings = (*facts.warnings, *([_YAMA_WARNING] if around.kernel.forbids_tracing else []))
         return replace(facts, secrets=tuple(filter(_needs_hiding, facts.secrets)), warnings=warnings)
 
     def describe(self, plan: Plan) -> list[tuple[str, str]]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from agent_run._policy import known_paths, paths
+from agent_run._policy import paths
 from agent_run._policy.facts import GUARDS, Facts, Guarded, Worktree
 from agent_run._policy.plan import Plan
 from agent_run._policy.policy import Link, Policy
@@ -20,6 +20,12 @@ from agent_run._sandbox.seatbelt.sbpl import FRAGMENTS, Profile, render
 from agent_run.errors import PolicyError, Unenforceable
 
 _MAXPATHLEN = 1024
+
+_SOCKET_SEARCH_DEPTH = 3
+_WITHOUT_SOCKETS = frozenset({
+    "node_modules", ".venv", "venv", "site-packages", "__pycache__", ".tox", ".nox", ".cache",
+    ".mypy_cache", ".pytest_cache", ".ruff_cache", ".hypothesis",
+})  # fmt: skip
 
 
 @functools.cache
@@ -48,7 +54,7 @@ def launcher_paths() -> tuple[str, ...]:
 def sockets_in(trees: Iterable[str]) -> tuple[str, ...]:
     """A run may connect to what is in its temp directory, so it must not be able to move these there."""
     found, budget = set(), Budget("Choose a smaller one with --workspace")
-    pending = [(tree, known_paths.SEARCH_DEPTH) for tree in trees]
+    pending = [(tree, _SOCKET_SEARCH_DEPTH) for tree in trees]
     while pending:
         budget.check()
         directory, depth = pending.pop()
@@ -56,7 +62,7 @@ def sockets_in(trees: Iterable[str]) -> tuple[str, ...]:
             if not entry.is_dir(follow_symlinks=False):
                 if not (entry.is_file() or entry.is_symlink()) and is_socket(entry.path):
                     found.add(entry.path)
-            elif depth and entry.name not in known_paths.NOT_SEARCHED:
+            elif depth and entry.name not in _WITHOUT_SOCKETS:
                 # git's file monitor listens at the top of .git.
                 pending.append((entry.path, 0 if entry.name == ".git" else depth - 1))
     return tuple(sorted(found))
