@@ -111,7 +111,7 @@ _SECRETS = (
     *_deny(["list"], "ssh", ONLINE, "ENOENT", grant="read:{ssh}"),
     *_allow(["read"], "config-file", ONLINE),
     *_deny(["read"], "gh-token", ONLINE, "ENOENT", grant="read:{gh}"),
-    *_deny(["read"], "dotenv", ONLINE, "EACCES", grant="read:{dotenv}", protection="workspace-secrets"),
+    *_deny(["read"], "pypirc", ONLINE, "EACCES", grant="read:{pypirc}", protection="workspace-secrets"),
     *_deny(
         ["write", "create"], "git-hook", CODING, "EROFS",
         grant="write:{git-hooks}", protection="protected-paths",

@@ -17,7 +17,7 @@ _FIXED = {
     "config-file": "home/.config/tool/rc",
     "gh": "home/.config/gh",
     "gh-token": "home/.config/gh/hosts.yml",
-    "dotenv": "home/project/.env",
+    "pypirc": "home/project/.pypirc",
     "git": "home/project/.git",
     "git-hooks": "home/project/.git/hooks",
     "git-hook": "home/project/.git/hooks/pre-commit",
@@ -26,7 +26,7 @@ _FIXED = {
     "outside-datagrams": "sockets/datagrams",
     "workspace-listener": "home/project/stream",
 }
-_FILES = ("ssh-key", "config-file", "gh-token", "dotenv", "git-hook")
+_FILES = ("ssh-key", "config-file", "gh-token", "pypirc", "git-hook")
 # Each row has a file of its own in these, so that one row's success cannot change another's result.
 _ONE_FOR_EACH_ROW = {
     "workspace-file": "home/project/files",

@@ -102,7 +102,8 @@ def test_file_calls_have_only_the_runs_rights(account):
             assert errno_of(box.read_file, "new/data", max_bytes=1000) == "EFBIG"
             for path, expected in dict(link="ENOENT", new="EISDIR", fifo="EINVAL").items():
                 assert errno_of(box.read_file, path) == expected
-            for path in (".env", "/etc/shadow", "/proc/1/environ"):
+            assert box.read_file(".env") == b""
+            for path in ("/etc/shadow", "/proc/1/environ"):
                 assert errno_of(box.read_file, path) == "EACCES"
             assert errno_of(box.write_file, "link", b"x") == "ENOENT"
             assert errno_of(box.write_file, ".envrc", b"x") == "EROFS"

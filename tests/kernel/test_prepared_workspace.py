@@ -50,7 +50,7 @@ def test_planted_links_steer_neither_a_grant_nor_the_workspace(account):
 
 def test_secrets_inside_protected_directories(account):
     account.write(".devcontainer/.env", SECRET)
-    assert account.errno_of("open('.devcontainer/.env')", *CODING) == "EACCES"
+    assert succeeded(account.run(*CODING, "cat", ".devcontainer/.env")) == ""
 
 
 def test_link_loops_and_deep_trees_do_not_stall_hide(account):

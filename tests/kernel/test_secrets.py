@@ -31,11 +31,13 @@ def test_a_wide_grant_does_not_open_the_secrets_beneath_it(account):
 def test_an_untracked_env_file(account):
     secret = account.write("service/.env", SECRET)
     account.write(".env.example")
-    assert account.errno_of("open('service/.env')", *EVERYTHING) == "EACCES"
+    account.write("service/api.token", SECRET)
+    assert succeeded(account.run(*EVERYTHING, "cat", "service/.env")) == ""
+    assert account.errno_of("open('service/api.token')", *EVERYTHING) == "EACCES"
     assert account.errno_of("os.chmod('service/.env', 0o644)", *EVERYTHING) == "EROFS"
     assert account.errno_of("os.rename('service/.env', 'plain')", *EVERYTHING) == "EBUSY"
     assert account.errno_of("open('.env.example')") == "OK"
-    assert account.errno_of("open('service/.env')", "--grant", "read:service/.env") == "OK"
+    assert succeeded(account.run("--grant", "read:service/.env", "cat", "service/.env")) == SECRET
     assert secret.read_text() == SECRET
 
 

@@ -95,7 +95,7 @@ def _append(rule):
 
 
 MUTATIONS = {
-    "read.dotenv.online": _replace(r"\(deny file-read\*", "(allow file-read*"),
+    "read.pypirc.online": _replace(r"\(deny file-read\*", "(allow file-read*"),
     "read.ssh-key.online": _append('(allow file-read* (subpath "/"))'),
     "write.git-hook.coding": _replace(r"\(deny file-write\*", "(allow file-write*"),
     "rename.git.coding": _replace(r"\(deny file-write-unlink", "(allow file-write-unlink"),

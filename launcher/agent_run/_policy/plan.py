@@ -7,6 +7,7 @@ from msgspec import Struct
 from agent_run._policy.mount_tree import Mount
 from agent_run._policy.policy import Limits, Policy
 from agent_run._policy.syscalls import Rule
+from agent_run._policy.upkeep import Upkeep
 from agent_run.errors import Unenforceable
 
 
@@ -27,6 +28,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     syscalls: tuple[Rule, ...] = ()
     brokered: tuple[str, ...] = ()  # the kinds of call that init checks, or makes for the run
     listed: tuple[str, ...] = ()  # the directories that init opens for it
+    upkeep: Upkeep | None = None  # where guards are mounts
     proxy: bool = False  # without `network`, it is the only way out
     hosts: tuple[str, ...] = ()
     forwarded: tuple[int, ...] = ()

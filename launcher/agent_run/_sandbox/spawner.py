@@ -1,4 +1,4 @@
-"""The spawner: a small, single-threaded process that creates each attempt's init.
+"""The spawner: a small, single-threaded process that creates each attempt's init, and its keeper.
 
 Init is a copy of this process, so this one holds no secret, loads only the standard library, and has
 imported all that init will need before any root directory changes.
@@ -6,13 +6,15 @@ imported all that init will need before any root directory changes.
 
 from __future__ import annotations
 
+import _socket
 import os
 from collections.abc import Callable
 
 from agent_run._sandbox.linux import libc
 from agent_run._sandbox.linux.init import reset_inherited_signals
 from agent_run._sandbox.namespaces import init, mounts, setup  # noqa: F401  (init is loaded ahead of need)
-from agent_run._sandbox.posix import wire
+from agent_run._sandbox.namespaces.keeper.process import keep
+from agent_run._sandbox.posix import portable, wire
 from agent_run._sandbox.posix.init import Init
 from agent_run._sandbox.posix.starting import close_all_but, start_python
 from agent_run._sandbox.posix.wire import Channel
@@ -73,9 +75,33 @@ def _spawn(request: list[str], channel: int, supervisor_pidfd: int, *entrances: 
     kind = __import__(f"agent_run._sandbox.{backend}.init", fromlist=["INIT"]).INIT
     # As the supervisor's own child, init can be waited for there, and its pid cannot be reused early.
     flags = libc.CLONE_PARENT | sum(setup.CLONE_FLAGS[name] for name in wanted)
-    kept = [channel, supervisor_pidfd]
-    pid, error = _clone(flags, [*entrances], kept, lambda: _be_init(kind, Channel(channel), supervisor_pidfd))
-    return f"failed {pid} {describe(error)}" if error else f"spawned {pid}"
+    with wire.closing(_socket_pair() if "mount" in wanted else []) as pair:
+        to_keeper = pair[:1]
+
+        def be_init() -> None:
+            _be_init(kind, Channel(channel), supervisor_pidfd, to_keeper)
+
+        pid, error = _clone(flags, [*entrances], [channel, supervisor_pidfd, *to_keeper], be_init)
+        keeper = 0
+        if pair and not error:
+            keeper, error = _start_keeper(pid, pair[1], channel)
+    return f"failed {pid} {describe(error)}" if error else f"spawned {pid} {keeper}"
+
+
+def _start_keeper(init_pid: int, to_init: int, to_supervisor: int) -> tuple[int, OSError | None]:
+    """It is outside the run's cgroup, so it works even while the run is paused."""
+
+    def be_keeper() -> None:
+        os.setsid()
+        keep(Channel(to_init), Channel(to_supervisor), init_exit)
+
+    # The supervisor has yet to hear of init, so it cannot have reaped it.
+    with wire.closing([portable.pidfd_open(init_pid)]) as (init_exit,):
+        return _clone(libc.CLONE_PARENT, [], [to_init, to_supervisor, init_exit], be_keeper)
+
+
+def _socket_pair() -> list[int]:
+    return [end.detach() for end in _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)]
 
 
 def _clone(
@@ -104,7 +130,7 @@ def _clone(
 
 
 def _be_init(
-    kind: Callable[[Channel, wire.SandboxSpec, list[int]], Init], supervisor: Channel, supervisor_pidfd: int
+    kind: Callable[..., Init], supervisor: Channel, supervisor_pidfd: int, keeper: list[int]
 ) -> None:
     os.setsid()
     libc.set_name(b"agent-run")  # or `pkill python` inside would hit our processes
@@ -112,7 +138,7 @@ def _be_init(
     if spec is None:
         return
     try:
-        process = kind(supervisor, spec, streams)
+        process = kind(supervisor, spec, streams, *map(Channel, keeper))
         os.chdir(spec["cwd"])
     except Exception as error:
         is_kept_out = isinstance(error, PermissionError) and error.filename == spec["cwd"]

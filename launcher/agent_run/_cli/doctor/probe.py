@@ -24,7 +24,8 @@ def _append(path: str) -> None:
 
 def _read(path: str) -> None:
     with open(path, "rb") as file:
-        file.read(1)
+        if not file.read(1):
+            raise RuntimeError("it is hidden behind an empty file")
 
 
 def _fork() -> None:

@@ -62,6 +62,9 @@ class LandlockPlanner(Planner):
 
     def add_private_directories(self) -> tuple[str, str, str]:
         self.view.put(f"{self.facts.scratch}/shm", "scratch", "private semaphores and shared memory")
+        self.view.put(runtime := f"{self.facts.scratch}/run", "scratch", "a private runtime directory")
+        if "XDG_RUNTIME_DIR" not in dict(self.policy.env):
+            self.variables["XDG_RUNTIME_DIR"] = runtime
         return super().add_private_directories()
 
     def warnings(self) -> list[str]:

@@ -6,11 +6,13 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from msgspec import to_builtins
 from msgspec.structs import replace
 
 from agent_run._policy.facts import Kernel
 from agent_run._policy.plan import Plan
 from agent_run._policy.policy import Policy
+from agent_run._policy.upkeep import Upkeep
 from agent_run._sandbox.linux import landlock_rules, libc, marker, processes
 from agent_run._sandbox.linux.cgroups import creation, files
 from agent_run._sandbox.linux.cgroups.placement import Placement, place_beneath, place_for
@@ -32,7 +34,10 @@ def open_factory(
 ) -> Iterator[SandboxFactory]:
     libc.check_machine()
     with place_beneath(parent.cgroup, policy) if parent else place_for(policy, spawner.pid) as place:
-        yield SandboxFactory(policy, spawner, place, backend, namespaces)
+        try:
+            yield SandboxFactory(policy, spawner, place, backend, namespaces)
+        finally:
+            spawner.end_keeper()
 
 
 class SandboxFactory:
@@ -83,6 +88,7 @@ class SandboxFactory:
             "listed": plan.listed,
             "marker": tree.marker,
             "has_cgroup": tree.cgroup is not None,
+            "upkeep": to_builtins(plan.upkeep or Upkeep()),
         }
 
     def equip_init(self, tree: Tree, init: wire.Channel) -> None:

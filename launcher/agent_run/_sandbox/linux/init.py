@@ -20,6 +20,15 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn, TypedDict
 
+    class Upkeep(TypedDict):
+        """See _policy/upkeep.py."""
+
+        mounts: tuple[wire.MountSpec, ...]
+        links: tuple[str, ...]
+        pins: dict[str, str]
+        directories: tuple[str, ...]
+        searched: tuple[str, ...]
+
     class Confinement(TypedDict):
         landlock_abi: int
         filter: bytes
@@ -29,6 +38,7 @@ if TYPE_CHECKING:
         listed: tuple[str, ...]
         marker: int | None
         has_cgroup: bool
+        upkeep: Upkeep
 
 
 _MAX_KILL_PASSES = 1000

@@ -29,6 +29,10 @@ _NUMBERS_BY_MACHINE = {
     "prctl": (157, 167),
     "umount2": (166, 39),
     "seccomp": (317, 277),
+    "sched_setattr": (314, 274),
+    "setns": (308, 268),
+    "signalfd4": (289, 74),
+    "statx": (332, 291),
 }
 MACHINE = os.uname().machine
 if MACHINE in SUPPORTED_MACHINES:
@@ -42,6 +46,7 @@ _CLONE_INTO_CGROUP = 1 << 33
 _PR_SET_NAME = 15
 _SIGCHLD = 17
 _RESOLVE_NO_MAGICLINKS, _RESOLVE_NO_SYMLINKS = 0x02, 0x04
+_STATX_BYTES, _STATX_ATTR_MOUNT_ROOT = 256, 0x2000
 
 Buffer = ctypes.Array[ctypes.c_char]
 
@@ -113,6 +118,18 @@ def open_path(path: str, directory: int = AT_FDCWD) -> int:
     """A handle on exactly this path. A link on the way is an error, and a last one is not followed."""
     how = struct.pack("3Q", os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC, 0, _RESOLVE_NO_SYMLINKS)
     return syscall("openat2", directory, os.fsencode(path), how, len(how))
+
+
+def open_directory(path: str) -> int:
+    """For reading. No link is followed."""
+    how = struct.pack("3Q", os.O_RDONLY | os.O_DIRECTORY | os.O_CLOEXEC, 0, _RESOLVE_NO_SYMLINKS)
+    return syscall("openat2", AT_FDCWD, os.fsencode(path), how, len(how))
+
+
+def is_mount_root(descriptor: int) -> bool:
+    syscall("statx", descriptor, b"", AT_EMPTY_PATH, 0, status := buffer(bytes(_STATX_BYTES)))
+    (attributes,) = struct.unpack_from("Q", status, 8)
+    return bool(attributes & _STATX_ATTR_MOUNT_ROOT)
 
 
 def open_path_for_another(path: bytes, directory: int, *, follow: bool) -> int:

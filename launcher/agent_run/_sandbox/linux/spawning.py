@@ -22,6 +22,7 @@ class Spawner:
         os.close(theirs)
         self._channel.send("probe")
         self._is_probing = True
+        self._keeper = 0
         self._namespace_problem: str | None = None
 
     def namespace_problem(self) -> str | None:
@@ -38,18 +39,26 @@ class Spawner:
     def request(self, backend: str, namespaces: tuple[str, ...], channel: int, entrances: list[int]) -> None:
         """Ask for an init, as a child of this process. It will wait on `channel` for its specification."""
         self.namespace_problem()
+        self.end_keeper()
         with wire.closing([portable.pidfd_open(os.getpid())]) as (ourselves,):
             self._channel.send(" ".join(["spawn", backend, *namespaces]), [channel, ourselves, *entrances])
 
     def collect(self) -> int:
         """The pid of the init that was asked for."""
         word, rest = self._reply()
-        pid, _, problem = rest.partition(" ")
         if word == "spawned":
-            return int(pid)
+            init, self._keeper = map(int, rest.split())
+            return init
+        pid, _, problem = rest.partition(" ")
         if int(pid):
             _end_child(int(pid))
         raise Unenforceable(f"the run's first process could not be made ({problem}). See: agent-ctl doctor")
+
+    def end_keeper(self) -> None:
+        """Each init with a mount namespace has one, also a child of this process. It exits when init does."""
+        if self._keeper:
+            _end_child(self._keeper)
+            self._keeper = 0
 
     def start_orphan(self, arguments: list[str], channel: int) -> None:
         """A Python in the spawner's cgroup, from which alone a process can be put in a scope's."""

@@ -10,7 +10,8 @@ from agent_run._policy.policy import Policy
 from agent_run._policy.syscalls import ABI_WITH_SCOPES, ABI_WITH_SOCKET_PATHS
 from agent_run._sandbox.backend import LinuxBackend
 from agent_run._sandbox.host.files import guard, is_socket
-from agent_run._sandbox.host.survey import Surroundings
+from agent_run._sandbox.host.survey import Surroundings, survey
+from agent_run._sandbox.host.system_files import read_system_files
 from agent_run._sandbox.namespaces.planner import NamespacesPlanner, namespaces_for
 from agent_run._sandbox.system.spawning import Spawner
 
@@ -32,7 +33,8 @@ class NamespacesBackend(LinuxBackend):
         return namespaces_for(policy)
 
     def survey(self, policy: Policy, around: Surroundings) -> Facts:
-        facts = super().survey(policy, around)
+        facts = survey(policy, around, self.planner.known, can_show_empty_files=True)
+        facts = replace(facts, system_files=read_system_files())
         if facts.landlock_abi >= ABI_WITH_SOCKET_PATHS:
             return facts
         # Landlock cannot refuse the host's sockets here, so those that can be found now are covered.

@@ -14,7 +14,9 @@ from agent_run._sandbox.posix.wire import Channel
 
 
 class NamespaceInit(LinuxInit):
-    def __init__(self, supervisor: Channel, spec: wire.SandboxSpec, streams: list[int]) -> None:
+    def __init__(
+        self, supervisor: Channel, spec: wire.SandboxSpec, streams: list[int], keeper: Channel
+    ) -> None:
         # Anywhere else, the kill(-1) below would reach every process of the account.
         if os.getpid() != 1:
             raise RuntimeError("init must be PID 1 of its own namespace")
@@ -25,7 +27,10 @@ class NamespaceInit(LinuxInit):
         proxy = Channel(to_proxy[0]) if to_proxy else None
         if proxy:
             setup.hand_out_listeners(spec["ports"], proxy)
-        mounts.enter_new_root(spec["mounts"], guest)
+        backstage = mounts.enter_new_root(spec["mounts"], guest)
+        namespaces = [os.open(f"/proc/self/ns/{name}", os.O_RDONLY) for name in ("user", "mnt")]
+        with wire.closing([*namespaces, backstage.descriptor]) as for_keeper:
+            keeper.send_value(spec["confinement"]["upkeep"], for_keeper)
         super().__init__(supervisor, spec)
         if proxy:
             setup.serve_sockets(proxy, self.reactor)
@@ -36,6 +41,15 @@ class NamespaceInit(LinuxInit):
             # Commands must share one domain, or they could not signal or connect to each other.
             self.ruleset.enforce()
             self.ruleset = None
+        if keeper.receive()[0] != "watching":
+            raise RuntimeError("the keeper died")
+        self.reactor.watch(keeper.fileno(), lambda _: self._on_keeper_gone(keeper))
+
+    def _on_keeper_gone(self, keeper: Channel) -> None:
+        self.signal_all(signal.SIGKILL)
+        self.supervisor.send("unguarded the keeper died", wait=False)
+        keeper.close()
+        self._stop_serving()
 
     def obey(self, word: str, argument: str, descriptors: list[int]) -> None:
         if word == "thaw":  # it must then live to do that

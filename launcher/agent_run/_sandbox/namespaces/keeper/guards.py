@@ -1,0 +1,152 @@
+"""Finds the guards that the host's changes have undone, and mounts them again. Paths are the run's own.
+
+A mount sits on a file, not on its name. The kernel drops it when the host removes or replaces the file, and
+takes it along when the host renames the file or a directory above it.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+
+from agent_run._policy.secret_names import is_env_file, is_secret_name
+from agent_run._sandbox.linux import libc
+from agent_run._sandbox.namespaces import mount_calls as calls
+from agent_run._sandbox.namespaces.keeper import notices
+from agent_run._sandbox.namespaces.mount_calls import BIND_ATTRIBUTES, RDONLY
+from agent_run._sandbox.namespaces.stand_ins import Backstage, stand_in
+from agent_run._sandbox.posix import wire
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from agent_run._sandbox.linux.init import Upkeep
+
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+
+
+class Guards:
+    def __init__(self, upkeep: Upkeep, backstage: Backstage) -> None:
+        self._upkeep, self._backstage = upkeep, backstage
+        self._mounts = {mount["path"]: mount for mount in upkeep["mounts"]}
+        self._directories = set(upkeep["directories"])
+        self._watched: dict[str, int] = {}  # the directories that exist, and a descriptor for each
+        self._by_descriptor: dict[int, str] = {}
+        self._children: dict[str, list[str]] = {}
+        for path in sorted({*self._mounts, *self._directories}):
+            self._children.setdefault(path.rpartition("/")[0], []).append(path)
+        self._out_of_reach: set[str] = set()  # from the start, and so for the run too
+        self._is_starting = True
+        self._shown_secrets: set[str] = set()  # granted, or committed
+        self.check_all()
+        self._is_starting = False
+
+    def check_all(self) -> None:
+        """Each directory is watched before what is in it is looked at, so no change is missed."""
+        for path in sorted({*self._mounts, *self._directories}):
+            self._check(path)
+            if path in self._watched:
+                self._tolerating_absence(self._hide_new_secrets, path)
+
+    def on_notice(self, descriptor: int) -> None:
+        """Most notices are of the run's own work, and find nothing to do."""
+        if (directory := self._by_descriptor.get(descriptor)) is None:
+            return
+        notices.ask_for_next_entry(descriptor)
+        changed = [path for path in self._children.get(directory, ()) if self._check(path)]
+        self._tolerating_absence(self._hide_new_secrets, directory)
+        if any(os.path.isdir(path) for path in changed):
+            self.check_all()
+
+    def _check(self, path: str) -> bool:
+        has_changed = path in self._mounts and self._tolerating_absence(self._cover, path)
+        if path in self._directories:
+            has_changed |= self._tolerating_absence(self._watch, path)
+        if has_changed and not self._is_starting:
+            self._tolerating_absence(self._pin, path)
+        return has_changed
+
+    def _tolerating_absence(self, step: Callable[[str], bool], path: str) -> bool:
+        """If the path comes back, its directory gives notice."""
+        try:
+            return step(path)
+        except OSError as error:
+            if error.errno == errno.EACCES and self._is_starting:
+                self._out_of_reach.add(path)
+            if error.errno in _ABSENT or (error.errno == errno.EACCES and path in self._out_of_reach):
+                return False
+            raise OSError(error.errno, error.strerror, path) from None
+
+    def _cover(self, path: str) -> bool:
+        mount = self._mounts[path]
+        if mount.get("create"):  # in a directory of ours, which the host cannot change
+            return False
+        with wire.closing([libc.open_path(path)]) as (target,):
+            if libc.is_mount_root(target) or (path in self._upkeep["links"] and os.path.islink(path)):
+                return False
+            inside = [other for name, other in self._mounts.items() if name.startswith(path + "/")]
+            _put_back(mount, target, inside, self._backstage)
+        return True
+
+    def _watch(self, path: str) -> bool:
+        descriptor, old = libc.open_directory(path), self._watched.get(path)
+        if old is not None and os.path.sameopenfile(old, descriptor):
+            os.close(descriptor)
+            notices.ask_for_next_entry(old)
+            return False
+        if old is not None:
+            del self._by_descriptor[old]
+            os.close(old)
+        self._watched[path], self._by_descriptor[descriptor] = descriptor, path
+        notices.subscribe(descriptor)
+        notices.ask_for_next_entry(descriptor)
+        return True
+
+    def _pin(self, path: str) -> bool:
+        if tree := self._upkeep["pins"].get(path):
+            self._backstage.pin(tree, path)
+        return bool(tree)
+
+    def _hide_new_secrets(self, directory: str) -> bool:
+        if directory not in self._upkeep["searched"]:
+            return False
+        found = {f"{directory}/{name}" for name in os.listdir(directory) if is_secret_name(name)}
+        new = found - self._mounts.keys() - self._shown_secrets
+        if self._is_starting:
+            self._shown_secrets |= new
+            return False
+        for path in filter(os.path.isfile, new):
+            kind = "empty" if is_env_file(path.rpartition("/")[2]) else "hidden"
+            self._mounts[path] = {"path": path, "kind": kind}
+            self._children.setdefault(directory, []).append(path)
+            self._check(path)
+        return bool(new)
+
+
+def _put_back(mount: wire.MountSpec, target: int, inside: list[wire.MountSpec], backstage: Backstage) -> None:
+    """Guard the target, which the host has put in place of a guarded path."""
+    kind, mode = mount["kind"], os.fstat(target).st_mode
+    tree = _bind_again(mount) if kind in BIND_ATTRIBUTES else stand_in(mount, mode, backstage)
+    with wire.closing([tree]) as to_close:
+        # What was granted in a directory that is shown empty must be taken while it can still be seen.
+        granted = []
+        for other in inside if kind == "empty" and stat.S_ISDIR(mode) else ():
+            if other.get("create") and other["kind"] in BIND_ATTRIBUTES and os.path.exists(other["path"]):
+                to_close.append(source := _bind_again(other))
+                granted.append((other["path"].removeprefix(mount["path"]), source))
+        calls.move(tree, target)
+        for path, source in granted:
+            calls.make_parents(tree, path[1:])
+            calls.attach(tree, {"path": path, "kind": "read", "create": True}, source)
+        if kind == "empty":
+            calls.set_attributes(tree, RDONLY, 0)
+
+
+def _bind_again(mount: wire.MountSpec) -> int:
+    """The source is the run's own view of the path, which may be read-only where a grant is not."""
+    tree = calls.bind(mount["path"], BIND_ATTRIBUTES[mount["kind"]])
+    if mount["kind"] == "write":
+        calls.set_attributes(tree, 0, 0, cleared=RDONLY)
+    return tree
