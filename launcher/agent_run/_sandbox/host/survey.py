@@ -53,8 +53,8 @@ def search_trees(policy: Policy, around: Surroundings | None = None) -> Search:
     skipped = [path for path in unseen if not any(paths.within(named, path) for named in policy.readable)]
     skipped += [path for path in ("/proc", "/sys", "/dev", "/usr") if path not in trees]
     skipped += [trace(path)[0] for path in around.state_directories] if around else []
-    cache = around.cache if around else ""
-    return Search(trees, skipped=skipped, cache=cache, must_finish=bool(policy.writable))
+    caller, cache = (around.caller, around.cache) if around else (os.environ, "")
+    return Search(trees, caller=caller, skipped=skipped, cache=cache, must_finish=bool(policy.writable))
 
 
 def survey(

@@ -2,13 +2,14 @@
 
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from agent_run._policy import known_paths, paths
 from agent_run._policy.secret_names import is_secret_name
-from agent_run._sandbox.host import tree_index
+from agent_run._sandbox.host import git_executed, tree_index
 from agent_run._sandbox.host.files import MAX_SEARCH_SECONDS, Budget, entries, is_closed, trace
 from agent_run._sandbox.host.git import Repository
+from agent_run._sandbox.host.git_scopes import UserConfig
 from agent_run._sandbox.host.index_cache import IndexCache
 
 _FIX = "Choose a smaller one with --workspace"
@@ -17,14 +18,21 @@ _UNPACKING_SECONDS = 10
 
 class Search:
     def __init__(
-        self, trees: Iterable[str], *, skipped: Iterable[str] = (), cache: str = "", must_finish: bool = True
+        self,
+        trees: Iterable[str],
+        *,
+        caller: Mapping[str, str] = os.environ,
+        skipped: Iterable[str] = (),
+        cache: str = "",
+        must_finish: bool = True,
     ) -> None:
         """`cache` is a directory. A search that need not finish gives a warning when its time is up."""
+        self.user = UserConfig(caller)
         self.repositories: list[Repository] = []
         self.bare: list[Repository] = []
         self.executed: list[str] = []
         self.closed: list[str] = []  # directories that could hold anything
-        self.warnings: list[str] = []
+        self._unfinished: list[str] = []
         self._budget, self._cache, self._must_finish = Budget(_FIX), cache, must_finish
         self._secret_files: list[str] = []
         self._above: dict[str, Repository] = {}
@@ -38,6 +46,7 @@ class Search:
             self._budget.check()
             self.executed += repository.executed_paths()
             self.closed += filter(is_closed, repository.directories())
+        self.executed += git_executed.outside_repositories(self.user)
         for path in (*self.executed, *self._secret_files):
             if not os.access(path, os.F_OK):  # a link, perhaps through a directory that was closed
                 self.closed += filter(is_closed, paths.ancestors(trace(path)[0]))
@@ -60,7 +69,7 @@ class Search:
         if self._must_finish:
             self._budget.check()
         self._budget = Budget(_FIX)
-        self.warnings.append(
+        self._unfinished.append(
             f"the search for secrets stopped after {MAX_SEARCH_SECONDS} seconds, so none is hidden in "
             f"{directory} or {count - 1} other directories. The next launch searches on. {_FIX}"
         )
@@ -68,17 +77,23 @@ class Search:
     def _classify(self, directory: str, name: str) -> None:
         path = paths.join(directory, name)
         if name == ".git":
-            self.repositories.append(Repository(directory))
+            self.repositories.append(Repository(directory, self.user))
         elif name == tree_index.GIT_HEAD:
             if not _belongs_to_a_work_tree(directory):
-                self.bare.append(bare := Repository(directory))
-                bare.directory = directory
+                self.bare.append(Repository(directory, self.user, is_bare=True))
         elif _is_branch(path):
             return
         elif name in known_paths.PROTECTED_NAMES:
             self.executed.append(path)
         elif is_secret_name(name) and not _is_in_npm_package(path):
             self._secret_files.append(path)
+
+    @property
+    def warnings(self) -> list[str]:
+        """What has been left unsearched or unread so far."""
+        readers = (*self.repositories, *self.bare, *self._above.values())
+        problems = (problem for repository in readers for problem in repository.problems)
+        return list(dict.fromkeys([*self._unfinished, *self.user.problems, *problems]))
 
     def repository_of(self, path: str) -> Repository | None:
         tops = (top for top in (path, *paths.ancestors(path)) if top in self._by_top)
@@ -89,8 +104,8 @@ class Search:
         for top in paths.ancestors(path):
             if os.path.lexists(paths.join(top, ".git")):
                 if top not in self._above:
-                    self._above[top] = self._by_top.get(top) or Repository(top)
-                if self._above[top]:
+                    self._above[top] = self._by_top.get(top) or Repository(top, self.user)
+                if self._above[top].tracks(path):
                     return True
         return False
 

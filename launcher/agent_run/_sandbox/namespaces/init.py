@@ -7,7 +7,7 @@ import signal
 
 from agent_run._sandbox.linux import landlock_rules, privileges
 from agent_run._sandbox.linux.init import LinuxInit
-from agent_run._sandbox.namespaces import mounts, setup
+from agent_run._sandbox.namespaces import listeners, mounts, setup
 from agent_run._sandbox.posix import wire
 from agent_run._sandbox.posix.init import send_signal
 from agent_run._sandbox.posix.wire import Channel
@@ -25,17 +25,20 @@ class NamespaceInit(LinuxInit):
             setup.bring_up_loopback()
         guest, *to_proxy = supervisor.receive()[2]
         proxy = Channel(to_proxy[0]) if to_proxy else None
-        if proxy:
+        if proxy and spec["direct"]:
             setup.hand_out_listeners(spec["ports"], proxy)
+            listeners.hand_out_addresses(spec["direct"], proxy)
         backstage = mounts.enter_new_root(spec["mounts"], guest)
         namespaces = [os.open(f"/proc/self/ns/{name}", os.O_RDONLY) for name in ("user", "mnt")]
         with wire.closing([*namespaces, backstage.descriptor]) as for_keeper:
             keeper.send_value(spec["confinement"]["upkeep"], for_keeper)
         super().__init__(supervisor, spec)
-        if proxy:
+        allowed = list(spec["mounts"])
+        if proxy and spec["direct"]:
+            allowed += listeners.hand_out_gh_socket(spec["direct"], proxy)
             setup.serve_sockets(proxy, self.reactor)
         if abi := self.confinement["landlock_abi"]:
-            self.ruleset = landlock_rules.behind_mounts(abi, spec["mounts"])
+            self.ruleset = landlock_rules.behind_mounts(abi, allowed)
         self.allow_reopening(streams)
         if self.ruleset and spec["is_shared"]:
             # Commands must share one domain, or they could not signal or connect to each other.

@@ -26,7 +26,7 @@ class Broker:
             return [mount["path"] for mount in spec["mounts"] if mount["kind"] in kinds]
 
         (shared_memory,) = (path for path in paths_of("scratch") if path.endswith("/shm"))
-        sockets = Sockets(paths_of("socket"), spec["ports"], has_network=spec["network"])
+        sockets = Sockets(paths_of("socket"), spec)
         self._reactor = reactor
         self._attributes = attributes.Attributes(paths_of("write", "scratch"))
         self._openings = openings.Openings(shared_memory, spec["confinement"]["listed"])

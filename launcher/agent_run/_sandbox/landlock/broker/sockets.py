@@ -5,6 +5,8 @@ The run never holds one that could still connect. `socket` gets it one end of a 
 let through: swapping its address or its descriptor meanwhile achieves nothing.
 """
 
+from __future__ import annotations
+
 import _blake2
 import _socket
 import errno
@@ -17,6 +19,7 @@ from collections.abc import Sequence
 from agent_run._sandbox.landlock.broker import tcp
 from agent_run._sandbox.landlock.broker.call import Call, failure, name_of
 from agent_run._sandbox.linux import libc
+from agent_run._sandbox.posix import wire
 
 _UNIX_FAMILY = struct.pack("H", _socket.AF_UNIX)
 _MAX_ADDRESS_BYTES = 110
@@ -30,8 +33,8 @@ class Later(Exception):
 
 
 class Sockets:
-    def __init__(self, granted: Sequence[str], ports: dict[int, int], *, has_network: bool) -> None:
-        self._has_network, self._ports = has_network, ports
+    def __init__(self, granted: Sequence[str], spec: wire.SandboxSpec) -> None:
+        self._has_network, self._ports, self._direct = spec["network"], spec["ports"], spec["direct"]
         # Held open, so that their inode numbers cannot pass to other files.
         self._granted = {_identity(file): file for file in map(libc.open_path, granted)}
         self._own: dict[tuple[int, int], int] = {}
@@ -92,8 +95,8 @@ class Sockets:
 
     def connect(self, call: Call) -> None:
         if (address := _unix_address(call)) is None:
-            if self._ports:
-                tcp.connect(call, self._ports)
+            if self._ports and self._direct:
+                tcp.connect(call, self._ports, self._direct)
             elif self._has_network:
                 call.notification.let_through()
             else:

@@ -1,5 +1,7 @@
 """TCP for a run whose only way out is its proxy. It may make sockets, but only init connects one."""
 
+from __future__ import annotations
+
 import _socket
 import errno
 import os
@@ -7,11 +9,13 @@ import struct
 
 from agent_run._sandbox.landlock.broker.call import Call, Denied, failure, name_of
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from agent_run._sandbox.posix.direct import DirectSpec
+
 _TIMEOUT_SECONDS = 2.0
-_LOOPBACK = {
-    _socket.AF_INET: (slice(4, 8), [b"\x7f\0\0\1"]),
-    _socket.AF_INET6: (slice(8, 24), [bytes(15) + b"\1", bytes(10) + b"\xff\xff\x7f\0\0\1"]),
-}
+_DNS_PORT = 53
+_IPV4_IN_IPV6 = bytes(10) + b"\xff\xff"
 
 
 def protocol_of(call: Call) -> bytes:
@@ -22,24 +26,41 @@ def protocol_of(call: Call) -> bytes:
         raise failure(errno.EBADF if error.errno == errno.EBADF else errno.ENOTSOCK) from None
 
 
-def connect(call: Call, ports: dict[int, int]) -> None:
+def connect(call: Call, ports: dict[int, int], direct: DirectSpec) -> None:
     """`ports` says which of the proxy's listeners stands for each port of the loopback."""
-    address = call.read(1, min(max(call.integer(2), 0), 28)).ljust(28, b"\0")
-    (family,), (port,) = struct.unpack_from("H", address), struct.unpack_from("!H", address, 2)
-    where, allowed = _LOOPBACK.get(family, (slice(0), []))
-    if address[where] not in allowed or port not in ports or not protocol_of(call).startswith(b"TCP"):
+    packed, port = _destination(call)
+    address = _socket.inet_ntop(_socket.AF_INET if len(packed) == 4 else _socket.AF_INET6, packed)
+    is_listed = address in ("127.0.0.1", "::1") and port in ports
+    is_alias = len(packed) == 4 and packed.startswith(direct["aliases"])
+    is_lookup = port == _DNS_PORT and address in direct["name_servers"]
+    is_allowed = is_listed or is_alias or is_lookup or (address, port) in direct["addresses"]
+    if not is_allowed or not protocol_of(call).startswith(b"TCP"):
         raise Denied
+    listener = ports[port] if is_listed else direct["port"]
     flags = int(call.field(f"fdinfo/{call.integer(0)}", b"flags"), 8)
     connected = _socket.socket(_socket.AF_INET)
     try:
         connected.setsockopt(_socket.IPPROTO_TCP, _socket.TCP_NODELAY, 1)
         connected.settimeout(_TIMEOUT_SECONDS)
-        connected.connect(("127.0.0.1", ports[port]))
+        connected.connect(("127.0.0.1", listener))
+        if listener == direct["port"]:  # see _supervisor/proxy/greeting.py
+            host = f"[{address}]" if ":" in address else address
+            connected.sendall(f"\0{direct['password']} {host}:{port}\n".encode())
         connected.setblocking(not flags & os.O_NONBLOCK)
         call.notification.replace(call.integer(0), connected.fileno(), flags)
     finally:
         connected.close()
     call.notification.succeed()
+
+
+def _destination(call: Call) -> tuple[bytes, int]:
+    address = call.read(1, min(max(call.integer(2), 0), 28)).ljust(28, b"\0")
+    (family,), (port,) = struct.unpack_from("H", address), struct.unpack_from("!H", address, 2)
+    if family == _socket.AF_INET:
+        return address[4:8], port
+    if family == _socket.AF_INET6:
+        return address[8:24].removeprefix(_IPV4_IN_IPV6), port
+    raise Denied
 
 
 def listen(call: Call) -> None:
