@@ -16,7 +16,17 @@ from agent_run._sandbox.host.files import current_directory, is_socket, real_pat
 from agent_run._state.store import Store
 from agent_run._text import plural
 
-_NOT_FOR_A_SERVER = ("restart", "max_restarts", "backoff", "detach", "dry_run", "platform", "json")
+_NOT_FOR_A_SERVER = (
+    "restart",
+    "max_restarts",
+    "backoff",
+    "detach",
+    "tty",
+    "entrypoint",
+    "dry_run",
+    "platform",
+    "json",
+)
 _REACH = ("grants", "profile", "workspace", "hide", "isolation", "token")
 _HOST = r"(?i)[a-z][a-z0-9+.-]*://.*|(localhost|\[[0-9a-f:.]+\]|[a-z0-9][a-z0-9-]*(\.[a-z0-9-]+)+\.?)(:\d+)?"
 _FILE_NAME = (

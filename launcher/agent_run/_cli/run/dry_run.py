@@ -6,9 +6,10 @@ import msgspec
 
 from agent_run import _text as text
 from agent_run._cli import output
-from agent_run._policy import budgets
+from agent_run._policy import budgets, git_layout, paths
 from agent_run._policy.homes import label_of
 from agent_run._policy.layout import GUEST_MODULE
+from agent_run._policy.mount_tree import Mount
 from agent_run._policy.plan import Plan
 from agent_run._policy.policy import Policy
 from agent_run._sandbox.host.resolve import check_secrets
@@ -33,7 +34,7 @@ def print_plan(
     variables = sorted({*prepared.environment, *brokered, *proxies, "AGENT_RUN_ID", "AGENT_RUN_ATTEMPT"})
     profile = prepared.backend.native_profile(plan)
     if not as_json:
-        _print_text(policy, plan, variables, prepared.backend.describe(plan))
+        _print_text(policy, plan, variables, prepared.backend.describe(plan), prepared.advice())
         if profile:
             output.lines(["", f"{plan.isolation.title()} profile:"])
             output.lines(f"  {line}".rstrip() for line in profile[0].splitlines())
@@ -47,12 +48,14 @@ def print_plan(
         | {"grants": [str(grant) for grant in policy.grants]}
         | {"budgets": [*map(budgets.spell, policy.budgets)], "secrets": policy.routes}
         | msgspec.structs.asdict(plan)
-        | {"mounts": [mount for mount in plan.mounts if mount.why != GUEST_MODULE]}
+        | {"mounts": [mount for mount in plan.mounts if mount.why not in (GUEST_MODULE, git_layout.WRAPPER)]}
         | ({plan.isolation: {"profile": profile[0], "parameters": profile[1]}} if profile else {})
     )
 
 
-def _print_text(policy: Policy, plan: Plan, variables: list[str], own_rows: list[tuple[str, str]]) -> None:
+def _print_text(
+    policy: Policy, plan: Plan, variables: list[str], own_rows: list[tuple[str, str]], notes: list[str]
+) -> None:
     limits = plan.limits
     set_limits = [
         *([f"timeout {text.duration(policy.timeout)}"] if policy.timeout else []),
@@ -86,9 +89,16 @@ def _print_text(policy: Policy, plan: Plan, variables: list[str], own_rows: list
             *own_rows,
             ("missing", ", ".join(plan.missing) or "nothing"),
             *(("warning", warning) for warning in plan.warnings),
+            *(("note", note) for note in notes),
             ("environment", " ".join(variables)),
         ]
     )
     output.lines(["", "Files. The longest matching path decides:"])
-    shown = [mount for mount in plan.mounts if mount.kind not in ("link", "file")]
+    shown = [mount for mount in plan.mounts if _is_worth_a_row(mount)]
     output.table(((mount.kind, mount.path, mount.why) for mount in shown), indent="  ")
+
+
+def _is_worth_a_row(mount: Mount) -> bool:
+    if mount.kind == "link":
+        return paths.parent(mount.content) in git_layout.COPIES
+    return mount.kind != "file" and not paths.within(mount.path, git_layout.DIRECTORY)
