@@ -235,6 +235,12 @@ def test_a_resumed_run_and_one_from_python_have_a_terminal(account, open_window)
     assert "got-it" in window.wait_for("status=0")
 
 
+def test_a_caller_without_a_terminal_still_gives_it_a_usable_one(account):
+    script = "echo $TERM ${COLUMNS:-unset}; exec stty size"
+    run = succeeded(account.run("--detach", "--tty", "sh", "-c", script, env={"COLUMNS": "9"})).strip()
+    assert succeeded(account.ctl("attach", run)).split() == ["xterm-256color", "unset", "24", "80"]
+
+
 def test_mistakes_are_explained(account, open_window):
     assert "Add --detach" in refusal(account.run("--tty", "--", "true"))
     plain, with_tty = account.detach("sleep", "99"), account.detach("--tty", "sleep", "99")

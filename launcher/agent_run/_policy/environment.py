@@ -29,6 +29,10 @@ def inherited_environment(policy: Policy, caller: Mapping[str, str]) -> dict[str
     """The allowlist, then the run's limits, then what `--env` adds."""
     environment = {"PATH": DEFAULT_PATH} | {name: caller[name] for name in caller if name in ALLOWED}
     environment |= sized_for(policy.limits)
+    if policy.tty:  # its terminal is not the caller's, who may have none
+        environment = {name: value for name, value in environment.items() if name not in ("COLUMNS", "LINES")}
+        if environment.get("TERM", "dumb") in ("", "dumb"):
+            environment["TERM"] = "xterm-256color"
     if policy.has("network"):
         for name, value in caller.items():
             if name.lower() in _PROXY_SETTINGS and "@" not in value:  # user:password@ is a secret
