@@ -318,5 +318,8 @@ def _build_failure(word: str, detail: str, plan: Plan) -> Cause:
     if word == "no-entry":
         reason = f"the mode of {plan.cwd} keeps the run out, and no run has root's privileges"
         return launch_failure("policy", f"{reason}. Launch as that directory's owner")
+    if word == "unguarded":
+        reason = f"the run was ended, as its hidden and protected files could not be kept so ({detail})"
+        return launch_failure("launcher-failed", f"{reason}. Launch it again")
     fix = "See the plan with --dry-run, and what this host allows with: agent-ctl doctor"
     return launch_failure("unenforceable", f"the sandbox could not be built ({detail}). {fix}")

@@ -10,6 +10,7 @@ from agent_run._policy.plan import Plan
 from agent_run._policy.planner import Planner
 from agent_run._policy.policy import Policy
 from agent_run._policy.syscalls import ABI_WITH_SCOPES, SCHEDULING_CALLS, Rule, equals
+from agent_run._policy.upkeep import plan_upkeep
 
 
 def namespaces_for(policy: Policy) -> tuple[str, ...]:
@@ -89,4 +90,5 @@ class NamespacesPlanner(Planner):
     def add_enforcement(self, plan: Plan) -> Plan:
         abi = self.facts.landlock_abi if self.facts.landlock_abi >= syscalls.FIRST_USABLE_ABI else 0
         rules = namespace_rules(subprocess=plan.subprocess)
+        plan = replace(plan, upkeep=plan_upkeep(plan.mounts, self.policy, self.facts))
         return replace(plan, namespaces=namespaces_for(self.policy), landlock_abi=abi, syscalls=rules)
