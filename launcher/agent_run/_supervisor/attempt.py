@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Protocol
 
 import msgspec
 
-from agent_run._policy.lifecycle.model import Cause, Gone, Usage
+from agent_run._policy.lifecycle.model import Cause, Gone, Log, Usage
 from agent_run._policy.plan import Plan
 from agent_run._policy.syscalls import Denial
 from agent_run._sandbox.posix import scratch, wire
@@ -23,6 +23,7 @@ from agent_run._sandbox.system.caller import short_path
 from agent_run._sandbox.system.processes import Tree
 from agent_run._supervisor import discarded
 from agent_run._supervisor.gate import Gate, launch_failure
+from agent_run._supervisor.git_attempt import GitCopies
 from agent_run._supervisor.preparation import Prepared, prepare
 from agent_run._supervisor.run_state import Launch
 
@@ -82,6 +83,8 @@ class Attempt:
         self._watched: dict[str, int] = {}  # init's descriptor for each of those
         self.proxy: ProxyHandle | None = None
         self.was_refused_pids = False
+        self._git_copies = GitCopies(launch)
+        self.git_reports: list[Log] = []  # for once it has finished
         self._frontend, self._observer = frontend, observer
         self._reactor = observer.reactor
         self._cleanup = contextlib.ExitStack()
@@ -113,7 +116,7 @@ class Attempt:
         publish(tree=self.tree, scratch=None)
         with self._creating_init():
             if guess:
-                self._build(guess)
+                self._build(guess, publish)
             bound, kernel = launch.parent.bound if launch.parent else None, self._factory.kernel
             prepared = prepare(launch.policy, launch.request, launch.store, launch.backend, kernel, bound)
             if root := prepared.facts.scratch:
@@ -123,7 +126,8 @@ class Attempt:
             if launch.home:
                 launch.home.furnish(prepared.plan.in_kept_home)
             if not guess:
-                self._build(prepared.plan)
+                self._build(prepared.plan, publish)
+            self._git_copies.fill(prepared)
         publish(tree=self.tree)
         return prepared
 
@@ -144,12 +148,12 @@ class Attempt:
             self._cleanup.callback(self._reactor.forget, exit_watch)
             self._reactor.watch(exit_watch, lambda _: self._observer.on_gone())
 
-    def _build(self, plan: Plan) -> None:
+    def _build(self, plan: Plan, publish: Callable[..., None]) -> None:
         assert self._init is not None
         launch, frontend, proxy_port = self._launch, self._frontend, self.proxy.port if self.proxy else 0
         self._places = [] if self._is_sandbox else discarded.places_to_watch(plan, launch.policy.workspace)
         spec: wire.SandboxSpec = {
-            "mounts": msgspec.to_builtins(plan.mounts),
+            "mounts": msgspec.to_builtins(self._git_copies.provide(plan.mounts, publish)),
             "network": plan.network,
             "ports": self.proxy.ports if self.proxy else {},
             "direct": self.proxy.open_direct(plan) if self.proxy else None,
@@ -206,6 +210,8 @@ class Attempt:
         self._guest.setblocking(False)
         self._reactor.watch(self._guest.fileno(), lambda _: self._accept_guest())
         self._mention_descriptors()
+        for note in self.prepared.advice() if self._number == 1 and not self._launch.policy.followup else ():
+            self._frontend.say(note)
         self._frontend.on_release()
         if self._main:
             spec, passed = self.command_spec(), self._frontend.descriptors or ()
@@ -289,6 +295,7 @@ class Attempt:
         self.tree.remove()
         if self._released_at is not None and (lost := discarded.notice(self._watched, self.prepared.plan)):
             self._frontend.say(lost)
+        self.git_reports = self._git_copies.finish()
         if self._scratch:
             scratch.remove(self._scratch)
         for gate in self._gates:
