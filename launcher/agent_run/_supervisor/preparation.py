@@ -37,6 +37,7 @@ class Prepared(Struct, frozen=True):
     plan: Plan
     environment: dict[str, str]
     executed: dict[str, int]  # the files that the host may execute, as they are now
+    around: Surroundings
 
     def advice(self) -> list[str]:
         """What is worth saying at launch, but takes nothing from the run's protection."""
@@ -46,7 +47,7 @@ class Prepared(Struct, frozen=True):
         """What could not be protected: paths that are `new`, `replaced` or changed, or `unsearched`."""
         if not self.policy.writable:
             return {}
-        search = search_trees(self.policy)
+        search = search_trees(self.policy, self.around)
         writable = [mount.path for mount in self.plan.mounts if mount.kind == "write"]
         executed = executed_paths(self.policy, self.facts.homes, search, self.backend.planner.known)
         found = _identities(executed, self.policy, self.plan)
@@ -73,7 +74,8 @@ def prepare(
         caller = with_program_on_path(policy.command[0], caller)
     kernel = ask_kernel([trace(path)[0] for path in state_directories if os.path.isdir(path)])
     private_root = "" if backend.has_own_root else scratch.choose(caller)
-    around = Surroundings(caller, kernel, state_directories, private_root, store.credential_files())
+    credentials = store.credential_files()
+    around = Surroundings(caller, kernel, state_directories, private_root, credentials, store.cache)
     others = tuple(Guarded(path, SCRATCHES, as_empty=True) for path in scratch.parents(caller))
     kept_home = store.homes[policy.home].path if policy.home else ""
 
@@ -93,7 +95,8 @@ def prepare(
     environment["PYTHONPATH"] = ":".join(filter(None, (environment.get("PYTHONPATH"), plan.guest_modules)))
     environment["PATH"] = ":".join([*git_layout.first_on_path(plan.mounts, facts), environment["PATH"]])
     environment["AGENT_RUN_SOCKET"] = plan.guest_socket
-    return Prepared(policy, backend, facts, plan, environment, _identities(facts.executed, policy, plan))
+    executed = _identities(facts.executed, policy, plan)
+    return Prepared(policy, backend, facts, plan, environment, executed, around)
 
 
 def preview(policy: Policy, request: LaunchRequest, store: Store, platform: str | None = None) -> Prepared:
