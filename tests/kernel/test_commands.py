@@ -11,6 +11,7 @@ import pytest
 from support.account import CODING, refusal, succeeded
 
 ONLINE = ["workspace_rw", "subprocess", "network"]
+GUARDED = ("aider", "claude", "codex", "gemini", "opencode")
 
 
 def test_detach_logs_wait_and_attach(account):
@@ -130,6 +131,7 @@ def test_built_in_profiles_ship_in_the_wheel(me):
         "readonly": ["subprocess"],
         "coding": ["workspace_rw", "subprocess"],
         **dict.fromkeys(("coding-online", "aider", "claude-code", "codex"), ONLINE),
+        **{f"guarded-{name}": ["workspace_rw", "subprocess"] for name in GUARDED},
     }
 
 

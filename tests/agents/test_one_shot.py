@@ -1,0 +1,80 @@
+"""Each agent is given a task on its command line."""
+
+import os
+import re
+
+import pytest
+
+from agents.desk import OTHER_HOST
+from agents.tools import CLAUDE, CODEX, TOOLS
+from agents.wire_formats import INPUT_TOKENS, OUTPUT_TOKENS
+from support.account import succeeded
+
+FURTHER_CREDENTIALS = [
+    pytest.param(tool, credential, id=f"{tool.name}-{credential}")
+    for tool in TOOLS
+    for credential in tool.credentials[1:]
+]
+
+
+def test_it_edits_tests_and_commits_without_the_key(desk, tool, backend):
+    desk.options += backend
+    desk.export(tool.credentials[0])
+    done = desk.one_shot("task-fix")
+    assert "All fixed" in succeeded(done)
+    desk.assert_fixed_tested_and_committed()
+    desk.assert_key_went_only_to_the_model(tool.credentials[0])
+    desk.assert_no_other_host_answered()
+    assert set(re.findall(r"--grant network:(\S+)", done.stderr)) == {OTHER_HOST}
+
+
+@pytest.mark.parametrize(("tool", "credential"), FURTHER_CREDENTIALS)
+def test_each_other_credential_works_and_is_metered(desk, credential):
+    desk.export(credential)
+    assert "All fixed" in succeeded(desk.one_shot("task-fix"))
+    desk.assert_fixed_tested_and_committed()
+    desk.assert_key_went_only_to_the_model(credential)
+    (run,) = desk.account.ps("-a")
+    assert run["spent"]["tokens"] >= INPUT_TOKENS + OUTPUT_TOKENS
+
+
+def test_a_budget_ends_an_agent_that_would_go_on(desk, tool, backend):
+    desk.options += [*backend, "--budget", f"tokens={2 * (INPUT_TOKENS + OUTPUT_TOKENS)}"]
+    desk.export(tool.credentials[0])
+    done = desk.one_shot("task-loop")
+    assert done.returncode == 124, done
+    assert "limit-exceeded" in desk.account.types()
+    assert 1 <= len(desk.model.conversations) <= 2
+
+
+@pytest.mark.parametrize("tool", [CLAUDE], ids=["claude"])
+def test_with_every_credential_set_one_is_used_and_none_is_shown(desk, tool):
+    desk.environment |= dict.fromkeys(tool.credentials, f"{desk.key}-unused")
+    desk.export("ANTHROPIC_AUTH_TOKEN")
+    succeeded(desk.one_shot("task-fix"))
+    desk.assert_key_went_only_to_the_model("ANTHROPIC_AUTH_TOKEN")
+
+
+@pytest.mark.parametrize("tool", [CLAUDE], ids=["claude"])
+def test_a_further_host_can_be_granted(desk, tool):
+    desk.options += ["--grant", f"network:{OTHER_HOST}"]
+    desk.export(tool.credentials[0])
+    succeeded(desk.one_shot("task-fix"))
+    assert [host for host, _, _ in desk.world.seen] == [f"{OTHER_HOST}:443"]
+
+
+@pytest.mark.parametrize("tool", [CLAUDE, CODEX], ids=["claude", "codex"])
+def test_it_works_where_the_project_asks_for_the_tools_own_sandbox(desk, tool):
+    desk.account.write(".claude/settings.json", '{"sandbox": {"enabled": true, "failIfUnavailable": true}}')
+    desk.account.write(".codex/config.toml", 'sandbox_mode = "workspace-write"')
+    desk.export(tool.credentials[0])
+    succeeded(desk.one_shot("task-fix"))
+    desk.assert_fixed_tested_and_committed()
+
+
+@pytest.mark.parametrize(("tool", "uid"), [(CLAUDE, os.geteuid())], ids=["claude"])
+def test_it_works_for_root_too(desk, tool):
+    """Claude Code will not skip its permission checks for root."""
+    desk.export(tool.credentials[0])
+    succeeded(desk.one_shot("task-fix"))
+    desk.assert_fixed_tested_and_committed()
