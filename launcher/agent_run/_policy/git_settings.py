@@ -5,6 +5,8 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
+from agent_run._policy.policy import Link
+
 NEVER = ""  # the condition of a file that git does not read at present
 
 # A star stands for any subsection.
@@ -82,3 +84,38 @@ def _header(key: str) -> str:
 
 def _quoted(text: str) -> str:
     return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
+
+
+def failing_command(setting: Setting, why: str) -> str:
+    """A value for the setting that runs nothing, but says why. It takes any arguments."""
+    message = shell_quoted(f"agent-run: the git setting {setting.key} {why}")
+    if setting.section in ("filter", "merge"):  # git fills in placeholders such as %f
+        message = message.replace("%", "%%")
+    command = f"""sh -c 'echo "$0" >&2; exit 1' {message}"""
+    return f"!{command}" if setting.section == "alias" else command
+
+
+def shell_quoted(text: str) -> str:
+    return "'" + text.replace("'", "'\\''") + "'"
+
+
+class Borrowed(Struct, frozen=True):
+    """A directory of objects that an `alternates` file names, as in a clone made with `--shared`."""
+
+    named_in: str
+    directory: str
+    links: tuple[Link, ...]
+    doubt: str = ""  # why it is not opened to the run
+
+
+class CallersGit(Struct, frozen=True, kw_only=True):
+    """What git in a run needs from the host, so that it behaves as the caller's does."""
+
+    settings: tuple[Setting, ...] = ()  # those that are carried
+    copies: dict[str, str] = {}  # the text of each file that they name
+    hooks: tuple[str, ...] = ()  # what to show of the hooks that they name
+    programs: dict[str, tuple[str, ...]] = {}  # by command, the files that it runs
+    borrowed: tuple[Borrowed, ...] = ()
+    local_paths: dict[str, str] = {}  # that the workspace's own configuration names, with the key
+    stand_ins: dict[str, str] = {}  # by path, what the run reads in place of a hidden file that git tracks
+    notes: tuple[str, ...] = ()

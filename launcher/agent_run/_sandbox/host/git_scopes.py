@@ -20,7 +20,7 @@ _BYTES_PER_SETTING = 32
 _MAX_INCLUDES = 1000
 _MAX_DEPTH = 10  # git's own
 _OPTIONAL = ":(optional)"
-_DEFAULT_SYSTEM_FILE = "/etc/gitconfig"
+DEFAULT_SYSTEM_FILE = "/etc/gitconfig"
 _APPLES_SYSTEM_FILES = (
     "/Library/Developer/CommandLineTools/usr/share/git-core/gitconfig",
     "/Applications/Xcode.app/Contents/Developer/usr/share/git-core/gitconfig",
@@ -156,7 +156,7 @@ class UserConfig:
         """Those that git finds by itself."""
         own = [f"{prefix}/etc/gitconfig" for prefix in self._prefixes if prefix not in ("/", "/usr")]
         if self._prefixes[0] == "/usr" or not any(map(os.path.exists, own)):
-            return [*filter(os.path.exists, _APPLES_SYSTEM_FILES), _DEFAULT_SYSTEM_FILE]
+            return [*filter(os.path.exists, _APPLES_SYSTEM_FILES), DEFAULT_SYSTEM_FILE]
         return own
 
     @functools.cached_property
@@ -172,7 +172,7 @@ class UserConfig:
         for path in in_use:
             reader.read(path)
         # The caller's other shells may have none of these variables, and another git.
-        for path in dict.fromkeys((_DEFAULT_SYSTEM_FILE, *self.system_files, *usual)):
+        for path in dict.fromkeys((DEFAULT_SYSTEM_FILE, *self.system_files, *usual)):
             if path not in in_use:
                 reader.read(path, (NEVER,))
         return reader

@@ -1,0 +1,179 @@
+"""Gathers what git in a run needs from the host, so that it behaves as the caller's does."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+
+from msgspec.structs import replace
+
+from agent_run._policy import git_carried, paths
+from agent_run._policy.facts import Facts
+from agent_run._policy.git_settings import NEVER, Borrowed, CallersGit, Setting, command_of
+from agent_run._policy.policy import Policy
+from agent_run._sandbox.host import git_executed
+from agent_run._sandbox.host.files import entries, read_text, trace
+from agent_run._sandbox.host.git import Repository
+from agent_run._sandbox.host.git_scopes import DEFAULT_SYSTEM_FILE, Config, UserConfig
+
+# Whether a run could write this path when it last changed. None if that is no longer known.
+WrittenByARun = Callable[[str], bool | None]
+
+_SIGN_LATER = "git rebase --force-rebase --gpg-sign BASE"
+
+
+def gather(policy: Policy, facts: Facts, caller: Mapping[str, str], by_a_run: WrittenByARun) -> CallersGit:
+    user = UserConfig(caller)
+    holders = (top for top in facts.repositories if paths.within(policy.workspace, top))
+    top = max(holders, key=len, default=None)
+    main = Repository(top, user) if top else None
+    carrier = _Carrier(policy, facts, user, by_a_run)
+    settings = tuple(filter(None, map(carrier.carry, _candidates(user))))
+    stand_ins: dict[str, str] = {}
+    notes = [*carrier.notes, *_signing_notes(main.config if main else Config(user.settings), user)]
+    if not facts.scratch and facts.repositories:  # only a mount can put one file in another's place
+        hidden = (guarded.path for guarded in (*facts.secrets, *facts.hidden) if not guarded.as_empty)
+        files = [
+            path for path in hidden if paths.within_any(path, facts.repositories) and os.path.isfile(path)
+        ]
+        if files := [path for path in files if path not in policy.readable]:
+            from agent_run._sandbox.host import git_stand_ins
+
+            stand_ins, without = git_stand_ins.for_tracked(files, facts.repositories, user, policy)
+            notes += without
+    return CallersGit(
+        settings=settings,
+        copies=carrier.copies,
+        hooks=tuple(dict.fromkeys(carrier.hooks)),
+        programs=carrier.programs,
+        borrowed=_borrowed(facts, user, by_a_run),
+        local_paths=dict(_local_paths(main)) if main else {},
+        stand_ins=stand_ins,
+        notes=tuple(notes),
+    )
+
+
+def _candidates(user: UserConfig) -> Iterator[Setting]:
+    """Git in the run reads the system's file by itself, but cannot see `~` as the caller does."""
+    for key, name in (("core.excludesfile", "ignore"), ("core.attributesfile", "attributes")):
+        if os.path.isfile(default := f"{user.xdg_directory}/{name}"):
+            yield Setting(key, default)
+    for setting in user.settings:
+        is_read_anyway = (
+            setting.file == DEFAULT_SYSTEM_FILE and setting.generic_key not in git_carried.NAMES_A_PATH
+        )
+        if NEVER not in setting.conditions and not is_read_anyway:
+            yield setting
+
+
+class _Carrier:
+    """Takes settings one by one, and collects what they name."""
+
+    def __init__(self, policy: Policy, facts: Facts, user: UserConfig, by_a_run: WrittenByARun) -> None:
+        self._policy, self._facts, self._user, self._by_a_run = policy, facts, user, by_a_run
+        self.copies: dict[str, str] = {}
+        self.hooks: list[str] = []
+        self.programs: dict[str, tuple[str, ...]] = {}
+        self.notes: list[str] = []
+
+    def carry(self, original: Setting) -> Setting | None:
+        setting = git_carried.carried(original, self._policy)
+        if setting is None or any(
+            map(git_carried.may_hold_a_credential, filter(_is_url, setting.conditions))
+        ):
+            return None
+        if setting.generic_key in git_carried.NAMES_A_PATH:
+            return self._with_path(setting)
+        if (command := command_of(setting)) and "/" in command and setting is original:
+            files = git_executed.programs_of(command, self._user, None)
+            self.programs[command] = tuple(trace(path)[0] for path in files)
+        return setting
+
+    def _with_path(self, setting: Setting) -> Setting | None:
+        path = self._user.expand(setting.value or "")
+        if setting.key == "safe.directory":
+            return replace(setting, value=path)
+        if not path.startswith("/"):
+            if setting.key not in ("core.excludesfile", "core.attributesfile"):
+                return setting
+            path = os.path.join(self._policy.workspace, path)  # we have lines to add to these two
+        real = trace(path)[0]
+        if not self._may_show(path, setting):
+            self.notes.append(
+                f"git will go without {path}, which your {setting.key} names, as it is hidden or a run may "
+                f"have chosen it. Check the setting, and then run: touch {setting.file or path}"
+            )
+            return None
+        if setting.key in git_carried.NAMES_HOOKS:
+            self.hooks += self._hooks_to_show(real, setting)
+        elif os.path.isfile(real) or setting.key in ("core.excludesfile", "core.attributesfile"):
+            self.copies[real] = read_text(real)
+        elif (setting.value or "").startswith(":(optional)"):
+            return None
+        return replace(setting, value=real)
+
+    def _may_show(self, path: str, setting: Setting) -> bool:
+        """A run that could edit the caller's dot files must not choose what the next is shown."""
+        facts, (real, links) = self._facts, trace(path)
+        if paths.within_any(
+            real, (guarded.path for guarded in (*facts.secrets, *facts.hidden, *facts.state))
+        ):
+            return False
+        deciding = [link.path for link in links] + ([trace(setting.file)[0]] if setting.file else [])
+        return not any(self._by_a_run(one) for one in deciding if paths.parent(one) not in facts.homes)
+
+    def _hooks_to_show(self, directory: str, setting: Setting) -> list[str]:
+        """Hooks often load files beside them, but a directory that serves other ends stays closed."""
+        if not os.path.isdir(directory):
+            return []
+        private = (*self._facts.homes, self._user.xdg_directory, self._policy.workspace, *self._user.files)
+        hooks = f"{directory}/hooks" if setting.key == "init.templatedir" else directory
+        named = [entry.path for entry in entries(hooks) if entry.name in git_executed.HOOKS]
+        targets = [trace(path)[0] for path in named if self._may_show(path, setting) and os.path.isfile(path)]
+        if any(paths.within(trace(path)[0], directory) for path in private):
+            return targets
+        return [directory, *(path for path in targets if os.access(path, os.X_OK))]
+
+
+def _is_url(condition: str) -> bool:
+    return condition.startswith("hasconfig:")
+
+
+def _signing_notes(config: Config, user: UserConfig) -> list[str]:
+    if not config.is_on("commit.gpgsign"):
+        return []
+    if config.in_force("commit.gpgsign")[-1].file in ("", *set(user.files) - {DEFAULT_SYSTEM_FILE}):
+        return [
+            f"commits in this run are not signed, as it has no signing key. Sign them later: {_SIGN_LATER}"
+        ]
+    return [
+        "git is set to sign commits here, and this run has no signing key. Commit with --no-gpg-sign, and "
+        f"sign later: {_SIGN_LATER}"
+    ]
+
+
+def _local_paths(repository: Repository) -> Iterator[tuple[str, str]]:
+    """Git goes on if one of these is missing. An agent may have named them, so none is shown."""
+    user = repository.user
+    for setting in repository.config.in_force():
+        if not setting.value or setting.file in ("", *user.files):
+            continue
+        if setting.key in ("core.hookspath", "core.excludesfile", "core.attributesfile"):
+            named = [os.path.join(repository.top, user.expand(setting.value))]
+        elif setting.key == "include.path":
+            named = [os.path.join(os.path.dirname(setting.file), user.expand(setting.value))]
+        elif setting.generic_key == "filter.*.clean" and "/" in setting.value:
+            named = list(git_executed.programs_of(setting.value, user, repository.top))
+        else:
+            continue
+        yield from (
+            (trace(path)[0], setting.key) for path in named if path != os.devnull and os.path.exists(path)
+        )
+
+
+def _borrowed(facts: Facts, user: UserConfig, by_a_run: WrittenByARun) -> tuple[Borrowed, ...]:
+    stores = dict.fromkeys(f"{Repository(top, user).common}/objects" for top in facts.repositories)
+    borrowers = [store for store in stores if os.path.exists(f"{store}/info/alternates")]
+    if not borrowers:
+        return ()
+    from agent_run._sandbox.host.git_alternates import borrowed_by
+
+    return borrowed_by(borrowers, by_a_run)
