@@ -10,7 +10,8 @@ _NETWORK_SIGNS = (
     "EAI_AGAIN", "nodename nor servname",
 )  # fmt: skip
 _USE_THE_PROXY = (
-    "The only way out of this sandbox is the proxy in $HTTPS_PROXY. Use a client that honours it."
+    "This sandbox reaches only the hosts that it was granted, through the proxy in $HTTPS_PROXY. Use a client "
+    "that honours it, or ask the operator for the grant `network:HOST:PORT`."
 )
 
 

@@ -1,7 +1,7 @@
 """What a client that ignores the proxy's variables can connect to.
 
-The proxy is the run's name server. It gives each granted name an address on the loopback, and takes
-connections to that address, or to a granted one, as requests for a tunnel. It never passes a question on.
+The proxy is the run's name server, and never passes a question on. It gives each granted name an alias: an
+address that means something only in the run. A connection to an alias, or to a granted address, is a tunnel.
 """
 
 import ipaddress
@@ -12,11 +12,10 @@ from msgspec import Struct
 from agent_run._policy import hosts
 from agent_run._policy.hosts import Rule
 
-ALIASES = ipaddress.IPv4Network("127.88.0.0/16")
+ALIASES = ipaddress.IPv4Network("198.19.0.0/16")  # set aside for tests (RFC 2544), and never routed
 MAX_NAMES = 1000
 DNS_PORT = 53
-# These are always listened on, so that a denial can name the port. No server in a run may bind them.
-_COMMON_PORTS = (22, 80, 443)
+_COMMON_PORTS = (22, 80, 443)  # @public has every port, but each needs a listener
 _DEFAULT_NAME_SERVER = "127.0.0.1"
 
 
@@ -38,15 +37,14 @@ def parse_resolver(resolv_conf: str, own_name: str) -> Resolver:
     return Resolver(tuple(dict.fromkeys(servers)), tuple(search), own_name.lower())
 
 
-def ports_for(rules: Iterable[Rule], host: str) -> list[int]:
-    named = (rule.port for rule in rules if rule.port and rule.covers(Rule(host, rule.port)))
-    return sorted({*_COMMON_PORTS, *named})
+def ports_for(rules: Sequence[Rule], host: str) -> list[int]:
+    ports = {*_COMMON_PORTS, *(rule.port for rule in rules if rule.port)}
+    return [port for port in sorted(ports) if hosts.matching(rules, host, port)]
 
 
 def granted_addresses(rules: Sequence[Rule]) -> list[tuple[str, int]]:
     addresses = dict.fromkeys(rule.pattern for rule in rules if hosts.is_address(rule.pattern))
-    ports = ((address, port) for address in addresses for port in ports_for(rules, address))
-    return [(address, port) for address, port in ports if hosts.matching(rules, address, port)]
+    return [(address, port) for address in addresses for port in ports_for(rules, address)]
 
 
 def is_granted(rules: Iterable[Rule], name: str) -> bool:

@@ -14,6 +14,7 @@ from agent_run._policy.policy import Route
 
 PUBLIC = "github.com"
 ENTERPRISE_API = "/api/v3"
+GIT_PATH = "/github.git"  # on the proxy, for a git that will not use it as one
 CONFIG_VARIABLE = "GH_CONFIG_DIR"
 # Archives, release files and LFS objects are there. GitHub signs those links, so the token is not needed.
 _CONTENT = ("raw", "gist", "media", "objects", "release-assets", "github-cloud")
@@ -25,6 +26,7 @@ class Site(Struct, frozen=True):
     web: str  # the upstream of git's requests
     apis: dict[str, str]  # the upstream of gh's requests, by the host that gh asks for
     storage: tuple[str, ...] = ()  # hosts that the run may reach, without the token
+    git_prefix: str = ""  # what git's URLs begin with, if that cannot be http://NAME/
 
 
 def site_of(granted: Sequence[Route]) -> Site | None:
@@ -75,7 +77,7 @@ def gh_variables(site: Site, stand_in: str) -> dict[str, str]:
 
 
 def git_base(site: Site) -> str:
-    return f"http://{site.name}/"
+    return site.git_prefix or f"http://{site.name}/"
 
 
 def git_settings(site: Site, stand_in: str, proxy_url: str) -> list[tuple[str, str]]:

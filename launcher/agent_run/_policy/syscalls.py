@@ -95,8 +95,8 @@ def explain_denial(program: str, syscall: str, first_argument: int) -> Denial:
         reason = f"{program} tried to open a network socket, which this run may not. Add: --grant network"
         return Denial("network", program, syscall, "network", reason)
     if syscall == "connect":
-        fix = "Have it use $HTTPS_PROXY, or for a port of this host add: --grant network:localhost:PORT"
-        reason = f"{program} tried to connect past the run's proxy. {fix}"
+        fix = "Add: --grant network:HOST:PORT, or for a port of this host, network:localhost:PORT"
+        reason = f"{program} tried to connect past the run's proxy, to an address that is not granted. {fix}"
         return Denial("direct", program, syscall, None, reason)
     wants_namespace = syscall == "clone" and first_argument & sum(NAMESPACE_FLAGS[1:])
     if syscall in ("fork", "vfork", "clone") and not wants_namespace:

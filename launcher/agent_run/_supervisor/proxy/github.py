@@ -5,14 +5,20 @@ from collections.abc import Sequence
 import h11
 from msgspec.structs import replace
 
-from agent_run._policy import github, routes
+from agent_run._policy import github, hosts, routes
 from agent_run._policy.github import Site
 from agent_run._supervisor.proxy.config import Secret, basic
+from agent_run._supervisor.proxy.credentials import carries
 from agent_run._supervisor.proxy.http import Headers, Refusal, header
 
 
 def token_among(secrets: Sequence[Secret]) -> Secret:
     return next(secret for secret in secrets if secret.route.name == routes.GITHUB)
+
+
+def is_from_git(site: Site, request: h11.Request, url: routes.Url, secrets: Sequence[Secret]) -> bool:
+    is_to_site = (hosts.authority(url.host, None), url.port, url.is_tls) == (site.name, 80, False)
+    return is_to_site and carries(request, token_among(secrets))
 
 
 def for_git(site: Site, token: Secret) -> Secret:

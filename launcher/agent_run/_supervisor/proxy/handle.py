@@ -156,10 +156,23 @@ class ProxyHandle:
                 caller.get("SSL_CERT_FILE") or caller.get("REQUESTS_CA_BUNDLE") or None,
                 caller.get("SSL_CERT_DIR") or None,
             ),
-            github=github.site_of(policy.routes),
+            github=self._github(corporate),
             resolver=direct.Resolver((), (), "") if policy.has("network") else _resolver(),
             has_own_loopback=is_private,
         )
+
+    def _github(self, corporate: dict[str, config.Corporate]) -> github.Site | None:
+        """Git uses no proxy for a host in $no_proxy, which a run needs if it has the caller's own proxy."""
+        site = github.site_of(self._run.policy.routes)
+        no_proxy = config.variable(self._run.launch.request.environment, "no_proxy")
+        if (
+            site
+            and corporate
+            and self._run.policy.has("network")
+            and config.bypasses(no_proxy, site.name, 80)
+        ):
+            return msgspec.structs.replace(site, git_prefix=f"http://127.0.0.1:{self.port}{github.GIT_PATH}/")
+        return site
 
     def _read_message(self) -> bool:
         report = self._channel.receive_value()[0]

@@ -34,6 +34,17 @@ class Names:
         if question := dns.parse(message):
             server.sendto(self._answer(question), client)
 
+    def explain_refusal(self, watcher: socket.socket) -> None:
+        """It reads the packet with which the kernel told a client that nothing listens on a port."""
+        packet = watcher.recv(_MAX_MESSAGE_BYTES)
+        tcp_header = 4 * (packet[0] & 0xF)
+        host = self.host_at(socket.inet_ntoa(packet[12:16]))
+        port = int.from_bytes(packet[tcp_header : tcp_header + 2])
+        if host and port and direct.is_granted(self._rules, host):
+            grant, where = hosts.grant_for(host, port), hosts.authority(host, port)
+            reason = f"this run may not connect to {where}. Add: --grant {shlex.quote(grant)}"
+            self._audit("denied", host, port, grant, reason)
+
     def answer_stream(self, client: socket.socket) -> None:
         client.settimeout(_IDLE_SECONDS)
         with client.makefile("rb") as stream:

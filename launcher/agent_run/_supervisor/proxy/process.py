@@ -43,13 +43,21 @@ def main() -> None:
     os._exit(0)
 
 
+def _has_taken(take: Callable[[socket.socket], None], source: socket.socket) -> bool:
+    try:
+        take(source)
+    except OSError:
+        return False
+    return True
+
+
 class _Proxy:
     def __init__(self, config: Config, supervisor: Channel, init: Channel | None) -> None:
         self._config, self._supervisor, self._reactor = config, supervisor, Reactor()
         self._dialer = Dialer(config, self._audit, init)
         self._names = Names(config, self._audit, self._listen_in_run)
         self._threads: set[threading.Thread] = set()
-        self._listeners: list[tuple[socket.socket, Callable[[socket.socket], None]]] = []
+        self._takers: list[Callable[[], bool]] = []  # each serves one client or packet, if one waits
         self._channels, self._reporting = [supervisor, *([init] if init else [])], threading.Lock()
         self._is_over = False
         for channel in self._channels:
@@ -63,8 +71,8 @@ class _Proxy:
         for channel in self._channels[1:]:
             while is_readable(channel.fileno()) and self._read_message(channel):
                 pass
-        for listener, handler in self._listeners:
-            while self._accept(listener, handler):
+        for take_one in self._takers:
+            while take_one():
                 pass
         for thread in list(self._threads):
             thread.join()
@@ -109,15 +117,15 @@ class _Proxy:
                 self._tunnel(client, LOCALHOST, port)
 
         listener.setblocking(False)
-        if role == "names":
-            self._reactor.watch(listener.fileno(), lambda _: self._answer_names(listener))
+        if role in ("names", "refusals"):
+            take = self._names.answer_datagram if role == "names" else self._names.explain_refusal
+            self._watch(listener, lambda: _has_taken(take, listener))
         else:
-            self._listeners.append((listener, handler))
-            self._reactor.watch(listener.fileno(), lambda _: self._accept(listener, handler))
+            self._watch(listener, lambda: self._accept(listener, handler))
 
-    def _answer_names(self, server: socket.socket) -> None:
-        with contextlib.suppress(OSError):
-            self._names.answer_datagram(server)
+    def _watch(self, source: socket.socket, take_one: Callable[[], bool]) -> None:
+        self._takers.append(take_one)
+        self._reactor.watch(source.fileno(), lambda _: take_one())
 
     def _listen_in_run(self, address: str, ports: list[int]) -> None:
         """Only when its name is looked up, as a server in the run can then not have that port on 0.0.0.0."""

@@ -11,7 +11,7 @@ from typing import Literal
 import h11
 
 from agent_run._policy import hosts, routes
-from agent_run._policy.github import Site
+from agent_run._policy.github import GIT_PATH, Site
 from agent_run._sandbox.posix.polling import is_readable
 from agent_run._supervisor.proxy import credentials, github, secrets, tunnel
 from agent_run._supervisor.proxy.config import MAX_HEAD_BYTES, USER, Config, Corporate, Secret, basic
@@ -90,10 +90,14 @@ class Session:
         url = routes.parse_url(f"https://{target}" if request.method == b"CONNECT" else target)
         is_ours = url and (url.host, url.port, url.is_tls) == (hosts.LOCALHOST, self._config.port, False)
         if request.method != b"CONNECT" and (is_ours or target.startswith("/")):
-            candidates, rest = credentials.secrets_at(url.path if url else target, self._config.secrets)
-            self._call_with_secret(request, candidates, rest)
+            self._serve_own_path(request, url.path if url else target)
             return True
-        if url and not url.is_tls and self._serve_git(request, url):
+        if (
+            url
+            and (site := self._config.github)
+            and github.is_from_git(site, request, url, self._config.secrets)
+        ):
+            self._serve_git(request, site, url.path)
             return True
         self._check_client(request)
         if url is None or (url.is_tls and (request.method != b"CONNECT" or url.path)):
@@ -142,16 +146,15 @@ class Session:
             headers += [(b"Proxy-Authorization", corporate.authorization)] if corporate.authorization else []
         self._exchange(request, target, headers, None)
 
-    def _serve_git(self, request: h11.Request, url: routes.Url) -> bool:
-        """False for a request that is not git's to GitHub."""
-        site = self._config.github
-        if site is None or hosts.authority(url.host, None) != site.name or url.port != 80:
-            return False
+    def _serve_own_path(self, request: h11.Request, path: str) -> None:
+        if (site := self._config.github) and path.startswith(f"{GIT_PATH}/"):
+            self._serve_git(request, site, path.removeprefix(GIT_PATH))
+        else:
+            self._call_with_secret(request, *credentials.secrets_at(path, self._config.secrets))
+
+    def _serve_git(self, request: h11.Request, site: Site, path: str) -> None:
         token = github.for_git(site, github.token_among(self._config.secrets))
-        if not credentials.carries(request, token):
-            return False
-        self._call_with_secret(request, [token], url.path, git_site=site)
-        return True
+        self._call_with_secret(request, [token], path, git_site=site)
 
     def _serve_gh(self, request: h11.Request, target: str) -> None:
         """It sends here, in the clear, all that it would send over TLS, redirects to other hosts too."""

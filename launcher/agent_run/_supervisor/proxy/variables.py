@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from agent_run._policy import github, routes
 from agent_run._policy.plan import Plan
-from agent_run._supervisor.proxy.config import USER, Config
+from agent_run._supervisor.proxy.config import USER, Config, bypasses
 
 _LOOPBACK_NAMES = "localhost,127.0.0.1,::1"
 
@@ -24,7 +24,7 @@ def for_run(
         variables = github.gh_variables(site, stand_in) | variables
         variables |= github.git_variables(settings, environment)
     if plan.network:
-        proxies = {"no_proxy": ",".join(filter(None, (config.no_proxy, _LOOPBACK_NAMES)))}
+        proxies = {"no_proxy": ",".join(filter(None, (_callers_no_proxy(config), _LOOPBACK_NAMES)))}
     else:
         proxies = {"http_proxy": url, "https_proxy": url, "no_proxy": _LOOPBACK_NAMES}
         variables["NODE_USE_ENV_PROXY"] = "1"
@@ -33,6 +33,13 @@ def for_run(
     if "proxy" in plan.brokered:  # the run has no UDP, so the C library is to ask for names over TCP
         variables["RES_OPTIONS"] = _before("use-vc", environment, "RES_OPTIONS")
     return variables | proxies | {name.upper(): value for name, value in proxies.items()}
+
+
+def _callers_no_proxy(config: Config) -> str:
+    """Where the caller has no proxy, all that it could do is keep git from the run's."""
+    site = config.github
+    is_in_the_way = site and not site.git_prefix and bypasses(config.no_proxy, site.name, 80)
+    return "" if is_in_the_way else config.no_proxy
 
 
 def _java_options(port: int) -> str:
