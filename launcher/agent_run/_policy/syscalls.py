@@ -16,7 +16,7 @@ ABI_WITH_SOCKET_PATHS = 9
 
 CLONE_THREAD = 0x10000
 NAMESPACE_FLAGS = (0x80, 0x20000, 0x2000000, 0x4000000, 0x8000000, 0x10000000, 0x20000000, 0x40000000)
-_TIOCSTI, _TIOCLINUX, _F_SETLEASE = 0x5412, 0x541C, 1024
+_TIOCSTI, _TIOCLINUX, _F_SETLEASE, _F_SETDELEG = 0x5412, 0x541C, 1024, 1040
 AF_UNIX, AF_INET, AF_INET6, AF_NETLINK = 1, 2, 10, 16
 
 _NESTING = ("mount", "umount2", "pivot_root", "chroot", "setns")
@@ -64,8 +64,8 @@ def common_rules(*, subprocess: bool) -> list[Rule]:
     for flag in NAMESPACE_FLAGS:
         rules += [Rule(name, "explain", (Condition(0, flag, flag),)) for name in ("clone", "unshare")]
     rules += [Rule("ioctl", "EPERM", (equals(1, code),)) for code in (_TIOCSTI, _TIOCLINUX)]
-    # A lease makes everyone else's open of that file wait, or fail.
-    rules.append(Rule("fcntl", "EPERM", (equals(1, _F_SETLEASE),)))
+    # A lease or a delegation makes everyone else's use of that file wait, or fail.
+    rules += [Rule("fcntl", "EPERM", (equals(1, code),)) for code in (_F_SETLEASE, _F_SETDELEG)]
     rules.append(Rule("setrlimit", "EPERM", (equals(0, _RLIMIT_LOCKS),)))
     # A network namespace does not contain every family: vsock, for one, reaches the hypervisor.
     for family in range(AF_NETLINK):
