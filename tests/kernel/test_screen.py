@@ -97,7 +97,14 @@ def test_expected_denials_are_refused_and_logged_but_never_told(account, backend
     fetch = FETCH.format(["a.noise.invalid", "a.noise.invalid:8080", "other.invalid"])
     done = account.run_python(fetch, "--profile", profile, *PROXY.split(), *backend)
     assert re.findall(r"--grant network:(\S+)", done.stderr) == ["a.noise.invalid:8080", "other.invalid"]
-    assert len(account.events("--type", "denied")) == 3
+    reasons = [event["reason"] for event in account.events("--type", "denied")]
+    assert ["--grant" in reason for reason in reasons] == [False, True, True]
+    account.check(f"""
+        result = agent_run.run(
+            ["python", "-c", {fetch!r}], profile={str(profile)!r}, grants=["network:granted.invalid"]
+        )
+        assert len(result.denials) == 2 and "noise.invalid:80." not in str(result.denials), result
+    """)
 
 
 ENDINGS = {

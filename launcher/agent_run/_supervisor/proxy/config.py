@@ -53,6 +53,7 @@ class Config(Struct, frozen=True, kw_only=True):
     github: Site | None = None
     resolver: Resolver = Resolver((), (), "")
     has_own_loopback: bool = False  # the run has
+    expected_denials: tuple[str, ...] = ()
 
     def rules(self) -> list[Rule]:
         storage = self.github.storage if self.github else ()

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 import h11
 
 from agent_run._policy import hosts
+from agent_run._policy.expected_denials import is_expected
 from agent_run._policy.routes import GITHUB, Url
 from agent_run._sandbox.posix import wire
 from agent_run._supervisor.proxy.config import Config, Corporate, bypasses
@@ -35,7 +36,9 @@ class Dialer:
         self._rules = config.rules()
 
     def deny(self, host: str, port: int, grant: str | None, why: str) -> Refusal:
-        reason = why + (f". Add: --grant {shlex.quote(grant)}" if grant else "")
+        reason = why
+        if grant and not is_expected(self._config.expected_denials, host, port):
+            reason += f". Add: --grant {shlex.quote(grant)}"
         self.audit("denied", host, port, grant, reason)
         return Refusal(403, reason)
 

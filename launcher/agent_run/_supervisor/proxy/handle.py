@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from agent_run._policy import direct, github, hosts, routes
+from agent_run._policy.expected_denials import is_expected
 from agent_run._policy.lifecycle.model import Log
 from agent_run._policy.plan import Plan
 from agent_run._policy.policy import Policy
@@ -147,6 +148,7 @@ class ProxyHandle:
             password=None if is_private else os.urandom(16).hex(),
             secrets=tuple(secrets),
             prices=policy.prices,
+            expected_denials=policy.expected_denials,
             quotas=self._run.quotas,
             corporate=corporate,
             expires=policy.token.expires if policy.token else None,
@@ -192,7 +194,8 @@ class ProxyHandle:
     def _fold(self, report: _Report) -> None:
         """The first of its kind is logged at once, and its repeats as a count."""
         kind, host, port, grant, reason, code = report
-        if (kind, code) == ("denied", "host"):
+        is_host_denied = (kind, code) == ("denied", "host")
+        if is_host_denied and not is_expected(self._run.policy.expected_denials, host, port):
             where = hosts.authority(host, port) if host else "that address"
             self._on_denial(Denial("host", where, "connect", grant, reason))
         if report not in self._repeats and self._distinct[kind] >= _MAX_DISTINCT[kind]:
