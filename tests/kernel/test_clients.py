@@ -113,7 +113,7 @@ get("{NAME}", 6379), get("{NAME}", 443), get("{ADDRESS}", {other.port}), get("de
     assert (
         "network:HOST:PORT" if "landlock" in backend else f"network:{ADDRESS}:{other.port}"
     ) in done.stderr
-    assert "Add: --grant network:denied.example.com (with :PORT" in done.stderr
+    assert "Add: --grant network:denied.example.com\n" in done.stderr
     connected = {(event["host"], event["port"]) for event in account.events("--type", "connected")}
     assert connected == {(NAME, 5432), ("db.corp.example.com", 6379), (ADDRESS, by_address.port)}
 

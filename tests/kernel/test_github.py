@@ -187,7 +187,9 @@ def test_no_proxy_does_not_lead_git_past_the_runs_proxy(account, github, serve, 
     options += (*upstream(account, f"http://127.0.0.1:{mock.port}"), *GRANT, "--grant", "network")
     script = """
         git ls-remote --get-url https://github.com/acme/renamed; echo "$no_proxy"
-        case "$no_proxy $(git ls-remote --get-url https://github.com/)" in *github.com*github.com*) exit 1; esac
+        case "$no_proxy $(git ls-remote --get-url https://github.com/)" in
+            *github.com*github.com*) exit 1  # git would leave this machine
+        esac
         git ls-remote https://github.com/acme/renamed main
     """
     url, no_proxy, _, name = succeeded(

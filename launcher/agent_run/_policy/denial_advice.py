@@ -10,8 +10,8 @@ _NETWORK_SIGNS = (
     "EAI_AGAIN", "nodename nor servname",
 )  # fmt: skip
 _USE_THE_PROXY = (
-    "This sandbox reaches only the hosts that it was granted, through the proxy in $HTTPS_PROXY. Use a client "
-    "that honours it, or ask the operator for the grant `network:HOST:PORT`."
+    "This sandbox reaches only the hosts that it was granted, through the proxy in $HTTPS_PROXY. Use a "
+    "client that honours it, or ask the operator for the grant `network:HOST:PORT`."
 )
 
 

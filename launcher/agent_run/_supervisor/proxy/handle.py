@@ -9,7 +9,6 @@ import socket
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -105,13 +104,6 @@ class ProxyHandle:
         """By the port that the run asks for, the proxy's own first."""
         own, *others = (self._cleanup.enter_context(_listener(0)) for _ in (0, *forwarded))
         return {own.getsockname()[1]: own, **dict(zip(forwarded, others, strict=True))}
-
-    @property
-    def variables(self) -> dict[str, str]:
-        """Until the attempt calls variables_for."""
-        policy = self._run.policy
-        plan = SimpleNamespace(network=policy.has("network"), hosts=(), brokered=())
-        return self.variables_for(plan, {})  # type: ignore[arg-type]
 
     def variables_for(self, plan: Plan, environment: Mapping[str, str]) -> dict[str, str]:
         return variables.for_run(self._settings, self._base_urls, plan, environment)

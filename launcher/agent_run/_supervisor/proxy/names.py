@@ -1,6 +1,5 @@
 """The run's name server. See _policy/direct.py."""
 
-import shlex
 import socket
 import struct
 import threading
@@ -9,16 +8,16 @@ from collections.abc import Callable
 from agent_run._policy import direct, hosts
 from agent_run._supervisor.proxy import dns
 from agent_run._supervisor.proxy.config import Config
-from agent_run._supervisor.proxy.dialer import Audit
 
 _MAX_MESSAGE_BYTES = 4096
 _IDLE_SECONDS = 10.0
+_Deny = Callable[[str, int, str | None, str], object]  # gets the host, the port, the grant and why
 
 
 class Names:
-    def __init__(self, config: Config, audit: Audit, listen: Callable[[str, list[int]], None]) -> None:
+    def __init__(self, config: Config, deny: _Deny, listen: Callable[[str, list[int]], None]) -> None:
         """`listen` makes an address ready for connections on some ports, or raises OSError."""
-        self._resolver, self._audit, self._listen = config.resolver, audit, listen
+        self._resolver, self._deny, self._listen = config.resolver, deny, listen
         self._rules = config.rules()
         self._addresses: dict[str, str] = {}
         self._names: dict[str, str] = {}
@@ -40,10 +39,13 @@ class Names:
         tcp_header = 4 * (packet[0] & 0xF)
         host = self.host_at(socket.inet_ntoa(packet[12:16]))
         port = int.from_bytes(packet[tcp_header : tcp_header + 2])
-        if host and port and direct.is_granted(self._rules, host):
-            grant, where = hosts.grant_for(host, port), hosts.authority(host, port)
-            reason = f"this run may not connect to {where}. Add: --grant {shlex.quote(grant)}"
-            self._audit("denied", host, port, grant, reason)
+        if not (host and port and direct.is_granted(self._rules, host)):
+            return
+        if hosts.matching(self._rules, host, port):  # by @public, whose other ports have no listener
+            why = f"only a client that uses $HTTPS_PROXY can reach {hosts.authority(host, port)}"
+        else:
+            why = f"this run may not connect to {hosts.authority(host, port)}"
+        self._deny(host, port, hosts.grant_for(host, port), why)
 
     def answer_stream(self, client: socket.socket) -> None:
         client.settimeout(_IDLE_SECONDS)
@@ -64,19 +66,18 @@ class Names:
             return None
         grant = None
         if not direct.is_granted(self._rules, name):
-            grant = f"network:{name}"
-            problem = f"Add: --grant {shlex.quote(grant)} (with :PORT, unless that is 80 or 443)"
+            grant, problem = f"network:{name}", " (for a port other than 80 or 443, grant HOST:PORT)"
         elif len(self._addresses) >= direct.MAX_NAMES:
-            problem = f"It has looked up {direct.MAX_NAMES} names, which is the limit. Use $HTTPS_PROXY"
+            problem = f": it has looked up {direct.MAX_NAMES} names, which is the limit. Use $HTTPS_PROXY"
         else:
             try:
                 return self._give_address(name)
             except OSError as error:
-                problem = f"Its port is not free in the run ({error.strerror}). Have servers bind 127.0.0.1"
+                problem = f": its port is not free in the run ({error.strerror}). Have servers bind 127.0.0.1"
         if len(self._refused) < direct.MAX_NAMES:
             self._refused.add(name)
         if question.wants_ipv4:  # each lookup asks for IPv6 too
-            self._audit("denied", name, 0, grant, f"this run may not connect to {name}. {problem}")
+            self._deny(name, 0, grant, f"this run may not connect to {name}{problem}")
         return None
 
     def _give_address(self, name: str) -> str:

@@ -55,7 +55,7 @@ class _Proxy:
     def __init__(self, config: Config, supervisor: Channel, init: Channel | None) -> None:
         self._config, self._supervisor, self._reactor = config, supervisor, Reactor()
         self._dialer = Dialer(config, self._audit, init)
-        self._names = Names(config, self._audit, self._listen_in_run)
+        self._names = Names(config, self._dialer.deny, self._listen_in_run)
         self._threads: set[threading.Thread] = set()
         self._takers: list[Callable[[], bool]] = []  # each serves one client or packet, if one waits
         self._channels, self._reporting = [supervisor, *([init] if init else [])], threading.Lock()
