@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from agent_run._policy.git_settings import CallersGit
 from agent_run._policy.policy import Link
 from agent_run._policy.system_files import SystemFiles
 
@@ -97,6 +98,7 @@ class Facts(Struct, frozen=True, kw_only=True):
     repositories: tuple[str, ...] = ()
     worktree: Worktree | None = None
     git: GitFacts = GitFacts()
+    callers_git: CallersGit = CallersGit()
     git_settings: dict[str, str] = {}
     git_ignore: str = ""
     guest_module: str = ""  # the text of agent_run.guest

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from agent_run._policy import git_layout, known_paths, paths
+from agent_run._policy import known_paths, paths
 from agent_run._policy.facts import Facts, Guarded
 from agent_run._policy.mount_tree import FROM_HOST, MountTree
 from agent_run._policy.policy import Link, Policy
@@ -123,18 +123,11 @@ def add_host_links(view: MountTree, links: Iterable[Link]) -> None:
         view.put_new(link.path, "link", "a link of the host's", link.target)
 
 
-def furnish_home(
-    view: MountTree, home: str, ignore_file: str, workspace: str, facts: Facts, hidden: list[Guarded]
-) -> None:
+def furnish_home(view: MountTree, home: str, facts: Facts) -> None:
     if facts.homes and home != facts.homes[0]:
         for name in known_paths.HOME_TOOLCHAINS:
             if (path := paths.join(facts.homes[0], name)) in facts.toolchains:
                 view.put_new(paths.join(home, name), "link", "a toolchain", path)
-    ignore = ignore_text(facts.git_ignore, [g.path for g in hidden], (workspace, *facts.repositories))
-    view.put_new(ignore_file, "file", "keeps hidden files out of commits", ignore)
-    own = dict(git_layout.settings(view, facts))
-    config = config_text({**facts.git_settings, **own, "core.excludesfile": ignore_file})
-    view.put_new(paths.join(home, ".gitconfig"), "file", "the caller's git identity", config)
 
 
 # The caller's own git configuration may hold credentials, so the run gets only these settings of it.
@@ -150,18 +143,3 @@ def config_text(settings: Mapping[str, str]) -> str:
         escaped = value.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
         lines.append(f'[{section}]\n\t{name} = "{escaped}"\n')
     return "".join(lines)
-
-
-def ignore_text(callers_own: str, hidden: Iterable[str], repositories: Sequence[str]) -> str:
-    """Without these patterns, `git add -A` would stop at the first unreadable stand-in."""
-    lines = callers_own.splitlines()
-    for path in hidden:
-        for name in (paths.relative(path, top) for top in set(repositories) if paths.within(path, top)):
-            lines.append("/" + "".join(_literal(character) for character in name))
-    return "".join(line + "\n" for line in lines)
-
-
-def _literal(character: str) -> str:
-    if character in "\r\n":
-        return "?"
-    return "\\" + character if character in "\\*?[ " else character

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from agent_run._policy import git_layout, hosts, paths
+from agent_run._policy import git_files, git_layout, hosts, paths
 from agent_run._policy.facts import GUARDS, Facts, GitFacts, Worktree
 from agent_run._policy.grants import Grant
 from agent_run._policy.mount_tree import Mount, MountTree
@@ -74,8 +74,7 @@ def within(facts: Facts, bound: Bound) -> Facts:
         links=outer.links,
         git=_git_within(facts.git, bound),
         worktree=facts.worktree and _worktree_within(facts.worktree, bound),
-        git_settings=outer.git_settings,
-        git_ignore=outer.git_ignore,
+        callers_git=git_files.within(facts.callers_git, outer.callers_git),
         **{kind: tuple(dict.fromkeys(getattr(facts, kind) + getattr(outer, kind))) for kind in GUARDS},
     )
 

@@ -1,6 +1,8 @@
 """Compiles a Policy and the facts about a host into a Plan."""
 
-from agent_run._policy import git_layout, layout, paths
+from msgspec.structs import replace
+
+from agent_run._policy import git_files, git_layout, layout, paths
 from agent_run._policy.facts import Facts, Guarded
 from agent_run._policy.known_paths import LINUX
 from agent_run._policy.mount_tree import Mount, MountTree
@@ -28,13 +30,15 @@ class Planner:
     def compile(self) -> Plan:
         plan = self.lay_out()
         self._check(plan.warnings)
-        return self.add_enforcement(plan)
+        notes = git_files.notes(self.view, self.policy, self.facts)
+        return self.add_enforcement(replace(plan, warnings=(*plan.warnings, *notes)))
 
     def lay_out(self) -> Plan:
         """The Plan as far as every backend has it."""
         policy, facts, view = self.policy, self.facts, self.view
         layout.refuse_dangerous_grants(policy, facts)
         self._add_allowed()
+        git_files.show_what_git_needs(view, facts)
         fixed = self.protect()
         hidden = layout.hide(view, policy, facts, self.can_hide)
         if paths.within_any(policy.cwd, [guarded.path for guarded in facts.hidden]):
@@ -46,7 +50,9 @@ class Planner:
         # A secret that the backend cannot hide should at least stay out of commits.
         exposed = [g for g in facts.secrets if g.is_secondary and view.shows(g.path)]
         ignored = hidden + [g for g in exposed if g.path not in policy.readable]
-        layout.furnish_home(view, home, ignore_file, policy.workspace, facts, ignored)
+        layout.furnish_home(view, home, facts)
+        own_settings = git_layout.settings(view, facts)
+        git_files.add_settings(view, home, ignore_file, policy.workspace, facts, ignored, own_settings)
         guest_socket, guest_modules = self.add_guest_socket(home)
         # With no __init__.py beside the module, a whole installation of agent-run goes before it.
         view.put_new(f"{guest_modules}/agent_run/guest.py", "file", layout.GUEST_MODULE, facts.guest_module)

@@ -18,6 +18,7 @@ from agent_run._policy.plan import Plan
 from agent_run._policy.policy import Policy
 from agent_run._sandbox import backends
 from agent_run._sandbox.backend import Backend
+from agent_run._sandbox.host import git_caller
 from agent_run._sandbox.host.files import trace
 from agent_run._sandbox.host.survey import Surroundings, executed_paths, search_trees
 from agent_run._sandbox.host.workspace import identities
@@ -79,9 +80,15 @@ def prepare(
     others = tuple(Guarded(path, SCRATCHES, as_empty=True) for path in scratch.parents(caller))
     kept_home = store.homes[policy.home].path if policy.home else ""
 
+    def by_a_run(path: str) -> bool | None:
+        from agent_run._state.history.writers import written_by_a_run
+
+        return written_by_a_run(store.history, path)
+
     def survey(policy: Policy) -> Facts:
         facts = backend.survey(policy, around)
-        return replace(facts, state=facts.state + others, kept_home=kept_home)
+        facts = replace(facts, state=facts.state + others, kept_home=kept_home)
+        return replace(facts, callers_git=git_caller.gather(policy, facts, caller, by_a_run))
 
     facts = survey(policy)
     if policy.ceilings:
