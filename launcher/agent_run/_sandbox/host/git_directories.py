@@ -29,7 +29,7 @@ def with_git(
     facts: Facts, policy: Policy, repositories: Sequence[Repository], variables: Mapping[str, str]
 ) -> Facts:
     """`variables` is the run's environment."""
-    own = next((one for one in repositories if one.top == policy.workspace), None)
+    own = next((one for one in repositories if one.top == policy.workspace and not one.is_bare), None)
     worktree = _outer_repository(own) if own else None
     commons = dict.fromkeys(one.common for one in repositories)
     is_changed = bool(repositories and policy.writable)
