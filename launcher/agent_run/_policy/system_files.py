@@ -25,6 +25,7 @@ class SystemFiles(Struct, frozen=True):
     group: tuple[str, str]
     hosts: tuple[str, str]
     ssh_includes: tuple[tuple[str, str], ...] = ()
+    has_message_queues: bool = False  # the POSIX kind, which a kernel can be built without
 
 
 def replacements(files: SystemFiles, home: str, *, has_network: bool) -> dict[str, str]:

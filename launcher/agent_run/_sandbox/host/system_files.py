@@ -21,6 +21,7 @@ def read_system_files() -> SystemFiles:
         hosts=_read("/etc/hosts"),
         # Root's runs keep every owner as it is.
         ssh_includes=_ssh_includes() if os.geteuid() else (),
+        has_message_queues=os.access("/proc/sys/fs/mqueue", os.F_OK),
     )
 
 

@@ -25,6 +25,7 @@ _RIGHTS = {
     "read": _READ,
     "write": _WRITE,
     "scratch": _WRITE,
+    "mqueue": _WRITE,  # without this rule mq_open fails, although it names no path
     "device": _USE_DEVICE,
     "devpts": _USE_DEVICE,
     "socket": _RESOLVE_UNIX,

@@ -51,7 +51,11 @@ class NamespacesPlanner(Planner):
         if files := self.facts.system_files:
             self._replace_system_files(files, self.facts.kept_home or home)
             self._add_runtime_directory(f"/run/user/{files.who.uid}")
-        return home, self._private("/tmp", "tmp"), f"{OWN_DIRECTORY}/gitignore"
+        tmp = self._private("/tmp", "tmp")
+        # Clients look for a granted socket, such as PostgreSQL's, by the older name too.
+        for path, target in (("/var/run", "/run"), ("/var/lock", "/run/lock"), ("/run/lock", tmp)):
+            self.view.put_new(path, "link", "a usual name", target)
+        return home, tmp, f"{OWN_DIRECTORY}/gitignore"
 
     def _replace_system_files(self, files: system_files.SystemFiles, home: str) -> None:
         texts = system_files.replacements(files, home, has_network=self.policy.has("network"))

@@ -19,6 +19,10 @@ CLONE_FLAGS = {
 }
 _SIOCSIFFLAGS = 0x8914
 _IFF_UP = 1
+_LOOPBACK_INDEX = 1
+_RTM_NEWADDR, _NLM_F_REQUEST, _NLM_F_CREATE, _IFA_LOCAL = 20, 0x1, 0x400, 2
+# Each with its prefix length and its scope.
+_SECOND_ADDRESSES = ((_socket.AF_INET, "127.0.0.2", 8, 254), (_socket.AF_INET6, "fe80::1", 64, 253))
 
 
 def map_ids(pid: int) -> None:
@@ -46,6 +50,27 @@ def bring_up_loopback() -> None:
     handle = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
     try:
         fcntl.ioctl(handle.fileno(), _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+    finally:
+        handle.close()
+    _add_second_addresses()
+
+
+def _add_second_addresses() -> None:
+    """To glibc, a host with only 127.0.0.1 has no IPv4, and with AI_ADDRCONFIG not even localhost resolves.
+
+    The kernel's answers are not read: a host without IPv6 refuses the second, and can do without it.
+    """
+    try:
+        handle = _socket.socket(_socket.AF_NETLINK, _socket.SOCK_RAW, _socket.NETLINK_ROUTE)
+    except OSError:
+        return  # an outer sandbox forbids netlink. Then glibc cannot ask either, and assumes both families
+    try:
+        for family, text, prefix_length, scope in _SECOND_ADDRESSES:
+            address = _socket.inet_pton(family, text)
+            body = struct.pack("4BI", family, prefix_length, 0, scope, _LOOPBACK_INDEX)
+            body += struct.pack("2H", 4 + len(address), _IFA_LOCAL) + address
+            header = struct.pack("I2H2I", 16 + len(body), _RTM_NEWADDR, _NLM_F_REQUEST | _NLM_F_CREATE, 0, 0)
+            handle.send(header + body)
     finally:
         handle.close()
 
