@@ -6,7 +6,7 @@ from agent_run._policy import hosts
 
 
 def is_expected(patterns: Iterable[str], host: str | None, port: int | None) -> bool:
-    """`host` is normalised, as in the event."""
-    if not (host and port):
+    """`host` is normalised, as in the event. The denial of a name's lookup has no port."""
+    if not host:
         return False
-    return hosts.matching(map(hosts.parse_rule, patterns), host, port) is not None
+    return any(rule.covers(hosts.Rule(host, port or rule.port)) for rule in map(hosts.parse_rule, patterns))
