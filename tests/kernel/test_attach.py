@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import subprocess
 
 import pytest
 
@@ -65,8 +66,8 @@ def test_a_shell_is_left_and_come_back_to(account, open_window, backend):
     assert "half-42" in succeeded(account.ctl("logs", run))
 
 
-def test_the_screen_and_modes_are_set_on_joining_and_undone_on_leaving(account, open_window, puppet, backend):
-    run = start(account, puppet, *backend)
+def test_the_screen_and_modes_are_set_on_joining_and_undone_on_leaving(account, open_window, puppet):
+    run = start(account, puppet)
     puppet.draw(b"on the main screen" + MODES + PICTURE)
     direct = open_window(command=f"cat {account.write('drawn', MODES + PICTURE)}; exec sleep 99")
     direct.wait_for("middle")
@@ -115,11 +116,12 @@ def test_two_clients_share_it_and_both_hear_of_the_ending(account, open_window, 
     assert [window.modes() for window in windows] == usual
 
 
-def test_a_stopped_client_holds_nothing_up_and_catches_up_later(account, open_window, puppet, backend):
-    run, window = start(account, puppet, *backend), open_window()
-    account.write("join.py", JOINS_AND_NEVER_READS)
-    stuck = account.spawn("python", "join.py", account.state_file(f"live/{run}.sock"))
-    assert stuck.stdout.readline()
+def test_a_stopped_client_holds_nothing_up_and_catches_up_later(account, open_window, puppet):
+    run, window = start(account, puppet), open_window()
+    account.write("join.py", READS_ONLY_WHEN_TOLD)
+    command = ("python", "join.py", account.state_file(f"live/{run}.sock"))
+    stuck, slow = (account.spawn(*command, stdin=subprocess.PIPE) for _ in range(2))
+    assert stuck.stdout.readline() and slow.stdout.readline()
     client = join(window, run)
     puppet.draw(MODES)
     os.kill(client, signal.SIGSTOP)
@@ -127,6 +129,7 @@ def test_a_stopped_client_holds_nothing_up_and_catches_up_later(account, open_wi
     puppet.do(r"for n in range(40_000): out(b'%99d\r\n' % n) if n else out(b'\x1b[r')")
     puppet.draw(b"the last line\x1b[6n")
     puppet.wait_for_keys(b"R")
+    assert 1_000_000 < int(slow.communicate("\n", timeout=60)[0]) < 2_000_000, "it skips to the picture"
     window.enter("fg")
     window.wait_for("39999\nthe last line")
     os.kill(client, signal.SIGKILL)
@@ -136,14 +139,18 @@ def test_a_stopped_client_holds_nothing_up_and_catches_up_later(account, open_wi
     wait_until(lambda: not os.path.exists(f"/proc/{account.show(run)['supervisor_pid']}/fd/0"))
 
 
-JOINS_AND_NEVER_READS = """
-import os, socket, sys, time
+READS_ONLY_WHEN_TOLD = """
+import os, socket, sys
 os.chdir(os.path.dirname(sys.argv[1]))
 connection = socket.socket(socket.AF_UNIX)
 connection.connect(os.path.basename(sys.argv[1]))
 connection.sendall(b"s\\0\\4\\0\\30\\0\\144")
 print("joined", flush=True)
-time.sleep(200)
+input()
+received = b""
+while b"the last line" not in received:
+    received += connection.recv(1 << 20)
+print(len(received))
 """
 
 
@@ -154,8 +161,8 @@ def test_questions_are_answered_once_with_or_without_a_client(account, open_wind
     assert puppet.wait_for_keys(b"c") == answers
     window = open_window()
     join(window, run)
-    puppet.draw(b"\x1b[6n\x1b]11;?\x07\x1b[casked")
-    window.wait_for("asked")
+    puppet.draw(b"\x1b[6n\x1b]11;?\x07\x1b_Gi=1,a=q;AAAA\x1b\\\x1b[casked")
+    wait_until(lambda: window.received().endswith(b"\x1b[0masked"))
     window.type(b"x")
     assert puppet.wait_for_keys(b"x") == 2 * answers + b"x"
 

@@ -116,10 +116,16 @@ ENDINGS = {
 }
 
 
-@pytest.mark.parametrize("ending", ENDINGS)
-def test_every_mode_is_reset_however_the_run_ends(account, window, puppet, backend, ending):
+@pytest.mark.parametrize(
+    ("ending", "isolation"),
+    [
+        *((ending, "namespaces") for ending in ENDINGS),
+        pytest.param("off", "landlock", marks=pytest.mark.thorough),
+    ],
+)
+def test_every_mode_is_reset_however_the_run_ends(account, window, puppet, ending, isolation):
     usual = window.modes()
-    launch(window, puppet, *backend, "--budget turns=5" * (ending == "budget"))
+    launch(window, puppet, f"--isolation {isolation}", "--budget turns=5" * (ending == "budget"))
     puppet.draw(b"\x1b[>1u" + ALTERNATE + MODES + b"\x1b[?2026h\x1b[31m\x1b(0\x1b]2;unfinished")
     wait_until(lambda: window.received().endswith(b"unfinished"))
     assert window.modes() != usual

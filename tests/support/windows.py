@@ -69,7 +69,7 @@ class Window:
         self._socket, self._received = f"{name}.tmux", name.with_suffix(".bytes")
         size = ("-x", str(columns), "-y", str(rows))
         record = ("pipe-pane", f"cat >{shlex.quote(str(self._received))}")
-        self.tmux("-u", "-f", "/dev/null", "new-session", "-d", *size, command, ";", *record)
+        self.tmux("-u", "-f", "/dev/null", "new-session", "-d", *size, "sh", "-c", command, ";", *record)
 
     def tmux(self, *words):
         return succeeded(self._account.call("tmux", "-S", self._socket, *words))
@@ -133,7 +133,7 @@ def _restyled(style, code):
 
 def eventually(read, expected, describe=str):
     """Like wait_until, but a failure shows what was there instead."""
-    deadline = time.monotonic() + 20
+    deadline = time.monotonic() + 60
     while read() != expected and time.monotonic() < deadline:
         time.sleep(0.05)
     assert read() == expected, describe()

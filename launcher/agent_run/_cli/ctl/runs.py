@@ -119,8 +119,10 @@ def _join(store: Store, view: RunView) -> int:
 
     if (status := join(store, view)) is not None:
         return status
+    was_missed = view.ended and view.detached
+    hint = f". For its output: agent-ctl logs {view.id}" if was_missed else ""
     view = _wait_for_end(store, view.id)
-    warn(f"run {view.id} has ended ({view.outcome}): {view.reason}")
+    warn(f"run {view.id} has ended ({view.outcome}): {view.reason}{hint}")
     return _exit_status(view)
 
 

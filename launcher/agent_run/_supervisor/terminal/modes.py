@@ -18,7 +18,8 @@ _LAST_STYLE = re.compile(rb"(?s:.*)\x1b\[([0-9;:]*)m")
 
 _ALTERNATE_SCREENS = (47, 1047, 1049)
 _SAVES_THE_CURSOR = 1048  # an action, although it is spelt like a mode
-_USUALLY_ON = {b"?7", b"?8", b"?25", b"12"}  # wrapping, key repeat, the cursor, and no local echo
+# Wrapping, key repeat, the cursor, no local echo, and the usual cursor of tmux and screen.
+_USUALLY_ON = {b"?7", b"?8", b"?25", b"12", b"34"}
 _LAST_MODE = 9999
 _LAST_KEY_RESOURCE = 7
 _LONGEST_SETTING = 4096

@@ -9,12 +9,16 @@ import re
 from agent_run._supervisor.terminal.modes import Modes
 from agent_run._supervisor.terminal.screen import Screen
 
-QUERY = re.compile(
-    rb"(\x1b(?:\[(?:\??[0-9;]*n|[>=]?[0-9]*c|\?u|>[0-9]*q|\?[0-9]*m|\??[0-9]*\$p|\?[0-9;]*S|(?:1[1-9]|2[01])(?:;[0-9])?t)"
-    rb"|\][0-9]+;(?:[^\x07\x1b]*;)?\?(?:\x07|\x1b\\)"  # a colour, or the clipboard
-    rb"|P[$+]q[^\x1b]*\x1b\\"
-    rb"|Z))"
+_QUERIES = (
+    rb"\[\??[0-9;]*n",  # the cursor's position, and other kinds of status
+    rb"\[[>=]?[0-9]*c|Z|\[>[0-9]*q",  # what kind of terminal it is
+    rb"\[\?u|\[\?[0-9]*m",  # the keyboard protocols
+    rb"\[\??[0-9]*\$p|P[$+]q[^\x1b]*\x1b\\",  # a mode, a setting or a capability
+    rb"\[(?:1[1-9]|2[01])(?:;[0-9])?t",  # the window
+    rb"\][0-9]+;(?:[^\x07\x1b]*;)?\?(?:\x07|\x1b\\)",  # a colour, or the clipboard
+    rb"\[\?[0-9;]*S|_G(?:[^;\x1b]{0,200},)?a=q[^\x1b]*\x1b\\",  # images
 )
+QUERY = re.compile(rb"(\x1b(?:%b))" % b"|".join(_QUERIES))
 _IDENTITY = b"\x1b[?62;22c"  # a VT220 with colours
 _FIXED = {
     b"\x1b[c": _IDENTITY,
