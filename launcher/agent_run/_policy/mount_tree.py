@@ -19,6 +19,7 @@ Kind = Literal[
     "proc",
     "proc-read",
     "devpts",
+    "mqueue",
     "link",
     "file",
 ]
