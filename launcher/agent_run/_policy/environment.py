@@ -62,6 +62,14 @@ def sized_for(limits: Limits) -> dict[str, str]:
     return variables | ({"JAVA_TOOL_OPTIONS": " ".join(java)} if java else {})
 
 
+def home_for_java_tools(home: str) -> dict[str, str]:
+    """For a run that shares the host's /etc/passwd. Java looks there for the home, and ignores $HOME."""
+    variables = {"GRADLE_USER_HOME": f"{home}/.gradle"}
+    if home.split() == [home]:  # Maven splits this into words, and takes no quotes
+        variables["MAVEN_OPTS"] = f"-Duser.home={home}"
+    return variables
+
+
 def looks_like_a_credential(name: str, value: str) -> bool:
     """By a word in its name, or as a URL with a password in it."""
     has_word = any(word in name.upper() for word in _CREDENTIAL_WORDS)
