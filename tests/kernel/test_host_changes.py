@@ -19,15 +19,23 @@ SAVES = {
 }
 
 
+def init_and_keeper(run):
+    supervisor = run["supervisor_pid"]
+    children = Path(f"/proc/{supervisor}/task/{supervisor}/children").read_text().split()
+    return tuple(map(int, children[-2:]))
+
+
+def wait_for_guard(init, path):
+    wait_until(lambda: f" {path} " in Path(f"/proc/{init}/mountinfo").read_text())
+
+
 class Shell:
     """A run that executes each line that it is sent."""
 
     def __init__(self, account, *options):
         loop = 'echo up; while read -r line; do (eval "$line") 2>&1 </dev/null; echo "end $?"; done'
         self.wrapper, self.run = account.start(*options, "--", "sh", "-c", loop, stdin=subprocess.PIPE)
-        supervisor = self.run["supervisor_pid"]
-        children = Path(f"/proc/{supervisor}/task/{supervisor}/children").read_text().split()
-        self.init, self.keeper = map(int, children[-2:])
+        self.init, self.keeper = init_and_keeper(self.run)
 
     def ask(self, line):
         print(line, file=self.wrapper.stdin, flush=True)
@@ -38,7 +46,7 @@ class Shell:
         return output
 
     def wait_for_guard(self, path):
-        wait_until(lambda: f" {path} " in Path(f"/proc/{self.init}/mountinfo").read_text())
+        wait_for_guard(self.init, path)
 
 
 @pytest.mark.parametrize("grants", [READING, CODING], ids=["read-only", "writable"])
@@ -134,13 +142,30 @@ def test_a_sandbox_and_a_subagent_are_guarded_too(account):
     account.check(f"""
         with agent_run.Sandbox(grants=["workspace_rw", "subprocess"]) as box:
             assert box.exec(["cat", ".env"]).stdout == b""
-            Path("new").write_text("{SECRET}")
-            os.replace("new", ".env")
-            until(lambda: box.exec(["cat", ".env"]).stdout == b"")
+            for _ in range(20):
+                Path("new").write_text("{SECRET}")
+                os.replace("new", ".env")
+                assert box.read_file(".env") == b""
     """)
+    (subagent,) = (run for run in account.ps() if run["parent"])
+    wait_for_guard(init_and_keeper(subagent)[0], secret)
     account.write("saved")
     assert wrapper.wait(60) == 0, wrapper.stderr.read()
     assert secret.read_text() == SECRET and (account.workspace / "seen").read_text() == ""
+
+
+def test_a_sandbox_starts_no_command_before_the_keeper_has_caught_up(me):
+    me.write(".env", "old")
+    me.check(f"""
+        with agent_run.Sandbox() as box:
+            supervisor = json.loads(ctl("ps", "--json"))[0]["supervisor_pid"]
+            keeper = int(Path(f"/proc/{{supervisor}}/task/{{supervisor}}/children").read_text().split()[-1])
+            os.kill(keeper, signal.SIGSTOP)
+            Path("new").write_text("{SECRET}")
+            os.replace("new", ".env")
+            threading.Timer(0.5, os.kill, [keeper, signal.SIGCONT]).start()
+            assert box.read_file(".env") == b""
+    """)
 
 
 def test_the_run_ends_if_its_keeper_dies(account):

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agent_run._sandbox.host import files, index_cache, tree_index
+from agent_run._sandbox.host import files, index_cache, tree_index, workspace
 from agent_run._sandbox.host.workspace import Search
 from agent_run.errors import PolicyError
 
@@ -102,7 +102,9 @@ def test_a_damaged_cache_means_a_full_search(tree, monkeypatch, damage):
 
 
 def test_a_search_that_runs_out_of_time_refuses_or_warns(tree, monkeypatch):
-    monkeypatch.setattr(files, "MAX_SEARCH_SECONDS", -1)
+    spent = files.Budget("Choose a smaller one with --workspace")
+    spent.is_spent = lambda: True
+    monkeypatch.setattr(workspace, "Budget", lambda fix: spent)
     with pytest.raises(PolicyError, match="--workspace"):
         Search([str(tree)])
     (warning,) = Search([str(tree)], must_finish=False).warnings

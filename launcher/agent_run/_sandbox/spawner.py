@@ -70,7 +70,7 @@ def _probe() -> str:
     return f"{word} {rest}" if word else "refused 1 the attempt was killed"
 
 
-def _spawn(request: list[str], channel: int, supervisor_pidfd: int, *entrances: int) -> str:
+def _spawn(request: list[str], channel: int, supervisor_pidfd: int, for_keeper: int, *entrances: int) -> str:
     backend, *wanted = request
     kind = __import__(f"agent_run._sandbox.{backend}.init", fromlist=["INIT"]).INIT
     # As the supervisor's own child, init can be waited for there, and its pid cannot be reused early.
@@ -84,7 +84,7 @@ def _spawn(request: list[str], channel: int, supervisor_pidfd: int, *entrances: 
         pid, error = _clone(flags, [*entrances], [channel, supervisor_pidfd, *to_keeper], be_init)
         keeper = 0
         if pair and not error:
-            keeper, error = _start_keeper(pid, pair[1], channel)
+            keeper, error = _start_keeper(pid, pair[1], for_keeper)
     return f"failed {pid} {describe(error)}" if error else f"spawned {pid} {keeper}"
 
 

@@ -37,7 +37,7 @@ def open_factory(
         try:
             yield SandboxFactory(policy, spawner, place, backend, namespaces)
         finally:
-            spawner.end_keeper()
+            spawner.keeper.end()
 
 
 class SandboxFactory:
@@ -95,6 +95,10 @@ class SandboxFactory:
         with wire.closing(creation.thaw_files(tree.cgroup) if tree.cgroup else []) as thaw_files:
             if thaw_files:
                 init.send("thaw", thaw_files)
+
+    def wait_for_guards(self) -> bool:
+        """True once all that the host has replaced so far is guarded again. Otherwise the run is ending."""
+        return self._spawner.keeper.catch_up()
 
     def entrances(self, tree: Tree, number: int) -> list[int]:
         """What init needs to put a new command's process in its place."""

@@ -1,14 +1,46 @@
-"""The supervisor's handle on its spawner."""
+"""The supervisor's handles on its spawner, and on the keeper that comes with an init."""
 
 import errno
 import os
 
 from agent_run._sandbox.posix import portable, wire
+from agent_run._sandbox.posix.polling import is_readable
 from agent_run._sandbox.posix.starting import bare_arguments, start_python
 from agent_run.errors import Unenforceable
 
 _SIGKILL = 9
+_KEEPER_TIMEOUT_SECONDS = 10
 _PASSING_SHORTAGES = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
+
+
+class KeeperHandle:
+    """An init with a mount namespace has a keeper, also a child of this process. It exits when init does."""
+
+    def __init__(self) -> None:
+        self.pid = 0
+        self._channel: wire.Channel | None = None
+
+    def open_channel(self) -> int:
+        """Ends the last keeper, and returns the descriptor for the next."""
+        self.end()
+        self._channel, theirs = wire.channel_pair()
+        return theirs
+
+    def catch_up(self) -> bool:
+        if not (self.pid and self._channel):
+            return True
+        self._channel.send("catch-up", wait=False)
+        if is_readable(self._channel.fileno(), _KEEPER_TIMEOUT_SECONDS) and self._channel.receive()[0]:
+            return True
+        os.kill(self.pid, _SIGKILL)  # init then ends the run
+        return False
+
+    def end(self) -> None:
+        if self.pid:
+            _end_child(self.pid)
+        if self._channel:
+            self._channel.close()
+        self.pid, self._channel = 0, None
 
 
 class Spawner:
@@ -22,7 +54,7 @@ class Spawner:
         os.close(theirs)
         self._channel.send("probe")
         self._is_probing = True
-        self._keeper = 0
+        self.keeper = KeeperHandle()
         self._namespace_problem: str | None = None
 
     def namespace_problem(self) -> str | None:
@@ -39,26 +71,19 @@ class Spawner:
     def request(self, backend: str, namespaces: tuple[str, ...], channel: int, entrances: list[int]) -> None:
         """Ask for an init, as a child of this process. It will wait on `channel` for its specification."""
         self.namespace_problem()
-        self.end_keeper()
-        with wire.closing([portable.pidfd_open(os.getpid())]) as (ourselves,):
-            self._channel.send(" ".join(["spawn", backend, *namespaces]), [channel, ourselves, *entrances])
+        with wire.closing([portable.pidfd_open(os.getpid()), self.keeper.open_channel()]) as ours:
+            self._channel.send(" ".join(["spawn", backend, *namespaces]), [channel, *ours, *entrances])
 
     def collect(self) -> int:
         """The pid of the init that was asked for."""
         word, rest = self._reply()
         if word == "spawned":
-            init, self._keeper = map(int, rest.split())
+            init, self.keeper.pid = map(int, rest.split())
             return init
         pid, _, problem = rest.partition(" ")
         if int(pid):
             _end_child(int(pid))
         raise Unenforceable(f"the run's first process could not be made ({problem}). See: agent-ctl doctor")
-
-    def end_keeper(self) -> None:
-        """Each init with a mount namespace has one, also a child of this process. It exits when init does."""
-        if self._keeper:
-            _end_child(self._keeper)
-            self._keeper = 0
 
     def start_orphan(self, arguments: list[str], channel: int) -> None:
         """A Python in the spawner's cgroup, from which alone a process can be put in a scope's."""

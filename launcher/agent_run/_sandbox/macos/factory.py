@@ -89,6 +89,10 @@ class SandboxFactory:
     def equip_init(self, tree: Tree, init: wire.Channel) -> None:
         """It needs nothing more."""
 
+    def wait_for_guards(self) -> bool:
+        """Seatbelt's rules go by path, so they hold whatever the host replaces."""
+        return True
+
     def entrances(self, tree: Tree, number: int) -> list[int]:
         return []
 

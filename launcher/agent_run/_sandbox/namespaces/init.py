@@ -12,6 +12,8 @@ from agent_run._sandbox.posix import wire
 from agent_run._sandbox.posix.init import send_signal
 from agent_run._sandbox.posix.wire import Channel
 
+_KEEPER_DIED = "the keeper died"
+
 
 class NamespaceInit(LinuxInit):
     def __init__(
@@ -29,8 +31,8 @@ class NamespaceInit(LinuxInit):
             setup.hand_out_listeners(spec["ports"], proxy)
             listeners.hand_out_addresses(spec["direct"], proxy)
         backstage = mounts.enter_new_root(spec["mounts"], guest)
-        namespaces = [os.open(f"/proc/self/ns/{name}", os.O_RDONLY) for name in ("user", "mnt")]
-        with wire.closing([*namespaces, backstage.descriptor]) as for_keeper:
+        own = [os.open(f"/proc/self/{name}", os.O_RDONLY) for name in ("ns/user", "ns/mnt", "mountinfo")]
+        with wire.closing([*own, backstage.descriptor]) as for_keeper:
             keeper.send_value(spec["confinement"]["upkeep"], for_keeper)
         super().__init__(supervisor, spec)
         allowed = list(spec["mounts"])
@@ -44,14 +46,14 @@ class NamespaceInit(LinuxInit):
             # Commands must share one domain, or they could not signal or connect to each other.
             self.ruleset.enforce()
             self.ruleset = None
-        if keeper.receive()[0] != "watching":
-            raise RuntimeError("the keeper died")
+        word, problem, _ = keeper.receive()
+        if word != "watching":
+            raise RuntimeError(problem or _KEEPER_DIED)
         self.reactor.watch(keeper.fileno(), lambda _: self._on_keeper_gone(keeper))
 
     def _on_keeper_gone(self, keeper: Channel) -> None:
         self.signal_all(signal.SIGKILL)
-        self.supervisor.send("unguarded the keeper died", wait=False)
-        keeper.close()
+        self.supervisor.send(f"unguarded {keeper.receive()[1] or _KEEPER_DIED}", wait=False)
         self._stop_serving()
 
     def obey(self, word: str, argument: str, descriptors: list[int]) -> None:

@@ -105,6 +105,8 @@ def _private_tree(mount: wire.MountSpec) -> int:
     kind, path = mount["kind"], mount["path"]
     if kind in ("proc", "proc-read"):
         return calls.new_filesystem("proc", NOSUID | NODEV | NOEXEC | (RDONLY if kind == "proc-read" else 0))
+    if kind == "mqueue":
+        return calls.new_filesystem("mqueue", NOSUID | NODEV | NOEXEC)
     if kind == "devpts":
         return calls.new_filesystem("devpts", NOSUID | NOEXEC, mode="620", ptmxmode="666", max="256")
     return calls.new_filesystem("tmpfs", NOSUID | NODEV, mode=_usual_mode(path))

@@ -86,6 +86,8 @@ class Command:
         self._run.reactor.call_at(due, self._time_out)
 
     def _release(self) -> None:
+        if not self._run.launch.factory.wait_for_guards():
+            return
         request, spec = self._request, self.process.attempt.command_spec()
         spec["action"], spec["words"], spec["limit"] = request["action"], request["words"], request["limit"]
         spec["cwd"] = os.path.join(spec["cwd"], request["cwd"]) if request["cwd"] else spec["cwd"]

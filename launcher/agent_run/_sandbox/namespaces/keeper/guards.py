@@ -13,7 +13,7 @@ import stat
 from agent_run._policy.secret_names import is_env_file, is_secret_name
 from agent_run._sandbox.linux import libc
 from agent_run._sandbox.namespaces import mount_calls as calls
-from agent_run._sandbox.namespaces.keeper import notices
+from agent_run._sandbox.namespaces.keeper.notices import Notices
 from agent_run._sandbox.namespaces.mount_calls import BIND_ATTRIBUTES, RDONLY
 from agent_run._sandbox.namespaces.stand_ins import Backstage, stand_in
 from agent_run._sandbox.posix import wire
@@ -28,8 +28,8 @@ _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 
 
 class Guards:
-    def __init__(self, upkeep: Upkeep, backstage: Backstage) -> None:
-        self._upkeep, self._backstage = upkeep, backstage
+    def __init__(self, upkeep: Upkeep, backstage: Backstage, notices: Notices) -> None:
+        self._upkeep, self._backstage, self._notices = upkeep, backstage, notices
         self._mounts = {mount["path"]: mount for mount in upkeep["mounts"]}
         self._directories = set(upkeep["directories"])
         self._watched: dict[str, int] = {}  # the directories that exist, and a descriptor for each
@@ -54,7 +54,7 @@ class Guards:
         """Most notices are of the run's own work, and find nothing to do."""
         if (directory := self._by_descriptor.get(descriptor)) is None:
             return
-        notices.ask_for_next_entry(descriptor)
+        self._notices.ask_for_next_entry(descriptor)
         changed = [path for path in self._children.get(directory, ()) if self._check(path)]
         self._tolerating_absence(self._hide_new_secrets, directory)
         if any(os.path.isdir(path) for path in changed):
@@ -94,14 +94,13 @@ class Guards:
         descriptor, old = libc.open_directory(path), self._watched.get(path)
         if old is not None and os.path.sameopenfile(old, descriptor):
             os.close(descriptor)
-            notices.ask_for_next_entry(old)
+            self._notices.ask_for_next_entry(old)
             return False
         if old is not None:
             del self._by_descriptor[old]
             os.close(old)
         self._watched[path], self._by_descriptor[descriptor] = descriptor, path
-        notices.subscribe(descriptor)
-        notices.ask_for_next_entry(descriptor)
+        self._notices.ask_for_next_entry(descriptor)
         return True
 
     def _pin(self, path: str) -> bool:

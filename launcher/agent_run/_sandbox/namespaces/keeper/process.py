@@ -1,6 +1,6 @@
 """The keeper's life. It joins the run's user and mount namespaces, where it may mount, but has no pid there.
 
-Whatever goes wrong in it ends the run: it kills init, and init ends the run if the keeper dies.
+Whatever goes wrong in it ends the run: init does that as soon as the keeper fails or dies.
 """
 
 from __future__ import annotations
@@ -16,9 +16,12 @@ from agent_run._sandbox.namespaces.keeper.guards import Guards
 from agent_run._sandbox.namespaces.keeper.notices import Notices
 from agent_run._sandbox.namespaces.stand_ins import Backstage
 from agent_run._sandbox.posix import portable, wire
+from agent_run._sandbox.posix.polling import is_readable
 from agent_run.errors import describe
 
 _SLICE_NANOSECONDS = 500_000
+_RECHECK_MILLISECONDS = 100
+_INIT_TIMEOUT_SECONDS = 5
 
 
 def keep(init: wire.Channel, supervisor: wire.Channel, init_exit: int) -> None:
@@ -28,14 +31,15 @@ def keep(init: wire.Channel, supervisor: wire.Channel, init_exit: int) -> None:
         notices = Notices()
         upkeep, descriptors = init.receive_value()
         if upkeep is not None:
-            *namespaces, backstage = descriptors
+            *namespaces, mount_table, backstage = descriptors
             _join(namespaces)
-            guards = Guards(upkeep, Backstage(backstage))
+            guards = Guards(upkeep, Backstage(backstage), notices)
             init.send("watching")
-            _serve(guards, notices, init_exit)
+            _serve(guards, notices, supervisor, mount_table, init_exit)
     except Exception as error:
-        supervisor.send(f"unguarded {describe(error)}", wait=False)
-        portable.pidfd_send_signal(init_exit, signal.SIGKILL)
+        init.send(f"failed {describe(error)}", wait=False)
+        if not is_readable(init_exit, _INIT_TIMEOUT_SECONDS):  # it is frozen with a paused run
+            portable.pidfd_send_signal(init_exit, signal.SIGKILL)
 
 
 def _ask_to_run_first() -> None:
@@ -58,13 +62,24 @@ def _join(namespaces: list[int]) -> None:
     privileges.forbid_inspection()
 
 
-def _serve(guards: Guards, notices: Notices, init_exit: int) -> None:
+def _serve(
+    guards: Guards, notices: Notices, supervisor: wire.Channel, mount_table: int, init_exit: int
+) -> None:
     poller = select.poll()
-    poller.register(notices.descriptor, select.POLLIN)
-    poller.register(init_exit, select.POLLIN)
-    while init_exit not in dict(poller.poll()):
+    for descriptor in (notices.descriptor, supervisor.fileno(), init_exit):
+        poller.register(descriptor, select.POLLIN)
+    # A change made on another machine, as over NFS, gives no notice. But the loss of the mount shows here.
+    poller.register(mount_table, select.POLLPRI)
+    while True:
+        ready = dict(poller.poll(None if notices.are_supported else _RECHECK_MILLISECONDS))
+        if init_exit in ready:
+            return
         descriptors = notices.read()
-        if descriptors is None:
-            guards.check_all()
         for descriptor in descriptors or ():
             guards.on_notice(descriptor)
+        if descriptors is None or mount_table in ready:
+            guards.check_all()
+        if supervisor.fileno() in ready:
+            if not supervisor.receive()[0]:
+                poller.unregister(supervisor.fileno())
+            supervisor.send("caught-up", wait=False)
