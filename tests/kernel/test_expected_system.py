@@ -176,11 +176,11 @@ def test_a_jvm_has_a_home_a_name_and_its_tools(user, needs):
 
 
 @pytest.mark.thorough
-def test_maven_makes_its_repository(user, needs):
+def test_maven_makes_its_repository(user, backend, needs):
     needs("mvn")
     names = "<groupId>com.example</groupId><artifactId>a</artifactId><version>1</version>"
     user.write("pom.xml", f"<project><modelVersion>4.0.0</modelVersion>{names}</project>")
-    succeeded(user.run_shell("mvn --offline --quiet validate; test -d ~/.m2/repository"))
+    succeeded(user.run_shell("mvn --offline --quiet validate; test -d ~/.m2/repository", *backend))
 
 
 def test_runtimes_size_themselves_by_the_variables_for_the_limits(me, needs):

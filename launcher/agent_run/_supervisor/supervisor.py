@@ -269,6 +269,6 @@ class Supervisor:
         if attempt.was_refused_pids and (limit := run.policy.limits.pids):
             run.log(reports.pids_report(limit))
         if run.lifecycle.released:
-            run.log(*reports.protected_path_reports(attempt.prepared))
+            run.log(*attempt.git_reports, *reports.protected_path_reports(attempt.prepared))
         jitter = int.from_bytes(os.urandom(2)) / 0xFFFF
         run.feed(replace(gone, interrupted_at=interrupted_at, blocked=blocked, jitter=jitter))

@@ -10,11 +10,11 @@ from agent_run._policy import known_paths, paths
 from agent_run._policy.environment import inherited_environment
 from agent_run._policy.facts import LAUNCHER, STATE, Facts, Guarded, Kernel
 from agent_run._policy.known_paths import PlatformPaths
-from agent_run._policy.layout import CARRIED_SETTINGS
 from agent_run._policy.policy import Link, Policy
 from agent_run._policy.secret_names import is_env_file
-from agent_run._sandbox.host import account, git_config, installation
+from agent_run._sandbox.host import account, installation
 from agent_run._sandbox.host.files import entries, guard, guard_existing, is_of_kind, trace
+from agent_run._sandbox.host.git_directories import with_git
 from agent_run._sandbox.host.toolchains import Toolchains
 from agent_run._sandbox.host.workspace import Search, came_with_a_package
 from agent_run.errors import PolicyError
@@ -69,12 +69,11 @@ def survey(
     homes, links = _homes(caller)
     homes = real_homes(homes)
     system = known.system_trees if known.are_real else _system(policy, known, links)
-    toolchains = Toolchains(policy, inherited_environment(policy, caller), homes, known)
+    variables = inherited_environment(policy, caller)
+    toolchains = Toolchains(policy, variables, homes, known)
     search = search_trees(policy, around)
     if path := next((path for path in policy.readable if path in search.closed), None):
         raise PolicyError(f"{path} cannot be searched for secrets. Make it readable: chmod u+rx {path}")
-    top = next((found for found in search.repositories if found.top == policy.workspace), None)
-    git_settings, git_ignore = git_config.callers_settings(caller, top.directory if top else None)
     executed = executed_paths(policy, homes, search, known)
     secrets = _secrets(homes, search, toolchains, known) + _system_secrets(known)
     named = {policy.token_file: "the run's token"}
@@ -90,7 +89,7 @@ def survey(
     if can_show_empty_files:
         secrets = [_shown_empty(secret, search) for secret in secrets]
         hidden = [_shown_empty(guarded, search) for guarded in hidden]
-    return Facts(
+    facts = Facts(
         machine=kernel.machine,
         scratch=around.scratch,
         is_root=os.geteuid() == 0,
@@ -107,15 +106,13 @@ def survey(
         protected=_protected(executed),
         executed=tuple(executed),
         repositories=tuple(repository.top for repository in search.repositories),
-        worktree=top.linked_worktree() if top else None,
-        git_settings={key: git_settings[key] for key in CARRIED_SETTINGS if key in git_settings},
-        git_ignore=git_ignore,
         guest_module=installation.guest_module(),
         import_path=installation.import_path(),
         landlock_abi=kernel.landlock_abi,
         cgroup_problem=kernel.cgroup_problem,
         warnings=tuple(search.warnings),
     )
+    return with_git(facts, policy, (*search.repositories, *search.bare), variables)
 
 
 def _homes(caller: Mapping[str, str]) -> tuple[list[str], list[Link]]:

@@ -7,6 +7,7 @@ files must work there too.
 from msgspec.structs import replace
 
 from agent_run._policy import layout, paths
+from agent_run._policy.environment import home_for_java_tools
 from agent_run._policy.facts import SCRATCHES, STATE, Guarded
 from agent_run._policy.plan import Plan
 from agent_run._policy.planner import Planner
@@ -63,9 +64,10 @@ class LandlockPlanner(Planner):
     def add_private_directories(self) -> tuple[str, str, str]:
         self.view.put(f"{self.facts.scratch}/shm", "scratch", "private semaphores and shared memory")
         self.view.put(runtime := f"{self.facts.scratch}/run", "scratch", "a private runtime directory")
-        if "XDG_RUNTIME_DIR" not in dict(self.policy.env):
-            self.variables["XDG_RUNTIME_DIR"] = runtime
-        return super().add_private_directories()
+        home, tmp, ignore_file = super().add_private_directories()
+        places = {"XDG_RUNTIME_DIR": runtime} | home_for_java_tools(self.facts.kept_home or home)
+        self.variables |= {name: places[name] for name in places if name not in dict(self.policy.env)}
+        return home, tmp, ignore_file
 
     def warnings(self) -> list[str]:
         routes = (path for code in self.facts.launcher for path in layout.route(code))
