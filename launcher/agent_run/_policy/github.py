@@ -7,8 +7,11 @@ requests to a Unix socket. The host's name stays as it is, so gh still knows the
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from agent_run._policy import hosts, paths, routes
+from agent_run._policy.facts import Facts
+from agent_run._policy.git_settings import Setting
 from agent_run._policy.mount_tree import MountTree
 from agent_run._policy.policy import Route
 
@@ -80,17 +83,36 @@ def git_base(site: Site) -> str:
     return site.git_prefix or f"http://{site.name}/"
 
 
-def git_settings(site: Site, stand_in: str, proxy_url: str) -> list[tuple[str, str]]:
-    name, base = site.name, git_base(site)
-    logins = ("", "git@", f"{stand_in}@", f"x-access-token:{stand_in}@", f"oauth2:{stand_in}@")
-    spellings = [
-        *(f"https://{login}{name}/" for login in logins),
-        *(f"{scheme}://git@{name}/" for scheme in ("ssh", "git+ssh")),
-        *(f"git@{name}:", f"git@{name}:/", f"ssh://git@{name}:22/", f"ssh://{name}/", f"git://{name}/"),
-        f"{site.web}/",
+def _spellings(site: Site) -> list[str]:
+    """How the URL of one of its repositories may begin."""
+    name = site.name
+    found = [
+        *(f"https://{name}/", f"https://git@{name}/", f"git://{name}/", f"{site.web}/"),
+        *(f"git@{name}:/", f"git@{name}:", f"ssh://{name}/"),
+        *(f"ssh://git@{name}/", f"ssh://git@{name}:22/", f"git+ssh://git@{name}/"),
     ]
-    if name == PUBLIC:
-        spellings += [f"https://www.{name}/", f"ssh://git@ssh.{name}:443/"]
+    return found + ([f"https://www.{name}/", f"ssh://git@ssh.{name}:443/"] if name == PUBLIC else [])
+
+
+def with_rewrites_adapted(facts: Facts, granted: Sequence[Route]) -> Facts:
+    """Git rewrites a URL only once, so the caller's own rewrites to GitHub must lead where ours do."""
+    if (site := site_of(granted)) is None:
+        return facts
+    base, spellings = git_base(site), _spellings(site)
+    # Of two rewrites that match equally, git takes the one whose base it saw first. This makes that ours.
+    adapted = [Setting(f"url.{base}.insteadof", base)]
+    for setting in facts.callers_git.settings:
+        start = next((one for one in spellings if setting.subsection.startswith(one)), None)
+        if setting.section != "url" or start is None:
+            adapted.append(setting)
+        elif setting.value not in spellings or setting.subsection != start:
+            adapted.append(replace(setting, key=setting.key.replace(start, base, 1)))
+    return replace(facts, callers_git=replace(facts.callers_git, settings=tuple(adapted)))
+
+
+def git_settings(site: Site, stand_in: str, proxy_url: str) -> list[tuple[str, str]]:
+    base, logins = git_base(site), (stand_in, f"x-access-token:{stand_in}", f"oauth2:{stand_in}")
+    spellings = [*_spellings(site), *(f"https://{login}@{site.name}/" for login in logins)]
     return [
         *((f"url.{base}.insteadOf", spelling) for spelling in dict.fromkeys(spellings)),
         (f"http.{base}.proxy", proxy_url),
