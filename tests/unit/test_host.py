@@ -1,10 +1,7 @@
-import subprocess
 import sys
 
 import pytest
 
-from agent_run._policy.layout import config_text
-from agent_run._sandbox.host import git_config
 from agent_run._sandbox.host.account import account_home
 from agent_run._sandbox.linux import seccomp_compiler
 from agent_run._sandbox.linux.cgroups.hierarchy import Hierarchy, locate, problem
@@ -37,22 +34,6 @@ def test_bind_mounts_show_a_directory_under_other_names():
         "8:2 /home /other rw - ext4 disk rw",
     )
     assert aliases("/home/a/state", mounts) == ["/srv/a/state", "/live"]
-
-
-@pytest.mark.parametrize("name", ['A "B" C', "back\\slash ; # x", "two\nlines]\n[core]", " padded "])
-def test_git_and_we_agree_about_a_configuration(tmp_path, name):
-    written, ours = tmp_path / "gits", tmp_path / "ours"
-    subprocess.run(["git", "config", "-f", written, "user.name", name], check=True)
-    assert dict(git_config.parse(written.read_text())) == {"user.name": name}
-    ours.write_text(config_text({"user.name": name}))
-    assert subprocess.check_output(["git", "config", "-f", ours, "-lz"], text=True) == f"user.name\n{name}\0"
-
-
-def test_conditional_includes(tmp_path):
-    (tmp_path / "work").write_text("[user]\nemail = work@example.com")
-    (tmp_path / "main").write_text('[user]\nemail = me@example.com\n[includeIf "gitdir:/work/"]\npath = work')
-    for directory, email in (("/work/a/.git", "work@example.com"), ("/play/.git", "me@example.com")):
-        assert git_config.read([str(tmp_path / "main")], directory)[0] == {"user.email": email}
 
 
 def test_only_agent_run_home_moves_the_state(monkeypatch):

@@ -85,6 +85,14 @@ def may_hold_a_credential(text: str) -> bool:
     return len(text) > 7 and re.search(_CREDENTIAL, text[:20_000]) is not None
 
 
+def is_a_credential(setting: Setting) -> bool:
+    if setting.generic_key in NAMES_A_PATH or _is_plain(setting.value, most_digits=1):
+        return may_hold_a_credential(setting.subsection)
+    name = setting.key.rpartition(".")[2]
+    texts = (setting.subsection, setting.value or "")
+    return name.endswith(("header", "token", "pass", "password")) or any(map(may_hold_a_credential, texts))
+
+
 def _is_wanted(setting: Setting, policy: Policy) -> bool:
     section, name = setting.section, setting.key.rpartition(".")[2]
     if "." not in setting.key or "\n" in setting.key:

@@ -5,32 +5,32 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from agent_run._policy import paths
+from agent_run._policy import git_hidden, paths
 from agent_run._policy.facts import Facts, Guarded
 from agent_run._policy.git_carried import NAMES_A_FILE, is_optional_program
 from agent_run._policy.git_settings import (
     CallersGit,
+    Pairs,
     Setting,
     command_of,
     config_text,
     failing_command,
-    shell_quoted,
 )
 from agent_run._policy.mount_tree import MountTree
 from agent_run._policy.policy import Policy
 
-HIDDEN_FILTER = "agent-run-hidden"
 _WHY = "the caller's git settings"
 _IGNORE, _ATTRIBUTES = "core.excludesfile", "core.attributesfile"
-_MAX_FILTER_LENGTH = 100_000  # the kernel takes no argument over 128 KiB
-
-Pairs = list[tuple[str, str | None]]
 
 
 def within(own: CallersGit, outer: CallersGit) -> CallersGit:
     """Under a token or a parent, only what that may see is opened."""
     return replace(
-        outer, stand_ins=outer.stand_ins | own.stand_ins, local_paths=own.local_paths, notes=own.notes
+        outer,
+        stand_ins=outer.stand_ins | own.stand_ins,
+        hidden_folders=outer.hidden_folders + own.hidden_folders,
+        local_paths=own.local_paths,
+        notes=own.notes,
     )
 
 
@@ -39,12 +39,19 @@ def show_what_git_needs(view: MountTree, facts: Facts) -> None:
     for path in facts.callers_git.hooks:
         if not view.shows(path):
             view.put(path, "read", "the caller's git hooks")
+    for path in filter(view.shows, facts.callers_git.system_secrets):
+        view.put(path, "hidden", "git settings with a credential", "" if facts.scratch else "\n")
     for borrowed in facts.callers_git.borrowed:
         if view.shows(borrowed.named_in) and not borrowed.doubt:
             if not view.shows(borrowed.directory):
                 view.put(borrowed.directory, "read", "objects that the repository borrows")
             for link in () if facts.scratch else borrowed.links:
                 view.put_new(link.path, "link", "a link of the host's", link.target)
+
+
+def variables(facts: Facts) -> dict[str, str]:
+    """Without mounts a hidden file is unreadable, and git would stop at the system's."""
+    return {"GIT_CONFIG_SYSTEM": "/dev/null"} if facts.scratch and facts.callers_git.system_secrets else {}
 
 
 def notes(view: MountTree, policy: Policy, facts: Facts) -> list[str]:
@@ -87,20 +94,22 @@ def add_settings(
     git, tops = facts.callers_git, {workspace, *facts.repositories}
     numbers = itertools.count(1)
 
-    def add_file(text: str) -> str:
+    def add_file(text: str, why: str = _WHY) -> str:
         path = f"{ignore_file.removesuffix('ignore')}-{next(numbers)}"
-        view.put_new(path, "file", _WHY, text)
+        view.put_new(path, "file", why, text)
         return path
 
-    covered = _cover(view, git, [guarded.path for guarded in kept_out])
+    hidden = [guarded.path for guarded in kept_out]
+    covered = git_hidden.cover(view, git, [path for path in hidden if paths.within_any(path, tops)])
+    hidden_filter = git_hidden.filter_settings(covered)
     additions = {
-        _IGNORE: "".join(f"{line}\n" for line in _patterns((g.path for g in kept_out), tops)),
-        _ATTRIBUTES: "".join(
-            f"{_c_quoted(line)} filter={HIDDEN_FILTER}\n" for line in _patterns(covered, tops)
-        ),
+        _IGNORE: git_hidden.ignore_text(hidden, tops),
+        _ATTRIBUTES: git_hidden.attributes_text(covered, tops),
     }
-    given = {setting.key for setting in git.settings if not setting.conditions}
-    pairs: Pairs = [(key, add_file(text)) for key, text in additions.items() if text and key not in given]
+    own: Pairs = [(key, add_file(text)) for key, text in additions.items() if text]
+    if covered:
+        add_file(config_text(own + hidden_filter), git_hidden.FALLBACK)
+    pairs = _filter_defaults(git.settings) + own
     for conditions, settings in itertools.groupby(git.settings, lambda setting: setting.conditions):
         group: Pairs = []
         for setting in settings:
@@ -112,7 +121,7 @@ def add_settings(
         for condition in reversed(conditions):  # git decides, as it depends on the repository and the branch
             group = [(f"includeif.{condition}.path", add_file(config_text(group)))]
         pairs += group
-    pairs = [*_filter_defaults(git.settings), *pairs, *_hidden_filter(covered), *last]
+    pairs += [*hidden_filter, *last]
     view.put_new(paths.join(home, ".gitconfig"), "file", _WHY, config_text(pairs))
 
 
@@ -137,54 +146,12 @@ def _filter_defaults(settings: Iterable[Setting]) -> Pairs:
     return list(dict.fromkeys(pairs))
 
 
-def _cover(view: MountTree, git: CallersGit, kept_out: Sequence[str]) -> list[str]:
-    """Give tracked files their stand-ins. Returns the hidden paths that the filter answers for."""
-    covered, room = [], _MAX_FILTER_LENGTH
-    for path in sorted(dict.fromkeys(kept_out), key=lambda path: path not in git.stand_ins):
-        mount = view.covering(path)
-        room -= len(shell_quoted(path).encode(errors="replace")) + path.count("%") + 1
-        if room > 0 and mount.path == path and mount.kind in ("hidden", "empty"):
-            covered.append(path)
-            if path in git.stand_ins:
-                view.put(path, "hidden", mount.why, git.stand_ins[path])
-    return covered
-
-
-def _hidden_filter(covered: Sequence[str]) -> Pairs:
-    """Whatever git reads from a stand-in, it is told what the index has. If that is nothing, git stops.
-
-    Attributes hold in every repository, so a file that merely has the same name passes through.
-    """
-    if not covered:
-        return []
-    listed = " ".join(map(shell_quoted, covered)).replace("%", "%%")
-    refusal = """echo agent-run: %f is hidden from this run, so it cannot be added >&2"""
-    answer = f"git cat-file blob :0:%f 2>/dev/null && exit; {refusal}; exit 1"
-    clean = f'for path in {listed}; do if [ "$path" -ef ./%f ]; then {answer}; fi; done; cat'
-    prefix = f"filter.{HIDDEN_FILTER}"
-    return [(f"{prefix}.clean", clean), (f"{prefix}.smudge", "cat"), (f"{prefix}.required", "true")]
-
-
-def _patterns(hidden: Iterable[str], tops: set[str]) -> list[str]:
-    names = (paths.relative(path, top) for path in hidden for top in paths.ancestors(path) if top in tops)
-    return ["/" + "".join(map(_literal, name)) for name in names]
-
-
-def _literal(character: str) -> str:
-    if character in "\r\n":
-        return "?"
-    return "\\" + character if character in "\\*?[ " else character
-
-
-def _c_quoted(pattern: str) -> str:
-    return '"' + pattern.replace("\\", "\\\\").replace('"', '\\"') + '"'
-
-
 def include_in_kept_home(view: MountTree, throwaway: str, directory: str) -> dict[str, str]:
     """The caller's settings differ from run to run, so they stand in for the system's, outside the home.
 
     That leaves `~/.gitconfig` to the run, and `git config --global` lasts.
     """
-    text = config_text(("include.path", path) for path in ("/etc/gitconfig", f"{throwaway}/.gitconfig"))
+    system = ["/etc/gitconfig"] if view.shows("/etc/gitconfig") else []
+    text = config_text(("include.path", path) for path in (*system, f"{throwaway}/.gitconfig"))
     view.put_new(path := f"{directory}/gitconfig", "file", _WHY, text)
     return {"GIT_CONFIG_SYSTEM": path, "GIT_CONFIG_NOSYSTEM": "false"}

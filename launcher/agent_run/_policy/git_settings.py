@@ -7,6 +7,8 @@ from msgspec import Struct
 
 from agent_run._policy.policy import Link
 
+Pairs = list[tuple[str, str | None]]  # keys and values, in the order of a file
+
 NEVER = ""  # the condition of a file that git does not read at present
 
 # A star stands for any subsection.
@@ -118,4 +120,6 @@ class CallersGit(Struct, frozen=True, kw_only=True):
     borrowed: tuple[Borrowed, ...] = ()
     local_paths: dict[str, str] = {}  # that the workspace's own configuration names, with the key
     stand_ins: dict[str, str] = {}  # by path, what the run reads in place of a hidden file that git tracks
+    hidden_folders: tuple[str, ...] = ()  # in which git may track files
+    system_secrets: tuple[str, ...] = ()  # the system's configuration, if it holds a credential
     notes: tuple[str, ...] = ()

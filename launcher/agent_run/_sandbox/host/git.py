@@ -1,4 +1,4 @@
-"""A git repository in the workspace: what the host would execute from it, and what a worktree needs."""
+"""A git repository in the workspace: its settings, what it tracks, and what the host would execute."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import os
 from typing import TYPE_CHECKING
 
 from agent_run._policy import known_paths, paths
-from agent_run._policy.facts import Worktree
 from agent_run._policy.git_settings import NEVER, is_true
 from agent_run._sandbox.host import git_executed
 from agent_run._sandbox.host.files import entries, read_text, trace
@@ -15,9 +14,6 @@ from agent_run._sandbox.host.git_scopes import Config, Reader, Unreadable, UserC
 
 if TYPE_CHECKING:
     from agent_run._sandbox.host.git_index import Entry, Index
-
-_CHANGED_BY_A_COMMIT = ("objects", "refs", "logs", "reftable")
-_CONSULTED = ("HEAD", "config", "packed-refs", "shallow", "info", "hooks")
 
 
 class Repository:
@@ -75,6 +71,9 @@ class Repository:
         admins = self.directories()
         found += [f"{admin}/{name}" for admin in admins for name in known_paths.PROTECTED_IN_WORKTREE_ADMIN]
         found += [*self._local.files, *git_executed.hooks_in(f"{self.common}/hooks")]
+        todo = f"{self.directory}/rebase-merge/git-rebase-todo"
+        if any(line.split()[:1] in (["exec"], ["x"]) for line in read_text(todo).split("\n")):
+            found.append(todo)  # `git rebase --continue` would run these lines
         settings = git_executed.callers_settings(self.user) + self._local.settings
         for top in self._working_trees():
             found += git_executed.named_by(settings, self.user, top, self.directory)
@@ -83,29 +82,6 @@ class Repository:
     def _working_trees(self) -> set[str]:
         named = (setting.value for setting in self._local.settings if setting.key == "core.worktree")
         return {self.top, *(trace(os.path.join(self.directory, path))[0] for path in named if path)}
-
-    def linked_worktree(self) -> Worktree | None:
-        """An agent can write the pointer, so it counts only if the repository points back."""
-        admin = self.directory
-        common = paths.parent(paths.parent(admin))
-        back_pointer = read_text(f"{admin}/gitdir").strip()
-        if (
-            not self._is_pointer
-            or not back_pointer
-            or paths.basename(paths.parent(admin)) != "worktrees"
-            or trace(os.path.join(admin, back_pointer))[0] != self._dot_git
-            or trace(os.path.join(admin, read_text(f"{admin}/commondir").strip()))[0] != common
-            or paths.within(admin, self.top)
-        ):
-            return None
-        present = {entry.name for entry in entries(common) if not entry.is_symlink()}
-        if not present >= {"HEAD", "objects", "refs"}:
-            return None
-        changed, consulted = (
-            tuple(f"{common}/{name}" for name in names if name in present)
-            for names in (_CHANGED_BY_A_COMMIT, _CONSULTED)
-        )
-        return Worktree(common, (*changed, admin), consulted)
 
     @functools.cached_property
     def _index(self) -> Index:

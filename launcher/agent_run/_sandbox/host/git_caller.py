@@ -26,7 +26,9 @@ def gather(policy: Policy, facts: Facts, caller: Mapping[str, str], by_a_run: Wr
     top = max(holders, key=len, default=None)
     main = Repository(top, user) if top else None
     carrier = _Carrier(policy, facts, user, by_a_run)
-    settings = tuple(filter(None, map(carrier.carry, _candidates(user))))
+    of_system = (setting for setting in user.settings if setting.file in user.system_files)
+    with_credentials = {setting.file for setting in of_system if git_carried.is_a_credential(setting)}
+    settings = tuple(filter(None, map(carrier.carry, _candidates(user, with_credentials))))
     stand_ins: dict[str, str] = {}
     notes = [*carrier.notes, *_signing_notes(main.config if main else Config(user.settings), user)]
     if not facts.scratch and facts.repositories:  # only a mount can put one file in another's place
@@ -47,11 +49,13 @@ def gather(policy: Policy, facts: Facts, caller: Mapping[str, str], by_a_run: Wr
         borrowed=_borrowed(facts, user, by_a_run),
         local_paths=dict(_local_paths(main)) if main else {},
         stand_ins=stand_ins,
+        hidden_folders=tuple(g.path for g in facts.hidden if not g.as_empty and os.path.isdir(g.path)),
+        system_secrets=tuple(trace(path)[0] for path in sorted(with_credentials)),
         notes=tuple(notes),
     )
 
 
-def _candidates(user: UserConfig) -> Iterator[Setting]:
+def _candidates(user: UserConfig, hidden_files: set[str]) -> Iterator[Setting]:
     """Git in the run reads the system's file by itself, but cannot see `~` as the caller does."""
     for key, name in (("core.excludesfile", "ignore"), ("core.attributesfile", "attributes")):
         if os.path.isfile(default := f"{user.xdg_directory}/{name}"):
@@ -60,7 +64,7 @@ def _candidates(user: UserConfig) -> Iterator[Setting]:
         is_read_anyway = (
             setting.file == DEFAULT_SYSTEM_FILE and setting.generic_key not in git_carried.NAMES_A_PATH
         )
-        if NEVER not in setting.conditions and not is_read_anyway:
+        if NEVER not in setting.conditions and (setting.file in hidden_files or not is_read_anyway):
             yield setting
 
 
@@ -84,7 +88,8 @@ class _Carrier:
             return self._with_path(setting)
         if (command := command_of(setting)) and "/" in command and setting is original:
             files = git_executed.programs_of(command, self._user, None)
-            self.programs[command] = tuple(trace(path)[0] for path in files)
+            named = (path for path in files if paths.parent(path) not in self._user.search_path)
+            self.programs[command] = tuple(trace(path)[0] for path in named)
         return setting
 
     def _with_path(self, setting: Setting) -> Setting | None:

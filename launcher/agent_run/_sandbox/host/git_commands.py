@@ -1,5 +1,6 @@
 """Which files a shell command in git's configuration would run, as far as its words tell."""
 
+import functools
 import os
 import re
 import shlex
@@ -36,6 +37,7 @@ _PLACES = (
 )
 
 
+@functools.lru_cache(maxsize=512)  # each repository asks about the same global settings
 def files_named(command: str) -> tuple[list[str], list[str]]:
     """Those that it runs, and its other words. Paths start where the command does, or with `~`."""
     for pattern, place in _PLACES if "$" in command or "`" in command else ():

@@ -3,13 +3,7 @@
 Where releases of git differ, this follows the newest. The tests compare it with the real program.
 """
 
-import os
 import re
-from collections.abc import Mapping
-
-from agent_run._sandbox.host.files import read_text
-
-_MAX_FILES = 20
 
 # The quantifiers are possessive, so that no text takes more than linear time.
 _ITEM = re.compile(
@@ -112,45 +106,3 @@ def parse_parameters(text: str) -> list[tuple[str, str | None]]:
 
 def _dequote(word: str) -> str:
     return re.sub(r"'\\(['!])'", r"\1", word[1:-1])
-
-
-def read(files: list[str], git_directory: str | None) -> tuple[dict[str, str], list[str]]:
-    """The settings in these files, and the further files that they include."""
-    settings: dict[str, str] = {}
-    included: list[str] = []
-
-    def take(path: str) -> None:
-        for key, value in parse_what_is_valid(read_text(path))[0]:
-            value = value or ""
-            if not (key.startswith("include") and key.endswith(".path")):
-                settings[key] = value
-            elif len(included) < _MAX_FILES:
-                included.append(os.path.join(os.path.dirname(path), os.path.expanduser(value)))
-                if key == "include.path" or _holds(key[len("includeif.") : -len(".path")], git_directory):
-                    take(included[-1])
-
-    for path in files:
-        take(path)
-    return settings, included
-
-
-def _holds(condition: str, git_directory: str | None) -> bool:
-    kind, _, pattern = condition.partition(":")
-    if git_directory is None or kind not in ("gitdir", "gitdir/i"):
-        return False
-    import fnmatch
-
-    pattern = os.path.expanduser(pattern)
-    pattern = ("" if pattern.startswith("/") else "*/") + pattern + ("*" if pattern.endswith("/") else "")
-    if kind == "gitdir/i":
-        git_directory, pattern = git_directory.lower(), pattern.lower()
-    return fnmatch.fnmatchcase(git_directory, pattern)
-
-
-def callers_settings(environment: Mapping[str, str], git_directory: str | None) -> tuple[dict[str, str], str]:
-    """The caller's global settings, and the text of their global ignore file."""
-    home = environment.get("HOME", "")
-    directory = f"{environment.get('XDG_CONFIG_HOME') or f'{home}/.config'}/git"
-    chosen = environment.get("GIT_CONFIG_GLOBAL")
-    settings, _ = read([chosen] if chosen else [f"{directory}/config", f"{home}/.gitconfig"], git_directory)
-    return settings, read_text(os.path.expanduser(settings.get("core.excludesfile", f"{directory}/ignore")))

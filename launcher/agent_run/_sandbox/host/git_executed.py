@@ -115,13 +115,20 @@ def programs_of(command: str, user: UserConfig, top: str | None) -> Iterator[str
         if "/" in word:
             candidates = _from_each(starts, user.expand(word))
         else:
-            searched = (path for one in user.search_path for path in _from_each(starts, one))
-            candidates = [f"{path}/{word}" for path in searched if top and paths.within(path, top)]
+            candidates = [f"{directory}/{word}" for directory in _on_path(user, top)]
         yield from (_tidy(path) for path in candidates if _may_exist(path) and not os.path.isdir(path))
     for word in dict.fromkeys(others):
         for path in _from_each(starts, user.expand(word)):
             if os.path.isfile(path) and os.access(path, os.X_OK):
                 yield _tidy(path)
+
+
+def _on_path(user: UserConfig, top: str | None) -> list[str]:
+    """The directories on the caller's PATH that lie in the repository or, without one, in their home."""
+    if not (tree := top or user.home):
+        return []
+    searched = (path for one in user.search_path for path in _from_each([top] if top else [], one))
+    return [path for path in searched if paths.within(path, tree)]
 
 
 def _tidy(path: str) -> str:
