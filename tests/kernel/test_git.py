@@ -44,7 +44,6 @@ def test_commit_in_a_linked_worktree(repository):
     assert last_commit(repository, linked) == ["Test Caller <caller@example.com>", "src/new\n"]
     for path, errno in {
         main / "untracked": "ENOENT",
-        main / ".git/config": "EROFS",
         main / ".git/hooks/pre-commit": "EROFS",
         main / ".git/packed-refs": "EROFS",
         main / ".git/worktrees/linked/commondir": "EROFS",
@@ -70,7 +69,7 @@ PROTECTED = [
 
 def test_files_that_the_host_runs_cannot_be_changed_or_moved(account):
     for path in PROTECTED:
-        account.write(path, ".")
+        account.write(path, "#")
     done = account.run_python(
         f"""
         import errno, os
@@ -91,7 +90,7 @@ def test_files_that_the_host_runs_cannot_be_changed_or_moved(account):
         *CODING,
     )
     assert (done.returncode, done.stderr) == (0, "")
-    assert {(account.workspace / path).read_text() for path in PROTECTED} == {"."}
+    assert {(account.workspace / path).read_text() for path in PROTECTED} == {"#"}
     assert account.errno_of("open('.envrc', 'w')", *CODING, "--grant", "write:.envrc") == "OK"
 
 

@@ -20,7 +20,17 @@ from agent_run._sandbox.host.git import Repository
 
 _CHANGED_BY_A_COMMIT = ("objects", "refs", "logs", "reftable", "lfs", "rr-cache")
 # Without the other worktrees' HEAD and index, `git prune` would delete what they need.
-_CONSULTED = ("HEAD", "config", "packed-refs", "shallow", "info", "hooks", "index", "worktrees")
+_CONSULTED = (
+    "HEAD",
+    "config",
+    "packed-refs",
+    "shallow",
+    "info",
+    "hooks",
+    "index",
+    "worktrees",
+    "config.worktree",
+)
 _HARMLESS = ("COMMIT_EDITMSG", "ORIG_HEAD", "branches", "description")
 _MAX_COPIES = 200
 
@@ -109,6 +119,10 @@ def _private_entries(worktree: Worktree, policy: Policy) -> Iterator[Guarded]:
         is_needed = entry.name in (*_CHANGED_BY_A_COMMIT, *_HARMLESS) or _is_consulted(entry.name)
         if not is_needed and not entry.is_symlink() and not entry.name.endswith(".lock"):
             yield Guarded(entry.path, "it belongs to another worktree", as_empty=entry.is_dir())
+    for other in _worktrees(worktree.common):
+        modules = f"{other.record}/modules"
+        if other.record not in worktree.changed and os.path.isdir(modules) and not os.path.islink(modules):
+            yield Guarded(modules, "it belongs to another worktree", as_empty=True)
 
 
 def _has_ref_files(common: str) -> bool:

@@ -37,10 +37,38 @@ require_writable() {
     found=$("$@" | only_fixed | sort -u)
     [ -n "$found" ] || return 0
     names=$(printf '%s\n' "$found" | sed -e '6,$d' -e '$!s/$/,/' | tr '\n' ' ')
-    first=$(printf '%s\n' "$found" | sed 1q)
-    case $first in */*) first=${first%/*} && remedy="launch with --grant write:$top/$first" ;; esac
+    grants=$(grants_for $found | sort -u | tr '\n' ' ')
     refuse "it would change ${names% }, which this run cannot write. \
-${alternative}Run the command outside the sandbox${remedy:+, or $remedy}"
+${alternative}Run the command outside the sandbox${grants:+, or launch with ${grants% }}"
+}
+
+# A grant helps where a whole directory is read-only. Git cannot replace a file that is a mount of its own.
+grants_for() {
+    directories=
+    for path; do
+        directory=$top/${path#\"}
+        while directory=${directory%/*} && [ ! -d "$directory/" ]; do :; done
+        [ "$directory" != "$top" ] && is_fixed "$directory/." || return 0
+        directories=$directories$directory$NEWLINE
+    done
+    printf -- '--grant write:%s\n' $directories
+}
+
+# Reads a listing of a tree or of the index, and prints what checking out its submodules would change.
+changed_in_submodules() {
+    ask "$@" | sed -n "s/^160000 \(commit \)*\([0-9a-f]*\)[ 0-9]*$TAB/\2 /p" | while IFS=' ' read -r id module; do
+        [ -e "$top/$module/.git" ] || continue
+        (cd "$top/$module" && differing HEAD "$id" --) | while IFS= read -r path; do
+            printf '%s\n' "$module/$path"
+        done
+    done
+}
+
+check_recursion() {
+    has --no-recurse-submodules && return
+    if has --recurse-submodules || [ "$(ask config --type=bool submodule.recurse)" = true ]; then
+        require_writable changed_in_submodules ls-tree -r --full-tree "$1"
+    fi
 }
 
 # Sorts a command's words into $options and $operands, one on each line. $1 lists the options that take a value.
@@ -105,8 +133,10 @@ check_checkout() {
         require_writable differing --diff-filter=a "$target" -- "$@" $paths
     elif has -f --force --discard-changes; then
         require_writable differing "$target" --
+        check_recursion "$target"
     else
         require_writable differing HEAD "$target" --
+        check_recursion "$target"
     fi
 }
 
@@ -122,6 +152,7 @@ check_reset() {
     set -- $operands
     if has --hard; then require_writable differing "${1-HEAD}" --; fi
     if has --merge --keep; then require_writable differing HEAD "${1-HEAD}" --; fi
+    if has --hard --merge --keep; then check_recursion "${1-HEAD}"; fi
 }
 
 # What the other side has changed, unless this side has the same content already.
@@ -247,6 +278,12 @@ check_deletion() {
     esac
 }
 
+not_cloned() {
+    for module in $(ask submodule status -- "$@" | sed -n 's/^-[0-9a-f]* //p'); do
+        [ -e "$module/.git" ] || printf '%s\n' "$module"
+    done
+}
+
 check_submodule() {
     set -- $operands
     action=${1-}
@@ -258,7 +295,10 @@ check_submodule() {
         require_writable ask ls-files --full-name -- "$@" $paths
         return
         ;;
-    update) has --init && ask submodule status -- "$@" $paths | grep -q '^-' || return 0 ;;
+    update)
+        has --remote || require_writable changed_in_submodules ls-files --stage --full-name -- "$@" $paths
+        has --init && [ -n "$(not_cloned "$@" $paths)" ] || return 0
+        ;;
     add) ;;
     *) return 0 ;;
     esac
@@ -271,7 +311,7 @@ Run the command outside the sandbox, or launch with --grant write:$modules"
 check() {
     NEWLINE='
 '
-    IFS=$NEWLINE alternative= remedy=
+    IFS=$NEWLINE TAB=$(printf '\t') alternative=
     set -f
     while [ "$1" != "$wrapper_command" ]; do
         case $1 in
@@ -308,7 +348,7 @@ check() {
         require_writable ask ls-files --full-name -- $operands $paths ;;
     branch) kind_of_ref=heads && check_deletion ;;
     tag) kind_of_ref=tags && ! has -m && check_deletion ;;
-    gc | pack-refs) has --auto || check_shared_directory ;;
+    gc | pack-refs | maintenance) has --auto || check_shared_directory ;;
     refs) [ "${operands%%"$NEWLINE"*}" = migrate ] && is_fixed "$common/config" &&
         refuse "the new format would not reach the repository's configuration. Run the command outside the sandbox" ;;
     esac
@@ -346,7 +386,7 @@ case ${0##*/} in git-*) set -- "${0##*/git-}" "$@" ;; esac # git-upload-pack is 
 find_command "$@"
 case $wrapper_command in
 checkout | switch | restore | reset | merge | rebase | cherry-pick | revert | stash | apply | am | rm | \
-    worktree | submodule | branch | tag | gc | pack-refs | refs)
+    worktree | submodule | branch | tag | gc | pack-refs | maintenance | refs)
     (check "$@") </dev/null
     [ $? != $REFUSED ] || exit 1
     ;;

@@ -1,0 +1,232 @@
+"""A run changes a copy of .git/config, and only harmless settings reach the host's."""
+
+import os
+import signal
+import subprocess
+
+import pytest
+
+from support.account import CODING, SECRET, refusal, succeeded, wait_until
+from support.repositories import local_settings, quietly, with_remote, with_repository
+
+TRACK = "git config branch.main.remote origin; git config branch.main.merge refs/heads/main"
+WAIT = "echo up; read -r word"
+
+
+@pytest.fixture
+def repository(account):
+    account.push = with_remote(with_repository(account))
+    account.config = account.workspace / ".git/config"
+    return account
+
+
+def start(repository, script, *options):
+    return repository.start(*CODING, *options, "--", "sh", "-ec", script, stdin=subprocess.PIPE)
+
+
+def test_upstreams_follow_pushes_renames_and_deletions(repository):
+    repository.write(repository.config, repository.config.read_text() + "# mine\n")
+    script = """
+        git push -qu origin main main:old main:gone
+        git branch -qu origin/main
+        git checkout -q --track origin/old; git branch -m new
+        git branch -q --track gone origin/gone; git branch -qd gone
+    """
+    quietly(repository.run_shell(script, *repository.push))
+    upstreams = repository.shell("git for-each-ref --format='%(refname:short) %(upstream:short)' refs/heads")
+    assert upstreams == "main origin/main\nnew origin/old\n"
+    quietly(repository.run_shell("git checkout -q main; git branch -qd new"))
+    text = repository.config.read_text()
+    assert "# mine\n" in text and "new" not in text
+    assert not (repository.workspace / ".git/config.lock").exists()
+
+
+def test_other_settings_last_for_the_run_and_are_reported(repository):
+    before = repository.config.read_bytes()
+    script = f"""
+        git remote add second https://me:{SECRET}@example.com/x; git remote set-url origin ../elsewhere
+        git config core.fsmonitor ./planted; git config user.name Agent
+        git config branch.main.remote second; git config branch.main.merge refs/heads/main
+        git config user.name; git remote
+    """
+    done = repository.run_shell(script)
+    assert succeeded(done).split() == ["Agent", "origin", "second"]
+    assert repository.config.read_bytes() == before
+    (event,) = repository.events("--type", "protected-path-changed")
+    assert (event["code"], event["paths"]) == ("not-kept", [str(repository.config)])
+    assert {"remote.second.url", "remote.origin.url", "core.fsmonitor", "user.name"} < set(event["keys"])
+    assert "remote.second.url" in done.stderr and SECRET not in done.stderr + str(event)
+
+
+def test_the_hosts_file_cannot_be_reached_unless_it_is_granted(repository):
+    for statement in ("os.unlink('.git/config')", "open('x', 'w'); os.rename('x', '.git/config')"):
+        assert repository.errno_of(statement, *CODING) == "EBUSY"
+    quietly(repository.run_shell("echo '[a]b' >>.git/config", "--grant", "write:.git/config"))
+    assert "a.b" in local_settings(repository)
+
+
+@pytest.mark.parametrize(
+    "swap",
+    [
+        "rm $c; mkfifo $c",
+        "rm $c; ln -s $PWD/other $c",
+        "rm $c; mkdir $c",
+        "rm $c",
+        "truncate -s 100G $c",
+        "echo '[unclosed' >>$c",
+    ],
+)
+def test_a_hostile_copy_changes_nothing(repository, swap):
+    before = repository.config.read_text()
+    repository.write("other", before + "[pull]\nrebase = true\n")
+    done = repository.run_shell(f"{TRACK}; c=$(readlink .git/config); {swap}")
+    assert done.returncode == 0 and "none of the run's changes" in done.stderr
+    assert repository.config.read_text() == before
+
+
+def test_changes_made_meanwhile_on_the_host_win(repository):
+    wrapper, _ = start(repository, f"{TRACK}; git config pull.rebase true; {WAIT}")
+    repository.shell("git config pull.rebase false; git config alias.st status")
+    _, stderr = wrapper.communicate("\n")
+    settings = local_settings(repository)
+    assert (settings["pull.rebase"], settings["alias.st"]) == ("false", "status")
+    assert settings["branch.main.remote"] == "origin"
+    assert "also changed outside the run" in stderr and "pull.rebase" in stderr
+
+
+def test_gits_lock_is_respected(repository):
+    done = repository.run_shell(f"{TRACK}; echo mine >.git/config.lock")
+    assert "it is locked" in done.stderr and "branch.main.remote" not in local_settings(repository)
+    assert (repository.workspace / ".git/config.lock").read_text() == "mine\n"
+
+
+@pytest.mark.parametrize("ending", ["kill", "off", "supervisor"])
+def test_settings_are_kept_however_the_attempt_ends(repository, ending):
+    wrapper, run = start(repository, f"{TRACK}; git config core.pager planted; {WAIT}")
+    if ending == "supervisor":
+        os.kill(wrapper.pid, signal.SIGKILL)
+    else:
+        succeeded(repository.ctl(*(["kill", run["id"]] if ending == "kill" else ["off"])))
+    wrapper.wait()
+    wait_until(lambda: repository.ps() == [])
+    settings = local_settings(repository)
+    assert settings["branch.main.remote"] == "origin" and "core.pager" not in settings
+    assert [event["keys"] for event in repository.events("--type", "protected-path-changed")] == [
+        ["core.pager"]
+    ]
+
+
+def test_one_runs_ending_does_not_uncover_the_file_for_another(repository):
+    inode = repository.config.stat().st_ino
+    wrapper, _ = start(repository, f"{WAIT}; git config core.pager planted; git config pull.ff only")
+    quietly(repository.run_shell(TRACK))
+    assert repository.config.stat().st_ino == inode
+    wrapper.communicate("\n")
+    settings = local_settings(repository)
+    assert {"pull.ff", "branch.main.remote"} < settings.keys() and "core.pager" not in settings
+
+
+def test_a_sandbox_and_repeated_runs_from_python(repository):
+    repository.check("""
+        grants = ["workspace_rw", "subprocess"]
+        with agent_run.Sandbox(grants=grants) as box:
+            assert box.exec(["git", "config", "pull.ff", "only"]).exit_code == 0
+            assert box.exec(["git", "config", "pull.ff"]).stdout == b"only\\n"
+        for name in "abc":
+            assert agent_run.run(["git", "branch", "--track", name, "main"], grants=grants).exit_code == 0
+    """)
+    assert {"pull.ff", "branch.a.merge", "branch.b.merge", "branch.c.merge"} < local_settings(
+        repository
+    ).keys()
+
+
+def test_a_config_that_is_a_link_gets_no_copy(repository):
+    repository.shell("git init -q inner; mv inner/.git/config .envrc; ln -s ../../.envrc inner/.git/config")
+    before = (repository.workspace / ".envrc").read_text()
+    assert repository.run_shell("git -C inner config pull.ff only").returncode != 0
+    assert (repository.workspace / ".envrc").read_text() == before
+
+
+def test_files_that_would_redirect_git_are_set_aside(repository):
+    repository.shell("git config extensions.worktreeConfig true")
+    script = """
+        git config --worktree core.fsmonitor 'touch planted'
+        cp -rL .git copy; git config -f copy/config core.fsmonitor 'touch planted'
+        echo ../copy >.git/commondir
+    """
+    succeeded(repository.run_shell(script))
+    repository.shell("git status; test ! -e planted")
+    codes = [event["code"] for event in repository.events("--type", "protected-path-changed")]
+    assert codes.count("set-aside") == 2
+
+
+def test_commands_that_are_left_in_a_rebase_are_reported(repository):
+    assert "would execute commands" not in repository.run_shell("git rebase -x false --root").stderr
+    repository.shell("git rebase --abort")
+    assert "would execute commands" in repository.run_shell("git rebase -x false -x planted --root").stderr
+
+
+def test_a_sparse_checkout_lasts(repository):
+    repository.shell("mkdir x y; touch x/f y/f; git add -A; git commit -qm more")
+    succeeded(repository.run_shell("git sparse-checkout set x"))
+    assert repository.shell("git sparse-checkout list; git status --short; ls") == "x\na\nx\n"
+    quietly(repository.run_shell("git sparse-checkout disable"))
+    assert repository.shell("git config core.sparseCheckout; ls") == "false\na\nx\ny\n"
+
+
+def test_a_planted_worktree_config_is_not_switched_on(repository):
+    succeeded(repository.run_shell("git config -f .git/config.worktree core.fsmonitor 'touch planted'"))
+    succeeded(repository.run_shell("git config extensions.worktreeConfig true"))
+    repository.shell("git status; test ! -e planted")
+
+
+@pytest.fixture
+def with_credentials(repository):
+    repository.shell(f"git remote set-url origin https://me:{SECRET}@git.example.com/x")
+    repository.shell(f"git config http.https://git.example.com/.extraHeader 'Authorization: {SECRET}'")
+    return repository
+
+
+def test_credentials_are_shown_only_to_a_run_that_can_use_them(with_credentials):
+    for grants, times in {
+        "subprocess": 0,
+        "subprocess,workspace_rw": 0,
+        "workspace_rw,network:example.com": 0,
+        "workspace_rw,network:git.example.com": 2,
+        "network": 2,
+        "read:.git/config": 2,
+    }.items():
+        shown = succeeded(with_credentials.run("--grant", grants, "--", "cat", ".git/config"))
+        assert shown.count(SECRET) == times and "git.example.com/x" in shown, grants
+    assert with_credentials.errno_of("open('.git/config', 'a')") == "EROFS"
+    quietly(with_credentials.run_shell(TRACK))
+    assert with_credentials.config.read_text().count(SECRET) == 2
+
+
+def test_a_sub_agent_gains_nothing(with_credentials):
+    code = """
+        from agent_run import guest
+        def child(script, *grants):
+            try:
+                return guest.delegate(["sh", "-c", script], grants=["subprocess", *grants]).wait()["outcome"]
+            except guest.Refused:
+                return "refused"
+        print(child("cat .git/config"), child("cat .git/config", "read:.git/config"))
+        print(child("echo >.git/config", "write:.git/config"))
+        print(child("git config pull.ff only; git config core.pager planted; echo done", "workspace_rw"))
+    """
+    shown = succeeded(with_credentials.run_python(code, *CODING, "--grant", "delegate"))
+    assert SECRET not in shown and "git.example.com" in shown and "done" in shown
+    assert shown.count("refused") == 2
+    settings = local_settings(with_credentials)
+    assert "pull.ff" in settings and "core.pager" not in settings
+
+
+def test_a_token_gains_nothing(with_credentials):
+    token = with_credentials.outside / "token"
+    minted = with_credentials.ctl("token", "mint", "--grant", "workspace_rw,subprocess")
+    with_credentials.write(token, succeeded(minted), mode=0o600)
+    quietly(with_credentials.run_shell(TRACK, "--token", token))
+    assert local_settings(with_credentials)["branch.main.remote"] == "origin"
+    for grant in ("read:.git/config", "write:.git/config"):
+        assert "does not let" in refusal(with_credentials.run("--token", token, "--grant", grant, "true"))
