@@ -94,6 +94,15 @@ def test_changes_made_meanwhile_on_the_host_win(repository):
     assert "also changed outside the run" in stderr and "pull.rebase" in stderr
 
 
+def test_the_copy_outlasts_the_hosts_own_git_config(repository):
+    covered = "for _ in $(seq 600); do test -L .git/config && break; sleep 0.1; done"
+    wrapper, _ = start(repository, f"{WAIT}; {covered}; git config core.pager planted; {TRACK}")
+    repository.shell("git config alias.st status")
+    wrapper.communicate("\n")
+    settings = local_settings(repository)
+    assert {"alias.st", "branch.main.remote"} < settings.keys() and "core.pager" not in settings
+
+
 def test_gits_lock_is_respected(repository):
     done = repository.run_shell(f"{TRACK}; echo mine >.git/config.lock")
     assert "it is locked" in done.stderr and "branch.main.remote" not in local_settings(repository)

@@ -99,8 +99,6 @@ class Facts(Struct, frozen=True, kw_only=True):
     worktree: Worktree | None = None
     git: GitFacts = GitFacts()
     callers_git: CallersGit = CallersGit()
-    git_settings: dict[str, str] = {}
-    git_ignore: str = ""
     guest_module: str = ""  # the text of agent_run.guest
     import_path: tuple[str, ...] = ()  # where $PYTHONPATH makes the launcher look for code
     landlock_abi: int = 0

@@ -130,12 +130,6 @@ def furnish_home(view: MountTree, home: str, facts: Facts) -> None:
                 view.put_new(paths.join(home, name), "link", "a toolchain", path)
 
 
-# The caller's own git configuration may hold credentials, so the run gets only these settings of it.
-CARRIED_SETTINGS = (
-    "user.name", "user.email", "init.defaultbranch", "core.autocrlf", "pull.rebase", "pull.ff",
-)  # fmt: skip
-
-
 def config_text(settings: Mapping[str, str]) -> str:
     lines = []
     for key, value in settings.items():
