@@ -52,14 +52,16 @@ class Planner:
         ignored = hidden + [g for g in exposed if g.path not in policy.readable]
         layout.furnish_home(view, home, facts)
         own_settings = git_layout.settings(view, facts)
+        if policy.routes:
+            from agent_run._policy import github
+
+            facts = github.with_rewrites_adapted(facts, policy.routes)
         git_files.add_settings(view, home, ignore_file, policy.workspace, facts, ignored, own_settings)
         guest_socket, guest_modules = self.add_guest_socket(home)
         # With no __init__.py beside the module, a whole installation of agent-run goes before it.
         view.put_new(f"{guest_modules}/agent_run/guest.py", "file", layout.GUEST_MODULE, facts.guest_module)
         hosts = tuple(policy.targets("host"))
         if policy.routes:
-            from agent_run._policy import github
-
             self.variables |= github.add_gh_files(view, policy.routes, guest_socket)
             hosts += github.storage_hosts(policy.routes)
         in_kept_home: tuple[Mount, ...] = ()
