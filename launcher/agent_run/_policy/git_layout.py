@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from agent_run._policy import paths
+from agent_run._policy import git_hidden, paths
 from agent_run._policy.facts import Facts
 from agent_run._policy.mount_tree import Kind, Mount, MountTree
 from agent_run._policy.policy import Policy
@@ -145,6 +145,7 @@ def add_wrapper(view: MountTree, facts: Facts, fixed: Sequence[str]) -> None:
     directory = f"{facts.scratch}/git" if facts.scratch else f"{DIRECTORY}/bin"
     definitions = f"wrapper_directory={_quote(directory)} wrapper_system_git={_REAL_GIT}\n"
     definitions += _locator(view, facts, fixed)
+    definitions += git_hidden.wrapper_function(view, facts.callers_git)
     view.put(f"{directory}/git", "file", WRAPPER, git.wrapper.replace("# DEFINITIONS\n", definitions, 1))
     # A login shell resets PATH, so the system's git is covered itself. Any other may find its libraries by
     # its own path, and must stay there.

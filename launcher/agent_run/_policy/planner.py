@@ -51,6 +51,7 @@ class Planner:
         exposed = [g for g in facts.secrets if g.is_secondary and view.shows(g.path)]
         ignored = hidden + [g for g in exposed if g.path not in policy.readable]
         layout.furnish_home(view, home, facts)
+        self.variables |= git_files.variables(facts)
         own_settings = git_layout.settings(view, facts)
         if policy.routes:
             from agent_run._policy import github
@@ -111,7 +112,7 @@ class Planner:
             return home, ()
         links = homes.links_to_allowed(self.view, self.facts)
         self.view.put(home, "write", "the kept home")
-        self.variables |= homes.add_git_settings(self.view, throwaway, own_directory)
+        self.variables |= git_files.include_in_kept_home(self.view, throwaway, own_directory)
         return home, (*links, *files)
 
     def _add_allowed(self) -> None:

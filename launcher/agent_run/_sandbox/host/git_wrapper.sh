@@ -7,6 +7,7 @@
 #   wrapper_directory   the directory that holds this file
 #   wrapper_system_git  where /usr/bin/git has gone, if this file has taken its place
 #   locate PATH         sets `place` to open (writable), fixed (the run cannot replace it) or private
+#   guard_hidden_files keeps hidden files out of commits (see _policy/git_hidden.py)
 # DEFINITIONS
 
 REFUSED=77
@@ -384,6 +385,7 @@ done
 case ${0##*/} in git-*) set -- "${0##*/git-}" "$@" ;; esac # git-upload-pack is a link to git
 
 find_command "$@"
+guard_hidden_files "$@"
 case $wrapper_command in
 checkout | switch | restore | reset | merge | rebase | cherry-pick | revert | stash | apply | am | rm | \
     worktree | submodule | branch | tag | gc | pack-refs | maintenance | refs)
