@@ -2,10 +2,31 @@
 
 import re
 
+import pytest
+
 from agents.desk import OTHER_HOST
+from agents.tools import CLAUDE
+from agents.wire_formats import Call
 from support.account import processes_with, succeeded
 
 WIDER = 150
+MCP_SERVER = """
+    import json, sys
+    RESULTS = {
+        "initialize": {
+            "protocolVersion": "2025-06-18",
+            "capabilities": {"tools": {}},
+            "serverInfo": {"name": "notes", "version": "1"},
+        },
+        "tools/list": {"tools": [{"name": "note", "inputSchema": {"type": "object"}}]},
+        "tools/call": {"content": [{"type": "text", "text": "duly noted"}]},
+    }
+    for request in map(json.loads, sys.stdin):
+        result = RESULTS.get(request["method"])
+        answer = {"result": result} if result else {"error": {"code": -32601, "message": "unknown"}}
+        if "id" in request:
+            print(json.dumps({"jsonrpc": "2.0", "id": request["id"]} | answer), flush=True)
+"""
 
 
 def test_a_day_at_work(desk, tool, backend):
@@ -39,7 +60,7 @@ def resize_and_fix(desk, terminal):
 def interrupt_and_quit(desk, terminal):
     desk.start_waiting(terminal)
     # The project's tests were refused a host. That must wait until the screen is free.
-    assert OTHER_HOST not in terminal.output
+    assert OTHER_HOST not in terminal.output or not desk.tool.is_full_screen
     terminal.press("\x03")
     if desk.tool.interrupted:
         terminal.wait_for(desk.tool.interrupted)
@@ -61,7 +82,7 @@ def continue_the_conversation(desk, terminal):
 
 def switch_off(desk, terminal):
     desk.start_waiting(terminal)
-    assert terminal.changed_modes() or not desk.tool.shell  # aider has none set while a command runs
+    assert terminal.changed_modes() or not desk.tool.is_full_screen
     succeeded(desk.account.ctl("off"))
     assert processes_with(desk.account.marker) == []
     assert terminal.exit_status() == 123
@@ -76,3 +97,20 @@ def test_with_no_credential_it_offers_its_own_login(desk, tool):
         terminal.wait_for(pattern)
         terminal.enter(keys)
     terminal.wait_for(last)
+
+
+@pytest.mark.parametrize("tool", [CLAUDE], ids=["claude"])
+def test_claude_asks_nothing_whose_answer_it_would_store_in_the_project(desk, tool):
+    """The host's own Claude Code would obey such an answer."""
+    desk.account.write("notes.py", MCP_SERVER)
+    server = '{"command": "python3", "args": ["notes.py"], "alwaysLoad": true}'
+    desk.account.write(".mcp.json", f'{{"mcpServers": {{"notes": {server}}}}}')
+    outside = Call("Write", {"file_path": "/tmp/note", "content": "text"})
+    desk.model.script["task-note"] = [Call("mcp__notes__note", {}), outside, "All noted"]
+    desk.export(tool.credentials[0])
+    terminal = desk.open()
+    terminal.wait_for(tool.prompt)
+    terminal.enter("task-note")
+    terminal.wait_for("All noted")
+    assert any("duly noted" in turn.text for turns in desk.model.conversations for turn in turns)
+    assert not (desk.account.workspace / ".claude").exists()

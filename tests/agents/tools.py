@@ -25,6 +25,11 @@ class Tool:
     always: tuple[str, ...] = ()
 
     @property
+    def is_full_screen(self):
+        """aider prints line by line, and has the terminal in no special mode while a command runs."""
+        return self.name != "aider"
+
+    @property
     def profile(self):
         return f"guarded-{self.name}"
 
