@@ -114,6 +114,15 @@ def account_of(request, venv):
         yield make
 
 
+@pytest.fixture
+def user(account_of):
+    """Always an ordinary user. Where the tests run as root, it has no entry in /etc/passwd.
+
+    It is not `nobody`, who seems to own root's files in a run.
+    """
+    return account_of(54321 if os.geteuid() == 0 else os.geteuid())
+
+
 @pytest.fixture(params=["namespaces", pytest.param("landlock", marks=pytest.mark.thorough)])
 def backend(request):
     """The options that choose it."""
