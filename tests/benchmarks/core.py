@@ -120,7 +120,7 @@ def memory(account):
     pids = [wrapper.pid, *Path(f"/proc/{wrapper.pid}/task/{wrapper.pid}/children").read_text().split()]
     rollups = [Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in pids]
     megabytes = sum(int(text.split("Pss:")[1].split()[0]) for text in rollups) * 1024 / 1e6
-    print(f"\nMemory\n  supervisor, spawner, init and keeper: {megabytes:.1f} MB (PSS){verdict(megabytes, 30)}")
+    print(f"\nMemory\n  the four processes of a run: {megabytes:.1f} MB (PSS){verdict(megabytes, 30)}")
     succeeded(account.ctl("kill", "--all"))
     wait_until(lambda: wrapper.poll() is not None)
 
