@@ -60,6 +60,12 @@ class Guards:
         if any(os.path.isdir(path) for path in changed):
             self.check_all()
 
+    def rehearse(self) -> None:
+        """Cover a file backstage. Code that has run before is twice as fast, and so the window is shorter."""
+        calls.write_file(self._backstage.descriptor, "rehearsal", "", 0)
+        with wire.closing([libc.open_path("rehearsal", self._backstage.descriptor)]) as (target,):
+            _put_back({"path": "", "kind": "empty"}, target, [], self._backstage)
+
     def _check(self, path: str) -> bool:
         has_changed = path in self._mounts and self._tolerating_absence(self._cover, path)
         if path in self._directories:

@@ -10,6 +10,7 @@ import resource
 import select
 import signal
 import struct
+import time
 
 from agent_run._sandbox.linux import libc, privileges
 from agent_run._sandbox.namespaces.keeper.guards import Guards
@@ -17,10 +18,12 @@ from agent_run._sandbox.namespaces.keeper.notices import Notices
 from agent_run._sandbox.namespaces.stand_ins import Backstage
 from agent_run._sandbox.posix import portable, wire
 from agent_run._sandbox.posix.polling import is_readable
+from agent_run._sandbox.posix.reactor import Reactor
 from agent_run.errors import describe
 
-_SLICE_NANOSECONDS = 500_000
-_RECHECK_MILLISECONDS = 100
+_SLICE_NANOSECONDS = 600_000
+_REHEARSAL_SECONDS = 0.02  # a shorter run does not pay for it
+_RECHECK_SECONDS = 0.1
 _INIT_TIMEOUT_SECONDS = 5
 
 
@@ -35,7 +38,7 @@ def keep(init: wire.Channel, supervisor: wire.Channel, init_exit: int) -> None:
             _join(namespaces)
             guards = Guards(upkeep, Backstage(backstage), notices)
             init.send("watching")
-            _serve(guards, notices, supervisor, mount_table, init_exit)
+            _Service(guards, notices, supervisor, mount_table).run(init_exit)
     except Exception as error:
         init.send(f"failed {describe(error)}", wait=False)
         if not is_readable(init_exit, _INIT_TIMEOUT_SECONDS):  # it is frozen with a paused run
@@ -62,24 +65,48 @@ def _join(namespaces: list[int]) -> None:
     privileges.forbid_inspection()
 
 
-def _serve(
-    guards: Guards, notices: Notices, supervisor: wire.Channel, mount_table: int, init_exit: int
-) -> None:
-    poller = select.poll()
-    for descriptor in (notices.descriptor, supervisor.fileno(), init_exit):
-        poller.register(descriptor, select.POLLIN)
-    # A change made on another machine, as over NFS, gives no notice. But the loss of the mount shows here.
-    poller.register(mount_table, select.POLLPRI)
-    while True:
-        ready = dict(poller.poll(None if notices.are_supported else _RECHECK_MILLISECONDS))
-        if init_exit in ready:
-            return
-        descriptors = notices.read()
+class _Service:
+    def __init__(self, guards: Guards, notices: Notices, supervisor: wire.Channel, mount_table: int) -> None:
+        self._guards, self._notices, self._supervisor = guards, notices, supervisor
+        self._reactor, self._is_over = Reactor(), False
+        self._reactor.watch(notices.descriptor, lambda _: self._on_notices())
+        self._reactor.watch(supervisor.fileno(), lambda _: self._catch_up())
+        # A change made on another machine, as over NFS, gives no notice. But the loss of the mount shows.
+        self._reactor.watch(mount_table, lambda _: self._check_soon(), select.POLLPRI)
+        self._is_check_due = False
+        self._reactor.call_at(time.monotonic() + _REHEARSAL_SECONDS, guards.rehearse)
+        if not notices.are_supported:
+            self._check_soon()
+
+    def run(self, init_exit: int) -> None:
+        self._reactor.watch(init_exit, lambda _: self._stop())
+        while not self._is_over:
+            self._reactor.turn()
+
+    def _stop(self) -> None:
+        self._is_over = True
+
+    def _on_notices(self) -> None:
+        descriptors = self._notices.read()
+        if descriptors is None:
+            self._guards.check_all()
         for descriptor in descriptors or ():
-            guards.on_notice(descriptor)
-        if descriptors is None or mount_table in ready:
-            guards.check_all()
-        if supervisor.fileno() in ready:
-            if not supervisor.receive()[0]:
-                poller.unregister(supervisor.fileno())
-            supervisor.send("caught-up", wait=False)
+            self._guards.on_notice(descriptor)
+
+    def _catch_up(self) -> None:
+        if not self._supervisor.receive()[0]:
+            self._reactor.forget(self._supervisor.fileno())
+        self._on_notices()
+        self._supervisor.send("caught-up", wait=False)
+
+    def _check_soon(self) -> None:
+        """Not at once: a notice is usually on its way, and says where to look."""
+        if not self._is_check_due:
+            self._is_check_due = True
+            self._reactor.call_at(time.monotonic() + _RECHECK_SECONDS, self._check)
+
+    def _check(self) -> None:
+        self._is_check_due = False
+        self._guards.check_all()
+        if not self._notices.are_supported:
+            self._check_soon()
