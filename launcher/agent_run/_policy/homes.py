@@ -6,7 +6,6 @@ from collections.abc import Mapping
 
 from agent_run._policy import paths
 from agent_run._policy.facts import Facts
-from agent_run._policy.layout import config_text
 from agent_run._policy.mount_tree import FROM_HOST, Mount, MountTree
 from agent_run._policy.policy import PROJECT, Home, Policy
 from agent_run._policy.startup import fill
@@ -70,14 +69,3 @@ def links_to_allowed(view: MountTree, facts: Facts) -> list[Mount]:
     allowed = {mount.path for mount in view.beneath(real) if mount.kind in (*FROM_HOST, "socket")}
     outermost = (path for path in sorted(allowed) if allowed.isdisjoint(paths.ancestors(path)))
     return [Mount(paths.relative(path, real), "link", "allowed", path) for path in outermost]
-
-
-def add_git_settings(view: MountTree, throwaway: str, directory: str) -> dict[str, str]:
-    """The caller's settings differ from run to run, so they stand in for the system's, outside the home.
-
-    That leaves `~/.gitconfig` to the run, and `git config --global` lasts.
-    """
-    included = ("/etc/gitconfig", f"{throwaway}/.gitconfig")
-    text = "".join(config_text({"include.path": path}) for path in included)
-    view.put_new(path := f"{directory}/gitconfig", "file", "the caller's git settings", text)
-    return {"GIT_CONFIG_SYSTEM": path, "GIT_CONFIG_NOSYSTEM": "false"}
