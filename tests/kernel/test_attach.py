@@ -248,6 +248,17 @@ def test_a_caller_without_a_terminal_still_gives_it_a_usable_one(account):
     assert succeeded(account.ctl("attach", run)).split() == ["xterm-256color", "unset", "24", "80"]
 
 
+def test_its_sub_agents_and_follow_ups_run_as_usual(account):
+    code = """if True:
+        from agent_run import guest
+        guest.defer("note", command=["touch", "sent"])
+        print("child:", guest.delegate(["echo", "from the child"]).wait()["outcome"])
+    """
+    run = account.detach("--tty", *CODING, "--grant", "delegate", "--", "python", "-c", code)
+    assert succeeded(account.ctl("attach", run)).splitlines() == ["from the child", "child: exited"]
+    wait_until((account.workspace / "sent").exists)
+
+
 def test_mistakes_are_explained(account, open_window):
     assert "Add --detach" in refusal(account.run("--tty", "--", "true"))
     plain, with_tty = account.detach("sleep", "99"), account.detach("--tty", "sleep", "99")

@@ -187,7 +187,7 @@ def test_a_pause_is_shown_and_leaves_no_trace(account, window, puppet, backend, 
 
 
 def test_a_paused_plain_command_is_told_in_lines_and_ctrl_c_ends_it(account, window):
-    window.enter("agent-run sh -c 'echo go$?; exec sleep 99'")
+    window.enter("agent-run sh -c 'echo go$?; exec sleep 99' 2>/dev/null")
     window.wait_for("go0")
     succeeded(account.ctl("pause", "--all"))
     window.wait_for("To go on: agent-ctl unpause")

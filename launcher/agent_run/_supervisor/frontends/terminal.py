@@ -91,12 +91,13 @@ class Terminal:
 
     def show_pause(self, notice: str | None) -> None:
         """`notice` is None while the run is not paused."""
-        lines, is_taken = [notice] if notice else None, self.is_taken
-        if lines and is_taken:
+        lines = [notice] if notice else None
+        if lines and self.is_taken:
             lines.append("Until then keys are ignored. Ctrl-C ends the run, and Ctrl-Z suspends it")
         if lines != self._pause:
             self._pause = lines
-            self._loop.call(lambda: self._display.show_pause(lines, may_cover=is_taken))
+            is_ours = self.is_taken or (1 in self._streams and self.is_foreground())
+            self._loop.call(lambda: self._display.show_pause(lines, may_cover=is_ours))
 
     def step_aside(self) -> None:
         """Leave the terminal fit for the caller's shell."""

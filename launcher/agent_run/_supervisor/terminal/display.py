@@ -51,10 +51,11 @@ class Display(Relay):
         self.modes.feed(data)
 
     def print_line(self, line: bytes) -> None:
+        terminal = 2 if os.isatty(2) else self._screen  # a pause is shown even if messages go to a file
         with contextlib.suppress(termios.error):
-            if not termios.tcgetattr(2)[_OUTPUT] & termios.OPOST:
+            if not termios.tcgetattr(terminal)[_OUTPUT] & termios.OPOST:
                 line = line.replace(b"\n", b"\r\n")
-        write_all(2, line)
+        write_all(terminal, line)
 
     def finish(self) -> None:
         self._remove_cover()

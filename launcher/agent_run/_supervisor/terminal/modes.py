@@ -8,11 +8,12 @@ from agent_run._supervisor.terminal.sequences import RESTORE_CURSOR, SAVE_CURSOR
 
 # Matches only what changes a mode, so that ordinary output is not looked at piece by piece.
 _CHANGE = re.compile(
-    rb"\x1b(?:\[(?P<marker>[<=>?]?)(?P<parameters>[0-9;]*)(?P<final>[hlrtu]| q|!p)"
+    rb"[\x1b\x0e\x0f](?!(?<=\x1b)\[[0-9;:]*[A-Km])"  # most sequences only draw, and are ruled out quickly
+    rb"(?:(?<!\x1b)"  # a shift between character sets
+    rb"|\[(?P<marker>[<=>?]?)(?P<parameters>[0-9;]*)(?P<final>[hlrtu]| q|!p)"
     rb"|\[>(?P<resource>[0-9;]*)(?P<switch>[mn])"
     rb"|\](?P<command>[0-9]{1,3})(?P<text>;[^\x07\x18\x1a\x1b]*)?(?:\x07|\x1b\\)"
-    rb"|(?P<short>[()*+][0-~]|[=>cno]))"
-    rb"|(?P<shift>[\x0e\x0f])"
+    rb"|[()*+][0-~]|[=>cno])"
 )
 _LAST_STYLE = re.compile(rb"(?s:.*)\x1b\[([0-9;:]*)m")
 
@@ -104,7 +105,7 @@ class Modes:
             elif change["command"]:
                 self._on_command(int(change["command"]), change["text"] or b"", change[0])
             else:
-                self._on_short(change["short"] or change["shift"], change[0])
+                self._on_short(change[0].removeprefix(b"\x1b"), change[0])
         if style := _LAST_STYLE.match(data):
             self._is_styled = bool(style[1].strip(b"0"))
 

@@ -67,10 +67,12 @@ class Relay:
         is_amid_drawing = self.is_drawing() and not self.modes.is_on_alternate_screen
         os.close(self.master)
         self.master = None
-        if self.modes.is_on_alternate_screen:
+        undo = self.modes.undo()
+        if undo and is_amid_drawing:
+            undo += b"\r\n\x1b[J"
+        if undo and (is_amid_drawing or self.modes.is_on_alternate_screen):
             self._last_output = b""
-        if undo := self.modes.undo():
-            self.show(undo + (self.fresh_line().replace(b"\n", b"\r\n") + b"\x1b[J") * is_amid_drawing)
+        self.show(undo)
         self.modes, self.alarm = Modes(), None
         self.print_held()
 
