@@ -91,5 +91,5 @@ def test_an_idle_run_wakes_none_of_the_launchers_processes(account):
         time.sleep(2)
         return switches() == before
 
-    assert len(pids) == 3
+    assert len(pids) == 4
     wait_until(sleeps_through_two_seconds, 10)

@@ -168,6 +168,16 @@ def test_a_sandbox_starts_no_command_before_the_keeper_has_caught_up(me):
     """)
 
 
+def test_a_full_signal_queue_loses_no_notice(account):
+    secret = account.write(".env", "old")
+    shell = Shell(account, *CODING)
+    account.shell(f"prlimit --pid {shell.keeper} --sigpending=0:0")
+    for _ in range(2):
+        account.shell(f"mv .env ../old; echo {SECRET} >.env")
+        shell.wait_for_guard(secret)
+        assert shell.ask("cat .env") == ""
+
+
 def test_the_run_ends_if_its_keeper_dies(account):
     shell = Shell(account, *CODING)
     os.kill(shell.keeper, signal.SIGKILL)

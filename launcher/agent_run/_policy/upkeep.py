@@ -59,7 +59,9 @@ def _absent_credentials(view: MountTree, policy: Policy, facts: Facts) -> Iterat
     present = {link.path for secret in facts.secrets for link in secret.links}
     for path in (paths.join(home, name) for home in facts.homes for name in known_paths.HOME_SECRETS):
         tree = view.covering(path)
+        if tree.kind != "read" or path in present:
+            continue
         is_named = any(paths.within(named, path) for named in policy.readable)
         is_opened = any(paths.within(tree.path, secret.path) for secret in facts.secrets)
-        if tree.kind == "read" and not (is_named or is_opened or path in present):
+        if not (is_named or is_opened):
             yield Mount(path, "empty", "a secret in the home directory")

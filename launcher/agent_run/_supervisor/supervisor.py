@@ -145,6 +145,8 @@ class Supervisor:
             plan = attempt.prepared.plan
             extra = {"missing": plan.missing, "warnings": list(map(storable, plan.warnings))}
             self._run.log(*(replace(log, fields=log.fields | extra) for log in logs))
+            if not self._run.launch.factory.wait_for_guards():
+                return
             attempt.release()
             if self._run.policy.health_cmd:
                 from agent_run._supervisor.health import HealthChecks

@@ -160,9 +160,8 @@ def _state(directories: Sequence[str], kernel: Kernel) -> tuple[Guarded, ...]:
 
 def _hidden(path: str, search: Search) -> Guarded:
     guarded = guard(path, "hidden by --hide")
-    repository = search.repository_of(guarded.path)
     # In an empty directory git would see tracked files as deleted, and commit that.
-    if guarded.as_empty and repository and repository.tracks_files_in(guarded.path):
+    if guarded.as_empty and search.is_tracked(guarded.path):
         return structs.replace(guarded, as_empty=False)
     return guarded
 

@@ -46,10 +46,19 @@ class Search:
             self._budget.check()
             self.executed += repository.executed_paths()
             self.closed += filter(is_closed, repository.directories())
+        self.executed += self._named_from_above(searched)
         self.executed += git_executed.outside_repositories(self.user)
         for path in (*self.executed, *self._secret_files):
             if not os.access(path, os.F_OK):  # a link, perhaps through a directory that was closed
                 self.closed += filter(is_closed, paths.ancestors(trace(path)[0]))
+
+    def _named_from_above(self, trees: list[str]) -> list[str]:
+        """A repository that holds a tree may keep its hooks or scripts in it."""
+        above = {top for tree in trees for top in paths.ancestors(tree)} - self._by_top.keys()
+        for top in sorted(top for top in above if os.path.lexists(paths.join(top, ".git"))):
+            self._above[top] = Repository(top, self.user)
+        named = (path for repository in self._above.values() for path in repository.executed_paths())
+        return [path for path in named if paths.within_any(trace(path)[0], trees)]
 
     def _search(self, tree: str, skipped: list[str]) -> None:
         left_out = frozenset(map(os.fsencode, skipped))

@@ -12,8 +12,6 @@ from agent_run._sandbox.posix import wire
 from agent_run._sandbox.posix.init import send_signal
 from agent_run._sandbox.posix.wire import Channel
 
-_KEEPER_DIED = "the keeper died"
-
 
 class NamespaceInit(LinuxInit):
     def __init__(
@@ -46,14 +44,12 @@ class NamespaceInit(LinuxInit):
             # Commands must share one domain, or they could not signal or connect to each other.
             self.ruleset.enforce()
             self.ruleset = None
-        word, problem, _ = keeper.receive()
-        if word != "watching":
-            raise RuntimeError(problem or _KEEPER_DIED)
         self.reactor.watch(keeper.fileno(), lambda _: self._on_keeper_gone(keeper))
 
     def _on_keeper_gone(self, keeper: Channel) -> None:
         self.signal_all(signal.SIGKILL)
-        self.supervisor.send(f"unguarded {keeper.receive()[1] or _KEEPER_DIED}", wait=False)
+        problem = keeper.receive()[1] or "the keeper died"
+        self.supervisor.send(f"unguarded {problem}", wait=False)
         self._stop_serving()
 
     def obey(self, word: str, argument: str, descriptors: list[int]) -> None:

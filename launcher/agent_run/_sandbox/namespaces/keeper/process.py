@@ -28,7 +28,7 @@ _INIT_TIMEOUT_SECONDS = 5
 
 
 def keep(init: wire.Channel, supervisor: wire.Channel, init_exit: int) -> None:
-    """Returns when init has gone. Init sends one message, before any code of the run's has started."""
+    """Returns when init has gone. No command starts until the supervisor has heard "caught-up"."""
     try:
         _ask_to_run_first()
         notices = Notices()
@@ -37,7 +37,6 @@ def keep(init: wire.Channel, supervisor: wire.Channel, init_exit: int) -> None:
             *namespaces, mount_table, backstage = descriptors
             _join(namespaces)
             guards = Guards(upkeep, Backstage(backstage), notices)
-            init.send("watching")
             _Service(guards, notices, supervisor, mount_table).run(init_exit)
     except Exception as error:
         init.send(f"failed {describe(error)}", wait=False)
