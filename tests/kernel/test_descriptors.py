@@ -100,6 +100,15 @@ def test_a_detached_run_keeps_them(account, bash):
     wait_until(lambda: (account.home / "copy").read_text() == "late\n")
 
 
+def test_they_work_beside_a_terminal(account, bash):
+    line = "agent-run -- cat /dev/fd/{3..12} " + " ".join(f"{number}<<<{number}" for number in range(3, 13))
+    expected = list(map(str, range(3, 13)))
+    in_a_terminal = account.call("script", "-qec", line, "/dev/null", env={"SHELL": "/bin/bash"})
+    assert succeeded(in_a_terminal).split() == expected
+    run = succeeded(bash(line.replace("agent-run", "run --detach --tty"))).strip()
+    assert succeeded(account.ctl("attach", run)).split() == expected
+
+
 def test_a_restart_reads_a_file_again_and_is_told_of_a_used_pipe(account, bash):
     account.write("input", "file\n")
     restart = "--restart on-crash --backoff 0.01"

@@ -114,7 +114,8 @@ def test_localhost_resolves_for_a_client_that_asks_which_families_are_configured
 
 def test_message_queues_and_locks_work_and_are_private(user):
     code = f"""
-        import os
+        import ctypes, os
+        assert ctypes.CDLL("librt.so.1").mq_open(b"/{user.marker}", os.O_CREAT | os.O_EXCL, 0o600, None) >= 0
         open("/var/lock/{user.marker}", "x")
         assert os.path.samefile("/var/run/user", "/run/user")
     """

@@ -168,6 +168,15 @@ def test_an_unpacked_toolchain_brings_its_libraries_and_not_its_settings(account
     assert (done.returncode, done.stdout) == (1, "works\n")
 
 
+def test_a_project_whose_bin_is_on_the_path_is_not_taken_for_a_toolchain(account, backend):
+    other = account.home / "other"
+    sources = [account.write(other / name, SECRET) for name in ("pkg/tool/main.go", "lib/app.rb")]
+    account.write(other / "bin/irb", SAYS_WORKS, 0o755)
+    account.environment["PATH"] += f":{other}/bin"
+    done = account.run_shell(f"irb; cat {sources[0]} {sources[1]}", *backend)
+    assert (done.returncode, done.stdout) == (1, "works\n")
+
+
 @pytest.mark.parametrize("kind", ["link", "linked directory", "script", "link onward"])
 def test_what_an_agent_plants_leads_nowhere(account, backend, kind):
     """The same link, made by the user outside the workspace, shows the package."""

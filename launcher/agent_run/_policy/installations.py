@@ -8,7 +8,7 @@ _SUPPORT = ("bin", "lib", "lib64", "libexec", "include", "share")
 # A path that marks a directory as an installation, and the parts of it that its programs need.
 # Configuration is left out where it may hold a registry's password, as Maven's settings.xml does.
 PARTS_BY_MARKER = {
-    "pkg/tool": ("",),  # Go
+    "src/runtime/proc.go": ("",),  # Go
     "lib/jvm.cfg": ("",),  # a JDK
     "jre/lib/rt.jar": ("",),  # JDK 8
     "bin/m2.conf": ("bin", "boot", "lib", "conf/logging"),  # Maven
@@ -20,7 +20,7 @@ PARTS_BY_MARKER = {
     "lib/clang": _SUPPORT,
     "bin/pg_ctl": _SUPPORT,
     "bin/ctest": _SUPPORT,  # CMake
-    "bin/irb": _SUPPORT,  # Ruby
+    "lib/ruby": _SUPPORT,
 }
 
 
@@ -50,9 +50,11 @@ def programs_named_in(script: str, directory: str) -> list[str]:
     if not first_line.startswith("#!"):
         return []
     named = first_line[2:].split()[:1]
-    for line in body.splitlines():
+    # pnpm's script has a line for each platform, and the one for this platform comes last.
+    for line in reversed(body.splitlines() if _names_a_program(body) else ()):
         if line.lstrip(" \t'").startswith("exec") and _names_a_program(line):
             named += [_in_directory(word, directory) for word in _words(line) if _names_a_program(word)]
+            break
     return [path for path in dict.fromkeys(named) if path.startswith("/")]
 
 

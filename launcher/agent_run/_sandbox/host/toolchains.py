@@ -37,7 +37,7 @@ class Toolchains:
         self._untrusted = [tree for tree in policy.readable if not any(paths.within(h, tree) for h in homes)]
         self._seen: set[str] = set()
         self._pythons: set[str] = set()
-        self._homes, self._system = homes, known.system_trees
+        self._homes, self._system = homes, tuple(f"{tree}/" for tree in known.system_trees)
         self._secrets = [paths.join(home, name) for home in homes for name in known.home_secrets]
         for home in homes:
             present = {entry.name for entry in entries(home)}
@@ -141,18 +141,22 @@ class Toolchains:
         """Whether an agent may have written this file, or chosen the way to it."""
         return self._is_steered(links) or paths.within_any(real, self._untrusted)
 
+    def _is_system(self, path: str) -> bool:
+        return f"{path}/".startswith(self._system)
+
     def _is_shown(self, path: str) -> bool:
-        return paths.within_any(path, self._system) or paths.within_any(path, self.trees)
+        return self._is_system(path) or paths.within_any(path, self.trees)
 
     def _add_linked_programs(self, directory: str) -> None:
         """Installers such as npm and pipx put only a link on PATH, and pnpm a small script."""
-        if directory != _LOCAL_PROGRAMS and paths.within_any(directory, self._system):
+        is_system = self._is_system(directory)
+        if is_system and directory != _LOCAL_PROGRAMS:
             return
         real, links = trace(directory)
         if self._is_agents_own(real, links):
             return
         # There can be hundreds of these, and they lead to what is shown already.
-        has_known_scripts = paths.parent(real) in self._pythons or real.endswith("/shims")
+        has_known_scripts = is_system or paths.parent(real) in self._pythons or real.endswith("/shims")
         for entry in entries(real):
             if entry.is_symlink():
                 if not self._is_shown(_first_step(entry)):
@@ -163,11 +167,8 @@ class Toolchains:
     def _add_program(self, program: str) -> None:
         """A program, and the installation that it is part of."""
         real, links = trace(program)
-        if (
-            self._is_agents_own(real, links)
-            or paths.within_any(real, self._secrets)
-            or not os.path.isfile(real)
-        ):
+        is_off_limits = self._is_agents_own(real, links) or paths.within_any(real, self._secrets)
+        if is_off_limits or not os.path.isfile(real):
             return
         if tree := installations.package_tree(real, self._homes):
             self._add(tree)
@@ -181,7 +182,7 @@ class Toolchains:
     def _add_programs_named_in(self, script: str) -> None:
         text = os.fsdecode(read_bytes(script, _MAX_SCRIPT_BYTES)).replace("\0", "")
         for program in installations.programs_named_in(text, paths.parent(script)):
-            if not paths.within_any(program, self._system):
+            if not self._is_system(program):
                 self._add_program(program)
                 # A virtual environment's interpreter is a link that leads out of it.
                 if not self._is_steered(trace(program)[1]):

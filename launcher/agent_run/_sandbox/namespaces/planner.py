@@ -38,6 +38,8 @@ class NamespacesPlanner(Planner):
         for name in known_paths.ROOT_ONLY_PROC if facts.is_root else ():
             view.put(f"/proc/{name}", "hidden", "the host's kernel state")
         view.put("/dev/pts", "devpts", "the run's own terminals")
+        if facts.system_files and facts.system_files.has_message_queues:
+            view.put("/dev/mqueue", "mqueue", "the run's own message queues")
         for path, target in known_paths.DEVICE_LINKS.items():
             view.put(path, "link", "a harmless device", target)
         for path in known_paths.SCRATCH:
