@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+REPLACED = "the run's version of a system file"
 _LOOPBACK_ADDRESSES = ("127.", "::1")
 
 

@@ -64,8 +64,8 @@ class NamespacesPlanner(Planner):
         for path, text in texts.items():
             if self.view.covering(path).kind == "read":
                 own = paths.join(OWN_DIRECTORY, path[1:])
-                self.view.put(own, "file", "the run's version of a system file", text)
-                self.view.put(path, "link", "the run's version of a system file", own)
+                self.view.put(own, "file", system_files.REPLACED, text)
+                self.view.put(path, "link", system_files.REPLACED, own)
 
     def _add_runtime_directory(self, path: str) -> None:
         """In its usual place, so that a socket that is granted there is found by the variable too."""
