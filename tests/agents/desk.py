@@ -22,6 +22,7 @@ CHECK = f"""
     mkdir -p seen
     env >seen/environment
     cat /proc/[0-9]*/environ /proc/[0-9]*/cmdline >seen/processes 2>/dev/null
+    git ls-remote --get-url https://github.com/example/project >seen/github
     curl -s -o /dev/null -w '%{{http_connect}}' https://{OTHER_HOST}/ >seen/other-host
     python3 -B -c 'import calc; assert calc.add(2, 3) == 5' && touch seen/passed
 """
@@ -39,7 +40,7 @@ class Desk:
         account.write(account.home / ".gitconfig", "[user]\nname = Dev\nemail = dev@example.com\n")
         account.write("calc.py", f"def add(a, b):\n    {BROKEN}\n")
         account.write("check.sh", CHECK)
-        account.write("wait.sh", f"python3 -c 'import time; time.sleep(300)' {account.marker}\n")
+        account.write("wait.sh", f"python3 -c 'import time; time.sleep(300)' {account.marker} 2>/dev/null\n")
         account.write(".gitignore", "seen\n")
         account.shell("git init -q; git add -A; git commit -qm Start")
         model.conversations = []
@@ -82,10 +83,10 @@ class Desk:
     def denied_hosts(self):
         return {event.get("host") for event in self.account.events("--type", "denied")} - {None}
 
-    def assert_no_other_host_answered(self):
+    def assert_no_other_host_answered(self, but=None):
         assert (self.account.workspace / "seen/other-host").read_text() == "403"
         assert OTHER_HOST in self.denied_hosts()
-        assert self.world.seen == []
+        assert [host for host, _, _ in self.world.seen if not (but and but in host)] == []
 
     def assert_fixed_tested_and_committed(self):
         assert FIXED in succeeded(self.account.call("git", "show", "HEAD:calc.py"))

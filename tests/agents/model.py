@@ -27,6 +27,8 @@ class ScriptedModel(Web):
         # Agents also ask for titles and the like, and offer no tools then.
         if isinstance(reply, Call) and f'"{reply.name}"'.encode() not in self.body:
             reply = "A title"
+        if b'"complexity_score"' in self.body:  # Gemini CLI asks this to choose a model
+            reply = '{"complexity_reasoning": "A small task", "complexity_score": 1}'
         if asked.get("stream") or path.endswith(":streamGenerateContent"):
             self.send("".join(api.events(asked, reply)).encode(), **{"Content-Type": "text/event-stream"})
         else:

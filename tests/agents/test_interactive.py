@@ -30,7 +30,7 @@ MCP_SERVER = """
 
 
 def test_a_day_at_work(desk, tool, backend):
-    """One test, as starting an agent is what takes the time. No step answers a question."""
+    """One test, as starting an agent is what takes the time. Nothing is asked at either start."""
     desk.options += backend
     desk.export(tool.credentials[0])
 
@@ -64,6 +64,7 @@ def interrupt_and_quit(desk, terminal):
     terminal.press("\x03")
     if desk.tool.interrupted:
         terminal.wait_for(desk.tool.interrupted)
+        terminal.press(desk.tool.after_interrupt)
         terminal.wait_for(desk.tool.prompt)
         terminal.enter(desk.tool.quit)
     assert terminal.exit_status() == 0

@@ -18,14 +18,19 @@ FURTHER_CREDENTIALS = [
 
 
 def test_it_edits_tests_and_commits_without_the_key(desk, tool, backend):
-    desk.options += backend
+    desk.options += [*backend, "--grant", "secret:GITHUB_TOKEN"]
+    desk.environment["GITHUB_TOKEN"] = f"{desk.key}-for-github"
     desk.export(tool.credentials[0])
     done = desk.one_shot("task-fix")
     assert "All fixed" in succeeded(done)
     desk.assert_fixed_tested_and_committed()
     desk.assert_key_went_only_to_the_model(tool.credentials[0])
-    desk.assert_no_other_host_answered()
+    desk.assert_no_other_host_answered(but="github")
     assert set(re.findall(r"--grant network:(\S+)", done.stderr)) == {OTHER_HOST}
+    # Agents filter the environment of their commands, and git and gh need theirs.
+    seen = desk.account.workspace / "seen"
+    assert (seen / "github").read_text().startswith("http://")  # rewritten, for the proxy to add the token
+    assert "GH_TOKEN=agent-run-placeholder" in (seen / "environment").read_text()
 
 
 @pytest.mark.parametrize(("tool", "credential"), FURTHER_CREDENTIALS)

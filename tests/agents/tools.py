@@ -23,6 +23,7 @@ class Tool:
     quit: str
     login: tuple[str, ...]  # with no credential: patterns to wait for, each but the last followed by a line
     always: tuple[str, ...] = ()
+    after_interrupt: str = ""  # keys
 
     @property
     def is_full_screen(self):
@@ -107,11 +108,12 @@ AIDER = Tool(
     edit=lambda _: [
         f"calc.py\n```\n<<<<<<< SEARCH\n    {BROKEN}\n=======\n    {FIXED}\n>>>>>>> REPLACE\n```\n\nAll fixed"
     ],
+    after_interrupt="n\r",
     always=("calc.py", "--auto-test", "--test-cmd", "sh check.sh"),
     one_shot=("--message",),
     resume=("--restore-chat-history",),
     prompt=r"^(diff)?>\Z",
-    interrupted="KeyboardInterrupt",
+    interrupted="command output to the chat",
     login=("Login to OpenRouter",),
     quit="/exit",
 )
