@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from agent_run._policy import git_files, git_layout, hosts, paths
+from agent_run._policy import git_files, git_layout, hosts, paths, system_files
 from agent_run._policy.facts import GUARDS, Facts, GitFacts, Worktree
 from agent_run._policy.grants import Grant
 from agent_run._policy.mount_tree import Mount, MountTree
@@ -62,7 +62,8 @@ def is_seen(path: str, bound: Bound) -> bool:
 
 def _access(view: MountTree, path: str) -> set[str]:
     mount = view.covering(path)
-    return {"read"} if git_layout.is_stand_in(mount) else _ACCESS.get(mount.kind, set())
+    is_replaced = (mount.kind, mount.why) == ("link", system_files.REPLACED)
+    return {"read"} if is_replaced or git_layout.is_stand_in(mount) else _ACCESS.get(mount.kind, set())
 
 
 def within(facts: Facts, bound: Bound) -> Facts:
