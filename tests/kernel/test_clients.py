@@ -12,6 +12,7 @@ import subprocess
 import pytest
 
 from support.account import succeeded
+from support.installation import NOBODY
 from support.servers import Corporate, Web, tls_for
 
 NAME, ADDRESS = "app.example.com", "127.0.0.2"
@@ -36,6 +37,12 @@ def get(host, port):
     except OSError:
         print("closed")
 """
+
+
+@pytest.fixture
+def account(account_of):
+    """Only an ordinary user, as root would take the same paths."""
+    return account_of(os.geteuid() or NOBODY)
 
 
 @pytest.fixture

@@ -5,12 +5,14 @@ The caller's own proxy leads every name to one mock on loopback, so the runs use
 
 import base64
 import json
+import os
 import subprocess
 
 import pytest
 
 from support.account import succeeded
 from support.github import PASSWORD, SIGNED, STORAGE, TOKEN, GitHub, make_repositories
+from support.installation import NOBODY
 from support.servers import Corporate, tls_for
 
 GRANT = ("--grant", "secret:GITHUB_TOKEN")
@@ -19,6 +21,12 @@ PULL_REQUEST = """
     git checkout -qb topic; echo more >>app.txt; git commit -qam more; git push -qu origin topic
     gh pr create --title Title --body Body
 """
+
+
+@pytest.fixture
+def account(account_of):
+    """Only an ordinary user, as root would take the same paths."""
+    return account_of(os.geteuid() or NOBODY)
 
 
 @pytest.fixture
@@ -91,6 +99,29 @@ def test_gh_knows_the_remote_and_opens_a_pull_request(account, backend, github, 
         github, "branch", "-l", "topic"
     )
     assert with_the_token(github) == {"github.com", "api.github.com"}
+
+
+def test_the_workspaces_own_repository_works_whatever_rewrites_the_caller_has(account, backend, github):
+    account.shell("""
+        git config --global url.https://github.com/.insteadOf git@github.com:
+        git config --global url.git@github.com:acme/.insteadOf acme:
+        git config --global url.git@github.com:.pushInsteadOf https://github.com/
+        git init -q; git remote add origin git@github.com:acme/app.git
+        git config url.https://github.com/.insteadOf ssh://git@github.com/
+    """)
+    script = """
+        git ls-remote acme:app >&2; git ls-remote ssh://git@github.com/acme/app >&2
+        git pull -q origin main; git push -q https://github.com/acme/app HEAD:refs/heads/copy
+    """
+    done = account.run_shell(script + PULL_REQUEST, *backend, *GRANT)
+    assert succeeded(done) == "https://github.com/acme/app/pull/1\n" and on_server(
+        github, "branch", "-l", "copy"
+    )
+    assert account.shell("git config remote.origin.url; git config branch.topic.remote").split() == [
+        "git@github.com:acme/app.git",
+        "origin",
+    ]
+    assert "127.0.0.1" not in (account.workspace / ".git/config").read_text()
 
 
 def test_the_token_never_enters_the_run(account, backend, github):

@@ -14,6 +14,7 @@ from agent_run._supervisor.proxy.config import Secret
 from agent_run._supervisor.proxy.http import Headers, Refusal, end_to_end
 
 _MODEL_CALLS = ("/completions", "/embeddings", "/responses", "/messages")
+_MODEL_HOSTS = ("models.github.ai", "models.inference.ai.azure.com", "api.githubcopilot.com")
 
 
 class Outgoing(Struct, frozen=True):
@@ -82,7 +83,7 @@ def outgoing(request: h11.Request, candidates: Sequence[Secret], rest: str) -> O
     masked = [form for secret in together for form in spellings(secret.value)]
     # GitHub's token also opens its models. Nothing else there is paid for in tokens.
     is_model_call = request.method == b"POST" and path.endswith(_MODEL_CALLS)
-    uses_tokens = first.route.name != routes.GITHUB or is_model_call
+    uses_tokens = first.route.name != routes.GITHUB or is_model_call or upstream.host in _MODEL_HOSTS
     return Outgoing(first.route.name, upstream, target, headers, masked, uses_tokens)
 
 
