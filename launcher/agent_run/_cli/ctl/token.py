@@ -26,7 +26,7 @@ from agent_run._state.store import Store
 from agent_run.errors import Error
 
 _TERMS = ("grants", "workspace", "home", "tenant", "publish", "timeout", "memory", "pids", "cpus", "budget")
-_UNSAID = DEFAULTS | {"home": None}
+_UNSAID: Settings = DEFAULTS | {"home": None}
 _file = click.argument("file", metavar="FILE|-")
 
 

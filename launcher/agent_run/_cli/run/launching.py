@@ -59,7 +59,7 @@ def launch(values: Values, command: list[str], spawner: Spawner | None) -> int:
     for name in values.get("env", ()):
         if "=" not in name and name not in os.environ:
             _say(f"--env {name}: it is not set here, so the run will not have it either")
-    if "profile" not in values and not (policy.has_proxy or policy.has("network")):
+    if not (policy.entrypoint or policy.has_proxy or policy.has("network")):
         _hint_at_profile(policy.command[0])
     passed = _take_descriptors(policy)
     if not policy.detach:
