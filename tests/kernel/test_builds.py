@@ -4,7 +4,6 @@ import base64
 import hashlib
 import io
 import json
-import os
 import tarfile
 import zipfile
 
@@ -14,11 +13,6 @@ from support.account import succeeded
 from support.servers import Web
 
 pytestmark = pytest.mark.thorough
-
-
-@pytest.fixture
-def user(account_of):
-    return account_of(54321 if os.geteuid() == 0 else os.geteuid())
 
 
 class Registry(Web):

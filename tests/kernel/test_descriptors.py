@@ -9,12 +9,12 @@ from support.account import SECRET, succeeded, wait_until
 
 
 @pytest.fixture
-def bash(account, backend):
+def bash(user, backend):
     """Runs a script in which `run` is agent-run."""
 
     def call(script, **options):
         prelude = f'run() {{ agent-run {" ".join(backend)} --grant subprocess "$@"; }}\n'
-        return account.call("bash", "-ec", prelude + script, **options)
+        return user.call("bash", "-ec", prelude + script, **options)
 
     return call
 
@@ -60,57 +60,57 @@ def test_no_other_descriptor_comes_along(bash):
     assert succeeded(done).split() == ["0", "1", "2", "7"]
 
 
-def test_a_file_that_is_open_for_reading_cannot_be_changed(account, bash):
-    file = account.write(account.outside / "input", "text\n")
+def test_a_file_that_is_open_for_reading_cannot_be_changed(user, bash):
+    file = user.write(user.outside / "input", "text\n")
     before = file.stat()
     script = "cat /dev/fd/3; echo changed >/dev/fd/3; chmod 777 /dev/fd/3; touch /dev/fd/3; cat /dev/fd/3"
     assert succeeded(bash(f"run -- sh -c '{script}' 3<{file}")) == "text\n" * 2
     assert (file.read_text(), file.stat().st_ctime_ns) == ("text\n", before.st_ctime_ns)
 
 
-def test_a_file_that_is_open_for_writing_cannot_be_read(account, bash):
-    file = account.write(account.outside / "log", SECRET)
+def test_a_file_that_is_open_for_writing_cannot_be_read(user, bash):
+    file = user.write(user.outside / "log", SECRET)
     done = bash(f"run -- cat /dev/fd/3 3>>{file}")
     assert (done.returncode, done.stdout) == (1, "") and "Permission denied" in done.stderr
 
 
 @pytest.mark.parametrize("kind", ["directory", "socket", "neither", "over 64 MiB"])
-def test_any_other_kind_is_closed_and_named(account, backend, kind):
-    file = account.write(account.outside / "file", SECRET)
+def test_any_other_kind_is_closed_and_named(user, backend, kind):
+    file = user.write(user.outside / "file", SECRET)
     os.truncate(file, 65 << 20)
     number = {
-        "directory": lambda: os.open(account.outside, os.O_RDONLY),
+        "directory": lambda: os.open(user.outside, os.O_RDONLY),
         "socket": lambda: socket.socket(socket.AF_UNIX).detach(),
         "neither": lambda: os.open(file, os.O_PATH),
         "over 64 MiB": lambda: os.open(file, os.O_RDONLY),
     }[kind]()
     try:
-        done = account.run(*backend, "test", "-e", f"/dev/fd/{number}", pass_fds=[number])
+        done = user.run(*backend, "test", "-e", f"/dev/fd/{number}", pass_fds=[number])
     finally:
         os.close(number)
     (line,) = said(done)
     assert done.returncode == 1 and f"descriptor {number} " in line and kind in line
 
 
-def test_a_detached_run_keeps_them(account, bash):
+def test_a_detached_run_keeps_them(user, bash):
     """The pipe is written to only after the launch has returned."""
-    account.shell("mkfifo ../go")
+    user.shell("mkfifo ../go")
     bash("run --detach -- cp <(timeout 60 cat ../go 2>&-) >(exec cat >../copy 2>&-) >/dev/null 2>&1")
-    account.shell("echo late >../go")
-    wait_until(lambda: (account.home / "copy").read_text() == "late\n")
+    user.shell("echo late >../go")
+    wait_until(lambda: (user.home / "copy").read_text() == "late\n")
 
 
-def test_they_work_beside_a_terminal(account, bash):
+def test_they_work_beside_a_terminal(user, bash):
     line = "agent-run -- cat /dev/fd/{3..12} " + " ".join(f"{number}<<<{number}" for number in range(3, 13))
     expected = list(map(str, range(3, 13)))
-    in_a_terminal = account.call("script", "-qec", line, "/dev/null", env={"SHELL": "/bin/bash"})
+    in_a_terminal = user.call("script", "-qec", line, "/dev/null", env={"SHELL": "/bin/bash"})
     assert succeeded(in_a_terminal).split() == expected
     run = succeeded(bash(line.replace("agent-run", "run --detach --tty"))).strip()
-    assert succeeded(account.ctl("attach", run)).split() == expected
+    assert succeeded(user.ctl("attach", run)).split() == expected
 
 
-def test_a_restart_reads_a_file_again_and_is_told_of_a_used_pipe(account, bash):
-    account.write("input", "file\n")
+def test_a_restart_reads_a_file_again_and_is_told_of_a_used_pipe(user, bash):
+    user.write("input", "file\n")
     restart = "--restart on-crash --backoff 0.01"
     script = "cat /dev/fd/3 /dev/fd/4; test $AGENT_RUN_ATTEMPT = 2"
     done = bash(f"run {restart} -- sh -c '{script}' 3<input 4< <(echo pipe)")

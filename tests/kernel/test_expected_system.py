@@ -8,14 +8,7 @@ import pytest
 
 from support.account import CODING, succeeded
 
-STRANGER = 54321  # no account has this id. Nor is it nobody's, who seems to own root's files in a run
 PRINTS_JAVA_SETTINGS = ("java", "-XshowSettings:properties", "-XX:+PrintFlagsFinal", "-version")
-
-
-@pytest.fixture
-def user(account_of):
-    """Where the tests run as root, it has no entry in /etc/passwd. Its $HOME is never the entry's."""
-    return account_of(STRANGER if os.geteuid() == 0 else os.geteuid())
 
 
 @pytest.fixture
@@ -39,10 +32,17 @@ def test_the_account_has_a_name_and_its_home_is_the_runs(user):
     assert user.errno_of("open('/etc/passwd', 'a')", *CODING) == "EROFS"
 
 
+def test_a_sub_agent_may_read_the_file_that_its_parent_has_a_version_of(on_another_host, me, user):
+    """The parent's home is not the account's, and the sub-agent's is."""
+    passwd = me.write("passwd", f"ada:x:{user.uid}:{user.uid}::{user.home}:/bin/sh\n")
+    launch = "agent-run --home project --grant subprocess,delegate -- agent-run -- id -un"
+    assert succeeded(on_another_host(f"mount --bind {passwd} /etc/passwd", launch)) == "ada\n"
+
+
 def test_an_account_from_a_directory_service_keeps_its_name(user):
     """nss_wrapper answers the launcher as sssd would, and like sssd it is out of the run's reach."""
     libraries = glob.glob("/usr/lib/*/libnss_wrapper.so")
-    if not libraries or user.uid != STRANGER:
+    if not libraries or os.geteuid() != 0:
         pytest.skip("it takes root, and libnss-wrapper")
     entry = f"ada@example.com:*:{user.uid}:{user.uid}:Ada \xe9:/nfs/ada:/bin/bash\n"
     directory = {
