@@ -96,6 +96,16 @@ class Terminal:
         self._screen.resize(lines, columns)
         self._child.setwinsize(lines, columns)
 
+    def quit_with(self, line):
+        """Where a menu of completions is open, Enter may only close that."""
+        self.enter(line)
+        for _ in range(PATIENCE_SECONDS // 2):
+            again = time.monotonic() + 2
+            while time.monotonic() < again:
+                if not self._read():
+                    return
+            self.press("\r")
+
     def exit_status(self):
         self.wait_until(lambda: not self._read())
         return self._child.wait()

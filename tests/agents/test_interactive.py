@@ -5,7 +5,8 @@ import re
 import pytest
 
 from agents.desk import OTHER_HOST
-from agents.tools import CLAUDE
+from agents.terminal import Terminal
+from agents.tools import CLAUDE, CODEX
 from agents.wire_formats import Call
 from support.account import processes_with, succeeded
 
@@ -66,7 +67,7 @@ def interrupt_and_quit(desk, terminal):
         terminal.wait_for(desk.tool.interrupted)
         terminal.press(desk.tool.after_interrupt)
         terminal.wait_for(desk.tool.prompt)
-        terminal.enter(desk.tool.quit)
+        terminal.quit_with(desk.tool.quit)
     assert terminal.exit_status() == 0
     assert processes_with(desk.account.marker) == []
     assert terminal.changed_modes() == set()
@@ -115,3 +116,31 @@ def test_claude_asks_nothing_whose_answer_it_would_store_in_the_project(desk, to
     terminal.wait_for("All noted")
     assert any("duly noted" in turn.text for turns in desk.model.conversations for turn in turns)
     assert not (desk.account.workspace / ".claude").exists()
+
+
+@pytest.mark.parametrize("tool", [CLAUDE, CODEX], ids=["claude", "codex"])
+def test_it_can_be_left_paused_and_joined_again(desk, tool):
+    desk.options += ["--detach", "--tty"]
+    desk.export(tool.credentials[0])
+    run = succeeded(desk.account.call(*desk.command(), env=desk.environment)).strip()
+
+    def join():
+        desk.terminals.append(Terminal(desk.account, ["agent-ctl", "attach", run, "--input"], {}))
+        return desk.terminals[-1]
+
+    terminal = join()
+    terminal.wait_for(tool.prompt)
+    terminal.enter("task-greet")
+    terminal.wait_for("Good day")
+    terminal.press("\x10\x11")
+    assert terminal.exit_status() == 0
+    assert terminal.changed_modes() == set()
+
+    terminal = join()
+    terminal.wait_for("Good day")
+    succeeded(desk.account.ctl("pause", run))
+    terminal.wait_for("paused by")
+    succeeded(desk.account.ctl("unpause", run))
+    terminal.enter("task-fix")
+    terminal.wait_for("All fixed")
+    desk.assert_fixed_tested_and_committed()

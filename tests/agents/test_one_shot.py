@@ -85,3 +85,19 @@ def test_it_works_for_root_too(desk, tool):
     desk.export(tool.credentials[0])
     succeeded(desk.one_shot("task-fix"))
     desk.assert_fixed_tested_and_committed()
+
+
+@pytest.mark.parametrize(
+    ("tool", "words", "host"),
+    [(CLAUDE, ("auth", "login"), "platform.claude.com"), (CODEX, ("login", "--device-auth"), "auth.openai.com")],
+    ids=["claude", "codex"],
+)
+def test_a_login_command_is_let_through_to_its_provider(desk, words, host):
+    """It fails there, as the provider is our own proxy."""
+    terminal = desk.open(*words)
+    if desk.tool is CLAUDE:
+        terminal.wait_for("Paste code")
+        state = re.search(r"state=([\w-]+)", terminal.output)[1]
+        terminal.press(f"dummy-code#{state}\r")
+    terminal.wait_until(lambda: f"{host}:443" in [asked for asked, _, _ in desk.world.seen])
+    assert desk.denied_hosts() == set()
