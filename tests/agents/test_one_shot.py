@@ -6,7 +6,7 @@ import re
 import pytest
 
 from agents.desk import OTHER_HOST
-from agents.tools import CLAUDE, CODEX, TEST_AND_COMMIT, TOOLS
+from agents.tools import CLAUDE, CODEX, OPENCODE, TEST_AND_COMMIT, TOOLS
 from agents.wire_formats import INPUT_TOKENS, OUTPUT_TOKENS
 from support.account import succeeded
 
@@ -89,7 +89,10 @@ def test_it_works_for_root_too(desk, tool):
 
 @pytest.mark.parametrize(
     ("tool", "words", "host"),
-    [(CLAUDE, ("auth", "login"), "platform.claude.com"), (CODEX, ("login", "--device-auth"), "auth.openai.com")],
+    [
+        (CLAUDE, ("auth", "login"), "platform.claude.com"),
+        (CODEX, ("login", "--device-auth"), "auth.openai.com"),
+    ],
     ids=["claude", "codex"],
 )
 def test_a_login_command_is_let_through_to_its_provider(desk, words, host):
@@ -97,7 +100,16 @@ def test_a_login_command_is_let_through_to_its_provider(desk, words, host):
     terminal = desk.open(*words)
     if desk.tool is CLAUDE:
         terminal.wait_for("Paste code")
-        state = re.search(r"state=([\w-]+)", terminal.output)[1]
-        terminal.press(f"dummy-code#{state}\r")
+        terminal.press("dummy-code#dummy-state\r")
     terminal.wait_until(lambda: f"{host}:443" in [asked for asked, _, _ in desk.world.seen])
     assert desk.denied_hosts() == set()
+
+
+@pytest.mark.parametrize("tool", [OPENCODE], ids=["opencode"])
+def test_a_stored_login_goes_to_the_providers_own_host(desk, tool):
+    login = '{"anthropic": {"type": "api", "key": "dummy"}}'
+    store = f"mkdir -p ~/.local/share/opencode; echo '{login}' >~/.local/share/opencode/auth.json"
+    shell = ("--profile", tool.profile, "--entrypoint", "sh", "--", "-c", store)
+    succeeded(desk.account.run(*shell, env=desk.environment))
+    terminal = desk.open("run", "--model", "anthropic/claude-sonnet-4-6", "task-greet")
+    terminal.wait_until(lambda: "api.anthropic.com:443" in [asked for asked, _, _ in desk.world.seen])
