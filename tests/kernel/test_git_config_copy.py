@@ -84,6 +84,13 @@ def test_a_hostile_copy_changes_nothing(repository, swap):
     assert repository.config.read_text() == before
 
 
+def test_harmless_settings_cannot_swell_the_file(repository):
+    before = repository.config.read_text()
+    swell = "for n in $(seq 200); do printf '[branch \"b%s\"]description=%4000s\\n' $n x | tr ' ' _; done"
+    done = repository.run_shell(f"{swell} | sed 's/branch_/branch /' >>.git/config")
+    assert "larger than" in done.stderr and repository.config.read_text() == before
+
+
 def test_changes_made_meanwhile_on_the_host_win(repository):
     wrapper, _ = start(repository, f"{TRACK}; git config pull.rebase true; {WAIT}")
     repository.shell("git config pull.rebase false; git config alias.st status")

@@ -49,7 +49,7 @@ grants_for() {
     for path; do
         directory=$top/${path#\"}
         while directory=${directory%/*} && [ ! -d "$directory/" ]; do :; done
-        [ "$directory" != "$top" ] && is_fixed "$directory/." || return 0
+        [ "$directory" != "$top" ] && [ -x "$directory" ] && is_fixed "$directory/." || return 0
         directories=$directories$directory$NEWLINE
     done
     printf -- '--grant write:%s\n' $directories

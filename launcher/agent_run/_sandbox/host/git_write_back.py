@@ -18,6 +18,7 @@ from agent_run._text import shorten, storable
 
 _LOCK_SECONDS = 2.0  # for all the files together
 _MAX_SECONDS = 10.0
+_MAX_BYTES = 512 << 10  # well within what the next launch will read
 _MAX_KEYS_REPORTED = 20
 
 
@@ -108,6 +109,8 @@ def _overwrite(name: str, directory: int, old: bytes, new: bytes) -> None:
 
     Blank lines make the two texts equally long, so that a full disk stops us before anything has changed.
     """
+    if len(new) > max(len(old), _MAX_BYTES):
+        raise ValueError(f"they would make it larger than {_MAX_BYTES >> 10} KiB")
     size = max(len(old), len(new))
     with opened_file(name, os.O_WRONLY, directory) as file:
         if os.pwrite(file, b"\n" * (size - len(old)), len(old)) < size - len(old):
