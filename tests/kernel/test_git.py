@@ -120,15 +120,16 @@ def test_new_protected_paths_are_reported_when_the_run_ends(repository):
 def test_a_committed_env_file_is_no_secret_until_it_is_edited(repository, index_version):
     repository.shell(f"git update-index --index-version {index_version}; mkdir app; echo A=1 >app/.env")
     repository.shell("touch app/.editorconfig; git add -A; git commit -qm env")
-    assert repository.errno_of("open('app/.env')") == "OK"
+    assert succeeded(repository.run("cat", "app/.env")) == "A=1\n"
     repository.write("app/.env", SECRET)
-    assert repository.errno_of("open('app/.env')") == "EACCES"
+    assert SECRET not in succeeded(repository.run("cat", "app/.env"))
 
 
 def test_putting_a_secrets_name_in_the_index_does_not_reveal_it(repository):
     repository.write(".env", SECRET)
     succeeded(repository.run_shell("git update-index --add --cacheinfo 100644,$(git rev-parse HEAD:a),.env"))
-    assert repository.errno_of("open('.env')") == "EACCES"
+    assert SECRET not in succeeded(repository.run("cat", ".env"))
+    assert succeeded(repository.run("--grant", "read:.env", "cat", ".env")) == SECRET
 
 
 def test_hiding_tracked_files_does_not_commit_their_deletion(repository):

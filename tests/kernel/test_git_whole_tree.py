@@ -19,8 +19,8 @@ STATE = "git status --porcelain -b; git for-each-ref; git stash list; cat a z .m
 
 
 @pytest.fixture
-def repository(account):
-    return with_repository(account, BRANCHES + "git fetch -q . main; git update-ref ORIG_HEAD HEAD")
+def repository(me):
+    return with_repository(me, BRANCHES + "git fetch -q . main; git update-ref ORIG_HEAD HEAD")
 
 
 def each_is_refused(repository, commands):
@@ -98,12 +98,12 @@ def test_a_git_from_elsewhere_on_the_path_is_checked_too(repository):
     quietly(repository.run_shell("git checkout -q plain"))
 
 
-def test_odd_names_stay_text(account):
-    account.workspace = account.workspace.rename(account.home / "it's $(a) *")
+def test_odd_names_stay_text(me):
+    me.workspace = me.workspace.rename(me.home / "it's $(a) *")
     with_repository(
-        account, "mkdir .vscode; git checkout -qb b; echo >'.vscode/\"é\n'; git add -A; git commit -qm b"
+        me, "mkdir .vscode; git checkout -qb b; echo >'.vscode/\"é\n'; git add -A; git commit -qm b"
     )
-    assert "was not started" in account.run_shell("git checkout main").stderr
+    assert "was not started" in me.run_shell("git checkout main").stderr
 
 
 def test_a_submodule_is_not_half_removed(repository):

@@ -1,6 +1,6 @@
 """The steps that decide what a run sees of the file system. `Planner` takes them in order."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from agent_run._policy import known_paths, paths
 from agent_run._policy.facts import Facts, Guarded
@@ -128,12 +128,3 @@ def furnish_home(view: MountTree, home: str, facts: Facts) -> None:
         for name in known_paths.HOME_TOOLCHAINS:
             if (path := paths.join(facts.homes[0], name)) in facts.toolchains:
                 view.put_new(paths.join(home, name), "link", "a toolchain", path)
-
-
-def config_text(settings: Mapping[str, str]) -> str:
-    lines = []
-    for key, value in settings.items():
-        section, _, name = key.partition(".")
-        escaped = value.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
-        lines.append(f'[{section}]\n\t{name} = "{escaped}"\n')
-    return "".join(lines)

@@ -184,4 +184,6 @@ def _program(search_path: str) -> str:
 
 @functools.cache
 def _wrapper() -> str:
-    return read_text(os.path.join(os.path.dirname(__file__), "git_wrapper.sh"))
+    here = os.path.dirname(__file__)
+    checks = read_text(f"{here}/git_wrapper_checks.sh")
+    return read_text(f"{here}/git_wrapper.sh").replace("# CHECKS\n", checks, 1)
