@@ -30,14 +30,15 @@ def make_repository(account, counts):
     account.shell("git init -q; git add -A")
 
 
-def processor_time(action):
+def both_times(action):
+    """Elapsed, and on the processor, which a busy machine disturbs less."""
+
     def used():
         return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
     def measure():
         before = used()
-        action()
-        return used() - before
+        return timed(action)(), used() - before
 
     return measure
 
@@ -67,10 +68,11 @@ def search(account):
     }
     for name, counts in SHAPES.items():
         make_repository(account, counts)
-        for clock, measure in (("elapsed", timed), ("processor", processor_time)):
+        samples = interleave({label: both_times(action) for label, action in launches.items()}, 20)
+        for position, clock in enumerate(("elapsed", "processor")):
             title = f"Search: {name}, {FILES:,} files in {sum(counts):,} directories, {clock} time"
-            measurements = {label: measure(action) for label, action in launches.items()}
-            report(title, interleave(measurements, 15), {"this one": 1.2})
+            seconds = {label: [pair[position] for pair in pairs] for label, pairs in samples.items()}
+            report(title, seconds, {"this one": 1.2})
         shutil.rmtree(account.workspace)
         account.workspace.mkdir()
 
