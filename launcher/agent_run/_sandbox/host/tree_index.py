@@ -60,12 +60,23 @@ class Refresh:
             self._prune()
 
     def _stale(self) -> list[int]:
+        try:
+            top = os.open(self.index.directories[0], os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        except OSError:
+            return list(range(len(self.index.directories)))
+        try:
+            return self._stale_beneath(top)
+        finally:
+            os.close(top)
+
+    def _stale_beneath(self, top: int) -> list[int]:
         """This loop is nearly all the time that a search of an unchanged tree takes."""
         index, lstat, stale = self.index, os.lstat, []
         inodes, change_times = index.inodes, index.change_times
+        start = len(index.directories[0].rstrip(b"/")) + 1
         for position, directory in enumerate(index.directories):
             try:
-                status = lstat(directory)
+                status = lstat(directory[start:] or b".", dir_fd=top)
             except OSError:
                 stale.append(position)
                 continue
