@@ -39,6 +39,8 @@ def test_caches_temporary_files_and_the_launchers_own_go_unmentioned(account, ba
 
 
 def test_the_notice_is_short_and_is_only_text(account, backend):
-    script = r"""cd; touch "$(printf '\033[2J\377')"; mkdir closed; chmod 0 closed; touch $(seq 30)"""
+    script = (
+        r"""cd; touch "$(printf '\033[2J\377')"; mkdir closed; chmod 0 closed; touch $(seq 30); chmod 0 ."""
+    )
     (line,) = notices(account.run_shell(script, *backend))
     assert "\\x1b[2J" in line and "and more" in line and len(line) < 300

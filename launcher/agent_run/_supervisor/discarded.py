@@ -1,5 +1,6 @@
 """Finds what a run wrote where it looks kept, and is not: in its throwaway home, or beside its workspace."""
 
+import contextlib
 import os
 from collections.abc import Container, Iterator, Mapping
 
@@ -53,7 +54,8 @@ class _Walk:
         self._planned, self._entries_left = planned, _MAX_ENTRIES
 
     def files(self, directory: int, path: str, depth: int) -> Iterator[str]:
-        with os.scandir(directory) as entries:
+        # The run may have closed or removed any of it, and that must not keep the attempt from finishing.
+        with contextlib.suppress(OSError), os.scandir(directory) as entries:
             for entry in entries:
                 self._entries_left -= 1
                 if self._entries_left < 0:
