@@ -14,7 +14,7 @@ from support.servers import Web
 def toml(value):
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key} = {toml(item)}" for key, item in value.items()) + "}"
-    return json.dumps(value)
+    return f"[{', '.join(map(toml, value))}]" if isinstance(value, list) else json.dumps(value)
 
 
 def chain(account, *layers):
@@ -136,8 +136,12 @@ BY_BEHAVIOUR = {
     "breaker_failures",
     "breaker_cooldown",
     "allow_irreversible",
+    "home",
+    "entrypoint",
+    "tty",
 }
 ADD_UP = {"grants", "hide", "env", "publish", "budget", "secrets", "prices"}
+ADD_UP |= {"credentials", "home_files", "expected_denials"}
 
 
 def test_every_option_is_covered_here():
@@ -270,3 +274,21 @@ def test_within_a_key_that_adds_up_the_later_entry_for_a_name_wins(me, launch, s
     succeeded(launch(earlier | {"grants": ["secret:SHOP_API_KEY"]}, later, *agent(code)))
     succeeded(me.ctl("wait", last_run(me)["id"]))
     assert first.seen == [] and [path for path, *_ in second.seen] == ["/later"]
+
+
+def test_a_tool_is_set_up_by_the_later_layer(me, launch):
+    script = 'test -t 1 || echo "$0 $WORD $(cat ~/file)" > seen'
+    earlier, later = (
+        {
+            "home": word,
+            "entrypoint": ["sh", "-c", script, word],
+            "tty": word == "earlier",
+            "home_files": {"file": word},
+            "credentials": [{"env": [f"WORD={word}"]}],
+        }
+        for word in ("earlier", "later")
+    )
+    succeeded(launch(earlier | {"grants": ["workspace_rw", "subprocess"]}, later))
+    succeeded(me.ctl("wait", last_run(me)["id"]))
+    assert (me.workspace / "seen").read_text() == "later later later\n"
+    assert [home["name"] for home in me.ctl_json("homes")] == ["later"]
