@@ -153,6 +153,15 @@ CONDITIONS = {
 }  # fmt: skip
 
 
+if VERSION >= (2, 56):
+    CONDITIONS |= {
+        "worktree:~/Work/": True,
+        "worktree:app": True,
+        "worktree:.git": False,
+        "worktree/i:APP": True,
+    }
+
+
 @pytest.mark.parametrize("condition", CONDITIONS)
 def test_each_kind_of_condition(git, condition):
     git("remote", "add", "origin", "https://example.com/team/app", cwd=git.top)

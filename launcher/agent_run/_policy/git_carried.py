@@ -21,7 +21,16 @@ _SECTIONS = frozenset({
     "submodule", "tag", "tar", "trailer", "transfer", "uploadpack", "url", "versionsort", "worktree",
     "absorb", "delta", "diff-so-fancy", "gitflow", "tig",  # of popular additions to git
 })  # fmt: skip
-_KEYS = frozenset({"user.name", "user.email", "gpg.format", "gpg.mintrustlevel", "gpg.*.allowedsignersfile"})
+_KEYS = frozenset(
+    {
+        "user.name",
+        "user.email",
+        "gpg.format",
+        "gpg.mintrustlevel",
+        "gpg.*.allowedsignersfile",
+        "gpg.*.revocationfile",
+    }
+)
 _IN_HTTP = frozenset({"sslcainfo", "sslbackend", "sslversion", "version", "useragent", "followredirects"})
 # They need the host's keys, daemons or own files. The settings of included files are carried one by one.
 _NEVER_SECTIONS = frozenset(
@@ -75,7 +84,7 @@ def carried(setting: Setting, policy: Policy) -> Setting | None:
 NAMES_A_FILE = frozenset({
     "core.excludesfile", "core.attributesfile", "commit.template", "blame.ignorerevsfile", "mailmap.file",
     "diff.orderfile", "format.signaturefile", "fsck.skiplist", "fetch.*.skiplist", "gpg.*.allowedsignersfile",
-    "http.sslcainfo", "http.*.sslcainfo",
+    "gpg.*.revocationfile", "http.sslcainfo", "http.*.sslcainfo",
 })  # fmt: skip
 NAMES_HOOKS = frozenset({"core.hookspath", "init.templatedir"})
 NAMES_A_PATH = NAMES_A_FILE | NAMES_HOOKS | {"safe.directory"}

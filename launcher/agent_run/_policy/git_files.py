@@ -50,8 +50,7 @@ def show_what_git_needs(view: MountTree, facts: Facts) -> None:
 
 
 def variables(facts: Facts) -> dict[str, str]:
-    """Without mounts a hidden file is unreadable, and git would stop at the system's."""
-    return {"GIT_CONFIG_SYSTEM": "/dev/null"} if facts.scratch and facts.callers_git.system_secrets else {}
+    return {"GIT_CONFIG_SYSTEM": "/dev/null"} if facts.callers_git.skips_system else {}
 
 
 def notes(view: MountTree, policy: Policy, facts: Facts) -> list[str]:
@@ -115,7 +114,12 @@ def add_settings(
         for setting in settings:
             if setting.generic_key in NAMES_A_FILE and setting.value in git.copies:
                 text, addition = git.copies[setting.value], additions.get(setting.key)
-                group.append((setting.key, add_file(f"{text}\n{addition}" if addition else text)))
+                if addition:
+                    group.append((setting.key, add_file(f"{text}\n{addition}")))
+                else:
+                    group.append(
+                        (setting.key, setting.value if view.shows(setting.value) else add_file(text))
+                    )
             else:
                 group += _usable(setting, view, git)
         for condition in reversed(conditions):  # git decides, as it depends on the repository and the branch

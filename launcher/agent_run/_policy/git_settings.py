@@ -122,4 +122,5 @@ class CallersGit(Struct, frozen=True, kw_only=True):
     stand_ins: dict[str, str] = {}  # by path, what the run reads in place of a hidden file that git tracks
     hidden_folders: tuple[str, ...] = ()  # in which git may track files
     system_secrets: tuple[str, ...] = ()  # the system's configuration, if it holds a credential
+    skips_system: bool = False  # git is not to read the system's configuration itself
     notes: tuple[str, ...] = ()

@@ -109,8 +109,6 @@ class Repository:
             self._give_up_on_index(error)
             return True
 
-    tracks_files_in = tracks
-
     def _give_up_on_index(self, error: Unreadable) -> None:
         self._is_index_unreadable = True
         self.problems.append(

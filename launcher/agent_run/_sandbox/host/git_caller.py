@@ -26,9 +26,13 @@ def gather(policy: Policy, facts: Facts, caller: Mapping[str, str], by_a_run: Wr
     top = max(holders, key=len, default=None)
     main = Repository(top, user) if top else None
     carrier = _Carrier(policy, facts, user, by_a_run)
-    of_system = (setting for setting in user.settings if setting.file in user.system_files)
+    of_system = [setting for setting in user.settings if setting.file in user.system_files]
     with_credentials = {setting.file for setting in of_system if git_carried.is_a_credential(setting)}
-    settings = tuple(filter(None, map(carrier.carry, _candidates(user, with_credentials))))
+    # Without mounts, a file that the run may not read still exists, and git stops at it.
+    may_be_unreadable = any(s.file != DEFAULT_SYSTEM_FILE or s.key.startswith("include") for s in of_system)
+    skips_system = bool(facts.scratch and (with_credentials or may_be_unreadable))
+    candidates = _candidates(user, reads_system=not (with_credentials or skips_system))
+    settings = tuple(filter(None, map(carrier.carry, candidates)))
     stand_ins: dict[str, str] = {}
     notes = [*carrier.notes, *_signing_notes(main.config if main else Config(user.settings), user)]
     if not facts.scratch and facts.repositories:  # only a mount can put one file in another's place
@@ -51,11 +55,12 @@ def gather(policy: Policy, facts: Facts, caller: Mapping[str, str], by_a_run: Wr
         stand_ins=stand_ins,
         hidden_folders=tuple(g.path for g in facts.hidden if not g.as_empty and os.path.isdir(g.path)),
         system_secrets=tuple(trace(path)[0] for path in sorted(with_credentials)),
+        skips_system=skips_system,
         notes=tuple(notes),
     )
 
 
-def _candidates(user: UserConfig, hidden_files: set[str]) -> Iterator[Setting]:
+def _candidates(user: UserConfig, *, reads_system: bool) -> Iterator[Setting]:
     """Git in the run reads the system's file by itself, but cannot see `~` as the caller does."""
     for key, name in (("core.excludesfile", "ignore"), ("core.attributesfile", "attributes")):
         if os.path.isfile(default := f"{user.xdg_directory}/{name}"):
@@ -64,7 +69,7 @@ def _candidates(user: UserConfig, hidden_files: set[str]) -> Iterator[Setting]:
         is_read_anyway = (
             setting.file == DEFAULT_SYSTEM_FILE and setting.generic_key not in git_carried.NAMES_A_PATH
         )
-        if NEVER not in setting.conditions and (setting.file in hidden_files or not is_read_anyway):
+        if NEVER not in setting.conditions and not (reads_system and is_read_anyway):
             yield setting
 
 
