@@ -58,7 +58,7 @@ def test_each_goes_to_its_provider_unless_the_caller_uses_it_elsewhere(me, serve
 @pytest.mark.parametrize(
     ("name", "variable", "path"),
     [
-        ("OPENAI_API_KEY", "OPENAI_API_BASE", "/v1"),
+        ("OPENROUTER_API_KEY", "OPENROUTER_API_BASE", "/v1"),
         ("GEMINI_API_KEY", "GEMINI_API_BASE", "/v1beta"),
         ("GEMINI_API_KEY", "GEMINI_API_BASE", "/odd"),
     ],
@@ -70,6 +70,18 @@ def test_other_clients_names_for_the_base_url_mean_inside_what_they_do_outside(
     code, env = f"{CALL}call({variable!r}, Key=E[{name!r}])", {name: REAL, variable: url_of(server) + path}
     succeeded(me.run_python(code, "--grant", f"secret:{name}", env=env))
     assert [seen for seen, *_ in server.seen] == [f"{path}/call"]
+
+
+def test_a_variable_that_was_set_for_another_client_does_not_redirect_a_key(me):
+    names = ["OPENAI_API_KEY", "ANTHROPIC_API_KEY", "CODEX_API_KEY", "CLAUDE_CODE_OAUTH_TOKEN"]
+    me.environment |= {name: f"{REAL}-{name}" for name in names}
+    me.environment |= {"OPENAI_API_BASE": "http://10.0.0.5:8000", "ANTHROPIC_API_BASE": "https://example.com"}
+    grants = ("--grant", ",".join(f"secret:{name}" for name in names))
+    planned = json.loads(succeeded(me.run(*grants, "--dry-run", "--json", "true")))["secrets"]
+    assert {route["upstream"] for route in planned} == {
+        "https://api.openai.com/v1",
+        "https://api.anthropic.com",
+    }
 
 
 def test_the_stand_in_may_come_in_the_query_or_as_a_password(me, serve):

@@ -56,9 +56,7 @@ def test_a_configuration_that_cannot_be_read_is_named(repository):
 def test_a_commit_keeps_a_hidden_folder_whatever_the_index(repository, set_up, top):
     repository.shell("rm -rf .git; git init -q --object-format=sha256; mkdir private; echo kept >private/x")
     repository.shell(f"git add -A; git commit -qm private; {set_up}")
-    script = (
-        "echo b >b; git add -A; git commit -qam work; echo c >>b; ! git stash -q; git add -u"
-    )
+    script = "echo b >b; git add -A; git commit -qam work; echo c >>b; ! git stash -q; git add -u"
     succeeded(repository.run_shell(script, "--hide", "private", cwd=repository.workspace / top))
     assert repository.shell(f"git -C {top} show --name-status --format=") == "A\tb\n"
     assert repository.shell(f"git -C {top} status --short") == "M  b\n"

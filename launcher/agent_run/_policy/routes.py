@@ -33,6 +33,8 @@ BUILT_IN = {
 }
 # Profiles could describe the other names before those were built in, and such a profile keeps its meaning.
 _ALWAYS_BUILT_IN = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY")
+# The tool that each belongs to reads only the usual base URL variable, so it goes where that one leads.
+_OF_ONE_TOOL = ("CODEX_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN")
 # What other clients call a base URL variable, and what they expect at the end of its value.
 _SYNONYMS = {
     "OPENAI_BASE_URL": {"OPENAI_API_BASE": ""},
@@ -41,6 +43,7 @@ _SYNONYMS = {
     "OPENROUTER_BASE_URL": {"OPENROUTER_API_BASE": ""},
     "GITHUB_BASE_URL": {"GITHUB_API_URL": ""},
 }
+_ROUTE_KEYS = ("upstream", "header", "base_url_env")
 MIN_GUARDED_LENGTH = 8
 _NOT_FOR_A_SECRET = ("host", "content-length", "transfer-encoding", "connection", "accept-encoding")
 
@@ -100,7 +103,7 @@ def _tables(value: object, what: str, keys: Sequence[str], example: str) -> Mapp
 
 def parse_routes(value: object, what: str) -> tuple[Route, ...]:
     routes = []
-    for name, table in _tables(value, what, Route.__struct_fields__[1:], "secrets.EXAMPLE_API_KEY").items():
+    for name, table in _tables(value, what, _ROUTE_KEYS, "secrets.EXAMPLE_API_KEY").items():
         if not all(isinstance(item, str) for item in table.values()):
             raise PolicyError(f"{what}: the values for {quoted(name)} must be text. Put them in quotes")
         route = Route(name, **table)
@@ -132,15 +135,18 @@ def parse_prices(value: object, what: str) -> tuple[Price, ...]:
     return tuple(prices)
 
 
-def route_for(name: str, said: Sequence[Route], caller: Mapping[str, str]) -> Route:
-    """`said` is what profiles say of secrets, the last word last."""
+def route_for(
+    name: str, said: Sequence[Route], caller: Mapping[str, str], credentials: Collection[str | None] = ()
+) -> Route:
+    """`said` is what profiles say of secrets, the last word last. `credentials` are a tool's own secrets."""
     fields: dict[str, Any] = {}
     for route in (route for route in said if route.name == name):
         fields |= {key: value for key, value in structs.asdict(route).items() if value is not None}
     if "upstream" in fields:
         defaults = BUILT_IN[name] if name in _ALWAYS_BUILT_IN else _plain_route(name)
     elif name in BUILT_IN:
-        defaults = _as_the_caller_uses(BUILT_IN[name], caller)
+        variables = _upstream_variables(BUILT_IN[name], is_credential=name in credentials)
+        defaults = _as_the_caller_uses(BUILT_IN[name], variables, caller)
     else:
         raise PolicyError(
             f'secret:{name} has nowhere to go. In a profile, add [secrets.{name}] with upstream = "https://..."'
@@ -157,9 +163,17 @@ def _variables_of(built_in: Route) -> dict[str, str]:
     return {usual: "", **_SYNONYMS[usual]}
 
 
-def _as_the_caller_uses(built_in: Route, caller: Mapping[str, str]) -> Route:
+def _upstream_variables(built_in: Route, *, is_credential: bool) -> dict[str, str]:
+    """Those of the caller's variables that can name another upstream for this secret."""
+    is_released_grant = built_in.name in _ALWAYS_BUILT_IN and not is_credential
+    if is_released_grant or built_in.name in _OF_ONE_TOOL:
+        return {built_in.base_url_env or "": ""}
+    return _variables_of(built_in)
+
+
+def _as_the_caller_uses(built_in: Route, variables: Mapping[str, str], caller: Mapping[str, str]) -> Route:
     """A key that the caller uses with another base URL must not be sent to the built-in one."""
-    for variable, suffix in _variables_of(built_in).items():
+    for variable, suffix in variables.items():
         if not caller.get(variable):
             continue
         upstream = check_upstream(caller[variable], f"${variable}")
