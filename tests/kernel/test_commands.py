@@ -105,11 +105,12 @@ def test_a_record_left_unwritten_by_a_power_cut_becomes_lost(me):
     ],
 )
 def test_why_agrees_with_the_kernel_and_its_fix_works(account, target, options, expected):
-    path = os.path.normpath(account.write(target))
+    path = os.path.normpath(account.write(target, "x"))
     for answer in account.ctl_json("why", target, *options)["answers"]:
         fix = expected[answer["access"]]
         assert (answer["allowed"], answer["fix"]) == (fix is None, fix and fix.format(path))
-        attempt = f"open('{path}', '{'r' if answer['access'] == 'read' else 'r+'}')"
+        mode = "r" if answer["access"] == "read" else "r+"
+        attempt = f"if not open('{path}', '{mode}').read(): raise OSError(errno.ENODATA, 'shown empty')"
         assert (account.errno_of(attempt, *options) == "OK") == answer["allowed"]
         assert account.errno_of(attempt, *options, *(answer["fix"] or "").split()) == "OK"
 

@@ -101,11 +101,22 @@ def test_a_damaged_cache_means_a_full_search(tree, monkeypatch, damage):
     assert listings(tree, monkeypatch) == 61
 
 
-def test_a_search_that_runs_out_of_time_refuses_or_warns(tree, monkeypatch):
-    spent = files.Budget("Choose a smaller one with --workspace")
-    spent.is_spent = lambda: True
-    monkeypatch.setattr(workspace, "Budget", lambda fix: spent)
+def test_a_search_that_runs_out_of_time_refuses(tree, monkeypatch):
+    monkeypatch.setattr(workspace, "Budget", lambda fix: files.Budget(fix, -1))
     with pytest.raises(PolicyError, match="--workspace"):
         Search([str(tree)])
-    (warning,) = Search([str(tree)], must_finish=False).warnings
-    assert f"none is hidden in {tree}" in warning
+
+
+def test_one_that_need_not_finish_reads_the_top_warns_and_goes_on_next_time(tree, monkeypatch):
+    (deep := tree / "1/b/c/d").mkdir(parents=True)
+    secrets = [deep.parent / ".env", deep / ".env", tree / "7/.env"]
+    for secret in secrets:
+        secret.touch()
+
+    def search(seconds):
+        monkeypatch.setattr(workspace, "_PATIENCE_SECONDS", seconds)
+        return Search([str(tree)], cache=str(tree.parent / "cache"), must_finish=False)
+
+    first, second = search(-1), search(60)
+    assert len(first.secrets()) == 2 and f"none is hidden in {deep} " in first.warnings[0]
+    assert (second.secrets(), second.warnings) == (list(map(str, secrets)), [])

@@ -17,8 +17,8 @@ MAX_SEARCH_SECONDS = 10
 class Budget:
     """Bounds a search, in processor time, so that no tree can keep a supervisor busy."""
 
-    def __init__(self, fix: str) -> None:
-        self._fix, self._ends = fix, time.thread_time() + MAX_SEARCH_SECONDS
+    def __init__(self, fix: str, seconds: float = MAX_SEARCH_SECONDS) -> None:
+        self._fix, self._ends = fix, time.thread_time() + seconds
 
     def is_spent(self) -> bool:
         return time.thread_time() > self._ends

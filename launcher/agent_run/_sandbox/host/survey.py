@@ -10,6 +10,7 @@ from agent_run._policy import known_paths, paths
 from agent_run._policy.environment import inherited_environment
 from agent_run._policy.facts import LAUNCHER, STATE, Facts, Guarded, Kernel
 from agent_run._policy.known_paths import PlatformPaths
+from agent_run._policy.layout import refuse_dangerous_grants
 from agent_run._policy.policy import Link, Policy
 from agent_run._policy.secret_names import is_env_file
 from agent_run._sandbox.host import account, installation
@@ -71,6 +72,10 @@ def survey(
     system = known.system_trees if known.are_real else _system(policy, known, links)
     variables = inherited_environment(policy, caller)
     toolchains = Toolchains(policy, variables, homes, known)
+    state = _state(around.state_directories, kernel)
+    launcher = tuple(guard(path, LAUNCHER) for path in installation.launcher_paths())
+    # Before the search, which takes longest in just such trees.
+    refuse_dangerous_grants(policy, Facts(homes=tuple(homes), state=state, launcher=launcher))
     search = search_trees(policy, around)
     if path := next((path for path in policy.readable if path in search.closed), None):
         raise PolicyError(f"{path} cannot be searched for secrets. Make it readable: chmod u+rx {path}")
@@ -99,8 +104,8 @@ def survey(
         entries=_shown_one_by_one(policy, homes, links, known),
         links=tuple(dict.fromkeys([*links, *toolchains.links])),
         devices=tuple(path for path in policy.granted("write") if is_of_kind(stat.S_IFCHR, path)),
-        state=_state(around.state_directories, kernel),
-        launcher=tuple(guard(path, LAUNCHER) for path in installation.launcher_paths()),
+        state=state,
+        launcher=launcher,
         hidden=tuple(hidden),
         secrets=tuple(secrets),
         protected=_protected(executed),

@@ -19,6 +19,7 @@ _NAMES = frozenset(map(os.fsencode, (".git", *known_paths.PROTECTED_NAMES, *secr
 _PREFIX, _SUFFIX = os.fsencode(secret_names.PREFIX), os.fsencode(secret_names.SUFFIX)
 RULES = b"/".join([*sorted(_NAMES), _PREFIX, _SUFFIX])  # an index that was made by others is of no use
 
+_DEPTH_ALWAYS_READ = 3
 _UNREAD = 0  # in place of a change time: the next search must read the directory
 _SECOND = 10**9
 # Two changes in one tick of the file system's clock get the same time.
@@ -43,7 +44,10 @@ def new_index(tree: str) -> Index:
 class Refresh:
     """Brings an index up to date, as far as the budget allows."""
 
-    def __init__(self, index: Index, skipped: frozenset[bytes], budget: Budget) -> None:
+    def __init__(
+        self, index: Index, skipped: frozenset[bytes], budget: Budget, for_depths: Budget | None = None
+    ) -> None:
+        """Once the budget `for_depths` is spent, only the directories near the top are still read."""
         self.index, self._skipped = index, skipped
         self.closed: list[bytes] = []  # directories that could hold anything
         self.has_changed = False
@@ -51,9 +55,15 @@ class Refresh:
         self._pending = collections.deque(self._stale())
         self._known = set(index.directories) if self._pending else set()
         count = len(index.directories)
-        while self._pending and not budget.is_spent():
-            self._read(self._pending.popleft())
-        self.unread = [index.directories[position] for position in self._pending]
+        self.unread: list[bytes] = []
+        most_slashes = index.directories[0].rstrip(b"/").count(b"/") + _DEPTH_ALWAYS_READ
+        while self._pending:
+            directory = index.directories[position := self._pending.popleft()]
+            is_deep = directory.count(b"/") > most_slashes
+            if budget.is_spent() or (is_deep and for_depths and for_depths.is_spent()):
+                self.unread.append(directory)
+            else:
+                self._read(position)
         if len(index.directories) > count:
             self._sort()
         if self._gone or self.closed:

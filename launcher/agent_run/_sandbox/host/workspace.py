@@ -7,13 +7,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from agent_run._policy import known_paths, paths
 from agent_run._policy.secret_names import is_secret_name
 from agent_run._sandbox.host import git_executed, tree_index
-from agent_run._sandbox.host.files import MAX_SEARCH_SECONDS, Budget, entries, is_closed, trace
+from agent_run._sandbox.host.files import Budget, entries, is_closed, trace
 from agent_run._sandbox.host.git import Repository
 from agent_run._sandbox.host.git_scopes import UserConfig
 from agent_run._sandbox.host.index_cache import IndexCache
 
 _FIX = "Choose a smaller one with --workspace"
 _UNPACKING_SECONDS = 10
+_PATIENCE_SECONDS = 2
 
 
 class Search:
@@ -33,7 +34,8 @@ class Search:
         self.executed: list[str] = []
         self.closed: list[str] = []  # directories that could hold anything
         self._unfinished: list[str] = []
-        self._budget, self._cache, self._must_finish = Budget(_FIX), cache, must_finish
+        self._budget, self._cache = Budget(_FIX), cache
+        self._for_depths = None if must_finish else Budget(_FIX, _PATIENCE_SECONDS)
         self._secret_files: list[str] = []
         self._above: dict[str, Repository] = {}
         skipped, searched = list(skipped), list[str]()
@@ -64,7 +66,8 @@ class Search:
         left_out = frozenset(map(os.fsencode, skipped))
         cache = IndexCache(self._cache, tree, left_out) if self._cache else None
         earlier = cache.load() if cache else None
-        refresh = tree_index.Refresh(earlier or tree_index.new_index(tree), left_out, self._budget)
+        index = earlier or tree_index.new_index(tree)
+        refresh = tree_index.Refresh(index, left_out, self._budget, self._for_depths)
         if cache and refresh.has_changed:
             cache.save(refresh.index)
         if refresh.unread:
@@ -75,11 +78,9 @@ class Search:
                 self._classify(os.fsdecode(directory), os.fsdecode(name))
 
     def _give_up(self, directory: str, count: int) -> None:
-        if self._must_finish:
-            self._budget.check()
-        self._budget = Budget(_FIX)
+        self._budget.check()
         self._unfinished.append(
-            f"the search for secrets stopped after {MAX_SEARCH_SECONDS} seconds, so none is hidden in "
+            f"the search for secrets stopped after {_PATIENCE_SECONDS} seconds, so none is hidden in "
             f"{directory} or {count - 1} other directories. The next launch searches on. {_FIX}"
         )
 
