@@ -22,6 +22,7 @@ class Route(Struct, frozen=True):
     upstream: str | None = None
     header: str | None = None
     base_url_env: str | None = None
+    serves_git: bool = False  # GitHub's token may also go to the site that its upstream belongs to
 
 
 class Price(Struct, frozen=True):
