@@ -49,10 +49,10 @@ _OPTIONAL_PROGRAMS = (
 
 _CREDENTIAL = (
     r"(?i:https?://[^/\s]+@|://[^/\s:]*:[^/\s]*@|\bsshpass\b|\s(-u|--user)[ =]?\S+:\S"
-    r"|(token|secret|passw(or)?d|passphrase|[_-]pass|[_-]key|apikey|authorization|bearer|cookie)"
-    r"""['"]?[-_=:\s]+['"]?[^$\s'"])"""
+    r"|(token|(?<!git[ -])secret|passw(or)?d|passphrase|[_-]pass|[_-]key|apikey|authorization|bearer|cookie)"
+    r"""['"]?[-_=:\s]++['"]?(?!file|stdin|command)[^$~\s'"](?<!\s-.))"""
     r"|\b(gh[pousr]_|github_pat_|glpat-|xox[a-z]-|sk-|AKIA)[\w-]{8}"
-    r"|(?<![A-Za-z0-9])(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{24}"
+    r"|(?<![A-Za-z0-9])(?<!/nix/store/)(?<!/gnu/store/)(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{24}"
 )
 _HTTP_USER = r"(?i)^(https?://)[^/]*@"
 
