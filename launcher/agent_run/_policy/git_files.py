@@ -30,6 +30,7 @@ def within(own: CallersGit, outer: CallersGit) -> CallersGit:
         stand_ins=outer.stand_ins | own.stand_ins,
         hidden_folders=outer.hidden_folders + own.hidden_folders,
         local_paths=own.local_paths,
+        remote_urls=own.remote_urls,
         notes=own.notes,
     )
 

@@ -119,6 +119,7 @@ class CallersGit(Struct, frozen=True, kw_only=True):
     programs: dict[str, tuple[str, ...]] = {}  # by command, the files that it runs
     borrowed: tuple[Borrowed, ...] = ()
     local_paths: dict[str, str] = {}  # that the workspace's own configuration names, with the key
+    remote_urls: tuple[str, ...] = ()  # of the workspace's repository and its submodules
     stand_ins: dict[str, str] = {}  # by path, what the run reads in place of a hidden file that git tracks
     hidden_folders: tuple[str, ...] = ()  # in which git may track files
     system_secrets: tuple[str, ...] = ()  # the system's configuration, if it holds a credential

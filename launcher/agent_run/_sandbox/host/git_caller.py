@@ -52,6 +52,7 @@ def gather(policy: Policy, facts: Facts, caller: Mapping[str, str], by_a_run: Wr
         programs=carrier.programs,
         borrowed=_borrowed(facts, user, by_a_run),
         local_paths=dict(_local_paths(main)) if main else {},
+        remote_urls=_remote_urls(main.config) if main and policy.routes else (),
         stand_ins=stand_ins,
         hidden_folders=tuple(g.path for g in facts.hidden if not g.as_empty and os.path.isdir(g.path)),
         system_secrets=tuple(trace(path)[0] for path in sorted(with_credentials)),
@@ -177,6 +178,11 @@ def _local_paths(repository: Repository) -> Iterator[tuple[str, str]]:
         yield from (
             (trace(path)[0], setting.key) for path in named if path != os.devnull and os.path.exists(path)
         )
+
+
+def _remote_urls(config: Config) -> tuple[str, ...]:
+    keys = ("remote.*.url", "remote.*.pushurl", "submodule.*.url")
+    return tuple(setting.value or "" for setting in config.in_force() if setting.generic_key in keys)
 
 
 def _borrowed(facts: Facts, user: UserConfig, by_a_run: WrittenByARun) -> tuple[Borrowed, ...]:
