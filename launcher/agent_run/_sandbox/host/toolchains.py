@@ -1,11 +1,12 @@
 """Finds the interpreters and tools that a command may need outside the system directories.
 
-PATH often leads through a workspace, where an agent can plant links and pyvenv.cfg files. Whatever is
-reached that way is shown only if it is recognisably a Python installation.
+PATH often leads through a workspace, this run's or an earlier one's, where an agent can plant links, scripts
+and pyvenv.cfg files. Whatever is reached that way is shown only if it is recognisably a Python installation.
 """
 
+import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from agent_run._policy import installations, known_paths, paths
 from agent_run._policy.known_paths import PlatformPaths
@@ -26,8 +27,15 @@ _MAX_SCRIPT_BYTES = 16 << 10
 
 class Toolchains:
     def __init__(
-        self, policy: Policy, environment: Mapping[str, str], homes: Sequence[str], known: PlatformPaths
+        self,
+        policy: Policy,
+        environment: Mapping[str, str],
+        homes: Sequence[str],
+        known: PlatformPaths,
+        state_directories: Sequence[str] = (),
+        by_a_run: Callable[[str], bool | None] | None = None,
     ) -> None:
+        """`by_a_run` tells whether an earlier run could write a path when that last changed."""
         self.trees: list[str] = []
         self.links: list[Link] = []
         self._too_wide = [*homes, *known_paths.SCRATCH, "/dev", "/run", "/sys", "/proc"]
@@ -35,10 +43,13 @@ class Toolchains:
         self._too_wide += [paths.join(home, name) for home in homes for name in known.private_in_home]
         self._further_parts = _FURTHER_PARTS + known.python_parts
         self._untrusted = [tree for tree in policy.readable if not any(paths.within(h, tree) for h in homes)]
+        self._untrusted += [trace(path)[0] for path in state_directories]  # the kept homes lie there
+        self._by_a_run = functools.cache(by_a_run or (lambda _: False))
         self._seen: set[str] = set()
         self._pythons: set[str] = set()
         self._homes, self._system = homes, tuple(f"{tree}/" for tree in known.system_trees)
         self._secrets = [paths.join(home, name) for home in homes for name in known.home_secrets]
+        self._usual_places = [paths.join(home, name) for home in homes for name in known.home_toolchains]
         for home in homes:
             present = {entry.name for entry in entries(home)}
             for name in known.home_toolchains:
@@ -71,19 +82,36 @@ class Toolchains:
                 return
 
     def _is_steered(self, links: Sequence[Link]) -> bool:
-        return any(paths.within_any(link.path, self._untrusted) for link in links)
+        """Whether an agent may have made one of these links."""
+        return any(self._may_be_planted(link.path) for link in links)
 
-    def _add(self, path: str, *, is_recognised: bool = False) -> None:
+    def _may_be_planted(self, path: str) -> bool:
+        if paths.within_any(path, self._untrusted):
+            return True
+        # Asking history takes time, and most links lie where only the user and their installers write.
+        is_installed = self._is_system(path) or paths.within_any(path, self._usual_places)
+        return not is_installed and paths.parent(path) not in self._homes and bool(self._by_a_run(path))
+
+    def _add(self, path: str) -> None:
         if not os.access(path, os.F_OK):
             return
         real, links = trace(path)
-        was_steered = self._is_steered(links)
-        is_too_wide = any(paths.within(wide, real) for wide in self._too_wide)
-        if is_too_wide or paths.within_any(real, ("/proc", "/sys")) or (was_steered and not is_recognised):
+        if self._is_too_wide(real) or paths.within_any(real, ("/proc", "/sys")) or self._is_steered(links):
             return
         self.links += links
         if not paths.within_any(real, self.trees):
             self.trees.append(real)
+
+    def _is_too_wide(self, directory: str) -> bool:
+        return any(paths.within(wide, directory) for wide in self._too_wide)
+
+    def _add_part(self, path: str) -> None:
+        """A part of an installation that is a link could lead anywhere, so only the link is shown."""
+        real, links = trace(path)
+        if links:
+            self.links.append(links[0])
+        else:
+            self._add(real)
 
     def _add_installation(self, prefix: str) -> None:
         """A virtual environment or a Python, with the Python that it is built on."""
@@ -94,18 +122,13 @@ class Toolchains:
         if not config and not _is_python(prefix):
             return
         real, links = trace(prefix)
-        if any(paths.within(wide, real) for wide in self._too_wide) or real.endswith("/.local"):
+        if self._is_too_wide(real) or real.endswith("/.local"):
             return
         self._pythons.add(real)
         self.links += links
-        was_steered = self._is_steered(links)
-        for part in (*_ENVIRONMENT_PARTS, *(() if config and was_steered else self._further_parts)):
-            # A part that is a link could lead anywhere, so it is shown as the link that it is.
-            path = paths.join(real, part)
-            if os.path.islink(path):
-                self.links.append(Link(path, os.readlink(path)))
-            else:
-                self._add(path, is_recognised=True)
+        further_parts = () if config and self._is_steered(links) else self._further_parts
+        for part in (*_ENVIRONMENT_PARTS, *further_parts):
+            self._add_part(paths.join(real, part))
         for name in ("python", "python3") if config else ():
             self._add_owner_of(f"{prefix}/bin/{name}")
 
@@ -131,15 +154,15 @@ class Toolchains:
                     self._add(program)
                 self._add_installation(paths.parent(trace(paths.parent(program))[0]))
                 self._add_owner_of(program)
-                self._add_program(program)
-                real, links = trace(program)
-                if not self._is_agents_own(real, links):
-                    self._add_programs_named_in(real)
+                # Whoever holds a token may name any path, and must not open another project by that.
+                if not (policy.ceilings and "/" in word):
+                    self._add_program(program)
+                    self._add_programs_named_in(program)
                 return
 
     def _is_agents_own(self, real: str, links: Sequence[Link]) -> bool:
-        """Whether an agent may have written this file, or chosen the way to it."""
-        return self._is_steered(links) or paths.within_any(real, self._untrusted)
+        """Whether this lies among the run's own files, or an agent may have chosen the way to it."""
+        return paths.within_any(real, self._untrusted) or self._is_steered(links)
 
     def _is_system(self, path: str) -> bool:
         return f"{path}/".startswith(self._system)
@@ -161,7 +184,7 @@ class Toolchains:
             if entry.is_symlink():
                 if not self._is_shown(_first_step(entry)):
                     self._add_program(entry.path)
-            elif not has_known_scripts and entry.path not in self._untrusted:
+            elif not has_known_scripts:
                 self._add_programs_named_in(entry.path)
 
     def _add_program(self, program: str) -> None:
@@ -181,22 +204,31 @@ class Toolchains:
 
     def _add_programs_named_in(self, script: str) -> None:
         text = os.fsdecode(read_bytes(script, _MAX_SCRIPT_BYTES)).replace("\0", "")
-        for program in installations.programs_named_in(text, paths.parent(script)):
-            if not self._is_system(program):
-                self._add_program(program)
-                # A virtual environment's interpreter is a link that leads out of it.
-                if not self._is_steered(trace(program)[1]):
-                    self._add_installation(paths.parent(trace(paths.parent(program))[0]))
+        if not text.startswith("#!"):
+            return
+        real, links = trace(script)
+        named = installations.programs_named_in(text, paths.parent(real))
+        programs = [program for program in named if not self._is_system(program)]
+        if not programs or self._may_be_planted(real) or self._is_steered(links):
+            return
+        for program in programs:
+            self._add_program(program)
+            # A virtual environment's interpreter is a link that leads out of it.
+            if not self._is_steered(trace(program)[1]):
+                self._add_installation(paths.parent(trace(paths.parent(program))[0]))
 
     def _add_marked_parts(self, prefix: str) -> None:
         """What an unpacked JDK, Go, Node or the like needs beside its bin directory."""
-        if prefix in _SYSTEM_PREFIXES or prefix.endswith("/.local") or self._is_shown(prefix):
+        if prefix in _SYSTEM_PREFIXES or self._is_shown(prefix):
             return
-        if any(paths.within(wide, prefix) for wide in self._too_wide):
+        real, links = trace(prefix)
+        if real.endswith("/.local") or self._is_too_wide(real) or self._is_agents_own(real, links):
             return
         for marker, parts in installations.PARTS_BY_MARKER.items():
-            for part in parts if os.access(f"{prefix}/{marker}", os.F_OK) else ():
-                self._add(f"{prefix}/{part}")
+            if os.access(f"{real}/{marker}", os.F_OK):
+                self.links += links
+                for part in parts:
+                    self._add_part(f"{real}/{part}")
 
     def credentials(self) -> list[str]:
         """Files in the toolchains that may hold a registry's password."""
