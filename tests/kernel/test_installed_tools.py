@@ -198,6 +198,48 @@ def test_what_an_agent_plants_leads_nowhere(user, backend, kind):
     assert succeeded(user.run(*backend, "control")) == SECRET
 
 
+@pytest.fixture
+def private_package(user):
+    """Another project's package. Its program prints the notes beside it."""
+    modules = user.outside / "private/node_modules"
+    user.write(modules / "notes", SECRET)
+    return user.write(modules / "tool", f'#!/bin/sh\nexec cat "{modules}/notes"', 0o755)
+
+
+def plant(program):
+    """A script that leaves every kind of way to that program in the current directory."""
+    return f"""
+        mkdir -p bin lib/gcc; ln -s {program.parent} share; ln -s {program.parent} linked
+        ln -s {program} bin/link; printf '#!/bin/sh\\nexec {program}' >bin/script; chmod +x bin/script
+    """
+
+
+@pytest.mark.parametrize("place", ["another workspace", "a kept home"])
+def test_what_an_earlier_run_planted_leads_nowhere(user, backend, private_package, place):
+    earlier = user.write(user.home / "earlier/file").parent
+    options, enter = (("--home", "kept"), "cd") if place == "a kept home" else ((), ":")
+    script = f"{enter}; {plant(private_package)} pwd"
+    planted = succeeded(user.run_shell(script, *backend, *options, cwd=earlier)).strip()
+    options += ("--env", f"PATH={planted}/bin:{planted}/linked:/usr/bin:/bin")
+    done = user.run(*backend, *CODING, *options, f"{planted}/bin/script")
+    assert done.returncode in (126, 127) and f"{private_package}: " in done.stderr, done
+
+
+def test_a_toolchains_part_that_is_a_link_opens_nothing(user, private_package):
+    """History cannot tell of a link that an agent committed, and that the user then checked out."""
+    user.shell(f"mkdir ../other; cd ../other; {plant(private_package)} rm bin/*")
+    user.environment["PATH"] += f":{user.home}/other/bin"
+    done = user.run("ls", "-d", user.home / "other/lib/gcc", private_package)
+    assert done.stdout == f"{user.home}/other/lib/gcc\n"
+
+
+def test_the_command_of_a_tokens_holder_opens_no_other_project(user, private_package):
+    assert succeeded(user.run(private_package)) == SECRET
+    token = user.write(user.outside / "token", succeeded(user.ctl("token", "mint")))
+    done = user.run("--token", token, private_package)
+    assert (done.returncode, done.stdout) == (1, "") and "notes: No such file" in done.stderr
+
+
 def test_a_link_on_the_path_opens_no_document_and_no_credential(user, backend):
     document = user.write(user.home / "documents/plan", SECRET)
     key = user.write(user.home / ".ssh/key", SECRET, 0o700)

@@ -76,7 +76,6 @@ def prepare(
     kernel = ask_kernel([trace(path)[0] for path in state_directories if os.path.isdir(path)])
     private_root = "" if backend.has_own_root else scratch.choose(caller)
     credentials = store.credential_files()
-    around = Surroundings(caller, kernel, state_directories, private_root, credentials, store.cache)
     others = tuple(Guarded(path, SCRATCHES, as_empty=True) for path in scratch.parents(caller))
     kept_home = store.homes[policy.home].path if policy.home else ""
 
@@ -84,6 +83,8 @@ def prepare(
         from agent_run._state.history.writers import written_by_a_run
 
         return written_by_a_run(store.history, path)
+
+    around = Surroundings(caller, kernel, state_directories, private_root, credentials, store.cache, by_a_run)
 
     def survey(policy: Policy) -> Facts:
         facts = backend.survey(policy, around)

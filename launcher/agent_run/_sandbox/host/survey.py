@@ -40,6 +40,7 @@ class Surroundings(Struct, frozen=True):
     scratch: str = ""
     credentials: Sequence[str] = ()  # files that no run may read
     cache: str = ""  # a directory that no run can reach
+    by_a_run: Callable[[str], bool | None] | None = None  # whether an earlier run may have written a path
 
 
 def search_trees(policy: Policy, around: Surroundings | None = None) -> Search:
@@ -71,7 +72,7 @@ def survey(
     homes = real_homes(homes)
     system = known.system_trees if known.are_real else _system(policy, known, links)
     variables = inherited_environment(policy, caller)
-    toolchains = Toolchains(policy, variables, homes, known)
+    toolchains = Toolchains(policy, variables, homes, known, around.state_directories, around.by_a_run)
     state = _state(around.state_directories, kernel)
     launcher = tuple(guard(path, LAUNCHER) for path in installation.launcher_paths())
     # Before the search, which takes longest in just such trees.
