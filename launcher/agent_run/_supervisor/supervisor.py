@@ -158,6 +158,8 @@ class Supervisor:
         if run.identity.hook:  # should we die during it, the ending is still known
             with contextlib.suppress(OSError):
                 run.publish()
+        for listener in run.launch.published.values():  # whoever hears of the end may want the port
+            listener.close()
         caller = run.launch.request.environment
         logged = finish_run(run.store, run.registration.run, run.record, logs, caller, wait=True)
         self._frontend.on_logged(logged)
