@@ -84,6 +84,14 @@ def test_a_variable_that_was_set_for_another_client_does_not_redirect_a_key(me):
     }
 
 
+def test_but_it_does_for_a_guarded_agent(me):
+    me.environment |= {"OPENAI_API_KEY": REAL, "OPENAI_API_BASE": "https://example.com/v1"}
+    done = me.run("--profile", "guarded-aider", "--entrypoint", "true", "--dry-run", "--json")
+    assert [route["upstream"] for route in json.loads(succeeded(done))["secrets"]] == [
+        "https://example.com/v1"
+    ]
+
+
 def test_the_stand_in_may_come_in_the_query_or_as_a_password(me, serve):
     server = serve(Web)
     code = f"""{CALL}
@@ -147,6 +155,31 @@ def test_the_value_is_masked_in_base64_too(me, serve):
     code = CALL + "call('OPENAI_BASE_URL', Key=E['CODEX_API_KEY'])"
     status, *forms = succeeded(me.run_python(code, "--grant", "secret:CODEX_API_KEY", env=env)).split()
     assert status == "200" and [form.count("*") >= len(REAL) * 4 // 3 - 1 for form in forms] == [True] * 3
+
+
+def test_a_run_cannot_ask_gemini_to_leave_the_token_counts_out(me, serve):
+    server = serve(Web)
+    code = f"""{CALL}
+headers = dict(Key=E["GEMINI_API_KEY"], X_Goog_FieldMask="candidates")
+call("GOOGLE_GEMINI_BASE_URL", "/m:streamGenerateContent?fields=candidates&alt=sse&%24fields=a", **headers)
+call("GOOGLE_GEMINI_BASE_URL", "/files?fields=name", **headers)
+"""
+    env = {"GEMINI_API_KEY": REAL, "GOOGLE_GEMINI_BASE_URL": url_of(server)}
+    succeeded(me.run_python(code, "--grant", "secret:GEMINI_API_KEY", env=env))
+    assert [(path, headers["X-Goog-FieldMask"]) for path, headers, _ in server.seen] == [
+        ("/m:streamGenerateContent?alt=sse", None),
+        ("/files?fields=name", "candidates"),
+    ]
+
+
+def test_a_dry_run_names_the_variables_that_the_run_gets(me, backend):
+    me.environment |= {"GITHUB_TOKEN": REAL, "OPENAI_API_KEY": OTHER}
+    options = (*backend, "--grant", "secret:GITHUB_TOKEN,secret:OPENAI_API_KEY,network:example.com")
+    planned = json.loads(succeeded(me.run(*options, "--dry-run", "--json", "env")))["environment"]
+    given = [line.partition("=")[0] for line in succeeded(me.run(*options, "env")).splitlines()]
+    assert planned == sorted(given) and "GH_TOKEN" in given
+    shown = succeeded(me.run(*options, "--dry-run", "env"))
+    assert "only to https://github.com, https://api.github.com, https://uploads.github.com\n" in shown
 
 
 def test_a_budget_counts_geminis_tokens_and_none_for_github(me, serve):

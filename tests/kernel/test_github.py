@@ -124,6 +124,15 @@ def test_the_workspaces_own_repository_works_whatever_rewrites_the_caller_has(ac
     assert "127.0.0.1" not in (account.workspace / ".git/config").read_text()
 
 
+def test_a_remote_may_hold_a_users_name(account, backend, github):
+    account.shell("""
+        git init -q; git remote add origin https://ada@github.com/acme/app
+        git remote add second org-1@GitHub.com:acme/app.git
+    """)
+    done = account.run_shell("git ls-remote origin main; git ls-remote second main", *backend, *GRANT)
+    assert succeeded(done).split()[1::2] == ["refs/heads/main"] * 2
+
+
 def test_the_token_never_enters_the_run(account, backend, github):
     script = """
         gh api -i user; gh auth token; env; git config -l; cat "$GH_CONFIG_DIR"/*.yml
@@ -132,6 +141,23 @@ def test_the_token_never_enters_the_run(account, backend, github):
     printed = succeeded(account.run_shell(script, *backend, *GRANT))
     assert "Echo: Basic " in printed and f"Bearer {'*' * len(TOKEN)}" in printed
     assert TOKEN not in printed and base64.b64encode(TOKEN.encode()).decode()[:12] not in printed
+
+
+def test_with_the_whole_network_gh_and_git_follow_a_redirect_anywhere(account, backend, github):
+    script = f"""
+        gh api moved-to/{ELSEWHERE}/objects/archive
+        git ls-remote https://github.com/moved-to/{ELSEWHERE}/acme/app 2>/dev/null || :
+    """
+    trust = f"--env=GIT_SSL_CAINFO={account.environment['SSL_CERT_FILE']}"
+    assert succeeded(account.run_shell(script, *backend, *GRANT, trust, "--grant", "network")) == "stored"
+    assert len([path for path, headers, _ in github.seen if headers["Host"] == ELSEWHERE]) == 2
+    assert with_the_token(github) == {"github.com", "api.github.com"}
+
+
+def test_a_restarted_run_has_it_too(account, backend, github):
+    script = 'gh api user --jq .path; test "$AGENT_RUN_ATTEMPT" = 2'
+    done = account.run_shell(script, *backend, *GRANT, "--restart", "on-crash", "--backoff", "0.01s")
+    assert succeeded(done).split() == ["/user"] * 2
 
 
 def test_the_token_follows_no_redirect_to_another_host(account, backend, github):
@@ -190,15 +216,18 @@ def test_an_upstream_on_loopback_stands_for_github_com(account, github, serve):
     assert succeeded(done) == "https://github.com/acme/app/pull/1\n" and not github.seen
 
 
-def test_an_upstream_that_is_a_part_of_the_api_opens_nothing_more(account, github, needs):
+@pytest.mark.parametrize("path", ["", "/repos/acme/app"])
+def test_a_profile_that_names_githubs_api_opens_nothing_more(account, github, needs, path):
     needs("curl")
     script = """
         curl -fsS -H "Authorization: token $GITHUB_TOKEN" "$GITHUB_BASE_URL/issues" >&2
         git ls-remote https://github.com/acme/app || gh api user || echo neither
+        curl -s https://raw.githubusercontent.com/a || :
     """
-    done = account.run_shell(script, *upstream(account, "https://api.github.com/repos/acme/app"), *GRANT)
+    done = account.run_shell(script, *upstream(account, f"https://api.github.com{path}"), *GRANT)
     assert succeeded(done) == "neither\n"
-    assert [path for path, *_ in github.seen] == ["/repos/acme/app/issues"]
+    assert [seen for seen, *_ in github.seen] == [f"{path}/issues"]
+    assert "Add: --grant network:raw.githubusercontent.com" in done.stderr
 
 
 def test_what_cannot_work_says_why(account, github, needs):

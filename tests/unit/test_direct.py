@@ -2,6 +2,7 @@
 
 import struct
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -24,9 +25,14 @@ QUERY = struct.pack("!6H", 7, 0x0100, 1, 0, 0, 0) + b"\2db\7example\3com\0\0\1\0
     ],
 )
 def test_the_token_goes_only_to_the_site_that_its_upstream_belongs_to(upstream, web, apis):
-    site = github.site_of([Route(routes.GITHUB, upstream)])
+    site = github.site_of([Route(routes.GITHUB, upstream, serves_git=True)])
     assert (site.web, set(site.apis), bool(site.storage)) == (web, apis, web == "https://github.com")
     assert {routes.parse_url(url).host for url in site.apis.values()} == apis
+
+
+def test_a_run_that_was_stored_before_git_was_served_resumes_without_it():
+    stored = b'{"name": "GITHUB_TOKEN", "upstream": "https://git.example.com/api/v3"}'
+    assert github.site_of([msgspec.json.decode(stored, type=Route)]) is None
 
 
 def test_a_count_that_git_would_refuse_is_left_for_git_to_explain():

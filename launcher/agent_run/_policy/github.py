@@ -4,6 +4,7 @@ Neither speaks TLS for it. Git is told to use http:// for GitHub, through the pr
 requests to a Unix socket. The host's name stays as it is, so gh still knows the remotes for GitHub's.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
@@ -34,7 +35,7 @@ class Site(Struct, frozen=True):
 
 def site_of(granted: Sequence[Route]) -> Site | None:
     """None also if the upstream is only a part of the API, as the token must then go nowhere else."""
-    upstream = next((route.upstream or "" for route in granted if route.name == routes.GITHUB), "")
+    upstream = next((route.upstream or "" for route in granted if route.serves_git), "")
     url = routes.parse_url(upstream)
     if url is None or url.path not in ("", ENTERPRISE_API):
         return None
@@ -87,11 +88,25 @@ def _spellings(site: Site) -> list[str]:
     """How the URL of one of its repositories may begin."""
     name = site.name
     found = [
-        *(f"https://{name}/", f"https://git@{name}/", f"git://{name}/", f"{site.web}/"),
+        *(
+            f"https://{name}/",
+            f"https://{name}:443/",
+            f"https://git@{name}/",
+            f"git://{name}/",
+            f"{site.web}/",
+        ),
         *(f"git@{name}:/", f"git@{name}:", f"ssh://{name}/"),
         *(f"ssh://git@{name}/", f"ssh://git@{name}:22/", f"git+ssh://git@{name}/"),
     ]
     return found + ([f"https://www.{name}/", f"ssh://git@ssh.{name}:443/"] if name == PUBLIC else [])
+
+
+def _other_spellings(site: Site, urls: Sequence[str]) -> list[str]:
+    """How these URLs begin, with a user's name or capitals, say. A longer name could be a token."""
+    user, name = r"[\w.-]{1,19}@", re.escape(site.name)
+    start = re.compile(rf"(?i)(https|ssh)://({user})?{name}/|{user}{name}:/?")
+    found = dict.fromkeys(match[0] for match in map(start.match, urls) if match)
+    return [spelling for spelling in found if spelling not in _spellings(site)]
 
 
 def with_rewrites_adapted(facts: Facts, granted: Sequence[Route]) -> Facts:
@@ -101,6 +116,8 @@ def with_rewrites_adapted(facts: Facts, granted: Sequence[Route]) -> Facts:
     base, spellings = git_base(site), _spellings(site)
     # Of two rewrites that match equally, git takes the one whose base it saw first. This makes that ours.
     adapted = [Setting(f"url.{base}.insteadof", base)]
+    for spelling in _other_spellings(site, facts.callers_git.remote_urls):
+        adapted.append(Setting(f"url.{base}.insteadof", spelling))
     for setting in facts.callers_git.settings:
         start = next((one for one in spellings if setting.subsection.startswith(one)), None)
         if setting.section != "url" or start is None:

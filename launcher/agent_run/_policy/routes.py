@@ -28,7 +28,7 @@ BUILT_IN = {
         Route("GEMINI_API_KEY", _GEMINI_URL, _GOOGLE, "GOOGLE_GEMINI_BASE_URL"),
         Route("GOOGLE_API_KEY", _GEMINI_URL, _GOOGLE, "GOOGLE_GEMINI_BASE_URL"),
         Route("OPENROUTER_API_KEY", "https://openrouter.ai/api/v1", _BEARER, "OPENROUTER_BASE_URL"),
-        Route(GITHUB, "https://api.github.com", _BEARER, "GITHUB_BASE_URL"),
+        Route(GITHUB, "https://api.github.com", _BEARER, "GITHUB_BASE_URL", serves_git=True),
     )
 }
 # Profiles could describe the other names before those were built in, and such a profile keeps its meaning.
@@ -141,8 +141,9 @@ def route_for(
     """`said` is what profiles say of secrets, the last word last. `credentials` are a tool's own secrets."""
     fields: dict[str, Any] = {}
     for route in (route for route in said if route.name == name):
-        fields |= {key: value for key, value in structs.asdict(route).items() if value is not None}
+        fields |= {key: value for key in _ROUTE_KEYS if (value := getattr(route, key)) is not None}
     if "upstream" in fields:
+        fields["serves_git"] = name == GITHUB and _is_other_site(fields["upstream"])
         defaults = BUILT_IN[name] if name in _ALWAYS_BUILT_IN else _plain_route(name)
     elif name in BUILT_IN:
         variables = _upstream_variables(BUILT_IN[name], is_credential=name in credentials)
@@ -152,6 +153,12 @@ def route_for(
             f'secret:{name} has nowhere to go. In a profile, add [secrets.{name}] with upstream = "https://..."'
         )
     return structs.replace(defaults, **fields)
+
+
+def _is_other_site(upstream: str) -> bool:
+    """A profile that names a host of github.com itself means only that one, as for any other secret."""
+    url = parse_url(upstream)
+    return url is not None and not f".{url.host}".endswith(".github.com")
 
 
 def _plain_route(name: str) -> Route:

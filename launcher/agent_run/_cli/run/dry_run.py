@@ -1,6 +1,8 @@
 """`--dry-run`: the Plan, for a person or as JSON. Variables are named, never shown."""
 
+import re
 import shlex
+from collections.abc import Mapping
 
 import msgspec
 
@@ -11,7 +13,7 @@ from agent_run._policy.homes import label_of
 from agent_run._policy.layout import GUEST_MODULE
 from agent_run._policy.mount_tree import Mount
 from agent_run._policy.plan import Plan
-from agent_run._policy.policy import Policy
+from agent_run._policy.policy import Policy, Route
 from agent_run._sandbox.host.resolve import check_secrets
 from agent_run._state.store import Store
 from agent_run._supervisor.preparation import preview
@@ -29,9 +31,8 @@ def print_plan(
     check_secrets(policy)
     prepared = preview(policy, request, store, platform)
     plan = prepared.plan
-    brokered = [name for route in policy.routes for name in (route.name, route.base_url_env or "")]
-    proxies = ["HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"] if plan.proxy and not plan.network else []
-    variables = sorted({*prepared.environment, *brokered, *proxies, "AGENT_RUN_ID", "AGENT_RUN_ATTEMPT"})
+    of_proxy = _proxy_variables(policy, request, plan, prepared.environment) if plan.proxy else []
+    variables = sorted({*prepared.environment, *of_proxy, "AGENT_RUN_ID", "AGENT_RUN_ATTEMPT"})
     profile = prepared.backend.native_profile(plan)
     if not as_json:
         _print_text(policy, plan, variables, prepared.backend.describe(plan), prepared.advice())
@@ -46,11 +47,31 @@ def print_plan(
         | {"restart": "on-crash" if policy.restart else "no", "environment": variables}
         | {"kept_home": label_of(policy.home) if policy.home else None}
         | {"grants": [str(grant) for grant in policy.grants]}
-        | {"budgets": [*map(budgets.spell, policy.budgets)], "secrets": policy.routes}
+        | {"budgets": [*map(budgets.spell, policy.budgets)], "secrets": [*map(_as_json, policy.routes)]}
         | msgspec.structs.asdict(plan)
         | {"mounts": [mount for mount in plan.mounts if mount.why not in (GUEST_MODULE, git_layout.WRAPPER)]}
         | ({plan.isolation: {"profile": profile[0], "parameters": profile[1]}} if profile else {})
     )
+
+
+def _proxy_variables(
+    policy: Policy, request: LaunchRequest, plan: Plan, environment: Mapping[str, str]
+) -> list[str]:
+    from agent_run._supervisor.proxy import settings, variables
+
+    config = settings.config_for(policy, request.environment, 0, {}, (), has_own_loopback=True)
+    return list(variables.for_run(config, plan, environment))
+
+
+def _as_json(route: Route) -> dict[str, str | None]:
+    return {key: getattr(route, key) for key in ("name", "upstream", "header", "base_url_env")}
+
+
+def _destinations(route: Route) -> str:
+    from agent_run._policy import github
+
+    site = github.site_of([route])
+    return ", ".join(dict.fromkeys([site.web, *site.apis.values()])) if site else route.upstream or ""
 
 
 def _print_text(
@@ -81,7 +102,7 @@ def _print_text(
             ("processes", "allowed" if policy.has("subprocess") else "denied; add --grant subprocess"),
             ("network", "the host's, unfiltered" if plan.network else network),
             *(("published", f"127.0.0.1:{port}") for port in plan.published),
-            *(("secret", f"{route.name}, only to {route.upstream}") for route in policy.routes),
+            *(("secret", f"{route.name}, only to {_destinations(route)}") for route in policy.routes),
             *([("on stop", shlex.join(policy.on_stop))] if policy.on_stop else []),
             ("limits", ", ".join(set_limits) or "none"),
             ("restart", restart if policy.restart else "no"),
@@ -90,12 +111,18 @@ def _print_text(
             ("missing", ", ".join(plan.missing) or "nothing"),
             *(("warning", warning) for warning in plan.warnings),
             *(("note", note) for note in notes),
-            ("environment", " ".join(variables)),
+            ("environment", " ".join(_without_numbered(variables))),
         ]
     )
     output.lines(["", "Files. The longest matching path decides:"])
     shown = [mount for mount in plan.mounts if _is_worth_a_row(mount)]
     output.table(((mount.kind, mount.path, mount.why) for mount in shown), indent="  ")
+
+
+def _without_numbered(variables: list[str]) -> list[str]:
+    """Git's settings take two variables each, and a person needs to see only that there are some."""
+    shortened = (re.sub(r"^(GIT_CONFIG_(KEY|VALUE)_)\d+$", r"\1*", name) for name in variables)
+    return list(dict.fromkeys(shortened))
 
 
 def _is_worth_a_row(mount: Mount) -> bool:

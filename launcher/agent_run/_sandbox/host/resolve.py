@@ -89,7 +89,8 @@ def _with_routes(policy: Policy, settings: Settings) -> Policy:
             'a budget in usd needs prices. In a profile, add [prices."MODEL"] with input and output'
         )
     said = settings.get("secrets", ())
-    found = (routes.route_for(name, said, os.environ) for name in policy.targets("secret"))
+    credentials = [credential.secret for credential in settings.get("credentials", ())]
+    found = (routes.route_for(name, said, os.environ, credentials) for name in policy.targets("secret"))
     return structs.replace(policy, routes=tuple(found))
 
 

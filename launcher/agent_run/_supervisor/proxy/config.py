@@ -28,6 +28,7 @@ class Secret(Struct, frozen=True):
     value: str
     placeholder: str
     prefix: str  # the first segment of the path that leads to it
+    suffix: str = ""  # what the variable holds after that
 
 
 class Corporate(Struct, frozen=True):
@@ -53,6 +54,7 @@ class Config(Struct, frozen=True, kw_only=True):
     github: Site | None = None
     resolver: Resolver = Resolver((), (), "")
     has_own_loopback: bool = False  # the run has
+    has_network: bool = False  # the run has all of it, so no host is denied
     expected_denials: tuple[str, ...] = ()
 
     def rules(self) -> list[Rule]:

@@ -14,6 +14,7 @@ from agent_run._supervisor.proxy.config import Secret
 from agent_run._supervisor.proxy.http import Headers, Refusal, end_to_end
 
 _MODEL_CALLS = ("/completions", "/embeddings", "/responses", "/messages")
+_GEMINI_CALL, _FIELD_MASKS = "generatecontent", ("fields", "$fields")
 _MODEL_HOSTS = ("models.github.ai", "models.inference.ai.azure.com", "api.githubcopilot.com")
 
 
@@ -69,16 +70,20 @@ def outgoing(request: h11.Request, candidates: Sequence[Secret], rest: str) -> O
     together = [secret for secret in meant if secret.route.upstream == first.route.upstream]
     credentials = {name.lower(): (name, value) for name, value in map(_credential, reversed(together))}
     stand_ins = [secret.placeholder for secret in meant]
-    kept = end_to_end(request, b"host", b"accept-encoding", b"range", *credentials)
+    dropped = [b"host", b"accept-encoding", b"range", *credentials]
+    parameters = [part for part in query.split("&") if not _holds(part, stand_ins)]
+    if _GEMINI_CALL in unquote(path).lower():  # Google lets a caller leave the token counts out of a reply
+        dropped.append(b"x-goog-fieldmask")
+        parameters = [part for part in parameters if unquote(part.partition("=")[0]) not in _FIELD_MASKS]
+    kept = end_to_end(request, *dropped)
     headers = [
         (b"Host", upstream.authority.encode()),
         *((name, value) for name, value in kept if not _holds(_readable(value), stand_ins)),
         (b"Accept-Encoding", b"identity"),
         *credentials.values(),
     ]
-    if _holds(query, stand_ins):
-        query = "&".join(part for part in query.split("&") if not _holds(part, stand_ins))
-        rest = f"{path}?{query}" if query else path
+    if (kept_query := "&".join(parameters)) != query:
+        rest = f"{path}?{kept_query}" if kept_query else path
     target = "/" + (upstream.path + rest).removeprefix("/")
     masked = [form for secret in together for form in spellings(secret.value)]
     # GitHub's token also opens its models. Nothing else there is paid for in tokens.

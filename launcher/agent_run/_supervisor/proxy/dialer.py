@@ -45,6 +45,11 @@ class Dialer:
     def to_granted(self, host: str, port: int, *, is_plain: bool) -> tuple[socket.socket, Corporate | None]:
         """With a corporate proxy, the connection is to that, for requests that name the host."""
         where, rule = hosts.authority(host, port), hosts.matching(self._rules, host, port)
+        if self._config.has_network:  # git and gh come here even so, also when they are redirected
+            corporate = self._corporate(host, port, is_plain)
+            connection = _through(corporate, where) if corporate else _connect(host, port)
+            self.audit("connected", host, port, "network", f"connected to {where}")
+            return connection, None
         if rule is None:
             if host == hosts.LOCALHOST and port != self._config.port:
                 with contextlib.suppress(OSError):

@@ -13,11 +13,10 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from agent_run._policy import direct, github, hosts, routes
+from agent_run._policy import direct, github, hosts
 from agent_run._policy.expected_denials import is_expected
 from agent_run._policy.lifecycle.model import Log
 from agent_run._policy.plan import Plan
-from agent_run._policy.policy import Policy
 from agent_run._policy.syscalls import Denial
 from agent_run._sandbox.host.installation import python_arguments
 from agent_run._sandbox.posix import wire
@@ -26,7 +25,8 @@ from agent_run._sandbox.posix.starting import start_python
 from agent_run._sandbox.system import processes
 from agent_run._sandbox.system.caller import short_path
 from agent_run._state.live import spending
-from agent_run._supervisor.proxy import config, variables
+from agent_run._supervisor.proxy import variables
+from agent_run._supervisor.proxy.settings import config_for, corporate_for
 from agent_run._supervisor.run_state import RunState
 from agent_run.errors import PolicyError
 
@@ -54,10 +54,6 @@ def publishing(ports: Sequence[int]) -> Iterator[dict[int, socket.socket]]:
         yield listeners
 
 
-def _stand_in() -> str:
-    return f"agent-run-placeholder-{os.urandom(16).hex()}"
-
-
 def _listener(port: int) -> socket.socket:
     return socket.create_server(("127.0.0.1", port), backlog=socket.SOMAXCONN)
 
@@ -75,15 +71,15 @@ class ProxyHandle:
         self._repeats: Counter[_Report] = Counter()
         self._distinct: Counter[str] = Counter()
         self._is_fold_due = False
-        corporate = config.corporate_proxies(caller) if _leaves_the_host(policy) else {}
+        corporate = corporate_for(policy, caller)
         listeners = {} if is_private else self._listen_on_host(policy.forwarded)
         taken = {*policy.forwarded, *policy.publish}
         free = (port for port in itertools.count(_FIRST_PRIVATE_PORT) if port not in taken)
         self.port = next(iter(listeners), 0) or next(free)
         self.ports = {port: port for port in (self.port, *policy.forwarded) if not policy.has("network")}
         self.ports |= {port: listener.getsockname()[1] for port, listener in listeners.items() if self.ports}
-        self._base_urls = routes.base_urls(policy.routes, [name for name, _ in policy.env])
-        self._settings = settings = self._config(corporate, is_private=is_private)
+        settings = config_for(policy, caller, self.port, corporate, run.quotas, has_own_loopback=is_private)
+        self._settings = settings
         self._channel, theirs = wire.channel_pair()
         self._cleanup.callback(self._channel.close)
         with wire.closing([theirs]):
@@ -106,7 +102,7 @@ class ProxyHandle:
         return {own.getsockname()[1]: own, **dict(zip(forwarded, others, strict=True))}
 
     def variables_for(self, plan: Plan, environment: Mapping[str, str]) -> dict[str, str]:
-        return variables.for_run(self._settings, self._base_urls, plan, environment)
+        return variables.for_run(self._settings, plan, environment)
 
     def open_direct(self, plan: Plan) -> DirectSpec:
         """Listen for gh, if init will not. Returns what init must know of the ways past the proxy's port."""
@@ -126,47 +122,6 @@ class ProxyHandle:
             "addresses": [] if plan.network else direct.granted_addresses(settings.rules()),
             "gh_socket": gh_socket,
         }
-
-    def _config(self, corporate: dict[str, config.Corporate], *, is_private: bool) -> config.Config:
-        policy, caller = self._run.policy, self._run.launch.request.environment
-        stand_ins = {route.name: _stand_in() for route in policy.routes}
-        secrets = (
-            config.Secret(url.route, caller[url.route.name].strip(), stand_ins[url.route.name], url.prefix)
-            for url in self._base_urls
-        )
-        return config.Config(
-            hosts=tuple(policy.targets("host")),
-            port=self.port,
-            password=None if is_private else os.urandom(16).hex(),
-            secrets=tuple(secrets),
-            prices=policy.prices,
-            expected_denials=policy.expected_denials,
-            quotas=self._run.quotas,
-            corporate=corporate,
-            expires=policy.token.expires if policy.token else None,
-            no_proxy=config.variable(caller, "no_proxy"),
-            trusts_names=all(g.target != hosts.PUBLIC for ceiling in policy.ceilings for g in ceiling.grants),
-            trust=(
-                caller.get("SSL_CERT_FILE") or caller.get("REQUESTS_CA_BUNDLE") or None,
-                caller.get("SSL_CERT_DIR") or None,
-            ),
-            github=self._github(corporate),
-            resolver=direct.Resolver((), (), "") if policy.has("network") else _resolver(),
-            has_own_loopback=is_private,
-        )
-
-    def _github(self, corporate: dict[str, config.Corporate]) -> github.Site | None:
-        """Git uses no proxy for a host in $no_proxy, which a run needs if it has the caller's own proxy."""
-        site = github.site_of(self._run.policy.routes)
-        no_proxy = config.variable(self._run.launch.request.environment, "no_proxy")
-        if (
-            site
-            and corporate
-            and self._run.policy.has("network")
-            and config.bypasses(no_proxy, site.name, 80)
-        ):
-            return msgspec.structs.replace(site, git_prefix=f"http://127.0.0.1:{self.port}{github.GIT_PATH}/")
-        return site
 
     def _read_message(self) -> bool:
         report = self._channel.receive_value()[0]
@@ -222,24 +177,8 @@ class ProxyHandle:
                 spending.charge_unfinished(self._run.quotas)
 
 
-def _leaves_the_host(policy: Policy) -> bool:
-    upstreams = (routes.parse_url(route.upstream or "") for route in policy.routes)
-    named = [hosts.parse_rule(text).pattern for text in policy.targets("host")]
-    named += [url.host for url in upstreams if url]
-    return not all(map(routes.is_loopback, named))
-
-
 def _log(report: _Report, count: int, *, is_repeat: bool) -> Log:
     kind, host, port, grant, reason, code = report
     fields = {"host": host or None, "port": (host and port) or None, "grant": grant, "count": count}
     reason = f"{count} more times: {reason}" if is_repeat else reason
     return Log(kind, code, reason, fields | {"repeat": is_repeat})
-
-
-def _resolver() -> direct.Resolver:
-    try:
-        with open("/etc/resolv.conf", errors="replace") as file:
-            settings = file.read()
-    except OSError:
-        settings = ""
-    return direct.parse_resolver(settings, socket.gethostname())

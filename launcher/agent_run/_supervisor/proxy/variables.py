@@ -1,6 +1,6 @@
 """The environment variables that lead a run's programs to its proxy. Pure."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from agent_run._policy import github, routes
 from agent_run._policy.plan import Plan
@@ -9,15 +9,13 @@ from agent_run._supervisor.proxy.config import USER, Config, bypasses
 _LOOPBACK_NAMES = "localhost,127.0.0.1,::1"
 
 
-def for_run(
-    config: Config, base_urls: Sequence[routes.BaseUrl], plan: Plan, environment: Mapping[str, str]
-) -> dict[str, str]:
+def for_run(config: Config, plan: Plan, environment: Mapping[str, str]) -> dict[str, str]:
     """`environment` is what the run has so far. A variable that holds a list is added to."""
     address = f"127.0.0.1:{config.port}"
     url = f"http://{USER}:{config.password}@{address}" if config.password else f"http://{address}"
     variables = {secret.route.name: secret.placeholder for secret in config.secrets}
-    for base in base_urls:
-        variables[base.route.base_url_env or ""] = f"http://{address}/{base.prefix}{base.suffix}"
+    for secret in config.secrets:
+        variables[secret.route.base_url_env or ""] = f"http://{address}/{secret.prefix}{secret.suffix}"
     if site := config.github:
         stand_in = variables[routes.GITHUB]
         settings = github.git_settings(site, stand_in, url)
