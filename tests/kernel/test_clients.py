@@ -3,17 +3,19 @@
 The caller's own proxy leads names to a server on loopback. 127.0.0.2 stands for a host granted by address.
 """
 
+import errno
 import os
 import shutil
 import socket
 import socketserver
+import struct
 import subprocess
 
 import pytest
 
 from support.account import succeeded
 from support.installation import NOBODY
-from support.servers import Corporate, Web, tls_for
+from support.servers import Corporate, Web, free_port, tls_for
 
 NAME, ADDRESS = "app.example.com", "127.0.0.2"
 GET = """
@@ -133,18 +135,31 @@ def test_any_granted_address_will_do(account, backend, serve, names_lead_to, add
     assert succeeded(done) == "hello\n" and [path for path, *_ in corporate.seen] == [where]
 
 
-def test_a_server_in_the_run_may_have_a_granted_names_port_and_is_never_taken_for_it(
-    account, serve, names_lead_to
+@pytest.mark.parametrize("host", [NAME, "192.0.2.7", "2001:db8::7"])
+def test_a_server_in_the_run_may_have_a_granted_port_and_is_never_taken_for_that_host(
+    account, serve, names_lead_to, host
 ):
     names_lead_to(serve(Web))
     code = f"""{CONNECT}
-with socket.create_server(("0.0.0.0", 8080)):
-    get("{NAME}", 8080)
-with socket.create_server(("127.0.0.1", 8080)):
-    get("{NAME}", 8080)
+for address, family in (("0.0.0.0", socket.AF_INET), ("::", socket.AF_INET6), ("0.0.0.0", socket.AF_INET)):
+    with socket.create_server((address, 8080), family=family) as own:
+        get("{host}", 8080)
+        with socket.create_connection(("localhost" if address != "::" else "::1", 8080)):
+            own.accept()
 """
-    done = account.run_python(code, "--grant", f"network:{NAME}:8080")
-    assert succeeded(done).split() == ["unknown", "hello"] and "Have servers bind 127.0.0.1" in done.stderr
+    where = f"[{host}]" if ":" in host else host
+    done = account.run_python(code, "--grant", f"network:{where}:8080")
+    assert succeeded(done).split() == ["hello"] * 3 and not done.stderr
+
+
+def test_where_the_kernel_will_not_redirect_the_proxy_listens_on_the_port_itself():
+    from agent_run._sandbox.namespaces import redirects
+
+    port = free_port()
+    ours, kernel = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    kernel.send(bytes(16) + struct.pack("i", -errno.EOPNOTSUPP))
+    with ours, kernel, redirects.listen(socket.socket, ours, "127.0.0.1", port) as listener:
+        assert listener.getsockname()[1] == port and b"nat" in kernel.recv(4096)
 
 
 def test_under_landlock_a_stranger_cannot_pass_for_the_run(me, serve):

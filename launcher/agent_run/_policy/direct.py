@@ -47,6 +47,10 @@ def granted_addresses(rules: Sequence[Rule]) -> list[tuple[str, int]]:
     return [(address, port) for address in addresses for port in ports_for(rules, address)]
 
 
+def highest_port(rules: Iterable[Rule]) -> int:
+    return max((rule.port or 0 for rule in rules if rule.pattern != hosts.LOCALHOST), default=0)
+
+
 def is_granted(rules: Iterable[Rule], name: str) -> bool:
     """On any port."""
     return any(rule.covers(Rule(name, rule.port)) for rule in rules)

@@ -5,8 +5,10 @@ from __future__ import annotations
 import _socket
 import array
 import contextlib
+import functools
 import struct
 
+from agent_run._sandbox.namespaces import redirects
 from agent_run._sandbox.posix import wire
 
 TYPE_CHECKING = False
@@ -39,18 +41,35 @@ def hand_out_addresses(direct: DirectSpec, proxy: wire.Channel) -> None:
     with contextlib.suppress(OSError):
         _route_to_loopback(_socket.AF_INET, direct["aliases"])
         _hand_out_refusals(proxy)
-    wanted = [("names", _socket.SOCK_DGRAM, address, _DNS_PORT) for address in direct["name_servers"]]
-    wanted += [("direct", _socket.SOCK_STREAM, address, port) for address, port in direct["addresses"]]
-    for role, kind, address, port in wanted:
-        family = _socket.AF_INET6 if ":" in address else _socket.AF_INET
-        with contextlib.suppress(OSError), contextlib.closing(_socket.socket(family, kind)) as server:
-            if not address.startswith("127."):
-                _route_to_loopback(family, _socket.inet_pton(family, address))
-            server.setsockopt(_socket.IPPROTO_IP, _IP_FREEBIND, 1)
-            server.bind((address, port))
-            if kind == _socket.SOCK_STREAM:
-                server.listen(_socket.SOMAXCONN)
-            proxy.send(f"{role} {port}", [server.fileno()])
+    netfilter = redirects.open_netfilter() if direct["highest_port"] >= redirects.FIRST_OPEN_PORT else None
+    for address, port in direct["addresses"]:
+        with contextlib.suppress(OSError):
+            listener = redirects.listen(functools.partial(_socket_for, address), netfilter, address, port)
+            _hand_out(listener, f"direct {port}", proxy)
+    if netfilter:
+        _hand_out(netfilter, "netfilter 0", proxy)  # for the names that the run will look up
+    for address in direct["name_servers"]:
+        with (
+            contextlib.suppress(OSError),
+            contextlib.closing(_socket_for(address, _socket.SOCK_DGRAM)) as server,
+        ):
+            server.bind((address, _DNS_PORT))
+            proxy.send(f"names {_DNS_PORT}", [server.fileno()])
+
+
+def _socket_for(address: str, kind: int = _socket.SOCK_STREAM) -> _socket.socket:
+    """One that can be bound to the address, which from now on is the run's own."""
+    family = _socket.AF_INET6 if ":" in address else _socket.AF_INET
+    if not address.startswith("127."):
+        _route_to_loopback(family, _socket.inet_pton(family, address))
+    made = _socket.socket(family, kind)
+    made.setsockopt(_socket.IPPROTO_IP, _IP_FREEBIND, 1)
+    return made
+
+
+def _hand_out(made: _socket.socket, message: str, proxy: wire.Channel) -> None:
+    with contextlib.closing(made):
+        proxy.send(message, [made.fileno()])
 
 
 def _hand_out_refusals(proxy: wire.Channel) -> None:

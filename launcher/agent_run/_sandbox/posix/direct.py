@@ -12,4 +12,5 @@ class DirectSpec(TypedDict):
     name_servers: Sequence[str]
     aliases: bytes  # how the IPv4 addresses that the proxy gives to names begin
     addresses: Sequence[tuple[str, int]]  # those that are granted, each with a port
+    highest_port: int  # that a grant names, other than one of the host's loopback
     gh_socket: str

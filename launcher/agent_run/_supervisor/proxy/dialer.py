@@ -109,19 +109,12 @@ class Dialer:
                 made.close()
         raise OSError(errno.ECONNREFUSED, "Connection refused")
 
-    def listener_in_run(self, address: str, port: int) -> socket.socket:
+    def new_socket_in_run(self) -> socket.socket:
         """This account owns the run's namespaces, so from outside them it may bind any port there."""
-        listener = self._socket_in_run(socket.AF_INET)
-        if listener is None:
+        made = self._socket_in_run(socket.AF_INET)
+        if made is None:
             raise OSError(errno.ENETDOWN, "Network is down")
-        try:
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            listener.bind((address, port))
-            listener.listen(socket.SOMAXCONN)
-        except OSError:
-            listener.close()
-            raise
-        return listener
+        return made
 
     def _socket_in_run(self, family: int) -> socket.socket | None:
         if self._init is None:

@@ -120,6 +120,7 @@ class ProxyHandle:
             "name_servers": settings.resolver.servers,
             "aliases": direct.ALIASES.network_address.packed[: direct.ALIASES.prefixlen // 8],
             "addresses": [] if plan.network else direct.granted_addresses(settings.rules()),
+            "highest_port": direct.highest_port(settings.rules()),
             "gh_socket": gh_socket,
         }
 

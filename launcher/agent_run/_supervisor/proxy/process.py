@@ -60,6 +60,7 @@ class _Proxy:
         self._takers: list[Callable[[], bool]] = []  # each serves one client or packet, if one waits
         self._channels, self._reporting = [supervisor, *([init] if init else [])], threading.Lock()
         self._is_over = False
+        self._netfilter: socket.socket | None = None  # the run's
         for channel in self._channels:
             self._reactor.watch(channel.fileno(), lambda _, channel=channel: self._read_message(channel))  # type: ignore[misc]
 
@@ -95,6 +96,8 @@ class _Proxy:
         word, port, descriptors = channel.receive()
         if word == "drain":
             self._is_over = True
+        elif word == "netfilter":
+            self._netfilter = socket.socket(fileno=descriptors[0])
         elif word:
             self._listen(socket.socket(fileno=descriptors[0]), word, int(port))
         elif channel is self._supervisor:
@@ -128,13 +131,16 @@ class _Proxy:
         self._reactor.watch(source.fileno(), lambda _: take_one())
 
     def _listen_in_run(self, address: str, ports: list[int]) -> None:
-        """Only when its name is looked up, as a server in the run can then not have that port on 0.0.0.0."""
+        """Only when its name is looked up, as a wildcard grant has any number of names."""
         if not self._config.has_own_loopback:
             return  # init sends such connections to the proxy's own port
+        from agent_run._sandbox.namespaces import redirects
+
         with contextlib.ExitStack() as on_failure:
             listeners = {}
             for port in ports:
-                listeners[port] = on_failure.enter_context(self._dialer.listener_in_run(address, port))
+                listener = redirects.listen(self._dialer.new_socket_in_run, self._netfilter, address, port)
+                listeners[port] = on_failure.enter_context(listener)
             on_failure.pop_all()
         for port, listener in listeners.items():
             self._listen(listener, "direct", port)

@@ -1,0 +1,134 @@
+"""Listening for one address and port in a run, while the run's own servers may still have that port.
+
+A listener on the port itself would make their `bind` to 0.0.0.0 fail. So ours takes a spare port, and a rule
+of nftables in the run's network namespace leads connections there. The numbers are from linux/nf_tables.h.
+"""
+
+from __future__ import annotations
+
+import _socket
+import contextlib
+import struct
+from collections.abc import Callable, Iterator
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import TypeVar
+
+    _Socket = TypeVar("_Socket", bound=_socket.socket)
+    # Netlink attributes, by their numbers.
+    _Attributes = dict[int, "int | str | bytes | _Attributes | list[_Attributes]"]
+
+FIRST_OPEN_PORT = 1024  # a run cannot bind a lower one
+
+_NETLINK_NETFILTER, _NFNL_SUBSYS_NFTABLES, _NFNL_MSG_BATCH_BEGIN, _NFNL_MSG_BATCH_END = 12, 10, 16, 17
+_NFT_MSG_NEWTABLE, _NFT_MSG_NEWCHAIN, _NFT_MSG_NEWRULE = 0, 3, 6
+_NLM_F_REQUEST, _NLM_F_ACK, _NLM_F_CREATE, _NLA_F_NESTED = 0x1, 0x4, 0x400, 0x8000
+_NF_INET_LOCAL_OUT, _NFT_REG_1, _NFT_META_L4PROTO, _NFT_CMP_EQ, _NFT_NAT_DNAT = 3, 1, 16, 0, 1
+_NETWORK_HEADER, _TRANSPORT_HEADER = 1, 2
+_DESTINATION_OFFSET = {_socket.AF_INET: 16, _socket.AF_INET6: 24}
+_DESTINATION_PORT_OFFSET = 2
+_TABLE, _CHAIN = "agent-run", "output"
+_HEADER = struct.Struct("I2H2I")
+
+
+def open_netfilter() -> _socket.socket | None:
+    """For while init still has its capabilities. None where the kernel has no netfilter."""
+    try:
+        return _socket.socket(_socket.AF_NETLINK, _socket.SOCK_RAW, _NETLINK_NETFILTER)
+    except OSError:
+        return None
+
+
+def listen(
+    new_socket: Callable[[], _Socket], netfilter: _socket.socket | None, address: str, port: int
+) -> _Socket:
+    """Where the kernel has no nftables, it listens on the port itself."""
+    if netfilter is not None and port >= FIRST_OPEN_PORT:
+        listener = _listen_on(new_socket(), address, 0)
+        try:
+            _redirect(netfilter, listener.family, address, port, listener.getsockname()[1])
+            return listener
+        except OSError:
+            listener.close()
+    return _listen_on(new_socket(), address, port)
+
+
+def _listen_on(listener: _Socket, address: str, port: int) -> _Socket:
+    try:
+        listener.setsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEADDR, 1)
+        listener.bind((address, port))
+        listener.listen(_socket.SOMAXCONN)
+    except OSError:
+        listener.close()
+        raise
+    return listener
+
+
+def _redirect(netfilter: _socket.socket, family: int, address: str, port: int, spare_port: int) -> None:
+    """The table and the chain are left as they are if they exist."""
+    packed = _socket.inet_pton(family, address)
+    steps = [
+        _step("meta", {1: _NFT_REG_1, 2: _NFT_META_L4PROTO}),
+        _equals(bytes([_socket.IPPROTO_TCP])),
+        *_header_has(_NETWORK_HEADER, _DESTINATION_OFFSET[family], packed),
+        *_header_has(_TRANSPORT_HEADER, _DESTINATION_PORT_OFFSET, port.to_bytes(2)),
+        _step("immediate", {1: _NFT_REG_1, 2: {1: spare_port.to_bytes(2)}}),
+        _step("nat", {1: _NFT_NAT_DNAT, 2: family, 5: _NFT_REG_1}),  # 5 is the register that has the port
+    ]
+    hook: _Attributes = {1: _NF_INET_LOCAL_OUT, 2: 0}  # and its priority
+    batch = [
+        _message(_NFNL_MSG_BATCH_BEGIN, 0, _socket.AF_UNSPEC, {}),
+        _create(_NFT_MSG_NEWTABLE, family, {1: _TABLE}),
+        _create(_NFT_MSG_NEWCHAIN, family, {1: _TABLE, 3: _CHAIN, 4: hook, 7: "nat"}),
+        _create(_NFT_MSG_NEWRULE, family, {1: _TABLE, 2: _CHAIN, 4: steps}, _NLM_F_ACK),
+        _message(_NFNL_MSG_BATCH_END, 0, _socket.AF_UNSPEC, {}),
+    ]
+    netfilter.send(b"".join(batch))
+    if set(_answers(netfilter)) != {0}:
+        raise OSError("nftables did not take the rule")
+
+
+def _answers(netfilter: _socket.socket) -> Iterator[int]:
+    """Each is 0, or an error's number. The kernel has queued them all by the time that `send` returns."""
+    with contextlib.suppress(BlockingIOError):
+        while answer := netfilter.recv(4096, _socket.MSG_DONTWAIT):
+            yield -struct.unpack_from("i", answer, _HEADER.size)[0]
+
+
+def _step(name: str, details: _Attributes) -> _Attributes:
+    return {1: name, 2: details}
+
+
+def _header_has(header: int, offset: int, value: bytes) -> list[_Attributes]:
+    return [_step("payload", {1: _NFT_REG_1, 2: header, 3: offset, 4: len(value)}), _equals(value)]
+
+
+def _equals(value: bytes) -> _Attributes:
+    return _step("cmp", {1: _NFT_REG_1, 2: _NFT_CMP_EQ, 3: {1: value}})
+
+
+def _create(kind: int, family: int, attributes: _Attributes, flags: int = 0) -> bytes:
+    return _message(_NFNL_SUBSYS_NFTABLES << 8 | kind, _NLM_F_CREATE | flags, family, attributes)
+
+
+def _message(kind: int, flags: int, family: int, attributes: _Attributes) -> bytes:
+    body = struct.pack("!BxH", family, _NFNL_SUBSYS_NFTABLES) + _encoded(attributes)
+    return _HEADER.pack(_HEADER.size + len(body), kind, _NLM_F_REQUEST | flags, 0, 0) + body
+
+
+def _encoded(attributes: _Attributes) -> bytes:
+    encoded = b""
+    for number, value in attributes.items():
+        if isinstance(value, int):
+            data = value.to_bytes(4)
+        elif isinstance(value, str):
+            data = value.encode() + b"\0"
+        elif isinstance(value, bytes):
+            data = value
+        elif isinstance(value, dict):
+            data, number = _encoded(value), number | _NLA_F_NESTED
+        else:
+            data, number = b"".join(_encoded({1: item}) for item in value), number | _NLA_F_NESTED
+        encoded += struct.pack("2H", 4 + len(data), number) + data + bytes(-len(data) % 4)
+    return encoded
