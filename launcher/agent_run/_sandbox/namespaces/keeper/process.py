@@ -22,7 +22,6 @@ from agent_run._sandbox.posix.reactor import Reactor
 from agent_run.errors import describe
 
 _SLICE_NANOSECONDS = 600_000
-_REHEARSAL_SECONDS = 0.02  # a shorter run does not pay for it
 _RECHECK_SECONDS = 0.1
 _INIT_TIMEOUT_SECONDS = 5
 
@@ -37,6 +36,7 @@ def keep(init: wire.Channel, supervisor: wire.Channel, init_exit: int) -> None:
             *namespaces, mount_table, backstage = descriptors
             _join(namespaces)
             guards = Guards(upkeep, Backstage(backstage), notices)
+            guards.rehearse()
             _Service(guards, notices, supervisor, mount_table).run(init_exit)
     except Exception as error:
         init.send(f"failed {describe(error)}", wait=False)
@@ -73,7 +73,6 @@ class _Service:
         # A change made on another machine, as over NFS, gives no notice. But the loss of the mount shows.
         self._reactor.watch(mount_table, lambda _: self._check_soon(), select.POLLPRI)
         self._is_check_due = False
-        self._reactor.call_at(time.monotonic() + _REHEARSAL_SECONDS, guards.rehearse)
         if not notices.are_supported:
             self._check_soon()
 
