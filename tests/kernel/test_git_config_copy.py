@@ -176,10 +176,39 @@ def test_files_that_would_redirect_git_are_set_aside(repository):
     assert codes.count("set-aside") == 2
 
 
-def test_commands_that_are_left_in_a_rebase_are_reported(repository):
-    assert "would execute commands" not in repository.run_shell("git rebase -x false --root").stderr
-    repository.shell("git rebase --abort")
-    assert "would execute commands" in repository.run_shell("git rebase -x false -x planted --root").stderr
+def test_what_the_host_would_continue_with_or_push_to_is_reported(repository, backend):
+    repository.shell("git worktree add -q ../linked; mkdir -p .git/branches; echo mine >.git/branches/old")
+    repository.shell("git rebase -q --root -x false -x 'echo mine' || :")
+    harmless = "mkdir .git/sequencer; git config -f .git/sequencer/opts options.strategy ort"
+    quietly(repository.run_shell(harmless, *backend))
+    planted = {
+        "rebase-merge/git-rebase-todo": "x planted",
+        "rebase-merge/strategy": "x/planted",
+        "sequencer/opts": "[options] strategy = x/planted",
+        "worktrees/linked/rebase-merge/git-rebase-todo": "exec planted",
+        "remotes/fork": "URL: ../elsewhere",
+        "branches/old": "../elsewhere",
+    }
+    script = "cd .git; mkdir remotes worktrees/linked/rebase-merge\n"
+    script += "\n".join(f"echo '{text}' >>{path}" for path, text in planted.items())
+    succeeded(repository.run_shell(script, *backend))
+    reported = [
+        path for event in repository.events("--type", "protected-path-changed") for path in event["paths"]
+    ]
+    assert sorted(reported) == sorted(f"{repository.workspace}/.git/{path}" for path in planted)
+
+
+def test_a_rebase_with_commands_can_be_finished_in_a_run(repository):
+    repository.shell("git rebase -q --root -x false -x true || :")
+    succeeded(repository.run_shell("git rebase --continue"))
+    assert not (repository.workspace / ".git/rebase-merge").exists()
+
+
+def test_a_branch_that_is_led_to_another_remote_is_reported(repository):
+    repository.shell("git remote add public https://example.com/x")
+    quietly(repository.run_shell(TRACK))
+    assert "branch.main.remote" in repository.run_shell("git config branch.main.remote public").stderr
+    assert local_settings(repository)["branch.main.remote"] == "public"
 
 
 def test_a_sparse_checkout_lasts(repository):
@@ -217,6 +246,12 @@ def test_credentials_are_shown_only_to_a_run_that_can_use_them(with_credentials)
     assert with_credentials.errno_of("open('.git/config', 'a')") == "EROFS"
     quietly(with_credentials.run_shell(TRACK))
     assert with_credentials.config.read_text().count(SECRET) == 2
+
+
+def test_one_run_cannot_uncover_credentials_for_the_next(with_credentials):
+    succeeded(with_credentials.run_shell("mv .git/HEAD .git/away"))
+    shown = succeeded(with_credentials.run_shell("cat .git/config"))
+    assert "git.example.com/x" in shown and SECRET not in shown
 
 
 def test_a_sub_agent_gains_nothing(with_credentials):

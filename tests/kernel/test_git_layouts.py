@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from support.account import CODING, SECRET, refusal, succeeded
+from support.account import CODING, SECRET, succeeded
 from support.repositories import LOCAL, local_settings, quietly, with_remote, with_repository
 
 COMMIT = "echo more >>a; git commit -qam work"
@@ -126,6 +126,16 @@ def test_commit_in_a_submodule(with_submodule):
     assert "core.fsmonitor" not in local_settings(with_submodule, "lib")
 
 
+def test_another_worktrees_submodules_are_protected(with_submodule):
+    with_submodule.shell(
+        f"git worktree add -q ../linked; git -C ../linked {LOCAL} submodule -q update --init"
+    )
+    for name in ("config", "hooks/pre-commit"):
+        statement = f"open('.git/worktrees/linked/modules/lib/{name}', 'a')"
+        assert with_submodule.errno_of(statement, *CODING) == "EROFS"
+    quietly(with_submodule.run_shell(f"cd lib; {COMMIT}", cwd=with_submodule.home / "linked"))
+
+
 def test_a_submodule_as_the_workspace(with_submodule, backend):
     main = with_submodule.workspace
     quietly(with_submodule.run_shell(f"{COMMIT}; ! cat ../.git/HEAD 2>/dev/null", *backend, cwd=main / "lib"))
@@ -198,9 +208,23 @@ def test_a_subfolder_gets_its_repository_by_the_grants_that_the_launcher_names(
     assert repository.shell("git status --porcelain -b -uno") == "## main\n"
 
 
-def test_a_subfolder_cannot_commit_without_seeing_the_rest(repository, subfolder):
-    line = refusal(repository.run_shell(COMMIT, "--grant", "write:../.git", cwd=subfolder))
-    assert f"--grant read:{repository.workspace}" in line
+def test_a_subfolder_with_only_the_git_directory_deletes_nothing_that_it_cannot_see(repository, subfolder):
+    script = """
+        export GIT_DISCOVERY_ACROSS_FILESYSTEM=1
+        echo more >>a; git add .; git commit -qm work
+        for command in 'commit -qam all' 'add -A' 'add -u' 'stash' 'checkout other'; do
+            git $command && exit 1
+        done
+        git rm -q a; git commit -qm removed; git gc -q
+    """
+    repository.shell("git worktree add -q ../linked; touch -d '1 year ago' .git/worktrees/*/*")
+    done = repository.run_shell(script, "--grant", "write:../.git", cwd=subfolder)
+    assert done.returncode == 0 and done.stderr.count("was not started") == 5, done.stderr
+    assert advised_grants(done) == ["--grant", f"read:{repository.workspace}"]
+    history = repository.shell(
+        "git log -2 --name-status --format=; git status -s; git -C ../linked status -s"
+    )
+    assert history == "D\tapp/a\nM\tapp/a\n"
 
 
 def test_a_folder_that_the_repository_does_not_track_gets_no_advice(repository):

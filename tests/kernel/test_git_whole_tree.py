@@ -98,6 +98,17 @@ def test_a_git_from_elsewhere_on_the_path_is_checked_too(repository):
     quietly(repository.run_shell("git checkout -q plain"))
 
 
+def test_git_is_found_however_a_tool_starts_it(repository, backend):
+    script = """
+        git=$(command -v git); ln -s "$git" "$TMPDIR/git"
+        "$TMPDIR/git" branch --show-current
+        timeout 20 env PATH="${git%/git}" git checkout -q plain
+        env PATH=/nowhere "$git" branch --show-current
+        env PATH=/nowhere "$git" checkout -q main
+    """
+    assert quietly(repository.run_shell(script, *backend)) == "main\nplain\n"
+
+
 def test_odd_names_stay_text(me):
     me.workspace = me.workspace.rename(me.home / "it's $(a) *")
     with_repository(

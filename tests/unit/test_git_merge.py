@@ -64,6 +64,17 @@ def test_a_remote_cannot_be_removed():
     assert git_merge.merge(HOST, {}, HOST, may_add_worktree_config=False).refused == list(HOST)
 
 
+def test_branches_keep_their_upstream_when_its_remote_is_removed_in_the_run():
+    upstream = {"branch.a.remote": ["origin"], "branch.a.merge": ["refs/heads/a"]}
+    assert git_merge.merge(HOST | upstream, {}, HOST | upstream, may_add_worktree_config=False).kept == {}
+
+
+def test_a_renamed_branch_keeps_an_upstream_that_is_an_address():
+    old, new = ({f"branch.{name}.remote": ["https://example.com/fork"]} for name in "ab")
+    merge = git_merge.merge(HOST | old, HOST | new, HOST | old, may_add_worktree_config=False)
+    assert merge.kept == new | {"branch.a.remote": []} and merge.redirected == list(new)
+
+
 def test_too_many_changes_are_refused_together():
     assert merged({f"branch.b{number}.rebase": ["true"] for number in range(1001)}).kept == {}
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from agent_run._policy import git_hidden, paths
 from agent_run._policy.facts import Facts
+from agent_run._policy.git_settings import shell_quoted
 from agent_run._policy.mount_tree import Kind, Mount, MountTree
 from agent_run._policy.policy import Policy
-from agent_run.errors import PolicyError
 
 DIRECTORY = "/.agent-run/git"
 # Each attempt backs these two with directories of the host's, so that a copy outlasts a dead supervisor.
@@ -37,14 +37,12 @@ def add_outer_repository(view: MountTree, policy: Policy, facts: Facts) -> None:
             view.put(path, "read", _SHARED)
 
 
-def refuse_commits_of_the_unseen(view: MountTree, facts: Facts) -> None:
-    """Git takes a file that it cannot see for a deleted one."""
+def _partly_seen(view: MountTree, facts: Facts) -> str:
+    """The top of a repository that the run can commit to, though it sees only some of its files."""
     outer = facts.git.enclosing
     if outer and view.covering(outer.directory).kind == "write" and not view.shows(outer.top):
-        raise PolicyError(
-            f"the run could commit to the repository in {outer.top} but sees only part of its files, so git "
-            f"would record the rest as deleted. Add: {_grant('read', outer.top)}"
-        )
+        return outer.top
+    return ""
 
 
 def is_stand_in(mount: Mount) -> bool:
@@ -61,6 +59,11 @@ def advice(view: MountTree, policy: Policy, facts: Facts) -> list[str]:
     outer = facts.git.enclosing
     if not outer or not may_run_git(policy) or (view.shows(outer.top) and view.shows(outer.common)):
         return []
+    if _partly_seen(view, facts):
+        return [
+            f"git will not work in this run: it sees only some files of the repository in {outer.top}, and "
+            f"would take the rest for deleted. To show them, add: {_grant('read', outer.top)}"
+        ]
     grants = [] if view.shows(outer.top) else [_grant("read", outer.top)]
     is_readable = view.shows(outer.common) or paths.within(outer.common, outer.top)
     if policy.workspace in policy.writable:
@@ -129,9 +132,8 @@ def settings(view: MountTree, facts: Facts) -> list[tuple[str, str]]:
     if (tree := facts.worktree) and view.covering(tree.common).kind != "write":
         found += [("gc.auto", "0"), ("maintenance.auto", "false")]
         if {f"{tree.common}/logs", f"{tree.common}/reftable"}.isdisjoint(tree.changed):
-            found.append(
-                ("core.logallrefupdates", "false")
-            )  # a bare repository, in which `logs` cannot be made
+            # A bare repository, in which `logs` cannot be made.
+            found.append(("core.logallrefupdates", "false"))
     return found
 
 
@@ -143,13 +145,19 @@ def add_wrapper(view: MountTree, facts: Facts, fixed: Sequence[str]) -> None:
     if facts.scratch:
         view.put(f"{facts.scratch}/git", "scratch", WRAPPER)
     directory = f"{facts.scratch}/git" if facts.scratch else f"{DIRECTORY}/bin"
-    definitions = f"wrapper_directory={_quote(directory)} wrapper_system_git={_REAL_GIT}\n"
+    # A login shell resets PATH, so the system's git is covered itself. Any other may find its libraries by
+    # its own path, and must stay there.
+    covers_system_git = git.has_system_git and not facts.scratch and view.covering(SYSTEM_GIT).kind == "read"
+    variables = {
+        "wrapper_directory": directory,
+        "wrapper_real_git": _REAL_GIT if covers_system_git else git.program,
+        "wrapper_partly_seen": _partly_seen(view, facts),
+    }
+    definitions = "".join(f"{name}={shell_quoted(value)}\n" for name, value in variables.items())
     definitions += _locator(view, facts, fixed)
     definitions += git_hidden.wrapper_function(view, facts.callers_git)
     view.put(f"{directory}/git", "file", WRAPPER, git.wrapper.replace("# DEFINITIONS\n", definitions, 1))
-    # A login shell resets PATH, so the system's git is covered itself. Any other may find its libraries by
-    # its own path, and must stay there.
-    if git.has_system_git and not facts.scratch and view.covering(SYSTEM_GIT).kind == "read":
+    if covers_system_git:
         view.put(_REAL_GIT, "read", WRAPPER, source=SYSTEM_GIT)
         view.put(SYSTEM_GIT, "link", WRAPPER, f"{directory}/git")
 
@@ -166,17 +174,17 @@ def _locator(view: MountTree, facts: Facts, fixed: Sequence[str]) -> str:
     above = {path for tree in trees for path in paths.ancestors(tree)} | trees
     places = {}
     for other in (other for other in facts.git.worktrees if other.is_gone):
-        places[f"{_quote(other.pointer)}/"] = "fixed" if f"{other.record}/gitdir" in fixed else "open"
+        places[f"{shell_quoted(other.pointer)}/"] = "fixed" if f"{other.record}/gitdir" in fixed else "open"
     for pointer in (path for path in fixed if paths.basename(path) == ".git"):
-        places[f"{_quote(paths.parent(pointer))}/"] = "fixed"  # a submodule cannot be removed
-    places |= {f"{_quote(path)}/": "fixed" for path in fixed if view.covering(path).kind == "write"}
-    for mount in sorted(view.beneath("/"), key=lambda mount: mount.path, reverse=True):
-        is_in_the_way = mount.path in above or not trees.isdisjoint(paths.ancestors(mount.path))
-        if mount.kind in ("write", "scratch") or is_in_the_way:
-            places[f"{_quote(mount.path)}/*"] = _PLACES.get(mount.kind, "fixed")
+        places[f"{shell_quoted(paths.parent(pointer))}/"] = "fixed"  # a submodule cannot be removed
+    places |= {f"{shell_quoted(path)}/": "fixed" for path in fixed if view.covering(path).kind == "write"}
+    beneath = {
+        mount.path: _PLACES.get(mount.kind, "fixed")
+        for mount in view.beneath("/")
+        if mount.kind in _PLACES or mount.path in above or not trees.isdisjoint(paths.ancestors(mount.path))
+    }
+    if top := _partly_seen(view, facts):
+        beneath[top] = "fixed"
+    places |= {f"{shell_quoted(path)}/*": beneath[path] for path in sorted(beneath, reverse=True)}
     rows = "".join(f"    {pattern}) place={place} ;;\n" for pattern, place in places.items())
     return f"locate() {{\n    case $1/ in\n{rows}    *) place=fixed ;;\n    esac\n}}\n"
-
-
-def _quote(text: str) -> str:
-    return "'" + text.replace("'", "'\\''") + "'"

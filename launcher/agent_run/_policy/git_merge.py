@@ -10,16 +10,17 @@ from msgspec import Struct
 
 Pairs = Iterable[tuple[str, str | None]]
 Values = dict[str, list[str | None]]  # a key can have several. With none, it is unset
+Upstreams = set[str | None]  # what a branch may name as its remote
 
 MAX_CHANGES = 1000
 WORKTREE_CONFIG = "extensions.worktreeconfig"
 _BOOLEAN = "(?i:true|false|yes|no|on|off|1|0)"
 _REBASE = f"{_BOOLEAN}|merges|interactive"
 _NAME = r"(?!-)(?!.*\.\.)[^\x00-\x20\x7f-\x9f~^:?*\[\\]{1,255}"  # of a branch or a remote
-_REMOTE = "a remote that the repository has already"
+_UPSTREAM = "branch.*.remote"
 # Each key, with * for a branch or a remote, and what its value must be.
 KEPT = {
-    "branch.*.remote": _REMOTE,
+    _UPSTREAM: "(a remote that the repository has already)",
     "branch.*.merge": f"refs/{_NAME}",
     "branch.*.rebase": _REBASE,
     "branch.*.description": r"[^\x00-\x08\x0b-\x1f\x7f-\x9f]{0,4096}",
@@ -42,6 +43,7 @@ class Merge(Struct, frozen=True):
     kept: Values
     refused: list[str]
     overruled: list[str]  # the host has changed these too
+    redirected: list[str] = []  # kept, but a branch now pulls from and pushes to another remote
 
 
 def by_key(pairs: Pairs) -> Values:
@@ -58,18 +60,35 @@ def merge(at_start: Values, of_run: Values, of_host: Values, *, may_add_worktree
     changes = {key: of_run.get(key, []) for key in keys if of_host.get(key) == at_start.get(key)}
     if len(changes) > MAX_CHANGES:
         return Merge({}, list(changes), overruled)
-    remotes = {_split(key)[1] for key in of_host if _split(key)[0] == "remote.*.url"}
-    kept = {key: values for key, values in changes.items() if _is_kept(key, values, remotes)}
+    remotes = _remotes(of_host)
+    # A branch may name an address in place of a remote, and takes that along when it is renamed.
+    upstreams = {".", *remotes, *(of_host[key][-1] for key in of_host if _split(key)[0] == _UPSTREAM)}
+    kept = {key: values for key, values in changes.items() if _is_kept(key, values, remotes, upstreams)}
     if may_add_worktree_config and changes.get(WORKTREE_CONFIG) == ["true"]:
         kept[WORKTREE_CONFIG] = ["true"]
-    for form, branch in map(_split, changes.keys() - kept.keys()):
-        if form == "branch.*.remote":  # half an upstream would name a branch of the wrong remote
-            kept.pop(f"branch.{branch}.merge", None)
-    return Merge(kept, [key for key in changes if key not in kept], overruled)
+    removed_remotes = _remotes(at_start) - _remotes(of_run)
+    for key in (key for key in changes if _split(key)[0] == _UPSTREAM):
+        if not changes[key] and at_start[key][-1] in removed_remotes:
+            kept.pop(key, None)  # the remote stays, so its branches still follow it
+        if key not in kept:
+            kept.pop(f"branch.{_split(key)[1]}.merge", None)  # it would name a branch of the wrong remote
+    redirected = [key for key in kept if _is_redirected(key, kept[key], of_host, upstreams)]
+    return Merge(kept, [key for key in changes if key not in kept], overruled, redirected)
+
+
+def _remotes(values: Values) -> set[str]:
+    return {_split(key)[1] for key in values if _split(key)[0] == "remote.*.url"}
+
+
+def _is_redirected(key: str, values: Sequence[str | None], of_host: Values, upstreams: Upstreams) -> bool:
+    """A branch with no upstream is pushed to `origin`."""
+    if _split(key)[0] != _UPSTREAM or not values or len(upstreams - {"."}) < 2:
+        return False
+    return values[-1] not in (".", of_host.get(key, ["origin"])[-1])
 
 
 def are_harmless(values: Values) -> bool:
-    return all(_is_kept(key, values[key], set()) for key in values)
+    return all(_is_kept(key, values[key], set(), {"."}) for key in values)
 
 
 def _split(key: str) -> tuple[str, str]:
@@ -79,13 +98,13 @@ def _split(key: str) -> tuple[str, str]:
     return f"{section}.*.{name}" if dot else key, subsection
 
 
-def _is_kept(key: str, values: Sequence[str | None], remotes: set[str]) -> bool:
+def _is_kept(key: str, values: Sequence[str | None], remotes: set[str], upstreams: Upstreams) -> bool:
     form, subject = _split(key)
     if form not in KEPT or len(values) > MAX_CHANGES or ("*" in form and not re.fullmatch(_NAME, subject)):
         return False
     if form.startswith("remote.") and not (values and subject in remotes):
         return False  # the host's remotes stay whole
-    if KEPT[form] == _REMOTE:
-        return all(value == "." or value in remotes for value in values)
+    if form == _UPSTREAM:
+        return upstreams.issuperset(values)
     pattern = KEPT[form].replace("REMOTE", re.escape(subject))
     return all(value is not None and re.fullmatch(pattern, value) for value in values)

@@ -44,7 +44,6 @@ class Planner:
         if paths.within_any(policy.cwd, [guarded.path for guarded in facts.hidden]):
             raise PolicyError(f"--hide covers the working directory {policy.cwd}. Use a narrower pattern")
         fixed += [path for guarded in (*hidden, *facts.state) for path in layout.route(guarded)]
-        git_layout.refuse_commits_of_the_unseen(view, facts)
         cwd = policy.cwd if view.shows(policy.cwd) else policy.workspace
         home, tmp, ignore_file = self.add_private_directories()
         # A secret that the backend cannot hide should at least stay out of commits.

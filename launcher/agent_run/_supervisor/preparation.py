@@ -18,7 +18,7 @@ from agent_run._policy.plan import Plan
 from agent_run._policy.policy import Policy
 from agent_run._sandbox import backends
 from agent_run._sandbox.backend import Backend
-from agent_run._sandbox.host import git_caller
+from agent_run._sandbox.host import git_caller, git_steering
 from agent_run._sandbox.host.files import trace
 from agent_run._sandbox.host.survey import Surroundings, executed_paths, search_trees
 from agent_run._sandbox.host.workspace import identities
@@ -52,6 +52,7 @@ class Prepared(Struct, frozen=True):
         writable = [mount.path for mount in self.plan.mounts if mount.kind == "write"]
         executed = executed_paths(self.policy, self.facts.homes, search, self.backend.planner.known)
         found = _identities(executed, self.policy, self.plan)
+        found |= git_steering.change_times([*self.executed, *executed])
         changed = (path for path, inode in found.items() if self.executed.get(path) != inode)
         changes = {path: "replaced" if self.executed.get(path) else "new" for path in changed}
         hidden = [secret.path for secret in self.facts.secrets]
@@ -104,6 +105,8 @@ def prepare(
     environment["PATH"] = ":".join([*git_layout.first_on_path(plan.mounts, facts), environment["PATH"]])
     environment["AGENT_RUN_SOCKET"] = plan.guest_socket
     executed = _identities(facts.executed, policy, plan)
+    if policy.writable:
+        executed |= git_steering.change_times(facts.executed)
     return Prepared(policy, backend, facts, plan, environment, executed, around)
 
 

@@ -21,7 +21,7 @@ from agent_run._sandbox.host import git_config
 from agent_run._sandbox.host.no_follow import opened_directory, read_file, write_new
 
 _MANIFEST, _FORMAT = "git-copies", 1
-_STEERING = ("commondir", "config.worktree", "rebase-merge/git-rebase-todo")
+_STEERING = ("commondir", "config.worktree")
 _NO_PACKED_REFS = b"# pack-refs with: peeled fully-peeled sorted \n"
 
 

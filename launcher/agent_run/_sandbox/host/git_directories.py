@@ -41,6 +41,9 @@ def with_git(
     """`variables` is the run's environment."""
     own = next((one for one in repositories if one.top == policy.workspace and not one.is_bare), None)
     worktree = _outer_repository(own) if own else None
+    enclosing = None if worktree else _enclosing(policy, own)
+    if enclosing and not own and paths.within_any(enclosing.directory, policy.writable):
+        repositories = (*repositories, Repository(enclosing.top))
     commons = dict.fromkeys(one.common for one in repositories)
     is_changed = bool(repositories and policy.writable)
     program = _program(variables["PATH"]) if is_changed and policy.has("subprocess") else ""
@@ -49,7 +52,7 @@ def with_git(
         directories=tuple(dict.fromkeys([*commons, *(one.directory for one in repositories)])),
         submodules=tuple(one.directory for one in repositories if _is_submodule(one)),
         worktrees=tuple(other for common in commons for other in _worktrees(common)),
-        enclosing=None if worktree else _enclosing(policy, own),
+        enclosing=enclosing,
         has_ref_files=bool(worktree and _has_ref_files(worktree.common)),
         program=program,
         has_system_git=program == SYSTEM_GIT or bool(program and _program("/usr/bin") == SYSTEM_GIT),
@@ -156,11 +159,14 @@ def _enclosing(policy: Policy, own: Repository | None) -> Enclosing | None:
 
 
 def _configs(protected: Sequence[Guarded], policy: Policy) -> list[GitConfig]:
-    """A file that is reached through a link gets no copy: the link may lead to any other file."""
+    """A file that is reached through a link gets no copy: the link may lead to any other file.
+
+    Only the file itself says whether it is git's. A run can change what lies beside it.
+    """
     found = []
     direct = {guarded.path for guarded in protected if not guarded.links}
     for path in sorted(path for path in direct if paths.basename(path) in ("config", "config.worktree")):
-        if not os.path.isfile(path) or not os.path.lexists(f"{paths.parent(path)}/HEAD"):
+        if not os.path.isfile(path):
             continue
         text = read_text(path)
         if path.endswith(".worktree") or "repositoryformatversion" in text.lower():

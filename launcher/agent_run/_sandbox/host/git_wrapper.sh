@@ -4,14 +4,14 @@
 # This prevents accidents. It is no protection: the mounts are.
 
 # The launcher defines these here:
-#   wrapper_directory   the directory that holds this file
-#   wrapper_system_git  where /usr/bin/git has gone, if this file has taken its place
-#   locate PATH         sets `place` to open (writable), fixed (the run cannot replace it) or private
-#   guard_hidden_files keeps hidden files out of commits (see _policy/git_hidden.py)
+#   wrapper_directory    the directory that holds this file
+#   wrapper_real_git     git itself, for when PATH did not lead here
+#   wrapper_partly_seen  the top of a repository whose files the run sees only in part, if there is one
+#   locate PATH          sets `place` to open (writable), fixed (the run cannot replace it) or private
+#   guard_hidden_files   keeps hidden files out of commits (see _policy/git_hidden.py)
 # DEFINITIONS
 
 REFUSED=77
-case $0 in "$wrapper_directory"/*) wrapper_git=git ;; *) wrapper_git=$wrapper_system_git ;; esac
 
 real() { "$wrapper_git" "$@"; }
 ask() { real -c core.quotePath=false -c diff.relative=false -c log.showSignature=false "$@" 2>/dev/null; }
@@ -104,6 +104,7 @@ check() {
 '
     IFS=$NEWLINE TAB=$(printf '\t') alternative=
     set -f
+    PATH=$PATH:/usr/bin:/bin # for sed and the like
     while [ "$1" != "$wrapper_command" ]; do
         case $1 in
         -C) cd -P "${2:-.}" 2>/dev/null && shift || return 0 ;;
@@ -119,6 +120,7 @@ check() {
     top=$(ask rev-parse --show-toplevel) || return 0
     common=$(cd -P "$(ask rev-parse --git-common-dir)" && pwd)
     case $command in
+    add | stage | commit) check_unseen "$@"; return ;;
     checkout | switch) read_words '-b -B -c -C --create --force-create --orphan --conflict' "$@" ;;
     merge) read_words '-m -F -s -X --message --file --strategy --strategy-option --into-name' "$@" ;;
     rebase) read_words '-s -X -x -C --onto --exec --strategy --strategy-option' "$@" ;;
@@ -145,6 +147,11 @@ check() {
     esac
 }
 
+check_or_exit() {
+    (check "$@") </dev/null
+    [ $? != $REFUSED ] || exit 1
+}
+
 # Git starts `git merge` and the like from its exec path. With ours in that place, they are checked too.
 check_what_it_starts() {
     wrapper_programs=$(real --exec-path) || return 0
@@ -165,13 +172,17 @@ find_command() {
 
 # Whatever git starts must not find this file again, unless we arrange that.
 [ "${GIT_EXEC_PATH-}" != "$wrapper_directory" ] || unset GIT_EXEC_PATH
-while :; do
-    case $PATH in
-    "$wrapper_directory":*) PATH=${PATH#*:} ;;
-    *:"$wrapper_directory":*) PATH=${PATH%%:"$wrapper_directory":*}:${PATH#*:"$wrapper_directory":} ;;
-    *) break ;;
-    esac
+PATH=:$PATH:
+while [ "${PATH#*:"$wrapper_directory":}" != "$PATH" ]; do
+    PATH=${PATH%%:"$wrapper_directory":*}:${PATH#*:"$wrapper_directory":}
 done
+PATH=${PATH#:}
+PATH=${PATH%:}
+PATH=${PATH:-/usr/bin:/bin}
+
+# If PATH led here, the next git on it is the one that was meant.
+wrapper_git=$wrapper_real_git
+case $0 in "$wrapper_directory"/*) command -v git >/dev/null && wrapper_git=git ;; esac
 case ${0##*/} in git-*) set -- "${0##*/git-}" "$@" ;; esac # git-upload-pack is a link to git
 
 find_command "$@"
@@ -179,11 +190,11 @@ guard_hidden_files "$@"
 case $wrapper_command in
 checkout | switch | restore | reset | merge | rebase | cherry-pick | revert | stash | apply | am | rm | \
     worktree | submodule | branch | tag | gc | pack-refs | maintenance | refs)
-    (check "$@") </dev/null
-    [ $? != $REFUSED ] || exit 1
+    check_or_exit "$@"
     ;;
+add | stage | commit) [ -z "$wrapper_partly_seen" ] || check_or_exit "$@" ;;
 pull | bisect) check_what_it_starts ;;
-'' | status | diff | log | show | add | commit | config | fetch | push | grep | rev-* | ls-* | cat-file | *-pack) ;;
+'' | status | diff | log | show | config | fetch | push | grep | rev-* | ls-* | cat-file | *-pack) ;;
 *) ask config "alias.$wrapper_command" >/dev/null && check_what_it_starts ;;
 esac
 exec "$wrapper_git" "$@"

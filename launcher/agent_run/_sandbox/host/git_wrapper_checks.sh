@@ -120,6 +120,26 @@ check_stash() {
     esac
 }
 
+# Prints the files that `git add` or `git commit` would take out of the index.
+removed_by() {
+    export LC_ALL=C
+    if [ "$command" = commit ]; then
+        ask commit --dry-run --porcelain -z "$@" | tr '\0' '\n' | sed -n 's/^D. //p'
+    else
+        ask add --dry-run "$@" | sed -n "s/^remove '\(.*\)'\$/\1/p"
+    fi
+}
+
+# Git takes a file that the run cannot see for a deleted one.
+check_unseen() {
+    [ "$top" = "$wrapper_partly_seen" ] || return 0
+    for path in $(removed_by "$@" | only_fixed); do
+        [ -z "$(ask ls-files -- ":(top,literal)$path")" ] ||
+            refuse "it would delete $path, which this run cannot see. Name the paths to $command, or launch \
+with --grant read:$top"
+    done
+}
+
 patched_by() { ask apply --numstat "$1" </dev/null | cut -f3-; }
 
 check_patches() {
@@ -136,7 +156,8 @@ check_worktree() {
         check_shared_directory
         locate "$(cd "$(dirname "${2-.}")" 2>/dev/null && pwd -P)/$(basename "${2-.}")"
         [ "$place" != private ] ||
-            echo "agent-run: this worktree is outside the workspace, and goes when the run ends. Commits stay" >&2
+            echo "agent-run: this worktree is outside the workspace, and goes when the run ends. Its commits \
+stay. Remove it before then, or its branch stays checked out until you run: git worktree prune" >&2
         ;;
     remove | move)
         if [ -e "${2-}/.git" ] && is_fixed "$(cd "$2" && pwd -P)/.git"; then

@@ -35,20 +35,7 @@ def write_back(edits: Sequence[tuple[str, bytes, str]], appeared: Sequence[str])
             logs.append(
                 _log("not-kept", original, f"none of the run's changes to {original} were kept: {why}")
             )
-    for path in appeared:
-        if path.endswith("/git-rebase-todo"):
-            logs += _check_rebase(path)
-        elif _redirects_git(path):
-            logs.append(_set_aside(path))
-    return logs
-
-
-def _check_rebase(todo: str) -> list[Log]:
-    with contextlib.suppress(OSError):
-        if not re.search(rb"(?m)^[ \t\r]*+(x|exec)\s", read_file(todo)):
-            return []
-    reason = f"a rebase is under way, and `git rebase --continue` would execute commands. Review {todo} first"
-    return [_log("new", todo, reason)]
+    return logs + [_set_aside(path) for path in appeared if _redirects_git(path)]
 
 
 def _values(content: bytes) -> git_merge.Values:
@@ -75,13 +62,15 @@ def _merge(path: str, at_start: git_merge.Values, of_run: git_merge.Values, dead
             with _locked(path, directory, deadline):
                 merge = against(content := read_file(name, directory))
                 _overwrite(name, directory, content, os.fsencode(edited(os.fsdecode(content), merge.kept)))
-    refused = f"these git settings lasted only for the run. If you want them, set them yourself in {path}"
+    refused = f"the run's changes to these git settings were not kept. To keep them, make them in {path}"
     overruled = f"these git settings were also changed outside the run, and {path} keeps that change"
-    return [
-        _keys_log(path, text, keys)
-        for text, keys in ((refused, merge.refused), (overruled, merge.overruled))
-        if keys
+    redirected = f"the run chose another remote for a branch to pull from and push to. Check these in {path}"
+    reports = [
+        ("not-kept", refused, merge.refused),
+        ("not-kept", overruled, merge.overruled),
+        ("replaced", redirected, merge.redirected),
     ]
+    return [_keys_log(code, path, text, keys) for code, text, keys in reports if keys]
 
 
 @contextlib.contextmanager
@@ -160,13 +149,13 @@ def _set_aside(path: str) -> Log:
     )
 
 
-def _keys_log(path: str, text: str, keys: Sequence[str]) -> Log:
+def _keys_log(code: str, path: str, text: str, keys: Sequence[str]) -> Log:
     """Values are left out, and so are the logins in a key's URL, as they may be secret."""
     named = [
         storable(shorten(re.sub("//[^/]*@", "//", key[:4096]), 100)) for key in keys[:_MAX_KEYS_REPORTED]
     ]
     more = f" and {len(keys) - len(named)} more" if len(keys) > len(named) else ""
-    return _log("not-kept", path, f"{text}: {', '.join(named)}{more}", keys=named)
+    return _log(code, path, f"{text}: {', '.join(named)}{more}", keys=named)
 
 
 def _log(code: str, path: str, reason: str, **fields: object) -> Log:
