@@ -1,6 +1,7 @@
 """Keeps the credentials in a repository's configuration from a run that has no use for them.
 
 Git must still work where the run was given the network, so a credential stays if the run may reach its host.
+One for GitHub does not if the run has secret:GITHUB_TOKEN, as the proxy then signs git in.
 """
 
 import re
@@ -24,13 +25,14 @@ def may_hold_credentials(text: str) -> bool:
 def without_credentials(
     pairs: Iterable[tuple[str, str | None]], policy: Policy
 ) -> list[tuple[str, str | None]]:
-    if policy.has("network"):
+    if policy.has("network") and not policy.routes:
         return list(pairs)
 
     def strip(match: re.Match[str]) -> str:
         scheme, login, host = match.groups()
         is_secret = ":" in login or len(login) > _MAX_USER_NAME
-        return f"{scheme}://{host}" if is_secret and not _reaches(policy, f"{scheme}://{host}") else match[0]
+        address = f"{scheme}://{host}"
+        return address if is_secret and not _is_needed_for(policy, address) else match[0]
 
     return [
         (re.sub(_URL_WITH_LOGIN, strip, key), value and re.sub(_URL_WITH_LOGIN, strip, value))
@@ -46,14 +48,18 @@ def _is_unusable_secret(key: str, value: str, policy: Policy) -> bool:
     if not is_in_helper and not re.fullmatch(_SECRET_NAME, name):
         return False
     if section in ("http", "credential"):
-        return not (_reaches(policy, url) if url else policy.has("host"))
-    return True
+        return not (_is_needed_for(policy, url) if url else policy.has("host") or policy.has("network"))
+    return not policy.has("network")
 
 
-def _reaches(policy: Policy, address: str) -> bool:
-    if not policy.has("host"):
+def _is_needed_for(policy: Policy, address: str) -> bool:
+    if not policy.has("host") and not policy.has("network"):
         return False
-    from agent_run._policy import hosts, routes
+    from agent_run._policy import github, hosts, routes
 
-    url = routes.parse_url(address)
+    url, site = routes.parse_url(address), github.site_of(policy.routes)
+    if url and site and url.host in site.apis:
+        return False
+    if policy.has("network"):
+        return True
     return bool(url and hosts.matching(map(hosts.parse_rule, policy.targets("host")), url.host, url.port))
