@@ -7,7 +7,7 @@ import time
 import pexpect
 import pyte
 
-PATIENCE_SECONDS = 90
+PATIENCE_SECONDS = 150
 _PRIVATE_MODE = re.compile(r"\x1b\[\?([\d;]+)([hl])")
 _KEYBOARD_MODE = re.compile(r"\x1b\[([<>])(\d*)u")
 _OTHER_KEYS_MODE = re.compile(r"\x1b\[>4;?(\d*)m")

@@ -75,6 +75,9 @@ def interrupt_and_quit(desk, terminal):
 
 
 def continue_the_conversation(desk, terminal):
+    # Gemini CLI takes keys before it has loaded the conversation, and would send them without it.
+    terminal.wait_for("All fixed" if desk.tool.is_full_screen else "Restored previous conversation")
+    terminal.wait_until(lambda: "Resuming" not in terminal.text)
     desk.model.conversations.clear()
     terminal.enter("task-greet")
     terminal.wait_for("Good day")
