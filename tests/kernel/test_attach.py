@@ -161,8 +161,8 @@ def test_questions_are_answered_once_with_or_without_a_client(account, open_wind
     assert puppet.wait_for_keys(b"c") == answers
     window = open_window()
     join(window, run)
-    puppet.draw(b"\x1b[6n\x1b]11;?\x07\x1b_Gi=1,a=q;AAAA\x1b\\\x1b[casked")
-    wait_until(lambda: window.received().endswith(b"\x1b[0masked"))
+    puppet.draw(b"\x1b[6n\x1b]11;?\x07\x1b[0\x1b[?uc\x1b_Gi=1,a=q;AAAA\x1b\\\x1b[casked")
+    wait_until(lambda: window.received().endswith(b"\x1b[0m\x1b[0\x18\x1b\\casked"))
     window.type(b"x")
     assert puppet.wait_for_keys(b"x") == 2 * answers + b"x"
 
@@ -196,6 +196,17 @@ def test_a_pause_is_shown_to_clients_old_and_new(account, open_window, puppet):
     eventually(lambda: (window.picture(), window.modes()), before)
     window.type(b"x")
     assert puppet.wait_for_keys(b"x") == b"x"
+
+
+def test_killing_a_paused_run_asks_the_terminal_for_no_report(account, open_window, puppet):
+    run, window = start(account, puppet), open_window()
+    join(window, run)
+    puppet.draw(b"\x1b[?1004h\x1b[?2048h")
+    succeeded(account.ctl("pause", run))
+    window.wait_for("To go on")
+    succeeded(account.ctl("kill", run))
+    after_pause = wait_until(lambda: re.search(rb"(?s)To go on(.*)status=", window.received()))[1]
+    assert b"1004h" not in after_pause and b"2048h" not in after_pause
 
 
 def test_a_denial_goes_to_the_log_at_once_and_to_the_screen_later(account, open_window, puppet):

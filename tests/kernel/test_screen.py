@@ -138,6 +138,17 @@ def test_every_mode_is_reset_however_the_run_ends(account, window, puppet, endin
     assert all(step in undone for step in (b"\x1b[?2031l", b"\x1b[?2026l", b"\x1b[>4m"))
 
 
+@pytest.mark.parametrize("key", [b"\x03", b"\x1a"], ids=["ended", "suspended"])
+def test_leaving_a_paused_run_asks_the_terminal_for_no_report(account, window, puppet, key):
+    launch(window, puppet)
+    puppet.draw(ALTERNATE + b"\x1b[?1004h\x1b[?2048h")
+    succeeded(account.ctl("pause", "--all"))
+    window.wait_for("To go on")
+    window.type(key)
+    after_pause = wait_until(lambda: re.search(rb"(?s)To go on(.*)outer>", window.received()))[1]
+    assert b"1004h" not in after_pause and b"2048h" not in after_pause
+
+
 def test_a_timeout_resets_the_modes_and_a_plain_command_gets_no_escape(window):
     usual = window.modes()
     window.enter(r"""agent-run --timeout 2 sh -c 'printf "\033[?25l\033[?1003h"; exec sleep 99'; echo s=$?""")

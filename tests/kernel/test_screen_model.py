@@ -31,6 +31,8 @@ def random_step(choose):
             f"\x1b[{choose(styles)}m",
             f"\x1b[{row};{column}H\x1b[{count}{choose('ABCDEFGdLMST')}",
             f"\x1b[{row};1H\x1b[{count}{choose('@PX')}",
+            f"\x1b[{row};{column}H\x1b[{count}Z",
+            f"\x1b[{row};1H\x1b[2Kold\r\x1b[4hnew\x1b[4l",
             f"\r\x1b[{choose('02')}K",
             choose(["\x1b7\x1b[Hsaved\x1b8", "\x1bM", "\x1bD", "\x1bE", f"\x1b[{row}H\x1b[J"]),
             f"\x1b[2;{max(row, 3)}r\x1b[{max(row, 3)}H\nup\x1b[2H\x1bMdown\x1b[r",

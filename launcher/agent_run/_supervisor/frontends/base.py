@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from collections.abc import Callable
 
 from agent_run._policy.lifecycle.model import Log
 from agent_run._policy.syscalls import Denial
@@ -34,6 +33,9 @@ class Frontend(CommandStreams):
         """Like `say`, for what the run is waiting on, and so must get a person's attention now."""
         self.say(text)
 
+    def call_off_alert(self) -> None:
+        """Nobody's attention is needed any more."""
+
     def on_logged(self, logs: list[Log]) -> None:
         logs = [log for log in logs if not self._is_expected(log)]
         for log in logs:
@@ -49,19 +51,15 @@ class Frontend(CommandStreams):
 
         return is_expected(self.run.policy.expected_denials, log.fields.get("host"), log.fields.get("port"))
 
-    def when_nothing_awaits_approval(self, callback: Callable[[], object]) -> None:
-        """Approvals are given in the ledger, by another process."""
-
-        def check() -> None:
-            waiting = []
-            with contextlib.suppress(Error):
-                waiting = self.run.store.ledger.in_state("awaiting-approval")
-            if any(effect.run == self.run.identity.id for effect in waiting):
-                self.run.reactor.call_at(time.monotonic() + _APPROVAL_RECHECK_SECONDS, check)
-            else:
-                callback()
-
-        check()
+    def watch_approvals(self) -> None:
+        """Calls the alert off once nothing awaits approval. Another process records that, in the ledger."""
+        waiting = []
+        with contextlib.suppress(Error):
+            waiting = self.run.store.ledger.in_state("awaiting-approval")
+        if any(effect.run == self.run.identity.id for effect in waiting):
+            self.run.reactor.call_at(time.monotonic() + _APPROVAL_RECHECK_SECONDS, self.watch_approvals)
+        else:
+            self.call_off_alert()
 
     def pause_notice(self) -> str | None:
         """None if the run is not paused, or if its caller's shell has already said so."""

@@ -54,9 +54,13 @@ class OutputToLog(Frontend):
         if self._terminal:
             self._write(line_of(text))
             self._terminal.alert(text)
-            self.when_nothing_awaits_approval(self._terminal.call_off_alert)
+            self.watch_approvals()
         else:
             self.say(text)
+
+    def call_off_alert(self) -> None:
+        if self._terminal:
+            self._terminal.call_off_alert()
 
     def _write(self, data: bytes) -> None:
         assert self._log is not None
@@ -87,7 +91,7 @@ class OutputToLog(Frontend):
         if self._terminal and self.run.lifecycle.phase == "ended":
             self._terminal.hang_up()
         elif self._terminal:
-            self._terminal.show_pause(self.pause_notice())
+            self._terminal.show_pause(self.pause_notice(), is_leaving=self.run.lifecycle.cause is not None)
         if self._is_suspended and self.attempt and self.run.lifecycle.paused_at is None:
             self._is_suspended = False
             self.attempt.tell_init("foreground")

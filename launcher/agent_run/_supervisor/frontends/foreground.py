@@ -35,14 +35,17 @@ class Foreground(Frontend):
             self._terminal.say(text)
         else:
             self._writer.submit(lambda: write_all(2, line_of(text)))
-            self._writer.wait(0.1)
 
     def alert(self, text: str) -> None:
         if self._terminal and os.isatty(2):
             self._terminal.alert(text)
-            self.when_nothing_awaits_approval(self._terminal.call_off_alert)
+            self.watch_approvals()
         else:
             self.say(text)
+
+    def call_off_alert(self) -> None:
+        if self._terminal:
+            self._terminal.call_off_alert()
 
     def on_state_changed(self) -> None:
         if self._terminal:

@@ -14,7 +14,6 @@ from agent_run._supervisor.terminal import notices, server
 _INPUT = 0
 _IUTF8 = 0x4000  # on Linux and macOS alike; Python names it only from 3.13 on
 _FINISH_SECONDS = 2.0  # for the last output to be in the log before the run is seen to end
-_LOG_SECONDS = 0.1
 
 
 class SharedTerminal:
@@ -49,7 +48,7 @@ class SharedTerminal:
     def log(self, data: bytes) -> None:
         """In order with the program's output."""
         self._loop.call(self._server.drain)
-        self._loop.call(lambda: self._log(data), wait=_LOG_SECONDS)
+        self._loop.tell(lambda: self._log(data))
 
     def say(self, text: str) -> None:
         self._loop.call(lambda: self._server.say(text))
@@ -60,8 +59,8 @@ class SharedTerminal:
     def call_off_alert(self) -> None:
         self._loop.call(self._server.call_off_alert)
 
-    def show_pause(self, notice: str | None) -> None:
-        self._loop.call(lambda: self._server.show_pause(notice))
+    def show_pause(self, notice: str | None, *, is_leaving: bool) -> None:
+        self._loop.call(lambda: self._server.show_pause(notice, is_leaving=is_leaving))
 
     def hang_up(self) -> None:
         """The run has ended. Those who have joined need not wait for its follow-ups."""

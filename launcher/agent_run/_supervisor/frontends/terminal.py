@@ -81,10 +81,10 @@ class Terminal:
         self._loop.close()
 
     def say(self, text: str) -> None:
-        self._loop.call(lambda: self._display.say(text), wait=0.1)
+        self._loop.tell(lambda: self._display.say(text))
 
     def alert(self, text: str) -> None:
-        self._loop.call(lambda: self._display.alert(text), wait=0.1)
+        self._loop.tell(lambda: self._display.alert(text))
 
     def call_off_alert(self) -> None:
         self._loop.call(self._display.call_off_alert)

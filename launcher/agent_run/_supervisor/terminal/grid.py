@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import pyte
-from pyte.screens import Char, Margins
+from pyte.screens import Char, Margins, StaticDefaultDict
 from wcwidth import wcwidth
 
 from agent_run._supervisor.terminal import styles
@@ -14,7 +14,10 @@ _LONGEST_CELL = 16  # a character and the marks that combine with it
 
 
 class Grid(pyte.Screen):
-    """A cell's whole style is kept in its `fg`."""
+    """A cell's whole style is kept in its `fg`.
+
+    No short sequence may take a step for each cell of the screen, or a little output would take minutes.
+    """
 
     _last_drawn = " "
 
@@ -32,6 +35,9 @@ class Grid(pyte.Screen):
 
     def draw(self, data: str) -> None:
         self._last_drawn = data[-1]
+        if pyte.modes.IRM in self.mode:
+            self._insert(data)
+            return
         if data.isascii():
             super().draw(data)
             return
@@ -43,6 +49,19 @@ class Grid(pyte.Screen):
                 if width == 2 and self.cursor.x == self.columns - 1:
                     self.cursor.x += 1  # it does not fit, and so goes on the next line
                 super().draw(character)
+
+    def _insert(self, data: str) -> None:
+        """pyte would shift the rest of the row once for each character."""
+        if width := sum(max(0, wcwidth(character)) for character in data):
+            self.insert_characters(width)
+        self.mode.remove(pyte.modes.IRM)
+        self.draw(data)
+        self.mode.add(pyte.modes.IRM)
+
+    def tab_back(self, count: int) -> None:
+        stops = sorted(stop for stop in self.tabstops if stop < self.cursor.x)
+        steps = count or 1
+        self.cursor.x = stops[-steps] if steps <= len(stops) else 0
 
     def _combine(self, mark: str) -> None:
         line, column = self.buffer[self.cursor.y], self.cursor.x - 1
@@ -66,9 +85,7 @@ class Grid(pyte.Screen):
         row = self.cursor.y
         rows = {0: range(row + 1, self.lines), 1: range(row), 2: range(self.lines)}.get(part, range(0))
         for erased in rows:
-            self.buffer.pop(erased, None)
-            if self.cursor.attrs.fg:
-                self.buffer[erased].update(dict.fromkeys(range(self.columns), self.cursor.attrs))
+            self.buffer[erased] = StaticDefaultDict(self.cursor.attrs)
         if part in (0, 1):
             self.erase_in_line(part)
 

@@ -9,6 +9,8 @@ from collections.abc import Callable
 
 from agent_run._sandbox.posix.reactor import Reactor
 
+_MESSAGE_SECONDS = 0.1
+
 
 class Loop:
     """Only its own thread may touch the reactor. The supervisor's thread hands it jobs, done in order."""
@@ -21,6 +23,7 @@ class Loop:
         os.set_blocking(self._writer, False)
         self.reactor.watch(self._reader, lambda _: self._do_jobs())
         self._is_over = False
+        self._last_message: threading.Event | None = None
         self._thread = threading.Thread(target=self._serve, daemon=True)
         # The thread inherits this mask, which leaves every signal to the main thread.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -29,13 +32,21 @@ class Loop:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    def call(self, job: Callable[[], object], *, wait: float = 0.0) -> None:
-        """Waits at most `wait` seconds for the job to be done."""
+    def call(self, job: Callable[[], object], *, wait: float = 0.0) -> threading.Event:
+        """Waits at most `wait` seconds for the job to be done. The event is set when it is."""
         is_done = threading.Event()
         self._jobs.extend((job, is_done.set))
         with contextlib.suppress(BlockingIOError):
             os.write(self._writer, b"!")
         is_done.wait(wait)
+        return is_done
+
+    def tell(self, job: Callable[[], object]) -> None:
+        """For a message, which should be out before what follows it. A run can cause many, so only the first
+        waits for a thread that is stuck.
+        """
+        is_stuck = self._last_message is not None and not self._last_message.is_set()
+        self._last_message = self.call(job, wait=0.0 if is_stuck else _MESSAGE_SECONDS)
 
     def close(self) -> None:
         """Returns once every job is done."""

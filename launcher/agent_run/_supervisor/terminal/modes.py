@@ -19,8 +19,10 @@ _LAST_STYLE = re.compile(rb"(?s:.*)\x1b\[([0-9;:]*)m")
 
 _ALTERNATE_SCREENS = (47, 1047, 1049)
 _SAVES_THE_CURSOR = 1048  # an action, although it is spelt like a mode
-# Wrapping, key repeat, the cursor, no local echo, and the usual cursor of tmux and screen.
-_USUALLY_ON = {b"?7", b"?8", b"?25", b"12", b"34"}
+# Setting one makes a terminal report its focus or its size, which a shell would take for typing.
+_REPORTS_AT_ONCE = (b"?1004", b"?2048")
+# Not being a VT52, wrapping, key repeat, the cursor, no local echo, and the usual cursor of tmux and screen.
+_USUALLY_ON = {b"?2", b"?7", b"?8", b"?25", b"12", b"34"}
 _LAST_MODE = 9999
 _LAST_KEY_RESOURCE = 7
 _LONGEST_SETTING = 4096
@@ -28,6 +30,13 @@ _DEEPEST_STACK = 64
 _COLOURS = (4, 5, 10, 11, 12, 13, 14, 17, 19)  # the command that resets each is 100 higher
 _REGION, _ORIGIN = b"region", b"?6"
 _SOFT_RESET_CLEARS = (b"?1", b"?25", b"4", b"keypad", b"shift", b"(", b")", b"*", b"+", _REGION, _ORIGIN)
+
+
+def without_reports(redo: bytes) -> bytes:
+    """For the modes of a program that will be gone before the terminal has answered."""
+    for name in _REPORTS_AT_ONCE:
+        redo = redo.replace(b"\x1b[%bh" % name, b"")
+    return redo
 
 
 class _Setting(NamedTuple):
@@ -148,7 +157,8 @@ class Modes:
         return b"".join([self._keyboard().redo(), *steps, self.unfinished])
 
     def _settings_in_place(self) -> list[_Setting]:
-        return [setting for name, setting in self._settings.items() if name not in (_REGION, _ORIGIN)]
+        left_alone = (_REGION, _ORIGIN, *_REPORTS_AT_ONCE)
+        return [setting for name, setting in self._settings.items() if name not in left_alone]
 
     def _cancel(self) -> bytes:
         return sequences.CANCEL if self.unfinished.startswith(b"\x1b") else b""

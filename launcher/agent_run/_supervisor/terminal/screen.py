@@ -24,7 +24,7 @@ _WITH_A_NUMBER = {
     b"@": "insert_characters", b"A": "cursor_up", b"B": "cursor_down", b"C": "cursor_forward",
     b"D": "cursor_back", b"E": "cursor_down1", b"F": "cursor_up1", b"G": "cursor_to_column",
     b"`": "cursor_to_column", b"P": "delete_characters", b"a": "cursor_forward", b"b": "repeat",
-    b"e": "cursor_down", b"g": "clear_tab_stop",
+    b"e": "cursor_down", b"g": "clear_tab_stop", b"Z": "tab_back",
 }  # fmt: skip
 _ALTERNATE_SCREENS = (47, 1047, 1049)
 _MODES_THAT_DRAW = {b"": (4, 20), b"?": (6, 7)}  # insert and new line; origin and wrapping
@@ -129,9 +129,6 @@ class Screen:
             grid.scroll(max(first, 1) * (1 if final == b"S" else -1))
         elif final in b"ML":
             grid.scroll(max(first, 1) * (1 if final == b"M" else -1), grid.cursor.y)
-        elif final == b"Z":
-            for _ in range(min(first or 1, grid.columns)):
-                grid.cursor.x = max((stop for stop in grid.tabstops if stop < grid.cursor.x), default=0)
         elif final == b"r":
             grid.set_region(first, second)
 

@@ -11,7 +11,7 @@ from agent_run._sandbox.posix.polling import wait_until
 from agent_run._sandbox.posix.reactor import Reactor
 from agent_run._state.live.run import LiveRun
 from agent_run._supervisor.terminal import keys, notices, protocol, queries, sequences
-from agent_run._supervisor.terminal.modes import Modes
+from agent_run._supervisor.terminal.modes import Modes, without_reports
 from agent_run._supervisor.terminal.protocol import Sender
 from agent_run._supervisor.terminal.relay import Relay
 from agent_run._supervisor.terminal.screen import Screen
@@ -56,7 +56,7 @@ class Server(Relay):
         self._resize(self.size)
 
     def finish(self) -> None:
-        self.show_pause(None)
+        self.show_pause(None, is_leaving=True)
         super().finish()
         self._splitter.unfinished = b""
         if self._input:
@@ -84,6 +84,8 @@ class Server(Relay):
         *parts, last = queries.QUERY.split(self._splitter.whole(data))
         for before, query in zip(parts[::2], parts[1::2], strict=True):
             self.show(before)
+            if self.modes.unfinished:  # or it would join what follows, and could become a question
+                self.show(sequences.CANCEL)
             self._type(queries.answer(query, self._screen, self.modes))
         self.show(last)
 
@@ -96,8 +98,8 @@ class Server(Relay):
     def print_line(self, line: bytes) -> None:
         self.show(line.replace(b"\n", b"\r\n"))
 
-    def show_pause(self, notice: str | None) -> None:
-        """`notice` is None while the run is not paused."""
+    def show_pause(self, notice: str | None, *, is_leaving: bool) -> None:
+        """`notice` is None while the run is not paused. `is_leaving` says that the program is ending."""
         if notice == self._pause:
             return
         self.drain()
@@ -108,7 +110,8 @@ class Server(Relay):
         else:
             self.listen()
         for client in self._clients.values():
-            self._send(client, undo + self._picture())
+            picture = self._picture()
+            self._send(client, undo + (without_reports(picture) if is_leaving else picture))
 
     def _send(self, client: _Client, data: bytes) -> None:
         if client.size is None or client.stale_modes is not None:

@@ -13,6 +13,8 @@ from agent_run._text import printable
 if TYPE_CHECKING:
     from threading import Thread
 
+_MESSAGE_SECONDS = 0.1
+
 
 def line_of(text: str) -> bytes:
     return f"agent-run: {printable(text)}\n".encode()
@@ -37,7 +39,10 @@ class Writer:
         self._last: Thread | None = None
 
     def submit(self, job: Callable[[], object]) -> None:
+        """Waits a moment for it to be done, unless an earlier job is still stuck."""
         import threading
+
+        is_stuck = self._last is not None and self._last.is_alive()
 
         def work(before: Thread | None) -> None:
             if before:
@@ -51,7 +56,8 @@ class Writer:
             self._last.start()
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        self._last.join(0.0 if is_stuck else _MESSAGE_SECONDS)
 
-    def wait(self, seconds: float | None = None) -> None:
+    def wait(self) -> None:
         if self._last:
-            self._last.join(seconds)
+            self._last.join()
