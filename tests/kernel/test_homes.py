@@ -143,6 +143,13 @@ def test_what_is_allowed_in_the_real_home_is_there_only_while_it_is_allowed(acco
     assert succeeded(account.run_shell("mkdir ~/.cache/data; ls ~/.cache/data", *options)) == ""
 
 
+def test_a_wider_grant_replaces_the_directory_that_held_a_link(me):
+    me.write(me.home / ".cache/data/file", "data\n")
+    for path in (".cache/data", ".cache"):
+        options = ("--home", "kept", "--grant", f"read:{me.home}/{path}")
+        assert succeeded(me.run_shell("cat ~/.cache/data/file", *options)) == "data\n"
+
+
 def test_git_has_the_callers_identity_and_keeps_the_runs_own_settings(account, backend, needs):
     needs("git")
     options, show = (*backend, "--home", "kept"), "git config user.name; git config alias.st"
@@ -177,6 +184,27 @@ def test_a_damaged_description_loses_nothing_and_a_newer_one_is_refused(me):
     assert visits(me, "--home", "kept") == 2
     about.write_text('{"version": 2}')
     assert "newer agent-run" in refusal(me.run("--home", "kept", "true"))
+    visits(me, "--home", "other", "--tenant", "Acme")
+    assert me.ctl_json("homes", "rm", "Acme/OTHER")["removed"] == ["Acme/other"]
+    assert me.ctl_json("homes")[0]["name"].startswith("newer:")
+
+
+def test_one_home_cannot_be_moved_out_of_the_state_directory(me):
+    visits(me, "--home", "kept")
+    home, moved = home_of(me, "kept"), me.outside / "moved"
+    for path in (home, home.parent):
+        path.rename(moved)
+        for target in (moved, me.outside / "gone"):
+            path.symlink_to(target)
+            assert "is a link" in refusal(me.run("--home", "kept", "true"))
+            path.unlink()
+        moved.rename(path)
+    assert visits(me, "--home", "kept") == 2
+
+
+def test_a_restart_gets_into_a_home_that_the_last_attempt_closed(account):
+    script = f"[ $({COUNT}) = 2 ] || ! chmod 0 ~"
+    succeeded(account.run_shell(script, "--home", "kept", "--restart", "on-crash", "--backoff", "0"))
 
 
 def mint(account, *words):

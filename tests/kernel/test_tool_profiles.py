@@ -105,6 +105,8 @@ def test_home_files_are_written_once_and_a_path_stays_text(me, backend, home):
         ('[home_files]\n"../out" = ""', "not a path inside the home"),
         ('[home_files]\n"/etc/out" = ""', "not a path inside the home"),
         ('[home_files]\n"key" = "${OPENAI_API_KEY}"', "only HOME and PWD"),
+        ('[home_files]\n".gitconfig" = ""', ".config/git/config"),
+        ('[home_files]\na = ""\n"a/b" = ""', "cannot hold a/b"),
         ('[home_files]\nconfig.json = ""', "must give text"),
         ('[credentials]\nsecret = "A"', "[[credentials]]"),
         ('[[credentials]]\nsecrets = "A"', "Did you mean secret?"),

@@ -14,6 +14,7 @@ from agent_run._text import quoted
 from agent_run.errors import PolicyError
 
 MAX_NAME_LENGTH = 64
+GRANTED = "allowed"  # why a link is made, unless it is for a toolchain
 
 
 def parse_home(value: object, what: str) -> str:
@@ -22,7 +23,7 @@ def parse_home(value: object, what: str) -> str:
     if not re.fullmatch(r"\w[\w.-]*", name) or len(name) > MAX_NAME_LENGTH:
         raise PolicyError(
             f"{what}: {quoted(name)} will not do. Write throwaway, project, or a name of up to "
-            f"{MAX_NAME_LENGTH} letters, digits, dots and dashes. agent-run chooses where a home is kept"
+            f"{MAX_NAME_LENGTH} letters, digits, dots, dashes and underscores. It is not a path"
         )
     return name
 
@@ -41,13 +42,15 @@ def label_of(home: Home) -> str:
 
 def named(text: str, known: Mapping[str, Home | None], cwd: str) -> str:
     """The label of the one home that a person means. Without its tenant, a name must be unique."""
-    if text in known:
-        return text
-    name = text.strip().lower()
+    tenant, slash, name = text.strip().rpartition("/")
+    name = name.lower()
+    if (label := tenant + slash + name) in known:
+        return label
     meant = [
         label
         for label, home in known.items()
         if home and home.name == name and paths.within(cwd, home.workspace or "/")
+        if not slash or home.tenant == tenant
     ]
     if len(meant) > 1:
         raise PolicyError(f"{quoted(text)} could mean {' or '.join(sorted(meant))}. Give one of those")
@@ -67,5 +70,16 @@ def links_to_allowed(view: MountTree, facts: Facts) -> list[Mount]:
         return []
     real = facts.homes[0]
     allowed = {mount.path for mount in view.beneath(real) if mount.kind in (*FROM_HOST, "socket")}
-    outermost = (path for path in sorted(allowed) if allowed.isdisjoint(paths.ancestors(path)))
-    return [Mount(paths.relative(path, real), "link", "allowed", path) for path in outermost]
+    links = []
+    for path in sorted(allowed):
+        if allowed.isdisjoint(paths.ancestors(path)):
+            why = "a toolchain" if path in facts.toolchains else GRANTED
+            links.append(Mount(paths.relative(path, real), "link", why, path))
+    return links
+
+
+def in_the_way(link: Mount) -> str:
+    return (
+        f"in this run ~/{link.path} is not your {link.content}, as the kept home has something else there. "
+        "Use the full path, or move that aside in the run"
+    )

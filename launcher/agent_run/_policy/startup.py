@@ -62,6 +62,10 @@ def parse_home_files(value: object, what: str) -> tuple[tuple[str, str], ...]:
     for name, text in files:
         if not name or "\0" in name or not paths.is_normal(f"/{name}"):
             raise PolicyError(f"{what}: {quoted(name)} is not a path inside the home, like .config/tool.json")
+        if name == ".gitconfig":
+            raise PolicyError(f"{what}: agent-run writes .gitconfig itself. Name it .config/git/config")
+        for inner in (other for other, _ in files if other.startswith(f"{name}/")):
+            raise PolicyError(f"{what}: {name} is a file, so it cannot hold {inner}. Leave one of them out")
         for is_escaped, variable, _ in _VARIABLE.findall(text):
             if not is_escaped and variable not in _IN_HOME_FILES:
                 raise PolicyError(

@@ -11,11 +11,12 @@ import json
 import os
 import stat
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
 
-from agent_run._policy import homes
+from agent_run._policy import homes, paths
 from agent_run._policy.mount_tree import Mount
 from agent_run._policy.policy import Home
 from agent_run._sandbox.host.files import entries, read_bytes, trace
@@ -28,11 +29,18 @@ _FORMAT_VERSION = 1
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _REMOVED = ".removed"
 _WAIT_SECONDS = 5.0
+_TRIES_TO_HOLD = 10
 _DEEPEST_MEASURED = 100
 
 
-class About(Struct, frozen=True):
+class _Versioned(Struct, frozen=True):
     version: int
+
+
+_Shape = TypeVar("_Shape", bound=_Versioned)
+
+
+class About(_Versioned, frozen=True):
     home: Home
     workspace: str  # of the last run that used it
     links: dict[str, str] = {}  # those that we made, by their paths in the home
@@ -45,13 +53,18 @@ class KeptHome:
         self._held = -1  # the lock, while we use the home
 
     def about(self) -> About | None:
-        """None if it is damaged, which costs the home none of its files."""
+        """None if it is too new to read, or damaged, which costs the home none of its files."""
+        about = self._read_about(About)
+        return about if about and about.version <= _FORMAT_VERSION else None
+
+    def _is_too_new(self) -> bool:
+        versioned = self._read_about(_Versioned)
+        return versioned is not None and versioned.version > _FORMAT_VERSION
+
+    def _read_about(self, shape: type[_Shape]) -> _Shape | None:
         try:
-            fields = json.loads(read_bytes(self._about, 16 << 20))
-            if fields["version"] > _FORMAT_VERSION:
-                raise LaunchError(f"the home {self.path} was made by a newer agent-run. Upgrade this one")
-            return msgspec.convert(fields, About)
-        except (ValueError, KeyError, TypeError, msgspec.ValidationError):
+            return msgspec.convert(json.loads(read_bytes(self._about, 16 << 20)), shape)
+        except (ValueError, msgspec.ValidationError):
             return None
 
     def _write_about(self, about: About) -> None:
@@ -60,8 +73,9 @@ class KeptHome:
         os.replace(draft, self._about)
 
     def label(self) -> str:
-        about = self.about()
-        return homes.label_of(about.home) if about else f"damaged:{os.path.basename(self._directory)}"
+        if about := self.about():
+            return homes.label_of(about.home)
+        return f"{'newer' if self._is_too_new() else 'damaged'}:{os.path.basename(self._directory)}"
 
     def last_used(self) -> float:
         return os.path.getmtime(self._about) if os.path.exists(self._about) else 0.0
@@ -73,6 +87,7 @@ class KeptHome:
     @contextlib.contextmanager
     def in_use(self, home: Home, workspace: str) -> Iterator[None]:
         """Makes it if it is new. Nothing can remove it meanwhile."""
+        self._check_usable()
         with contextlib.ExitStack() as stack:
             try:
                 self._hold(stack)
@@ -81,7 +96,6 @@ class KeptHome:
                     made = earlier.links if earlier else {}
                     self._write_about(About(_FORMAT_VERSION, home, workspace, made))
                     os.makedirs(self.path, 0o700, exist_ok=True)
-                    os.chmod(self.path, 0o700)  # a run can change its mode, but cannot replace it
             except OSError as error:
                 fix = "Mend that, or use --home throwaway"
                 raise LaunchError(f"the home cannot be kept: {describe(error)}. {fix}") from None
@@ -91,9 +105,18 @@ class KeptHome:
                 with contextlib.suppress(OSError):
                     os.utime(self._about)
 
+    def _check_usable(self) -> None:
+        if self._is_too_new():
+            raise LaunchError(f"the home {self.path} was made by a newer agent-run. Upgrade this one")
+        for path in filter(os.path.islink, (self._directory, self.path)):
+            raise LaunchError(
+                f"{path} is a link, and other runs could see the home where it leads. Put the directory "
+                f"back. To keep homes on another disk, move and link all of {paths.parent(self._directory)}"
+            )
+
     def _hold(self, stack: contextlib.ExitStack) -> None:
         """A removal may take the directory away between our opening its lock and getting it."""
-        while True:
+        for _ in range(_TRIES_TO_HOLD):
             os.makedirs(os.path.dirname(self._directory), 0o700, exist_ok=True)
             with contextlib.suppress(FileExistsError):
                 os.mkdir(self._directory, 0o700)
@@ -104,6 +127,7 @@ class KeptHome:
                 if os.path.samestat(os.fstat(lock), os.stat(self._lock)):
                     self._held = lock
                     return
+        raise LaunchError(f"{self._lock} cannot be opened. Delete it, or use --home throwaway")
 
     @contextlib.contextmanager
     def _furnishing(self) -> Iterator[None]:
@@ -117,13 +141,15 @@ class KeptHome:
             return slots.is_locked(lock, 0)
         return False
 
-    def furnish(self, wanted: Sequence[Mount]) -> None:
+    def furnish(self, wanted: Sequence[Mount]) -> list[str]:
         """For a home that we hold. Adds the files and links that it lacks, and drops links of earlier runs.
 
-        Where an agent has put something else in the way, that stays as it is.
+        Where a run has put something else in the way, that stays as it is. Returns what to say about that.
         """
+        os.chmod(self.path, 0o700)  # a run can change its mode, but cannot replace it
         with self._furnishing(), closing([os.open(self.path, _DIRECTORY)]) as (top,):
-            about, links = self.about(), {one.path: one.content for one in wanted if one.kind == "link"}
+            about = self.about()
+            links = {one.path: one.content for one in wanted if one.kind == "link"}
             made = about.links if about else {}
             if not slots.is_locked(self._held, 0):  # no other run may need them
                 for path in (path for path in made if path not in links):
@@ -133,13 +159,19 @@ class KeptHome:
                 self._write_about(msgspec.structs.replace(about, links=made | links))
             for one in wanted:
                 self._add(top, one)
+            granted = (one for one in wanted if one.why == homes.GRANTED)
+            return [homes.in_the_way(one) for one in granted if not _leads_there(top, one)]
 
     def _add(self, top: int, wanted: Mount) -> None:
         with _parent_of(top, wanted.path, create=True) as (parent, name):
-            if parent is None or os.access(name, os.F_OK, dir_fd=parent, follow_symlinks=False):
+            if parent is None:
                 return
             if wanted.kind == "link":
+                with contextlib.suppress(OSError):
+                    os.rmdir(name, dir_fd=parent)  # an empty one, such as held the links of an earlier run
                 os.symlink(wanted.content, name, dir_fd=parent)
+                return
+            if os.access(name, os.F_OK, dir_fd=parent, follow_symlinks=False):
                 return
             # Written where no run can reach it, so that it appears whole or not at all.
             slots.remove(draft := f"{self._directory}/draft")
@@ -199,10 +231,26 @@ def _parent_of(top: int, path: str, *, create: bool) -> Iterator[tuple[int | Non
             yield parent, name
 
 
-def _remove_link(top: int, path: str, target: str) -> None:
+def _target_of(top: int, path: str) -> str | None:
     with contextlib.suppress(OSError), _parent_of(top, path, create=False) as (parent, name):
-        if parent is not None and os.readlink(name, dir_fd=parent) == target:
-            os.unlink(name, dir_fd=parent)
+        if parent is not None:
+            return os.readlink(name, dir_fd=parent)
+    return None
+
+
+def _leads_there(top: int, link: Mount) -> bool:
+    """Another run that shares the home may have a link further up, which serves as well."""
+    path, target = link.path, link.content
+    while path and _target_of(top, path) != target:
+        path, target = os.path.dirname(path), os.path.dirname(target)
+    return bool(path)
+
+
+def _remove_link(top: int, path: str, target: str) -> None:
+    if _target_of(top, path) == target:
+        with contextlib.suppress(OSError), _parent_of(top, path, create=False) as (parent, name):
+            if parent is not None:
+                os.unlink(name, dir_fd=parent)
 
 
 def _size_of(name: str, parent: int | None, counted: set[int], depth: int) -> int:
