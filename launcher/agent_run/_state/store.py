@@ -120,7 +120,9 @@ class Store:
                 # Or the run could make it, and fill it. If we cannot, neither can the run.
                 with contextlib.suppress(OSError):
                     os.makedirs(root, 0o700, exist_ok=True)
-        return roots
+        # Kept homes grow large, so people move them to another disk and leave a link.
+        parts = (f"{root}/{part}" for root in roots for part in (FORMAT, f"{FORMAT}/homes"))
+        return [*roots, *filter(os.path.islink, parts)]
 
     def __enter__(self) -> Self:
         """Reach the switch and the runs by descriptor meanwhile.
