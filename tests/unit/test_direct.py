@@ -2,6 +2,7 @@
 
 import struct
 
+import h11
 import msgspec
 import pytest
 from hypothesis import given, settings
@@ -9,7 +10,8 @@ from hypothesis import strategies as st
 
 from agent_run._policy import direct, github, hosts, routes
 from agent_run._policy.policy import Route
-from agent_run._supervisor.proxy import dns
+from agent_run._supervisor.proxy import credentials, dns
+from agent_run._supervisor.proxy.config import Secret
 
 seeded = settings(max_examples=200, derandomize=True, deadline=None, database=None)
 QUERY = struct.pack("!6H", 7, 0x0100, 1, 0, 0, 0) + b"\2db\7example\3com\0\0\1\0\1"
@@ -28,6 +30,23 @@ def test_the_token_goes_only_to_the_site_that_its_upstream_belongs_to(upstream, 
     site = github.site_of([Route(routes.GITHUB, upstream, serves_git=True)])
     assert (site.web, set(site.apis), bool(site.storage)) == (web, apis, web == "https://github.com")
     assert {routes.parse_url(url).host for url in site.apis.values()} == apis
+
+
+@pytest.mark.parametrize(
+    ("upstream", "path", "uses_tokens"),
+    [
+        ("https://models.inference.ai.azure.com", "/anything", True),
+        ("https://gateway.example.com/v1", "/anything", True),
+        ("http://127.0.0.1:9", "/chat/Completion%73/", True),
+        ("http://127.0.0.1:9", "/repos/acme/app/pulls", False),
+    ],
+)
+def test_githubs_token_is_free_of_token_budgets_only_at_a_site(upstream, path, uses_tokens):
+    route = routes.route_for(routes.GITHUB, [Route(routes.GITHUB, upstream)], {})
+    has_site = github.site_of([route]) is not None
+    request = h11.Request(method="POST", target="/", headers=[("Host", "proxy"), ("Key", "stand-in")])
+    call = credentials.outgoing(request, [Secret(route, "dummy", "stand-in", "")], path, has_site=has_site)
+    assert (call.uses_tokens, has_site) == (uses_tokens, upstream.startswith("http:"))
 
 
 def test_a_run_that_was_stored_before_git_was_served_resumes_without_it():

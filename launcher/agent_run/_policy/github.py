@@ -20,6 +20,7 @@ PUBLIC = "github.com"
 ENTERPRISE_API = "/api/v3"
 GIT_PATH = "/github.git"  # on the proxy, for a git that will not use it as one
 CONFIG_VARIABLE = "GH_CONFIG_DIR"
+_MODEL_HOSTS = ("models.github.ai", "models.inference.ai.azure.com", "api.githubcopilot.com")
 # Archives, release files and LFS objects are there. GitHub signs those links, so the token is not needed.
 _CONTENT = ("raw", "gist", "media", "objects", "release-assets", "github-cloud")
 _PUBLIC_STORAGE = ("codeload.github.com", "lfs.github.com", *(f"{n}.githubusercontent.com" for n in _CONTENT))
@@ -34,10 +35,10 @@ class Site(Struct, frozen=True):
 
 
 def site_of(granted: Sequence[Route]) -> Site | None:
-    """None also if the upstream is only a part of the API, as the token must then go nowhere else."""
+    """None also if the upstream is a part of the API, or serves models. The token is for that alone."""
     upstream = next((route.upstream or "" for route in granted if route.serves_git), "")
     url = routes.parse_url(upstream)
-    if url is None or url.path not in ("", ENTERPRISE_API):
+    if url is None or url.path not in ("", ENTERPRISE_API) or url.host in _MODEL_HOSTS:
         return None
     origin = upstream.removesuffix(url.path)
     if routes.is_loopback(url.host):  # a gateway, or a mock, that stands for github.com

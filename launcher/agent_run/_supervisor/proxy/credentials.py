@@ -15,7 +15,6 @@ from agent_run._supervisor.proxy.http import Headers, Refusal, end_to_end
 
 _MODEL_CALLS = ("/completions", "/embeddings", "/responses", "/messages")
 _GEMINI_CALL, _FIELD_MASKS = "generatecontent", ("fields", "$fields")
-_MODEL_HOSTS = ("models.github.ai", "models.inference.ai.azure.com", "api.githubcopilot.com")
 
 
 class Outgoing(Struct, frozen=True):
@@ -51,13 +50,15 @@ def carries(request: h11.Request, secret: Secret) -> bool:
     return any(secret.placeholder in text for text in shown)
 
 
-def outgoing(request: h11.Request, candidates: Sequence[Secret], rest: str) -> Outgoing:
+def outgoing(request: h11.Request, candidates: Sequence[Secret], rest: str, *, has_site: bool) -> Outgoing:
     """The stand-in says which secret is meant, wherever the client has put it.
 
     The value goes only in its own header. Put wherever the stand-in is, it could be stored and read back.
+    `has_site` says whether GitHub's token leads to a site with repositories.
     """
     path, _, query = rest.partition("?")
-    if ".." in re.split(r"[/\\;]", unquote(unquote(path))):
+    plain_path = unquote(unquote(path)).lower()
+    if ".." in re.split(r"[/\\;]", plain_path):
         raise Refusal(400, "the path must not lead out of the secret's upstream")
     meant = [secret for secret in candidates if carries(request, secret)]
     if not meant:
@@ -72,7 +73,7 @@ def outgoing(request: h11.Request, candidates: Sequence[Secret], rest: str) -> O
     stand_ins = [secret.placeholder for secret in meant]
     dropped = [b"host", b"accept-encoding", b"range", *credentials]
     parameters = [part for part in query.split("&") if not _holds(part, stand_ins)]
-    if _GEMINI_CALL in unquote(path).lower():  # Google lets a caller leave the token counts out of a reply
+    if _GEMINI_CALL in plain_path:  # Google lets a caller leave the token counts out of a reply
         dropped.append(b"x-goog-fieldmask")
         parameters = [part for part in parameters if unquote(part.partition("=")[0]) not in _FIELD_MASKS]
     kept = end_to_end(request, *dropped)
@@ -86,9 +87,10 @@ def outgoing(request: h11.Request, candidates: Sequence[Secret], rest: str) -> O
         rest = f"{path}?{kept_query}" if kept_query else path
     target = "/" + (upstream.path + rest).removeprefix("/")
     masked = [form for secret in together for form in spellings(secret.value)]
-    # GitHub's token also opens its models. Nothing else there is paid for in tokens.
-    is_model_call = request.method == b"POST" and path.endswith(_MODEL_CALLS)
-    uses_tokens = first.route.name != routes.GITHUB or is_model_call or upstream.host in _MODEL_HOSTS
+    # Nothing at a site is paid for in tokens, unless a gateway serves models beside it.
+    is_to_site = has_site and first.route.name == routes.GITHUB
+    is_model_call = request.method == b"POST" and plain_path.rstrip("/").endswith(_MODEL_CALLS)
+    uses_tokens = is_model_call or not is_to_site
     return Outgoing(first.route.name, upstream, target, headers, masked, uses_tokens)
 
 

@@ -181,7 +181,7 @@ class Session:
             self._dialer.audit("denied", url.host, url.port, None, reason, code)
 
         try:
-            outgoing = credentials.outgoing(request, candidates, rest)
+            outgoing = credentials.outgoing(request, candidates, rest, has_site=bool(self._config.github))
         except Refusal as refusal:
             log_refusal("secret", refusal.text.removeprefix("agent-run: "))
             raise
