@@ -143,6 +143,18 @@ def test_the_token_never_enters_the_run(account, backend, github):
     assert TOKEN not in printed and base64.b64encode(TOKEN.encode()).decode()[:12] not in printed
 
 
+@pytest.mark.parametrize("more", ["network", "network:github.com"])
+def test_nor_does_it_through_the_repositorys_configuration(account, github, more):
+    account.shell(f"""
+        git init -q; git remote add origin https://x-access-token:{TOKEN}@github.com/acme/app
+        git config http.https://github.com/.extraheader 'AUTHORIZATION: {PASSWORD}'
+    """)
+    assert TOKEN in succeeded(account.run_shell("cat .git/config", "--grant", more))
+    printed = succeeded(account.run_shell("cat .git/config", *GRANT, "--grant", more))
+    assert TOKEN not in printed and PASSWORD not in printed and "https://github.com/acme/app" in printed
+    succeeded(account.run_shell("git fetch -q", *GRANT, "--grant", more))
+
+
 def test_with_the_whole_network_gh_and_git_follow_a_redirect_anywhere(account, backend, github):
     script = f"""
         gh api moved-to/{ELSEWHERE}/objects/archive
