@@ -84,11 +84,16 @@ def test_a_hostile_copy_changes_nothing(repository, swap):
     assert repository.config.read_text() == before
 
 
-def test_harmless_settings_cannot_swell_the_file(repository):
-    before = repository.config.read_text()
-    swell = "for n in $(seq 200); do printf '[branch \"b%s\"]description=%4000s\\n' $n x | tr ' ' _; done"
-    done = repository.run_shell(f"{swell} | sed 's/branch_/branch /' >>.git/config")
-    assert "larger than" in done.stderr and repository.config.read_text() == before
+@pytest.mark.parametrize(
+    ("padding", "count", "why"), [(0, 20, "add more than"), (510 << 10, 2, "larger than")]
+)
+def test_harmless_settings_cannot_swell_the_file(repository, padding, count, why):
+    before = repository.config.read_text() + "#" * padding + "\n"
+    repository.write(repository.config, before)
+    done = repository.run_shell(
+        f"for n in $(seq {count}); do git config branch.b$n.description {'x' * 4000}; done"
+    )
+    assert why in done.stderr and repository.config.read_text() == before
 
 
 def test_changes_made_meanwhile_on_the_host_win(repository):
@@ -271,6 +276,15 @@ def test_a_sub_agent_gains_nothing(with_credentials):
     assert shown.count("refused") == 2
     settings = local_settings(with_credentials)
     assert "pull.ff" in settings and "core.pager" not in settings
+
+
+def test_a_token_lets_a_run_name_a_config_that_holds_no_credentials(repository):
+    token = repository.outside / "token"
+    minted = repository.ctl("token", "mint", "--grant", "workspace_rw,subprocess")
+    repository.write(token, succeeded(minted), mode=0o600)
+    shown = repository.run_shell("cat .git/config", "--token", token, "--grant", "read:.git/config")
+    assert succeeded(shown) == repository.config.read_text()
+    assert "does not let" in refusal(repository.run("--token", token, "--grant", "write:.git/config", "true"))
 
 
 def test_a_token_gains_nothing(with_credentials):

@@ -67,6 +67,13 @@ def test_a_protected_file_with_the_persons_own_edits(repository):
     assert repository.shell("git status --porcelain") == " M .vscode/tasks.json\n M a\n"
 
 
+def test_a_protected_directory_that_git_does_not_track(repository):
+    repository.shell("mkdir .claude; echo mine | tee .claude/settings.json a new")
+    each_is_refused(repository, ["git stash -u", "cd src; git stash push --all"])
+    quietly(repository.run_shell("git stash push -qu -- . ':!.claude'"))
+    assert repository.shell("git status --porcelain") == "?? .claude/\n"
+
+
 def test_the_advice_names_the_files_and_a_grant_that_works(repository):
     done = repository.run_shell("git checkout adds")
     grant = f"write:{repository.workspace}/.vscode"

@@ -116,8 +116,12 @@ def _worktree_within(tree: Worktree, bound: Bound) -> Worktree | None:
 def check_view(mounts: Sequence[Mount], bound: Bound, scratch: str) -> None:
     """Access changes only at a mount, so to compare there is to compare everywhere."""
     inner, outer = MountTree(mounts), MountTree(bound.mounts)
+    # The ceiling's copy of such a file shows all that the file holds.
+    shown_whole = {config.path for config in bound.facts.git.configs if not config.has_credentials}
     for path in sorted({mount.path for mount in (*mounts, *bound.mounts)}):
         wanted, held = _access(inner, path), _access(outer, path)
+        if path in shown_whole and outer.covering(path).why == git_layout.CONFIG_COPY:
+            held = {"read"}
         if (more := wanted - held) and not paths.within(path, scratch or git_layout.DIRECTORY):
             raise PolicyError(
                 f"{bound.whose} does not let a run {max(more)} {path} ({outer.covering(path).why}). "

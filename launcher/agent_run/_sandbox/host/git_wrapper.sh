@@ -40,7 +40,7 @@ require_writable() {
     names=$(printf '%s\n' "$found" | sed -e '6,$d' -e '$!s/$/,/' | tr '\n' ' ')
     grants=$(grants_for $found | sort -u | tr '\n' ' ')
     refuse "it would change ${names% }, which this run cannot write. \
-${alternative}Run the command outside the sandbox${grants:+, or launch with ${grants% }}"
+Run the command outside the sandbox${grants:+, or launch with ${grants% }}${alternative:+. $alternative}"
 }
 
 # A grant helps where a whole directory is read-only. Git cannot replace a file that is a mount of its own.

@@ -101,13 +101,14 @@ check_stash() {
     push | save)
         has -p --patch && return
         [ "$action" = push ] || set --
-        alternative="To stash the rest, leave it out: git stash push -- . ':!PATH'. "
+        alternative="To stash the rest, put this after the options of git stash push: -- . ':!PATH'"
         require_writable differing --cached -- "$@" $paths
         has -S --staged && return
         require_writable differing -- "$@" $paths
         set -- "$@" $paths
-        has -u --include-untracked && require_writable ask ls-files --full-name -o --exclude-standard -- "${@-:/}"
-        has -a --all && require_writable ask ls-files --full-name -o -- "${@-:/}"
+        [ $# != 0 ] || set -- :/
+        has -u --include-untracked && require_writable ask ls-files --full-name -o --exclude-standard -- "$@"
+        has -a --all && require_writable ask ls-files --full-name -o -- "$@"
         ;;
     pop | apply | branch)
         [ "$action" != branch ] || [ $# = 0 ] || shift
@@ -179,7 +180,7 @@ Prune outside the sandbox or, if you deleted it here, run: git worktree remove $
 check_shared_directory() {
     is_fixed "$common/gc.pid" || return 0
     refuse "it would write in $common, which other worktrees share. \
-${alternative}Run the command outside the sandbox, or launch with --grant write:$common"
+Run the command outside the sandbox, or launch with --grant write:$common${alternative:+. $alternative}"
 }
 
 # A packed branch or tag is deleted by writing the file that holds them all.
@@ -199,7 +200,7 @@ check_deletion() {
     [ -L "$common/packed-refs" ] || [ -d "$common/reftable" ] || check_shared_directory
     has -d -D --delete && [ -L "$common/packed-refs" ] || return 0
     case $(real version) in *' 2.'[1-3]?.* | *' 2.4'[0-3].*) # these write it for any ref
-        alternative="This works here, but does not check that it is merged: git update-ref -d refs/$kind/$1. "
+        alternative="To delete it here, merged or not, run: git update-ref -d refs/$kind/$1"
         check_shared_directory
         ;;
     esac

@@ -16,37 +16,49 @@ from agent_run._sandbox.host.git_config_edit import edited
 from agent_run._sandbox.host.no_follow import opened_directory, opened_file, read_file, write_new
 from agent_run._text import shorten, storable
 
-_LOCK_SECONDS = 2.0  # for all the files together
-_MAX_SECONDS = 10.0
+# Whoever stops a run waits about two seconds for its last reports, and then ends it without them. So nothing
+# that a run leaves behind may keep us long.
+_MAX_PROCESSOR_SECONDS = 0.5
+_MAX_GROWTH = 64 << 10
+_STALE_LOCK_SECONDS = 0.5  # git holds its lock for a moment
+_MAX_LOCK_SECONDS = 2.0  # for all the files together, while other runs take turns at a lock
 _MAX_BYTES = 512 << 10  # well within what the next launch will read
+_MAX_WORKTREE_CONFIG = 4 << 10  # a larger one is not read, and counts as harmful
 _MAX_KEYS_REPORTED = 20
 
 
 def write_back(edits: Sequence[tuple[str, bytes, str]], appeared: Sequence[str]) -> list[Log]:
     """Each edit is the host's file, the text that the run was given, and the run's copy."""
-    logs, began = [], time.monotonic()
+    logs = [_set_aside(path) for path in appeared if _redirects_git(path)]
+    lock_deadline = time.monotonic() + _MAX_LOCK_SECONDS
+    work_deadline = time.thread_time() + _MAX_PROCESSOR_SECONDS
     for original, at_start, copy in edits:
         try:
-            if time.monotonic() > began + _MAX_SECONDS:
+            if time.thread_time() > work_deadline:
                 raise TimeoutError(errno.ETIMEDOUT, "the other repositories took too long")
-            logs += _merge(original, _values(at_start), _values_of_copy(copy), began + _LOCK_SECONDS)
+            of_run = _values_of_copy(copy, limit=len(at_start) + _MAX_GROWTH)
+            logs += _merge(original, _values(at_start), of_run, lock_deadline)
         except (OSError, ValueError) as error:
             why = getattr(error, "strerror", None) or str(error)
             logs.append(
                 _log("not-kept", original, f"none of the run's changes to {original} were kept: {why}")
             )
-    return logs + [_set_aside(path) for path in appeared if _redirects_git(path)]
+    return logs
 
 
 def _values(content: bytes) -> git_merge.Values:
     return git_merge.by_key(git_config.parse(os.fsdecode(content)))
 
 
-def _values_of_copy(copy: str) -> git_merge.Values:
+def _values_of_copy(copy: str, limit: int) -> git_merge.Values:
     try:
-        return _values(read_file(copy))
-    except (OSError, ValueError) as error:
-        raise ValueError(f"its copy cannot be read ({getattr(error, 'strerror', error)})") from None
+        return _values(read_file(copy, limit=limit))
+    except OSError as error:
+        if error.errno == errno.EFBIG:
+            raise ValueError(f"they add more than {_MAX_GROWTH >> 10} KiB") from None
+        raise ValueError(f"its copy cannot be read ({error.strerror})") from None
+    except ValueError as error:
+        raise ValueError(f"its copy cannot be read ({error})") from None
 
 
 def _merge(path: str, at_start: git_merge.Values, of_run: git_merge.Values, deadline: float) -> list[Log]:
@@ -81,7 +93,7 @@ def _locked(path: str, directory: int, deadline: float) -> Iterator[None]:
             write_new(lock, b"", directory)
             break
         except FileExistsError:
-            if time.monotonic() > deadline:
+            if time.monotonic() > deadline or _age(lock, directory) > _STALE_LOCK_SECONDS:
                 raise OSError(
                     errno.EEXIST, f"it is locked. If no git is running, delete {path}.lock"
                 ) from None
@@ -91,6 +103,13 @@ def _locked(path: str, directory: int, deadline: float) -> Iterator[None]:
     finally:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(lock, dir_fd=directory)
+
+
+def _age(name: str, directory: int) -> float:
+    try:
+        return time.time() - os.lstat(name, dir_fd=directory).st_ctime
+    except FileNotFoundError:
+        return 0.0
 
 
 def _overwrite(name: str, directory: int, old: bytes, new: bytes) -> None:
@@ -116,7 +135,7 @@ def _worktree_configs(config: str) -> list[str]:
 
 def _is_harmless(path: str) -> bool:
     try:
-        return git_merge.are_harmless(_values(read_file(path)))
+        return git_merge.are_harmless(_values(read_file(path, limit=_MAX_WORKTREE_CONFIG)))
     except (OSError, ValueError) as error:
         return isinstance(error, FileNotFoundError)
 
