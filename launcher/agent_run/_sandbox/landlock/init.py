@@ -7,6 +7,7 @@ import select
 import signal
 
 from agent_run._sandbox.landlock.broker.dispatch import Broker
+from agent_run._sandbox.landlock.kept_home import keep_apart
 from agent_run._sandbox.linux import landlock_rules, privileges
 from agent_run._sandbox.linux.init import LinuxInit
 from agent_run._sandbox.linux.marker import Marked
@@ -28,6 +29,7 @@ class LandlockInit(LinuxInit):
         if self.terminal is not None:
             self.ruleset.allow_terminal(self.terminal)
         landlock_rules.around_init(abi, spec["mounts"]).enforce()
+        keep_apart(abi, spec["mounts"], self.confinement["home"])
 
     def broker(self, name: str, call: Notification) -> bool:
         return self._broker.answer(name, call)

@@ -81,6 +81,7 @@ class SandboxFactory:
         compiled = compiled_filter(plan.syscalls, cache_directory)
         return {
             "landlock_abi": plan.landlock_abi,
+            "home": plan.home,
             "filter": compiled.program,
             "quiet_filter": compiled.quiet_program,
             "syscall_names": compiled.names,

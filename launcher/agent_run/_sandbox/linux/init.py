@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
     class Confinement(TypedDict):
         landlock_abi: int
+        home: str
         filter: bytes
         quiet_filter: bytes
         syscall_names: dict[int, str]
