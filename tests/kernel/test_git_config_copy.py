@@ -203,6 +203,14 @@ def test_what_the_host_would_continue_with_or_push_to_is_reported(repository, ba
     assert sorted(reported) == sorted(f"{repository.workspace}/.git/{path}" for path in planted)
 
 
+def test_links_that_the_hosts_git_would_write_through_are_reported(repository, backend):
+    repository.shell("ln -sf ../../a .git/info/exclude")
+    links = ["COMMIT_EDITMSG", "info/sparse-checkout", "logs/refs/heads/main", "rr-cache"]
+    succeeded(repository.run_shell("; ".join(f"ln -sf $PWD/a .git/{link}" for link in links), *backend))
+    (event,) = repository.events("--type", "protected-path-changed")
+    assert event["paths"] == [f"{repository.workspace}/.git/{link}" for link in links]
+
+
 def test_a_rebase_with_commands_can_be_finished_in_a_run(repository):
     repository.shell("git rebase -q --root -x false -x true || :")
     succeeded(repository.run_shell("git rebase --continue"))
@@ -214,6 +222,10 @@ def test_a_branch_that_is_led_to_another_remote_is_reported(repository):
     quietly(repository.run_shell(TRACK))
     assert "branch.main.remote" in repository.run_shell("git config branch.main.remote public").stderr
     assert local_settings(repository)["branch.main.remote"] == "public"
+
+
+def test_git_still_sees_modes_after_another_init(repository):
+    assert quietly(repository.run_shell("git init -q; chmod +x a; git status --short")) == " M a\n"
 
 
 def test_a_sparse_checkout_lasts(repository):

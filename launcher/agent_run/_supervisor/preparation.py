@@ -52,7 +52,8 @@ class Prepared(Struct, frozen=True):
         writable = [mount.path for mount in self.plan.mounts if mount.kind == "write"]
         executed = executed_paths(self.policy, self.facts.homes, search, self.backend.planner.known)
         found = _identities(executed, self.policy, self.plan)
-        found |= git_steering.change_times([*self.executed, *executed])
+        then_or_now = [*self.executed, *executed]
+        found |= git_steering.change_times(then_or_now) | git_steering.deep_links(then_or_now)
         changed = (path for path, inode in found.items() if self.executed.get(path) != inode)
         changes = {path: "replaced" if self.executed.get(path) else "new" for path in changed}
         hidden = [secret.path for secret in self.facts.secrets]

@@ -158,6 +158,17 @@ check_what_it_starts() {
     export PATH="$wrapper_programs:$PATH" GIT_EXEC_PATH="$wrapper_directory"
 }
 
+# `git init` learns whether files can be executable by changing the mode of .git/config. If that is a link to
+# the run's copy, it concludes that they cannot.
+init_and_exit() {
+    wrapper_config=$(ask rev-parse --git-path config) && [ -L "$wrapper_config" ] || return 0
+    wrapper_mode=$(ask config --local core.filemode) || return 0
+    real "$@"
+    wrapper_status=$?
+    ask config --local core.filemode "$wrapper_mode"
+    exit $wrapper_status
+}
+
 find_command() {
     wrapper_command=
     while [ $# -gt 0 ]; do
@@ -193,6 +204,7 @@ checkout | switch | restore | reset | merge | rebase | cherry-pick | revert | st
     check_or_exit "$@"
     ;;
 add | stage | commit) [ -z "$wrapper_partly_seen" ] || check_or_exit "$@" ;;
+init) init_and_exit "$@" ;;
 pull | bisect) check_what_it_starts ;;
 '' | status | diff | log | show | config | fetch | push | grep | rev-* | ls-* | cat-file | *-pack) ;;
 *) ask config "alias.$wrapper_command" >/dev/null && check_what_it_starts ;;
