@@ -168,3 +168,28 @@ def test_hooks_of_the_repository_above_the_workspace_are_protected(repository):
 def test_commands_left_in_an_unfinished_rebase_are_reported(repository):
     done = repository.run_shell("git rebase -q --root -x false -x 'echo later' || :")
     assert f"{repository.workspace}/.git/rebase-merge/git-rebase-todo" in done.stderr
+
+
+def test_alternates_written_from_a_linked_worktree_open_nothing(repository):
+    repository.shell("git init -q ../private; git worktree add -q ../linked")
+    objects = repository.home / "private/.git/objects"
+    script = f"echo {objects} >{repository.workspace}/.git/objects/info/alternates"
+    succeeded(repository.run_shell(script, cwd=repository.home / "linked"))
+    assert repository.errno_of(f"os.listdir('{objects}')") == "ENOENT"
+
+
+def test_a_hidden_file_that_git_passes_over_is_never_committed_blank(repository):
+    repository.write(".env", SECRET)
+    repository.shell("echo '.env filter=crypt' >.gitattributes; git config filter.crypt.clean 'tr a-z b-za'")
+    repository.shell("git add -A; git commit -qm env; git update-index --assume-unchanged .env")
+    done = repository.run_shell("echo b >b; git add -A; git commit -qm all . || git commit -qm staged")
+    assert succeeded(done) == "" and "agent-run: " not in done.stderr
+    assert repository.shell("git show --name-status --format=") == "A\tb\n"
+
+
+@pytest.mark.parametrize("key", ["core.hooksPath", "init.templateDir"])
+def test_a_setting_that_names_the_workspace_leaves_it_writable(repository, key):
+    repository.shell("mkdir hooks; touch pre-commit hooks/pre-commit")
+    repository.shell(f"git config --global {key} {repository.workspace}")
+    hook = "pre-commit" if key == "core.hooksPath" else "hooks/pre-commit"
+    succeeded(repository.run_shell(f"touch a new; ! rm {hook}"))

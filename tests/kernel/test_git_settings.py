@@ -128,8 +128,10 @@ def test_a_run_cannot_choose_what_the_next_one_is_shown(repository):
     configure(repository, "[include]\npath = project/settings\n")
     done = repository.run_shell(f"git config -f settings core.excludesFile {private}")
     assert f"{repository.workspace}/settings" in done.stderr
-    done = repository.run_shell('cat "$(git config core.excludesFile)" || :')
-    assert SECRET not in succeeded(done) and f"git will go without {private}" in done.stderr
+    for _ in ("with history", "without"):
+        done = repository.run_shell('cat "$(git config core.excludesFile)" || :')
+        assert SECRET not in succeeded(done) and f"git will go without {private}" in done.stderr
+        succeeded(repository.ctl("gc", "--older-than", "0s"))
 
 
 def test_what_the_repository_names_outside_is_not_shown_but_named(repository):
@@ -142,7 +144,42 @@ def test_what_the_repository_names_outside_is_not_shown_but_named(repository):
 def test_a_credential_in_the_systems_settings_stays_out(repository, backend):
     prefix = repository.outside
     repository.write(prefix / "bin/git", f'#!/bin/sh\nexec {real_git.GIT} "$@"', 0o755)
-    repository.write(prefix / "etc/gitconfig", f"[http]\nextraHeader = {SECRET}\n[pull]\nff = only")
+    credential = f"[http]\nextraHeader = {SECRET}\n"
+    repository.write(prefix / "etc/gitconfig", credential + "[pull]\nff = only\n[include]\npath = more")
+    repository.write(prefix / "etc/more", credential)
     repository.environment["PATH"] = f"{prefix}/bin:{repository.environment['PATH']}"
-    script = f"cat {prefix}/etc/gitconfig || :; git config pull.ff"
+    script = f"cat {prefix}/etc/gitconfig {prefix}/etc/more || :; git config pull.ff"
     assert succeeded(repository.run_shell(script, *backend, "--grant", f"read:{prefix}")).split() == ["only"]
+
+
+def test_a_link_in_the_workspace_does_not_choose_what_is_copied(repository):
+    private = repository.write(repository.outside / "private", SECRET)
+    configure(repository, "[core]\nexcludesFile = .ignored\n")
+    repository.shell(f"ln -s {private} .ignored")  # as a checkout of someone's branch would
+    done = repository.run_shell('cat "$(git config core.excludesFile)" || :')
+    assert SECRET not in succeeded(done) and "git will go without" in done.stderr
+
+
+def test_secrets_beside_what_the_settings_name_stay_out(repository, backend):
+    template = repository.home / "template"
+    repository.write(template / "hooks/pre-commit", '#!/bin/sh\n. "${0%/*}/lib/shared"', 0o755)
+    repository.write(template / "hooks/lib/shared", "echo ran")
+    repository.write(template / "hooks/lib/.env", SECRET)
+    repository.write(template / "config", f"[http]\nextraHeader = {SECRET}")
+    repository.write(template / "hooks/.git/config", f"[remote]\nurl = https://{SECRET}@example.com")
+    certificate = "-----BEGIN CERTIFICATE-----\npublic\n-----END CERTIFICATE-----\n"
+    key = f"-----BEGIN PRIVATE KEY-----\n{SECRET}\n-----END PRIVATE KEY-----\n"
+    repository.write(repository.home / "both", key + certificate)
+    settings = f"[init]\ntemplateDir = {template}\n[core]\nhooksPath = {template}/hooks\n"
+    configure(repository, settings + "[http]\nsslCAInfo = ~/both\n")
+    script = f"""
+        git commit -qm work --allow-empty 2>&1; cat "$(git config http.sslCAInfo)"
+        cd {template}; cat config hooks/lib/.env hooks/.git/config || :
+    """
+    assert succeeded(repository.run_shell(script, *backend)).split() == ["ran", *certificate.split()]
+
+
+def test_settings_that_the_callers_git_passes_over_are_no_cause_for_a_warning(user):
+    user.environment["XDG_CONFIG_HOME"] = "/proc/1/fd"  # only root may look there
+    user.shell("mkdir ~/.gitconfig")
+    assert said(user.run_shell("true")) == []

@@ -2,6 +2,7 @@
 
 import os
 import pwd
+from unittest import mock
 
 import pytest
 from hypothesis import example, given
@@ -9,9 +10,11 @@ from hypothesis import strategies as st
 
 from agent_run._policy.git_settings import config_text
 from agent_run._sandbox.host import git_config, git_scopes
+from agent_run._sandbox.host.files import Budget
 from agent_run._sandbox.host.git import Repository
 from agent_run._sandbox.host.git_scopes import UserConfig
 from agent_run._sandbox.host.git_wildmatch import matches
+from agent_run.errors import PolicyError
 from support.real_git import VERSION, Git, examples, listed
 
 
@@ -140,8 +143,38 @@ def test_no_text_takes_all_the_time_or_memory():
 
 
 def test_no_pattern_is_slow():
-    assert not matches("*a" * 200 + "b", "a" * 400)
-    assert not matches("**/" * 200 + "b", "a/" * 200)
+    assert not matches("*a" * 200 + "b", "a" * 400, git_scopes.time_limit())
+    assert not matches("**/" * 200 + "b", "a/" * 200, git_scopes.time_limit())
+
+
+def test_a_condition_that_takes_too_long_is_refused(git, monkeypatch):
+    monkeypatch.setattr(git_scopes, "time_limit", lambda: Budget("Shorten it", 0.05))
+    pairs = [("remote.r.url", "a" * 5000), (f"includeif.hasconfig:remote.*.url:{'*a' * 5000}.path", "more")]
+    (git.top / ".git/config").write_text(config_text(pairs))
+    (git.top / ".git/more").write_text("[a]\nb")
+    with pytest.raises(PolicyError, match="Shorten it"):
+        repository(git).config.in_force()
+
+
+@pytest.mark.parametrize("key", ["core.hookspath", "core.worktree", "init.templatedir", "include.path"])
+def test_a_path_that_is_too_long_for_git_is_not_followed(git, key):
+    (git.top / ".git/config").write_text(config_text([(key, "a/" * 3000)]))
+    (git.top / ".git/commondir").write_text("a/" * 3000)
+    with mock.patch("os.readlink", wraps=os.readlink) as readlink:
+        assert f"{git.top}/.git/config" in repository(git).executed_paths()
+    assert readlink.call_count < 3000
+
+
+@pytest.mark.parametrize("name", ["config", "index"])
+def test_many_repositories_together_cannot_fill_the_memory(git, monkeypatch, name):
+    monkeypatch.setattr(git_scopes, "_MAX_BYTES_IN_ALL", 1 << 20)
+    (git.top / ".git" / name).write_text("#" * 400_000)
+    user = UserConfig(git.environment)
+    first, second, third = (Repository(str(git.top), user) for _ in range(3))
+    first.tracks(f"{git.top}/a")
+    second.tracks(f"{git.top}/a")
+    with pytest.raises(PolicyError, match=f"over 1 MB, counting {git.top}/.git/{name}"):
+        third.tracks(f"{git.top}/a")
 
 
 CONDITIONS = {
@@ -257,6 +290,8 @@ def executed_in_tree(git):
         ("hook.lint.command", 'bash -o pipefail -c "cd tools && ./x"'),
         ("hook.lint.command", '"$(git rev-parse --show-toplevel)/tools/x"'),
         ("hook.lint.command", "uv run python3 -u $HOME/Work/app/tools/x"),
+        ("alias.edit", "!$(git var GIT_EDITOR) src/main.py; `tools/x` src/main.py"),
+        ("alias.check", "!(cat $(ls) src/main.py) && sh $(echo -e) tools/x"),
         ("core.fsmonitor", "tools/x"),
         ("filter.a.clean", "sed -f tools/x"),
         ("filter.a.b.process", "node tools/x"),

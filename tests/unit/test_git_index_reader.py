@@ -68,7 +68,7 @@ def test_any_index_lists_what_git_lists(git, object_format, is_linked, steps):
     lines = (line.split(b"\t") for line in git("ls-files", "-sz", cwd=top).split(b"\0")[:-1])
     expected = {name: facts.decode() for facts, name in lines}
     found = repository(git, top)
-    entries = Index(found.directory, digits // 2).entries
+    entries = Index(found.directory, digits // 2, found.user.count_read).entries
     assert {name: f"{e.mode:o} {e.object_id.hex()} {e.stage}" for name, e in entries.items()} == expected
     for name in (b"a", b"a/b", b"a/f1", b"f1", b"f", b"many", b"new"):
         is_tracked = any(other == name or other.startswith(name + b"/") for other in expected)

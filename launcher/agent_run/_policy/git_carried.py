@@ -112,7 +112,11 @@ def _is_wanted(setting: Setting, policy: Policy) -> bool:
         return policy.has("network") and "@" not in (setting.value or "")
     if section == "url":
         return not _turns_https_into_ssh(setting) or "SSH_AUTH_SOCK" in dict(policy.env)
-    if re.search("token|secret|pass(w|$)|key$|cookie|header$", name) and section != "alias":
+    if re.search("token|secret|pass(w|$)|key$|cookie|header$", name) and section not in (
+        "alias",
+        "color",
+        "trailer",
+    ):
         return _is_plain(setting.value, most_digits=1)
     is_known = (
         section in _SECTIONS or setting.generic_key in _KEYS or (section == "http" and name in _IN_HTTP)

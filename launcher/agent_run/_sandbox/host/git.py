@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from agent_run._policy import known_paths, paths
 from agent_run._policy.git_settings import NEVER, is_true
 from agent_run._sandbox.host import git_executed
 from agent_run._sandbox.host.files import entries, read_text, trace
-from agent_run._sandbox.host.git_scopes import Config, Reader, Unreadable, UserConfig
+from agent_run._sandbox.host.git_scopes import Config, Reader, Unreadable, UserConfig, follow, time_limit
 
 if TYPE_CHECKING:
     from agent_run._sandbox.host.git_index import Entry, Index
@@ -29,13 +30,13 @@ class Repository:
         self._is_index_unreadable = False
         if self._is_pointer:
             target = read_text(self._dot_git).removeprefix("gitdir: ").rstrip("\r\n")
-            self.directory = trace(os.path.join(top, target))[0] if target else self._dot_git
+            self.directory = follow(top, target) or self._dot_git
 
     @functools.cached_property
     def common(self) -> str:
         """The directory with the objects and the configuration, which linked worktrees share."""
         target = read_text(f"{self.directory}/commondir").rstrip("\r\n")
-        return trace(os.path.join(self.directory, target))[0] if target else self.directory
+        return follow(self.directory, target) or self.directory
 
     @functools.cached_property
     def _local(self) -> Reader:
@@ -70,25 +71,26 @@ class Repository:
         found.append(f"{self.common}/objects/info/alternates")
         admins = self.directories()
         found += [f"{admin}/{name}" for admin in admins for name in known_paths.PROTECTED_IN_WORKTREE_ADMIN]
+        found += [f"{admin}/modules" for admin in admins]  # each worktree has submodules of its own
         found += [*self._local.files, *git_executed.hooks_in(f"{self.common}/hooks")]
-        todo = f"{self.directory}/rebase-merge/git-rebase-todo"
-        if any(line.split()[:1] in (["exec"], ["x"]) for line in read_text(todo).split("\n")):
-            found.append(todo)  # `git rebase --continue` would run these lines
         settings = git_executed.callers_settings(self.user) + self._local.settings
+        budget = time_limit()
         for top in self._working_trees():
-            found += git_executed.named_by(settings, self.user, top, self.directory)
+            found += git_executed.named_by(settings, self.user, budget, top, self.directory)
         return git_executed.existing(found)
 
-    def _working_trees(self) -> set[str]:
-        named = (setting.value for setting in self._local.settings if setting.key == "core.worktree")
-        return {self.top, *(trace(os.path.join(self.directory, path))[0] for path in named if path)}
+    def _working_trees(self) -> Iterator[str]:
+        yield self.top
+        for setting in self._local.settings:
+            if setting.key == "core.worktree":
+                yield follow(self.directory, setting.value or "") or self.top
 
     @functools.cached_property
     def _index(self) -> Index:
         from agent_run._sandbox.host.git_index import Index
 
         is_sha256 = self._extension(self._local, "objectformat", "sha1") == "sha256"
-        return Index(self.directory, 32 if is_sha256 else 20)
+        return Index(self.directory, 32 if is_sha256 else 20, self.user.count_read)
 
     def _name(self, path: str) -> bytes:
         return os.fsencode(paths.relative(path, self.top))

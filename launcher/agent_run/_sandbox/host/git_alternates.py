@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from agent_run._policy.git_settings import Borrowed
 from agent_run._policy.policy import Link
 from agent_run._sandbox.host.files import entries, read_text, trace
+from agent_run._sandbox.host.git_scopes import MAX_PATH, time_limit
 
 _MAX_DEPTH = 6  # git's own
 _MAX_LENDERS = 100
@@ -24,10 +25,11 @@ def borrowed_by(stores: list[str], by_a_run: Callable[[str], bool | None]) -> tu
     """Each lender comes before those that it borrows from in turn."""
     found: list[Borrowed] = []
     pending = [(store, 1) for store in stores]
-    seen = set(stores)
+    seen, budget = set(stores), time_limit()
     for store, depth in pending:
         file, route = trace(f"{store}/info/alternates")
         for name in _names(read_text(file)):
+            budget.check()
             if len(found) == _MAX_LENDERS:
                 return tuple(found)
             directory, links = trace(os.path.join(trace(store)[0], name))
@@ -58,7 +60,7 @@ def _names(text: str) -> Iterator[str]:
     for line in text.split("\n")[: 10 * _MAX_LENDERS]:
         if len(line) > 1 and line[0] == line[-1] == '"':
             line = os.fsdecode(re.sub(rb"\\([0-3][0-7]{2}|.)", _unescape, os.fsencode(line[1:-1])))
-        if line and not line.startswith("#") and "\0" not in line:
+        if 0 < len(line) <= MAX_PATH and not line.startswith("#") and "\0" not in line:
             yield line
 
 

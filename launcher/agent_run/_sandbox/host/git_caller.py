@@ -1,6 +1,7 @@
 """Gathers what git in a run needs from the host, so that it behaves as the caller's does."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 
 from msgspec.structs import replace
@@ -9,7 +10,8 @@ from agent_run._policy import git_carried, paths
 from agent_run._policy.facts import Facts
 from agent_run._policy.git_settings import NEVER, Borrowed, CallersGit, Setting, command_of
 from agent_run._policy.policy import Policy
-from agent_run._sandbox.host import git_executed
+from agent_run._policy.secret_names import is_secret_name
+from agent_run._sandbox.host import git_config, git_executed
 from agent_run._sandbox.host.files import entries, read_text, trace
 from agent_run._sandbox.host.git import Repository
 from agent_run._sandbox.host.git_scopes import DEFAULT_SYSTEM_FILE, Config, UserConfig
@@ -17,6 +19,8 @@ from agent_run._sandbox.host.git_scopes import DEFAULT_SYSTEM_FILE, Config, User
 # Whether a run could write this path when it last changed. None if that is no longer known.
 WrittenByARun = Callable[[str], bool | None]
 
+_PRIVATE_KEY = r"(?s)-----BEGIN [A-Z ]*PRIVATE KEY-----.*?-----END [A-Z ]*-----\n?"
+_MAX_HOOK_DEPTH = 3
 _SIGN_LATER = "git rebase --force-rebase --gpg-sign BASE"
 
 
@@ -26,7 +30,7 @@ def gather(policy: Policy, facts: Facts, caller: Mapping[str, str], by_a_run: Wr
     top = max(holders, key=len, default=None)
     main = Repository(top, user) if top else None
     carrier = _Carrier(policy, facts, user, by_a_run)
-    of_system = [setting for setting in user.settings if setting.file in user.system_files]
+    of_system = user.of_system
     with_credentials = {setting.file for setting in of_system if git_carried.is_a_credential(setting)}
     # Without mounts, a file that the run may not read still exists, and git stops at it.
     may_be_unreadable = any(s.file != DEFAULT_SYSTEM_FILE or s.key.startswith("include") for s in of_system)
@@ -110,13 +114,15 @@ class _Carrier:
         if not self._may_show(path, setting):
             self.notes.append(
                 f"git will go without {path}, which your {setting.key} names, as it is hidden or a run may "
-                f"have chosen it. Check the setting, and then run: touch {setting.file or path}"
+                "have chosen it. If the setting is yours, set it again to the file's real path"
             )
             return None
         if setting.key in git_carried.NAMES_HOOKS:
             self.hooks += self._hooks_to_show(real, setting)
         elif os.path.isfile(real) or setting.key in ("core.excludesfile", "core.attributesfile"):
             self.copies[real] = read_text(real)
+            if "PRIVATE KEY" in self.copies[real]:  # one file may serve as certificate, key and authority
+                self.copies[real] = re.sub(_PRIVATE_KEY, "", self.copies[real])
         elif (setting.value or "").startswith(":(optional)"):
             return None
         return replace(setting, value=real)
@@ -128,8 +134,20 @@ class _Carrier:
             real, (guarded.path for guarded in (*facts.secrets, *facts.hidden, *facts.state))
         ):
             return False
-        deciding = [link.path for link in links] + ([trace(setting.file)[0]] if setting.file else [])
-        return not any(self._by_a_run(one) for one in deciding if paths.parent(one) not in facts.homes)
+        workspace = self._policy.workspace
+        is_new_to_the_run = not paths.within_any(real, (workspace, *self._policy.readable))
+        route = [link.path for link in links]
+        if is_new_to_the_run and any(paths.within(link, workspace) for link in route):
+            return False  # a checkout can bring such a link, and history would not show that
+        for deciding in (*route, trace(setting.file)[0]) if setting.file else route:
+            if paths.parent(deciding) in facts.homes:
+                continue
+            was_written = self._by_a_run(deciding)
+            if was_written is None:
+                was_written = is_new_to_the_run and paths.within(deciding, workspace)
+            if was_written:
+                return False
+        return True
 
     def _hooks_to_show(self, directory: str, setting: Setting) -> list[str]:
         """Hooks often load files beside them, but a directory that serves other ends stays closed."""
@@ -141,7 +159,29 @@ class _Carrier:
         targets = [trace(path)[0] for path in named if self._may_show(path, setting) and os.path.isfile(path)]
         if any(paths.within(trace(path)[0], directory) for path in private):
             return targets
-        return [directory, *(path for path in targets if os.access(path, os.X_OK))]
+        return [*_without_secrets(directory), *(path for path in targets if os.access(path, os.X_OK))]
+
+
+def _without_secrets(directory: str, depth: int = _MAX_HOOK_DEPTH) -> list[str]:
+    """The directory itself or, if it holds a secret, the rest of it piece by piece."""
+    pieces, is_whole = [], True
+    for entry in entries(directory):
+        if _is_secret(entry):
+            is_whole = False
+        elif entry.is_dir(follow_symlinks=False) and depth:
+            inner = _without_secrets(entry.path, depth - 1)
+            pieces += inner
+            is_whole = is_whole and inner == [entry.path]
+        elif not entry.is_symlink():
+            pieces.append(entry.path)
+    return [directory] if is_whole else pieces
+
+
+def _is_secret(entry: os.DirEntry[str]) -> bool:
+    if entry.name == "config":  # a template's
+        pairs, _ = git_config.parse_what_is_valid(read_text(entry.path))
+        return any(git_carried.is_a_credential(Setting(key, value)) for key, value in pairs)
+    return entry.name == ".git" or is_secret_name(entry.name)
 
 
 def _is_url(condition: str) -> bool:

@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Iterator
 
 _MAX_NESTING = 3
+_MAX_DIRECTORY = 255  # each later word repeats it
 _SEPARATORS = "();|&\n`"
 # What follows one of these is a command again.
 _WRAPPERS = frozenset({
@@ -51,7 +52,7 @@ def _scan(command: str, run: list[str], others: list[str], nesting: int) -> None
     directory = ""
     for words in _simple_commands(command):
         if words[0] == "cd" and len(words) > 1 and "$" not in words[1]:
-            directory = os.path.join(directory, words[1])
+            directory = os.path.join(directory, words[1])[:_MAX_DIRECTORY]
             continue
         for word in _programs(words):
             run += [word, os.path.join(directory, word)] if directory else [word]
@@ -72,12 +73,24 @@ def _simple_commands(command: str) -> Iterator[list[str]]:
     except ValueError:  # a quote is not closed
         tokens = command.split()
     words: list[str] = []
-    for token in (*tokens, ";"):
+    outer: list[tuple[str, list[str]]] = []  # what ends each open bracket, and the command that goes on then
+    for token in tokens:
         if token.strip(_SEPARATORS):
             words.append(token)
-        elif token and words:
-            yield words
-            words = []
+            continue
+        for mark in token:
+            finished, words = words, []
+            if outer and mark == outer[-1][0]:
+                words = outer.pop()[1]
+            elif mark == "`":
+                outer.append((mark, [*finished[:1], "$"]))
+            elif mark == "(":
+                is_substitution = bool(finished) and finished[-1].endswith("$")
+                outer.append((")", finished[:1] if is_substitution else []))
+            if finished:
+                yield finished
+    if words:
+        yield words
 
 
 def _programs(words: list[str]) -> Iterator[str]:

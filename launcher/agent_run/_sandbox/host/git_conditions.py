@@ -2,27 +2,32 @@
 
 from collections.abc import Callable
 
-from agent_run._sandbox.host.files import read_text, trace
+from agent_run._sandbox.host.files import Budget, read_text, trace
 from agent_run._sandbox.host.git_wildmatch import matches
 
 _REMOTE_URL = "hasconfig:remote.*.url:"
 
 
 def holds(
-    condition: str, git_directory: str | None, top: str | None, remote_urls: Callable[[], list[str]]
+    condition: str,
+    git_directory: str | None,
+    top: str | None,
+    remote_urls: Callable[[], list[str]],
+    budget: Budget,
 ) -> bool:
     """Its `~` and `./` must have been expanded. As in git, an unknown condition is false."""
     if condition.startswith(_REMOTE_URL):
-        return any(matches(condition.removeprefix(_REMOTE_URL), url) for url in remote_urls())
+        return any(matches(condition.removeprefix(_REMOTE_URL), url, budget) for url in remote_urls())
     kind, _, pattern = condition.partition(":")
     if kind == "onbranch" and git_directory:
         branch = _branch(git_directory)
-        return branch is not None and matches(_with_all_beneath(pattern), branch)
+        return branch is not None and matches(_with_all_beneath(pattern), branch, budget)
     place = {"gitdir": git_directory, "worktree": top}.get(kind.removesuffix("/i"))
     if not place:
         return False
     pattern = _with_all_beneath(pattern if pattern.startswith("/") else f"**/{pattern}")
-    return any(matches(pattern, path, ignore_case=kind.endswith("/i")) for path in {trace(place)[0], place})
+    spellings = {trace(place)[0], place}
+    return any(matches(pattern, path, budget, ignore_case=kind.endswith("/i")) for path in spellings)
 
 
 def _with_all_beneath(pattern: str) -> str:

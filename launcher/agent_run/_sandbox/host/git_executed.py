@@ -1,12 +1,12 @@
 """The files that git's settings make the host execute, or read as further settings."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from agent_run._policy import paths
 from agent_run._policy.git_settings import Setting, command_of
 from agent_run._sandbox.host.files import Budget, entries, is_closed, trace
-from agent_run._sandbox.host.git_scopes import UserConfig
+from agent_run._sandbox.host.git_scopes import MAX_PATH, UserConfig, time_limit
 
 HOOKS = (
     "applypatch-msg", "pre-applypatch", "post-applypatch", "pre-commit", "pre-merge-commit",
@@ -40,9 +40,9 @@ def callers_settings(user: UserConfig) -> list[Setting]:
     return user.settings + [setting for setting in variables if "/" in (setting.value or "")]
 
 
-def outside_repositories(user: UserConfig) -> list[str]:
+def outside_repositories(user: UserConfig, trees: Sequence[str] = ()) -> list[str]:
     """The caller's own configuration may lie in a writable tree, as when that tree holds their dot files."""
-    return existing([*user.files, *named_by(callers_settings(user), user)])
+    return existing([*user.files, *named_by(callers_settings(user), user, time_limit(), trees=trees)])
 
 
 def existing(candidates: Iterable[str]) -> list[str]:
@@ -61,20 +61,26 @@ def _may_exist(path: str) -> bool:
 
 
 def named_by(
-    settings: Iterable[Setting], user: UserConfig, top: str | None = None, git_directory: str | None = None
+    settings: Iterable[Setting],
+    user: UserConfig,
+    budget: Budget,
+    top: str | None = None,
+    git_directory: str | None = None,
+    trees: Sequence[str] = (),
 ) -> Iterator[str]:
     """Every value counts, even one that another overrides. Relative paths count only in a repository."""
-    budget = Budget("Shorten the git configuration, or choose another --workspace")
+    budget.check()
     # The hooks that receive a push run in the git directory, and the others at the top.
     starts = list(dict.fromkeys(filter(None, (top, git_directory))))
     for setting in settings:
         if not setting.value:
             continue
         if setting.key in ("core.hookspath", "init.templatedir"):
+            budget.check()
+            in_directory = hooks_in if setting.key == "core.hookspath" else _template_in
             for value in _spellings(setting.value):
                 for directory in _from_each(starts, user.expand(value)):
-                    yield from hooks_in(directory, starts)
-                    yield from _links_in(f"{directory}/hooks") if setting.key == "init.templatedir" else ()
+                    yield from in_directory(directory, [*starts, *trees])
         elif command := command_of(setting):
             budget.check()
             for value in _spellings(command):
@@ -87,17 +93,27 @@ def _spellings(value: str) -> set[str]:
 
 
 def _from_each(starts: Iterable[str], path: str) -> list[str]:
+    if len(path) > MAX_PATH:
+        return []
     return [path] if path.startswith("/") else [f"{start}/{path}" for start in starts]
 
 
-def hooks_in(directory: str, repository: Iterable[str] = ()) -> list[str]:
-    """The directory, and the hooks that lead out of it. If it holds the repository too, only the hooks."""
+def hooks_in(directory: str, trees: Sequence[str] = ()) -> list[str]:
+    """The directory, and the hooks that lead out of it. If it holds one of the trees too, only the hooks."""
     real = trace(directory)[0]
-    if any(paths.within(path, real) for path in repository):
+    if any(paths.within(path, real) for path in trees):
         return [f"{real}/{name}" for name in HOOKS]
     if real == os.devnull:
         return []
     return [_tidy(directory), *_links_in(directory)]
+
+
+def _template_in(directory: str, trees: Sequence[str]) -> list[str]:
+    """What `git init` would copy from this directory into a new repository, and later execute."""
+    real = trace(directory)[0]
+    holds_a_tree = any(paths.within(path, real) for path in trees)
+    parts = [f"{real}/config", *hooks_in(f"{real}/hooks", trees)]
+    return parts if holds_a_tree else [*hooks_in(directory), *_links_in(f"{directory}/hooks")]
 
 
 def _links_in(directory: str) -> list[str]:

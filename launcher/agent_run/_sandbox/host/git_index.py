@@ -3,12 +3,13 @@
 import functools
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from agent_run._sandbox.host.git_scopes import Unreadable, read_whole
 
 _MAX_INDEX_BYTES = 256 << 20
+_MAX_ENTRIES = 2_000_000
 _MAX_NAME_BYTES = 1 << 16
 _MAX_HASHED_BYTES = 1 << 20
 _ASSUME_UNCHANGED, _EXTENDED, _STAGE = 0x8000, 0x4000, 0x3000
@@ -39,12 +40,24 @@ class Entry(NamedTuple):
 class Index:
     """Each question raises Unreadable if the index is damaged, or of a kind that we do not know."""
 
-    def __init__(self, git_directory: str, id_bytes: int) -> None:
-        self._directory, self._id_bytes = git_directory, id_bytes
+    def __init__(self, git_directory: str, id_bytes: int, count_read: Callable[[int, str], None]) -> None:
+        self._directory, self._id_bytes, self._count_read = git_directory, id_bytes, count_read
+
+    def _read(self, name: str) -> bytes:
+        path = f"{self._directory}/{name}"
+        data = read_whole(path, _MAX_INDEX_BYTES)
+        self._count_read(len(data), path)
+        return data
+
+    def _parse(self, data: bytes) -> tuple[list[tuple[bytes, Entry]], bytes]:
+        listed, link = _parse(data, self._id_bytes)
+        # Version 4 stores only the end of each name.
+        self._count_read(max(sum(len(name) for name, _ in listed) - len(data), 0), f"{self._directory}/index")
+        return listed, link
 
     @functools.cached_property
     def _data(self) -> bytes:
-        return read_whole(f"{self._directory}/index", _MAX_INDEX_BYTES)
+        return self._read("index")
 
     @functools.cached_property
     def entries(self) -> dict[bytes, Entry]:
@@ -52,7 +65,7 @@ class Index:
         if not self._data:
             return {}
         try:
-            listed, link = _parse(self._data, self._id_bytes)
+            listed, link = self._parse(self._data)
             return dict(self._with_shared(listed, link) if any(link[: self._id_bytes]) else listed)
         except (struct.error, ValueError, IndexError):
             raise Unreadable("it is damaged") from None
@@ -80,10 +93,10 @@ class Index:
     def _with_shared(self, own: list[tuple[bytes, Entry]], link: bytes) -> list[tuple[bytes, Entry]]:
         """A split index lists only what differs from a shared one. Its replacements come first, unnamed."""
         shared_id, bitmaps = link[: self._id_bytes], link[self._id_bytes :]
-        data = read_whole(f"{self._directory}/sharedindex.{shared_id.hex()}", _MAX_INDEX_BYTES)
+        data = self._read(f"sharedindex.{shared_id.hex()}")
         if not data:
             raise Unreadable("its shared part is missing")
-        shared, _ = _parse(data, self._id_bytes)
+        shared, _ = self._parse(data)
         deleted, replaced = _bitmaps(bitmaps, len(shared)) if bitmaps else ([], [])
         for number, position in enumerate(replaced):
             shared[position] = (shared[position][0], own[number][1])
@@ -98,6 +111,8 @@ def _parse(data: bytes, id_bytes: int) -> tuple[list[tuple[bytes, Entry]], bytes
         raise ValueError("not an index")
     if version not in (2, 3, 4):
         raise Unreadable(f"its version, {version}, is unknown")
+    if count > _MAX_ENTRIES:
+        raise Unreadable("it is too large")
     fixed = struct.Struct(f">24xI8xI{id_bytes}sH")
     listed, position, name, name_bytes_left = [], 12, b"", _MAX_INDEX_BYTES
     for _ in range(count):

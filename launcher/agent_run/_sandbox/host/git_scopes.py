@@ -13,10 +13,13 @@ from collections.abc import Iterable, Mapping
 from agent_run._policy import paths
 from agent_run._policy.git_settings import NEVER, Setting, is_true
 from agent_run._sandbox.host import git_config
-from agent_run._sandbox.host.files import trace
+from agent_run._sandbox.host.files import Budget, trace
+from agent_run.errors import PolicyError
 
 MAX_BYTES = 16 << 20  # in all, for one repository or for the caller
-_BYTES_PER_SETTING = 32
+_BYTES_PER_SETTING = 100  # what one takes in memory, beside its text
+_MAX_BYTES_IN_ALL = 320 << 20  # of the settings and indexes of all repositories together
+MAX_PATH = 4096  # git can open no longer path, and following one would be slow
 _MAX_INCLUDES = 1000
 _MAX_DEPTH = 10  # git's own
 _OPTIONAL = ":(optional)"
@@ -29,6 +32,22 @@ _APPLES_SYSTEM_FILES = (
 
 class Unreadable(Exception):
     """A file of git's exists, and we cannot tell what it says."""
+
+
+def time_limit() -> Budget:
+    return Budget("Shorten git's configuration and attributes there, or choose another --workspace")
+
+
+def follow(directory: str, path: str) -> str:
+    """Where a path in one of git's files leads. Empty if it is no path."""
+    return trace(os.path.join(directory, path))[0] if 0 < len(path) <= MAX_PATH else ""
+
+
+def _is_another_users(path: str) -> bool:
+    """Whether the caller may not read this file, and could not change that with chmod."""
+    nearest = next(one for one in (path, *paths.ancestors(path)) if os.path.exists(one))
+    needed = os.R_OK if nearest == path else os.X_OK
+    return not os.access(nearest, needed) and os.stat(nearest).st_uid != os.geteuid()
 
 
 def read_whole(path: str, limit: int) -> bytes:
@@ -60,14 +79,18 @@ class Reader:
         self._bytes_left, self._includes_left = MAX_BYTES, _MAX_INCLUDES
 
     def read(self, path: str, conditions: tuple[str, ...] = (), depth: int = 0) -> None:
+        if os.path.isdir(path):  # Docker leaves one where it was told to mount a missing file
+            return
         self.files.append(path)
         try:
             data = read_whole(path, self._bytes_left)
         except Unreadable as error:
-            self._complain(path, str(error), conditions)
+            if not _is_another_users(path):  # the caller's git cannot read that either
+                self._complain(path, str(error), conditions)
             return
         pairs, bad_line = git_config.parse_what_is_valid(os.fsdecode(data))
-        size = max(len(data), sum(len(key) + _BYTES_PER_SETTING for key, _ in pairs))
+        size = len(data) + sum(len(key) + _BYTES_PER_SETTING for key, _ in pairs)
+        self._user.count_read(size, path)
         self._bytes_left = max(self._bytes_left - size, 0)
         if bad_line:
             self._complain(path, f"line {bad_line} is not valid, or too far down", conditions)
@@ -80,7 +103,9 @@ class Reader:
             self.settings.append(Setting(key, value, file, conditions))
             if value and key == "include.path":
                 self._include(value, file, conditions, depth)
-            elif value and key.startswith("includeif.") and key.endswith(".path"):
+            elif (
+                value and key.startswith("includeif.") and key.endswith(".path") and self._includes_left >= 0
+            ):
                 condition = self._absolute(key[len("includeif.") : -len(".path")], file)
                 self._include(value, file, (*conditions, condition), depth)
 
@@ -90,7 +115,7 @@ class Reader:
             self._complain(file, "it has too many includes, or they form a circle", conditions)
             return
         path = os.path.join(os.path.dirname(file), self._user.expand(value))
-        if path.startswith("/"):
+        if path.startswith("/") and len(value) <= MAX_PATH:
             self.read(path, conditions, depth + 1)
 
     def _absolute(self, condition: str, file: str) -> str:
@@ -123,6 +148,16 @@ class UserConfig:
         self.environment = environment
         self.home = environment.get("HOME", "")
         self.xdg_directory = f"{environment.get('XDG_CONFIG_HOME') or f'{self.home}/.config'}/git"
+        self._bytes_read = 0
+
+    def count_read(self, size: int, path: str) -> None:
+        """Repositories share this count, so that many of them together cannot fill the memory."""
+        self._bytes_read += size
+        if self._bytes_read > _MAX_BYTES_IN_ALL:
+            raise PolicyError(
+                f"git's own files in the workspace come to over {_MAX_BYTES_IN_ALL >> 20} MB, counting "
+                f"{path}. Remove the repositories that you do not need, or choose another --workspace"
+            )
 
     def expand(self, value: str) -> str:
         """A setting that is a path, as git understands it. The result may be relative."""
@@ -158,6 +193,14 @@ class UserConfig:
         if self._prefixes[0] == "/usr" or not any(map(os.path.exists, own)):
             return [*filter(os.path.exists, _APPLES_SYSTEM_FILES), DEFAULT_SYSTEM_FILE]
         return own
+
+    @functools.cached_property
+    def of_system(self) -> list[Setting]:
+        """The settings in those files, and in the files that they include."""
+        reader = Reader(self)
+        for path in self.system_files:
+            reader.read(path)
+        return reader.settings
 
     @functools.cached_property
     def before_local(self) -> Reader:
@@ -209,6 +252,7 @@ class Config:
     ) -> None:
         self._settings, self._git_directory, self._top = settings, git_directory, top
         self._verdicts = {NEVER: False}
+        self._budget = time_limit()
 
     def in_force(self, key: str | None = None) -> list[Setting]:
         named = (setting for setting in self._settings if key in (None, setting.key))
@@ -228,7 +272,10 @@ class Config:
         if condition not in self._verdicts:
             from agent_run._sandbox.host.git_conditions import holds
 
-            self._verdicts[condition] = holds(condition, self._git_directory, self._top, self._remote_urls)
+            self._budget.check()
+            self._verdicts[condition] = holds(
+                condition, self._git_directory, self._top, self._remote_urls, self._budget
+            )
         return self._verdicts[condition]
 
     def _remote_urls(self) -> list[str]:

@@ -14,9 +14,9 @@ from collections.abc import Sequence
 from agent_run._policy import paths
 from agent_run._policy.policy import Policy
 from agent_run._sandbox.host import git_wildmatch
-from agent_run._sandbox.host.files import read_text
+from agent_run._sandbox.host.files import Budget, read_text
 from agent_run._sandbox.host.git import Repository
-from agent_run._sandbox.host.git_scopes import UserConfig
+from agent_run._sandbox.host.git_scopes import UserConfig, time_limit
 
 _MAX_FILE_BYTES, _MAX_TOTAL_BYTES = 64 << 10, 256 << 10
 _CONVERSIONS = ("filter", "working-tree-encoding")
@@ -30,17 +30,21 @@ def for_tracked(
     repositories = {top: Repository(top, user) for top in tops}
     stand_ins, left_out, room = {}, [], _MAX_TOTAL_BYTES
     has_our_settings = not any(name in _BYPASSING_VARIABLES for name, _ in policy.env)
+    budget = time_limit()
     for path in hidden:
+        budget.check()
         repository = next(repositories[top] for top in paths.ancestors(path) if top in repositories)
         entry = repository.index_entry(path)
         if entry is None:
             continue
-        is_plain = entry.has_content and stat.S_ISREG(entry.mode) and not _is_converted(path, repository)
-        if entry.is_passed_over or (is_plain and has_our_settings):
+        is_plain = (
+            entry.has_content and stat.S_ISREG(entry.mode) and not _is_converted(path, repository, budget)
+        )
+        if is_plain and has_our_settings:
             # With another size than the index has, git calls a file modified without asking the filter.
             size = entry.size if 0 < entry.size <= min(_MAX_FILE_BYTES, room) else 1
             stand_ins[path], room = "\n" * size, room - size
-        else:
+        elif not entry.is_passed_over:
             left_out.append(path)
     advice = [
         f"git tracks the hidden file {path}, and `git add -A` will stop at it. Commit or unstage it, or have "
@@ -50,7 +54,7 @@ def for_tracked(
     return stand_ins, advice
 
 
-def _is_converted(path: str, repository: Repository) -> bool:
+def _is_converted(path: str, repository: Repository, budget: Budget) -> bool:
     """Whether the repository's own attributes may override ours, as they do for an encrypted file."""
     own = (
         setting.file not in ("", *repository.user.files)
@@ -61,10 +65,14 @@ def _is_converted(path: str, repository: Repository) -> bool:
     folders = [folder for folder in paths.ancestors(path) if paths.within(folder, repository.top)]
     files = [(folder, f"{folder}/.gitattributes") for folder in folders]
     files.append((repository.top, f"{repository.common}/info/attributes"))
-    rules = [(folder, *rule) for folder, file in files for rule in _rules(read_text(file))]
+    rules = []
+    for folder, file in files:
+        budget.check()
+        rules += [(folder, pattern, names) for pattern, names in _rules(read_text(file))]
     macros = {pattern.removeprefix("[attr]") for _, pattern, _ in rules if pattern.startswith("[attr]")}
+    converting = {*_CONVERSIONS, *macros}
     return any(
-        not names.isdisjoint((*_CONVERSIONS, *macros)) and _matches(pattern, paths.relative(path, folder))
+        not names.isdisjoint(converting) and _matches(pattern, paths.relative(path, folder), budget)
         for folder, pattern, names in rules
         if not pattern.startswith("[attr]")
     )
@@ -78,10 +86,10 @@ def _rules(text: str) -> list[tuple[str, set[str]]]:
     ]
 
 
-def _matches(pattern: str, name: str) -> bool:
+def _matches(pattern: str, name: str, budget: Budget) -> bool:
     """It errs toward a match: case does not count, and a pattern with escapes in quotes matches anything."""
     if pattern.startswith('"') and "\\" in pattern:
         return True
     pattern = pattern.strip('"').lower()
     subject = name if "/" in pattern else os.path.basename(name)
-    return git_wildmatch.matches(pattern.removeprefix("/"), subject.lower())
+    return git_wildmatch.matches(pattern.removeprefix("/"), subject.lower(), budget)

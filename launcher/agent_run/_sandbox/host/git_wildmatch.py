@@ -1,11 +1,14 @@
-"""git's patterns, in which only `**` crosses a slash. It never backtracks, so no pattern is slow."""
+"""git's patterns, in which only `**` crosses a slash. It never backtracks."""
 
 import os
 import string
 
+from agent_run._sandbox.host.files import Budget
+
 _SLASH = ord("/")
 _ANY_BUT_SLASH = frozenset(range(256)) - {_SLASH}
 _GRAPH = string.ascii_letters + string.digits + string.punctuation
+_MAX_CLASS_LENGTH = 64
 _CLASSES = {
     b"alnum": string.ascii_letters + string.digits,
     b"alpha": string.ascii_letters,
@@ -26,12 +29,13 @@ def escape(text: str) -> str:
     return "".join("\\" + character if character in "\\*?[" else character for character in text)
 
 
-def matches(pattern: str, text: str, *, ignore_case: bool = False) -> bool:
+def matches(pattern: str, text: str, budget: Budget, *, ignore_case: bool = False) -> bool:
     wanted, subject = os.fsencode(pattern), os.fsencode(text)
     if ignore_case:
         subject = subject.lower()
     reached, at = {0}, 0  # how much of the subject the pattern can have matched, up to `at`
     while reached and at < len(wanted):
+        budget.check()
         if wanted[at] == ord("*"):
             reached, at = _stars(wanted, at, subject, reached)
         else:
@@ -83,7 +87,7 @@ def _bracket(pattern: bytes, start: int, ignore_case: bool) -> tuple[set[int], i
             span, previous = bytes(range(previous, pattern[at] + 1)), None
         elif (
             pattern.startswith(b"[:", at)
-            and (close := pattern.find(b"]", at)) > at + 2
+            and (close := pattern.find(b"]", at, at + _MAX_CLASS_LENGTH)) > at + 2
             and (pattern[close - 1] == ord(":"))
         ):
             span, previous, at = _CLASSES[pattern[at + 2 : close - 1]].encode(), None, close

@@ -6,6 +6,7 @@ import msgspec
 
 from agent_run._policy import paths
 from agent_run._sandbox.host.files import entries
+from agent_run._sandbox.host.git import Repository
 from agent_run._state.history.events import RunView, timestamp
 from agent_run._state.history.history import History
 from agent_run._text import storable
@@ -46,4 +47,9 @@ def written_by_a_run(history: History, path: str) -> bool | None:
 
 def _writable(run: RunView) -> list[str]:
     trees = [grant.removeprefix("write:") for grant in run.grants if grant.startswith("write:")]
-    return [*trees, run.workspace] if "workspace_rw" in run.grants else trees
+    if "workspace_rw" in run.grants:
+        trees.append(run.workspace)
+    # A linked worktree or a submodule keeps its objects elsewhere, and a run writes there too.
+    if paths.within_any(run.workspace, trees) and os.path.isfile(paths.join(run.workspace, ".git")):
+        trees.append(Repository(run.workspace).common)
+    return trees
