@@ -6,6 +6,7 @@ import io
 import json
 import tarfile
 import zipfile
+from typing import NamedTuple
 
 import pytest
 
@@ -30,8 +31,14 @@ def tarball(files):
     return buffer.getvalue()
 
 
-# Each writes a project that needs the package `dep`. It returns the registry's files, the script that
-# builds and tests, the same for when there is no registry, and the cache.
+class Project(NamedTuple):
+    """It needs the package `dep`. Each script that builds it prints "built"."""
+
+    files: dict  # the registry's
+    test: str
+    fetch: str  # fills the cache
+    run_offline: str
+    cache: str
 
 
 def cargo(user, url):
@@ -47,8 +54,9 @@ def cargo(user, url):
     user.write(".cargo/config.toml", f'[registries.own]\nindex = "file://{user.workspace}/index"')
     user.write("Cargo.toml", manifest.format("a") + '[dependencies]\ndep = {version = "1", registry = "own"}')
     user.write("src/main.rs", 'fn main() { println!("{}", dep::WORD); }\n#[test] fn runs() { main() }')
-    script = "cargo test -q {0} >log; cargo run -q {0}; rm -r target"
-    return {"/dep/1.0.0/download": crate}, script.format(""), script.format("--offline"), ".cargo/registry"
+    test = "cargo test -q -- --nocapture >log; grep -o built log; rm -r target"
+    files = {"/dep/1.0.0/download": crate}
+    return Project(files, test, "cargo fetch", "cargo run -q --offline", ".cargo/registry")
 
 
 def go(user, url):
@@ -62,9 +70,11 @@ def go(user, url):
         "a.go", 'package main\nimport ("fmt"; "example.com/dep")\nfunc main() { fmt.Println(dep.Word) }'
     )
     user.write("a_test.go", 'package main\nimport "testing"\nfunc TestRuns(t *testing.T) { main() }')
-    script = "export GOSUMDB=off GOFLAGS='-mod=mod -modcacherw' GOPROXY={}; go test -vet=off >log; go run ."
+    go = "GOSUMDB=off GOFLAGS='-mod=mod -modcacherw' GOPROXY={} go "
+    online, offline = go.format(url), go.format("off")
+    test = f"{online} test -vet=off >log; grep -o built log"
     files = {f"/example.com/dep/@v/v1.0.0.{suffix}": body for suffix, body in parts.items()}
-    return files, script.format(url), script.format("off"), "go/pkg/mod"
+    return Project(files, test, f"{online} mod download", f"{offline} run .", "go/pkg/mod")
 
 
 def npm(user, url):
@@ -76,20 +86,22 @@ def npm(user, url):
     user.write(".npmrc", f"registry={url}\naudit=false\nupdate-notifier=false\n")
     user.write("package.json", json.dumps({"scripts": {"test": "dep"}, "dependencies": {"dep": "1.0.0"}}))
     files = {"/dep": {"name": "dep", "versions": {"1.0.0": version}}, "/dep.tgz": packed}
-    script = "npm {} >log; npm test --silent; rm -r node_modules"
-    return files, script.format("install"), script.format("ci --offline"), ".npm"
+    test = "npm install >log; npm test --silent; rm -r node_modules"
+    offline = "npm ci --offline >log; node_modules/.bin/dep"
+    return Project(files, test, "npm ci; rm -r node_modules", offline, ".npm")
 
 
-@pytest.mark.parametrize("project", [cargo, go, npm])
-def test_a_project_with_a_dependency(user, backend, needs, serve, project):
-    needs(project.__name__)
+@pytest.mark.parametrize("write", [cargo, go, npm])
+def test_a_project_with_a_dependency(user, backend, needs, serve, write):
+    needs(write.__name__)
     registry = serve(Registry)
-    registry.files, online, offline, cache = project(user, f"http://127.0.0.1:{registry.port}")
-    done = user.run_shell(online, *backend, "--grant", f"network:localhost:{registry.port}")
+    project = write(user, f"http://127.0.0.1:{registry.port}")
+    registry.files, offline, cache = project.files, project.run_offline, project.cache
+    done = user.run_shell(project.test, *backend, "--grant", f"network:localhost:{registry.port}")
     assert succeeded(done) == "built\n" and "discarded" not in done.stderr
     assert registry.seen and not (user.home / cache).exists()
 
-    assert user.shell(online) == "built\n"
+    user.shell(project.fetch)
     assert user.run_shell(offline, *backend).returncode != 0
     assert succeeded(user.run_shell(offline, *backend, "--grant", f"read:~/{cache}")) == "built\n"
 

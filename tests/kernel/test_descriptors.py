@@ -60,6 +60,16 @@ def test_no_other_descriptor_comes_along(bash):
     assert succeeded(done).split() == ["0", "1", "2", "7"]
 
 
+def test_a_prompt_cannot_ask_for_a_file_that_the_caller_has_open(user, bash):
+    """A pipe can be named in a sentence, as in "review "<(git diff)."""
+    user.write("agent", "#!/bin/sh\ncat /dev/fd/4; echo forged >&3; true", 0o755)
+    agent = "./agent 'see /dev/fd/3 and /dev/fd/4' 3>>../log 4< <(echo hi); cat ../log"
+    done = bash(f"run --env 'TASK=read /dev/fd/3' -- {agent}")
+    (line,) = said(done)
+    assert succeeded(done) == "hi\n" and line.endswith("--env FILE=/dev/fd/3")
+    assert succeeded(bash(f"run --env FILE=/dev/fd/3 -- {agent}")) == "hi\nforged\n"
+
+
 def test_a_file_that_is_open_for_reading_cannot_be_changed(user, bash):
     file = user.write(user.outside / "input", "text\n")
     before = file.stat()

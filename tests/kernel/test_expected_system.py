@@ -8,6 +8,7 @@ import pytest
 
 from support.account import CODING, succeeded
 
+QUICK_JAVA = "--env=JAVA_TOOL_OPTIONS=-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
 PRINTS_JAVA_SETTINGS = ("java", "-XshowSettings:properties", "-XX:+PrintFlagsFinal", "-version")
 
 
@@ -172,7 +173,7 @@ def test_a_jvm_has_a_home_a_name_and_its_tools(user, needs):
         }
         """,
     )
-    words = succeeded(user.run_shell("javac Main.java; java Main; test -d ~/.tool")).split()
+    words = succeeded(user.run_shell("javac Main.java; java Main; test -d ~/.tool", QUICK_JAVA)).split()
     assert words[0] == "true" and "Main" in words
 
 
@@ -181,7 +182,9 @@ def test_maven_makes_its_repository(user, backend, needs):
     needs("mvn")
     names = "<groupId>com.example</groupId><artifactId>a</artifactId><version>1</version>"
     user.write("pom.xml", f"<project><modelVersion>4.0.0</modelVersion>{names}</project>")
-    succeeded(user.run_shell("mvn --offline --quiet validate; test -d ~/.m2/repository", *backend))
+    succeeded(
+        user.run_shell("mvn --offline --quiet validate; test -d ~/.m2/repository", *backend, QUICK_JAVA)
+    )
 
 
 def test_runtimes_size_themselves_by_the_variables_for_the_limits(me, needs):
@@ -193,9 +196,9 @@ def test_runtimes_size_themselves_by_the_variables_for_the_limits(me, needs):
     variables = sized_for(Limits(memory=400 << 20, cpus=6.5))
     flags = [line.split() for line in succeeded(me.call(*PRINTS_JAVA_SETTINGS, env=variables)).splitlines()]
     settings = {words[1]: words[3] for words in flags if len(words) > 3}
-    assert (settings["MaxHeapSize"], settings["ActiveProcessorCount"]) == (str(100 << 20), "7")
+    assert (settings["MaxHeapSize"], settings["ActiveProcessorCount"]) == (str(300 << 20), "7")
     heap = ("node", "-p", "v8.getHeapStatistics().heap_size_limit")
-    assert int(succeeded(me.call(*heap, env=variables))) < 400 << 20
+    assert 300 << 20 <= int(succeeded(me.call(*heap, env=variables))) < 600 << 20  # with its young space
 
 
 def test_postgresql(user):

@@ -132,9 +132,18 @@ INSTALLERS = (
 )  # fmt: skip
 
 
-@pytest.mark.parametrize("install", INSTALLERS)
-def test_a_tool_works_and_its_neighbours_stay_hidden(user, backend, needs, install):
+# Both backends are shown the same paths. Under landlock they get one tool of each kind: script, link, binary.
+ON_LANDLOCK = [
+    pytest.param(one, "landlock", marks=pytest.mark.thorough) for one in (by_pnpm, by_pipx, like_codex)
+]
+
+
+@pytest.mark.parametrize(
+    ("install", "isolation"), [*((one, "namespaces") for one in INSTALLERS), *ON_LANDLOCK]
+)
+def test_a_tool_works_and_its_neighbours_stay_hidden(user, needs, install, isolation):
     needs("npm")
+    backend = ("--isolation", isolation)
     directory, private = install(user)
     user.write(private, SECRET)
     on_path = {"PATH": f"{user.environment['PATH']}:{directory}"}
@@ -167,9 +176,9 @@ def test_an_unpacked_toolchain_brings_its_libraries_and_not_its_settings(user, b
 def test_a_project_whose_bin_is_on_the_path_is_not_taken_for_a_toolchain(user, backend):
     other = user.home / "other"
     sources = [user.write(other / name, SECRET) for name in ("pkg/tool/main.go", "lib/app.rb")]
-    user.write(other / "bin/irb", SAYS_WORKS, 0o755)
+    user.write(other / "bin/own-console", SAYS_WORKS, 0o755)
     user.environment["PATH"] += f":{other}/bin"
-    done = user.run_shell(f"irb; cat {sources[0]} {sources[1]}", *backend)
+    done = user.run_shell(f"own-console; cat {sources[0]} {sources[1]}", *backend)
     assert (done.returncode, done.stdout) == (1, "works\n")
 
 

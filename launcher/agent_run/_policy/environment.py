@@ -22,7 +22,7 @@ _PROXY_SETTINGS = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
 _CREDENTIAL_WORDS = ("KEY", "TOKEN", "SECRET", "PASS", "CREDENTIAL", "COOKIE", "AUTHORIZATION")
 DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
 _LEAST_HEAP_MEGABYTES = 32
-_LARGEST_SIZING_MEGABYTES = 8192  # with more memory than this, Node's default heap grows no further
+_NODES_LARGEST_HEAP_MEGABYTES = 4096  # by default
 
 
 def inherited_environment(policy: Policy, caller: Mapping[str, str]) -> dict[str, str]:
@@ -51,10 +51,11 @@ def sized_for(limits: Limits) -> dict[str, str]:
     """Runtimes size their heaps and thread pools by their cgroup's files, which no run may see."""
     variables, java = {}, []
     if limits.memory:
-        megabytes = min(limits.memory >> 20, _LARGEST_SIZING_MEGABYTES)
-        # The shares that each takes by default.
-        java.append(f"-XX:ErgoHeapSizeLimit={max(limits.memory >> 22, _LEAST_HEAP_MEGABYTES)}m")
-        variables["NODE_OPTIONS"] = f"--max-old-space-size={max(megabytes // 2, _LEAST_HEAP_MEGABYTES)}"
+        # The rest is for the runtime itself. A smaller share would fail programs that fit in the limit.
+        heap = max((limits.memory >> 20) * 3 // 4, _LEAST_HEAP_MEGABYTES)
+        java.append(f"-XX:ErgoHeapSizeLimit={heap}m")
+        if heap < _NODES_LARGEST_HEAP_MEGABYTES:
+            variables["NODE_OPTIONS"] = f"--max-old-space-size={heap}"
     if limits.cpus:
         count = str(math.ceil(limits.cpus))
         java.append(f"-XX:ActiveProcessorCount={count}")

@@ -21,9 +21,10 @@ from agent_run._sandbox.posix.polling import is_readable
 from agent_run._sandbox.posix.reactor import Reactor
 from agent_run._sandbox.system.caller import short_path
 from agent_run._sandbox.system.processes import Tree
-from agent_run._supervisor import discarded
-from agent_run._supervisor.gate import Gate, launch_failure
+from agent_run._supervisor.discarded import DiscardedFiles
+from agent_run._supervisor.gate import Gate
 from agent_run._supervisor.git_attempt import GitCopies
+from agent_run._supervisor.launch_failures import build_failure
 from agent_run._supervisor.preparation import Prepared, prepare
 from agent_run._supervisor.run_state import Launch
 
@@ -79,8 +80,7 @@ class Attempt:
         self._number = number
         self._variables = {"AGENT_RUN_ID": launch.identity.id, "AGENT_RUN_ATTEMPT": str(number)}
         self._scratch: str | None = None
-        self._places: list[str] = []  # where what the run writes looks kept, and is not
-        self._watched: dict[str, int] = {}  # init's descriptor for each of those
+        self._discarded = DiscardedFiles()
         self.proxy: ProxyHandle | None = None
         self.was_refused_pids = False
         self._git_copies = GitCopies(launch)
@@ -95,6 +95,7 @@ class Attempt:
         self._released_at: float | None = None
         self._wait_status: int | None = None
         self._failure: Cause | None = None
+        self._cleanup.callback(self._discarded.close)
         self._guest = _socket.socket(_socket.AF_UNIX)
         self._cleanup.callback(without_blocking()(self._guest.close))
         self._cleanup.callback(self._reactor.forget, self._guest.fileno())
@@ -151,7 +152,6 @@ class Attempt:
     def _build(self, plan: Plan, publish: Callable[..., None]) -> None:
         assert self._init is not None
         launch, frontend, proxy_port = self._launch, self._frontend, self.proxy.port if self.proxy else 0
-        self._places = [] if self._is_sandbox else discarded.places_to_watch(plan, launch.policy.workspace)
         spec: wire.SandboxSpec = {
             "mounts": msgspec.to_builtins(self._git_copies.provide(plan.mounts, publish)),
             "network": plan.network,
@@ -160,7 +160,7 @@ class Attempt:
             "terminal": frontend.terminal_spec(),
             "cwd": plan.cwd,
             "umask": launch.request.umask,
-            "watched": self._places,
+            "watched": [] if self._is_sandbox else self._discarded.places(plan, launch.policy.workspace),
             "is_persistent": self._is_sandbox,
             "is_shared": self._is_sandbox or bool(launch.policy.health_cmd),
             # With a limit on pids, a process of ours in each command's cgroup would count against it.
@@ -209,8 +209,7 @@ class Attempt:
         self._released_at = time.monotonic()
         self._guest.setblocking(False)
         self._reactor.watch(self._guest.fileno(), lambda _: self._accept_guest())
-        self._mention_descriptors()
-        for note in self.prepared.advice() if self._number == 1 and not self._launch.policy.followup else ():
+        for note in self._notes():
             self._frontend.say(note)
         self._frontend.on_release()
         if self._main:
@@ -220,19 +219,20 @@ class Attempt:
         else:
             self._frontend.on_started()
 
-    def _mention_descriptors(self) -> None:
+    def _notes(self) -> list[str]:
+        """What is said just before the command starts."""
         policy, passed = self._launch.policy, self._frontend.descriptors
-        if policy.followup or not (passed or any("/fd/" in word for word in policy.command)):
-            return
-        from agent_run._supervisor import descriptors
+        if policy.followup:
+            return []
+        notes = self.prepared.advice() if self._number == 1 else []
+        if passed or any("/fd/" in word for word in policy.command):
+            from agent_run._supervisor import descriptors
 
-        notes = []
-        if passed is None:
-            notes = descriptors.notes_for_indirect_launch(policy.command)
-        elif self._number > 1:
-            notes = descriptors.notes_for_restart(passed)
-        for note in notes:
-            self._frontend.say(note)
+            if passed is None:
+                notes += descriptors.notes_for_indirect_launch(policy.command)
+            elif self._number > 1:
+                notes += descriptors.notes_for_restart(passed)
+        return notes
 
     def _accept_guest(self) -> None:
         with contextlib.suppress(OSError):
@@ -262,12 +262,11 @@ class Attempt:
         elif word == "terminal":
             self._frontend.on_terminal(descriptors[0])
         elif word == "watched":
-            self._watched[self._places[int(detail)]] = descriptors[0]
-            self._cleanup.callback(os.close, descriptors[0])
+            self._discarded.on_opened(int(detail), descriptors[0])
         elif word == "suspended":
             self._frontend.on_command_suspended(int(detail))
         elif word:
-            self.fail(_build_failure(word, detail, self.prepared.plan))
+            self.fail(build_failure(word, detail, self.prepared.plan))
         else:
             self._reactor.forget(self._init.fileno())
         return bool(word)
@@ -293,7 +292,7 @@ class Attempt:
         usage, self.was_refused_pids = self.tree.usage() or usage, self.tree.was_refused_pids()
         out_of_memory = self._main is not None and self.tree.memory_kills() > 0
         self.tree.remove()
-        if self._released_at is not None and (lost := discarded.notice(self._watched, self.prepared.plan)):
+        if self._released_at is not None and (lost := self._discarded.notice(self.prepared.plan)):
             self._frontend.say(lost)
         self.git_reports = self._git_copies.finish()
         if self._scratch:
@@ -319,14 +318,3 @@ class Attempt:
 def exit_of(status: int, out_of_memory: bool) -> Gone:
     """`status` is negative for a signal."""
     return Gone(128 - status, -status, out_of_memory) if status < 0 else Gone(status, None, out_of_memory)
-
-
-def _build_failure(word: str, detail: str, plan: Plan) -> Cause:
-    if word == "no-entry":
-        reason = f"the mode of {plan.cwd} keeps the run out, and no run has root's privileges"
-        return launch_failure("policy", f"{reason}. Launch as that directory's owner")
-    if word == "unguarded":
-        reason = f"the run was ended, as its hidden and protected files could not be kept so ({detail})"
-        return launch_failure("launcher-failed", f"{reason}. Launch it again")
-    fix = "See the plan with --dry-run, and what this host allows with: agent-ctl doctor"
-    return launch_failure("unenforceable", f"the sandbox could not be built ({detail}). {fix}")

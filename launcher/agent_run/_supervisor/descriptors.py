@@ -1,13 +1,13 @@
 """The caller's descriptors that a command line names, as a shell writes them for `<(...)` and `>(...)`.
 
-A run gets these and no others, and only if each gives it nothing beyond the bytes that pass through it.
+A run gets these and no others. It can do no more with one than with a redirected standard stream.
 """
 
 import fcntl
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from agent_run._sandbox.posix import wire
 from agent_run._text import size
@@ -15,6 +15,8 @@ from agent_run._text import size
 MAX_FILE_BYTES = 64 << 20
 # It may follow an option, as in -f/dev/fd/63, but it is not the end of another path.
 _NAME = re.compile(r"(?:(?<![\w.~])|(?<=-[A-Za-z]))/(?:dev|proc/self)/fd/([0-9]{1,9})\b")
+# What follows one of these is a script, as in `sh -ec`, `python -c` or `node --eval`.
+_SCRIPT_OPTION = re.compile(r"-[A-Za-z]*[ce]|--(command|eval)")
 _REFUSED_KINDS = {
     stat.S_IFDIR: "is a directory. Give its path, and add: --grant read:PATH",
     stat.S_IFSOCK: "is a socket. Use a pipe, or give its path and add: --grant socket:PATH",
@@ -27,13 +29,22 @@ def named_in(words: Iterable[str]) -> list[int]:
     return sorted(numbers - {0, 1, 2})
 
 
-def take(words: Iterable[str], say: Callable[[str], None]) -> tuple[int, ...]:
+def _without_prose(words: Sequence[str]) -> list[str]:
+    """A prompt may come from a stranger, who could name a log or a lock that the caller has open."""
+    pairs = zip(["", *words], words, strict=False)
+    return [word for before, word in pairs if word.split() == [word] or _SCRIPT_OPTION.fullmatch(before)]
+
+
+def take(words: Sequence[str], say: Callable[[str], None]) -> tuple[int, ...]:
     """Returns those that the command gets. They are no longer inherited by the launcher's other children."""
     taken: list[int] = []
+    meant = named_in(_without_prose(words))
     for number in filter(_is_inherited, named_in(words)):
         os.set_inheritable(number, False)
         if len(taken) == wire.MAX_PASSED:
             problem: str | None = f"is one more than the {wire.MAX_PASSED} that a run can get. Use files"
+        elif number not in meant and stat.S_ISREG(os.fstat(number).st_mode):
+            problem = f"is a file that only a sentence names. To pass it, add: --env FILE=/dev/fd/{number}"
         else:
             problem = _make_safe(number)
         if problem:
@@ -74,9 +85,7 @@ def _replace_with_copy(number: int, length: int) -> str | None:
         return too_large
     try:
         position = os.lseek(number, 0, os.SEEK_CUR)
-        content = b""  # a file in /proc gives no length, and comes in pieces
-        while len(content) <= MAX_FILE_BYTES and (piece := os.pread(number, length + 65536, len(content))):
-            content += piece
+        content = _read_from_start(number, length)
     except OSError as error:
         return f"cannot be read ({error.strerror}). Use a pipe"
     if len(content) > MAX_FILE_BYTES:
@@ -85,6 +94,17 @@ def _replace_with_copy(number: int, length: int) -> str | None:
         os.lseek(copy, position, os.SEEK_SET)
         os.dup2(copy, number, inheritable=False)
     return None
+
+
+def _read_from_start(number: int, length: int) -> bytes:
+    """It stops soon after the limit. A file in /proc gives no length, and comes in pieces."""
+    content = bytearray()
+    while len(content) <= MAX_FILE_BYTES:
+        piece = os.pread(number, length + 65536, len(content))
+        if not piece:
+            break
+        content += piece
+    return bytes(content)
 
 
 def notes_for_restart(passed: Iterable[int]) -> list[str]:

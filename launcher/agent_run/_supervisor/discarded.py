@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator
 
 from agent_run._policy import known_paths, paths
 from agent_run._policy.mount_tree import MountTree
@@ -18,29 +18,44 @@ _CACHES = frozenset({"node_modules", "__pycache__", "nltk_data", "scikit_learn_d
 _GO_CACHES = ("/go/pkg", "/go/bin")
 
 
-def places_to_watch(plan: Plan, workspace: str) -> list[str]:
-    """Nobody expects a temp directory to last, so of one only the workspace's own parent counts."""
-    view, temps = MountTree(plan.mounts), (*known_paths.SCRATCH, plan.tmp)
-    places = set()
-    for path in (plan.home, paths.parent(workspace)):
-        mount = view.covering(path)
-        if mount.kind == "scratch" and path not in temps:
-            places.add(path if mount.path in temps else mount.path)
-    return sorted(places)
+class DiscardedFiles:
+    """Init opens each place for us, so that we can look into it when the run's mounts are gone."""
 
+    def __init__(self) -> None:
+        self._places: list[str] = []
+        self._opened: dict[str, int] = {}
 
-def notice(watched: Mapping[str, int], plan: Plan) -> str | None:
-    """For when the run's processes are gone. `watched` has a descriptor for each place."""
-    walk = _Walk({mount.path for mount in plan.mounts})
-    found = sorted(file for path in watched for file in walk.files(watched[path], path, _MAX_DEPTH))
-    if not found:
-        return None
-    named = [_as_typed(path, plan.home) for path in found[:_MAX_NAMED]]
-    more = " and more" if len(found) > _MAX_NAMED else ""
-    return (
-        f"discarded what the run wrote outside its workspace: {', '.join(named)}{more}. "
-        "To keep such files, add: --grant write:DIRECTORY"
-    )
+    def places(self, plan: Plan, workspace: str) -> list[str]:
+        """Nobody expects a temp directory to last, so of one only the workspace's own parent counts."""
+        view, temps = MountTree(plan.mounts), (*known_paths.SCRATCH, plan.tmp)
+        places = set()
+        for path in (plan.home, paths.parent(workspace)):
+            mount = view.covering(path)
+            if mount.kind == "scratch" and path not in temps:
+                places.add(path if mount.path in temps else mount.path)
+        self._places = sorted(places)
+        return self._places
+
+    def on_opened(self, index: int, descriptor: int) -> None:
+        self._opened[self._places[index]] = descriptor
+
+    def notice(self, plan: Plan) -> str | None:
+        """For when the run's processes are gone."""
+        walk, found = _Walk({mount.path for mount in plan.mounts}), list[str]()
+        for path, descriptor in self._opened.items():
+            found += walk.files(descriptor, path, _MAX_DEPTH)
+        if not found:
+            return None
+        named = [_as_typed(path, plan.home) for path in sorted(found)[:_MAX_NAMED]]
+        more = " and more" if len(found) > _MAX_NAMED else ""
+        return (
+            f"discarded what the run wrote outside its workspace: {', '.join(named)}{more}. "
+            "To keep such files, add: --grant write:DIRECTORY"
+        )
+
+    def close(self) -> None:
+        while self._opened:
+            os.close(self._opened.popitem()[1])
 
 
 def _as_typed(path: str, home: str) -> str:

@@ -2,27 +2,19 @@
 
 from __future__ import annotations
 
-import errno
-import os
 from collections.abc import Callable, Sequence
 
-from agent_run import errors
-from agent_run._policy.grants import PLAIN
 from agent_run._policy.lifecycle.model import Cause
 from agent_run._policy.syscalls import Denial, explain_denial
 from agent_run._sandbox.posix import wire
 from agent_run._sandbox.posix.polling import is_readable
 from agent_run._sandbox.posix.reactor import Reactor
-from agent_run._state import slots
-from agent_run._text import quoted
+from agent_run._supervisor.launch_failures import command_failure
+from agent_run._supervisor.launch_failures import launch_failure as launch_failure
 
 # A program chooses its own name, so it could otherwise fill the log.
 MAX_EXPLAINED = 20
 _MAX_REPORTS_AT_ONCE = 300  # more than the channel holds
-
-
-def launch_failure(code: str, reason: str, exit_status: int = errors.LAUNCHER_FAILED) -> Cause:
-    return Cause("crashed", code, slots.clip(reason), exit_status)
 
 
 class Gate:
@@ -83,7 +75,7 @@ class Gate:
         elif word == "cannot":
             step, number = detail.split()
             self.errno = int(number)
-            self.failure = _failure(step, self.errno, self._spec)
+            self.failure = command_failure(step, self.errno, self._spec)
         elif word == "failed":
             self.failure = launch_failure("unenforceable", f"the command could not be confined ({detail})")
         else:
@@ -108,28 +100,3 @@ class Gate:
     def _close_reports(self) -> None:
         self._reactor.forget(self._reports.fileno())
         self._reports.close()
-
-
-def _failure(step: str, number: int, spec: wire.CommandSpec | None) -> Cause:
-    problem = os.strerror(number)
-    if spec is None:
-        fix = "End some of the run's processes, or raise --pids and --memory"
-        return launch_failure("launcher-failed", f"no process could be started: {problem}. {fix}")
-    if step == "chdir":
-        reason = f"the directory {quoted(spec['cwd'])} cannot be entered in the run: {problem}"
-        return launch_failure("bad-directory", reason, errors.NOT_EXECUTABLE)
-    program = spec["words"][0]
-    if step != "exec":
-        return launch_failure("file-error", f"{quoted(program)}: {problem}", 1)
-    if number in (errno.ENOENT, errno.ENOTDIR):
-        fix = "Check the spelling and PATH, or add: --grant read:DIRECTORY"
-        if "/" not in program and ("=" in program or " " in program):
-            fix = "It is not read by a shell: use --env NAME=VALUE, or sh -c '...'"
-        elif program.lower().replace("-", "_") in PLAIN:
-            fix = f"For the grant, write: --grant {program}"
-        reason = f"{quoted(program)}, or the interpreter on its #! line, was not found in the run. {fix}"
-        return launch_failure("not-found", reason, errors.NOT_FOUND)
-    fixes = {errno.ENOEXEC: "Give it a #! line", errno.E2BIG: "Pass long text as input, or in a file"}
-    fix = fixes.get(number, "Check that it is a program, and its mode")
-    reason = f"{quoted(program)} cannot be executed: {problem}. {fix}"
-    return launch_failure("not-executable", reason, errors.NOT_EXECUTABLE)
