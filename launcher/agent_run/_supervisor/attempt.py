@@ -125,7 +125,8 @@ class Attempt:
                 publish(scratch=root)
                 scratch.create(root, prepared.plan.mounts)
             if launch.home:
-                launch.home.furnish(prepared.plan.in_kept_home)
+                for note in launch.home.furnish(prepared.plan.in_kept_home):
+                    self._frontend.say(note)
             if not guess:
                 self._build(prepared.plan, publish)
             self._git_copies.fill(prepared)
