@@ -158,6 +158,15 @@ def test_a_tool_works_and_its_neighbours_stay_hidden(user, needs, install, isola
     assert (done.returncode, done.stdout) == (1, "works\n"), done.stderr
 
 
+@pytest.mark.parametrize(
+    "prefix", [".local/share/mise/installs/node/22.1.0", ".asdf/installs/nodejs/22.1.0", "n"]
+)
+def test_an_entrypoint_is_found_under_each_manager_of_node(user, prefix):
+    program = user.write(user.home / prefix / "lib/node_modules/tool/tool", SAYS_WORKS, 0o755)
+    link(user, user.home / prefix / "bin/tool", program)
+    assert succeeded(user.run("--entrypoint", "tool")) == "works\n"
+
+
 def test_an_entrypoint_works_with_a_kept_home(user, backend):
     like_claude_code(user)
     assert succeeded(user.run(*backend, "--home", "project", "--entrypoint", "tool")) == "works\n"

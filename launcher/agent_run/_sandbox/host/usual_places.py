@@ -21,6 +21,8 @@ _BY_VARIABLE = {
     "VOLTA_HOME": ("bin",),
     "NVM_BIN": ("",),
     "NVM_DIR": ("versions/node/*/bin",),
+    "N_PREFIX": ("bin",),
+    "FNM_DIR": ("node-versions/*/installation/bin",),
     "PIPX_HOME": ("venvs/*/bin",),
     "UV_TOOL_DIR": ("*/bin",),
     "XDG_DATA_HOME": ("../bin", "pnpm/bin", "pnpm"),
@@ -30,7 +32,8 @@ _IN_HOME = (
     ".local/share/pnpm/bin", ".local/share/pnpm", "Library/pnpm/bin", "Library/pnpm", ".bun/bin",
     ".volta/bin", ".yarn/bin", ".deno/bin", ".cargo/bin", "go/bin",
     ".nvm/versions/node/*/bin", ".config/nvm/versions/node/*/bin",
-    ".local/share/fnm/node-versions/*/installation/bin",
+    ".local/share/fnm/node-versions/*/installation/bin", ".fnm/node-versions/*/installation/bin",
+    ".local/share/mise/installs/node/*/bin", ".asdf/installs/nodejs/*/bin", "n/bin", "Library/Python/*/bin",
 )  # fmt: skip
 _IN_SYSTEM = ("/usr/local/bin", "/opt/homebrew/bin", "/home/linuxbrew/.linuxbrew/bin", "/snap/bin")
 _MAX_NPMRC_BYTES = 1 << 20
