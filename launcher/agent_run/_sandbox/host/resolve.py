@@ -50,6 +50,8 @@ def resolve_policy(
         links += route
     hide = tuple(os.path.expanduser(pattern) for pattern in settings.get("hide", ()))
     settings |= {"workspace": workspace, "grants": tuple(grants), "hide": hide}
+    if entrypoint := settings.get("entrypoint"):  # no shell has seen it
+        settings["entrypoint"] = (os.path.expanduser(entrypoint[0]), *entrypoint[1:])
     policy = build_policy(settings, tuple(command), cwd=cwd, profile_name=name)
     policy = structs.replace(policy, profile_files=files, links=links, public_env=_public(policy, profile))
     if terms:
