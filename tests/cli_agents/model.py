@@ -3,7 +3,7 @@
 import json
 import re
 
-from agents.wire_formats import BY_PATH_ENDING, Call
+from cli_agents.wire_formats import BY_PATH_ENDING, Call
 from support.servers import Web
 
 TASK = re.compile(r"task-[a-z]+")

@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from agents.desk import OTHER_HOST
-from agents.terminal import Terminal
-from agents.tools import CLAUDE, CODEX
-from agents.wire_formats import Call
+from cli_agents.desk import OTHER_HOST
+from cli_agents.terminal import Terminal
+from cli_agents.tools import CLAUDE, CODEX
+from cli_agents.wire_formats import Call
 from support.account import processes_with, succeeded
 
 WIDER = 150

@@ -3,11 +3,11 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("agents.desk", "agents.terminal")
+pytest.register_assert_rewrite("cli_agents.desk", "agents.terminal")
 
-from agents.desk import Desk  # noqa: E402
-from agents.model import ScriptedModel, World  # noqa: E402
-from agents.tools import TOOLS  # noqa: E402
+from cli_agents.desk import Desk  # noqa: E402
+from cli_agents.model import ScriptedModel, World  # noqa: E402
+from cli_agents.tools import TOOLS  # noqa: E402
 from support.installation import NOBODY  # noqa: E402
 
 

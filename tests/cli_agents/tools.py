@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from agents.wire_formats import Call
+from cli_agents.wire_formats import Call
 
 BROKEN, FIXED = "return a - b", "return a + b"
 TEST_AND_COMMIT = "sh check.sh && git commit -qam 'Fix add'"

@@ -2,8 +2,8 @@
 
 import os
 
-from agents.terminal import Terminal
-from agents.tools import BROKEN, FIXED, TEST_AND_COMMIT
+from cli_agents.terminal import Terminal
+from cli_agents.tools import BROKEN, FIXED, TEST_AND_COMMIT
 from support.account import processes_with, succeeded
 
 OTHER_HOST = "other.example.com"

@@ -5,9 +5,9 @@ import re
 
 import pytest
 
-from agents.desk import OTHER_HOST
-from agents.tools import CLAUDE, CODEX, OPENCODE, TEST_AND_COMMIT, TOOLS
-from agents.wire_formats import INPUT_TOKENS, OUTPUT_TOKENS
+from cli_agents.desk import OTHER_HOST
+from cli_agents.tools import CLAUDE, CODEX, OPENCODE, TEST_AND_COMMIT, TOOLS
+from cli_agents.wire_formats import INPUT_TOKENS, OUTPUT_TOKENS
 from support.account import succeeded
 
 FURTHER_CREDENTIALS = [
