@@ -193,3 +193,16 @@ def test_a_setting_that_names_the_workspace_leaves_it_writable(repository, key):
     repository.shell(f"git config --global {key} {repository.workspace}")
     hook = "pre-commit" if key == "core.hooksPath" else "hooks/pre-commit"
     succeeded(repository.run_shell(f"touch a new; ! rm {hook}"))
+
+
+@pytest.mark.parametrize("attribute", ["filter=other", "-filter"])
+def test_attributes_that_change_during_the_run_commit_no_stand_in(repository, attribute):
+    repository.shell("mkdir deep; echo A=1 >deep/.env; git add -A; git commit -qm env; echo B=2 >deep/.env")
+    script = f"""
+        echo '* {attribute}' >.gitattributes; echo b >>a
+        git add -A || git commit -qm all . || (cd /; git -C "$OLDPWD/deep" commit -qam all) ||
+        {{ echo 'a {attribute}' >.gitattributes; git commit -qam all; }}
+    """
+    done = repository.run_shell(script)
+    assert succeeded(done) == "" and done.stderr.count("deep/.env has been given another filter") == 3
+    assert repository.shell("git show --name-status --format=") == "M\ta\n"

@@ -17,6 +17,29 @@ _RESTORE_SETTINGS = """
             export GIT_CONFIG_PARAMETERS="${{GIT_CONFIG_PARAMETERS:+$GIT_CONFIG_PARAMETERS }}"{include} ;;
     esac
 """
+# The repository's attributes override ours, and they can change during the run, as with a checkout.
+_CHECK_ATTRIBUTES = """
+    case $wrapper_command in add | stage | commit | update-index)
+        (
+            command=$wrapper_command
+            while [ "$1" != "$command" ]; do
+                [ "$1" != -C ] || cd -P "${{2:-.}}" 2>/dev/null
+                shift
+            done
+            top=$(ask rev-parse --show-toplevel) && cd "$top" || exit 0
+            set --
+            for path in {stand_ins}; do
+                case $path in "$top"/*) set -- "$@" ":(literal)${{path#"$top"/}}" ;; esac
+            done
+            [ $# != 0 ] || exit 0
+            path=$(ask ls-files -- "$@" | ask check-attr --stdin filter |
+                sed -e '/: filter: {name}$/d' -e 's/: filter: .*//' -e q)
+            [ -z "$path" ] || refuse "the hidden file $path has been given another filter, so git could \\
+record it as blank. Undo that change to the attributes, or run the command outside the sandbox"
+        )
+        [ $? != $REFUSED ] || exit 1
+    esac
+"""
 # `git commit PATH` takes a file that it may not look at for a deleted one. A dry run shows whether it would.
 _CHECK_COMMIT = """
     [ "$wrapper_command" = commit ] || return 0
@@ -47,6 +70,8 @@ def wrapper_function(view: MountTree, git: CallersGit) -> str:
         commands = "*" if git.stand_ins else "add | stage | commit | stash | update-index"
         include = shell_quoted(shell_quoted(f"include.path={mount.path}"))
         body += _RESTORE_SETTINGS.format(commands=commands, name=HIDDEN_FILTER, include=include)
+    if stand_ins := [path for path, text in git.stand_ins.items() if view.covering(path).content == text]:
+        body += _CHECK_ATTRIBUTES.format(stand_ins=" ".join(map(shell_quoted, stand_ins)), name=HIDDEN_FILTER)
     if git.hidden_folders:
         folders = " | ".join(f"{shell_quoted(path)}/*" for path in git.hidden_folders)
         body += _CHECK_COMMIT.format(folders=folders)
