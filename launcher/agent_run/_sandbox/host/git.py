@@ -62,8 +62,11 @@ class Repository:
         found = [self.directory, self.common, worktrees, *(entry.path for entry in entries(worktrees))]
         return list(dict.fromkeys(found))
 
-    def executed_paths(self) -> list[str]:
-        """Those that exist, of the paths that decide what git runs."""
+    def executed_paths(self, *, with_programs: bool = True) -> list[str]:
+        """Those that exist, of the paths that decide what git runs.
+
+        The programs that settings name take longest to find, and matter only if something can be written.
+        """
         found = [self._dot_git] if self._is_pointer else []
         found += [
             f"{own}/{name}" for own in (self.directory, self.common) for name in known_paths.PROTECTED_IN_GIT
@@ -75,7 +78,7 @@ class Repository:
         found += [*self._local.files, *git_executed.hooks_in(f"{self.common}/hooks")]
         settings = git_executed.callers_settings(self.user) + self._local.settings
         budget = time_limit()
-        for top in self._working_trees():
+        for top in self._working_trees() if with_programs else ():
             found += git_executed.named_by(settings, self.user, budget, top, self.directory)
         return git_executed.existing(found)
 
