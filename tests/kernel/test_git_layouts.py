@@ -36,6 +36,14 @@ def test_another_worktrees_record_survives(repository, linked, backend):
     assert repository.shell("cd ../linked; git status --porcelain; git show :a") == "M  a\n2\n"
 
 
+def test_what_another_worktrees_own_settings_name_is_protected(repository, linked):
+    repository.shell("git config extensions.worktreeConfig true; mkdir hooks; touch included")
+    repository.shell(f"git -C {linked} config --worktree include.path $PWD/included")
+    repository.shell(f"git -C {linked} config --worktree core.hooksPath ../project/hooks")
+    for path, errno in {"included": "EROFS", "hooks/pre-commit": "EROFS", "a": "OK"}.items():
+        assert repository.errno_of(f"open('{path}', 'a')", *CODING) == errno
+
+
 def test_prune_leaves_every_record_whole(repository, linked):
     quietly(repository.run_shell("git worktree prune"))
     repository.shell("git worktree add -q ../dead; rm -r ../dead; touch -d '1 year ago' .git/worktrees/*/*")

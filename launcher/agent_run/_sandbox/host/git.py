@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from agent_run._policy import known_paths, paths
 from agent_run._policy.git_settings import NEVER, is_true
 from agent_run._sandbox.host import git_executed
-from agent_run._sandbox.host.files import entries, read_text, trace
+from agent_run._sandbox.host.files import Budget, entries, read_text, trace
 from agent_run._sandbox.host.git_scopes import Config, Reader, Unreadable, UserConfig, follow, time_limit
 
 if TYPE_CHECKING:
@@ -80,7 +80,19 @@ class Repository:
         budget = time_limit()
         for top in self._working_trees() if with_programs else ():
             found += git_executed.named_by(settings, self.user, budget, top, self.directory)
+        for admin in admins:
+            if admin != self.directory and os.path.exists(f"{admin}/config.worktree"):
+                found += self._named_by_worktree(admin, budget)
         return git_executed.existing(found)
+
+    def _named_by_worktree(self, admin: str, budget: Budget) -> list[str]:
+        """Another worktree may lie beyond the searched trees, and its own settings name files in them."""
+        reader = Reader(self.user)
+        reader.read(f"{admin}/config.worktree")
+        self.problems += reader.problems
+        dot_git = follow(admin, read_text(f"{admin}/gitdir").rstrip("\r\n")) or admin
+        named = git_executed.named_by(reader.settings, self.user, budget, paths.parent(dot_git), admin)
+        return [*reader.files, *named]
 
     def _working_trees(self) -> Iterator[str]:
         yield self.top
