@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("cli_agents.desk", "agents.terminal")
+pytest.register_assert_rewrite("cli_agents.desk", "cli_agents.terminal")
 
 from cli_agents.desk import Desk  # noqa: E402
 from cli_agents.model import ScriptedModel, World  # noqa: E402

@@ -153,7 +153,7 @@ for address, family in (("0.0.0.0", socket.AF_INET), ("::", socket.AF_INET6), ("
 
 
 def test_where_the_kernel_will_not_redirect_the_proxy_listens_on_the_port_itself():
-    from agent_run._sandbox.namespaces import redirects
+    from agent_run._sandbox.system import redirects
 
     port = free_port()
     ours, kernel = socket.socketpair(type=socket.SOCK_SEQPACKET)

@@ -8,8 +8,8 @@ import contextlib
 import functools
 import struct
 
-from agent_run._sandbox.namespaces import redirects
 from agent_run._sandbox.posix import wire
+from agent_run._sandbox.system import redirects
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

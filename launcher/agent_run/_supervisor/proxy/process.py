@@ -134,7 +134,7 @@ class _Proxy:
         """Only when its name is looked up, as a wildcard grant has any number of names."""
         if not self._config.has_own_loopback:
             return  # init sends such connections to the proxy's own port
-        from agent_run._sandbox.namespaces import redirects
+        from agent_run._sandbox.system import redirects
 
         with contextlib.ExitStack() as on_failure:
             listeners = {}

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 FIRST_OPEN_PORT = 1024  # a run cannot bind a lower one
 
+_AF_NETLINK = 16
 _NETLINK_NETFILTER, _NFNL_SUBSYS_NFTABLES, _NFNL_MSG_BATCH_BEGIN, _NFNL_MSG_BATCH_END = 12, 10, 16, 17
 _NFT_MSG_NEWTABLE, _NFT_MSG_NEWCHAIN, _NFT_MSG_NEWRULE = 0, 3, 6
 _NLM_F_REQUEST, _NLM_F_ACK, _NLM_F_CREATE, _NLA_F_NESTED = 0x1, 0x4, 0x400, 0x8000
@@ -35,7 +36,7 @@ _HEADER = struct.Struct("I2H2I")
 def open_netfilter() -> _socket.socket | None:
     """For while init still has its capabilities. None where the kernel has no netfilter."""
     try:
-        return _socket.socket(_socket.AF_NETLINK, _socket.SOCK_RAW, _NETLINK_NETFILTER)
+        return _socket.socket(_AF_NETLINK, _socket.SOCK_RAW, _NETLINK_NETFILTER)
     except OSError:
         return None
 
