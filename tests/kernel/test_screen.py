@@ -130,7 +130,7 @@ def test_every_mode_is_reset_however_the_run_ends(account, window, puppet, endin
     wait_until(lambda: window.received().endswith(b"unfinished"))
     assert window.modes() != usual
     ENDINGS[ending](account, puppet)
-    window.wait_for("\nstatus=")
+    assert "the run goes on" not in window.wait_for("\nstatus=")
     assert window.modes() == usual
     assert all(style == "" for row in window.picture()[0] for style, _ in row)
     undone = wait_until(lambda: re.search(rb"(?s).*unfinished(.*)status=", window.received()))[1]
@@ -209,6 +209,8 @@ def test_a_paused_plain_command_is_told_in_lines_and_ctrl_c_ends_it(account, win
     window.type(b"\x03")
     wait_until(lambda: not account.ps())
     assert account.ps("-a")[0]["outcome"] == "user-killed"
+    eventually(lambda: window.text().count("outer>"), 2)
+    assert window.text().count("the run goes on") == 1
 
 
 def test_ctrl_z_frees_the_terminal_of_a_paused_run_so_that_it_can_be_unpaused(account, window, puppet):

@@ -49,7 +49,7 @@ class Foreground(Frontend):
 
     def on_state_changed(self) -> None:
         if self._terminal:
-            self._terminal.show_pause(self.pause_notice())
+            self._terminal.show_pause(self.pause_notice(), is_leaving=self.run.lifecycle.cause is not None)
         if self._is_resume_owed and self.run.lifecycle.paused_at is None:
             self._resume()
 
@@ -146,7 +146,7 @@ class Foreground(Frontend):
             terminal.give_back()
         if terminal.is_foreground():
             terminal.come_back()
-        terminal.show_pause(self.pause_notice())
+        terminal.show_pause(self.pause_notice(), is_leaving=lifecycle.cause is not None)
         # Without a cgroup, init would continue the command, and so undo an operator's pause.
         self._is_resume_owed = lifecycle.paused_at is not None and attempt.tree.cgroup_path is None
         if not self._is_resume_owed:

@@ -89,15 +89,15 @@ class Terminal:
     def call_off_alert(self) -> None:
         self._loop.call(self._display.call_off_alert)
 
-    def show_pause(self, notice: str | None) -> None:
-        """`notice` is None while the run is not paused."""
+    def show_pause(self, notice: str | None, *, is_leaving: bool) -> None:
+        """`notice` is None while the run is not paused. `is_leaving` says that the program is ending."""
         lines = [notice] if notice else None
         if lines and self.is_taken:
             lines.append("Until then keys are ignored. Ctrl-C ends the run, and Ctrl-Z suspends it")
         if lines != self._pause:
             self._pause = lines
             is_ours = self.is_taken or (1 in self._streams and self.is_foreground())
-            self._loop.call(lambda: self._display.show_pause(lines, may_cover=is_ours))
+            self._loop.call(lambda: self._display.show_pause(lines, may_cover=is_ours, is_leaving=is_leaving))
 
     def step_aside(self) -> None:
         """Leave the terminal fit for the caller's shell."""

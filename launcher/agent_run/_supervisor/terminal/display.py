@@ -91,15 +91,15 @@ class Display(Relay):
         self.modes = modes
         self._ask_for_redraw()
 
-    def show_pause(self, lines: list[str] | None, *, may_cover: bool) -> None:
-        """`lines` is None once the run goes on."""
+    def show_pause(self, lines: list[str] | None, *, may_cover: bool, is_leaving: bool) -> None:
+        """`lines` is None once the pause is over. `is_leaving` says that the program is ending."""
         was_told_in_a_line = self._pause is not None and not self.is_covered
         self._pause = lines
         if self.is_covered:
             self._remove_cover()
             self._ask_for_redraw()
         if lines is None:
-            if was_told_in_a_line and not self.is_drawing():
+            if was_told_in_a_line and not is_leaving and not self.is_drawing():
                 self.print_now("the run goes on")
             return
         self.drain()
