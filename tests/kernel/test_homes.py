@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from agent_run._sandbox.linux import landlock_rules
 from support.account import CODING, SECRET, refusal, succeeded, wait_until
 
 COUNT = 'echo >> "$HOME/visits"; wc -l < "$HOME/visits"'
@@ -96,7 +97,8 @@ def test_rm_takes_a_short_name_only_if_it_is_clear(me):
     assert "no kept home" in refusal(me.ctl("homes", "rm", "project", cwd=me.outside))
     assert len(me.ctl_json("homes")) == 3
     succeeded(me.ctl("homes", "rm", "project", "x/a"))
-    assert me.ctl_json("homes", "rm", "a")["removed"] == ["y/a"]
+    from_nowhere = me.call("sh", "-c", "mkdir gone; cd gone; rmdir ../gone; agent-ctl homes rm a")
+    assert succeeded(from_nowhere) == "the home y/a is removed.\n"
 
 
 @pytest.mark.parametrize("name", ["../up", "/tmp/home", "~", ".hidden", "a b", "a:b", "x" * 65, ""])
@@ -250,3 +252,45 @@ def test_a_sub_agent_can_have_only_its_parents_home(me, backend):
     assert lines[:2] == ["parent", "unseen"]
     assert "cannot have the home other" in lines[2] and "cannot have the grant read" in lines[3]
     assert "cannot have the home" in me.run_shell("agent-run --home project true", *options).stderr
+
+
+def test_homes_that_were_moved_to_another_disk_are_still_hidden(me, backend):
+    succeeded(me.run_shell(f"echo {SECRET} > ~/login", "--home", "theirs"))
+    (me.state / "v1/homes").rename(me.outside / "homes")
+    (me.state / "v1/homes").symlink_to(me.outside / "homes")
+    read = f"open('{home_of(me, 'theirs')}/login').read()"
+    options = (*backend, "--grant", f"read:{me.outside}")
+    assert me.errno_of(read, *options, "--home", "theirs") == "OK"
+    assert me.errno_of(read, *options, "--home", "mine") in ("ENOENT", "EACCES")
+
+
+def test_a_grant_that_the_homes_own_files_stand_in_front_of_is_mentioned(me):
+    me.write(me.home / "data/file", "")
+    options = ("--home", "kept", "--grant", f"write:{me.home}/data")
+    succeeded(me.run_shell("mkdir ~/data; touch ~/data/own", "--home", "kept"))
+    assert f"~/data is not your {me.home}/data" in me.run_shell("mv ~/data ~/aside", *options).stderr
+    done = me.run_shell("ls ~/data", *options)
+    assert (done.stdout, done.stderr) == ("file\n", "")
+
+
+LINK = """
+import errno, multiprocessing, os, pty, tty
+def outcome(call, old, new):
+    try:
+        return call(old, new) or "OK"
+    except OSError as error:
+        return errno.errorcode[error.errno]
+home, here = os.environ["HOME"], os.getcwd()
+for top in (home, here):
+    os.makedirs(f"{top}/folder"), open(f"{top}/file", "w").close()
+    print(outcome(os.link, f"{top}/file", f"{top}/folder/file"))
+for old, new in ((home, here), (here, home)):
+    print(outcome(os.link, f"{old}/file", f"{new}/link"), outcome(os.rename, f"{old}/folder", f"{new}/moved"))
+tty.setraw(pty.openpty()[1]), multiprocessing.Lock()
+"""
+
+
+def test_no_file_is_both_in_a_home_and_on_the_host(account, backend):
+    is_enforceable = "landlock" not in backend or landlock_rules.abi() >= 5
+    done = account.run_python(LINK, *CODING, *backend, "--home", "kept")
+    assert succeeded(done).split() == ["OK"] * 2 + ["EXDEV" if is_enforceable else "OK"] * 4

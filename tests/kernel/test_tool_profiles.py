@@ -50,6 +50,12 @@ def test_the_words_after_the_entrypoint_are_appended_and_may_be_none(me, tool):
     assert "Mend its quotes" in refusal(me.run("--entrypoint", "echo 'open"))
 
 
+def test_an_entrypoint_may_start_with_a_tilde(me, backend):
+    me.write(me.home / "tools/tool", '#!/bin/sh\necho "$@"\n', 0o755)
+    options = (*backend, "--grant", "read:~/tools", "--home", "kept")
+    assert succeeded(me.run(*options, "--entrypoint", "~/tools/tool ~", "b")) == "~ b\n"
+
+
 def test_the_api_takes_an_entrypoint_and_a_sandbox_ignores_it(me, tool):
     me.check(f"""
         profile = {str(tool[1])!r}

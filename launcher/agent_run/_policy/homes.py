@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from agent_run._policy import paths
 from agent_run._policy.facts import Facts
@@ -40,18 +40,22 @@ def label_of(home: Home) -> str:
     return f"{home.tenant}/{name}" if home.tenant else name
 
 
-def named(text: str, known: Mapping[str, Home | None], cwd: str) -> str:
-    """The label of the one home that a person means. Without its tenant, a name must be unique."""
+def named(text: str, known: Mapping[str, Home | None], cwd: Callable[[], str]) -> str:
+    """The label of the one home that a person means. Without its tenant, a name must be unique.
+
+    Only `project` needs the current directory, which may have been deleted along with the project.
+    """
     tenant, slash, name = text.strip().rpartition("/")
     name = name.lower()
     if (label := tenant + slash + name) in known:
         return label
-    meant = [
-        label
-        for label, home in known.items()
-        if home and home.name == name and paths.within(cwd, home.workspace or "/")
-        if not slash or home.tenant == tenant
-    ]
+
+    def is_meant(home: Home) -> bool:
+        if home.name != name or (slash and home.tenant != tenant):
+            return False
+        return not home.workspace or paths.within(cwd(), home.workspace)
+
+    meant = [label for label, home in known.items() if home and is_meant(home)]
     if len(meant) > 1:
         raise PolicyError(f"{quoted(text)} could mean {' or '.join(sorted(meant))}. Give one of those")
     if not meant:

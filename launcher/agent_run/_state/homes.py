@@ -6,6 +6,7 @@ homes/KEY/lock         byte 0 is shared by the runs that use it; byte 1 is held 
 """
 
 import contextlib
+import errno
 import fcntl
 import json
 import os
@@ -31,6 +32,7 @@ _REMOVED = ".removed"
 _WAIT_SECONDS = 5.0
 _TRIES_TO_HOLD = 10
 _DEEPEST_MEASURED = 100
+_MAKE_ROOM = "Make room. To see what each home takes: agent-ctl homes"
 
 
 class _Versioned(Struct, frozen=True):
@@ -97,7 +99,8 @@ class KeptHome:
                     self._write_about(About(_FORMAT_VERSION, home, workspace, made))
                     os.makedirs(self.path, 0o700, exist_ok=True)
             except OSError as error:
-                fix = "Mend that, or use --home throwaway"
+                is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+                fix = _MAKE_ROOM if is_full else "Mend that, or use --home throwaway"
                 raise LaunchError(f"the home cannot be kept: {describe(error)}. {fix}") from None
             try:
                 yield

@@ -63,7 +63,7 @@ def rm(names: tuple[str, ...], as_json: bool) -> int:
     store.finish_removals()
     kept = {one.label(): one for one in store.all()}
     known = {label: about.home if (about := one.about()) else None for label, one in kept.items()}
-    labels = dict.fromkeys(named(name, known, current_directory()) for name in names)
+    labels = dict.fromkeys(named(name, known, current_directory) for name in names)
     in_use = [label for label in labels if not kept[label].remove()]
     removed = [label for label in labels if label not in in_use]
     if as_json:
