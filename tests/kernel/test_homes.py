@@ -294,3 +294,10 @@ def test_no_file_is_both_in_a_home_and_on_the_host(account, backend):
     is_enforceable = "landlock" not in backend or landlock_rules.abi() >= 5
     done = account.run_python(LINK, *CODING, *backend, "--home", "kept")
     assert succeeded(done).split() == ["OK"] * 2 + ["EXDEV" if is_enforceable else "OK"] * 4
+
+
+@pytest.mark.parametrize(("abi", "warnings"), [("4", 1), ("5", 0)])
+def test_a_kernel_that_cannot_keep_a_home_apart_is_warned_of(me, abi, warnings):
+    done = me.run("--isolation", "landlock", "--home", "kept", "true", env={"OLDER_LANDLOCK_ABI": abi})
+    (launched,) = me.events("--type", "launched")
+    assert done.stderr.count("hard-link") == len(launched["warnings"]) == warnings

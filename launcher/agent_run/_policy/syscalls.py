@@ -11,6 +11,7 @@ Verdict = Literal["explain", "broker", "EPERM", "EACCES", "ENOSYS", "EAFNOSUPPOR
 # Landlock's versions.
 FIRST_USABLE_ABI = 2  # ABI 1 forbids every rename between directories, which breaks git
 ABI_WITH_TRUNCATION = 3
+ABI_WITH_IOCTL_DEV = 5
 ABI_WITH_SCOPES = 6
 ABI_WITH_SOCKET_PATHS = 9
 

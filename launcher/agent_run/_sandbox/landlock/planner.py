@@ -11,6 +11,7 @@ from agent_run._policy.environment import home_for_java_tools
 from agent_run._policy.facts import SCRATCHES, STATE, Guarded
 from agent_run._policy.plan import Plan
 from agent_run._policy.planner import Planner
+from agent_run._policy.syscalls import ABI_WITH_IOCTL_DEV
 from agent_run._sandbox.landlock import syscalls
 from agent_run.errors import Unenforceable
 
@@ -72,13 +73,18 @@ class LandlockPlanner(Planner):
     def warnings(self) -> list[str]:
         routes = (path for code in self.facts.launcher for path in layout.route(code))
         exposed = next((path for path in routes if paths.within_any(path, self.policy.writable)), None)
-        if exposed is None:
-            return super().warnings()
-        return [
-            f"this run can change the launcher's own code in {exposed}, as the landlock backend lacks "
-            "protected-paths. Install agent-run outside the workspace, for example with pipx",
-            *super().warnings(),
-        ]
+        found = []
+        if exposed:
+            found.append(
+                f"this run can change the launcher's own code in {exposed}, as the landlock backend lacks "
+                "protected-paths. Install agent-run outside the workspace, for example with pipx"
+            )
+        if self.facts.kept_home and self.facts.landlock_abi < ABI_WITH_IOCTL_DEV:
+            found.append(
+                "on this kernel a run can hard-link a file that it may write into its kept home, and later "
+                f"runs with that home can then change the file. Use Linux 6.10 or later, {_OTHERWISE}"
+            )
+        return [*found, *super().warnings()]
 
     def add_enforcement(self, plan: Plan) -> Plan:
         abi, listed = self.facts.landlock_abi, self._listed_by_init(plan)
