@@ -49,7 +49,7 @@ class Search:
             self.executed += repository.executed_paths()
             self.closed += filter(is_closed, repository.directories())
         self.executed += self._named_from_above(searched)
-        self.executed += git_executed.outside_repositories(self.user)
+        self.executed += git_executed.outside_repositories(self.user, searched)
         for path in (*self.executed, *self._secret_files):
             if not os.access(path, os.F_OK):  # a link, perhaps through a directory that was closed
                 self.closed += filter(is_closed, paths.ancestors(trace(path)[0]))
