@@ -18,7 +18,8 @@ from agent_run._state.actions.finishing import finish_run
 from agent_run._supervisor import reports
 from agent_run._supervisor.attempt import Attempt
 from agent_run._supervisor.frontends.base import Frontend
-from agent_run._supervisor.gate import MAX_EXPLAINED, launch_failure
+from agent_run._supervisor.gate import MAX_EXPLAINED
+from agent_run._supervisor.launch_failures import launch_failure
 from agent_run._supervisor.run_state import RunState
 from agent_run._text import storable
 from agent_run.errors import Error, describe

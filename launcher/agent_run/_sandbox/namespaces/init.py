@@ -7,7 +7,7 @@ import signal
 
 from agent_run._sandbox.linux import landlock_rules, privileges
 from agent_run._sandbox.linux.init import LinuxInit
-from agent_run._sandbox.namespaces import listeners, mounts, setup
+from agent_run._sandbox.namespaces import mounts, setup
 from agent_run._sandbox.posix import wire
 from agent_run._sandbox.posix.init import send_signal
 from agent_run._sandbox.posix.wire import Channel
@@ -26,6 +26,8 @@ class NamespaceInit(LinuxInit):
         guest, *to_proxy = supervisor.receive()[2]
         proxy = Channel(to_proxy[0]) if to_proxy else None
         if proxy and spec["direct"]:
+            from agent_run._sandbox.namespaces import listeners  # while the host's files are still in sight
+
             setup.hand_out_listeners(spec["ports"], proxy)
             listeners.hand_out_addresses(spec["direct"], proxy)
         backstage = mounts.enter_new_root(spec["mounts"], guest)
