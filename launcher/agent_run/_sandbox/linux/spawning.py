@@ -9,7 +9,7 @@ from agent_run._sandbox.posix.starting import bare_arguments, start_python
 from agent_run.errors import Unenforceable
 
 _SIGKILL = 9
-_KEEPER_TIMEOUT_SECONDS = 10
+_KEEPER_TIMEOUT_SECONDS = 60  # a stop ends the wait, as the keeper exits with init
 _PASSING_SHORTAGES = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
 

@@ -35,13 +35,14 @@ def enter_new_root(mounts: Sequence[wire.MountSpec], guest_socket: int = -1) -> 
         calls.attach(root, place, calls.new_filesystem("tmpfs", NOSUID | NODEV, mode="700"))
     )
     to_seal = [root]
+    created = [mount["path"] for mount in mounts if mount.get("create")]
     umask = os.umask(0o022)
     for mount in mounts[1:]:
         try:
             if mount["kind"] == "guest":
                 _listen(root, mount["path"][1:], guest_socket)
             else:
-                _place(root, mount, backstage, to_seal)
+                _place(root, mount, backstage, created, to_seal)
         except OSError as error:
             raise OSError(error.errno, error.strerror, f"mounting {mount['path']}") from None
     os.umask(umask)
@@ -55,7 +56,9 @@ def enter_new_root(mounts: Sequence[wire.MountSpec], guest_socket: int = -1) -> 
     return backstage
 
 
-def _place(root: int, mount: wire.MountSpec, backstage: Backstage, to_seal: list[int]) -> None:
+def _place(
+    root: int, mount: wire.MountSpec, backstage: Backstage, created: list[str], to_seal: list[int]
+) -> None:
     kind, inside = mount["kind"], mount["path"][1:]
     if mount.get("create"):
         calls.make_parents(root, inside)
@@ -77,9 +80,11 @@ def _place(root: int, mount: wire.MountSpec, backstage: Backstage, to_seal: list
     elif kind in ("empty", "hidden"):
         mode = stat.S_IFDIR if mount.get("create") and kind == "empty" else _mode_of(mount["path"])
         tree = calls.attach(root, mount, stand_in(mount, mode, backstage))
-        if kind == "empty":
+        # There can be more of these than open files, so only one that has yet to be filled stays open.
+        if kind == "empty" and any(path.startswith(mount["path"] + "/") for path in created):
             to_seal.append(tree)
         else:
+            calls.set_attributes(tree, RDONLY, 0)
             os.close(tree)
     else:
         os.close(calls.attach(root, mount, _private_tree(mount)))

@@ -21,6 +21,7 @@ from agent_run._sandbox.posix.polling import is_readable
 from agent_run._sandbox.posix.reactor import Reactor
 from agent_run.errors import describe
 
+_IGNORED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _SLICE_NANOSECONDS = 600_000
 _RECHECK_SECONDS = 0.1
 _INIT_TIMEOUT_SECONDS = 5
@@ -29,6 +30,9 @@ _INIT_TIMEOUT_SECONDS = 5
 def keep(init: wire.Channel, supervisor: wire.Channel, init_exit: int) -> None:
     """Returns when init has gone. No command starts until the supervisor has heard "caught-up"."""
     try:
+        # `pkill python` on the host is not meant for it, and the supervisor decides what SIGTERM does.
+        libc.set_name(b"agent-keeper")
+        signal.pthread_sigmask(signal.SIG_BLOCK, _IGNORED)
         _ask_to_run_first()
         notices = Notices()
         upkeep, descriptors = init.receive_value()
@@ -72,14 +76,21 @@ class _Service:
         self._reactor.watch(supervisor.fileno(), lambda _: self._catch_up())
         # A change made on another machine, as over NFS, gives no notice. But the loss of the mount shows.
         self._reactor.watch(mount_table, lambda _: self._check_soon(), select.POLLPRI)
-        self._is_check_due = False
+        self._is_check_due = self._is_poll_due = False
         if not notices.are_supported:
             self._check_soon()
 
     def run(self, init_exit: int) -> None:
         self._reactor.watch(init_exit, lambda _: self._stop())
         while not self._is_over:
+            if self._guards.needs_polling and not self._is_poll_due:
+                self._is_poll_due = True
+                self._reactor.call_at(time.monotonic() + _RECHECK_SECONDS, self._poll)
             self._reactor.turn()
+
+    def _poll(self) -> None:
+        self._is_poll_due = False
+        self._guards.poll()
 
     def _stop(self) -> None:
         self._is_over = True
@@ -95,6 +106,7 @@ class _Service:
         if not self._supervisor.receive()[0]:
             self._reactor.forget(self._supervisor.fileno())
         self._on_notices()
+        self._guards.poll()
         self._supervisor.send("caught-up", wait=False)
 
     def _check_soon(self) -> None:
