@@ -65,6 +65,9 @@ class RunState:
         # The supervisor sets these.
         self.on_step: Callable[[list[m.Action]], None] = lambda actions: None
         self.on_logged: Callable[[list[m.Log]], None] = lambda logs: None
+        # WrapperSignals sets these.
+        self.has_stop_signal = False  # one has arrived that the loop has yet to take
+        self.take_signals: Callable[[], None] = lambda: None
         self._inputs: deque[m.Input] = deque()
         self._is_stepping = False
         rules = m.Rules(**{name: getattr(policy, name) for name in m.Rules.__struct_fields__})

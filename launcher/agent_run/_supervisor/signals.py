@@ -23,18 +23,28 @@ class WrapperSignals:
         os.set_blocking(self._reader, False)
         os.set_blocking(self._writer, False)
         self._first_at: float | None = None
+        self._run: RunState | None = None
         signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
         for number in (*STOPPING, *_PASSED_ON, *_FOR_THE_FRONTEND):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                signal.signal(number, lambda *_: None)
+                signal.signal(number, self._note)
         # A supervisor that the terminal stopped could not enforce a timeout.
         for number in (signal.SIGTTIN, signal.SIGTTOU):
             signal.signal(number, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
+    def _note(self, number: int, _frame: object) -> None:
+        if self._run and number in STOPPING:
+            self._run.has_stop_signal = True
+
     def connect(self, run: RunState, frontend: Frontend) -> None:
-        def on_signals(_: int) -> None:
-            for number in os.read(self._reader, 256):
+        def on_signals() -> None:
+            run.has_stop_signal = False
+            try:
+                numbers = os.read(self._reader, 256)
+            except BlockingIOError:  # they were taken ahead of the loop
+                return
+            for number in numbers:
                 if number in STOPPING:
                     self._stop(run, number)
                 elif number in _FOR_THE_FRONTEND:
@@ -42,7 +52,8 @@ class WrapperSignals:
                 elif number in _PASSED_ON and frontend.attempt:
                     frontend.attempt.tell_init(f"signal {number}")
 
-        run.reactor.watch(self._reader, on_signals)
+        self._run, run.take_signals = run, on_signals
+        run.reactor.watch(self._reader, lambda _: on_signals())
 
     def _stop(self, run: RunState, number: int) -> None:
         """The first asks every process to stop, with the same signal. A second one kills."""
