@@ -56,7 +56,10 @@ def search_trees(policy: Policy, around: Surroundings | None = None) -> Search:
     skipped += [path for path in ("/proc", "/sys", "/dev", "/usr") if path not in trees]
     skipped += [trace(path)[0] for path in around.state_directories] if around else []
     caller, cache = (around.caller, around.cache) if around else (os.environ, "")
-    return Search(trees, caller=caller, skipped=skipped, cache=cache, must_finish=bool(policy.writable))
+    writes = bool(policy.writable)
+    return Search(
+        trees, caller=caller, skipped=skipped, cache=cache, must_finish=writes, with_programs=writes
+    )
 
 
 def survey(

@@ -26,8 +26,12 @@ class Search:
         skipped: Iterable[str] = (),
         cache: str = "",
         must_finish: bool = True,
+        with_programs: bool = True,
     ) -> None:
-        """`cache` is a directory. A search that need not finish gives a warning when its time is up."""
+        """`cache` is a directory. A search that need not finish gives a warning when its time is up.
+
+        `with_programs` adds those that git's settings name, which a run that writes nothing cannot change.
+        """
         self.user = UserConfig(caller)
         self.repositories: list[Repository] = []
         self.bare: list[Repository] = []
@@ -46,10 +50,11 @@ class Search:
         self._by_top = {repository.top: repository for repository in self.repositories}
         for repository in (*self.repositories, *self.bare):
             self._budget.check()
-            self.executed += repository.executed_paths()
+            self.executed += repository.executed_paths(with_programs=with_programs)
             self.closed += filter(is_closed, repository.directories())
         self.executed += self._named_from_above(searched)
-        self.executed += git_executed.outside_repositories(self.user, searched)
+        if with_programs:
+            self.executed += git_executed.outside_repositories(self.user, searched)
         for path in (*self.executed, *self._secret_files):
             if not os.access(path, os.F_OK):  # a link, perhaps through a directory that was closed
                 self.closed += filter(is_closed, paths.ancestors(trace(path)[0]))
