@@ -13,6 +13,7 @@ from agent_run._policy.lifecycle import model as m
 from agent_run._policy.lifecycle import state_machine
 from agent_run._policy.plan import Plan, notice_of_missing
 from agent_run._policy.syscalls import Denial
+from agent_run._sandbox.host.files import Budget
 from agent_run._sandbox.system.processes import Tree
 from agent_run._state.actions.finishing import finish_run
 from agent_run._supervisor import reports
@@ -21,6 +22,7 @@ from agent_run._supervisor.frontends.base import Frontend
 from agent_run._supervisor.gate import MAX_EXPLAINED
 from agent_run._supervisor.launch_failures import launch_failure
 from agent_run._supervisor.run_state import RunState
+from agent_run._supervisor.stop_lookout import StopLookout
 from agent_run._text import storable
 from agent_run.errors import Error, describe
 
@@ -178,10 +180,13 @@ class Supervisor:
                 from agent_run._supervisor.proxy.handle import ProxyHandle
 
                 attempt.add_proxy(ProxyHandle(run, self._on_proxy_denial, self._on_proxy_gone))
-            prepared = attempt.start(guess, run.publish)
+            with Budget.all_spent_when(StopLookout(run).sees_a_stop):
+                prepared = attempt.start(guess, run.publish)
         except Exception as error:
             attempt.fail(launch_failure(getattr(error, "code", Error.code), describe(error)))
             attempt.tree.kill()
+            if run.has_stop_signal:  # then that is why the run ends
+                run.take_signals()
             self.on_gone()
             return
         if guess and guess != prepared.plan:

@@ -1,9 +1,12 @@
 """Looking at files that an agent may have prepared: links are recorded, and reads are bounded."""
 
+import contextlib
 import functools
 import os
 import stat
 import time
+from collections.abc import Callable, Iterator
+from typing import ClassVar
 
 from agent_run._policy import paths
 from agent_run._policy.facts import Guarded
@@ -17,11 +20,23 @@ MAX_SEARCH_SECONDS = 10
 class Budget:
     """Bounds a search, in processor time, so that no tree can keep a supervisor busy."""
 
+    _reasons_to_stop: ClassVar[list[Callable[[], bool]]] = []
+
+    @classmethod
+    @contextlib.contextmanager
+    def all_spent_when(cls, is_unwanted: Callable[[], bool]) -> Iterator[None]:
+        """Cuts short any search in the block, which then fails as one that took too long."""
+        cls._reasons_to_stop.append(is_unwanted)
+        try:
+            yield
+        finally:
+            cls._reasons_to_stop.remove(is_unwanted)
+
     def __init__(self, fix: str, seconds: float = MAX_SEARCH_SECONDS) -> None:
         self._fix, self._ends = fix, time.thread_time() + seconds
 
     def is_spent(self) -> bool:
-        return time.thread_time() > self._ends
+        return time.thread_time() > self._ends or any(is_so() for is_so in self._reasons_to_stop)
 
     def check(self) -> None:
         if self.is_spent():
