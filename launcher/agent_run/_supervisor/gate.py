@@ -9,8 +9,7 @@ from agent_run._policy.syscalls import Denial, explain_denial
 from agent_run._sandbox.posix import wire
 from agent_run._sandbox.posix.polling import is_readable
 from agent_run._sandbox.posix.reactor import Reactor
-from agent_run._supervisor.launch_failures import command_failure
-from agent_run._supervisor.launch_failures import launch_failure as launch_failure
+from agent_run._supervisor.launch_failures import command_failure, launch_failure
 
 # A program chooses its own name, so it could otherwise fill the log.
 MAX_EXPLAINED = 20
