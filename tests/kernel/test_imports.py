@@ -28,6 +28,7 @@ NEVER_IN_A_PLAIN_LAUNCH = (
     "agent_run._control", "agent_run._remote", "agent_run._api", "agent_run._supervisor.guest_socket",
     "agent_run._supervisor.worker", "agent_run._state.history.ledger", "agent_run._state.tokens",
     "agent_run._sandbox.seatbelt", "click", "asyncio", "h11", "pymacaroons", "json", "hmac",
+    "agent_run._sandbox.host.git_commands",
 )  # fmt: skip
 
 
@@ -68,4 +69,4 @@ def test_the_spawner_and_both_inits_load_nothing_slow(me):
     (packages,) = me.venv.glob("lib/python3.??/site-packages")
     loaded = set(succeeded(me.call("python", "-ISc", code, packages)).split())
     assert "agent_run._sandbox.namespaces.init" in loaded
-    assert loaded & {"typing", "re", "socket", "msgspec", "threading"} == set()
+    assert loaded & {"typing", "re", "socket", "msgspec", "threading", "contextlib", "array"} == set()
