@@ -28,7 +28,7 @@ NEVER_IN_A_PLAIN_LAUNCH = (
     "agent_run._control", "agent_run._remote", "agent_run._api", "agent_run._supervisor.guest_socket",
     "agent_run._supervisor.worker", "agent_run._state.history.ledger", "agent_run._state.tokens",
     "agent_run._sandbox.seatbelt", "click", "asyncio", "h11", "pymacaroons", "json", "hmac",
-    "agent_run._sandbox.host.git_commands",
+    "agent_run._sandbox.host.git.git_commands",
 )  # fmt: skip
 
 

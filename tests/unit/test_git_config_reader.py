@@ -9,11 +9,11 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from agent_run._policy.git_settings import config_text
-from agent_run._sandbox.host import git_config, git_scopes
 from agent_run._sandbox.host.files import Budget
-from agent_run._sandbox.host.git import Repository
-from agent_run._sandbox.host.git_scopes import UserConfig
-from agent_run._sandbox.host.git_wildmatch import matches
+from agent_run._sandbox.host.git import git_config, git_scopes
+from agent_run._sandbox.host.git.git_scopes import UserConfig
+from agent_run._sandbox.host.git.git_wildmatch import matches
+from agent_run._sandbox.host.git.repository import Repository
 from agent_run.errors import PolicyError
 from support.real_git import VERSION, Git, examples, listed
 

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from agent_run._sandbox.host.git import Repository
-from agent_run._sandbox.host.git_index import Index
-from agent_run._sandbox.host.git_scopes import UserConfig
+from agent_run._sandbox.host.git.git_index import Index
+from agent_run._sandbox.host.git.git_scopes import UserConfig
+from agent_run._sandbox.host.git.repository import Repository
 from support.real_git import Git, examples
 
 

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from agent_run._policy import git_merge
-from agent_run._sandbox.host.git_config_edit import edited
+from agent_run._sandbox.host.git.git_config_edit import edited
 
 HOST = {
     "remote.origin.url": ["https://example.com/x"],

@@ -3,7 +3,7 @@
 import os
 import time
 
-from agent_run._sandbox.host import git_write_back
+from agent_run._sandbox.host.git import git_write_back
 
 AT_START = b"[core]\n"
 

@@ -21,7 +21,7 @@ class GitCopies:
         """Returns the mounts to build. The run's record names the directory, in case we die."""
         if not any(mount.path in git_layout.COPIES for mount in mounts):
             return mounts
-        from agent_run._sandbox.host import git_copies
+        from agent_run._sandbox.host.git import git_copies
 
         try:
             self._root = scratch.choose(self._launch.request.environment)
@@ -32,7 +32,7 @@ class GitCopies:
 
     def fill(self, prepared: Prepared) -> None:
         if self._root:
-            from agent_run._sandbox.host import git_copies
+            from agent_run._sandbox.host.git import git_copies
 
             try:
                 git_copies.fill(self._root, prepared.plan.mounts, prepared.policy, prepared.facts)
@@ -46,7 +46,7 @@ class GitCopies:
         """For once the run is gone. Returns what was not kept."""
         if not self._root:
             return []
-        from agent_run._sandbox.host import git_copies
+        from agent_run._sandbox.host.git import git_copies
 
         reports = git_copies.merge_back(self._root)
         scratch.remove(self._root)

@@ -18,8 +18,8 @@ from agent_run._policy.plan import Plan
 from agent_run._policy.policy import Policy
 from agent_run._sandbox import backends
 from agent_run._sandbox.backend import Backend
-from agent_run._sandbox.host import git_caller
 from agent_run._sandbox.host.files import trace
+from agent_run._sandbox.host.git import git_caller
 from agent_run._sandbox.host.survey import Surroundings, executed_paths, search_trees
 from agent_run._sandbox.host.workspace import identities
 from agent_run._sandbox.posix import scratch
@@ -48,7 +48,7 @@ class Prepared(Struct, frozen=True):
         """What could not be protected: paths that are `new`, `replaced` or changed, or `unsearched`."""
         if not self.policy.writable:
             return {}
-        from agent_run._sandbox.host import git_steering
+        from agent_run._sandbox.host.git import git_steering
 
         search = search_trees(self.policy, self.around)
         writable = [mount.path for mount in self.plan.mounts if mount.kind == "write"]
@@ -109,7 +109,7 @@ def prepare(
     environment["AGENT_RUN_SOCKET"] = plan.guest_socket
     executed = _identities(facts.executed, policy, plan)
     if policy.writable:
-        from agent_run._sandbox.host import git_steering
+        from agent_run._sandbox.host.git import git_steering
 
         executed |= git_steering.change_times(facts.executed)
     return Prepared(policy, backend, facts, plan, environment, executed, around)

@@ -15,7 +15,7 @@ from agent_run._policy.policy import Link, Policy
 from agent_run._policy.secret_names import is_env_file
 from agent_run._sandbox.host import account, installation
 from agent_run._sandbox.host.files import entries, guard, guard_existing, is_of_kind, trace
-from agent_run._sandbox.host.git_directories import with_git
+from agent_run._sandbox.host.git.git_directories import with_git
 from agent_run._sandbox.host.toolchains import Toolchains
 from agent_run._sandbox.host.workspace import Search, came_with_a_package
 from agent_run.errors import PolicyError

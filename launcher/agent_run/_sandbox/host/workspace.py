@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from agent_run._policy import known_paths, paths
 from agent_run._policy.secret_names import is_secret_name
-from agent_run._sandbox.host import git_executed, tree_index
+from agent_run._sandbox.host import tree_index
 from agent_run._sandbox.host.files import Budget, entries, is_closed, trace
-from agent_run._sandbox.host.git import Repository
-from agent_run._sandbox.host.git_scopes import UserConfig
+from agent_run._sandbox.host.git import git_executed
+from agent_run._sandbox.host.git.git_scopes import UserConfig
+from agent_run._sandbox.host.git.repository import Repository
 from agent_run._sandbox.host.index_cache import IndexCache
 
 _FIX = "Choose a smaller one with --workspace"

@@ -98,7 +98,7 @@ def _finish_for_supervisor(store: Store, record: Record, *, wait: bool = False) 
     drain = [record.drain] if record.drain else []
     inputs: list[Input] = [*record.stops, *drain, Stop(_LOST), Gone()]
     if status.scratch:
-        from agent_run._sandbox.host import git_copies
+        from agent_run._sandbox.host.git import git_copies
 
         logs += git_copies.merge_back(status.scratch)
     for happened in inputs:

@@ -6,7 +6,7 @@ import msgspec
 
 from agent_run._policy import paths
 from agent_run._sandbox.host.files import entries
-from agent_run._sandbox.host.git import Repository
+from agent_run._sandbox.host.git.repository import Repository
 from agent_run._state.history.events import RunView, timestamp
 from agent_run._state.history.history import History
 from agent_run._text import storable

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from agent_run._sandbox.host.files import Budget, read_text, trace
-from agent_run._sandbox.host.git_wildmatch import matches
+from agent_run._sandbox.host.git.git_wildmatch import matches
 
 _REMOTE_URL = "hasconfig:remote.*.url:"
 

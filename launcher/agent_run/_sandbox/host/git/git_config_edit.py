@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from agent_run._policy.git_merge import Values, by_key
 from agent_run._policy.git_settings import config_text
-from agent_run._sandbox.host import git_config
+from agent_run._sandbox.host.git import git_config
 
 
 class _Line(Struct):

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from agent_run._policy.git_settings import Borrowed
 from agent_run._policy.policy import Link
 from agent_run._sandbox.host.files import entries, read_text, trace
-from agent_run._sandbox.host.git_scopes import MAX_PATH, time_limit
+from agent_run._sandbox.host.git.git_scopes import MAX_PATH, time_limit
 
 _MAX_DEPTH = 6  # git's own
 _MAX_LENDERS = 100

@@ -11,10 +11,10 @@ from agent_run._policy.facts import Facts
 from agent_run._policy.git_settings import NEVER, Borrowed, CallersGit, Setting, command_of
 from agent_run._policy.policy import Policy
 from agent_run._policy.secret_names import is_secret_name
-from agent_run._sandbox.host import git_config, git_executed
 from agent_run._sandbox.host.files import entries, read_text, trace
-from agent_run._sandbox.host.git import Repository
-from agent_run._sandbox.host.git_scopes import DEFAULT_SYSTEM_FILE, Config, UserConfig
+from agent_run._sandbox.host.git import git_config, git_executed
+from agent_run._sandbox.host.git.git_scopes import DEFAULT_SYSTEM_FILE, Config, UserConfig
+from agent_run._sandbox.host.git.repository import Repository
 
 # Whether a run could write this path when it last changed. None if that is no longer known.
 WrittenByARun = Callable[[str], bool | None]
@@ -45,7 +45,7 @@ def gather(policy: Policy, facts: Facts, caller: Mapping[str, str], by_a_run: Wr
             path for path in hidden if paths.within_any(path, facts.repositories) and os.path.isfile(path)
         ]
         if files := [path for path in files if path not in policy.readable]:
-            from agent_run._sandbox.host import git_stand_ins
+            from agent_run._sandbox.host.git import git_stand_ins
 
             stand_ins, without = git_stand_ins.for_tracked(files, facts.repositories, user, policy)
             notes += without
@@ -230,6 +230,6 @@ def _borrowed(facts: Facts, user: UserConfig, by_a_run: WrittenByARun) -> tuple[
     borrowers = [store for store in stores if os.path.exists(f"{store}/info/alternates")]
     if not borrowers:
         return ()
-    from agent_run._sandbox.host.git_alternates import borrowed_by
+    from agent_run._sandbox.host.git.git_alternates import borrowed_by
 
     return borrowed_by(borrowers, by_a_run)

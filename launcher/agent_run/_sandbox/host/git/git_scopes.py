@@ -12,8 +12,8 @@ from collections.abc import Iterable, Mapping
 
 from agent_run._policy import paths
 from agent_run._policy.git_settings import NEVER, Setting, is_true
-from agent_run._sandbox.host import git_config
 from agent_run._sandbox.host.files import Budget, trace
+from agent_run._sandbox.host.git import git_config
 from agent_run.errors import PolicyError
 
 MAX_BYTES = 16 << 20  # in all, for one repository or for the caller
@@ -126,7 +126,7 @@ class Reader:
         if pattern.partition("/")[0] == "~":
             pattern = trace(self._user.home)[0] + pattern[1:]
         elif pattern.startswith("./"):
-            from agent_run._sandbox.host.git_wildmatch import escape
+            from agent_run._sandbox.host.git.git_wildmatch import escape
 
             pattern = escape(paths.parent(trace(file)[0])) + pattern[1:]
         elif not pattern.startswith(_OPTIONAL):
@@ -270,7 +270,7 @@ class Config:
 
     def _holds(self, condition: str) -> bool:
         if condition not in self._verdicts:
-            from agent_run._sandbox.host.git_conditions import holds
+            from agent_run._sandbox.host.git.git_conditions import holds
 
             self._budget.check()
             self._verdicts[condition] = holds(

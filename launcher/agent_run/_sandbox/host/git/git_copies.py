@@ -17,7 +17,7 @@ from agent_run._policy.git_credentials import may_hold_credentials, without_cred
 from agent_run._policy.lifecycle.model import Log
 from agent_run._policy.mount_tree import Mount, MountTree
 from agent_run._policy.policy import Policy
-from agent_run._sandbox.host import git_config
+from agent_run._sandbox.host.git import git_config
 from agent_run._sandbox.host.no_follow import opened_directory, read_file, write_new
 
 _MANIFEST, _FORMAT = "git-copies", 1
@@ -108,7 +108,7 @@ def merge_back(root: str) -> list[Log]:
     appeared = [os.fsdecode(path) for path in times if _change_time(path) not in (0, times[path])]
     if manifest.format != _FORMAT or not (changed or appeared):
         return []
-    from agent_run._sandbox.host import git_write_back
+    from agent_run._sandbox.host.git import git_write_back
 
     edits = [(os.fsdecode(copy.original), copy.at_start, f"{root}/{copy.name}") for copy in changed]
     return git_write_back.write_back(edits, appeared)

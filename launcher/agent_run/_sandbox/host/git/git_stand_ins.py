@@ -13,10 +13,10 @@ from collections.abc import Sequence
 
 from agent_run._policy import paths
 from agent_run._policy.policy import Policy
-from agent_run._sandbox.host import git_wildmatch
 from agent_run._sandbox.host.files import Budget, read_text
-from agent_run._sandbox.host.git import Repository
-from agent_run._sandbox.host.git_scopes import UserConfig, time_limit
+from agent_run._sandbox.host.git import git_wildmatch
+from agent_run._sandbox.host.git.git_scopes import UserConfig, time_limit
+from agent_run._sandbox.host.git.repository import Repository
 
 _MAX_FILE_BYTES, _MAX_TOTAL_BYTES = 64 << 10, 256 << 10
 _CONVERSIONS = ("filter", "working-tree-encoding")

@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from agent_run._policy import git_merge, paths
 from agent_run._policy.git_settings import is_true
 from agent_run._policy.lifecycle.model import Log
-from agent_run._sandbox.host import git_config
 from agent_run._sandbox.host.files import entries
-from agent_run._sandbox.host.git_config_edit import edited
+from agent_run._sandbox.host.git import git_config
+from agent_run._sandbox.host.git.git_config_edit import edited
 from agent_run._sandbox.host.no_follow import opened_directory, opened_file, read_file, write_new
 from agent_run._text import shorten, storable
 

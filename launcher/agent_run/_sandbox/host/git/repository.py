@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 
 from agent_run._policy import known_paths, paths
 from agent_run._policy.git_settings import NEVER, is_true
-from agent_run._sandbox.host import git_executed
 from agent_run._sandbox.host.files import Budget, entries, read_text, trace
-from agent_run._sandbox.host.git_scopes import Config, Reader, Unreadable, UserConfig, follow, time_limit
+from agent_run._sandbox.host.git import git_executed
+from agent_run._sandbox.host.git.git_scopes import Config, Reader, Unreadable, UserConfig, follow, time_limit
 
 if TYPE_CHECKING:
-    from agent_run._sandbox.host.git_index import Entry, Index
+    from agent_run._sandbox.host.git.git_index import Entry, Index
 
 
 class Repository:
@@ -102,7 +102,7 @@ class Repository:
 
     @functools.cached_property
     def _index(self) -> Index:
-        from agent_run._sandbox.host.git_index import Index
+        from agent_run._sandbox.host.git.git_index import Index
 
         is_sha256 = self._extension(self._local, "objectformat", "sha1") == "sha256"
         return Index(self.directory, 32 if is_sha256 else 20, self.user.count_read)
@@ -135,7 +135,7 @@ class Repository:
 
     def has_committed(self, path: str) -> bool:
         """Whether git holds this very content, so that hiding the file would hide nothing."""
-        from agent_run._sandbox.host.git_index import holds_content
+        from agent_run._sandbox.host.git.git_index import holds_content
 
         real = trace(path)[0]
         entry = self.index_entry(real) if paths.within(real, self.top) else None

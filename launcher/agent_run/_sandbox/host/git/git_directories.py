@@ -14,9 +14,9 @@ from agent_run._policy.facts import Enclosing, Facts, GitConfig, GitFacts, Guard
 from agent_run._policy.git_credentials import may_hold_credentials, without_credentials
 from agent_run._policy.git_layout import SYSTEM_GIT, may_run_git
 from agent_run._policy.policy import Policy
-from agent_run._sandbox.host import git_config
 from agent_run._sandbox.host.files import entries, read_text, trace
-from agent_run._sandbox.host.git import Repository
+from agent_run._sandbox.host.git import git_config
+from agent_run._sandbox.host.git.repository import Repository
 
 _CHANGED_BY_A_COMMIT = ("objects", "refs", "logs", "reftable", "lfs", "rr-cache")
 # Without the other worktrees' HEAD and index, `git prune` would delete what they need.

@@ -10,8 +10,8 @@ import re
 from collections.abc import Iterable, Iterator
 
 from agent_run._policy import paths
-from agent_run._sandbox.host import git_config
 from agent_run._sandbox.host.files import entries
+from agent_run._sandbox.host.git import git_config
 from agent_run._sandbox.host.no_follow import read_file
 
 # Git executes `git-merge-NAME` for any other, and takes a name with a slash for a path in the working tree.

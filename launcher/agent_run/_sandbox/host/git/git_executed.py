@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from agent_run._policy import paths
 from agent_run._policy.git_settings import Setting, command_of
 from agent_run._sandbox.host.files import Budget, entries, is_closed, trace
-from agent_run._sandbox.host.git_scopes import MAX_PATH, UserConfig, time_limit
+from agent_run._sandbox.host.git.git_scopes import MAX_PATH, UserConfig, time_limit
 
 HOOKS = (
     "applypatch-msg", "pre-applypatch", "post-applypatch", "pre-commit", "pre-merge-commit",
@@ -122,7 +122,7 @@ def _links_in(directory: str) -> list[str]:
 
 def programs_of(command: str, user: UserConfig, top: str | None) -> Iterator[str]:
     """The files that a command runs. Of its arguments, those count that can be executed."""
-    from agent_run._sandbox.host.git_commands import files_named
+    from agent_run._sandbox.host.git.git_commands import files_named
 
     starts = [top] if top else []
     run, others = files_named(command[:_MAX_COMMAND])

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from agent_run._sandbox.host.git_scopes import Unreadable, read_whole
+from agent_run._sandbox.host.git.git_scopes import Unreadable, read_whole
 
 _MAX_INDEX_BYTES = 256 << 20
 _MAX_ENTRIES = 2_000_000
