@@ -173,6 +173,10 @@ class Options(TypedDict, total=False):
         bool | None,
         Option(v.parse_boolean, CHECKING, None, "Refuse if a protection is missing.", default=False),
     ]
+    trace: Annotated[
+        bool | None,
+        Option(v.parse_boolean, CHECKING, None, "Log each file that it is denied.", default=False),
+    ]
 
     secrets: Annotated[Mapping[str, Mapping[str, str]] | None, Option(_secrets, adds_up=True)]
     prices: Annotated[Mapping[str, Mapping[str, float]] | None, Option(_prices, adds_up=True)]

@@ -132,6 +132,7 @@ class Policy(Struct, frozen=True):
     home_files: tuple[tuple[str, str], ...] = ()
     templates: Templates | None = None
     public_env: tuple[tuple[str, str], ...] = ()  # set by a built-in profile, so history may keep the values
+    trace: bool = False
 
     @property
     def agents(self) -> tuple[str, ...]:
