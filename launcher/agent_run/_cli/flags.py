@@ -17,6 +17,7 @@ _OWN = (
 )
 FLAGS = {option.name: option for option in (*OPTIONS.values(), *_OWN) if option.group}
 _BY_FLAG = {option.flag: option for option in FLAGS.values()}
+OPPOSITES = {"snapshot": "--no-snapshot"}  # these turn off what a profile turns on
 
 Values = dict[str, Any]  # as typed, by the option's name
 

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from agent_run import __version__
-from agent_run._cli.flags import FLAGS, Values
+from agent_run._cli.flags import FLAGS, OPPOSITES, Values
 from agent_run._cli.parsing import CONTEXT, invoke
 from agent_run._policy.grants import GRANTS
 from agent_run._policy.options import BACKENDS, GROUPS, RESTART_CHOICES, Option
@@ -29,6 +29,8 @@ To see and stop runs: agent-ctl --help
 def as_click(option: Option) -> click.Option:
     default = duration(option.default) if isinstance(option.default, float) else option.default
     remarks = ["May be repeated."] if option.adds_up else [f"Default: {default}."] if default else []
+    if opposite := OPPOSITES.get(option.name):
+        return click.Option([f"{option.flag}/{opposite}", option.name], help=option.help, default=None)
     return click.Option(
         [option.flag, option.name],
         metavar=option.metavar,
@@ -59,7 +61,8 @@ class GroupedOptions(click.Command):
 
 
 def given(parameters: dict[str, Any]) -> Values:
-    return {key: value for key, value in parameters.items() if value not in (None, False, ())}
+    said = {key: value for key, value in parameters.items() if value not in (None, ())}
+    return {key: value for key, value in said.items() if value is not False or key in OPPOSITES}
 
 
 def _completer(*words: str) -> Any:
