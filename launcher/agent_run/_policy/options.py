@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from importlib import import_module
 from os import PathLike
-from typing import Annotated, Any, Self, TypedDict
+from typing import Annotated, Any, Literal, Self, TypedDict
 
 from agent_run._policy import paths
 from agent_run._policy import values as v
@@ -22,8 +22,8 @@ RESTART_CHOICES = ("no", "on-crash")
 
 # The groups of --help, most used first.
 POWERS, LIMITS, RUNNING = "What it may do", "Limits", "Running it"
-STOPPING, CHECKING = "Stopping and restarting", "Checking the sandbox"
-GROUPS = (POWERS, LIMITS, RUNNING, STOPPING, CHECKING)
+STOPPING, UNDOING, CHECKING = "Stopping and restarting", "Undoing it", "Checking the sandbox"
+GROUPS = (POWERS, LIMITS, RUNNING, STOPPING, UNDOING, CHECKING)
 
 Path = str | PathLike[str]
 Duration = float | str | timedelta
@@ -164,6 +164,17 @@ class Options(TypedDict, total=False):
     backoff: Annotated[
         Duration | None,
         Option(v.parse_duration_or_zero, STOPPING, "DURATION", "The wait before a restart.", default=1.0),
+    ]
+
+    snapshot: Annotated[
+        bool | Literal["auto"] | None,
+        Option(v.parse_boolean_or_auto, UNDOING, None, "Record its files, for diff and undo.", default=False),
+    ]
+    snapshot_skip: Annotated[
+        Sequence[str] | None, Option(v.parse_texts, UNDOING, "GLOB", "Leave matches out.", adds_up=True)
+    ]
+    snapshot_max: Annotated[
+        int | str | None, Option(v.parse_size, UNDOING, "SIZE", "Refuse a larger tree than this.")
     ]
 
     isolation: Annotated[

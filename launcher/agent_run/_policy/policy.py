@@ -133,6 +133,9 @@ class Policy(Struct, frozen=True):
     templates: Templates | None = None
     public_env: tuple[tuple[str, str], ...] = ()  # set by a built-in profile, so history may keep the values
     trace: bool = False
+    snapshot: bool | str = False  # or auto: a tree past the limit gives a warning, and no snapshot
+    snapshot_skip: tuple[str, ...] = ()
+    snapshot_max: int | None = None
 
     @property
     def agents(self) -> tuple[str, ...]:

@@ -54,13 +54,18 @@ def parse_duration(value: object, what: str, *, allow_zero: bool = False) -> flo
     return seconds
 
 
-def parse_memory(value: object, what: str) -> int:
+def parse_size(value: object, what: str) -> int:
     """Bytes. As is usual for memory, G, GB and GiB all mean 1024 ** 3."""
     match = re.fullmatch(rf"{_NUMBER}\s*(?:([kmgt])i?)?b?", _spelling(value))
     if not match:
         raise PolicyError(f"{what}: {quoted(value)} is not a size. Write it like 512M, 2G or 1.5GiB")
-    count = int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
-    if not MIN_MEMORY <= count <= MAX_MEMORY:
+    if not 0 < (count := int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))) <= MAX_MEMORY:
+        raise PolicyError(f"{what}: {quoted(value)} is not between 1 byte and 1 EiB. Write it like 512M or 2G")
+    return count
+
+
+def parse_memory(value: object, what: str) -> int:
+    if (count := parse_size(value, what)) < MIN_MEMORY:
         raise PolicyError(f"{what}: {quoted(value)} is not between 4 MiB and 1 EiB. Write it like 512M or 2G")
     return count
 
@@ -172,6 +177,12 @@ def parse_boolean(value: object, what: str) -> bool:
     if not isinstance(value, bool):
         raise PolicyError(f"{what}: {quoted(value)} will not do. Write true or false, without quotes")
     return value
+
+
+def parse_boolean_or_auto(value: object, what: str) -> bool | str:
+    if not isinstance(value, bool) and value != "auto":
+        raise PolicyError(f'{what}: {quoted(value)} will not do. Write true or false, or "auto" in quotes')
+    return value if isinstance(value, bool) else "auto"
 
 
 def parse_duration_or_zero(value: object, what: str) -> float:

@@ -14,7 +14,7 @@ EVENT_TYPES = (
     "launched", "launch-refused", "stop-requested", "paused", "unpaused", "denied", "restart-scheduled",
     "gave-up", "parked", "protected-path-changed", "sandbox-toggled", "ended", "exec", "exec-ended",
     "connected", "on-stop", "token-revoked", "queued", "resumed", "approval-requested", "approval",
-    "effect-unknown", "effect-resolved", "breaker-opened", "receipt", "granted", "used",
+    "effect-unknown", "effect-resolved", "breaker-opened", "receipt", "undone", "granted", "used",
 )  # fmt: skip
 
 
