@@ -1,0 +1,1 @@
+"""From what runs used and were denied to the smallest profile that lets them do it."""

@@ -1,0 +1,166 @@
+"""Reads from a run's events what it used, what it was denied, and what cannot be told."""
+
+import contextlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from agent_run._policy import hosts, paths
+from agent_run._policy.expected_denials import is_expected
+from agent_run._policy.grants import Grant, parse_grants
+from agent_run._policy.learning.model import Need, PastRun
+from agent_run._text import shorten
+from agent_run.errors import PolicyError
+
+EVENT_TYPES = ("launched", "denied", "connected", "granted", "used")
+WORKSPACE_RW, NETWORK = Grant("workspace_rw"), Grant("network")
+_NAME_THE_HOSTS = "To learn its hosts, run it with --grant network:@ask in place of network"
+_USES = {
+    "workspace_rw": "wrote in the workspace",
+    "subprocess": "started processes",
+    "network": f"used the network, unfiltered. {_NAME_THE_HOSTS}",
+    "socket": "connected to it",
+}
+
+Event = Mapping[str, Any]
+
+
+class Evidence:
+    def __init__(self, run: PastRun) -> None:
+        self.run, self.policy = run, run.policy
+        self.needs: list[Need] = []
+        self.notes: list[str] = []
+        self.refused: set[Grant] = set()  # by a person
+        added = (text for event in self._events("granted") for text in event["grants"])
+        self.held = list(dict.fromkeys([*run.policy.grants, *_grants(added)]))
+        self._has_all_hosts = run.outcome not in (None, "lost")
+        for event in self._events("connected"):
+            self._connected(event)
+        for event in self._events("used"):
+            self._used(event)
+        for event in self._events("denied"):
+            self._denied(event)
+        if run.delegated:
+            self._need(Grant("delegate"), "started a sub-agent")
+        for grant in _grants(text for grants in run.delegated for text in grants):
+            self._need(grant, "gave it to a sub-agent")
+        self._keep_what_cannot_be_judged()
+
+    def _events(self, kind: str) -> list[Event]:
+        return [event for event in self.run.events if event["type"] == kind]
+
+    def _need(self, grant: Grant, why: str, path: str | None = None) -> None:
+        self.needs.append(Need(grant, why, path))
+
+    def _connected(self, event: Event) -> None:
+        host, port = event["host"], event["port"]
+        if not host:  # the proxy had stopped telling hosts apart
+            self._has_all_hosts = False
+        for grant in _grants([event["grant"]]):
+            if grant.kind == "secret":
+                self._need(grant, f"called {host} with it")
+            elif grant.kind == "host":
+                # Without its port, the grant would cover both 80 and 443.
+                has_port = hosts.parse_rule(grant.target or "").port is not None
+                text = f"network:{hosts.authority(host, port)}" if has_port else hosts.grant_for(host, port)
+                for exact in _grants([text]):
+                    self._need(exact, "connected to it")
+                self._keep_addresses_behind(host, port)
+            else:
+                self._need(grant, _USES["network"])
+
+    def _keep_addresses_behind(self, host: str, port: int) -> None:
+        """A name that leads to a private address works only if that is granted too, and no event says so."""
+        if hosts.is_address(host) or host == hosts.LOCALHOST:
+            return
+        for grant in (grant for grant in self.held if grant.kind == "host"):
+            rule = hosts.parse_rule(grant.target or "")
+            is_private = hosts.is_address(rule.pattern) and not hosts.is_public(rule.pattern)
+            if (is_private or rule.pattern == hosts.LOCALHOST) and rule.covers(
+                hosts.Rule(rule.pattern, port)
+            ):
+                self._need(grant, f"kept: {host} may lead to it")
+
+    def _used(self, event: Event) -> None:
+        for grant in _grants(event["grants"]):
+            if grant.kind in _USES:
+                self._need(grant, _USES[grant.kind])
+        for path in filter(paths.is_normal, event["read"]):
+            self._need(Grant("read", self._repository_for(path) or path), "read it")
+        trees = [grant.path for grant in self.held if grant.kind == "write" and grant.path]
+        for path in filter(paths.is_normal, event["written"]):
+            # To create, replace or delete a file takes its folder.
+            if paths.within_any(folder := paths.parent(path), trees):
+                self._need(Grant("write", folder), f"wrote {paths.basename(path)} in it", path)
+            else:
+                self._need(Grant("write", path), "wrote to it")
+        seen = [*event["read"], *event["written"]]
+        for grant in _grants(event["grants"]):
+            tree = grant.path if grant.kind in ("read", "write") else None
+            if tree and not any(paths.within(path, tree) for path in seen):
+                self._need(grant, "used it")
+
+    def _repository_for(self, path: str) -> str | None:
+        """Git works in a part of a repository only if a grant names the top of it."""
+        top, is_in_git, _ = f"{path}/".partition("/.git/")
+        is_around = is_in_git and paths.within(self.policy.workspace, top)
+        return top if is_around and Grant("read", top) in self.held else None
+
+    def _denied(self, event: Event) -> None:
+        code, grants = event["code"], _grants([event.get("grant")])
+        if code == "host" and is_expected(self.policy.expected_denials, event["host"], event["port"]):
+            return
+        if code == "host" and event.get("actor"):
+            self.refused.update(grants)
+        if not grants:
+            self.notes.append(f"No grant can be learnt from this denial: {shorten(event['reason'], 300)}")
+        for grant in grants:
+            if code in ("read", "write"):
+                path = event["path"] if paths.is_normal(event.get("path") or "") else None
+                what = "it" if path in (None, grant.path) else path
+                self._need(grant, f"was kept from {'reading' if code == 'read' else 'writing'} {what}", path)
+            elif code == "host":
+                self._need(grant, "was kept from connecting to it")
+            else:
+                self._need(grant, f"{event.get('program') or 'the run'} was denied it")
+
+    def _keep_what_cannot_be_judged(self) -> None:
+        run, gap = self.run, self._gap_in_the_trace()
+        if gap:
+            self.notes.append(f"Run {run.id} {gap[0]}, so what it was granted is kept. {gap[1]}")
+        if run.outcome not in (None, "exited"):
+            self.notes.append(
+                f"Run {run.id} ended as {run.outcome}, so it may need more. Run it with --trace under this "
+                "profile, and learn again"
+            )
+        for grant in self.held:
+            if grant.kind == "secret":
+                # No denial would bring a secret back, and a tool's settings may refer to it.
+                if run.outcome != "exited" or self.policy.templates or not self._has_all_hosts:
+                    self._need(grant, "kept: the job may need it")
+            elif grant.kind in ("host", "delegate"):
+                if not self._has_all_hosts:
+                    self._need(grant, "kept: not all its use is on record")
+            elif gap and grant.kind != "ask":  # the hosts that it led to stand for it
+                self._need(grant, f"kept: the run {gap[0]}")
+
+    def _gap_in_the_trace(self) -> tuple[str, str] | None:
+        """Why not all that the run used is known, and the fix."""
+        traces = self._events("used")
+        if self.run.outcome is None:
+            return "is still live", "Learn again when it has ended"
+        if not traces and not self.policy.trace:
+            return "was not traced", "To see which files it needs, run it with --trace and learn again"
+        if len(traces) < max(1, len(self._events("launched"))) or not all(t["complete"] for t in traces):
+            return "has an incomplete trace", "Trace a smaller part of the job, or learn from another run"
+        return None
+
+
+def _grants(texts: Iterable[str | None]) -> list[Grant]:
+    """Each text must be exactly one grant, with a whole path."""
+    found = []
+    for text in filter(None, texts):
+        with contextlib.suppress(PolicyError, ValueError):
+            (grant,) = parse_grants(text)
+            if grant.path is None or paths.is_normal(grant.path):
+                found.append(grant)
+    return found

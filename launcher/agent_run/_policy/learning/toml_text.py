@@ -1,0 +1,57 @@
+"""Writes TOML in which an agent's text stays text. Every line that comes out is printable."""
+
+import re
+import textwrap
+
+from agent_run._policy.learning.model import Setting
+from agent_run._text import printable, shorten
+
+_WIDTH = 110
+_MAX_COMMENT = 400
+_ESCAPES = {'"': '\\"', "\\": "\\\\", "\n": "\\n", "\t": "\\t"}
+
+
+def string(text: str) -> str:
+    return '"' + "".join(_ESCAPES.get(c) or (c if c.isprintable() else _code_point(c)) for c in text) + '"'
+
+
+def _code_point(character: str) -> str:
+    number = ord(character)
+    return f"\\u{number:04X}" if number <= 0xFFFF else f"\\U{number:08X}"
+
+
+def comment(text: str) -> str:
+    """One line. It is never wrapped, or an agent's words could start a line, and pass for a setting."""
+    return f"# {shorten(printable(text), _MAX_COMMENT)}"
+
+
+def paragraph(own_words: str) -> list[str]:
+    return [f"# {line}" for line in textwrap.wrap(own_words, _WIDTH - 2)]
+
+
+def list_item(text: str, why: str, *, is_on: bool) -> str:
+    return f"    {'' if is_on else '# '}{string(text)},  {comment(why)}"
+
+
+def setting_lines(setting: Setting) -> list[str]:
+    key, value, why = setting.key, setting.value, comment(setting.why)
+    if isinstance(value, dict):
+        return ["", f"[{key}]  {why}", *(f"{_key(name)} = {_value(item)}" for name, item in value.items())]
+    line = f"{key} = {_value(value)}"
+    if isinstance(value, list | tuple) and len(line) > _WIDTH:
+        return [f"{key} = [  {why}", *(f"    {_value(item)}," for item in value), "]"]
+    return [f"{'' if setting.is_on else '# '}{line}  {why}"]
+
+
+def _key(name: str) -> str:
+    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else string(name)
+
+
+def _value(value: object) -> str:
+    if isinstance(value, str):
+        return string(value)
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{_key(name)} = {_value(item)}" for name, item in value.items()) + " }"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_value, value))}]"
+    return str(value).lower()
