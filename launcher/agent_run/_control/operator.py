@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -24,6 +24,7 @@ from agent_run.errors import Error
 
 if TYPE_CHECKING:
     from agent_run._control.ended_run import MayDiffer
+    from agent_run._policy.learning.model import Learnt
     from agent_run._state.history.ledger import Effect
 
 
@@ -199,6 +200,12 @@ class Operator:
         from agent_run._control import effects
 
         return effects.resolve(self.look(), effect, result, self.actor)
+
+    def learn(self, references: Sequence[str]) -> Learnt:
+        """The smallest profile that allows what these runs used and were denied."""
+        from agent_run._control.learning import learn_profile
+
+        return learn_profile(self.look(), references)
 
     def gc(self, older_than: float | None = None, *, force: bool = False) -> reports.CleanupReport:
         """Tidy the state directory. Runs are forgotten only if an age is given."""

@@ -13,6 +13,7 @@ _MODULES = {
     "after_a_stop": "resume effects approve deny resolve compensate",
     "host": "why profiles gc mcp dashboard",
     "homes": "homes",
+    "learn": "learn",
     "token": "token",
     "doctor": "doctor drill",
     "fleet": "fleet",
@@ -21,7 +22,7 @@ _GROUPS = {
     "Stop runs": "off on stop kill pause unpause",
     "See what is going on": "ps status logs events show attach wait",
     "After a stop": "effects resume compensate approve deny resolve",
-    "Check and tidy this host": "doctor why profiles homes drill gc",
+    "Check and tidy this host": "doctor why learn profiles homes drill gc",
     "Work with others": "token mcp dashboard fleet",
 }
 _HELP = """See, stop and switch off the runs that agent-run started.
