@@ -147,7 +147,7 @@ def test_write_implies_read_and_nested_grants_collapse(desk):
 def test_wide_grants_shrink_to_what_was_used_and_unused_ones_are_noted(desk):
     read, written, _ = desk.make(desk.data / "in/a", desk.data / "out/b", desk.top / "spare/c")
     grants = ["workspace_rw,subprocess,delegate,network", f"write:{desk.data}", f"read:{desk.top}/spare"]
-    run = desk.run(grants=grants, read=[read], written=[written], used=["subprocess", grants[1]])
+    run = desk.run(grants=grants, read=[read], written=[written.parent], used=["subprocess", grants[1]])
     assert desk.learn(run) == {"subprocess", f"read:{read}", f"write:{written.parent}"}
     unused = dict.fromkeys(["workspace_rw", "delegate", "network", grants[2]], "unused")
     assert desk.unused == unused | {grants[1]: "replaced by the lines above"}
@@ -203,6 +203,22 @@ def test_a_new_file_that_the_host_would_run_does_not_open_its_folder(desk):
         desk.learn(desk.run(hook, denied_file("write", desk.data / ".envrc", f"write:{desk.data}"))) == set()
     )
     assert desk.withheld == {"write:./.git/hooks/pre-commit", f"write:{desk.data}/.envrc"}
+
+
+def test_habits_are_not_granted_and_what_the_sandbox_guards_is_commented_out(desk):
+    habit, guarded = desk.make(desk.home / ".toolrc", desk.workspace / "scripts/filter")
+    events = [event | {"routine": True} for event in reads(habit, desk.home, desk.data)]
+    events += [denied_file("write", desk.workspace / "__pycache__", "workspace_rw") | {"routine": True}]
+    events += [denied("write", None, path=str(guarded), guard="protected")]
+    assert desk.learn(desk.run(*events)) == set()
+    assert desk.withheld == {f"read:{habit}", "write:./scripts/filter"} and not desk.learnt.notes
+
+
+def test_a_write_that_was_thrown_away_is_granted(desk):
+    grants = [f"write:{desk.data}", f"write:{desk.home}/worktree"]
+    lost = [f"{desk.data}/a", f"{desk.home}/worktree/b", f"{desk.home}/.login"]
+    assert desk.learn(desk.run({"type": "discarded", "paths": lost, "grants": grants})) == {grants[0]}
+    assert desk.withheld == {grants[1]} and 'home = "project"' in desk.text
 
 
 def test_a_link_hides_no_credential_store(desk):

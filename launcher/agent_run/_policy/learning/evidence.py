@@ -8,10 +8,11 @@ from agent_run._policy import hosts, paths
 from agent_run._policy.expected_denials import is_expected
 from agent_run._policy.grants import Grant, parse_grants
 from agent_run._policy.learning.model import Need, PastRun
+from agent_run._policy.learning.path_risks import CREDENTIALS, PROTECTED
 from agent_run._text import shorten
 from agent_run.errors import PolicyError
 
-EVENT_TYPES = ("launched", "denied", "connected", "granted", "used")
+EVENT_TYPES = ("launched", "denied", "connected", "granted", "used", "discarded")
 WORKSPACE_RW, NETWORK = Grant("workspace_rw"), Grant("network")
 _NAME_THE_HOSTS = "To learn its hosts, run it with --grant network:@ask in place of network"
 _USES = {
@@ -20,6 +21,8 @@ _USES = {
     "network": f"used the network, unfiltered. {_NAME_THE_HOSTS}",
     "socket": "connected to it",
 }
+_ACTS = {"read": "reading", "write": "writing"}
+_GUARDS = {"secret": CREDENTIALS, "protected": PROTECTED}
 
 Event = Mapping[str, Any]
 
@@ -38,7 +41,9 @@ class Evidence:
         for event in self._events("used"):
             self._used(event)
         for event in self._events("denied"):
-            self._denied(event)
+            (self._denied_file if event["code"] in ("read", "write") else self._denied)(event)
+        for event in self._events("discarded"):
+            self._discarded(event)
         if run.delegated:
             self._need(Grant("delegate"), "started a sub-agent")
         for grant in _grants(text for grants in run.delegated for text in grants):
@@ -48,8 +53,8 @@ class Evidence:
     def _events(self, kind: str) -> list[Event]:
         return [event for event in self.run.events if event["type"] == kind]
 
-    def _need(self, grant: Grant, why: str, path: str | None = None) -> None:
-        self.needs.append(Need(grant, why, path))
+    def _need(self, grant: Grant, why: str) -> None:
+        self.needs.append(Need(grant, why))
 
     def _connected(self, event: Event) -> None:
         host, port = event["host"], event["port"]
@@ -86,13 +91,8 @@ class Evidence:
                 self._need(grant, _USES[grant.kind])
         for path in filter(paths.is_normal, event["read"]):
             self._need(Grant("read", self._repository_for(path) or path), "read it")
-        trees = [grant.path for grant in self.held if grant.kind == "write" and grant.path]
         for path in filter(paths.is_normal, event["written"]):
-            # To create, replace or delete a file takes its folder.
-            if paths.within_any(folder := paths.parent(path), trees):
-                self._need(Grant("write", folder), f"wrote {paths.basename(path)} in it", path)
-            else:
-                self._need(Grant("write", path), "wrote to it")
+            self._need(Grant("write", path), "wrote there")
         seen = [*event["read"], *event["written"]]
         for grant in _grants(event["grants"]):
             tree = grant.path if grant.kind in ("read", "write") else None
@@ -112,16 +112,32 @@ class Evidence:
         if code == "host" and event.get("actor"):
             self.refused.update(grants)
         if not grants:
-            self.notes.append(f"No grant can be learnt from this denial: {shorten(event['reason'], 300)}")
+            self._note_denial(event)
         for grant in grants:
-            if code in ("read", "write"):
-                path = event["path"] if paths.is_normal(event.get("path") or "") else None
-                what = "it" if path in (None, grant.path) else path
-                self._need(grant, f"was kept from {'reading' if code == 'read' else 'writing'} {what}", path)
-            elif code == "host":
-                self._need(grant, "was kept from connecting to it")
-            else:
-                self._need(grant, f"{event.get('program') or 'the run'} was denied it")
+            who = event.get("program") or "the run"
+            self._need(grant, "was kept from connecting to it" if code == "host" else f"{who} was denied it")
+
+    def _denied_file(self, event: Event) -> None:
+        code, path, guard = event["code"], event["path"], event.get("guard")
+        grants = _grants([f"{code}:{path}" if guard else event["grant"]])
+        if not grants and not event.get("routine"):
+            self._note_denial(event)
+        for grant in grants:
+            what = "it" if path == grant.path else path
+            why = f"{event.get('program') or 'the run'} was kept from {_ACTS[code]} {what}"
+            file = path if paths.is_normal(path) else None
+            self.needs.append(Need(grant, why, file, guard and _GUARDS[guard], bool(event.get("routine"))))
+
+    def _note_denial(self, event: Event) -> None:
+        self.notes.append(f"No grant can be learnt from this denial: {shorten(event['reason'], 300)}")
+
+    def _discarded(self, event: Event) -> None:
+        grants = _grants(event["grants"])
+        for grant in grants:
+            self._need(grant, "what it wrote there was thrown away")
+        trees = [grant.path for grant in grants if grant.path]
+        if lost := next((path for path in event["paths"] if not paths.within_any(path, trees)), None):
+            self.notes.append(f'To keep what it writes in its home, set home = "project". It lost {lost}')
 
     def _keep_what_cannot_be_judged(self) -> None:
         run, gap = self.run, self._gap_in_the_trace()

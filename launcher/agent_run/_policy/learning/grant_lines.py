@@ -37,6 +37,8 @@ class GrantLines:
         file = self._host.look(need.path).real if need.path else None
         if grant.path:
             self._paths.add(need)
+        elif need.is_routine:
+            return
         elif grant == WORKSPACE_RW and file and self._risks.guard("write", file):
             self._paths.add(Need(Grant("write", file), need.why))  # which workspace_rw would not open
         elif grant == WORKSPACE_RW and (refusal := self._risks.refusal(Grant("write", workspace))):

@@ -52,6 +52,8 @@ class Need(Struct, frozen=True):
     grant: Grant
     why: str
     path: str | None = None  # the file that it was about, where the grant names its folder
+    warning: str | None = None  # the sandbox guards this path
+    is_routine: bool = False  # tools look there by habit, and do without
 
 
 class Line(Struct, frozen=True):

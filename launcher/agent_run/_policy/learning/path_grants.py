@@ -13,6 +13,7 @@ from agent_run._policy.policy import Policy
 MANY_ENTRIES, MANY_PATHS = 5, 20
 # It may then hold this many times as much, or any amount once a job has needed a whole crowd of paths.
 MAX_GIVEN_PER_NEEDED, CROWD = 20, 50
+_ROUTINE = "tools look here by habit, and seldom need it"
 
 
 class PathGrants:
@@ -22,6 +23,7 @@ class PathGrants:
         self._host, self._risks, self._policies, self._held = host, risks, policies, held
         self._granted: dict[Grant, str] = {}
         self._withheld: dict[Grant, Line] = {}
+        self._routine: dict[Grant, Line] = {}
         self._by_link: dict[str, str] = {}  # paths as a run spelt them, and the kind of grant that each needs
         self.notes: list[str] = []
 
@@ -31,14 +33,17 @@ class PathGrants:
         kind = {"socket": "socket", "device": "write"}.get(place.kind, need.grant.kind)
         grant = Grant(kind, place.real)
         file = self._host.look(need.path) if need.path else place
-        if place.kind == "missing":
+        if need.is_routine:
+            if kind == "read" and place.kind == "file" and not self._risks.refusal(grant):
+                self._routine[grant] = Line(grant, need.why, self._warning(grant) or need.warning or _ROUTINE)
+        elif need.warning:
+            self._withhold(grant, need.why, need.warning)
+        elif place.kind == "missing":
             self._add_missing(grant, need)
         elif kind == "socket" and place.kind != "socket":
             self.notes.append(f"{typed} is no longer a socket, so it is left out")
         elif file != place and not self._is_held(grant) and self._risks.danger(kind, file.real):
             self._decide(Grant(kind, file.real), need.why)
-        elif file.kind == "file" and file != place and self._objection(grant):
-            self._decide(Grant(kind, file.real), f"wrote to it. To replace it would take {typed}")
         elif self._decide(grant, need.why):
             self._by_link[typed if place.links else self._as_launched(typed)] = kind
 
@@ -93,7 +98,9 @@ class PathGrants:
         lines = [Line(Grant("write", path), why) for path, why in sorted(writes.items())]
         lines += [Line(Grant("read", path), why) for path, why in sorted(reads.items())]
         lines += [Line(grant, why) for grant, why in self._granted.items() if grant.kind == "socket"]
-        return [*self._through_links(lines, given), *self._withheld.values()]
+        settled = {*self._granted, *self._withheld}
+        routine = [line for grant, line in self._routine.items() if grant not in settled]
+        return [*self._through_links(lines, given), *self._withheld.values(), *routine]
 
     def _folded(self, kind: str, given: set[str]) -> dict[str, str]:
         """The paths to grant, with the reason for each. What lies in a `given` tree needs no grant."""

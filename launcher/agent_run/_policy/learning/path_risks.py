@@ -13,6 +13,9 @@ from agent_run._policy.secret_names import is_secret_name
 from agent_run._text import storable
 from agent_run.errors import PolicyError
 
+CREDENTIALS = "this is where credentials are kept"
+PROTECTED = "this is a protected path: the host may run what is written there"
+
 # Folders that many programs or people share. So are homes, temp directories, and all above them.
 _SHARED = (
     "/etc", "/usr", "/usr/local", "/opt", "/srv", "/mnt", "/media", "/run", "/run/user", "/sys", "/boot",
@@ -76,13 +79,13 @@ class PathRisks:
     def guard(self, kind: str, path: str) -> str | None:
         """What a launch keeps from a run even inside a granted tree, and what is like it."""
         if path in self._stores or not self._stores.isdisjoint(paths.ancestors(path)) or self._is_key(path):
-            return "this is where credentials are kept"
+            return CREDENTIALS
         if kind == "write" and (
             _is_executed_by_name(path)
             or paths.within_any(path, self._protected)
             or paths.within_any(path, self._host.run_by_git(path))
         ):
-            return "this is a protected path: the host may run what is written there"
+            return PROTECTED
         return None
 
     def danger(self, kind: str, path: str) -> str | None:
