@@ -286,6 +286,20 @@ def test_risky_addresses_are_only_commented_out(desk, host):
     assert desk.withheld == {f"network:{host}", "network"}
 
 
+def test_a_refusal_stands_from_round_to_round_until_a_person_allows_the_host(desk):
+    grant = "network:example.com:8443"
+    events = [
+        denied_host(grant),
+        denied("refused", "network:example.com"),
+        denied_host(grant) | {"grant": None},
+    ]
+    assert desk.learn(desk.run(*events)) == set()
+    assert desk.withheld == {grant, "network:example.com"} and not desk.learnt.notes
+    assert desk.learn(desk.run(denied_host(grant), policy=desk.policy)) == set()
+    events += [{"type": "granted", "grants": [grant]}, connected("example.com", 8443, grant)]
+    assert desk.learn(desk.run(*events)) == {grant}
+
+
 def test_a_private_address_that_a_granted_name_may_lead_to_is_kept(desk):
     grants = ["network:index.example", "network:10.0.0.5"]
     assert desk.learn(desk.run(connected("index.example", 443, grants[0]), grants=grants)) == set(grants)

@@ -1,12 +1,13 @@
 """Reads from a run's events what it used, what it was denied, and what cannot be told."""
 
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from agent_run._policy import hosts, paths
 from agent_run._policy.expected_denials import is_expected
 from agent_run._policy.grants import Grant, parse_grants
+from agent_run._policy.learning.host_grants import is_refused, rule_of
 from agent_run._policy.learning.model import Need, PastRun
 from agent_run._policy.learning.path_risks import CREDENTIALS, PROTECTED
 from agent_run._text import shorten
@@ -21,6 +22,7 @@ _USES = {
     "network": f"used the network, unfiltered. {_NAME_THE_HOSTS}",
     "socket": "connected to it",
 }
+_DENIALS = {"host": "was kept from connecting to it", "refused": "with agent-ctl refuse"}
 _ACTS = {"read": "reading", "write": "writing"}
 _GUARDS = {"secret": CREDENTIALS, "protected": PROTECTED}
 
@@ -32,7 +34,7 @@ class Evidence:
         self.run, self.policy = run, run.policy
         self.needs: list[Need] = []
         self.notes: list[str] = []
-        self.refused: set[Grant] = set()  # by a person
+        self.answers = list(self._answers())
         added = (text for event in self._events("granted") for text in event["grants"])
         self.held = list(dict.fromkeys([*run.policy.grants, *_grants(added)]))
         self._has_all_hosts = run.outcome not in (None, "lost")
@@ -56,6 +58,15 @@ class Evidence:
     def _need(self, grant: Grant, why: str) -> None:
         self.needs.append(Need(grant, why))
 
+    def _answers(self) -> Iterator[tuple[hosts.Rule, bool]]:
+        """The hosts that a person allowed or refused, in order."""
+        yield from ((rule_of(grant), True) for grant in self.policy.grants if grant.kind == "host")
+        for event in self.run.events:
+            is_allowed = event["type"] == "granted"
+            if is_allowed or (event["type"], event.get("code")) == ("denied", "refused"):
+                grants = _grants(event["grants"] if is_allowed else [event["grant"]])
+                yield from ((rule_of(grant), is_allowed) for grant in grants if grant.kind == "host")
+
     def _connected(self, event: Event) -> None:
         host, port = event["host"], event["port"]
         if not host:  # the proxy had stopped telling hosts apart
@@ -65,7 +76,7 @@ class Evidence:
                 self._need(grant, f"called {host} with it")
             elif grant.kind == "host":
                 # Without its port, the grant would cover both 80 and 443.
-                has_port = hosts.parse_rule(grant.target or "").port is not None
+                has_port = rule_of(grant).port is not None
                 text = f"network:{hosts.authority(host, port)}" if has_port else hosts.grant_for(host, port)
                 for exact in _grants([text]):
                     self._need(exact, "connected to it")
@@ -78,7 +89,7 @@ class Evidence:
         if hosts.is_address(host) or host == hosts.LOCALHOST:
             return
         for grant in (grant for grant in self.held if grant.kind == "host"):
-            rule = hosts.parse_rule(grant.target or "")
+            rule = rule_of(grant)
             is_private = hosts.is_address(rule.pattern) and not hosts.is_public(rule.pattern)
             if (is_private or rule.pattern == hosts.LOCALHOST) and rule.covers(
                 hosts.Rule(rule.pattern, port)
@@ -109,13 +120,16 @@ class Evidence:
         code, grants = event["code"], _grants([event.get("grant")])
         if code == "host" and is_expected(self.policy.expected_denials, event["host"], event["port"]):
             return
-        if code == "host" and event.get("actor"):
-            self.refused.update(grants)
+        if code == "host" and not grants and event["host"] and event["port"] and self._is_refused(event):
+            grants = _grants([hosts.grant_for(event["host"], event["port"])])
         if not grants:
             self._note_denial(event)
         for grant in grants:
             who = event.get("program") or "the run"
-            self._need(grant, "was kept from connecting to it" if code == "host" else f"{who} was denied it")
+            self._need(grant, _DENIALS.get(code, f"{who} was denied it"))
+
+    def _is_refused(self, event: Event) -> bool:
+        return is_refused(hosts.Rule(event["host"], event["port"]), self.answers)
 
     def _denied_file(self, event: Event) -> None:
         code, path, guard = event["code"], event["path"], event.get("guard")

@@ -1,14 +1,15 @@
 """Decides, for all that some runs needed or held, whether it is granted, withheld or unused."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
-from agent_run._policy import hosts, paths
+from agent_run._policy import paths
 from agent_run._policy.grants import Grant
 from agent_run._policy.learning.evidence import NETWORK, WORKSPACE_RW, Evidence
-from agent_run._policy.learning.host_risks import host_warning
+from agent_run._policy.learning.host_grants import REFUSED, host_warning, rule_of, without_covered
 from agent_run._policy.learning.model import Host, Line, Need, PastRun
 from agent_run._policy.learning.path_grants import PathGrants
-from agent_run._policy.learning.path_risks import PathRisks
+from agent_run._policy.learning.path_risks import PROTECTED, PathRisks
 
 _ORDER = ("workspace_rw", "subprocess", "delegate", "secret", "network", "ask", "host")
 
@@ -18,7 +19,8 @@ class GrantLines:
         evidence, policies = [Evidence(run) for run in runs], [run.policy for run in runs]
         self._host, self._risks = host, PathRisks(host, policies)
         self._held = dict.fromkeys(grant for one in evidence for grant in one.held)
-        self._refused = {grant for one in evidence for grant in one.refused}
+        answers = [answer for one in evidence for answer in one.answers]
+        self._answers = list(itertools.dropwhile(lambda answer: answer[1], answers))  # from the first refusal
         self._paths = PathGrants(host, self._risks, policies, self._held)
         self._others: dict[Grant, Line] = {}
         self.notes = [note for one in evidence for note in one.notes]
@@ -30,17 +32,17 @@ class GrantLines:
         self.notes += self._paths.notes
         self.granted = [line for line in lines if not line.warning]
         self.withheld = [line for line in lines if line.warning]
+        self.refused = [line.grant.target or "" for line in lines if line.warning == REFUSED]
         self.unused = list(self._left_out([need.grant for need, _ in needs], lines))
 
     def _add(self, need: Need, workspace: str) -> None:
         grant = need.grant
-        file = self._host.look(need.path).real if need.path else None
         if grant.path:
             self._paths.add(need)
         elif need.is_routine:
             return
-        elif grant == WORKSPACE_RW and file and self._risks.guard("write", file):
-            self._paths.add(Need(Grant("write", file), need.why))  # which workspace_rw would not open
+        elif grant == WORKSPACE_RW and need.path and self._is_guarded(need.path):
+            self._paths.add(Need(Grant("write", need.path), need.why))
         elif grant == WORKSPACE_RW and (refusal := self._risks.refusal(Grant("write", workspace))):
             self.notes.append(f"workspace_rw is left out ({need.why}), as {refusal}")
         elif grant not in self._others:
@@ -51,50 +53,39 @@ class GrantLines:
             return "this opens every host. To learn which are needed, trace it with --grant network:@ask"
         if grant.kind != "host":
             return None
-        if any(_covers(grant, other) or _covers(other, grant) for other in self._refused):
-            return "a person refused this host"
-        return host_warning(grant.target or "", was_granted=grant in self._held)
+        return host_warning(grant, self._answers, was_granted=grant in self._held)
+
+    def _is_guarded(self, path: str) -> bool:
+        """Whether to write it takes more than workspace_rw, or should."""
+        place = self._host.look(path)
+        guard = self._risks.guard("write", place.real)
+        return guard == PROTECTED or (guard is not None and place.kind != "missing")
 
     def _uncovered(self) -> list[Line]:
-        """Without the hosts that another line allows already."""
-        granted = [line.grant for line in self._others.values() if not line.warning]
-        # Only a pattern, or a host without its port, can cover another.
-        wide = [grant for grant in granted if grant.kind == "host" and not _rule(grant).port]
-        return [
-            line
-            for grant, line in self._others.items()
-            if line.warning or not any(other != grant and _covers(other, grant) for other in wide)
-        ]
+        named = [grant for grant, line in self._others.items() if grant.kind == "host" and not line.warning]
+        covered = set(named) - set(without_covered(named))
+        return [line for grant, line in self._others.items() if grant not in covered]
 
     def _left_out(self, needed: Sequence[Grant], lines: Sequence[Line]) -> Iterator[Line]:
         """What the runs held, and the profile does not name."""
-        named = {
-            Grant(line.grant.kind, self._host.look(line.grant.path).real) for line in lines if line.grant.path
+        grants = [line.grant for line in lines]
+        named = {*grants, *(Grant(one.kind, self._host.look(one.path).real) for one in grants if one.path)}
+        touched = {
+            Grant(one.kind, tree)
+            for one in needed
+            if one.path
+            for tree in (one.path, *paths.ancestors(one.path))
         }
-        named |= {line.grant for line in lines}
+        reached = [rule_of(one) for one in set(needed) if one.kind == "host"]
         for grant in (grant for grant in self._held if grant not in named):
-            if grant.path:
-                is_used = any(paths.within(one.path or "", grant.path) for one in needed if one.path)
-                is_read_only = grant.kind == "write" and not any(
-                    one.kind == "write" and paths.within(one.path or "", grant.path) for one in needed
-                )
+            if grant.kind == "host":
+                is_used = any(map(rule_of(grant).covers, reached))
             else:
-                is_used = any(
-                    _covers(grant, one) or (grant.kind, one.kind) == ("ask", "host") for one in needed
-                )
-                is_read_only = False
-            if not is_used:
-                why = "unused"
-            else:
-                why = "unused for writing" if is_read_only else "replaced by the lines above"
-            warning = grant.path and self._risks.danger(grant.kind, grant.path)
-            if not (grant.path and self._risks.refusal(grant)):
-                yield Line(grant, why, warning or None)
-
-
-def _rule(grant: Grant) -> hosts.Rule:
-    return hosts.parse_rule(grant.target or "")
-
-
-def _covers(grant: Grant, other: Grant) -> bool:
-    return grant.kind == other.kind == "host" and _rule(grant).covers(_rule(other))
+                is_used = grant in touched or (grant.kind == "ask" and bool(reached))
+            why = "replaced by the lines above" if is_used else "unused"
+            if not is_used and grant.kind == "write" and Grant("read", grant.path) in touched:
+                why = "unused for writing"
+            if not grant.path:
+                yield Line(grant, why)
+            elif not self._risks.refusal(grant):
+                yield Line(grant, why, self._risks.danger(grant.kind, grant.path))

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable, Sequence
 
 from agent_run._policy import paths
 from agent_run._policy.grants import Grant
-from agent_run._policy.learning.model import Host, Line, Need
-from agent_run._policy.learning.path_risks import PathRisks
+from agent_run._policy.learning.model import Host, Line, Need, Place
+from agent_run._policy.learning.path_risks import CREDENTIALS, PathRisks
 from agent_run._policy.policy import Policy
 
 # A folder stands for what lies in it once this many of its own entries are needed, or of paths at any depth.
@@ -24,7 +24,7 @@ class PathGrants:
         self._granted: dict[Grant, str] = {}
         self._withheld: dict[Grant, Line] = {}
         self._routine: dict[Grant, Line] = {}
-        self._by_link: dict[str, str] = {}  # paths as a run spelt them, and the kind of grant that each needs
+        self._spellings: set[str] = set()  # the granted paths, with any links that runs reached them by
         self.notes: list[str] = []
 
     def add(self, need: Need) -> None:
@@ -42,10 +42,15 @@ class PathGrants:
             self._add_missing(grant, need)
         elif kind == "socket" and place.kind != "socket":
             self.notes.append(f"{typed} is no longer a socket, so it is left out")
-        elif file != place and not self._is_held(grant) and self._risks.danger(kind, file.real):
+        elif file != place and not self._is_held(grant) and self._is_dangerous(kind, file):
             self._decide(Grant(kind, file.real), need.why)
         elif self._decide(grant, need.why):
-            self._by_link[typed if place.links else self._as_launched(typed)] = kind
+            self._spellings.add(typed if place.links else self._as_launched(typed))
+
+    def _is_dangerous(self, kind: str, file: Place) -> bool:
+        """A job may make a key of its own."""
+        danger = self._risks.danger(kind, file.real)
+        return danger is not None and (danger, file.kind) != (CREDENTIALS, "missing")
 
     def _add_missing(self, grant: Grant, need: Need) -> None:
         """A grant must name something that exists."""
@@ -61,7 +66,7 @@ class PathGrants:
         elif grant.kind != "write":
             self.notes.append(f"{path} no longer exists, so it is left out")
         elif self._objection(folder) or self._host.look(folder.path or "").kind != "folder":
-            self._withhold(Grant("write", missing[-1]), need.why, "it does not exist. Create it first")
+            self._withhold(Grant("write", missing[-1]), need.why, "it does not exist")
         else:
             self._decide(folder, f"to make {paths.relative(path, folder.path or '')} in it")
 
@@ -88,7 +93,8 @@ class PathGrants:
         if refusal := self._risks.refusal(grant):
             self.notes.append(f"{grant} is left out ({why}), as {refusal}")
         else:
-            self._withheld.setdefault(grant, Line(grant, why, warning))
+            fix = ". Create it first" if self._host.look(grant.path or "").kind == "missing" else ""
+            self._withheld.setdefault(grant, Line(grant, why, warning + fix))
 
     def lines(self, *, writes_workspace: bool) -> list[Line]:
         workspaces = {policy.workspace for policy in self._policies}
@@ -115,9 +121,8 @@ class PathGrants:
             inside = beneath[folder]
             entries = {paths.relative(path, folder).partition("/")[0] for path in inside}
             is_spread = len(entries) > 1 and len(_outside(inside, folded)) >= MANY_PATHS
-            if (len(entries) >= MANY_ENTRIES or is_spread) and self._may_fold(
-                Grant(kind, folder), inside, folded
-            ):
+            is_many = len(entries) >= MANY_ENTRIES or is_spread
+            if is_many and self._may_fold(Grant(kind, folder), inside, folded):
                 folded.add(folder)
                 example = paths.relative(min(inside), folder)
                 chosen[folder] = f"needed to {kind} {len(inside)} paths in it, such as {example}"
@@ -152,7 +157,7 @@ class PathGrants:
         plantable |= {path for path, line in by_path.items() if line.grant.kind == "write"}
         spelt: dict[Grant, Line] = {}
         replaced = set()
-        for typed in self._by_link:
+        for typed in sorted(self._spellings):
             place = self._host.look(typed)
             tree = next(
                 (path for path in (place.real, *paths.ancestors(place.real)) if path in by_path), None

@@ -25,7 +25,7 @@ def learn(runs: Sequence[PastRun], host: Host, cwd: str) -> Learnt:
     """`runs` has the newest last. `cwd` is where the person is, who will probably launch from there too."""
     found = GrantLines(runs, host)
     secrets = [line.grant.target or "" for line in found.granted if line.grant.kind == "secret"]
-    settings, notes = carried(runs, secrets)
+    settings, notes = carried(runs, secrets, found.refused)
     workspace, workspace_notes = _workspace(runs)
     if workspace:
         is_elsewhere = cwd != workspace

@@ -11,7 +11,7 @@ from agent_run._policy import routes
 from agent_run._policy.learning.model import PastRun, Setting
 from agent_run._policy.options import DEFAULTS, OPTIONS, PROFILE_KEYS
 from agent_run._policy.policy import THROWAWAY, Budget, Policy, Route
-from agent_run._policy.values import parse_duration_or_zero
+from agent_run._policy.values import MAX_LIST_LENGTH, parse_duration_or_zero
 from agent_run._text import duration, quoted, size, storable
 
 # These say how one launch was made, and not what the job needs. The first two are worked out elsewhere.
@@ -20,12 +20,18 @@ _LIMITS = ("timeout", "memory", "pids", "cpus", "lease", "max_concurrent", "snap
 _SIZES = ("memory", "snapshot_max")
 _WHY = {
     "agent": "as in the runs, so that the switch and a kept home still apply",
+    "expected_denials": "as in the runs, or refused by a person. These are never learnt",
     "env": "values are not stored, so each bare name takes yours. To set one, write NAME=VALUE",
 }
 
 
-def carried(runs: Sequence[PastRun], secrets: Sequence[str]) -> tuple[list[Setting], list[str]]:
-    """The settings, and notes on those that the runs disagree about. `runs` has the newest last."""
+def carried(
+    runs: Sequence[PastRun], secrets: Sequence[str], refused: Sequence[str]
+) -> tuple[list[Setting], list[str]]:
+    """The settings, and notes on those that the runs disagree about. `runs` has the newest last.
+
+    Hosts that a person `refused` become expected denials, or the next round of learning would grant them.
+    """
     settings, notes = [], []
     each = [_options_of(run, secrets) for run in runs]
     for key in (key for key in PROFILE_KEYS if key not in NOT_CARRIED):
@@ -33,6 +39,8 @@ def carried(runs: Sequence[PastRun], secrets: Sequence[str]) -> tuple[list[Setti
         value, how = _merged(key, values)
         if how and any(other != value for other in values):
             notes.append(f"The runs differ in {key}, so this is {how}")
+        if key == "expected_denials":
+            value = tuple(dict.fromkeys([*value, *refused]))[:MAX_LIST_LENGTH]
         if value != DEFAULTS[key] and value not in ((), {}):
             setting = Setting(key, _as_written(key, value), _WHY.get(key, "as in the runs"))
             if not _is_utf8(setting.value):

@@ -1,10 +1,13 @@
-"""Hosts that an agent must not get only by asking for them."""
+"""Which hosts a learnt profile names, and which an agent must not get only by asking for them."""
 
 import ipaddress
+from collections.abc import Collection, Sequence
 
 from agent_run._policy import hosts
+from agent_run._policy.grants import Grant
 from agent_run._policy.routes import is_loopback
 
+REFUSED = "a person refused this host"
 _METADATA_NETWORKS = tuple(map(ipaddress.ip_network, (
     "169.254.0.0/16", "fe80::/10", "fd00:ec2::/32", "100.100.100.200/32", "168.63.129.16/32",
 )))  # fmt: skip
@@ -29,9 +32,44 @@ _LOCAL_SERVICES = {
 }
 
 
-def host_warning(pattern: str, *, was_granted: bool) -> str | None:
-    """`was_granted` means that a person gave a run this very grant."""
-    rule = hosts.parse_rule(pattern)
+def rule_of(grant: Grant) -> hosts.Rule:
+    return hosts.parse_rule(grant.target or "")
+
+
+def is_pattern(rule: hosts.Rule) -> bool:
+    return rule.pattern.startswith(("*", "@"))
+
+
+def without_covered(granted: Collection[Grant]) -> list[Grant]:
+    """Those host grants that no other of them allows already."""
+    rules = {rule_of(grant): grant for grant in granted}
+    patterns = list(filter(is_pattern, rules))
+
+    def is_covered(rule: hosts.Rule) -> bool:
+        wider = (hosts.Rule(rule.pattern), *patterns)
+        return any(other in rules and other != rule and other.covers(rule) for other in wider)
+
+    return [grant for rule, grant in rules.items() if not is_covered(rule)]
+
+
+def is_refused(rule: hosts.Rule, answers: Sequence[tuple[hosts.Rule, bool]]) -> bool:
+    """The last word about it stands. A refusal that names no port is of every port."""
+    for answered, is_allowed in reversed(answers):
+        if is_allowed:
+            if answered == rule or (answered.covers(rule) and not is_pattern(answered)):
+                return False
+        elif hosts.Rule(answered.pattern, answered.port or rule.port).covers(rule) or rule.covers(answered):
+            return True
+    return False
+
+
+def host_warning(
+    grant: Grant, answers: Sequence[tuple[hosts.Rule, bool]], *, was_granted: bool
+) -> str | None:
+    """`answers` are what people allowed or refused, in order. `was_granted` is about this very grant."""
+    rule = rule_of(grant)
+    if is_refused(rule, answers):
+        return REFUSED
     address = ipaddress.ip_address(rule.pattern) if hosts.is_address(rule.pattern) else None
     if rule.pattern in _METADATA_NAMES or (address and any(address in one for one in _METADATA_NETWORKS)):
         return "a cloud hands out this machine's credentials at such an address"
