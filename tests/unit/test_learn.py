@@ -300,6 +300,15 @@ def test_a_refusal_stands_from_round_to_round_until_a_person_allows_the_host(des
     assert desk.learn(desk.run(*events)) == {grant}
 
 
+def test_a_job_that_failed_for_want_of_a_network_gets_the_proxy_until_its_hosts_are_known(desk):
+    starter = {"network:no-host.invalid"}
+    assert desk.learn(desk.run(denied("network", "network"), outcome="crashed")) == starter
+    assert desk.learn(desk.run(grants=[*starter], outcome="crashed")) == starter
+    assert desk.learn(desk.run(grants=[*starter])) == set()
+    run = desk.run(denied_host("network:example.com"), grants=[*starter], outcome="crashed")
+    assert desk.learn(run) == {"network:example.com"}
+
+
 def test_a_private_address_that_a_granted_name_may_lead_to_is_kept(desk):
     grants = ["network:index.example", "network:10.0.0.5"]
     assert desk.learn(desk.run(connected("index.example", 443, grants[0]), grants=grants)) == set(grants)

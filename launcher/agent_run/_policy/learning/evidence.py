@@ -7,7 +7,7 @@ from typing import Any
 from agent_run._policy import hosts, paths
 from agent_run._policy.expected_denials import is_expected
 from agent_run._policy.grants import Grant, parse_grants
-from agent_run._policy.learning.host_grants import is_refused, rule_of
+from agent_run._policy.learning.host_grants import NO_HOST, is_refused, rule_of
 from agent_run._policy.learning.model import Need, PastRun
 from agent_run._policy.learning.path_risks import CREDENTIALS, PROTECTED
 from agent_run._text import shorten
@@ -15,7 +15,7 @@ from agent_run.errors import PolicyError
 
 EVENT_TYPES = ("launched", "denied", "connected", "granted", "used", "discarded")
 WORKSPACE_RW, NETWORK = Grant("workspace_rw"), Grant("network")
-_NAME_THE_HOSTS = "To learn its hosts, run it with --grant network:@ask in place of network"
+_NAME_THE_HOSTS = "To learn its hosts, run it with network:@public or network:@ask in place of network"
 _USES = {
     "workspace_rw": "wrote in the workspace",
     "subprocess": "started processes",
@@ -51,6 +51,13 @@ class Evidence:
         for grant in _grants(text for grants in run.delegated for text in grants):
             self._need(grant, "gave it to a sub-agent")
         self._keep_what_cannot_be_judged()
+
+    def may_want_hosts(self) -> bool:
+        """Whether it failed, and had asked for the network where no proxy could say for which host."""
+        has_asked = NO_HOST in self.held or any(
+            event["code"] == "network" for event in self._events("denied")
+        )
+        return has_asked and self.run.outcome != "exited"
 
     def _events(self, kind: str) -> list[Event]:
         return [event for event in self.run.events if event["type"] == kind]
@@ -122,7 +129,7 @@ class Evidence:
             return
         if code == "host" and not grants and event["host"] and event["port"] and self._is_refused(event):
             grants = _grants([hosts.grant_for(event["host"], event["port"])])
-        if not grants:
+        if not grants and code != "network":
             self._note_denial(event)
         for grant in grants:
             who = event.get("program") or "the run"

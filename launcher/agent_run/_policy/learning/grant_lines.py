@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from agent_run._policy import paths
 from agent_run._policy.grants import Grant
 from agent_run._policy.learning.evidence import NETWORK, WORKSPACE_RW, Evidence
-from agent_run._policy.learning.host_grants import REFUSED, host_warning, rule_of, without_covered
+from agent_run._policy.learning.host_grants import NO_HOST, REFUSED, host_warning, rule_of, without_covered
 from agent_run._policy.learning.model import Host, Line, Need, PastRun
 from agent_run._policy.learning.path_grants import PathGrants
 from agent_run._policy.learning.path_risks import PROTECTED, PathRisks
@@ -27,6 +27,12 @@ class GrantLines:
         needs = dict.fromkeys((need, one.policy.workspace) for one in evidence for need in one.needs)
         for need, workspace in needs:
             self._add(need, workspace)
+        ways_out = (
+            line for line in self._others.values() if line.grant.kind in ("host", "network", "secret")
+        )
+        if any(one.may_want_hosts() for one in evidence) and all(line.warning for line in ways_out):
+            why = "reaches nothing, but starts the proxy, so that the next round can learn the job's hosts"
+            self._others[NO_HOST] = Line(NO_HOST, why)
         others = sorted(self._uncovered(), key=lambda line: (_ORDER.index(line.grant.kind), str(line.grant)))
         lines = [*others, *self._paths.lines(writes_workspace=WORKSPACE_RW in self._others)]
         self.notes += self._paths.notes
@@ -50,7 +56,7 @@ class GrantLines:
 
     def _warning(self, grant: Grant) -> str | None:
         if grant == NETWORK and grant not in self._held:
-            return "this opens every host. To learn which are needed, trace it with --grant network:@ask"
+            return "this opens every host"
         if grant.kind != "host":
             return None
         return host_warning(grant, self._answers, was_granted=grant in self._held)
@@ -77,7 +83,7 @@ class GrantLines:
             for tree in (one.path, *paths.ancestors(one.path))
         }
         reached = [rule_of(one) for one in set(needed) if one.kind == "host"]
-        for grant in (grant for grant in self._held if grant not in named):
+        for grant in (grant for grant in self._held if grant not in named and grant != NO_HOST):
             if grant.kind == "host":
                 is_used = any(map(rule_of(grant).covers, reached))
             else:

@@ -8,6 +8,8 @@ from agent_run._policy.grants import Grant
 from agent_run._policy.routes import is_loopback
 
 REFUSED = "a person refused this host"
+# Any host grant gives a run the proxy, which names the hosts that it refuses. RFC 6761 reserves `invalid`.
+NO_HOST = Grant("host", target="no-host.invalid")
 _METADATA_NETWORKS = tuple(map(ipaddress.ip_network, (
     "169.254.0.0/16", "fe80::/10", "fd00:ec2::/32", "100.100.100.200/32", "168.63.129.16/32",
 )))  # fmt: skip
