@@ -18,15 +18,18 @@ GRANTS = {
     "socket:PATH": "connect to one Unix socket of the host's",
 }
 PLAIN = tuple(form for form in GRANTS if ":" not in form)
+ASK = "network:@ask"
 WITH_PATH = tuple(form.removesuffix(":PATH") for form in GRANTS if form.endswith(":PATH"))
 
 
 class Grant(Struct, frozen=True):
-    kind: str  # `host` for network:HOST, so that it can never be taken for `network`
+    kind: str  # `host` for network:HOST and `ask` for network:@ask, so that neither is taken for `network`
     path: str | None = None
     target: str | None = None  # a host's pattern, or a secret's name
 
     def __str__(self) -> str:
+        if self.kind == "ask":
+            return ASK
         name, argument = "network" if self.kind == "host" else self.kind, self.path or self.target
         return name if argument is None else f"{name}:{argument}"
 
@@ -66,6 +69,8 @@ def _grant(name: str, argument: str | None) -> Grant:
         return Grant(kind)
     if kind != "network":
         raise PolicyError(f"the grant {kind} takes no argument. Write: {kind}")
+    if f"network:{argument.strip().lower()}" == ASK:
+        return Grant("ask")
     from agent_run._policy.hosts import parse_rule
 
     return Grant("host", target=str(parse_rule(argument)))

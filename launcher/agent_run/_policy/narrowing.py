@@ -53,7 +53,7 @@ def _covers(ceiling: Ceiling, wanted: Grant) -> bool:
         rule = hosts.parse_rule(wanted.target)
         rules = (hosts.parse_rule(grant.target) for grant in held if grant.kind == "host" and grant.target)
         return Grant("network") in held or any(own.covers(rule) for own in rules)
-    return wanted in held
+    return wanted in held or (wanted.kind == "ask" and Grant("network") in held)
 
 
 def is_seen(path: str, bound: Bound) -> bool:

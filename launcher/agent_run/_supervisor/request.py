@@ -21,6 +21,8 @@ class Relaunch(Struct, frozen=True):
     despite: tuple[str, ...] = ()  # the flips that `compensate --while-off` sets aside
     is_deferred: bool = False
     ancestors: tuple[str, ...] = ()  # a sub-agent's outbox stops when they do
+    granted: tuple[str, ...] = ()  # those of the policy's grants that this resume adds
+    refused: tuple[str, ...] = ()  # the hosts that an operator has refused the run
 
 
 class LaunchRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):

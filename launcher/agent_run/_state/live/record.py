@@ -2,11 +2,15 @@
 
 Each slot has one purpose, so that nobody needs a lock. A stop writes its slot and then reads the status;
 a launch writes the status and then reads those slots. Whichever comes second sees the other.
+
+The identity follows the slots, on one line. Most records end there. Others go on with a slot for the
+proxy's note, and then a line for each amendment.
 """
 
 import contextlib
 import os
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -20,7 +24,8 @@ from agent_run._state import slots
 from agent_run._state.history.events import RunView, timestamp
 
 SLOT_BYTES = 4096
-_FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the supervisor of a record of version 1 knows nothing of amendments
+_NOTE_BYTES = 8192
 
 
 class Hook(Struct, frozen=True):
@@ -32,9 +37,9 @@ class Hook(Struct, frozen=True):
 
 
 class Identity(Struct, frozen=True, kw_only=True):
-    """The part that never changes. It holds no environment value."""
+    """It is written once, and holds no environment value. When it is read, amendments add their grants."""
 
-    version: int = _FORMAT_VERSION
+    version: int = FORMAT_VERSION
     id: str
     name: str | None
     agent: str
@@ -79,6 +84,30 @@ class PauseNote(Struct, frozen=True):
     code: str  # operator, job-control or parent
 
 
+class Amendment(Struct, frozen=True, omit_defaults=True):
+    """One `agent-ctl allow` or `refuse`."""
+
+    grants: tuple[str, ...] = ()
+    refused: tuple[str, ...] = ()  # patterns of hosts
+
+
+class Question(Struct, frozen=True):
+    """A host that a connection waits for, under network:@ask."""
+
+    host: str
+    port: int
+    since: float
+
+
+class ProxyNote(Struct, frozen=True):
+    """Written by the proxy alone."""
+
+    pid: int = 0
+    applied: int = 0  # how many of the amendments it has carried out
+    problem: str | None = None  # with the last of them
+    questions: tuple[Question, ...] = ()
+
+
 class Record(Struct, frozen=True):
     identity: Identity
     status: Status
@@ -89,6 +118,8 @@ class Record(Struct, frozen=True):
     pause: PauseNote | None = None
     is_damaged: bool = False  # only its intact intents were read, and the rest is from a copy
     spent: dict[str, float] = {}  # from a file of its own, where someone has looked
+    amendments: tuple[Amendment, ...] = ()
+    note: ProxyNote = ProxyNote()  # of the attempt that is under way
 
     @property
     def stops(self) -> list[Stop]:
@@ -101,6 +132,19 @@ class Record(Struct, frozen=True):
     @property
     def is_stopping(self) -> bool:
         return bool(self.stops or self.status.lifecycle.cause)
+
+    @property
+    def refused(self) -> list[str]:
+        return [pattern for amendment in self.amendments for pattern in amendment.refused]
+
+    def open_questions(self) -> list[Question]:
+        """A paused proxy still lists those that have been answered."""
+        if self.is_stopping or not self.note.questions:
+            return []
+        from agent_run._policy.widening import is_answered
+
+        grants, refused = self.identity.grants, self.refused
+        return [one for one in self.note.questions if not is_answered(grants, refused, one.host, one.port)]
 
 
 _SLOT_TYPES: dict[str, Any] = {
@@ -125,6 +169,27 @@ def write_slot(descriptor: int, name: str, value: object) -> None:
     slots.write(descriptor, _SLOT_INDEXES[name], SLOT_BYTES, value)
 
 
+def write_note(descriptor: int, note: ProxyNote) -> None:
+    _write_at(descriptor, _end_of_identity(content_of(descriptor)), slots.encode(note, _NOTE_BYTES))
+
+
+@contextlib.contextmanager
+def amending(descriptor: int, amendment: Amendment) -> Iterator[None]:
+    """Takes the room first, and writes the amendment after the block. For one writer at a time."""
+    data = content_of(descriptor)
+    offset = max(len(data), _end_of_identity(data) + _NOTE_BYTES)
+    line = b"\n" + slots.encode(amendment, len(msgspec.json.encode(amendment)) + 10)
+    _write_at(descriptor, offset, b" " * len(line))
+    yield
+    _write_at(descriptor, offset, line)
+
+
+def _write_at(descriptor: int, offset: int, data: bytes) -> None:
+    while data:  # after a short write, the next one says what is wrong
+        count = os.pwrite(descriptor, data, offset)
+        data, offset = data[count:], offset + count
+
+
 def read_record(descriptor: int) -> Record:
     return slots.read_steadily(lambda: _parse(content_of(descriptor)))
 
@@ -138,9 +203,13 @@ def _slot(data: bytes, name: str) -> Any:
     return slots.decode(data[start : start + SLOT_BYTES], SLOT_BYTES, _SLOT_TYPES[name])
 
 
+def _end_of_identity(data: bytes) -> int:
+    return data.find(b"\n", _IDENTITY_OFFSET) + 1 or len(data)
+
+
 def identity_in(data: bytes) -> Identity:
     try:
-        return msgspec.json.decode(data[_IDENTITY_OFFSET:], type=Identity)
+        return msgspec.json.decode(data[_IDENTITY_OFFSET : _end_of_identity(data)], type=Identity)
     except (msgspec.DecodeError, UnicodeDecodeError):
         raise slots.Damaged from None
 
@@ -149,7 +218,27 @@ def _parse(data: bytes) -> Record:
     values = {name: _slot(data, name) for name in _SLOT_TYPES}
     if values["status"] is None:
         raise slots.Damaged
-    return Record(identity_in(data), **values)
+    record, rest = Record(identity_in(data), **values), data[_end_of_identity(data) :]
+    return _with_rest(record, rest) if rest else record
+
+
+def _with_rest(record: Record, rest: bytes) -> Record:
+    """What is half written or damaged there grants nothing, and does not make the record a damaged one."""
+
+    def whole(line: bytes, kind: Any) -> Any:
+        with contextlib.suppress(slots.Damaged):
+            return slots.decode(line, len(line), kind) if line else None
+        return None
+
+    amendments = tuple(filter(None, (whole(line, Amendment) for line in rest[_NOTE_BYTES:].splitlines())))
+    grants = dict.fromkeys([*record.identity.grants, *(grant for one in amendments for grant in one.grants)])
+    note, proxy = whole(rest[:_NOTE_BYTES], ProxyNote), record.status.tree.proxy
+    return msgspec.structs.replace(
+        record,
+        identity=msgspec.structs.replace(record.identity, grants=tuple(grants)),
+        amendments=amendments,
+        note=note if note and proxy and note.pid == proxy.pid else ProxyNote(),
+    )
 
 
 def salvage(data: bytes, copy: Record) -> Record:
