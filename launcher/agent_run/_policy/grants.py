@@ -11,6 +11,7 @@ GRANTS = {
     "subprocess": "start child processes",
     "network": "use the host's network, unfiltered",
     "network:HOST": "reach HOST[:PORT], *.DOMAIN, @public or localhost:PORT, through the run's proxy",
+    "network:@ask": "have a connection to any other host wait for agent-ctl allow or refuse",
     "secret:NAME": "use the credential in $NAME, without seeing it",
     "delegate": "start sub-agents with the same grants or fewer",
     "read:PATH": "read one more file or tree",

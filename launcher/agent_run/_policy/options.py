@@ -119,6 +119,10 @@ class Options(TypedDict, total=False):
         Duration | None,
         Option(v.parse_duration, LIMITS, "DURATION", "End it after this long with no heartbeat."),
     ]
+    ask_timeout: Annotated[
+        Duration | None,
+        Option(v.parse_duration, LIMITS, "DURATION", "How long network:@ask waits for you.", default=60.0),
+    ]
     health_cmd: Annotated[
         str | None,
         Option(v.parse_text, LIMITS, "COMMAND", "End it if this shell line fails 3 times in a row."),

@@ -136,6 +136,7 @@ class Policy(Struct, frozen=True):
     snapshot: bool | str = False  # or auto: a tree past the limit gives a warning, and no snapshot
     snapshot_skip: tuple[str, ...] = ()
     snapshot_max: int | None = None
+    ask_timeout: float = 60.0
 
     @property
     def agents(self) -> tuple[str, ...]:
@@ -152,7 +153,8 @@ class Policy(Struct, frozen=True):
 
     @property
     def has_proxy(self) -> bool:
-        return self.has("secret") or (not self.has("network") and (self.has("host") or bool(self.publish)))
+        is_filtered = self.has("host") or self.has("ask") or bool(self.publish)
+        return self.has("secret") or (is_filtered and not self.has("network"))
 
     @property
     def forwarded(self) -> list[int]:

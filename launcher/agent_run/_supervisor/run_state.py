@@ -65,11 +65,13 @@ class RunState:
         # The supervisor sets these.
         self.on_step: Callable[[list[m.Action]], None] = lambda actions: None
         self.on_logged: Callable[[list[m.Log]], None] = lambda logs: None
+        self.on_amended: Callable[[Record], None] = lambda record: None  # the attempt's proxy sets this
         # WrapperSignals sets these.
         self.has_stop_signal = False  # one has arrived that the loop has yet to take
         self.take_signals: Callable[[], None] = lambda: None
         self._inputs: deque[m.Input] = deque()
         self._is_stepping = False
+        self._newly_granted = earlier.granted
         rules = m.Rules(**{name: getattr(policy, name) for name in m.Rules.__struct_fields__})
         lifecycle = m.Lifecycle(rules, "queued" if policy.max_concurrent else "starting", earlier.attempts)
         self.status = Status(lifecycle, usage=earlier.usage, has_ledger=earlier.has_ledger)
@@ -105,6 +107,9 @@ class RunState:
     def log(self, *logs: m.Log) -> None:
         if logs:
             stored_policy = self.launch.stored_policy if logs[0].type in ("launched", "queued") else None
+            if stored_policy and (grants := self._newly_granted):  # only now does a later resume have them
+                self._newly_granted, fields = (), {"grants": grants, "actor": self.launch.relaunch.actor}
+                logs = (m.Log("granted", "resume", f"resumed with {', '.join(grants)}", fields), *logs)
             self.store.history.append(entries_for(logs, self.record, self.store.switch, stored_policy))
             self.on_logged(list(logs))
 
@@ -127,11 +132,22 @@ class RunState:
             cause = m.Cause("lost", "record-damaged", f"the run was ended as {why}", LAUNCHER_FAILED)
             self.feed(m.Stop(cause))
 
+    def _take_in_amendments(self, record: Record) -> None:
+        """Later attempts, sub-agents and the log get the hosts that an operator has allowed."""
+        from agent_run._policy.widening import widened
+
+        if record.identity != self.identity:
+            self.identity, self.policy = record.identity, widened(self.policy, record.identity.grants)
+            self.launch = replace(self.launch, identity=self.identity, policy=self.policy)
+        self.on_amended(record)
+
     def refresh(self) -> m.Cause | None:
         """Read the switch and the record, and act on them. Returns whatever forbids a new attempt."""
         identity, is_held = self.identity, False
         flip = self.store.switch.blocking(identity.agents, identity.tenant, self.launch.relaunch.despite)
         record = self.registration.read(self.record)
+        if record.amendments:
+            self._take_in_amendments(record)
         for stop in record.stops:
             self.feed(stop)
         if flip:
