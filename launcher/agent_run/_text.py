@@ -18,6 +18,17 @@ def storable(text: str) -> str:
         return text.encode(errors="backslashreplace").decode()
 
 
+def shell_word(text: str) -> str:
+    """Quote it for a command that a person will paste. A shell reads even unprintable text back as it was."""
+    import shlex
+
+    if text.isprintable():
+        return shlex.quote(text)
+    data = text.encode(errors="surrogateescape")
+    plain = (chr(b) if 32 <= b < 127 and b not in b"'\\!" else f"\\{b:03o}" for b in data)
+    return f"$'{''.join(plain)}'"
+
+
 def shorten(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
