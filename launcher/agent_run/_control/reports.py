@@ -76,6 +76,7 @@ class StatusReport(Struct):
     live_runs: int
     breakers: list[dict[str, Any]] = []
     awaiting_approval: list[str] = []
+    awaiting_hosts: list[dict[str, Any]] = []
     claims_owed: list[str] = []
     outbox_owed: list[str] = []
     unknown_effects: list[Effect] = []
