@@ -60,7 +60,9 @@ def parse_size(value: object, what: str) -> int:
     if not match:
         raise PolicyError(f"{what}: {quoted(value)} is not a size. Write it like 512M, 2G or 1.5GiB")
     if not 0 < (count := int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))) <= MAX_MEMORY:
-        raise PolicyError(f"{what}: {quoted(value)} is not between 1 byte and 1 EiB. Write it like 512M or 2G")
+        raise PolicyError(
+            f"{what}: {quoted(value)} is not between 1 byte and 1 EiB. Write it like 512M or 2G"
+        )
     return count
 
 

@@ -1,0 +1,184 @@
+"""One undo: look at the tree, plan, keep what will be replaced, record all that, and only then restore.
+
+The record is a pair of snapshots, of the tree as it is and as it will be. So an undo is undone like a run.
+"""
+
+import binascii
+import contextlib
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+
+from msgspec.structs import replace
+
+from agent_run._policy import paths
+from agent_run._policy.snapshots.model import Change, Entry, Refusal, Undone, is_file, same
+from agent_run._policy.snapshots.tree import Children, Tree, compare
+from agent_run._policy.snapshots.undo_plan import CHANGED_SINCE, Request, plan_undo
+from agent_run._sandbox.host.git.git_index import Index
+from agent_run._sandbox.host.git.git_scopes import Unreadable
+from agent_run._state import slots
+from agent_run._state.snapshots import listings, taking
+from agent_run._state.snapshots.cursor import Cursor
+from agent_run._state.snapshots.failures import Damaged, SnapshotError, is_disk_full
+from agent_run._state.snapshots.jobs import Job
+from agent_run._state.snapshots.records import Snapshot
+from agent_run._state.snapshots.restoring import Restorer, Twins
+from agent_run._state.snapshots.undo_log import UndoLog
+
+_MAX_INDEX_BYTES = 256 << 20
+_NO_ROOM = "there is no room to keep a copy of it"
+_NOT_KEPT = "its earlier contents were not kept"
+_DAMAGED = "its copy in the snapshot is damaged"
+
+
+class Undo:
+    def __init__(self, job: Job, before: Snapshot, after: Snapshot | None, ended_at: int | None) -> None:
+        self._job, self._snapshot, self._ended_at = job, before, ended_at
+        self._roots = list(before.tops)
+        for root in self._roots:
+            if not slots.try_lock(job.lock, 5, byte=1 + binascii.crc32(os.fsencode(root)) // 2):
+                raise SnapshotError("another undo is at work on the same files. Try again when it has ended")
+        self._log = UndoLog(job.records, before)
+        self._before = job.tree_of(before)
+        ended = job.tree_of(after) if after else None
+        tops = taking.look(job, before.scope, self._before, ended or self._before, (after or before).tops)
+        self._now = listings.tree_of(tops, job.load)
+        self._after = ended or self._now
+        self._kept: dict[str, Entry] = {}
+
+    def run(self, only: Sequence[str], *, force: bool, dry_run: bool, cap: int) -> Undone:
+        trees, half_done = (self._before, self._after, self._now), self._log.half_done()
+        request = Request(*trees, self._ended_at, only, force, half_done, self._stages_the_same)
+        plan = plan_undo(request, {})
+        obstacles = dict(self._unusable(plan.changes))
+        unkept = dict(self._keep(plan.changes, cap, dry_run))
+        obstacles |= {path: one for path, one in unkept.items() if not (force and one.can_force)}
+        if obstacles:
+            plan = plan_undo(request, obstacles)
+        if dry_run:
+            return plan
+        if not plan.changes:
+            self._log.finish()
+            return plan
+        try:
+            number = self._record(plan.changes)
+        except OSError as error:
+            if not (force and is_disk_full(error)):
+                raise
+            number = None
+        restorer = Restorer(self._job, self._roots, self._twins(plan.changes), self._log.changing)
+        failed = {refusal.path: refusal for refusal in restorer.run(plan.changes)}
+        self._log.finish()
+        done = [change for change in plan.changes if change.path not in failed]
+        refused = sorted([*plan.refused, *failed.values()], key=lambda one: one.path)
+        return Undone(done, refused, plan.skipped, number)
+
+    def _unusable(self, steps: Sequence[Change]) -> Iterator[tuple[str, Refusal]]:
+        """The files that cannot be put back, because the store does not have what they held."""
+        for step in steps:
+            if not (step.after and is_file(step.after)):
+                continue
+            if not step.after.ref:
+                yield step.path, Refusal(step.path, _NOT_KEPT)
+            elif not self._job.batch.has(step.after.ref):
+                self._job.records.forget_latest()
+                yield step.path, Refusal(step.path, _DAMAGED)
+
+    def _keep(self, steps: Sequence[Change], cap: int, dry_run: bool) -> Iterator[tuple[str, Refusal]]:
+        """Stores the files that the steps replace, and yields those that it cannot."""
+        batch = self._job.batch
+        files = [(step.path, step.before) for step in steps if step.before and is_file(step.before)]
+        links = Counter(entry.inode for _, entry in files if entry.links > 1)
+        files = [(path, entry) for path, entry in files if not (entry.ref and batch.has(entry.ref))]
+        room = min(cap, taking.room_in(self._job.store))
+        fitting = []
+        for path, entry in sorted(files, key=lambda pair: pair[1].cost):
+            if (room := room - entry.cost) < 0:
+                yield path, Refusal(path, _NO_ROOM, can_force=True)
+            elif not dry_run:
+                fitting.append((path, entry))
+        with Cursor(self._roots, self._job.notes) as cursor:
+            for path, entry in sorted(fitting, key=lambda pair: pair[0]):
+                if why := self._keep_file(cursor, path, entry, links.get(entry.inode, 1)):
+                    yield path, Refusal(path, why, can_force=True)
+
+    def _keep_file(self, cursor: Cursor, path: str, entry: Entry, own_links: int) -> str:
+        try:
+            with cursor.reading(path, own_links) as (file, found):
+                if (found.st_ino, found.st_size) != (entry.inode, entry.size):
+                    return CHANGED_SINCE
+                ref = self._job.batch.add_file(file, entry.size, is_likely_known=entry.links > 1)
+        except OSError as error:
+            if isinstance(error, PermissionError) and entry.links > own_links:
+                return ""  # it lives on under its other name
+            return _NO_ROOM if is_disk_full(error) else f"no copy of it can be kept: {error.strerror}"
+        self._kept[path] = replace(entry, ref=ref)
+        return ""
+
+    def _record(self, steps: Sequence[Change]) -> int:
+        def save(children: Children) -> bytes:
+            ref = self._job.batch.add(listing := listings.listing_of(children).encode())
+            self._job.unsaved[ref] = listing
+            return ref
+
+        for listing in list(self._job.unsaved.values()):
+            self._job.batch.add(listing)
+        replaced = self._now.edited(self._kept | self._replaced_earlier(), save)
+        result = self._now.edited({step.path: step.after for step in steps}, save)
+        tops = [listings.tops_of(tree, save) for tree in (replaced, result)]
+        self._job.batch.commit()
+        return self._log.begin(*tops)
+
+    def _replaced_earlier(self) -> dict[str, Entry | None]:
+        """An undo that was cut short and its second run are one, so this takes over what that kept."""
+        if not (pair := self._log.unfinished()):
+            return {}
+        replaced, result = map(self._job.tree_of, pair)
+        changes, half_done = compare(replaced, result).changes, self._log.half_done()
+        done = (one for one in changes if one.path in half_done or same(one.after, self._now.at(one.path)))
+        return {change.path: change.before for change in done}
+
+    def _twins(self, steps: Sequence[Change]) -> Twins:
+        """The other names of hard-linked files that are to come back, where those are as they were."""
+        wanted = {
+            step.after.stamp for step in steps if step.after and step.after.links > 1 and is_file(step.after)
+        }
+        twins: Twins = {}
+        for root in self._roots if wanted else ():
+            for path, entry in self._before.walk(root):
+                now = self._now.at(path) if entry.stamp in wanted else None
+                if now and same(entry, now) and now.links <= entry.links:
+                    twins[entry.stamp] = path, now.inode
+        return twins
+
+    def _stages_the_same(self, path: str, tree: Tree) -> bool:
+        def read_stored(name: str) -> bytes:
+            entry = tree.at(paths.join(paths.parent(path), name))
+            if not (entry and is_file(entry) and entry.size <= _MAX_INDEX_BYTES):
+                raise Unreadable("it is missing")
+            return self._job.contents.read(entry.ref)
+
+        def read_now(name: str) -> bytes:
+            beside = paths.join(paths.parent(path), name)
+            with Cursor(self._roots, self._job.notes) as cursor, cursor.reading(beside) as (file, found):
+                return os.pread(file, min(found.st_size, _MAX_INDEX_BYTES), 0)
+
+        for id_bytes in (20, 32):
+            with contextlib.suppress(OSError, Unreadable, Damaged):
+                return _Staged(read_stored, id_bytes).summary() == _Staged(read_now, id_bytes).summary()
+        return False
+
+
+class _Staged(Index):
+    """A git index, read from wherever we say."""
+
+    def __init__(self, read: Callable[[str], bytes], id_bytes: int) -> None:
+        super().__init__("", id_bytes, lambda count, path: None)
+        self._read_file = read
+
+    def _read(self, name: str) -> bytes:
+        return self._read_file(name)
+
+    def summary(self) -> dict[bytes, tuple[int, bytes, int]]:
+        return {name: (one.mode, one.object_id, one.flags) for name, one in self.entries.items()}
