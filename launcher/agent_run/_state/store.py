@@ -24,6 +24,7 @@ from agent_run.errors import Error, LaunchError
 if TYPE_CHECKING:
     from agent_run._state.history.ledger import Ledger
     from agent_run._state.homes import Homes
+    from agent_run._state.snapshots.snapshots import Snapshots
 
 FORMAT = "v1"
 _KEY_BYTES = 32
@@ -156,6 +157,12 @@ class Store:
         from agent_run._state.homes import Homes
 
         return Homes(f"{self.root}/{FORMAT}/homes")
+
+    @property
+    def snapshots(self) -> Snapshots:
+        from agent_run._state.snapshots.snapshots import Snapshots
+
+        return Snapshots(f"{self.path}/snapshots", self.root)
 
     def log(self, event: dict[str, Any], run_id: str | None = None, life: str = "") -> None:
         """Log an event that nobody else could report too."""
