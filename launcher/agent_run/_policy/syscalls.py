@@ -5,8 +5,8 @@ from typing import Literal
 from msgspec import Struct
 
 # "explain" is EPERM too, but by way of init, which has it logged. Only calls that are denied anyway take that
-# detour, so it costs ordinary work nothing. With "broker", init decides.
-Verdict = Literal["explain", "broker", "EPERM", "EACCES", "ENOSYS", "EAFNOSUPPORT"]
+# detour, so it costs ordinary work nothing. With "broker", init decides. With "trace", it only looks.
+Verdict = Literal["explain", "broker", "trace", "EPERM", "EACCES", "ENOSYS", "EAFNOSUPPORT"]
 
 # Landlock's versions.
 FIRST_USABLE_ABI = 2  # ABI 1 forbids every rename between directories, which breaks git

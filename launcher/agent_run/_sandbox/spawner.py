@@ -138,6 +138,8 @@ def _be_init(
     if spec is None:
         return
     try:
+        if spec["confinement"]["traced"]:  # while the launcher's files are still in sight
+            __import__("agent_run._sandbox.linux.tracing.observer")
         process = kind(supervisor, spec, streams, *map(Channel, keeper))
         os.chdir(spec["cwd"])
     except Exception as error:

@@ -25,6 +25,7 @@ class Gate:
         self.errno: int | None = None
         self.denials: list[Denial] = []
         self.on_ready: Callable[[], object] = lambda: None
+        self.on_release: Callable[[wire.CommandSpec], object] = lambda spec: None
         self.on_started: Callable[[], object] = lambda: None
         self.on_done: Callable[[int, bool], object] = lambda status, is_as_new: None
         self._reactor, self._on_denial = reactor, on_denial
@@ -44,6 +45,7 @@ class Gate:
 
     def release(self, spec: wire.CommandSpec, streams: Sequence[int]) -> None:
         self._spec = spec
+        self.on_release(spec)
         if self._channel.fileno() >= 0:
             self._channel.send_value(spec, streams)
 

@@ -79,7 +79,7 @@ class SandboxFactory:
 
     def confinement(self, plan: Plan, tree: Tree, cache_directory: str, proxy_port: int) -> Confinement:
         compiled = compiled_filter(plan.syscalls, cache_directory)
-        return {
+        confinement: Confinement = {
             "landlock_abi": plan.landlock_abi,
             "home": plan.home,
             "filter": compiled.program,
@@ -90,7 +90,13 @@ class SandboxFactory:
             "marker": tree.marker,
             "has_cgroup": tree.cgroup is not None,
             "upkeep": to_builtins(plan.upkeep or Upkeep()),
+            "traced": {},
         }
+        if self._policy.trace:
+            from agent_run._sandbox.linux.traced_filter import with_tracing
+
+            return with_tracing(confinement, plan, cache_directory)
+        return confinement
 
     def equip_init(self, tree: Tree, init: wire.Channel) -> None:
         with wire.closing(creation.thaw_files(tree.cgroup) if tree.cgroup else []) as thaw_files:

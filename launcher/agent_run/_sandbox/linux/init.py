@@ -20,6 +20,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn, TypedDict
 
+    from agent_run._sandbox.linux.tracing.calls import Enforced
+    from agent_run._sandbox.linux.tracing.observer import Observer
+
     class Upkeep(TypedDict):
         """See _policy/upkeep.py."""
 
@@ -40,6 +43,7 @@ if TYPE_CHECKING:
         marker: int | None
         has_cgroup: bool
         upkeep: Upkeep
+        traced: Enforced  # empty without --trace
 
 
 _MAX_KILL_PASSES = 1000
@@ -56,6 +60,7 @@ class LinuxInit(Init):
         self.confinement: Confinement = spec["confinement"]
         self.ruleset: landlock_rules.Ruleset | None = None  # for each command to apply to itself
         self._thawers: list[int] = []
+        self._observer: Observer | None = None
         self._reports: dict[int, Channel] = {}  # to the supervisor, by command
         self._file_limits = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (self._file_limits[1],) * 2)
@@ -72,6 +77,11 @@ class LinuxInit(Init):
     def obey(self, word: str, argument: str, descriptors: list[int]) -> None:
         if word == "thaw":
             self._thawers = descriptors
+        elif word == "trace":
+            from agent_run._sandbox.linux.tracing.observer import Observer
+
+            traced, spawns = self.confinement["traced"], self.spec["stays_behind"]
+            self._observer = Observer(descriptors[0], traced, self.supervisor, self.commands, spawns)
         else:
             super().obey(word, argument, descriptors)
 
@@ -106,11 +116,18 @@ class LinuxInit(Init):
             if self.ruleset:
                 self.ruleset.enforce()
             programs = confinement["filter"], confinement["quiet_filter"]
-            listener = seccomp.load(*programs, is_brokered=bool(confinement["brokered"]))
+            # Linux 5.19 brought both that way to wait and the first Landlock that is of use.
+            waits_killably = bool(confinement["brokered"] or (self._observer and confinement["landlock_abi"]))
+            listener = seccomp.load(*programs, waits_killably=waits_killably)
             if listener is None and confinement["brokered"]:
                 raise Unenforceable(
                     "an outer sandbox holds the one seccomp listener, which the landlock backend needs. "
                     "Run outside it, or allow user namespaces in it"
+                )
+            if listener is None and self._observer:
+                raise Unenforceable(
+                    "an outer sandbox holds the one seccomp listener, which --trace needs. "
+                    "Run outside it, or without --trace"
                 )
             self._to_init.send(str(number), [] if listener is None else [listener])
             resource.setrlimit(resource.RLIMIT_NOFILE, self._file_limits)
@@ -146,6 +163,8 @@ class LinuxInit(Init):
                 os.close(listeners[0])
                 reports.close()
 
+        if self._observer:
+            seccomp.answer_on_the_same_cpu(listeners[0])
         self.reactor.watch(listeners[0], hear)
 
     def _read_message(self, listener: int, number: int, reports: Channel) -> None:
@@ -154,6 +173,11 @@ class LinuxInit(Init):
         except OSError:
             return
         name = self.confinement["syscall_names"].get(call.number, "")
+        if self._observer:
+            self._observer.observe(name, call)
+            if self._observer.is_only_traced(name, call.arguments):
+                call.let_through()
+                return
         if self.broker(name, call):
             return
         # A child that we have not reaped cannot have lost its pid, and this one never becomes the command.

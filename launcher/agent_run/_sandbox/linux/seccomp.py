@@ -13,14 +13,15 @@ _FLAG_NEW_LISTENER, _FLAG_WAIT_KILLABLE_RECV = 8, 32
 _FLAG_CONTINUE = 1
 _ADDFD_SETFD, _ADDFD_SEND = 1, 2
 _NOTIF_RECV, _NOTIF_SEND, _NOTIF_ID_VALID, _NOTIF_ADDFD = 0xC0502100, 0xC0182101, 0x40082102, 0x40182103
+_NOTIF_SET_FLAGS, _SYNC_WAKE_UP = 0x40082104, 1
 _NOTIFICATION = struct.Struct("=QII iIQ 6Q")
 
 
-def load(program: bytes, quiet_program: bytes, *, is_brokered: bool) -> int | None:
+def load(program: bytes, quiet_program: bytes, *, waits_killably: bool) -> int | None:
     """Returns the descriptor on which calls arrive, if there can be one."""
     try:
         # A call that is being made for a process must not be interrupted, and so be made twice.
-        return _load(program, _FLAG_NEW_LISTENER | (_FLAG_WAIT_KILLABLE_RECV if is_brokered else 0))
+        return _load(program, _FLAG_NEW_LISTENER | (_FLAG_WAIT_KILLABLE_RECV if waits_killably else 0))
     except OSError as error:
         if error.errno != errno.EBUSY:
             raise
@@ -35,6 +36,14 @@ def _load(program: bytes, flags: int) -> int:
     return libc.syscall("seccomp", _SET_MODE_FILTER, flags, header)
 
 
+def answer_on_the_same_cpu(listener: int) -> None:
+    """A call then waits less, and so is less often interrupted by a signal."""
+    try:
+        fcntl.ioctl(listener, _NOTIF_SET_FLAGS, _SYNC_WAKE_UP)
+    except OSError:
+        return  # before Linux 6.6
+
+
 class Notification:
     """A call that waits for its answer."""
 
@@ -44,6 +53,10 @@ class Notification:
         self._listener = listener
         self._id, self.thread, _, self.number, _, _, *arguments = _NOTIFICATION.unpack(data)
         self.arguments: list[int] = arguments
+
+    def integer(self, index: int) -> int:
+        """As the kernel reads an `int`."""
+        return ((self.arguments[index] & 0xFFFFFFFF) ^ 0x80000000) - 0x80000000
 
     def check_waiting(self) -> None:
         """While it waits, its thread's id cannot have passed to another."""

@@ -16,7 +16,7 @@ from agent_run.errors import Unenforceable
 _COMPILER_VERSION = 2
 # Too new for some distributions' libseccomp; the numbers are the same on every architecture.
 _NEW_SYSCALLS = {"mount_setattr": 442, "quotactl_fd": 443, "fchmodat2": 452, "open_tree_attr": 467}
-_FOR_INIT = ("explain", "broker")
+FOR_INIT = ("explain", "broker", "trace")
 
 
 class Filter(msgspec.Struct, frozen=True):
@@ -60,7 +60,7 @@ def compile_filter(rules: Sequence[Rule]) -> Filter:
         # The rules hold for one numbering of system calls, so 32-bit and x32 calls must not get through.
         builder.set_attr(pyseccomp.Attr.ACT_BADARCH, pyseccomp.KILL_PROCESS)
         for rule in rules:
-            action = for_init if rule.verdict in _FOR_INIT else pyseccomp.ERRNO(getattr(errno, rule.verdict))
+            action = for_init if rule.verdict in FOR_INIT else pyseccomp.ERRNO(getattr(errno, rule.verdict))
             conditions = [
                 pyseccomp.Arg(when.argument, pyseccomp.GE, when.value)
                 if when.mask is None
@@ -74,7 +74,7 @@ def compile_filter(rules: Sequence[Rule]) -> Filter:
             return file.read()
 
     try:
-        names = {number(rule.syscall): rule.syscall for rule in rules if rule.verdict in _FOR_INIT}
+        names = {number(rule.syscall): rule.syscall for rule in rules if rule.verdict in FOR_INIT}
         return Filter(export(pyseccomp.NOTIFY), export(pyseccomp.ERRNO(errno.EPERM)), names)
     except OSError as error:
         raise Unenforceable(f"libseccomp refused the filter ({error}). Install 2.5 or later") from None

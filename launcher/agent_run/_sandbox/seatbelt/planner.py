@@ -1,13 +1,22 @@
 """The seatbelt backend's part of the Plan. `sbpl` then renders it as a profile."""
 
 from agent_run._policy import layout
+from agent_run._policy.plan import Plan
 from agent_run._policy.planner import Planner
 from agent_run._sandbox.seatbelt.macos_paths import DATA_VOLUME, MACOS
-from agent_run.errors import PolicyError
+from agent_run.errors import PolicyError, Unenforceable
 
 
 class SeatbeltPlanner(Planner):
     name, lacks, known = "seatbelt", ("private-tmp", "hidden-processes", "private-loopback"), MACOS
+
+    def compile(self) -> Plan:
+        if self.policy.trace:
+            raise Unenforceable(
+                "--trace needs Linux, as macOS does not show a launcher the calls of a run. Leave it out, "
+                "and ask about a path with: agent-ctl why PATH"
+            )
+        return super().compile()
 
     def cover_shared_places(self) -> None:
         self.view.put(DATA_VOLUME, "empty", "a second path to the host's files")

@@ -123,8 +123,8 @@ def _line(log: Log, is_retold: bool) -> str | None:
     by = f" by {log.fields['actor']}" if log.fields.get("actor") else ""
     if log.type == "launch-refused" and log.code == "switch":
         return f"the master switch is off (set{by}: {log.reason}). See: agent-ctl status"
-    if log.fields.get("repeat"):
-        return None
+    if log.fields.get("repeat") or (log.type == "denied" and log.code in ("read", "write")):
+        return None  # files are summed up at the end
     is_parked_effect = log.type == "parked" and "effect" in log.fields
     if log.type in _AS_THEY_ARE or is_parked_effect or (log.type, log.code) == ("on-stop", "failed"):
         return log.reason

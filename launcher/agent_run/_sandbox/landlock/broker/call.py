@@ -44,8 +44,7 @@ class Call:
             os.close(self._opened.pop())
 
     def integer(self, index: int) -> int:
-        """As the kernel reads an `int`."""
-        return ((self.arguments[index] & 0xFFFFFFFF) ^ 0x80000000) - 0x80000000
+        return self.notification.integer(index)
 
     def read(self, index: int, size: int) -> bytes:
         data = self._read_up_to(index, size) if size else b""

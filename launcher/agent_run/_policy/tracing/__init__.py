@@ -1,0 +1,1 @@
+"""What --trace makes of the files that a run has asked for."""

@@ -1,0 +1,77 @@
+"""Which of its grants a traced run has used, and for which paths."""
+
+from collections.abc import Collection
+
+from agent_run._policy import paths
+from agent_run._policy.facts import Facts
+from agent_run._policy.mount_tree import Mount
+from agent_run._policy.policy import Policy
+from agent_run._text import storable
+
+_MAX_REPORTED = 200
+_MAX_HELD = 10_000
+
+
+class Usage:
+    def __init__(self, policy: Policy, facts: Facts) -> None:
+        self._policy, self._facts = policy, facts
+        self._roots = policy.granted("read", "write")
+        self._always_readable = (policy.workspace, *facts.system, *facts.toolchains)
+        self._used: set[str] = set()
+        self._read, self._passed, self._written = set[str](), set[str](), set[str]()
+
+    def note_power(self, grant: str) -> None:
+        self._used.add(grant)
+
+    def depends_on_a_grant(self, path: str) -> bool:
+        """Whether it can be read only thanks to a `read:` or `write:` grant."""
+        if not paths.within_any(path, self._roots):
+            return False
+        if paths.within(path, self._policy.workspace) and self._policy.workspace in self._facts.entries:
+            return True
+        secrets = (secret.path for secret in self._facts.secrets)
+        return not paths.within_any(path, self._always_readable) or paths.within_any(path, secrets)
+
+    def note_read(self, path: str, *, is_passed_through: bool) -> None:
+        root = _nearest(path, self._roots)
+        self._used.add(f"read:{root}" if root in self._policy.granted("read") else f"write:{root}")
+        self._add(self._passed if is_passed_through else self._read, path)
+
+    def note_write(self, path: str, mount: Mount, *, is_on_folder: bool) -> None:
+        granted = self._policy.granted("write")
+        if mount.path in granted and not (mount.path == self._policy.workspace and self._policy.has("workspace_rw")):
+            root = _nearest(path, granted)
+            self._used.add(f"write:{root}")
+            self._add(self._written, paths.parent(path) if is_on_folder and path != root else path)
+        elif mount.kind != "device":
+            self._used.add("workspace_rw")
+
+    def _add(self, held: set[str], path: str) -> None:
+        held.add(path)
+        if len(held) > _MAX_HELD:
+            folded = _folded(held, self._roots, _MAX_HELD // 2)
+            held.clear()
+            held |= folded
+
+    def fields(self) -> dict[str, list[str]]:
+        """Those of the `used` event."""
+        above = {step for path in (*self._read, *self._passed, *self._written) for step in paths.ancestors(path)}
+        read = self._read | (self._passed - above - self._written)
+        written = {path for path in self._written if self._written.isdisjoint(paths.ancestors(path))}
+        return {
+            "read": sorted(map(storable, _folded(read, self._roots, _MAX_REPORTED))),
+            "written": sorted(map(storable, _folded(written, self._roots, _MAX_REPORTED))),
+            "grants": [storable(grant) for grant in map(str, self._policy.grants) if grant in self._used],
+        }
+
+
+def _nearest(path: str, trees: Collection[str]) -> str:
+    return max((tree for tree in trees if paths.within(path, tree)), key=len)
+
+
+def _folded(found: set[str], roots: Collection[str], limit: int) -> set[str]:
+    """The deepest paths give way to their folders, but none to a folder above its grant."""
+    while len(found) > limit and (movable := found.difference(roots)):
+        depth = max(path.count("/") for path in movable)
+        found = {paths.parent(path) if path in movable and path.count("/") == depth else path for path in found}
+    return found

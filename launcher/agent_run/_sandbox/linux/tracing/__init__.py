@@ -1,0 +1,1 @@
+"""The part of --trace that runs in init."""
