@@ -10,6 +10,7 @@ from agent_run.errors import PolicyError
 
 # For the private home and temp directory when a grant has taken their usual places.
 OWN_DIRECTORY = "/.agent-run"
+PRIVATE_HOME = "the private home"
 GUEST_MODULE = "agent_run.guest"
 
 
@@ -111,7 +112,7 @@ def add_scratch(view: MountTree, facts: Facts) -> tuple[str, str]:
     home, tmp = f"{facts.scratch}/home", f"{facts.scratch}/tmp"
     in_home = view.beneath(facts.homes[0]) if facts.homes else []
     allowed = [mount.path for mount in in_home if mount.kind in (*FROM_HOST, "socket")]
-    view.put(home, "scratch", "the private home")
+    view.put(home, "scratch", PRIVATE_HOME)
     view.put(tmp, "scratch", "the private temp directory")
     for path in sorted(allowed):
         view.put_new(paths.join(home, paths.relative(path, facts.homes[0])), "link", "allowed", path)

@@ -27,6 +27,7 @@ class Backend(ABC):
     assumed_kernel: Kernel  # for planning from another platform
     write_refusal: tuple[str, ...]  # how a refused write reads: a phrase for advice, then what programs print
     has_own_root = False  # mounts make the run's private directories, so none is made on the host
+    can_trace = False
 
     @abstractmethod
     def problem(self, spawner: Spawner) -> str | None:
@@ -63,6 +64,7 @@ class LinuxBackend(Backend):
     """What the two Linux backends share."""
 
     assumed_kernel = Kernel(landlock_abi=ABI_WITH_SOCKET_PATHS)
+    can_trace = True
 
     def namespaces(self, policy: Policy) -> tuple[str, ...]:
         """Those that init is born in."""

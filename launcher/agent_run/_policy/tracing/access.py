@@ -17,6 +17,7 @@ from msgspec import Struct
 #   remove       an entry that exists, also as the source of a rename
 #   replace      the target of a rename
 #   connect      a Unix socket
+ON_AN_ADDRESS = ("serve", "dial", "datagram")  # bind, and connect by TCP or otherwise
 READING = ("probe", "read", "exec")
 MAKING = ("make", "symlink", "bind")
 ADDING = (*MAKING, "create", "replace")  # the path need not exist

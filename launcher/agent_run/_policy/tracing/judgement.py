@@ -45,7 +45,11 @@ class Judgement:
 
     def _judge_path(self, access: Access, interpreters_left: int) -> list[FileDenial]:
         path = self._view.resolve(access.path, follows=access.follows) if access.path[:1] == "/" else None
-        if path is None or self._is_own(access, path):
+        if path is None:
+            return []
+        if self._is_own(access, path):
+            if access.action in ADDING:
+                self._view.note(access, path)
             return []
         if self._view.is_private(path):
             denial = self._in_private_folder(access, path)
@@ -63,7 +67,9 @@ class Judgement:
         """What the launcher provides, and the host has no counterpart of."""
         if self._view.on_host(path) != path:
             return False
-        if paths.within_any(path, (self._facts.scratch or OWN_DIRECTORY, "/dev/pts", "/dev/ptmx", "/dev/mqueue")):
+        if paths.within_any(
+            path, (self._facts.scratch or OWN_DIRECTORY, "/dev/pts", "/dev/ptmx", "/dev/mqueue")
+        ):
             return True
         # Without a root of its own, init answers the C library's calls for shared memory.
         return not self._view.has_own_root and paths.parent(path) == "/dev/shm" and not access.follows
@@ -116,7 +122,11 @@ class Judgement:
     def _denial(self, access: Access, path: str, *, is_visible: bool) -> FileDenial | None:
         """None if it would have failed outside the sandbox too."""
         host, action = self._host, access.action
-        real = host.real(path) if access.follows else paths.join(host.real(paths.parent(path)), paths.basename(path))
+        real = (
+            host.real(path)
+            if access.follows
+            else paths.join(host.real(paths.parent(path)), paths.basename(path))
+        )
         kind = host.kind(real)
         if kind is None and action not in ADDING:
             return None

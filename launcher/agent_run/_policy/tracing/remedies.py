@@ -37,18 +37,23 @@ class Remedies:
             return denial("the run has a stand-in for it")
         if on_folder and self._tree.covering(paths.parent(path)).kind == "write":
             return denial("it holds a protected or hidden path, so it must stay where it is")
-        if kind == "write" and paths.within(path, self._policy.workspace) and not self._policy.has("workspace_rw"):
-            if self._answer(kind, self._policy.workspace).fix and (not on_folder or path != self._policy.workspace):
-                return denial("the workspace is read-only", "workspace_rw")
+        target = paths.parent(path) if on_folder else path
+        if kind == "write" and self._takes_workspace_rw(target):
+            return denial("the workspace is read-only", "workspace_rw")
         if self._host.kind(real) == "device":
             kind = "write"  # no other grant opens a device
-        target = paths.parent(path) if on_folder else path
         while not target.isprintable():  # such a name could be neither logged nor pasted
             target = paths.parent(target)
         if obstacle := self._obstacle(kind, self._host.real(target)):
             way_round = ". Create it first, and grant that" if self._host.kind(real) is None else ""
             return denial(obstacle + way_round)
         return denial("not granted" if answer.allowed else answer.reason, f"{kind}:{target}")
+
+    def _takes_workspace_rw(self, path: str) -> bool:
+        workspace = self._policy.workspace
+        return (
+            paths.within(path, workspace) and self._answer("write", workspace).fix == "--grant workspace_rw"
+        )
 
     def _answer(self, kind: str, path: str) -> Answer:
         answers = explain_path(path, self._plan, self._policy, self._facts, is_socket=kind == "socket")

@@ -25,8 +25,8 @@ _MARKERS = frozenset({
 })  # fmt: skip
 # These touch a file only because they were told to.
 _PLAIN_TOOLS = frozenset({
-    "agent-run", "cat", "head", "tail", "ls", "find", "grep", "sed", "cp", "mv", "rm", "mkdir", "touch", "tee",
-    "stat", "wc", "diff", "tar", "chmod", "ln",
+    "agent-run", "cat", "head", "tail", "ls", "find", "grep", "sed", "cp", "mv", "rm", "mkdir", "touch",
+    "tee", "stat", "wc", "diff", "tar", "chmod", "ln",
 })  # fmt: skip
 
 
@@ -48,7 +48,9 @@ def is_routine(access: Access, path: str, workspace: str, homes: Sequence[str]) 
     inside = paths.relative(path, home) if paths.within(path, home) else ""
     if inside in _CONTAINERS or paths.within_any(inside, _SETTINGS):
         return True
-    return inside.startswith(".") and any(caches.is_cache(s, home) for s in steps if paths.within(s, home) and s != home)
+    return inside.startswith(".") and any(
+        caches.is_cache(s, home) for s in steps if paths.within(s, home) and s != home
+    )
 
 
 def _is_disposable(path: str, home: str) -> bool:

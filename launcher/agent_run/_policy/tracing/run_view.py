@@ -71,7 +71,7 @@ class RunView:
         return path in self._made or any(self._made.get(above) for above in paths.ancestors(path))
 
     def note(self, access: Access, path: str) -> None:
-        """The run has added or removed this entry."""
+        """The run has added this entry."""
         self._links.pop(path, None)
         if access.action == "symlink":
             _remember(self._links, path, access.detail)

@@ -1,26 +1,21 @@
 """The words for a run's denied files: each one's reason, and the lines that sum them up."""
 
-import shlex
 from collections import Counter
 from collections.abc import Sequence
 
 from agent_run._policy import paths
+from agent_run._policy.suggested_flags import grant_flag, grant_flags
 from agent_run._policy.tracing.access import FileDenial
 from agent_run._text import plural, shorten
 
 _MAX_LISTED = 10
 _MAX_ROUTINE_NAMED = 3
-_MAX_FLAG_CHARACTERS = 800
 _FOLDED_FROM = 4  # so many grants in one folder give way to one for the folder
 
 
 def reason_for(denial: FileDenial) -> str:
-    advice = f". Add: {flag_for(denial.grant)}" if denial.grant else _without_a_flag(denial)
+    advice = f". Add: {grant_flag(denial.grant)}" if denial.grant else _without_a_flag(denial)
     return f"{denial.program} may not {denial.code} {denial.path}: {denial.why}{advice}"
-
-
-def flag_for(grant: str) -> str:
-    return f"--grant {shlex.quote(grant)}"
 
 
 def _without_a_flag(denial: FileDenial) -> str:
@@ -36,16 +31,15 @@ def summary(denials: Sequence[FileDenial], run_id: str, homes: Sequence[str]) ->
         why = "" if denial.grant else f": {denial.why}{_without_a_flag(denial)}"
         lines.append(f"  {denial.code:5} {shorten(denial.path, 300)} ({denial.program}){why}")
     if len(notable) > _MAX_LISTED:
-        lines.append(f"  and {len(notable) - _MAX_LISTED} more. See: agent-ctl events {run_id} --type denied")
+        lines.append(
+            f"  and {len(notable) - _MAX_LISTED} more. See: agent-ctl events --run {run_id} --type denied"
+        )
     if routine:
         named = ", ".join(shorten(path, 100) for path in routine[:_MAX_ROUTINE_NAMED])
         more = f" and {len(routine) - _MAX_ROUTINE_NAMED} more" if routine[_MAX_ROUTINE_NAMED:] else ""
         lines.append(f"also denied, but tools usually do without: {named}{more}")
     if grants := _fewest([denial.grant for denial in notable if denial.grant], homes):
-        flags, room = [], _MAX_FLAG_CHARACTERS
-        for flag in map(flag_for, grants):
-            if (room := room - len(flag) - 1) >= 0 or not flags:
-                flags.append(flag)
+        flags = grant_flags(grants)
         if len(flags) < len(grants):
             lines.append(f"these flags cover only some. For all of them, run: agent-ctl learn {run_id}")
         lines.append(f"to allow {'it' if count == 1 else 'them'}, add: {' '.join(flags)}")

@@ -39,7 +39,9 @@ class Usage:
 
     def note_write(self, path: str, mount: Mount, *, is_on_folder: bool) -> None:
         granted = self._policy.granted("write")
-        if mount.path in granted and not (mount.path == self._policy.workspace and self._policy.has("workspace_rw")):
+        if mount.path in granted and not (
+            mount.path == self._policy.workspace and self._policy.has("workspace_rw")
+        ):
             root = _nearest(path, granted)
             self._used.add(f"write:{root}")
             self._add(self._written, paths.parent(path) if is_on_folder and path != root else path)
@@ -55,7 +57,9 @@ class Usage:
 
     def fields(self) -> dict[str, list[str]]:
         """Those of the `used` event."""
-        above = {step for path in (*self._read, *self._passed, *self._written) for step in paths.ancestors(path)}
+        above = {
+            step for path in (*self._read, *self._passed, *self._written) for step in paths.ancestors(path)
+        }
         read = self._read | (self._passed - above - self._written)
         written = {path for path in self._written if self._written.isdisjoint(paths.ancestors(path))}
         return {
@@ -73,5 +77,7 @@ def _folded(found: set[str], roots: Collection[str], limit: int) -> set[str]:
     """The deepest paths give way to their folders, but none to a folder above its grant."""
     while len(found) > limit and (movable := found.difference(roots)):
         depth = max(path.count("/") for path in movable)
-        found = {paths.parent(path) if path in movable and path.count("/") == depth else path for path in found}
+        found = {
+            paths.parent(path) if path in movable and path.count("/") == depth else path for path in found
+        }
     return found

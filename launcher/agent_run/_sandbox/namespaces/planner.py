@@ -45,7 +45,7 @@ class NamespacesPlanner(Planner):
         for path in known_paths.SCRATCH:
             view.put(path, "scratch", "a private temp directory")
         for index, home in enumerate(facts.homes):
-            view.put(home, "empty" if index else "scratch", "the private home")
+            view.put(home, "empty" if index else "scratch", layout.PRIVATE_HOME)
 
     def add_private_directories(self) -> tuple[str, str, str]:
         layout.add_host_links(self.view, (*self.facts.links, *self.policy.links))

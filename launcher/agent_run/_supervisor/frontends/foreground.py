@@ -7,6 +7,7 @@ import signal
 import time
 from typing import TYPE_CHECKING
 
+from agent_run._policy.lifecycle.model import Log
 from agent_run._sandbox.host.account import actor
 from agent_run._sandbox.posix import wire
 from agent_run._supervisor.frontends.base import Frontend
@@ -14,8 +15,14 @@ from agent_run._supervisor.run_state import RunState
 from agent_run._supervisor.terminal.writer import Writer, line_of, write_all
 
 if TYPE_CHECKING:
+    from agent_run._supervisor.frontends.denied_hosts import DeniedHosts
     from agent_run._supervisor.frontends.terminal import Terminal
 
+_SIGNS_OF_A_DENIAL = (
+    b"no such file", b"permission denied", b"read-only file system", b"enoent", b"eacces", b"erofs",
+    b"can't cd", b"directory nonexistent",
+)  # fmt: skip
+_POINTER = "if the sandbox kept it from a file, run it again with --trace to see which"
 _RECHECK_SECONDS = 0.2
 _WANTS_THE_TERMINAL = (signal.SIGTTIN, signal.SIGTTOU)
 
@@ -29,12 +36,36 @@ class Foreground(Frontend):
         self._can_suspend = True
         self._is_resume_owed = False
         self._has_asked_for_terminal = False
+        self._denied_hosts: DeniedHosts | None = None
 
     def say(self, text: str) -> None:
         if self._terminal and os.isatty(2):
             self._terminal.say(text)
         else:
             self._writer.submit(lambda: write_all(2, line_of(text)))
+
+    def on_logged(self, logs: list[Log]) -> None:
+        super().on_logged(logs)
+        for log in logs:
+            if (log.type, log.code) == ("denied", "host") and not self._is_expected(log):
+                from agent_run._supervisor.frontends.denied_hosts import DeniedHosts
+
+                self._denied_hosts = self._denied_hosts or DeniedHosts()
+                self._denied_hosts.note(log)
+            elif log.type == "ended" and self._denied_hosts:
+                for line in self._denied_hosts.summary(self.run.policy, self.run.identity.id):
+                    self.say(line)
+            elif log.type == "ended" and self._could_a_trace_help():
+                self.say(_POINTER)
+
+    def _could_a_trace_help(self) -> bool:
+        """Only a person at a terminal is told, and only if the command's last words suggest a denied file."""
+        run, cause = self.run, self.run.lifecycle.cause
+        if not (self._terminal and os.isatty(2) and cause and cause.code == "exit" and cause.exit_status):
+            return False
+        if run.policy.trace or run.denials or not run.launch.backend.can_trace:
+            return False
+        return any(sign in self._terminal.last_words.lower() for sign in _SIGNS_OF_A_DENIAL)
 
     def alert(self, text: str) -> None:
         if self._terminal and os.isatty(2):

@@ -42,6 +42,10 @@ class Terminal:
     def is_taken(self) -> bool:
         return self._saved is not None
 
+    @property
+    def last_words(self) -> bytes:
+        return self._display.last_words
+
     def is_foreground(self) -> bool:
         try:
             return os.tcgetpgrp(self._keyboard) == os.getpgrp()

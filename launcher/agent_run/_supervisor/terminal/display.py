@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _OUTPUT = 1
 _RECORDED_BYTES = 256 << 10
+_LAST_BYTES = 2048
 _NUDGE_SECONDS = 0.2  # long enough for a program to see both sizes
 
 
@@ -31,6 +32,7 @@ class Display(Relay):
         self._put_aside: Modes | None = None  # the program's modes, while the caller's shell has the terminal
         self._pause: list[str] | None = None
         self._uncover = b""
+        self.last_words = b""  # the end of the last attempt's output
         super().__init__(run_id)
 
     def on_output(self, data: bytes) -> None:
@@ -61,6 +63,7 @@ class Display(Relay):
         self._remove_cover()
         super().finish()
         self._put_aside = None
+        self.last_words = bytes(self._recording[-_LAST_BYTES:]) or self.last_words
         self._recording.clear()
 
     def on_resize(self) -> None:

@@ -6,6 +6,7 @@ import os
 import pickle
 import signal
 import time
+from collections.abc import Iterable
 from typing import Any
 
 from agent_run._policy.lifecycle.model import Log
@@ -24,6 +25,7 @@ from agent_run._text import storable
 _SECONDS_TO_FINISH, _SECONDS_AFTER_A_STOP = 10.0, 0.5
 _SECONDS_TO_DIE = 0.1
 _ACTIONS = {"exec": "exec", "read": "read", "write": "create"}
+_CUT = "some calls came too fast, or had too long a path, to be looked at"
 _LAUNCHER = b"agent-run"
 
 
@@ -60,10 +62,12 @@ class JudgeHandle:
         os.set_blocking(self.pipe, False)
         self._has_begun = self._is_gone = False
 
-    def begin(self, prepared: Prepared) -> None:
+    def begin(self, prepared: Prepared, proxy_ports: Iterable[int]) -> None:
         """The command is about to start."""
         self._has_begun, self._trace.homes = True, prepared.facts.homes
-        launch = pickle.dumps((prepared.policy, prepared.facts, prepared.plan, self._trace.denials))
+        launch = pickle.dumps(
+            (prepared.policy, prepared.facts, prepared.plan, list(proxy_ports), self._trace.denials)
+        )
         self._channel.send_value(launch, [self._reader])
         self._run.reactor.watch(self._channel.fileno(), lambda _: self._read_message())
 
@@ -89,8 +93,8 @@ class JudgeHandle:
             self.on_cut()
 
     def on_cut(self) -> None:
-        self._gaps.append("some calls came too fast, or had too long a path, to be looked at")
-        self._gaps = self._gaps[:1]
+        if _CUT not in self._gaps:
+            self._gaps.append(_CUT)
 
     def _read_message(self) -> None:
         message = self._channel.receive_value()[0]
@@ -98,6 +102,9 @@ class JudgeHandle:
             denials = [FileDenial(*row) for row in message[1]]
             self._trace.denials += denials
             self._run.log(*map(_denial_log, denials))
+            return
+        if message and message[0] == "log":
+            self._run.log(Log(*message[1]))
             return
         self._is_gone = True
         self._run.reactor.forget(self._channel.fileno())

@@ -7,14 +7,15 @@ from collections import Counter
 from msgspec import structs
 
 from agent_run._policy import paths
-from agent_run._policy.tracing.access import Access, FileDenial
+from agent_run._policy.tracing.access import ON_AN_ADDRESS, Access, FileDenial
+from agent_run._policy.tracing.connections import Connections
 from agent_run._policy.tracing.judgement import Judgement
 from agent_run._sandbox.posix import trace_records
 from agent_run._sandbox.posix.polling import readable
 from agent_run._sandbox.posix.wire import Channel
-from agent_run._supervisor.tracing.host_files import HostFiles
+from agent_run._supervisor.tracing.host_files import HostFiles, listens_on
 
-MAX_DENIALS = 1000
+_MAX_DENIALS = 1000
 _MAX_ROUTINE = 200
 _MAX_IN_A_FOLDER = 250  # so that one flood leaves room for the rest
 _BATCH_BYTES = 1 << 16
@@ -22,9 +23,10 @@ _BATCH_BYTES = 1 << 16
 
 class Judge:
     def __init__(self, supervisor: Channel, launch: bytes) -> None:
-        policy, facts, plan, earlier = pickle.loads(launch)
+        policy, facts, plan, proxy_ports, earlier = pickle.loads(launch)
         self._supervisor, self._host = supervisor, HostFiles()
         self._judgement = Judgement(policy, facts, plan, self._host)
+        self._connections = Connections(plan, proxy_ports, listens_on)
         self._reported: dict[tuple[str, str], FileDenial] = {}
         self._counts: Counter[object] = Counter()
         self._gaps: dict[str, str] = {}
@@ -40,10 +42,14 @@ class Judge:
             return False
         records, self._unread = trace_records.decode(self._unread + data)
         self._host.forget()
-        denials = []
+        denials: list[FileDenial] = []
         for access in (Access(*record) for record in records):
             if access.action == "opaque":
                 self._gaps["opaque"] = f"{access.program} does not let its memory be read"
+            elif access.action in ON_AN_ADDRESS:
+                self._judgement.usage.note_power("network")
+                for log in self._connections.judge(access):
+                    self._supervisor.send_value(("log", structs.astuple(log)))
             else:
                 denials += filter(self._admit, self._judgement.judge(access))
         if denials:
@@ -57,7 +63,7 @@ class Judge:
             return False
         limits: dict[object, int] = {"routine": _MAX_ROUTINE}
         if not denial.is_routine:
-            limits = {"all": MAX_DENIALS, paths.parent(denial.path): _MAX_IN_A_FOLDER}
+            limits = {"all": _MAX_DENIALS, paths.parent(denial.path): _MAX_IN_A_FOLDER}
         if any(self._counts[group] >= limit for group, limit in limits.items()):
             self._gaps["flood"] = "more files were denied than are logged"
             return False

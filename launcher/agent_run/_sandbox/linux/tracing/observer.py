@@ -29,11 +29,17 @@ _PATIENCE_MILLISECONDS = 250
 _OWN_NAME = b"agent-run"  # a command's process until its exec. The supervisor reports what that is asked
 _OWN_PROCESS = (b"/proc/self/", b"/proc/thread-self/")
 _RESOLVE_IN_ROOT = 0x10
+_ADDRESS_BYTES = {_socket.AF_INET: slice(4, 8), _socket.AF_INET6: slice(8, 24)}
 
 
 class Observer:
     def __init__(
-        self, pipe: int, enforced: calls.Enforced, supervisor: wire.Channel, commands: Container[int], spawns: bool
+        self,
+        pipe: int,
+        enforced: calls.Enforced,
+        supervisor: wire.Channel,
+        commands: Container[int],
+        spawns: bool,
     ) -> None:
         """`spawns` says that the processes in `commands` start the commands, and do not become them."""
         self._pipe, self._enforced, self._supervisor = pipe, enforced, supervisor
@@ -51,7 +57,10 @@ class Observer:
     def is_only_traced(self, name: str, arguments: list[int]) -> bool:
         """Whether an untraced run's filter would have allowed the call. Only the registers decide."""
         return name in self._enforced and not any(
-            all(arguments[i] >= value if mask is None else arguments[i] & mask == value for i, mask, value in rule)
+            all(
+                arguments[i] >= value if mask is None else arguments[i] & mask == value
+                for i, mask, value in rule
+            )
             for rule in self._enforced[name]
         )
 
@@ -109,8 +118,11 @@ class Observer:
         (family,) = struct.unpack_from("H", address)
         if family == _socket.AF_UNIX and (path := address[2:].partition(b"\0")[0]):
             self._send(call, action, action == "connect", _absolute(call, libc.AT_FDCWD, path))
-        elif family == _socket.AF_INET6 and (action == "connect" or address[2:4] != b"\0\0"):
-            self._send(call, "network")  # libraries bind port 0 just to see whether there is IPv6
+        elif family in _ADDRESS_BYTES and (port := int.from_bytes(address[2:4])):
+            protocol = os.getxattr(f"/proc/{call.thread}/fd/{call.integer(0)}", "system.sockprotoname")
+            action = "serve" if action == "bind" else "dial" if protocol.startswith(b"TCP") else "datagram"
+            host = _socket.inet_ntop(family, address[_ADDRESS_BYTES[family]])
+            self._send(call, action, False, host.encode(), b"%d" % port)
 
     def _send(
         self, call: Notification, action: str, follows: bool = False, path: bytes = b"", detail: bytes = b""
@@ -172,7 +184,9 @@ def _absolute(call: Notification, directory: int, path: bytes) -> bytes:
             directory, path = int(rest[0]), b"/".join([b".", *rest[1:]])
     if path.startswith(b"/"):
         return path
-    start = os.readlink(b"/proc/%d/%s" % (call.thread, b"cwd" if directory == libc.AT_FDCWD else b"fd/%d" % directory))
+    start = os.readlink(
+        b"/proc/%d/%s" % (call.thread, b"cwd" if directory == libc.AT_FDCWD else b"fd/%d" % directory)
+    )
     return start + b"/" + path if path else start
 
 
