@@ -17,7 +17,7 @@ SHAPES = {
 }
 
 
-def make_repository(account, counts):
+def make_tree(account, counts, content_of=lambda number: ""):
     chance, level = random.Random(0), [account.workspace]
     directories = []
     for count in counts:
@@ -26,7 +26,11 @@ def make_repository(account, counts):
     for directory in directories:
         directory.mkdir()
     for number in range(FILES):
-        open(chance.choice(directories) / f"source{number}.c", "x").close()
+        (chance.choice(directories) / f"source{number}.c").write_text(content_of(number))
+
+
+def make_repository(account, counts):
+    make_tree(account, counts)
     account.shell("git init -q; git add -A")
 
 

@@ -4,8 +4,9 @@ from collections.abc import Container
 
 from agent_run._policy import paths
 
+REPOSITORY_NAMES = frozenset({".git", ".hg", ".jj", ".svn"})
 # Putting these back, or not, cannot damage a repository's history.
-_STANDALONE = frozenset({"hooks", "info", "config", "description", "FETCH_HEAD", "COMMIT_EDITMSG"})
+_STANDALONE = frozenset({"hooks", "info", "config", "description", "FETCH_HEAD"})
 
 
 def repository_of(path: str) -> str | None:

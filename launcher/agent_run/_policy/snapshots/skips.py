@@ -64,7 +64,7 @@ class _Glob:
 
 class Skips:
     def __init__(self, globs: Iterable[str], roots: Sequence[str]) -> None:
-        self._globs = [_Glob(text, roots[0]) for text in globs]
+        self._globs = [_Glob(text, workspace) for workspace in roots[:1] for text in globs]
         self._ways_to_roots = {path for root in roots for path in (root, *paths.ancestors(root))}
         endings = [fnmatch.translate(glob.parts[-1]) for glob in self._globs if glob.parts]
         # A quick test of a name, which spares most files the full one. None if no file can be skipped.

@@ -12,7 +12,7 @@ Children = Mapping[str, Entry]
 
 class Tree:
     def __init__(self, roots: Mapping[str, Entry | None], load: Callable[[bytes], Children]) -> None:
-        """No root lies in another. `load` gives what a directory holds, by the directory's ref."""
+        """`load` gives what a directory holds, by its ref. Roots nest only beneath something skipped."""
         self.roots, self._load = roots, load
         self._directories: dict[str, Entry | None] = {}
 

@@ -4,14 +4,22 @@ A path goes back only if the run changed it, and it is still as the run left it.
 needs nothing, which is why an undo that was cut short can be run again.
 """
 
-import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
 from agent_run._policy import paths
 from agent_run._policy.snapshots import git
-from agent_run._policy.snapshots.model import Change, Entry, Refusal, Skipped, Undone, is_directory, same
+from agent_run._policy.snapshots.model import (
+    Change,
+    Comparison,
+    Entry,
+    Refusal,
+    Skipped,
+    Undone,
+    is_directory,
+    same,
+)
 from agent_run._policy.snapshots.tree import Tree, compare
 
 CHANGED_SINCE = "it has changed since the run ended"
@@ -27,7 +35,7 @@ class Request(Struct, frozen=True):
     before: Tree
     after: Tree
     now: Tree
-    ended_at: int | None
+    ran: Comparison  # what the run did
     only: Sequence[str]
     force: bool
     half_done: Collection[str]  # paths that an earlier undo may have left in neither state
@@ -47,7 +55,8 @@ class _Planner:
         self._steps: dict[str, Change] = {}
         self._refused: dict[str, Refusal] = {}
         self._blocked: set[str] = set()  # where a directory is needed, and cannot be had
-        self._ran = compare(request.before, request.after, (), request.ended_at)
+        self._repositories: dict[str, str | None] = {}  # by directory
+        self._ran = request.ran
         self._changes = {change.path: change for change in self._ran.changes}
 
     def plan(self) -> Undone:
@@ -72,7 +81,7 @@ class _Planner:
         self._refused[path] = Refusal(path, why, can_force)
 
     def _is_back(self, path: str) -> bool:
-        return same(self._before.at(path), self._now.at(path))
+        return same(self._changes[path].before, self._now.at(path))
 
     def _conflict(self, change: Change) -> str:
         """Empty if the path is known to be as the run left it."""
@@ -114,6 +123,8 @@ class _Planner:
         return True
 
     def _may_replace(self, path: str) -> bool:
+        if not is_directory(self._before.at(path)):
+            return False
         if self._now.at(path) is None:
             return True
         is_the_runs = path in self._changes and not self._conflict(self._changes[path])
@@ -152,17 +163,24 @@ class _Planner:
         return loose, repositories
 
     def _repository_of(self, path: str) -> str | None:
-        """A root counts too, if it is a bare repository or lies in a `.git`."""
-        root = next(root for root in self._before.roots if paths.within(path, root))
-        if root in self._bare_roots:
-            return root
-        repository = git.repository_of(path)
-        return repository and max(repository, root, key=len)
+        """The outermost that holds a path, or is that path."""
+        way = []
+        while path not in self._repositories and path != "/":
+            way.append(path)
+            path = paths.parent(path)
+        repository = self._repositories.get(path)
+        for step in reversed(way):
+            if not repository and paths.within_any(step, self._before.roots) and self._is_repository(step):
+                repository = step
+            if step is not way[0]:
+                self._repositories[step] = repository
+        return repository
 
-    @functools.cached_property
-    def _bare_roots(self) -> set[str]:
-        roots = self._before.roots.items()
-        return {root for root, entry in roots if git.is_bare_repository(self._before.children(entry))}
+    def _is_repository(self, path: str) -> bool:
+        if paths.basename(path) in git.REPOSITORY_NAMES or git.repository_of(path):
+            return True
+        trees = (self._before, self._request.after)
+        return any(git.is_bare_repository(tree.children(tree.at(path))) for tree in trees)
 
     def _is_history(self, path: str, repository: str) -> bool:
         """Where the run made or deleted the repository, all of it belongs together."""

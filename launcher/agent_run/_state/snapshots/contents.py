@@ -43,10 +43,10 @@ class Contents:
         except OSError:
             return ref == EMPTY
 
-    def copy_out(self, ref: bytes, target: int) -> None:
+    def copy_out(self, ref: bytes, target: int, interruption: Interruption) -> None:
         if ref != EMPTY:
             with closing([os.open(self.path_of(ref), os.O_RDONLY)]) as (file,):
-                blocks.copy(file, os.fstat(file).st_size, target, Interruption())
+                blocks.copy(file, os.fstat(file).st_size, target, interruption)
 
     def move_in(self, ref: bytes, draft: str) -> None:
         try:

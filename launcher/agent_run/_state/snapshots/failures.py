@@ -21,6 +21,10 @@ class Interrupted(SnapshotError):
     """The caller no longer wants the snapshot."""
 
 
+class TooNew(SnapshotError):
+    """A newer release took the snapshot."""
+
+
 class Damaged(SnapshotError):
     """Something in the store is missing, or is not what was stored."""
 

@@ -15,6 +15,7 @@ from agent_run._sandbox.host.files import entries
 from agent_run._sandbox.posix import scratch
 from agent_run._state import slots
 from agent_run._state.snapshots import listings
+from agent_run._state.snapshots.blocks import digest_of
 from agent_run._state.snapshots.contents import Batch, Contents
 from agent_run._state.snapshots.cursor import make_good
 from agent_run._state.snapshots.failures import Interrupted, Interruption, SnapshotError
@@ -31,7 +32,12 @@ class Job:
         self.contents, self.records = Contents(store), Records(store)
         self.batch, self.notes = Batch(self.contents, directory, interruption), Notes(f"{directory}/notes")
         self.unsaved: dict[bytes, bytes] = {}  # listings that are only in memory
+        self.entries_seen = 0
         self.load = listings.loader(self.read_listing)
+
+    def remember(self, listing: bytes) -> bytes:
+        self.unsaved[ref := digest_of(listing)] = listing
+        return ref
 
     def read_listing(self, ref: bytes) -> bytes:
         return self.unsaved.get(ref) or self.contents.read(ref)

@@ -8,19 +8,21 @@ import contextlib
 import json
 import os
 import re
+from typing import Annotated
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from agent_run._policy.snapshots.model import Scope
 from agent_run._sandbox.host.files import entries
 from agent_run._sandbox.posix import scratch
 from agent_run._state import slots
 from agent_run._state.snapshots.blocks import digest_of
-from agent_run._state.snapshots.failures import Damaged, SnapshotError
+from agent_run._state.snapshots.failures import Damaged, SnapshotError, TooNew
 from agent_run._text import quoted
 
 VERSION = 1
+RECORD_BYTES = 8192  # about what one takes on disk, with its share of the directory
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}")
 
 
@@ -30,8 +32,9 @@ class Snapshot(Struct, frozen=True):
     label: str
     taken_at: float
     scope: Scope
-    hex_tops: dict[str, str]
+    hex_tops: dict[str, Annotated[str, Meta(pattern="^[0-9a-f]{64}$")]]
     ended_at: float | None = None  # whatever changed later is not known to be the run's
+    count: int = 0  # of entries
 
     @property
     def tops(self) -> dict[str, bytes]:
@@ -62,9 +65,8 @@ class Records:
             with open(path := f"{self.directory_of(owner)}/{_checked(label)}", "rb") as file:
                 fields = json.load(file)  # unlike msgspec, it takes paths that are not UTF-8
             if fields["version"] > VERSION:
-                raise SnapshotError(f"the snapshot {path} was taken by a newer agent-run. Upgrade this one")
-            snapshot = msgspec.convert(fields, Snapshot)
-            return snapshot if snapshot.tops is not None else None
+                raise TooNew(f"the snapshot {path} was taken by a newer agent-run. Upgrade this one")
+            return msgspec.convert(fields, Snapshot)
         except (FileNotFoundError, NotADirectoryError):
             return None
         except (ValueError, TypeError, KeyError, msgspec.ValidationError):

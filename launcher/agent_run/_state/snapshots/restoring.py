@@ -55,6 +55,7 @@ class Restorer:
                 (late if can_wait else early).append(step)
         with self._cursor:
             for step in (*early, *(step for step in steps if step.after), *late):
+                self._job.interruption.check()
                 self._try(step)
         return list(self._refused.values())
 
@@ -159,7 +160,7 @@ class Restorer:
         _set_owner_and_mode(draft, parent, entry)
 
     def _fill(self, file: int, entry: Entry) -> None:
-        self._job.contents.copy_out(entry.ref, file)
+        self._job.contents.copy_out(entry.ref, file, self._job.interruption)
         os.utime(file, ns=(self._mtimes[entry.mtime],) * 2)
         os.fchmod(file, _give_back(entry, functools.partial(os.fchown, file)))
 
@@ -187,7 +188,7 @@ class Restorer:
                 if os.geteuid() in (0, found.status.st_uid):
                     self._fill(file, new)
                 else:
-                    self._job.contents.copy_out(new.ref, file)
+                    self._job.contents.copy_out(new.ref, file, self._job.interruption)
 
 
 def _remove(name: str, parent: int, entry: Entry | None) -> None:

@@ -77,7 +77,10 @@ class Scan:
     def run(self, cached_tops: Mapping[str, bytes]) -> None:
         for root, cached in cached_tops.items():
             point = max((one for one in self._mounts if paths.within(root, one)), key=len, default="")
-            top = Folder(root.rpartition("/")[0], None, 0, cached, None, True, self._mounts.get(point, ""))
+            may_skip = not git.repository_of(paths.parent(root))
+            top = Folder(
+                root.rpartition("/")[0], None, 0, cached, None, may_skip, self._mounts.get(point, "")
+            )
             pending = [(top, self._list_top(top, root))]
             while pending:
                 if (child := next(pending[-1][1], None)) is None:
@@ -86,6 +89,7 @@ class Scan:
                     pending.append((child, found))
                 self._check_limits(is_done=False)
         self._check_limits(is_done=True)
+        self._job.entries_seen = self._entries
 
     def _list_top(self, top: Folder, root: str) -> Iterator[Folder]:
         name = paths.basename(root)
@@ -127,7 +131,12 @@ class Scan:
             return skips.LEFT_OUT
         if folder.file_system in _KERNELS_OWN:
             return skips.SPECIAL
-        if self._base and is_mount != bool(folder.base and folder.base.is_mount):
+        base = folder.base
+        if (
+            self._base
+            and is_mount != bool(base and base.is_mount)
+            and not (base and base.inode == status.st_ino)
+        ):
             return skips.MOUNTED
         return skips.TOO_DEEP if len(folder.path) > _MAX_PATH_LENGTH else ""
 
@@ -177,7 +186,11 @@ class Scan:
             if at not in listing.marks:
                 base = folder.base_children.get(names[at])
                 # Nothing may stay in a directory that has to make way for a file.
-                may_skip = folder.may_skip and names[at] != ".git" and (base is None or is_directory(base))
+                may_skip = (
+                    folder.may_skip
+                    and names[at] not in git.REPOSITORY_NAMES
+                    and (base is None or is_directory(base))
+                )
                 path, cached = f"{folder.path}/{names[at]}", cached_refs.get(at, b"")
                 inner.append(Folder(path, folder, at, cached, base, may_skip, folder.file_system))
         return iter(inner)

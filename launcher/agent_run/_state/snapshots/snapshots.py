@@ -7,13 +7,13 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from agent_run._policy.snapshots.model import Comparison, Entry, Scope, Undone, is_file
+from agent_run._policy.snapshots.model import Change, Comparison, Entry, Scope, Undone, is_file
 from agent_run._policy.snapshots.tree import compare
 from agent_run._sandbox.host.files import trace
 from agent_run._state.snapshots import jobs, listings, taking, undo_log
 from agent_run._state.snapshots.contents import Contents
-from agent_run._state.snapshots.failures import Damaged, Interruption, SnapshotError, is_disk_full
-from agent_run._state.snapshots.records import VERSION, Records, Snapshot
+from agent_run._state.snapshots.failures import Damaged, Interruption, SnapshotError, TooNew, is_disk_full
+from agent_run._state.snapshots.records import RECORD_BYTES, VERSION, Records, Snapshot
 from agent_run._state.snapshots.trimming import Trimmed, trim
 from agent_run._text import printable
 from agent_run.errors import describe
@@ -29,6 +29,16 @@ def _never() -> bool:
 
 def _nanoseconds(seconds: float | None) -> int | None:
     return None if seconds is None else round(seconds * 1e9)
+
+
+def _add(
+    job: jobs.Job, owner: str, label: str, scope: Scope, tops: dict[str, bytes], ended_at: float | None
+) -> Snapshot:
+    hex_tops = {root: ref.hex() for root, ref in tops.items()}
+    snapshot = Snapshot(VERSION, owner, label, time.time(), scope, hex_tops, ended_at, job.entries_seen)
+    job.contents.count(RECORD_BYTES)
+    job.records.set_latest(snapshot := job.records.add(snapshot))
+    return snapshot
 
 
 class Snapshots:
@@ -61,7 +71,7 @@ class Snapshots:
         scope = replace(scope, skip=skip, leave_out=(*scope.leave_out, trace(self._state_root)[0]))
         with self._job(_NO_ROOM_TO_TAKE, is_unwanted) as job:
             tops = taking.record(job, scope, None, is_wary=bool(self._records.labels(owner)))
-            return self._add(owner, label, scope, tops, None)
+            return _add(job, owner, label, scope, tops, None)
 
     def take_after(
         self,
@@ -79,15 +89,7 @@ class Snapshots:
             return earlier
         with self._job("Make room", is_unwanted) as job:
             tops = taking.record(job, before.scope, job.tree_of(before), is_wary=True)
-            return self._add(before.owner, label, before.scope, tops, ended_at)
-
-    def _add(
-        self, owner: str, label: str, scope: Scope, tops: dict[str, bytes], ended_at: float | None
-    ) -> Snapshot:
-        hex_tops = {root: ref.hex() for root, ref in tops.items()}
-        snapshot = self._records.add(Snapshot(VERSION, owner, label, time.time(), scope, hex_tops, ended_at))
-        self._records.set_latest(snapshot)
-        return snapshot
+            return _add(job, before.owner, label, before.scope, tops, ended_at)
 
     def get(self, owner: str, label: str) -> Snapshot | None:
         return self._records.get(owner, label)
@@ -135,13 +137,18 @@ class Snapshots:
         force: bool = False,
         dry_run: bool = False,
         ended_at: float | None = None,
+        changes: Sequence[Change] | None = None,
         cap: int = DEFAULT_CAP,
+        is_unwanted: Callable[[], bool] = _never,
     ) -> Undone:
-        """Puts back what changed between the two. With no `after`, that is all that differs now."""
+        """Puts back what changed between the two. With no `after`, that is all that differs now.
+
+        `changes` stands in for what the two differ by, for a run that had earlier lives too.
+        """
         from agent_run._state.snapshots.undoing import Undo  # a launch has no use for it
 
-        with self._job(_NO_ROOM_TO_UNDO) as job:
-            undo = Undo(job, before, after, _nanoseconds(after.ended_at if after else ended_at))
+        with self._job(_NO_ROOM_TO_UNDO, is_unwanted) as job:
+            undo = Undo(job, before, after, _nanoseconds(after.ended_at if after else ended_at), changes)
             return undo.run(paths, force=force, dry_run=dry_run, cap=cap)
 
     def undos(self, owner: str) -> list[tuple[Snapshot, Snapshot]]:
@@ -166,4 +173,6 @@ class Snapshots:
         """
         if not os.path.isdir(self._directory) or not (thorough or drop or self.size() > cap):
             return Trimmed()
-        return trim(self._directory, keep, cap, drop)
+        with contextlib.suppress(TooNew):  # we cannot tell which contents it needs
+            return trim(self._directory, keep, cap, drop)
+        return Trimmed()

@@ -25,12 +25,19 @@ _TICK = _SECOND // 50  # a file's clock moves in steps of up to 10 ms, or of two
 _ROOM_TO_LEAVE = 64 << 20
 
 
-def outermost(roots: tuple[str, ...]) -> list[str]:
-    if "/" in roots:
+def _tops_of(scope: Scope) -> list[str]:
+    """The roots that the walk of no other root comes to."""
+    if "/" in scope.roots:
         raise TooLarge(
             "a snapshot cannot hold the whole file system. Grant less than /, or use --no-snapshot"
         )
-    return sorted(root for root in set(roots) if not paths.within_any(root, set(roots) - {root}))
+    roots, left_out = set(scope.roots), set(scope.leave_out)
+
+    def is_reached(root: str) -> bool:
+        nearest = next((one for one in paths.ancestors(root) if one in roots or one in left_out), None)
+        return nearest is not None and nearest not in left_out
+
+    return sorted(root for root in roots if not is_reached(root))
 
 
 def room_in(store: str) -> int:
@@ -42,7 +49,7 @@ def room_in(store: str) -> int:
 
 def record(job: Job, scope: Scope, base: Tree | None, *, is_wary: bool) -> dict[str, bytes]:
     """Stores the tree, and returns its tops."""
-    cached = {root: job.records.latest_top(root) for root in outermost(scope.roots)}
+    cached = {root: job.records.latest_top(root) for root in _tops_of(scope)}
     with Cursor(cached, job.notes) as cursor:
         tops = _Reader(job, cursor, scope, base).take(cached, is_wary)
     job.batch.commit()
@@ -165,8 +172,7 @@ class _Looker(_Reader):
         return blocks.digest(file, size, self._job.interruption)
 
     def _save(self, listing: bytes) -> bytes:
-        self._job.unsaved[ref := blocks.digest_of(listing)] = listing
-        return ref
+        return self._job.remember(listing)
 
 
 class _StoreFailed(Exception):

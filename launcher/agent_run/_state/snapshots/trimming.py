@@ -12,7 +12,7 @@ from agent_run._state.snapshots import jobs, listings
 from agent_run._state.snapshots.contents import Contents
 from agent_run._state.snapshots.failures import Damaged, Interruption
 from agent_run._state.snapshots.listings import MODE
-from agent_run._state.snapshots.records import Records
+from agent_run._state.snapshots.records import RECORD_BYTES, Records
 
 _WAIT_SECONDS = 2.0
 _REFILLED = 0.9  # of the cap, so that not every run needs a sweep
@@ -33,12 +33,12 @@ def trim(store: str, keep: Callable[[], Collection[str]], cap: int, drop: Collec
         sizes, owners, live = dict(contents.all()), records.owners(), set(keep())
         others = [owner for owner in reversed(owners) if owner not in live and owner not in drop]
         safe = [*live.intersection(owners), *others[:1]]
-        room = cap if sum(sizes.values()) <= cap else int(cap * _REFILLED)
+        room = cap if contents.size() <= cap else int(cap * _REFILLED)
         needed, kept, size = set[bytes](), set[str](), 0
         walked = set[bytes]()  # apart from `needed`, since a file can have the same contents as a listing
         for owner in (*safe, *others[1:]):
             more = _refs_of(owner, records, contents, walked) - needed
-            added = sum(sizes.get(ref, 0) for ref in more)
+            added = sum(sizes.get(ref, 0) for ref in more) + RECORD_BYTES * len(records.labels(owner))
             if size + added > room and owner not in safe:
                 break
             needed |= more
@@ -48,16 +48,15 @@ def trim(store: str, keep: Callable[[], Collection[str]], cap: int, drop: Collec
         for owner in dropped:  # first, so that no snapshot is ever left without its contents
             records.remove(owner)
         records.forget_latest_of_the_dropped()
-        for ref in sizes.keys() - needed:
+        for ref in (unused := sizes.keys() - needed):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(contents.path_of(ref))
         with contextlib.suppress(OSError):
             contents.count(size, afresh=True)
-        return Trimmed(dropped, sum(sizes.values()) - size)
+        return Trimmed(dropped, sum(sizes[ref] for ref in unused))
 
 
 def _refs_of(owner: str, records: Records, contents: Contents, walked: set[bytes]) -> set[bytes]:
-    """A snapshot from a newer release stops the sweep, since we cannot tell what it needs."""
     pending, refs = list[bytes](), set[bytes]()
     for label in records.labels(owner):
         with contextlib.suppress(Damaged):

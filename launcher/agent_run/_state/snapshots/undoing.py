@@ -33,23 +33,38 @@ _DAMAGED = "its copy in the snapshot is damaged"
 
 
 class Undo:
-    def __init__(self, job: Job, before: Snapshot, after: Snapshot | None, ended_at: int | None) -> None:
-        self._job, self._snapshot, self._ended_at = job, before, ended_at
+    def __init__(
+        self,
+        job: Job,
+        before: Snapshot,
+        after: Snapshot | None,
+        ended_at: int | None,
+        changes: Sequence[Change] | None,
+    ) -> None:
+        self._job, self._scope = job, before.scope
         self._roots = list(before.tops)
         for root in self._roots:
             if not slots.try_lock(job.lock, 5, byte=1 + binascii.crc32(os.fsencode(root)) // 2):
                 raise SnapshotError("another undo is at work on the same files. Try again when it has ended")
         self._log = UndoLog(job.records, before)
         self._before = job.tree_of(before)
+        if changes:
+            self._before = self._before.edited({one.path: one.before for one in changes}, self._remember)
         ended = job.tree_of(after) if after else None
         tops = taking.look(job, before.scope, self._before, ended or self._before, (after or before).tops)
         self._now = listings.tree_of(tops, job.load)
         self._after = ended or self._now
+        self._ran = compare(self._before, self._after, (), ended_at)
+        if changes is not None:
+            self._ran = replace(self._ran, changes=sorted(changes, key=lambda one: one.path))
         self._kept: dict[str, Entry] = {}
+
+    def _remember(self, children: Children) -> bytes:
+        return self._job.remember(listings.listing_of(children).encode())
 
     def run(self, only: Sequence[str], *, force: bool, dry_run: bool, cap: int) -> Undone:
         trees, half_done = (self._before, self._after, self._now), self._log.half_done()
-        request = Request(*trees, self._ended_at, only, force, half_done, self._stages_the_same)
+        request = Request(*trees, self._ran, only, force, half_done, self._stages_the_same)
         plan = plan_undo(request, {})
         obstacles = dict(self._unusable(plan.changes))
         unkept = dict(self._keep(plan.changes, cap, dry_run))
@@ -67,7 +82,7 @@ class Undo:
             if not (force and is_disk_full(error)):
                 raise
             number = None
-        restorer = Restorer(self._job, self._roots, self._twins(plan.changes), self._log.changing)
+        restorer = Restorer(self._job, self._scope.roots, self._twins(plan.changes), self._log.changing)
         failed = {refusal.path: refusal for refusal in restorer.run(plan.changes)}
         self._log.finish()
         done = [change for change in plan.changes if change.path not in failed]
@@ -117,16 +132,11 @@ class Undo:
         return ""
 
     def _record(self, steps: Sequence[Change]) -> int:
-        def save(children: Children) -> bytes:
-            ref = self._job.batch.add(listing := listings.listing_of(children).encode())
-            self._job.unsaved[ref] = listing
-            return ref
-
-        for listing in list(self._job.unsaved.values()):
+        replaced = self._now.edited(self._kept | self._replaced_earlier(), self._remember)
+        result = self._now.edited({step.path: step.after for step in steps}, self._remember)
+        tops = [listings.tops_of(tree, self._remember) for tree in (replaced, result)]
+        for listing in self._job.unsaved.values():
             self._job.batch.add(listing)
-        replaced = self._now.edited(self._kept | self._replaced_earlier(), save)
-        result = self._now.edited({step.path: step.after for step in steps}, save)
-        tops = [listings.tops_of(tree, save) for tree in (replaced, result)]
         self._job.batch.commit()
         return self._log.begin(*tops)
 
