@@ -30,6 +30,7 @@ from agent_run._supervisor.run_state import Launch
 
 if TYPE_CHECKING:
     from agent_run._supervisor.proxy.handle import ProxyHandle
+    from agent_run._supervisor.tracing.handle import JudgeHandle
 
 
 class Observer(Protocol):
@@ -82,9 +83,10 @@ class Attempt:
         self._scratch: str | None = None
         self._discarded = DiscardedFiles()
         self.proxy: ProxyHandle | None = None
+        self.judge: JudgeHandle | None = None
         self.was_refused_pids = False
         self._git_copies = GitCopies(launch)
-        self.git_reports: list[Log] = []  # for once it has finished
+        self.reports: list[Log] = []  # for once it has finished
         self._frontend, self._observer = frontend, observer
         self._reactor = observer.reactor
         self._cleanup = contextlib.ExitStack()
@@ -161,7 +163,7 @@ class Attempt:
             "terminal": frontend.terminal_spec(),
             "cwd": plan.cwd,
             "umask": launch.request.umask,
-            "watched": [] if self._is_sandbox else self._discarded.places(plan, launch.policy.workspace),
+            "watched": self._discarded.places(plan, launch.policy),
             "is_persistent": self._is_sandbox,
             "is_shared": self._is_sandbox or bool(launch.policy.health_cmd),
             # With a limit on pids, a process of ours in each command's cgroup would count against it.
@@ -176,6 +178,8 @@ class Attempt:
         if launch.backend.has_own_root:  # init binds it, inside the run's own root
             self._init.send("sockets", [self._guest.fileno(), *(self.proxy.for_init if self.proxy else ())])
         self._factory.equip_init(self.tree, self._init)
+        if self.judge:
+            self._init.send("trace", [self.judge.pipe])
         if not self._is_sandbox:
             self._main = self.fork(wire.MAIN)
             self._main.on_ready, self._main.on_started = self._observer.on_ready, frontend.on_started
@@ -185,6 +189,8 @@ class Attempt:
         assert self._init is not None
         with wire.closing(self._factory.entrances(self.tree, number)) as entrances:
             gate = Gate(self._reactor, self._observer.on_denial)
+            if self.judge:
+                gate.on_release = self.judge.on_command
             self._gates = [*(other for other in self._gates if not other.is_closed), gate]
             with wire.closing(gate.other_ends):
                 if not wire.KEEPS_SOCKETS_IN_FLIGHT:
@@ -213,6 +219,8 @@ class Attempt:
         for note in self._notes():
             self._frontend.say(note)
         self._frontend.on_release()
+        if self.judge:
+            self.judge.begin(self.prepared, self.proxy.ports if self.proxy else ())
         if self._main:
             spec, passed = self.command_spec(), self._frontend.descriptors or ()
             spec["descriptors"] = passed
@@ -264,6 +272,8 @@ class Attempt:
             self._frontend.on_terminal(descriptors[0])
         elif word == "watched":
             self._discarded.on_opened(int(detail), descriptors[0])
+        elif word == "trace-cut" and self.judge:
+            self.judge.on_cut()
         elif word == "suspended":
             self._frontend.on_command_suspended(int(detail))
         elif word:
@@ -293,9 +303,12 @@ class Attempt:
         usage, self.was_refused_pids = self.tree.usage() or usage, self.tree.was_refused_pids()
         out_of_memory = self._main is not None and self.tree.memory_kills() > 0
         self.tree.remove()
-        if self._released_at is not None and (lost := self._discarded.notice(self.prepared.plan)):
-            self._frontend.say(lost)
-        self.git_reports = self._git_copies.finish()
+        self.reports = self._git_copies.finish()
+        if self._released_at is not None and (lost := self._discarded.report(self.prepared)):
+            self._frontend.say(lost.reason)
+            self.reports.append(lost)
+        if self.judge:
+            self.judge.finish()
         if self._scratch:
             scratch.remove(self._scratch)
         for gate in self._gates:

@@ -1,21 +1,24 @@
-"""Finds what a run wrote where it looks kept, and is not: in its throwaway home, or beside its workspace."""
+"""Finds what a run wrote where it looks kept, and is not: in the folders that stand in for the host's."""
+
+from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 
 from agent_run._policy import known_paths, paths
-from agent_run._policy.mount_tree import MountTree
+from agent_run._policy.layout import PRIVATE_HOME
+from agent_run._policy.lifecycle.model import Log
+from agent_run._policy.mount_tree import Mount, MountTree
 from agent_run._policy.plan import Plan
+from agent_run._policy.policy import Policy
 from agent_run._sandbox.posix.wire import closing
+from agent_run._supervisor.preparation import Prepared
 
-_MAX_ENTRIES = 2000  # so that no tree can hold up the end of a run
+_MAX_ENTRIES = 5000  # so that no tree can hold up the end of a run
 _MAX_DEPTH = 12
-_MAX_NAMED = 5
-_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-# Where tools keep what they can fetch or build again. So do all names that start with a dot.
-_CACHES = frozenset({"node_modules", "__pycache__", "nltk_data", "scikit_learn_data", "Library"})
-_GO_CACHES = ("/go/pkg", "/go/bin")
+_MAX_FROM_A_FOLDER = 3
+_SHARED_BY_TOOLS = (".config", ".local", ".local/share")
 
 
 class DiscardedFiles:
@@ -25,73 +28,122 @@ class DiscardedFiles:
         self._places: list[str] = []
         self._opened: dict[str, int] = {}
 
-    def places(self, plan: Plan, workspace: str) -> list[str]:
-        """Nobody expects a temp directory to last, so of one only the workspace's own parent counts."""
-        view, temps = MountTree(plan.mounts), (*known_paths.SCRATCH, plan.tmp)
-        places = set()
-        for path in (plan.home, paths.parent(workspace)):
-            mount = view.covering(path)
-            if mount.kind == "scratch" and path not in temps:
-                places.add(path if mount.path in temps else mount.path)
+    def places(self, plan: Plan, policy: Policy) -> list[str]:
+        """The homes and, in a temp directory, the folders on the way to what the run was given."""
+        view = MountTree(plan.mounts)
+        scratches = [mount for mount in plan.mounts if mount.kind == "scratch"]
+        places = {mount.path for mount in scratches if mount.path == plan.home or mount.why == PRIVATE_HOME}
+        for given in (*policy.readable, *places):
+            temp = view.covering(paths.parent(given))
+            if temp.kind == "scratch" and temp.path in known_paths.SCRATCH:
+                top = paths.join(temp.path, paths.relative(given, temp.path).partition("/")[0])
+                if top != given or given == policy.workspace:
+                    places.add(temp.path if top == given else top)
         self._places = sorted(places)
         return self._places
 
     def on_opened(self, index: int, descriptor: int) -> None:
         self._opened[self._places[index]] = descriptor
 
-    def notice(self, plan: Plan) -> str | None:
+    def report(self, prepared: Prepared) -> Log | None:
         """For when the run's processes are gone."""
-        walk, found = _Walk({mount.path for mount in plan.mounts}), list[str]()
+        search = _Search(prepared.plan)
         for path, descriptor in self._opened.items():
-            found += walk.files(descriptor, path, _MAX_DEPTH)
-        if not found:
+            search.in_stand_in(descriptor, path)
+        if not search.found:
             return None
-        named = [_as_typed(path, plan.home) for path in sorted(found)[:_MAX_NAMED]]
-        more = " and more" if len(found) > _MAX_NAMED else ""
-        return (
-            f"discarded what the run wrote outside its workspace: {', '.join(named)}{more}. "
-            "To keep such files, add: --grant write:DIRECTORY"
-        )
+        from agent_run._policy.discarded import discarded_log
+
+        return discarded_log(search.found, prepared.plan, prepared.facts, is_complete=search.is_complete)
 
     def close(self) -> None:
         while self._opened:
             os.close(self._opened.popitem()[1])
 
 
-def _as_typed(path: str, home: str) -> str:
-    return f"~/{paths.relative(path, home)}" if paths.within(path, home) else path
+class _Search:
+    """It follows no link, and looks at none of the host's files, any of which could hang."""
 
+    def __init__(self, plan: Plan) -> None:
+        self._home, self._planned = plan.home, {mount.path: mount for mount in plan.mounts}
+        self._passages = {above for path in self._planned for above in paths.ancestors(path)}
+        self._passages |= {paths.join(plan.home, name) for name in _SHARED_BY_TOOLS}
+        self._entries_left = _MAX_ENTRIES
+        self.found: dict[str, list[str]] = {}  # by the topmost thing that the run made
 
-class _Walk:
-    """It follows no link, and passes over the paths that the launcher put there."""
+    @property
+    def is_complete(self) -> bool:
+        return self._entries_left > 0
 
-    def __init__(self, planned: Container[str]) -> None:
-        self._planned, self._entries_left = planned, _MAX_ENTRIES
+    def in_stand_in(self, directory: int, path: str) -> None:
+        for entry, inside in self._entries(directory, path):
+            if planned := self._planned.get(inside):
+                if planned.kind in ("file", "link") and _was_changed(directory, entry, planned):
+                    self.found[inside] = [inside]
+            elif inside in self._passages and path not in known_paths.SCRATCH:
+                with _opened(directory, entry) as opened:
+                    for folder in opened:
+                        self.in_stand_in(folder, inside)
+            elif path in known_paths.SCRATCH:
+                # Nobody expects a temp directory to last, but `git worktree add ../NAME` did not ask for one.
+                if _is_checkout(directory, entry):
+                    self.found[inside] = [inside + "/"]
+            elif files := self._files(directory, entry, inside, _MAX_DEPTH):
+                self.found[inside] = files
 
-    def files(self, directory: int, path: str, depth: int) -> Iterator[str]:
-        # The run may have closed or removed any of it, and that must not keep the attempt from finishing.
+    def _files(self, parent: int, entry: os.DirEntry[str], path: str, depth: int) -> list[str]:
+        """A few files, or else their folder with a slash, which spares looking at the rest."""
+        from agent_run._policy.caches import is_cache
+
+        if is_cache(path, self._home):
+            return []
+        if entry.is_file(follow_symlinks=False):
+            return [path]
+        files: list[str] = []
+        with _opened(parent, entry) as opened:
+            for folder in opened:
+                if not depth:
+                    return [path + "/"]
+                for child, inside in self._entries(folder, path):
+                    files += self._files(folder, child, inside, depth - 1)
+                    if len(files) > _MAX_FROM_A_FOLDER or (files[1:] and any(f[-1] == "/" for f in files)):
+                        return [path + "/"]
+        return files
+
+    def _entries(self, directory: int, path: str) -> Iterator[tuple[os.DirEntry[str], str]]:
+        # The run may have closed any of it, and that must not keep the attempt from finishing.
         with contextlib.suppress(OSError), os.scandir(directory) as entries:
             for entry in entries:
                 self._entries_left -= 1
-                if self._entries_left < 0:
+                if self._entries_left <= 0:
                     return
-                inside = paths.join(path, entry.name)
-                if _is_cache(inside) or inside in self._planned:
-                    continue
-                if entry.is_file(follow_symlinks=False):
-                    yield inside
-                elif entry.is_dir(follow_symlinks=False) and depth:
-                    yield from self._beneath(directory, inside, depth - 1)
-
-    def _beneath(self, parent: int, path: str, depth: int) -> Iterator[str]:
-        try:
-            directory = os.open(paths.basename(path), _DIRECTORY, dir_fd=parent)
-        except OSError:
-            return  # the run has closed it
-        with closing([directory]):
-            yield from self.files(directory, path, depth)
+                yield entry, paths.join(path, entry.name)
 
 
-def _is_cache(path: str) -> bool:
-    name = paths.basename(path)
-    return name.startswith(".") or name in _CACHES or path.endswith(_GO_CACHES)
+def _opened(parent: int, entry: os.DirEntry[str]) -> closing:
+    """Holds nothing if it is no folder, or if the run has closed it."""
+    try:
+        return closing([os.open(entry.name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)])
+    except OSError:
+        return closing([])
+
+
+def _is_checkout(parent: int, entry: os.DirEntry[str]) -> bool:
+    if entry.name.startswith("tmp"):  # as mktemp names them
+        return False
+    with _opened(parent, entry) as opened:
+        return any(os.access(".git", os.F_OK, dir_fd=folder, follow_symlinks=False) for folder in opened)
+
+
+def _was_changed(parent: int, entry: os.DirEntry[str], planned: Mount) -> bool:
+    """For what the launcher put there, such as ~/.gitconfig."""
+    if not entry.is_file(follow_symlinks=False):
+        return False
+    content = os.fsencode(planned.content)
+    try:
+        with closing([os.open(entry.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent)]) as (
+            file,
+        ):
+            return planned.kind == "link" or os.read(file, len(content) + 1) != content
+    except OSError:
+        return False

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from agent_run._supervisor.guest_socket.service import GuestService
     from agent_run._supervisor.health import HealthChecks
     from agent_run._supervisor.standby import Standby
+    from agent_run._supervisor.tracing.handle import Trace
 
 
 class Supervisor:
@@ -42,6 +43,7 @@ class Supervisor:
         self._guest: GuestService | None = None
         self._health: HealthChecks | None = None
         self._standby: Standby | None = None
+        self._trace: Trace | None = None
 
     def run(self, guess: Plan | None = None) -> m.Cause:
         """Returns why the run ended, once it is empty and in history."""
@@ -163,6 +165,8 @@ class Supervisor:
                 run.publish()
         for listener in run.launch.published.values():  # whoever hears of the end may want the port
             listener.close()
+        for line in self._trace.summary() if self._trace else ():
+            self._frontend.say(line)
         caller = run.launch.request.environment
         logged = finish_run(run.store, run.registration.run, run.record, logs, caller, wait=True)
         self._frontend.on_logged(logged)
@@ -180,6 +184,11 @@ class Supervisor:
                 from agent_run._supervisor.proxy.handle import ProxyHandle
 
                 attempt.add_proxy(ProxyHandle(run, self._on_proxy_denial, self._on_proxy_gone))
+            if run.policy.trace:
+                from agent_run._supervisor.tracing.handle import JudgeHandle, Trace
+
+                self._trace = self._trace or Trace(run)
+                attempt.judge = JudgeHandle(self._trace)
             with Budget.all_spent_when(StopLookout(run).sees_a_stop):
                 prepared = attempt.start(guess, run.publish)
         except Exception as error:
@@ -279,6 +288,6 @@ class Supervisor:
         if attempt.was_refused_pids and (limit := run.policy.limits.pids):
             run.log(reports.pids_report(limit))
         if run.lifecycle.released:
-            run.log(*attempt.git_reports, *reports.protected_path_reports(attempt.prepared))
+            run.log(*attempt.reports, *reports.protected_path_reports(attempt.prepared))
         jitter = int.from_bytes(os.urandom(2)) / 0xFFFF
         run.feed(replace(gone, interrupted_at=interrupted_at, blocked=blocked, jitter=jitter))

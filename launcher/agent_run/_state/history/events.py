@@ -15,6 +15,7 @@ EVENT_TYPES = (
     "gave-up", "parked", "protected-path-changed", "sandbox-toggled", "ended", "exec", "exec-ended",
     "connected", "on-stop", "token-revoked", "queued", "resumed", "approval-requested", "approval",
     "effect-unknown", "effect-resolved", "breaker-opened", "receipt", "undone", "granted", "used",
+    "discarded",
 )  # fmt: skip
 
 
