@@ -155,8 +155,13 @@ for address, family in (("0.0.0.0", socket.AF_INET), ("::", socket.AF_INET6), ("
 def test_where_the_kernel_will_not_redirect_the_proxy_listens_on_the_port_itself():
     from agent_run._sandbox.system import redirects
 
+    class Netlink(socket.socket):
+        def sendto(self, data, _):
+            return self.send(data)
+
     port = free_port()
-    ours, kernel = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    one, kernel = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    ours = Netlink(fileno=one.detach())
     kernel.send(bytes(16) + struct.pack("i", -errno.EOPNOTSUPP))
     with ours, kernel, redirects.listen(socket.socket, ours, "127.0.0.1", port) as listener:
         assert listener.getsockname()[1] == port and b"nat" in kernel.recv(4096)

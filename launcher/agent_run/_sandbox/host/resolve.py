@@ -66,6 +66,27 @@ def resolve_policy(
     return policy
 
 
+def with_more_grants(policy: Policy, more: Sequence[Grant], cwd: str) -> Policy:
+    """The policy of a run that is resumed with these too. They pass the checks of a launch from `cwd`."""
+    found = [(grant, *_resolve_grant(grant, cwd)) for grant in more]
+    grants = tuple(dict.fromkeys([*policy.grants, *(resolved for _, resolved, _ in found)]))
+    wider = structs.replace(policy, grants=grants)
+    for grant, resolved, links in found:
+        _refuse_planted(links, [policy.workspace, cwd, *wider.granted("write")], str(grant), str(resolved))
+        wider = structs.replace(wider, links=wider.links + links)
+    if secrets := tuple(grant for grant in grants if grant.kind == "secret" and grant not in policy.grants):
+        routes = _with_routes(structs.replace(policy, grants=secrets), _profile_settings(policy)).routes
+        wider = structs.replace(wider, routes=policy.routes + routes)
+    return wider
+
+
+def _profile_settings(policy: Policy) -> Settings:
+    """History keeps only the routes of granted secrets, so that of a further one is read again."""
+    from agent_run._sandbox.host.profiles import load_profile
+
+    return load_profile(policy.profile_files[-1], "/").settings if policy.profile_files else {}
+
+
 def _with_credentials(base: Settings, flags: Settings) -> tuple[Settings, Settings]:
     from agent_run._policy import routes, startup
 

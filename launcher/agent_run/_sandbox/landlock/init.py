@@ -34,6 +34,12 @@ class LandlockInit(LinuxInit):
     def broker(self, name: str, call: Notification) -> bool:
         return self._broker.answer(name, call)
 
+    def obey(self, word: str, argument: str, descriptors: list[int]) -> None:
+        if word == "reach" and (direct := self.spec["direct"]):  # an operator has granted this address
+            address, port = argument.split()
+            direct["addresses"] = [*direct["addresses"], (address, int(port))]
+        super().obey(word, argument, descriptors)
+
     def signal_all(self, number: int) -> None:
         """They are held meanwhile, so that none sees another die of it first. The caller wakes them."""
         if number != signal.SIGCONT:

@@ -95,16 +95,16 @@ def hand_out_listeners(ports: Iterable[int], proxy: Channel) -> None:
 
 
 def serve_sockets(proxy: Channel, reactor: Reactor) -> None:
-    """With these the proxy reaches a server in the run."""
+    """With these the proxy reaches a server in the run, and listens there for hosts granted later."""
 
     def answer(_: int) -> None:
-        word, family, reply_to = proxy.receive()
+        word, numbers, reply_to = proxy.receive()
         if not word:
             reactor.forget(proxy.fileno())
             return
         reply = Channel(reply_to[0])
         try:
-            made = _socket.socket(int(family))
+            made = _socket.socket(*map(int, numbers.split()))
         except OSError:
             pass
         else:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from typing import TypeVar
 
     _Socket = TypeVar("_Socket", bound=_socket.socket)
+    _Maker = Callable[[int, int, int], _Socket]  # makes one in the run, from a family, a type and a protocol
     # Netlink attributes, by their numbers.
     _Attributes = dict[int, "int | str | bytes | _Attributes | list[_Attributes]"]
 
@@ -31,14 +32,42 @@ _DESTINATION_OFFSET = {_socket.AF_INET: 16, _socket.AF_INET6: 24}
 _DESTINATION_PORT_OFFSET = 2
 _TABLE, _CHAIN = "agent-run", "output"
 _HEADER = struct.Struct("I2H2I")
+_NETLINK_ROUTE, _RTM_NEWROUTE, _IP_FREEBIND = 0, 24, 15
+_RT_TABLE_LOCAL, _RTPROT_STATIC, _RT_SCOPE_HOST, _RTN_LOCAL = 255, 4, 254, 2
+_RTA_DST, _RTA_OIF, _LOOPBACK_INDEX = 1, 4, 1
+# Where a message names this address, only its sender needs the right, and not the socket's maker too.
+_KERNEL = (0, 0)
 
 
-def open_netfilter() -> _socket.socket | None:
-    """For while init still has its capabilities. None where the kernel has no netfilter."""
+def open_netfilter(make: _Maker[_Socket]) -> _Socket | None:
+    """None where the kernel has no netfilter."""
     try:
-        return _socket.socket(_AF_NETLINK, _socket.SOCK_RAW, _NETLINK_NETFILTER)
+        return make(_AF_NETLINK, _socket.SOCK_RAW, _NETLINK_NETFILTER)
     except OSError:
         return None
+
+
+def socket_for(make: _Maker[_Socket], address: str, kind: int = _socket.SOCK_STREAM) -> _Socket:
+    """One that can be bound to the address, which from now on is the run's own."""
+    family = _socket.AF_INET6 if ":" in address else _socket.AF_INET
+    if not address.startswith("127.") and address != "::1":
+        route_to_loopback(make, family, _socket.inet_pton(family, address))
+    made = make(family, kind, 0)
+    made.setsockopt(_socket.IPPROTO_IP, _IP_FREEBIND, 1)
+    return made
+
+
+def route_to_loopback(make: _Maker[_Socket], family: int, prefix: bytes) -> None:
+    """Not an address on the interface, which would change the families that getaddrinfo answers in."""
+    packed = prefix.ljust(4 if family == _socket.AF_INET else 16, b"\0")
+    kind = (_RT_TABLE_LOCAL, _RTPROT_STATIC, _RT_SCOPE_HOST, _RTN_LOCAL)
+    body = struct.pack("8BI", family, 8 * len(prefix), 0, 0, *kind, 0)
+    body += struct.pack("2H", 4 + len(packed), _RTA_DST) + packed
+    body += struct.pack("2HI", 8, _RTA_OIF, _LOOPBACK_INDEX)
+    flags = _NLM_F_REQUEST | _NLM_F_CREATE | _NLM_F_ACK
+    with contextlib.closing(make(_AF_NETLINK, _socket.SOCK_RAW, _NETLINK_ROUTE)) as kernel:
+        kernel.sendto(_HEADER.pack(_HEADER.size + len(body), _RTM_NEWROUTE, flags, 0, 0) + body, _KERNEL)
+        kernel.recv(4096)
 
 
 def listen(
@@ -85,7 +114,7 @@ def _redirect(netfilter: _socket.socket, family: int, address: str, port: int, s
         _create(_NFT_MSG_NEWRULE, family, {1: _TABLE, 2: _CHAIN, 4: steps}, _NLM_F_ACK),
         _message(_NFNL_MSG_BATCH_END, 0, _socket.AF_UNSPEC, {}),
     ]
-    netfilter.send(b"".join(batch))
+    netfilter.sendto(b"".join(batch), _KERNEL)
     if set(_answers(netfilter)) != {0}:
         raise OSError("nftables did not take the rule")
 
