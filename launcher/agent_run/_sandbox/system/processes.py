@@ -49,8 +49,11 @@ class Tree(OwnTree, frozen=True):
                 return False
         return super().wait_until_paused(deadline)
 
-    def unpause(self) -> None:
+    def unpause_proxy(self) -> None:
         self._signal_proxy(signal.SIGCONT)
+
+    def unpause(self) -> None:
+        self.unpause_proxy()
         super().unpause()
 
     def survivors(self) -> list[str]:

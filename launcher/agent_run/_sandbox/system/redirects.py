@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     _Attributes = dict[int, "int | str | bytes | _Attributes | list[_Attributes]"]
 
 FIRST_OPEN_PORT = 1024  # a run cannot bind a lower one
+ANY_PORT = 0
 
 _AF_NETLINK = 16
 _NETLINK_NETFILTER, _NFNL_SUBSYS_NFTABLES, _NFNL_MSG_BATCH_BEGIN, _NFNL_MSG_BATCH_END = 12, 10, 16, 17
@@ -29,7 +30,7 @@ _NLM_F_REQUEST, _NLM_F_ACK, _NLM_F_CREATE, _NLA_F_NESTED = 0x1, 0x4, 0x400, 0x80
 _NF_INET_LOCAL_OUT, _NFT_REG_1, _NFT_META_L4PROTO, _NFT_CMP_EQ, _NFT_NAT_DNAT = 3, 1, 16, 0, 1
 _NETWORK_HEADER, _TRANSPORT_HEADER = 1, 2
 _DESTINATION_OFFSET = {_socket.AF_INET: 16, _socket.AF_INET6: 24}
-_DESTINATION_PORT_OFFSET = 2
+_DESTINATION_PORT_OFFSET, _SO_ORIGINAL_DST = 2, 80
 _TABLE, _CHAIN = "agent-run", "output"
 _HEADER = struct.Struct("I2H2I")
 _NETLINK_ROUTE, _RTM_NEWROUTE, _IP_FREEBIND = 0, 24, 15
@@ -37,6 +38,7 @@ _RT_TABLE_LOCAL, _RTPROT_STATIC, _RT_SCOPE_HOST, _RTN_LOCAL = 255, 4, 254, 2
 _RTA_DST, _RTA_OIF, _LOOPBACK_INDEX = 1, 4, 1
 # Where a message names this address, only its sender needs the right, and not the socket's maker too.
 _KERNEL = (0, 0)
+_LISTENING, _ANY_OR_LOOPBACK = "0A", (0, 0x0100007F, 0x01000000)  # as /proc/net/tcp and tcp6 write them
 
 
 def open_netfilter(make: _Maker[_Socket]) -> _Socket | None:
@@ -84,6 +86,32 @@ def listen(
     return _listen_on(new_socket(), address, port)
 
 
+def listen_on_every_port(made: _Socket, netfilter: _socket.socket, address: str) -> _Socket:
+    """For an IPv4 address. Raises OSError where the kernel has no nftables."""
+    listener = _listen_on(made, address, 0)
+    try:
+        _redirect(netfilter, listener.family, address, ANY_PORT, listener.getsockname()[1])
+    except OSError:
+        listener.close()
+        raise
+    return listener
+
+
+def port_asked_for(client: _socket.socket) -> int:
+    """By a client of a listener on every port."""
+    return int.from_bytes(client.getsockopt(_socket.IPPROTO_IP, _SO_ORIGINAL_DST, 16)[2:4])
+
+
+def ports_in_use(pid: int) -> set[int]:
+    """Those with a server on the loopback address, or on every address, of this process's network."""
+    ports = set()
+    for table in ("tcp", "tcp6"):
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/net/{table}") as file:
+            servers = (row[1].split(":") for row in map(str.split, file) if row[3] == _LISTENING)
+            ports |= {int(port, 16) for address, port in servers if int(address, 16) in _ANY_OR_LOOPBACK}
+    return ports
+
+
 def _listen_on(listener: _Socket, address: str, port: int) -> _Socket:
     try:
         listener.setsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEADDR, 1)
@@ -102,7 +130,7 @@ def _redirect(netfilter: _socket.socket, family: int, address: str, port: int, s
         _step("meta", {1: _NFT_REG_1, 2: _NFT_META_L4PROTO}),
         _equals(bytes([_socket.IPPROTO_TCP])),
         *_header_has(_NETWORK_HEADER, _DESTINATION_OFFSET[family], packed),
-        *_header_has(_TRANSPORT_HEADER, _DESTINATION_PORT_OFFSET, port.to_bytes(2)),
+        *(_header_has(_TRANSPORT_HEADER, _DESTINATION_PORT_OFFSET, port.to_bytes(2)) if port else ()),
         _step("immediate", {1: _NFT_REG_1, 2: {1: spare_port.to_bytes(2)}}),
         _step("nat", {1: _NFT_NAT_DNAT, 2: family, 5: _NFT_REG_1}),  # 5 is the register that has the port
     ]

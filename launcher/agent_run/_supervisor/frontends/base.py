@@ -52,12 +52,13 @@ class Frontend(CommandStreams):
         return is_expected(self.run.policy.expected_denials, log.fields.get("host"), log.fields.get("port"))
 
     def watch_approvals(self) -> None:
-        """Calls the alert off once nothing awaits approval. Another process records that, in the ledger."""
-        waiting = []
+        """Calls the alert off once no effect and no host awaits an answer. Another process records that."""
+        run, waiting = self.run, []
         with contextlib.suppress(Error):
-            waiting = self.run.store.ledger.in_state("awaiting-approval")
-        if any(effect.run == self.run.identity.id for effect in waiting):
-            self.run.reactor.call_at(time.monotonic() + _APPROVAL_RECHECK_SECONDS, self.watch_approvals)
+            waiting = run.store.ledger.in_state("awaiting-approval")
+        questions = run.registration.read(run.record).open_questions()
+        if questions or any(effect.run == run.identity.id for effect in waiting):
+            run.reactor.call_at(time.monotonic() + _APPROVAL_RECHECK_SECONDS, self.watch_approvals)
         else:
             self.call_off_alert()
 
