@@ -8,6 +8,7 @@ from agent_run._policy import hosts
 from agent_run._policy.grants import parse_grants
 from agent_run._supervisor.proxy import config, dialer
 from agent_run._supervisor.proxy.http import Refusal
+from agent_run._supervisor.proxy.permissions import Permissions
 from agent_run.errors import PolicyError
 
 NOT_PUBLIC = """
@@ -99,11 +100,11 @@ def test_a_denied_name_is_not_looked_up_and_the_checked_address_is_the_one_diall
     monkeypatch.setattr(dialer, "_first_to_answer", lambda addresses, _: dialled.extend(addresses))
     nothing = dict.fromkeys(("password", "secrets", "prices", "quotas", "no_proxy", "trusts_names", "trust"))
     settings = config.Config(hosts=("*.example",), port=1, corporate={}, **nothing)
-    dial = dialer.Dialer(settings, lambda *_: None, None).to_granted
-    dial("a.example", 443, is_plain=False)
+    dial = dialer.Dialer(settings, Permissions(settings, None), None, lambda *_: None, None).to_granted
+    dial("a.example", 443, None, is_plain=False)
     for host in ("b.example", "denied.invalid"):
         with pytest.raises(Refusal) as refused:
-            dial(host, 443, is_plain=False)
+            dial(host, 443, None, is_plain=False)
         assert refused.value.status == 403
     assert (lookups, dialled) == (["a.example", "b.example"], ["93.184.215.14"])
 

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from agent_run._control import lookup
 from agent_run._policy.policy import Policy
+from agent_run._policy.widening import widened
 from agent_run._sandbox.host.files import trace
 from agent_run._sandbox.system import caller
 from agent_run._state.history import stored_policy
@@ -84,4 +85,10 @@ def locked(
             raise Error(f"run {run_id} has not ended. To end it: agent-ctl stop {run_id}")
         if (text := store.history.for_reading().stored_policy(run_id)) is None:
             raise Error(f"no policy was kept for run {run_id}. Launch it anew")
-        yield EndedRun(store, view, stored_policy.decode(text), given or {}, may_differ)
+        stored, events = (
+            stored_policy.decode(text),
+            store.history.open().events(run=run_id, types=["granted"]),
+        )
+        allowed = (grant for one in events for grant in one["grants"])  # while it was live, so not stored
+        stored = replace(stored, policy=widened(stored.policy, allowed))
+        yield EndedRun(store, view, stored, given or {}, may_differ)

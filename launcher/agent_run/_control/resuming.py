@@ -5,42 +5,57 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from agent_run._control import followups
+from agent_run._control import followups, widening
 from agent_run._control.ended_run import EndedRun, MayDiffer, locked
 from agent_run._control.reports import OnReport
 from agent_run._policy import budgets
+from agent_run._policy.grants import Grant
+from agent_run._policy.hosts import authority
 from agent_run._policy.lifecycle.model import Usage
+from agent_run._policy.widening import parse_typed
 from agent_run._sandbox.host.on_stop_command import check_hook
 from agent_run._state.actions.entries import description, refusal
 from agent_run._state.history.events import RunView
 from agent_run._state.store import Store
 from agent_run._state.switch import Scope
 from agent_run._supervisor.request import Relaunch
+from agent_run._text import storable
 from agent_run.errors import Error, LaunchError, PolicyError, SwitchedOff
 
 Event = dict[str, Any]
 
 
 def resume(
-    store: Store, run_id: str, actor: str, notes: list[str], may_differ: MayDiffer, *, if_left: bool = False
+    store: Store,
+    run_id: str,
+    actor: str,
+    notes: list[str],
+    may_differ: MayDiffer,
+    *,
+    if_left: bool = False,
+    grants: Sequence[str] = (),
 ) -> bool:
     """Returns once its command has started, or it is queued. With `if_left`, a person's stop wins."""
+    more = [grant for text in grants for grant in parse_typed(text)]
     with locked(store, run_id, may_differ=may_differ) as ended:
-        view = ended.view
+        view, as_it_was = ended.view, ended
         if if_left and not _was_left_to_the_switch(store, view):
             return False
         try:
+            ended = _with_grants(ended, more) if more and ended.stored.is_resumable else ended
             _check(ended)
         except LaunchError as error:
             store.log(refusal(error.code, str(error), **description(view), actor=actor, for_run=run_id))
             raise
         if may_differ == "variables":
             notes += [f"${name} is not the value that the run had" for name in ended.changed_credentials()]
-        done = followups.carry_out(ended, followups.pending(ended), actor)
+        done = followups.carry_out(as_it_was, followups.pending(as_it_was), actor)
         notes += [followups.summary(effect) for effect in done if effect.has_bad_receipt]
         policy, has_ledger = replace(ended.stored.policy, detach=True), bool(store.ledger.open_in(run_id))
         attempts, usage = _last_ending(store, run_id)["attempt"], view.usage or Usage()
-        launched = ended.launch(Relaunch(policy, run_id, actor, attempts, usage, view.spent, has_ledger))
+        relaunch = Relaunch(policy, run_id, actor, attempts, usage, view.spent, has_ledger)
+        added = tuple(storable(str(g)) for g in policy.grants if g not in as_it_was.stored.policy.grants)
+        launched = ended.launch(replace(relaunch, granted=added, refused=_refused_hosts(store, run_id)))
         launched.worker.close()
     if (first := launched.address)["type"] != "started":
         raise Error(f"run {run_id} ended again before it started: {first['reason']}")
@@ -89,6 +104,16 @@ def outage(flips: Sequence[Event], agent: str, tenant: str | None, killed_by: st
 
 def _last_ending(store: Store, run_id: str) -> Event:
     return list(store.history.for_reading().events(run=run_id, types=["ended"]))[-1]
+
+
+def _refused_hosts(store: Store, run_id: str) -> tuple[str, ...]:
+    denials = store.history.for_reading().events(run=run_id, types=["denied"])
+    return tuple(authority(one["host"], one["port"]) for one in denials if one["code"] == "refused")
+
+
+def _with_grants(ended: EndedRun, grants: Sequence[Grant]) -> EndedRun:
+    policy = widening.checked(ended.store, ended.view, ended.stored.policy, grants)
+    return replace(ended, stored=replace(ended.stored, policy=policy))
 
 
 def _check(ended: EndedRun) -> None:

@@ -14,8 +14,9 @@ from agent_run._policy.hosts import Rule
 
 ALIASES = ipaddress.IPv4Network("198.19.0.0/16")  # set aside for tests (RFC 2544), and never routed
 MAX_NAMES = 1000
+MAX_UNGRANTED_NAMES = 200  # that get an alias under network:@ask, besides those
 DNS_PORT = 53
-_COMMON_PORTS = (22, 80, 443)  # @public has every port, but each needs a listener
+COMMON_PORTS = (22, 80, 443)  # @public has every port, but each needs a listener
 _DEFAULT_NAME_SERVER = "127.0.0.1"
 
 
@@ -37,14 +38,24 @@ def parse_resolver(resolv_conf: str, own_name: str) -> Resolver:
     return Resolver(tuple(dict.fromkeys(servers)), tuple(search), own_name.lower())
 
 
+def is_alias(address: str) -> bool:
+    return ipaddress.ip_address(address) in ALIASES
+
+
 def ports_for(rules: Sequence[Rule], host: str) -> list[int]:
-    ports = {*_COMMON_PORTS, *(rule.port for rule in rules if rule.port)}
+    ports = {*COMMON_PORTS, *(rule.port for rule in rules if rule.port)}
     return [port for port in sorted(ports) if hosts.matching(rules, host, port)]
 
 
 def granted_addresses(rules: Sequence[Rule]) -> list[tuple[str, int]]:
     addresses = dict.fromkeys(rule.pattern for rule in rules if hosts.is_address(rule.pattern))
     return [(address, port) for address in addresses for port in ports_for(rules, address)]
+
+
+def every_address(rules: Sequence[Rule]) -> list[tuple[str, int]]:
+    """The granted addresses, and the loopback's two for each granted port of the host's."""
+    local = (rule.port for rule in rules if rule.pattern == hosts.LOCALHOST and rule.port)
+    return granted_addresses(rules) + [(address, port) for port in local for address in hosts.LOOPBACK]
 
 
 def highest_port(rules: Iterable[Rule]) -> int:

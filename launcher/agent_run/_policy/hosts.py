@@ -12,6 +12,7 @@ from agent_run._text import quoted
 from agent_run.errors import PolicyError
 
 PUBLIC, LOCALHOST = "@public", "localhost"
+LOOPBACK = ("127.0.0.1", "::1")
 _USUAL_PORTS = (80, 443)
 _NAME = re.compile(r"(?:[a-z0-9_][a-z0-9_-]{0,62}\.)*[a-z0-9_][a-z0-9_-]{0,62}")
 _NUMERIC_END = re.compile(r"(?:^|\.)(?:[0-9]+|0x[0-9a-f]*)$")
@@ -23,6 +24,8 @@ _NOT_PUBLIC = tuple(map(ipaddress.ip_network, (
     "168.63.129.16/32",  # Azure's host agent
     "2001::/23", "2001:db8::/32", "2002::/16", "3fff::/20",
 )))  # fmt: skip
+# Where clouds hand out a machine's credentials: link-local addresses, and those of AWS, Azure and Alibaba.
+_METADATA = ("169.254.0.0/16", "fe80::/10", "fd00:ec2::/32", "168.63.129.16/32", "100.100.100.200/32")
 _GLOBAL_UNICAST, _NAT64 = ipaddress.ip_network("2000::/3"), ipaddress.ip_network("64:ff9b::/96")
 
 
@@ -62,6 +65,12 @@ def is_public(address: str) -> bool:
     return is_routed and not any(found in network for network in _NOT_PUBLIC)
 
 
+def is_metadata(host: str) -> bool:
+    """`host` is normalised."""
+    networks = map(ipaddress.ip_network, _METADATA)
+    return is_address(host) and any(ipaddress.ip_address(host) in network for network in networks)
+
+
 def normalise(host: str) -> str | None:
     """Its one spelling. None for odd bytes, and for numbers that resolvers read in more than one way."""
     if not host.isascii() or "%" in host:
@@ -76,7 +85,7 @@ def normalise(host: str) -> str | None:
     address = getattr(address, "ipv4_mapped", None) or address
     if address.is_unspecified:
         return None
-    return LOCALHOST if str(address) in ("127.0.0.1", "::1") else str(address)
+    return LOCALHOST if str(address) in LOOPBACK else str(address)
 
 
 def split_authority(text: str) -> tuple[str, int | None] | None:

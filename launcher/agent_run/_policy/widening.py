@@ -20,7 +20,8 @@ def parse_typed(text: str) -> list[Grant]:
     """A grant as `--grant` takes it, or a host or URL as it is pasted from an error."""
     text = text.lstrip()
     name = text.partition(":")[0].partition(",")[0].strip().lower().replace("-", "_")
-    is_host = name == hosts.LOCALHOST or any(sign in name for sign in ".@[")
+    has_port = text.partition(":")[2].strip().isdigit()
+    is_host = has_port or name == hosts.LOCALHOST or any(sign in name for sign in ".@[")
     if name not in _GRANT_NAMES and (is_host or "://" in text):
         text, name = _PREFIX + text, "network"
     if name == "network" and (url := routes.parse_url(text.partition(":")[2].strip().partition("#")[0])):
@@ -70,6 +71,12 @@ def refuses(rule: Rule, host: str, port: int) -> bool:
 def is_answered(grants: Iterable[str], refused: Iterable[str], host: str, port: int) -> bool:
     is_refused = any(refuses(hosts.parse_rule(text), host, port) for text in refused)
     return is_refused or hosts.matching(host_rules(grants), host, port) is not None
+
+
+def shown(host: str, port: int) -> str:
+    """A host as a person is asked about it. One who allows an address should know if it is a private one."""
+    is_private = hosts.is_address(host) and not hosts.is_public(host)
+    return hosts.grant_for(host, port).removeprefix(_PREFIX) + " (not a public address)" * is_private
 
 
 def answers(run_id: str, host: str, port: int) -> tuple[str, str]:

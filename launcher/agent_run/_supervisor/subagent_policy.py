@@ -79,6 +79,7 @@ def policy_beneath(parent: Parent, options: Mapping[str, Any], command: Sequence
         allow_irreversible=outer.allow_irreversible,
         breaker_failures=outer.breaker_failures,
         breaker_cooldown=outer.breaker_cooldown,
+        ask_timeout=outer.ask_timeout,
         token=outer.token,
         ceilings=(*outer.ceilings, ceiling),
     )

@@ -30,6 +30,15 @@ def _flip_line(flip: Flip) -> str:
     return f"{flip.scope.title} is {flip.state}{by}: {flip.reason}"
 
 
+def _question_lines(question: dict[str, Any]) -> list[str]:
+    from agent_run._policy.widening import shown
+
+    run = f"{question['name']} ({question['run']})" if question["name"] else question["run"]
+    host, since = shown(question["host"], question["port"]), question["since"][:19]
+    head = f"run {run} has waited since {since}Z to connect to {host}. Answer with one of:"
+    return [head, f"  {question['allow']}", f"  {question['refuse']}"]
+
+
 @click.command(short_help="The master switch: block launches, and kill what runs.")
 @common.agent_option
 @common.tenant_option
@@ -99,7 +108,7 @@ def on(agent: str | None, tenant: str | None, as_json: bool, **options: Any) -> 
 @click.command(short_help="What is off, since when, by whom, and why.")
 @common.json_option
 def status(as_json: bool) -> None:
-    """Show what is off, since when, by whom, and why."""
+    """Show what is off, since when, by whom, and why, and what waits for a person."""
     store = common.open_store()
     report = Operator(store, actor()).status()
     if as_json:
@@ -115,6 +124,7 @@ def status(as_json: bool) -> None:
         until = f"until {one['retry_at'][:19]}Z" if one["state"] == "open" else "and lets one call try"
         failures = plural(one["failures"], "failure")
         output.line(f"the breaker for {one['tool']}{whose} is {one['state']} {until}, after {failures}")
+    output.lines(line for one in report.awaiting_hosts for line in _question_lines(one))
     if count := len(report.awaiting_approval):
         output.line(f"{plural(count, 'effect')} awaiting approval. See: agent-ctl effects")
     if count := len(report.claims_owed):

@@ -41,12 +41,17 @@ def decode(text: str) -> StoredPolicy:
     return msgspec.convert(stored, StoredPolicy)
 
 
+def missing_values(policy: Policy, values: Mapping[str, str]) -> list[str]:
+    """The names of the variables that the run needs, and that have no value here."""
+    needed = dict.fromkeys([*(name for name, _ in policy.env), *policy.targets("secret")])
+    return [name for name in needed if name not in values and name not in dict(policy.public_env)]
+
+
 def with_values(policy: Policy, values: Mapping[str, str], given: Mapping[str, str] | None = None) -> Policy:
     """`given` holds the values of the launch itself, where they are still known."""
     values = {**dict(policy.public_env), **values, **(given := given or {})}
     if policy.outer_agents:  # an agent chose these names, so no operator's value may stand in
         policy = replace(policy, env=tuple(entry for entry in policy.env if entry[0] in given))
-    needed = dict.fromkeys([*(name for name, _ in policy.env), *policy.targets("secret")])
-    if missing := [name for name in needed if name not in values]:
+    if missing := missing_values(policy, values):
         raise PolicyError(f"the run had {', '.join(missing)}, and values are never stored. Set them here too")
     return replace(policy, env=tuple((name, values[name]) for name, _ in policy.env))

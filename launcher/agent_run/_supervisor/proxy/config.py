@@ -56,6 +56,13 @@ class Config(Struct, frozen=True, kw_only=True):
     has_own_loopback: bool = False  # the run has
     has_network: bool = False  # the run has all of it, so no host is denied
     expected_denials: tuple[str, ...] = ()
+    corporate_problem: str | None = None  # the caller's proxy is of no use, and no host needed it at launch
+    published: tuple[int, ...] = ()
+    asks: bool = False  # the run has network:@ask
+    ask_timeout: float = 0.0
+    refused: tuple[str, ...] = ()  # by an operator, before the run was resumed
+    tokens_grants: tuple[str, ...] | None = None  # nobody is asked about a host beyond these
+    parents_record: str | None = None  # of a sub-agent. Its grants take the place of the token's
 
     def rules(self) -> list[Rule]:
         storage = self.github.storage if self.github else ()

@@ -15,10 +15,12 @@ import h11
 
 from agent_run._policy import hosts
 from agent_run._policy.expected_denials import is_expected
-from agent_run._policy.routes import GITHUB, Url
+from agent_run._policy.routes import GITHUB, Url, is_loopback
 from agent_run._sandbox.posix import wire
 from agent_run._supervisor.proxy.config import Config, Corporate, bypasses
 from agent_run._supervisor.proxy.http import Peer, Refusal
+from agent_run._supervisor.proxy.permissions import Permissions
+from agent_run._supervisor.proxy.questions import REFUSED, Questions, Unanswered
 
 if TYPE_CHECKING:
     import ssl
@@ -26,14 +28,19 @@ if TYPE_CHECKING:
 # Gets an event's type, then its host, port, grant and reason.
 Audit = Callable[..., None]
 _TIMEOUT_SECONDS = 30.0
-_LOOPBACK = ("127.0.0.1", "::1")
 
 
 class Dialer:
-    def __init__(self, config: Config, audit: Audit, init: wire.Channel | None) -> None:
-        self._config, self.audit = config, audit
+    def __init__(
+        self,
+        config: Config,
+        permissions: Permissions,
+        questions: Questions,
+        audit: Audit,
+        init: wire.Channel | None,
+    ) -> None:
+        self._config, self._permissions, self._questions, self.audit = config, permissions, questions, audit
         self._init = init if config.has_own_loopback else None
-        self._rules = config.rules()
 
     def deny(self, host: str, port: int, grant: str | None, why: str) -> Refusal:
         reason = why
@@ -42,22 +49,25 @@ class Dialer:
         self.audit("denied", host, port, grant, reason)
         return Refusal(403, reason)
 
-    def to_granted(self, host: str, port: int, *, is_plain: bool) -> tuple[socket.socket, Corporate | None]:
+    def to_granted(
+        self, host: str, port: int, client: socket.socket, *, is_plain: bool
+    ) -> tuple[socket.socket, Corporate | None]:
         """With a corporate proxy, the connection is to that, for requests that name the host."""
-        where, rule = hosts.authority(host, port), hosts.matching(self._rules, host, port)
+        where, permissions = hosts.authority(host, port), self._permissions
         if self._config.has_network:  # git and gh come here even so, also when they are redirected
             corporate = self._corporate(host, port, is_plain)
             connection = _through(corporate, where) if corporate else _connect(host, port)
             self.audit("connected", host, port, "network", f"connected to {where}")
             return connection, None
-        if rule is None:
+        if (rule := permissions.matching(host, port)) is None:
             if host == hosts.LOCALHOST and port != self._config.port:
                 with contextlib.suppress(OSError):
                     return self.to_run(port), None
-            why = f"this run may not connect to {where}{self._other_way(host)}"
-            raise self.deny(host, port, hosts.grant_for(host, port), why)
+            rule = self._ask(host, port, client)
+        if self._config.corporate_problem and not is_loopback(host):
+            raise Refusal(502, self._config.corporate_problem)
         corporate = self._corporate(host, port, is_plain)
-        if corporate and rule.pattern != hosts.PUBLIC and self._config.trusts_names:
+        if corporate and rule.pattern != hosts.PUBLIC and permissions.trusts_names:
             connection = _connect(corporate.host, corporate.port) if is_plain else _through(corporate, where)
         else:
             addresses = self._checked_addresses(host, port)
@@ -66,9 +76,26 @@ class Dialer:
             else:
                 connection = _first_to_answer(addresses, port)
             corporate = None
-        grant = f"network:{rule}" if str(rule) in self._config.hosts else f"secret:{GITHUB}"
+        grant = f"network:{rule}" if str(rule) in permissions.granted else f"secret:{GITHUB}"
         self.audit("connected", host, port, grant, f"connected to {where}")
         return connection, corporate if is_plain else None
+
+    def _ask(self, host: str, port: int, client: socket.socket) -> hosts.Rule:
+        """For a host that is not granted. It is denied, unless the run may ask and an operator allows it."""
+        permissions, grant = self._permissions, hosts.grant_for(host, port)
+        why = f"this run may not connect to {hosts.authority(host, port)}"
+        if not permissions.asks:
+            raise self.deny(host, port, grant, why + self._other_way(host))
+        if not permissions.is_refused(host, port) and permissions.may_ask(host, port):
+            try:
+                self._questions.wait_for_answer(host, port, client)
+            except Unanswered as unanswered:
+                raise self.deny(host, port, grant, f"{why}: {unanswered}") from None
+        if rule := hosts.matching(permissions.rules, host, port):
+            return rule
+        if permissions.is_refused(host, port):
+            raise self.deny(host, port, None, f"{why}: {REFUSED}")
+        raise self.deny(host, port, grant, why + self._other_way(host))
 
     def _other_way(self, host: str) -> str:
         if not (self._config.github and host in self._config.github.apis):
@@ -76,9 +103,16 @@ class Dialer:
         return f" by itself. Only git, gh and calls to $GITHUB_API_URL can use ${GITHUB}"
 
     def _checked_addresses(self, host: str, port: int) -> list[str]:
-        addresses = _resolve(host, port)
-        if allowed := [address for address in addresses if hosts.may_dial(self._rules, address, port)]:
-            return allowed
+        addresses, permissions = _resolve(host, port), self._permissions
+
+        def allowed() -> list[str]:
+            return [address for address in addresses if hosts.may_dial(permissions.rules, address, port)]
+
+        if found := allowed():
+            return found
+        permissions.refresh()
+        if found := allowed():
+            return found
         first = hosts.normalise(addresses[0])
         why = f"{host} leads to {addresses[0]}, which is not a public address"
         raise self.deny(host, port, first and hosts.grant_for(first, port), why)
@@ -102,27 +136,27 @@ class Dialer:
 
     def to_run(self, port: int) -> socket.socket:
         """A server on the run's own loopback."""
-        for family, address in zip((socket.AF_INET, socket.AF_INET6), _LOOPBACK, strict=True):
-            if made := self._socket_in_run(family):
+        for family, address in zip((socket.AF_INET, socket.AF_INET6), hosts.LOOPBACK, strict=True):
+            if made := self._socket_in_run(family, socket.SOCK_STREAM, 0):
                 if made.connect_ex((address, port)) == 0:
                     return prepared(made)
                 made.close()
         raise OSError(errno.ECONNREFUSED, "Connection refused")
 
-    def new_socket_in_run(self) -> socket.socket:
+    def new_socket_in_run(self, family: int, kind: int, protocol: int) -> socket.socket:
         """This account owns the run's namespaces, so from outside them it may bind any port there."""
-        made = self._socket_in_run(socket.AF_INET)
+        made = self._socket_in_run(family, kind, protocol)
         if made is None:
             raise OSError(errno.ENETDOWN, "Network is down")
         return made
 
-    def _socket_in_run(self, family: int) -> socket.socket | None:
+    def _socket_in_run(self, family: int, kind: int, protocol: int) -> socket.socket | None:
         if self._init is None:
             return None
         reply, theirs = wire.channel_pair()
         with contextlib.closing(reply):
             with wire.closing([theirs]):
-                self._init.send(f"socket {family:d}", [theirs])
+                self._init.send(f"socket {family:d} {kind:d} {protocol}", [theirs])
             return next((socket.socket(fileno=made) for made in reply.receive()[2]), None)
 
     def _corporate(self, host: str, port: int, is_plain: bool) -> Corporate | None:
@@ -154,7 +188,7 @@ def close_gently(connection: socket.socket) -> None:
 
 def _resolve(host: str, port: int) -> list[str]:
     if host == hosts.LOCALHOST:
-        return list(_LOOPBACK)
+        return list(hosts.LOOPBACK)
     found = socket.getaddrinfo(host.encode(), port, type=socket.SOCK_STREAM)
     return list(dict.fromkeys(str(address[0]) for *_, address in found))
 

@@ -24,14 +24,16 @@ from agent_run._sandbox.posix.polling import is_readable
 from agent_run._sandbox.posix.starting import start_python
 from agent_run._sandbox.system import processes
 from agent_run._sandbox.system.caller import short_path
+from agent_run._state import slots
 from agent_run._state.live import spending
 from agent_run._supervisor.proxy import variables
-from agent_run._supervisor.proxy.settings import config_for, corporate_for
+from agent_run._supervisor.proxy.settings import config_of_run
 from agent_run._supervisor.run_state import RunState
 from agent_run.errors import PolicyError
 
 if TYPE_CHECKING:
     from agent_run._sandbox.posix.direct import DirectSpec
+    from agent_run._state.live.record import Record
 
 _FIRST_PRIVATE_PORT = 18731
 _DRAIN_SECONDS = 0.5
@@ -63,23 +65,30 @@ class ProxyHandle:
         self, run: RunState, on_denial: Callable[[Denial], None], on_gone: Callable[[], None]
     ) -> None:
         """Starts the proxy. Clients that come before it is ready wait in its listeners' queues."""
-        launch, policy, caller = run.launch, run.policy, run.launch.request.environment
+        launch, policy = run.launch, run.policy
         self._run, self._on_denial, self._on_gone = run, on_denial, on_gone
         self._has_own_root = launch.backend.has_own_root
         is_private = "private-loopback" not in launch.backend.planner.lacks and not policy.has("network")
         self._cleanup = contextlib.ExitStack()
         self._repeats: Counter[_Report] = Counter()
         self._distinct: Counter[str] = Counter()
-        self._is_fold_due = False
-        corporate = corporate_for(policy, caller)
+        self._is_fold_due = self._is_finished = False
+        self._amendments = 0  # how many the proxy has been told of
+        # Whoever holds the attempt sets these.
+        self.alert: Callable[[str], None] = lambda text: None
+        self.tell_init: Callable[[str], None] = lambda message: None
         listeners = {} if is_private else self._listen_on_host(policy.forwarded)
         taken = {*policy.forwarded, *policy.publish}
         free = (port for port in itertools.count(_FIRST_PRIVATE_PORT) if port not in taken)
         self.port = next(iter(listeners), 0) or next(free)
         self.ports = {port: port for port in (self.port, *policy.forwarded) if not policy.has("network")}
         self.ports |= {port: listener.getsockname()[1] for port, listener in listeners.items() if self.ports}
-        settings = config_for(policy, caller, self.port, corporate, run.quotas, has_own_loopback=is_private)
-        self._settings = settings
+        with contextlib.ExitStack() as on_failure:
+            on_failure.push(self._cleanup)
+            self._settings = settings = config_of_run(run, self.port, has_own_loopback=is_private)
+            record = self._cleanup.enter_context(slots.opened(run.registration.run.path, os.O_RDWR))
+            on_failure.pop_all()
+        self._known_to_init = set(settings.hosts)
         self._channel, theirs = wire.channel_pair()
         self._cleanup.callback(self._channel.close)
         with wire.closing([theirs]):
@@ -90,11 +99,24 @@ class ProxyHandle:
         to_init = [end.detach() for end in pair]
         self.for_init = to_init[1:]
         with wire.closing(to_init[:1]) as own_end:
-            self._channel.send_value(msgspec.to_builtins(settings, builtin_types=[bytes]), own_end)
+            self._channel.send_value(msgspec.to_builtins(settings, builtin_types=[bytes]), [record, *own_end])
         for role, some in (("listener", listeners), ("published", launch.published)):
             for port, listener in some.items():
                 self._channel.send(f"{role} {port}", [listener.fileno()])
         run.reactor.watch(self._channel.fileno(), lambda _: self._read_message())
+        run.on_amended = self._on_amended
+
+    def _on_amended(self, record: Record) -> None:
+        """The proxy reads the record by itself. This is for the clients that connect to an address."""
+        if len(record.amendments) == self._amendments:
+            return
+        self._amendments = len(record.amendments)
+        added = [text for text in self._run.policy.targets("host") if text not in self._known_to_init]
+        self._known_to_init.update(added)
+        if not self._settings.has_own_loopback:
+            for address, port in direct.every_address(list(map(hosts.parse_rule, added))):
+                self.tell_init(f"reach {address} {port}")
+        self._channel.send("amended 0", wait=False)
 
     def _listen_on_host(self, forwarded: Sequence[int]) -> dict[int, socket.socket]:
         """By the port that the run asks for, the proxy's own first."""
@@ -142,6 +164,9 @@ class ProxyHandle:
     def _fold(self, report: _Report) -> None:
         """The first of its kind is logged at once, and its repeats as a count."""
         kind, host, port, grant, reason, code = report
+        if kind == "asked":
+            self._ask(host, port)
+            return
         is_host_denied = (kind, code) == ("denied", "host")
         if is_host_denied and not is_expected(self._run.policy.expected_denials, host, port):
             where = hosts.authority(host, port) if host else "that address"
@@ -157,6 +182,15 @@ class ProxyHandle:
             self._is_fold_due = True
             self._run.reactor.call_at(time.monotonic() + _FOLD_SECONDS, self._log_repeats)
 
+    def _ask(self, host: str, port: int) -> None:
+        from agent_run._policy.widening import answers, shown
+
+        if not self._is_finished:
+            allow, refuse = answers(self._run.identity.id, host, port)
+            self.alert(
+                f"a connection to {shown(host, port)} waits for you. Answer with: {allow}  or: {refuse}"
+            )
+
     def _log_repeats(self) -> None:
         self._is_fold_due = False
         self._run.reactor.call_at(None, self._log_repeats)
@@ -166,6 +200,7 @@ class ProxyHandle:
     def finish(self) -> None:
         """For when the attempt's own processes are gone. After a stop, the proxy has been killed already."""
         self._run.reactor.forget(self._channel.fileno())
+        self._is_finished, self._run.on_amended = True, lambda record: None
         self._channel.send("drain", wait=False)
         processes.wait_for_exit(self.process, _DRAIN_SECONDS)
         processes.send_signal(self.process, 9)

@@ -8,17 +8,21 @@ from collections.abc import Callable
 from agent_run._policy import direct, hosts
 from agent_run._supervisor.proxy import dns
 from agent_run._supervisor.proxy.config import Config
+from agent_run._supervisor.proxy.permissions import Permissions
+from agent_run._supervisor.proxy.questions import REFUSED
 
 _MAX_MESSAGE_BYTES = 4096
 _IDLE_SECONDS = 10.0
 _Deny = Callable[[str, int, str | None, str], object]  # gets the host, the port, the grant and why
+_Listen = Callable[[str, str], None]  # gets a name and its alias
 
 
 class Names:
-    def __init__(self, config: Config, deny: _Deny, listen: Callable[[str, list[int]], None]) -> None:
-        """`listen` makes an address ready for connections on some ports, or raises OSError."""
+    def __init__(self, config: Config, permissions: Permissions, deny: _Deny, listen: _Listen) -> None:
+        """`listen` makes an alias ready for connections, or raises OSError."""
         self._resolver, self._deny, self._listen = config.resolver, deny, listen
-        self._rules = config.rules()
+        self._permissions = permissions
+        self._ungranted = 0  # how many names got their alias only so that an operator could be asked
         self._addresses: dict[str, str] = {}
         self._names: dict[str, str] = {}
         self._refused: set[str] = set()
@@ -27,6 +31,10 @@ class Names:
     def host_at(self, address: str) -> str:
         """What a client means when it connects there."""
         return self._names.get(address) or hosts.normalise(address) or ""
+
+    def aliases(self) -> list[tuple[str, str]]:
+        with self._lock:
+            return list(self._addresses.items())
 
     def answer_datagram(self, server: socket.socket) -> None:
         message, client = server.recvfrom(_MAX_MESSAGE_BYTES)
@@ -39,9 +47,10 @@ class Names:
         tcp_header = 4 * (packet[0] & 0xF)
         host = self.host_at(socket.inet_ntoa(packet[12:16]))
         port = int.from_bytes(packet[tcp_header : tcp_header + 2])
-        if not (host and port and direct.is_granted(self._rules, host)):
+        rules = self._permissions.rules
+        if not (host and port and (host in self._addresses or direct.is_granted(rules, host))):
             return
-        if hosts.matching(self._rules, host, port):  # by @public, whose other ports have no listener
+        if hosts.matching(rules, host, port):  # by @public, whose other ports have no listener
             why = f"only a client that uses $HTTPS_PROXY can reach {hosts.authority(host, port)}"
         else:
             why = f"this run may not connect to {hosts.authority(host, port)}"
@@ -62,16 +71,22 @@ class Names:
             return dns.answer(question, self._addresses.get(name) or self._look_up(name, question))
 
     def _look_up(self, name: str, question: dns.Question) -> str | None:
-        if direct.is_resolvers_own(name, self._resolver, self._rules, self._refused):
+        permissions = self._permissions
+        if not direct.is_granted(permissions.rules, name):
+            permissions.refresh()
+        if direct.is_resolvers_own(name, self._resolver, permissions.rules, self._refused):
             return None
-        grant = None
-        if not direct.is_granted(self._rules, name):
+        grant, is_granted = None, direct.is_granted(permissions.rules, name)
+        has_room = self._ungranted < direct.MAX_UNGRANTED_NAMES
+        if not is_granted and permissions.asks and permissions.is_refused(name, 0):
+            problem = f": {REFUSED}"
+        elif not is_granted and not (has_room and permissions.may_ask(name, 0)):
             grant, problem = f"network:{name}", " (for a port other than 80 or 443, grant HOST:PORT)"
-        elif len(self._addresses) >= direct.MAX_NAMES:
+        elif is_granted and len(self._addresses) - self._ungranted >= direct.MAX_NAMES:
             problem = f": it has looked up {direct.MAX_NAMES} names, which is the limit. Use $HTTPS_PROXY"
         else:
             try:
-                return self._give_address(name)
+                return self._give_address(name, is_granted)
             except OSError as error:
                 problem = f": its port is not free in the run ({error.strerror}). Have servers bind 127.0.0.1"
         if len(self._refused) < direct.MAX_NAMES:
@@ -80,8 +95,9 @@ class Names:
             self._deny(name, 0, grant, f"this run may not connect to {name}{problem}")
         return None
 
-    def _give_address(self, name: str) -> str:
+    def _give_address(self, name: str, is_granted: bool) -> str:
         address = str(direct.ALIASES[len(self._addresses) + 1])
-        self._listen(address, direct.ports_for(self._rules, name))
+        self._listen(name, address)
+        self._ungranted += not is_granted
         self._addresses[name], self._names[address] = address, name
         return address

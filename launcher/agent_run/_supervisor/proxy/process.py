@@ -11,16 +11,21 @@ import msgspec
 
 from agent_run._policy.direct import DNS_PORT
 from agent_run._policy.hosts import LOCALHOST
+from agent_run._policy.routes import is_loopback
 from agent_run._sandbox.posix.polling import is_readable
 from agent_run._sandbox.posix.reactor import Reactor
 from agent_run._sandbox.posix.starting import close_all_but, raise_file_limit
 from agent_run._sandbox.posix.wire import Channel
 from agent_run._sandbox.system.caller import die_with_parent
+from agent_run._sandbox.system.redirects import port_asked_for
 from agent_run._supervisor.proxy import greeting, tunnel
 from agent_run._supervisor.proxy.config import MAX_CONNECTIONS, Config
 from agent_run._supervisor.proxy.dialer import Dialer, close_gently, prepared
 from agent_run._supervisor.proxy.http import Refusal
+from agent_run._supervisor.proxy.listeners import Listeners
 from agent_run._supervisor.proxy.names import Names
+from agent_run._supervisor.proxy.permissions import Permissions
+from agent_run._supervisor.proxy.questions import Questions
 from agent_run._supervisor.proxy.session import Session
 
 _BUSY = (
@@ -37,9 +42,11 @@ def main() -> None:
     os.chdir("/")
     threading.stack_size(1 << 19)
     supervisor = Channel(os.dup(0))
-    config, to_init = supervisor.receive_value()
+    config, descriptors = supervisor.receive_value()
     if config is not None:
-        _Proxy(msgspec.convert(config, Config), supervisor, Channel(to_init[0]) if to_init else None).serve()
+        record, *to_init = descriptors
+        init = Channel(to_init[0]) if to_init else None
+        _Proxy(msgspec.convert(config, Config), record, supervisor, init).serve()
     os._exit(0)
 
 
@@ -52,15 +59,17 @@ def _has_taken(take: Callable[[socket.socket], None], source: socket.socket) -> 
 
 
 class _Proxy:
-    def __init__(self, config: Config, supervisor: Channel, init: Channel | None) -> None:
+    def __init__(self, config: Config, record: int, supervisor: Channel, init: Channel | None) -> None:
         self._config, self._supervisor, self._reactor = config, supervisor, Reactor()
-        self._dialer = Dialer(config, self._audit, init)
-        self._names = Names(config, self._dialer.deny, self._listen_in_run)
+        self._permissions = permissions = Permissions(config, record)
+        self._questions = Questions(permissions, record, config.ask_timeout, self._announce)
+        self._dialer = Dialer(config, permissions, self._questions, self._audit, init)
+        self._listeners = Listeners(config, permissions, self._dialer.new_socket_in_run, self._listen)
+        self._names = Names(config, permissions, self._dialer.deny, self._listeners.listen_for)
         self._threads: set[threading.Thread] = set()
         self._takers: list[Callable[[], bool]] = []  # each serves one client or packet, if one waits
         self._channels, self._reporting = [supervisor, *([init] if init else [])], threading.Lock()
         self._is_over = False
-        self._netfilter: socket.socket | None = None  # the run's
         for channel in self._channels:
             self._reactor.watch(channel.fileno(), lambda _, channel=channel: self._read_message(channel))  # type: ignore[misc]
 
@@ -92,12 +101,17 @@ class _Proxy:
         with self._reporting:
             self._supervisor.send_value((kind, host, port, grant, reason, code))
 
+    def _announce(self, host: str, port: int) -> None:
+        self._audit("asked", host, port, None, "")
+
     def _read_message(self, channel: Channel) -> bool:
         word, port, descriptors = channel.receive()
         if word == "drain":
-            self._is_over = True
+            self._is_over = self._questions.is_over = True
+        elif word == "amended":
+            self._carry_out_amendments()
         elif word == "netfilter":
-            self._netfilter = socket.socket(fileno=descriptors[0])
+            self._listeners.netfilter = socket.socket(fileno=descriptors[0])
         elif word:
             self._listen(socket.socket(fileno=descriptors[0]), word, int(port))
         elif channel is self._supervisor:
@@ -113,7 +127,8 @@ class _Proxy:
             elif role == "gh":
                 Session(client, self._config, self._dialer, "gh").serve()
             elif role == "direct":
-                self._tunnel(client, self._names.host_at(listener.getsockname()[0]), port)
+                host = self._names.host_at(listener.getsockname()[0])
+                self._tunnel(client, host, port or port_asked_for(client))
             elif port == self._config.port:
                 self._serve_own_port(client)
             else:
@@ -130,20 +145,15 @@ class _Proxy:
         self._takers.append(take_one)
         self._reactor.watch(source.fileno(), lambda _: take_one())
 
-    def _listen_in_run(self, address: str, ports: list[int]) -> None:
-        """Only when its name is looked up, as a wildcard grant has any number of names."""
-        if not self._config.has_own_loopback:
-            return  # init sends such connections to the proxy's own port
-        from agent_run._sandbox.system import redirects
-
-        with contextlib.ExitStack() as on_failure:
-            listeners = {}
-            for port in ports:
-                listener = redirects.listen(self._dialer.new_socket_in_run, self._netfilter, address, port)
-                listeners[port] = on_failure.enter_context(listener)
-            on_failure.pop_all()
-        for port, listener in listeners.items():
-            self._listen(listener, "direct", port)
+    def _carry_out_amendments(self) -> None:
+        """Listen for the clients that do not use the proxy's port, and then say that this is done."""
+        permissions = self._permissions
+        permissions.refresh()
+        count, rules = permissions.amendments, permissions.rules
+        problem = self._listeners.catch_up(rules, self._names.aliases())
+        if self._config.corporate_problem and not all(is_loopback(rule.pattern) for rule in rules):
+            problem = self._config.corporate_problem
+        self._questions.confirm(count, problem)
 
     def _serve_own_port(self, client: socket.socket) -> None:
         password = self._config.password
@@ -163,7 +173,7 @@ class _Proxy:
     def _tunnel(self, client: socket.socket, host: str, port: int) -> None:
         if not host:
             raise self._dialer.deny("", 0, None, "the proxy takes only plain host names and addresses")
-        self._relay(client, self._dialer.to_granted(host, port, is_plain=False)[0])
+        self._relay(client, self._dialer.to_granted(host, port, client, is_plain=False)[0])
 
     def _relay(self, client: socket.socket, server: socket.socket) -> None:
         try:

@@ -124,7 +124,7 @@ class Session:
         client = self._client
         if not isinstance(client.receive(), h11.EndOfMessage):
             raise Refusal(400, "CONNECT takes no body")
-        connection, _ = self._dialer.to_granted(url.host, url.port, is_plain=False)
+        connection, _ = self._dialer.to_granted(url.host, url.port, client.socket, is_plain=False)
         try:
             client.send(h11.Response(status_code=200, headers=[], reason=b"Connection established"))
             client.flush()
@@ -135,7 +135,8 @@ class Session:
 
     def _forward(self, request: h11.Request, url: routes.Url) -> None:
         if not self._keeps((url.host, url.port)):
-            connection, self._corporate = self._dialer.to_granted(url.host, url.port, is_plain=True)
+            client = self._client.socket
+            connection, self._corporate = self._dialer.to_granted(url.host, url.port, client, is_plain=True)
             self._upstream = Peer(connection, h11.CLIENT)
         target = url.path if url.path.startswith("/") else f"/{url.path}"
         headers = [(b"Host", url.authority.encode()), *end_to_end(request, b"host")]
@@ -167,7 +168,7 @@ class Session:
             self._call_with_secret(request, [own], target)
             return
         if not self._keeps(url):
-            connection, _ = self._dialer.to_granted(url.host, url.port, is_plain=False)
+            connection, _ = self._dialer.to_granted(url.host, url.port, self._client.socket, is_plain=False)
             self._upstream = Peer(self._dialer.with_tls(connection, url.host), h11.CLIENT)
         self._exchange(request, target, end_to_end(request), None)
 

@@ -11,14 +11,33 @@ from agent_run._policy.policy import Policy
 from agent_run._state.live.spending import Quota
 from agent_run._supervisor.proxy import config
 from agent_run._supervisor.proxy.config import Config, Corporate, Secret
+from agent_run._supervisor.run_state import RunState
+from agent_run.errors import Unenforceable
 
 
-def corporate_for(policy: Policy, caller: Mapping[str, str]) -> dict[str, Corporate]:
-    """The caller's own proxies, if anything that is granted lies beyond this host."""
+def _corporate_for(policy: Policy, caller: Mapping[str, str]) -> tuple[dict[str, Corporate], str | None]:
+    """The caller's own proxies, or what is wrong with them, if no host that is granted so far needs them."""
     upstreams = (routes.parse_url(route.upstream or "") for route in policy.routes)
     named = [hosts.parse_rule(text).pattern for text in policy.targets("host")]
     named += [url.host for url in upstreams if url]
-    return {} if all(map(routes.is_loopback, named)) else config.corporate_proxies(caller)
+    are_needed = policy.has("ask") or not all(map(routes.is_loopback, named))
+    try:
+        return config.corporate_proxies(caller) if are_needed or not policy.has("network") else {}, None
+    except Unenforceable as error:
+        if are_needed:
+            raise
+        return {}, str(error)
+
+
+def config_of_run(run: RunState, port: int, *, has_own_loopback: bool) -> Config:
+    policy, caller, ancestors = run.policy, run.launch.request.environment, run.identity.ancestors
+    corporate, corporate_problem = _corporate_for(policy, caller)
+    return replace(
+        config_for(policy, caller, port, corporate, run.quotas, has_own_loopback=has_own_loopback),
+        corporate_problem=corporate_problem,
+        refused=run.launch.relaunch.refused,
+        parents_record=run.store.runs[ancestors[0]].path if ancestors else None,
+    )
 
 
 def config_for(
@@ -55,6 +74,10 @@ def config_for(
         resolver=direct.Resolver((), (), "") if has_network else _resolver(),
         has_own_loopback=has_own_loopback,
         has_network=has_network,
+        published=policy.publish,
+        asks=policy.has("ask") and not policy.followup,  # a follow-up cannot be widened
+        ask_timeout=policy.ask_timeout,
+        tokens_grants=tuple(map(str, policy.ceilings[-1].grants)) if policy.ceilings else None,
     )
 
 

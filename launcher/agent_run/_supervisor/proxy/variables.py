@@ -26,7 +26,7 @@ def for_run(config: Config, plan: Plan, environment: Mapping[str, str]) -> dict[
     else:
         proxies = {"http_proxy": url, "https_proxy": url, "no_proxy": _LOOPBACK_NAMES}
         variables["NODE_USE_ENV_PROXY"] = "1"
-    if config.hosts and not plan.network:
+    if (config.hosts or config.asks) and not plan.network:
         variables["JAVA_TOOL_OPTIONS"] = _before(_java_options(config.port), environment, "JAVA_TOOL_OPTIONS")
     if "proxy" in plan.brokered:  # the run has no UDP, so the C library is to ask for names over TCP
         variables["RES_OPTIONS"] = _before("use-vc", environment, "RES_OPTIONS")
