@@ -24,6 +24,7 @@ from agent_run.errors import Error
 
 if TYPE_CHECKING:
     from agent_run._control.ended_run import MayDiffer
+    from agent_run._control.widening import AllowReport, RefuseReport
     from agent_run._policy.learning.model import Learnt
     from agent_run._state.history.ledger import Effect
 
@@ -156,13 +157,27 @@ class Operator:
         self._add_unknown_effects(report)
         return report
 
-    def resume(self, reference: str, *, allow_changed_secrets: bool = False) -> reports.ResumeReport:
-        """Start an ended run again in the background."""
+    def allow(self, reference: str, grants: Sequence[str]) -> AllowReport:
+        """Let a live run reach more hosts."""
+        from agent_run._control import widening
+
+        return widening.allow(self.look(), reference, grants, self.actor)
+
+    def refuse(self, reference: str, host: str) -> RefuseReport:
+        """Deny a host that a run asks for, or will."""
+        from agent_run._control import widening
+
+        return widening.refuse(self.look(), reference, host, self.actor)
+
+    def resume(
+        self, reference: str, *, grants: Sequence[str] = (), allow_changed_secrets: bool = False
+    ) -> reports.ResumeReport:
+        """Start an ended run again in the background, with these grants too."""
         from agent_run._control import effects, resuming
 
         report = reports.ResumeReport(resumed=[run_id := lookup.find(reference, self.look()).id])
         may_differ: MayDiffer = "all" if allow_changed_secrets else "variables"
-        resuming.resume(self.store, run_id, self.actor, report.notes, may_differ)
+        resuming.resume(self.store, run_id, self.actor, report.notes, may_differ, grants=grants)
         report.unknown_effects = effects.unknown(self.store, [run_id])
         return report
 

@@ -15,6 +15,7 @@ from agent_run._control import effects
 from agent_run._control.lookup import Selection, parse_selection
 from agent_run._control.operator import Operator
 from agent_run._control.reports import OnReport, StopReport
+from agent_run._control.status import awaiting_hosts
 from agent_run._state.actions.finishing import finish_ended_runs
 from agent_run._state.history import output_log
 from agent_run._state.history.events import RunView
@@ -34,11 +35,11 @@ _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 class Action(Struct, frozen=True, kw_only=True):
     """On the runs that match all that is given. `everything` is for when nothing is."""
 
-    verb: Literal["stop", "kill", "pause", "unpause", "approve", "deny"]
+    verb: Literal["stop", "kill", "pause", "unpause", "approve", "deny", "allow", "refuse"]
     runs: tuple[str, ...] = ()
     agent: str | None = None
     tenant: str | None = None
-    grants: tuple[str, ...] = ()
+    grants: tuple[str, ...] = ()  # for allow and refuse, the ones to add or to refuse
     everything: bool = False
     effect: str = ""
     grace: Annotated[float, Meta(ge=0, le=1e9)] | None = None
@@ -49,10 +50,11 @@ def snapshot(*, with_history: bool) -> Answer:
     """Without history it still has the switch and the live runs."""
     with Store(warn=warn) as store:
         store.create()
-        live = [view_of(record) for record in finish_ended_runs(store)]
+        records = finish_ended_runs(store)
+        live = list(map(view_of, records))
         answer: Answer = {"switches": [flip.fields() for flip in store.switch.flips()]}
         answer |= {"runs": live[:_MOST_RUNS], "omitted": len(live[_MOST_RUNS:])}
-        answer |= {"approvals": [], "events": []}
+        answer |= {"approvals": [], "events": [], "awaiting_hosts": awaiting_hosts(records)[:_APPROVALS]}
         try:
             if with_history:
                 database, ids = store.history.for_reading(), {view.id for view in live}
@@ -132,6 +134,8 @@ def act(action: Action, actor: str) -> Answer:
                 decide = operator.approve if action.verb == "approve" else operator.deny
                 decide(action.effect, reason=action.reason)
                 return {"verified": True}
+            case "allow" | "refuse":
+                return _answer_question(operator, action)
             case "pause" | "unpause":
                 held = (operator.pause if action.verb == "pause" else operator.unpause)(_selection(action))
                 return {"verified": not held.failed, "problems": held.notes if held.failed else []}
@@ -140,6 +144,16 @@ def act(action: Action, actor: str) -> Answer:
             case "kill":
                 report = operator.kill(_selection(action), reason=action.reason)
     return _outcome(report) | {"matched": [name for name in action.runs if name not in report.unmatched]}
+
+
+def _answer_question(operator: Operator, action: Action) -> Answer:
+    if len(action.runs) != 1 or len(action.grants) != 1 or not re.fullmatch("[0-9a-f]{12}", action.runs[0]):
+        raise Error(f"{action.verb} takes one run's id and one grant")
+    if action.verb == "refuse":
+        operator.refuse(action.runs[0], action.grants[0])
+        return {"verified": True}
+    report = operator.allow(action.runs[0], action.grants)
+    return {"verified": report.confirmed, "problems": [] if report.confirmed else report.notes}
 
 
 def _selection(action: Action) -> Selection:

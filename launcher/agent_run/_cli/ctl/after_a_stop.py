@@ -20,14 +20,17 @@ _effect = click.argument("effect")
 
 @click.command(short_help="Start an ended run again, from its checkpoint.")
 @common.run_argument
+@click.option(
+    "--grant", "grants", metavar="GRANT", multiple=True, help="Give it this grant too, from now on."
+)
 @common.changed_secrets_option
 @common.json_option
-def resume(run: str, as_json: bool, allow_changed_secrets: bool) -> None:
+def resume(run: str, grants: tuple[str, ...], as_json: bool, allow_changed_secrets: bool) -> None:
     """Start an ended run again in the background, with its id, policy, checkpoint and spent budgets.
 
     Variables that it was given are taken from this command's environment. Its credentials must be the same.
     """
-    report = common.operator().resume(run, allow_changed_secrets=allow_changed_secrets)
+    report = common.operator().resume(run, grants=grants, allow_changed_secrets=allow_changed_secrets)
     for note in (*report.notes, *unknown_notes(report.unknown_effects)):
         warn(note)
     output.document(report.fields()) if as_json else output.lines(report.resumed)

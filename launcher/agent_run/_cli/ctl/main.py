@@ -11,6 +11,7 @@ _MODULES = {
     "stop": "stop kill pause unpause",
     "runs": "ps show logs attach wait events",
     "after_a_stop": "resume effects approve deny resolve compensate",
+    "widen": "allow refuse",
     "host": "why profiles gc mcp dashboard",
     "homes": "homes",
     "learn": "learn",
@@ -21,6 +22,7 @@ _MODULES = {
 _GROUPS = {
     "Stop runs": "off on stop kill pause unpause",
     "See what is going on": "ps status logs events show attach wait",
+    "Widen a live run": "allow refuse",
     "After a stop": "effects resume compensate approve deny resolve",
     "Check and tidy this host": "doctor why learn profiles homes drill gc",
     "Work with others": "token mcp dashboard fleet",

@@ -159,6 +159,17 @@ function showApproval(card, { host, id, run, name, key, detail }) {
   }
 }
 
+function showQuestion(card, { host, run, name, grant, since }) {
+  const wanted = grant.replace("network:", "");
+  setText($(".name", card), wanted);
+  setText($(".facts", card), [host, `run ${run}`, name, `since ${clock(since)}`].filter(Boolean).join(" · "));
+  for (const button of card.querySelectorAll("button")) {
+    const action = { verb: button.dataset.verb, runs: [run], grants: [grant] };
+    const go = () => send(`${button.textContent} ${wanted}`, "api/act", { host, action });
+    button.onclick = () => (action.verb === "refuse" ? go() : ask(`Allow ${wanted}?`, "The run keeps it for good.", "Allow", go, false));
+  }
+}
+
 function showEvent(item, event) {
   setText($("time", item), clock(event.time));
   setText($(".type", item), event.type);
@@ -185,18 +196,21 @@ function render() {
   setText($("#broker"), `The fleet cannot be seen: ${state.fleet?.problem}`);
   showList($("#machines"), "#machine", state.machines, (machine) => machine.host, showMachine);
   const approvals = ofAll("approvals");
-  $("#approvals-section").hidden = !approvals.length;
+  const questions = ofAll("awaiting_hosts");
+  $("#approvals-section").hidden = !approvals.length && !questions.length;
+  showList($("#questions"), "#question", questions, (one) => `${one.host} ${one.run} ${one.grant}`, showQuestion);
   showList($("#approvals"), "#approval", approvals, (one) => `${one.host} ${one.id}`, showApproval);
   const events = ofAll("events").sort((one, other) => other.time.localeCompare(one.time)).slice(0, 40);
   showList($("#events"), "#event", events, (event) => `${event.host} ${event.seq}`, showEvent);
 }
 
-function ask(title, text, verb, then) {
+function ask(title, text, verb, then, takesReason = true) {
   const dialog = $("#confirm");
   setText($("h2", dialog), title);
   setText($("p", dialog), text);
   setText($(".go", dialog), verb);
   $("input", dialog).value = "";
+  $("label", dialog).hidden = !takesReason;
   $(".cancel", dialog).onclick = () => dialog.close();
   $(".go", dialog).onclick = () => {
     dialog.close();
