@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from agent_run import switch
     from agent_run._api.runs import AsyncRun, Run, arun, astart, run, start
     from agent_run._api.sandbox import AsyncSandbox, Sandbox
+    from agent_run._api.snapshots import Snapshot
     from agent_run._policy.options import Options
     from agent_run._supervisor.client.capture import Chunk, Result
     from agent_run.errors import (
@@ -39,6 +40,6 @@ else:
 
 __all__ = [
     "AsyncRun", "AsyncSandbox", "Chunk", "Error", "LaunchError", "Options", "PolicyError", "Result",
-    "Revoked", "Run", "Sandbox", "SandboxClosed", "SwitchedOff", "Unenforceable", "arun", "astart", "run",
-    "start", "switch",
+    "Revoked", "Run", "Sandbox", "SandboxClosed", "Snapshot", "SwitchedOff", "Unenforceable", "arun",
+    "astart", "run", "start", "switch",
 ]  # fmt: skip

@@ -6,8 +6,10 @@ from collections.abc import Generator, Mapping
 from typing import Any, Self, Unpack
 
 from agent_run._api import sandbox_calls as calls
+from agent_run._api import snapshots
 from agent_run._api.arguments import Command, launch_request, plain
 from agent_run._api.handle import AsyncHandle, Handle
+from agent_run._api.snapshots import Snapshot
 from agent_run._policy.options import Duration, Options, Path
 from agent_run._supervisor.client.capture import DEFAULT_MAX_OUTPUT, Capture, Input, OnOutput, Result
 from agent_run._supervisor.client.launching import Reply, launch, next_reply
@@ -100,6 +102,14 @@ class Sandbox(Handle):
         """Write with the run's own rights, making any missing parents. Raises the usual OSError."""
         block(calls.write_file(self._opened.where, path, content))
 
+    def snapshot(self) -> Snapshot:
+        """Record the workspace and the `write:` trees. The sandbox is paused meanwhile."""
+        return snapshots.take(self._opened.where)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Put those trees back as they were, whoever changed them. Processes pause, and then go on."""
+        snapshots.restore(self._opened.where, snapshot)
+
     def close(self) -> None:
         """End the sandbox and all that runs in it, detached or not."""
         block(self._opened.close())
@@ -173,6 +183,13 @@ class AsyncSandbox(AsyncHandle):
 
     async def write_file(self, path: Path, content: Input) -> None:
         await await_steps(calls.write_file(await self._where(), path, content))
+
+    async def snapshot(self) -> Snapshot:
+        return await snapshots.cancellable(snapshots.take, await self._where())
+
+    async def restore(self, snapshot: Snapshot) -> None:
+        """As `Sandbox.restore`. Cancelling the task leaves it partly done; calling it again finishes it."""
+        await snapshots.cancellable(snapshots.restore, await self._where(), snapshot)
 
     async def close(self) -> None:
         async with self._opening:

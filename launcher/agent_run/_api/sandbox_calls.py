@@ -66,7 +66,7 @@ def _find(reference: str) -> Reply:
     if not view.sandbox:
         raise PolicyError(f"run {view.id} is not a sandbox. Give the run_id of a Sandbox(detach=True)")
     if not store.runs[view.id].is_supervised():
-        raise _closed_error(where)
+        raise closed_error(where)
     if not view.detached:
         raise PolicyError(f"the sandbox {view.id} is its opener's alone. Open it with detach=True")
     return where
@@ -74,18 +74,18 @@ def _find(reference: str) -> Reply:
 
 def attach(reference: str) -> Steps[Reply]:
     where, reply = _find(reference), None
-    if channel := _connect(where):
+    if channel := connect(where):
         with contextlib.closing(channel):
             channel.send_value({"action": "attach"})
             reply = yield from next_reply(channel)
     if reply is None or reply["type"] == "refused":
-        raise error_for(reply) if reply else _closed_error(where)
+        raise error_for(reply) if reply else closed_error(where)
     return reply
 
 
 def close(where: Reply) -> Steps[None]:
     """The supervisor hangs up once the run is empty and in history."""
-    if channel := _connect(where):
+    if channel := connect(where):
         with contextlib.closing(channel):
             channel.send_value({"action": "close"})
             yield from next_reply(channel)
@@ -114,7 +114,7 @@ def _variables(env: Mapping[str, str]) -> dict[str, str]:
     return variables
 
 
-def _connect(where: Reply) -> wire.Channel | None:
+def connect(where: Reply) -> wire.Channel | None:
     with socket.socket(fileno=wire.new_socket()) as connection:
         try:
             with caller.short_path(where["socket"]) as address:
@@ -125,16 +125,16 @@ def _connect(where: Reply) -> wire.Channel | None:
 
 
 def _call(where: Reply, request: dict[str, Any], input: Input | None, capture: Capture) -> Steps[Reply]:
-    channel = _connect(where)
+    channel = connect(where)
     if channel is None:
-        raise _closed_error(where)
+        raise closed_error(where)
     with contextlib.closing(channel), contextlib.closing(capture):
         with wire.closing([open_input(input)]) as descriptors:
             capture.open_pipes(descriptors)
             descriptors += caller.introduction()
             is_sent = channel.send_value(request | {"caller": os.getpid()}, descriptors)
         if not is_sent:
-            raise _closed_error(where)
+            raise closed_error(where)
         with launching.killing_if_abandoned(channel):
             reply = yield from next_reply(channel, capture)
         capture.read_what_is_there()
@@ -147,7 +147,7 @@ def _call(where: Reply, request: dict[str, Any], input: Input | None, capture: C
     return reply
 
 
-def _closed_error(where: Reply) -> LaunchError:
+def closed_error(where: Reply) -> LaunchError:
     ended = read_ending(where["state"], where["run_id"])
     return sandbox_ended(where["run_id"], ended["outcome"], ended["reason"])
 
@@ -159,4 +159,4 @@ def _check_file_call(where: Reply, reply: Reply, path: Path, too_big: str) -> No
     if reply["outcome"] == "crashed":
         raise OSError(errno.EIO, f"The transfer was cut short: {reply['reason']}", os.fspath(path))
     if reply["exit_code"] != 0:
-        raise _closed_error(where)
+        raise closed_error(where)

@@ -158,6 +158,7 @@ def _policy_for(policy: Policy, effect: Effect, spent: Counter[str]) -> Policy:
         lease=None,
         health_cmd=None,
         max_concurrent=None,
+        snapshot=False,
     )
 
 

@@ -22,6 +22,14 @@ class Standby:
             self._pid = start_python(python_arguments("agent_run._control.standby"), theirs, errors=errors)
         given = {name: value for name, value in launch.policy.env if value is not None}
         self._channel.send_value((self._store.root, self._run_id, launch.request.environment, given))
+        self._is_recording = False
+
+    def watch_for_end(self, life: str, lock: int) -> None:
+        """The run has a snapshot, so its end must be recorded even if we die."""
+        self._channel.send(f"watch {life}", [lock])
+
+    def record_end(self) -> None:
+        self._is_recording = self._channel.send("record")
 
     def finish(self, say: Callable[[str], None], caller: Sequence[int], *, has_ledger: bool) -> None:
         """Waits while it sends the outbox and releases the claims. A signal meanwhile stops those.
@@ -49,6 +57,8 @@ class Standby:
                     break
             for number, handler in earlier.items():
                 signal.signal(number, handler)
+        elif self._is_recording:
+            self._channel.send("leave")
         else:
             os.kill(self._pid, signal.SIGKILL)
         os.waitpid(self._pid, 0)

@@ -21,7 +21,7 @@ from agent_run._supervisor.request import LaunchRequest
 
 _SETTINGS = (
     "command", "workspace", "name", "agent", "tenant", "timeout", "grace", "max_restarts", "backoff", "lease",
-    "health_cmd", "max_concurrent", "on_stop",
+    "health_cmd", "max_concurrent", "on_stop", "snapshot", "snapshot_skip", "snapshot_max",
 )  # fmt: skip
 
 
@@ -106,6 +106,7 @@ def _print_text(
             *([("on stop", shlex.join(policy.on_stop))] if policy.on_stop else []),
             ("limits", ", ".join(set_limits) or "none"),
             ("restart", restart if policy.restart else "no"),
+            *([("snapshot", _snapshot(policy))] if policy.snapshot else []),
             ("isolation", plan.isolation),
             *own_rows,
             ("missing", ", ".join(plan.missing) or "nothing"),
@@ -117,6 +118,17 @@ def _print_text(
     output.lines(["", "Files. The longest matching path decides:"])
     shown = [mount for mount in plan.mounts if _is_worth_a_row(mount)]
     output.table(((mount.kind, mount.path, mount.why) for mount in shown), indent="  ")
+
+
+def _snapshot(policy: Policy) -> str:
+    from agent_run._policy.snapshots.model import DEFAULT_MAX_BYTES
+
+    if not policy.writable:
+        return "empty, as the run can write no tree"
+    past = "goes on without one" if policy.snapshot == "auto" else "is refused"
+    skipped = f"; skips {', '.join(policy.snapshot_skip)}" if policy.snapshot_skip else ""
+    limit = text.size(policy.snapshot_max or DEFAULT_MAX_BYTES)
+    return f"of {', '.join(policy.writable)}{skipped}; past {limit}, the launch {past}"
 
 
 def _without_numbered(variables: list[str]) -> list[str]:

@@ -56,6 +56,8 @@ def launch(values: Values, command: list[str], spawner: Spawner | None) -> int:
         return 0
     if not policy.restart and ("max_restarts" in values or "backoff" in values):
         _say("--max-restarts and --backoff do nothing without: --restart on-crash")
+    if not policy.snapshot and "snapshot" not in values and {"snapshot_skip", "snapshot_max"} & set(values):
+        _say("--snapshot-skip and --snapshot-max do nothing without: --snapshot")
     for name in values.get("env", ()):
         if "=" not in name and name not in os.environ:
             _say(f"--env {name}: it is not set here, so the run will not have it either")

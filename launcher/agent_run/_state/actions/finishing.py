@@ -4,6 +4,7 @@ import contextlib
 import os
 import time
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -19,9 +20,30 @@ from agent_run._state.live.run import LiveRun
 from agent_run._state.store import Store
 from agent_run.errors import LAUNCHER_FAILED, Error
 
+if TYPE_CHECKING:
+    from agent_run._state.actions.end_marks import EndMarks
+
 KILL_TIMEOUT_SECONDS = 10.0
 _SECONDS_FOR_EACH = 0.02
 _LOST = Cause("lost", "supervisor-died", "its supervisor or the machine died", LAUNCHER_FAILED)
+
+
+def marks_directory(store: Store, run_id: str = "") -> str:
+    """Where runs with a snapshot have their `EndMarks`."""
+    return f"{store.path}/ends/{run_id}"
+
+
+def marks_path(store: Store, run_id: str, life: str) -> str:
+    return f"{marks_directory(store, run_id)}/life{life}"
+
+
+def marks_of(store: Store, record: Record) -> "EndMarks | None":
+    """None for a run with no snapshot, whose stop then loads no code for them."""
+    if not os.path.exists(path := marks_path(store, record.identity.id, record.identity.life)):
+        return None
+    from agent_run._state.actions.end_marks import EndMarks
+
+    return EndMarks(path)
 
 
 def reap_orphans(store: Store) -> list[str]:
@@ -101,6 +123,8 @@ def _finish_for_supervisor(store: Store, record: Record, *, wait: bool = False) 
         from agent_run._sandbox.host.git import git_copies
 
         logs += git_copies.merge_back(status.scratch)
+    if (marks := marks_of(store, record)) and marks.is_recent("stopped"):
+        marks.mark("finished")
     for happened in inputs:
         lifecycle, actions = step(lifecycle, happened, time.monotonic())
         logs += [action for action in actions if isinstance(action, Log)]

@@ -17,6 +17,7 @@ _WHY = {
     "operator": "by an operator",
     "job-control": "along with its wrapper",
     "parent": "along with its parent",
+    "snapshot": "for a snapshot or a restore",
 }
 
 

@@ -15,7 +15,7 @@ from agent_run._sandbox.posix.polling import wait_until
 from agent_run._sandbox.system import processes
 from agent_run._state import slots
 from agent_run._state.actions.entries import entries_for
-from agent_run._state.actions.finishing import KILL_TIMEOUT_SECONDS
+from agent_run._state.actions.finishing import KILL_TIMEOUT_SECONDS, marks_of
 from agent_run._state.live.record import Record
 from agent_run._state.live.run import LiveRun
 from agent_run._state.store import Store
@@ -147,7 +147,7 @@ def _record_intent(store: Store, record: Record, slot: str, stop: Stop, report: 
 
 
 def _verify(store: Store, records: Sequence[Record], report: KillReport) -> None:
-    deadline = time.monotonic() + KILL_TIMEOUT_SECONDS
+    deadline, count = time.monotonic() + KILL_TIMEOUT_SECONDS, len(report.stopped)
     for record in records:
         tree, run = record.status.tree, store.runs[record.identity.id]
         if tree.is_out_of_sight:
@@ -159,6 +159,16 @@ def _verify(store: Store, records: Sequence[Record], report: KillReport) -> None
             report.stopped.append(record)
         else:
             report.left.append(Survivors(record.identity.id, tree.survivors()))
+    _mark_ends(store, report.stopped[count:])
+
+
+def _mark_ends(store: Store, records: Sequence[Record]) -> None:
+    """What changes after a stop has returned is not the run's, even if its supervisor has yet to notice."""
+    now = time.time()
+    for record in records:
+        marks = marks_of(store, record)
+        if marks and store.runs[record.identity.id].is_supervised() and marks.is_recent("alive"):
+            marks.mark("stopped", now)
 
 
 def dismiss(store: Store, run_ids: Collection[str], cause: Cause, report: KillReport) -> None:

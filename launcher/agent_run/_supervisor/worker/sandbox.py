@@ -6,6 +6,7 @@ import os
 import resource
 import socket
 import time
+from typing import TYPE_CHECKING
 
 from agent_run._policy.lifecycle.model import Cause, Stop
 from agent_run._policy.policy import Policy
@@ -20,6 +21,9 @@ from agent_run._supervisor.worker.commands import Command, Process
 from agent_run._supervisor.worker.frontends import Caller, Reply, RunForCaller, closed_reply, refusal_reply
 from agent_run._text import duration
 from agent_run.errors import LAUNCHER_FAILED, LIMIT_EXCEEDED, STOPPED_BY_OPERATOR, LaunchError
+
+if TYPE_CHECKING:
+    from agent_run._supervisor.worker.holds import Holds
 
 DEFAULT_IDLE_SECONDS = 15 * 60.0
 MAX_CONCURRENT_COMMANDS = 128
@@ -47,6 +51,7 @@ class SandboxFrontend(RunForCaller):
         self._lingering: list[Process] = []  # whose background processes live on
         self._command_numbers, self._process_numbers = itertools.count(1), itertools.count(1)
         self._is_closing = False
+        self._holds: Holds | None = None
 
     def connect(self, run: RunState) -> None:
         super().connect(run)
@@ -71,6 +76,8 @@ class SandboxFrontend(RunForCaller):
     def _hang_up(self, channel: wire.Channel) -> None:
         self.run.reactor.forget(channel.fileno())
         self._connections.discard(channel)
+        if self._holds:
+            self._holds.remove(channel)
         channel.close()
 
     def _read_message(self, channel: wire.Channel) -> None:
@@ -90,8 +97,20 @@ class SandboxFrontend(RunForCaller):
         elif refusal := self._refusal() or self._overload():
             with wire.closing(descriptors):
                 channel.send_value(refusal)
+        elif request["action"] == "hold":
+            self._hold(channel, request, descriptors)
         else:
             self._start(channel, request, descriptors)
+
+    def _hold(self, channel: wire.Channel, request: Reply, descriptors: list[int]) -> None:
+        from agent_run._supervisor.worker.holds import Holds
+
+        assert self.prepared is not None
+        self._holds = self._holds or Holds(self.run, self.prepared)
+        try:
+            self._holds.add(channel, watch_caller(request["caller"], descriptors), lambda: self._hang_up(channel))
+        except OSError as error:
+            channel.send_value(refusal_reply(error))
 
     def _close(self) -> None:
         self._is_closing = True

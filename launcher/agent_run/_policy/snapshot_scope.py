@@ -1,0 +1,26 @@
+"""What a run's snapshots cover: all that it can write in the workspace and the `write:` trees."""
+
+from agent_run._policy import paths
+from agent_run._policy.facts import Facts
+from agent_run._policy.plan import Plan
+from agent_run._policy.policy import Policy
+from agent_run._policy.snapshots.model import DEFAULT_MAX_BYTES, Scope
+
+
+def scope_of(policy: Policy, plan: Plan, facts: Facts, *, is_live: bool = False) -> Scope:
+    """A change to a path that the run cannot write is a person's, so those paths are left out.
+
+    A link over .git/config leads to a copy, which is merged back at the end. So that file counts, unless the
+    snapshot is to be restored while the link is there: to replace the file would take the link away.
+    """
+    mounts = (*plan.mounts, *(plan.upkeep.mounts if plan.upkeep else ()))
+    inside = [mount for mount in mounts if paths.within_any(mount.path, policy.writable)]
+    state = [guarded.path for guarded in facts.state]
+    writable = {m.path for m in inside if m.kind == "write" and not paths.within_any(m.path, state)}
+    guarded = {m.path for m in inside if m.kind != "write" and (is_live or m.kind != "link")}
+    return Scope(
+        roots=tuple(sorted({*policy.writable, *writable} - guarded)),
+        skip=policy.snapshot_skip,
+        leave_out=tuple(sorted(guarded)),
+        max_bytes=policy.snapshot_max or DEFAULT_MAX_BYTES,
+    )
