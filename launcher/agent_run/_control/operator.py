@@ -23,8 +23,13 @@ from agent_run._state.switch import NO_REASON, Scope, new_flip
 from agent_run.errors import Error
 
 if TYPE_CHECKING:
+    from agent_run._control.diffing import DiffReport
     from agent_run._control.ended_run import MayDiffer
+<<<<<<< HEAD
     from agent_run._control.widening import AllowReport, RefuseReport
+=======
+    from agent_run._control.undoing import UndoReport
+>>>>>>> bf6d3a3 (wip)
     from agent_run._policy.learning.model import Learnt
     from agent_run._state.history.ledger import Effect
 
@@ -221,6 +226,21 @@ class Operator:
         from agent_run._control.learning import learn_profile
 
         return learn_profile(self.look(), references)
+
+    def diff(self, reference: str, paths: Sequence[str] = (), *, cwd: str | None = None) -> DiffReport:
+        """What a run with a snapshot has changed, or what an undo did."""
+        from agent_run._control import diffing, run_changes
+
+        return diffing.diff(self.look(), reference, run_changes.Typed(paths, cwd))
+
+    def undo(
+        self, reference: str, paths: Sequence[str] = (), *, cwd: str | None = None, force: bool = False, dry_run: bool = False
+    ) -> UndoReport:
+        """Put that back. A path that has changed since is refused, unless forced."""
+        from agent_run._control import run_changes, undoing
+
+        typed = run_changes.Typed(paths, cwd)
+        return undoing.undo(self.look(), reference, typed, self.actor, force=force, dry_run=dry_run)
 
     def gc(self, older_than: float | None = None, *, force: bool = False) -> reports.CleanupReport:
         """Tidy the state directory. Runs are forgotten only if an age is given."""

@@ -88,6 +88,8 @@ class CleanupReport(Struct):
     forgotten: int = 0
     kept: list[str] = []  # old enough, but with something unsettled
     stray_files: int = 0
+    snapshots_dropped: int = 0  # runs
+    snapshot_bytes: int = 0  # that are left
 
 
 _MOST_NAMED = 10

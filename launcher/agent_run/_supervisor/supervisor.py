@@ -21,6 +21,7 @@ from agent_run._supervisor.attempt import Attempt
 from agent_run._supervisor.frontends.base import Frontend
 from agent_run._supervisor.gate import MAX_EXPLAINED
 from agent_run._supervisor.launch_failures import launch_failure
+from agent_run._supervisor.preparation import Prepared
 from agent_run._supervisor.run_state import RunState
 from agent_run._supervisor.stop_lookout import StopLookout
 from agent_run._text import storable
@@ -29,6 +30,7 @@ from agent_run.errors import Error, describe
 if TYPE_CHECKING:
     from agent_run._supervisor.guest_socket.service import GuestService
     from agent_run._supervisor.health import HealthChecks
+    from agent_run._supervisor.recorder import Recorder
     from agent_run._supervisor.standby import Standby
     from agent_run._supervisor.tracing.handle import Trace
 
@@ -43,7 +45,11 @@ class Supervisor:
         self._guest: GuestService | None = None
         self._health: HealthChecks | None = None
         self._standby: Standby | None = None
+<<<<<<< HEAD
         self._trace: Trace | None = None
+=======
+        self._recorder: Recorder | None = None
+>>>>>>> bf6d3a3 (wip)
 
     def run(self, guess: Plan | None = None) -> m.Cause:
         """Returns why the run ended, once it is empty and in history."""
@@ -82,6 +88,14 @@ class Supervisor:
 
             self._standby = Standby(self._run.launch, errors=2 if self._frontend.is_watched else 1)
 
+    def _take_snapshot(self, prepared: Prepared) -> None:
+        from agent_run._supervisor.recorder import Recorder
+
+        self._start_standby()
+        assert self._standby is not None
+        self._recorder = Recorder(self._run, self._frontend, self._standby)
+        self._recorder.record_start(prepared)
+
     def _begin(self, guess: Plan | None) -> None:
         run, policy, earlier = self._run, self._run.policy, self._run.launch.relaunch
         if run.identity.hook or run.status.has_ledger:
@@ -117,6 +131,8 @@ class Supervisor:
             self._carry_out(action)
         if m.Release() in actions and self._attempt:
             self._release(self._attempt, logs)
+        elif run.lifecycle.phase == "ended" and self._recorder:
+            self._recorder.record_end(lambda: self._finish(logs))
         elif run.lifecycle.phase == "ended":
             self._finish(logs)
         else:
@@ -152,6 +168,8 @@ class Supervisor:
             self._run.log(*(replace(log, fields=log.fields | extra) for log in logs))
             if not self._run.launch.factory.wait_for_guards():
                 return
+            if self._recorder:
+                self._recorder.on_release()
             attempt.release()
             if self._run.policy.health_cmd:
                 from agent_run._supervisor.health import HealthChecks
@@ -191,6 +209,9 @@ class Supervisor:
                 attempt.judge = JudgeHandle(self._trace)
             with Budget.all_spent_when(StopLookout(run).sees_a_stop):
                 prepared = attempt.start(guess, run.publish)
+            # A sub-agent's changes are in its parent's snapshot, and an agent must not fill the store.
+            if run.policy.snapshot and not (self._recorder or launch.parent):
+                self._take_snapshot(prepared)
         except Exception as error:
             attempt.fail(launch_failure(getattr(error, "code", Error.code), describe(error)))
             attempt.tree.kill()
@@ -279,6 +300,8 @@ class Supervisor:
         if self._health:
             self._health.close()
         gone, usage = attempt.finish()
+        if self._recorder:
+            self._recorder.on_attempt_over()
         if self._guest:
             self._guest.close()
         self._guest = self._health = None
