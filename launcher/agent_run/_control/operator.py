@@ -25,11 +25,8 @@ from agent_run.errors import Error
 if TYPE_CHECKING:
     from agent_run._control.diffing import DiffReport
     from agent_run._control.ended_run import MayDiffer
-<<<<<<< HEAD
-    from agent_run._control.widening import AllowReport, RefuseReport
-=======
     from agent_run._control.undoing import UndoReport
->>>>>>> bf6d3a3 (wip)
+    from agent_run._control.widening import AllowReport, RefuseReport
     from agent_run._policy.learning.model import Learnt
     from agent_run._state.history.ledger import Effect
 

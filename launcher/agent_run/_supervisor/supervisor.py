@@ -45,11 +45,8 @@ class Supervisor:
         self._guest: GuestService | None = None
         self._health: HealthChecks | None = None
         self._standby: Standby | None = None
-<<<<<<< HEAD
         self._trace: Trace | None = None
-=======
         self._recorder: Recorder | None = None
->>>>>>> bf6d3a3 (wip)
 
     def run(self, guess: Plan | None = None) -> m.Cause:
         """Returns why the run ended, once it is empty and in history."""

@@ -11,11 +11,8 @@ _MODULES = {
     "stop": "stop kill pause unpause",
     "runs": "ps show logs attach wait events",
     "after_a_stop": "resume effects approve deny resolve compensate",
-<<<<<<< HEAD
     "widen": "allow refuse",
-=======
     "undo": "diff undo",
->>>>>>> bf6d3a3 (wip)
     "host": "why profiles gc mcp dashboard",
     "homes": "homes",
     "learn": "learn",
@@ -26,11 +23,8 @@ _MODULES = {
 _GROUPS = {
     "Stop runs": "off on stop kill pause unpause",
     "See what is going on": "ps status logs events show attach wait",
-<<<<<<< HEAD
     "Widen a live run": "allow refuse",
-=======
     "See and take back changes": "diff undo",
->>>>>>> bf6d3a3 (wip)
     "After a stop": "effects resume compensate approve deny resolve",
     "Check and tidy this host": "doctor why learn profiles homes drill gc",
     "Work with others": "token mcp dashboard fleet",
