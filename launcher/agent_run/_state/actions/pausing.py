@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Iterator
 
+from agent_run._sandbox.posix.polling import wait_until
 from agent_run._state import slots
 from agent_run._state.history.events import event
 from agent_run._state.live.record import PauseNote, Record
@@ -13,6 +14,7 @@ from agent_run._state.store import Store
 
 FREEZE_TIMEOUT_SECONDS = 5.0
 _LOCK_SECONDS = 3.0
+_CATCH_UP_SECONDS = 2.0
 _WHY = {
     "operator": "by an operator",
     "job-control": "along with its wrapper",
@@ -59,12 +61,25 @@ def unpause(store: Store, run: LiveRun, actor: str, code: str = "operator") -> N
             return
         # Logged first: once thawed the run may end at once, and nothing is logged after its end.
         _log(store, record, "unpaused", actor, code)
+        if code != "job-control" and record.note.applied < len(record.amendments):
+            _let_proxy_catch_up(run, record)
         record.status.tree.unpause()
         run.write("pause", None)
         run.wake()
     for child in store.runs.descendants([record]) if code != "parent" else ():
         unpause(store, below := store.runs[child.identity.id], actor, "parent")
         below.wake()
+
+
+def _let_proxy_catch_up(run: LiveRun, record: Record) -> None:
+    """It must listen for the hosts that were allowed during the pause before the agent connects to them."""
+
+    def is_ready() -> bool:
+        now = run.read()
+        return now is None or now.status.tree.proxy is None or now.note.applied >= len(record.amendments)
+
+    record.status.tree.unpause_proxy()
+    wait_until(is_ready, time.monotonic() + _CATCH_UP_SECONDS)
 
 
 def _log(store: Store, record: Record, kind: str, actor: str, code: str) -> None:
