@@ -3,7 +3,6 @@
 The caller's own proxy leads names to a server on loopback. 127.0.0.2 stands for a host granted by address.
 """
 
-import json
 import os
 import signal
 import subprocess
@@ -13,6 +12,7 @@ import pytest
 
 from support.account import CODING, SECRET, refusal, succeeded, wait_until
 from support.servers import Corporate, Web
+from support.windows import Puppet, eventually, opening
 
 NAME, OTHER, ADDRESS = "app.example.com", "other.example.com", "127.0.0.2"
 A_HOST, ASK = ("--grant", "network:first.example.com"), ("--grant", "network:@ask")
@@ -217,7 +217,8 @@ def test_a_connection_waits_for_its_answer(account, either_backend, serve):
     assert "nightly" in said and f"\n  {allow}\n  {refuse}example.com\n" in said
     assert account.ctl_json("refuse", "nightly", "https://Bad.example.com./")["was_waiting"]
     assert "403" in (denial := agent.result()) and "refused" in denial
-    assert (agent("tunnel", "bad.example.com", 22), agent("direct", "bad.example.com", 80))[1] == "closed"
+    assert "refused" in agent("tunnel", "bad.example.com", 22)
+    assert agent("direct", "bad.example.com", 80) == "closed"
     assert not any("bad" in path for path, _, _ in corporate.seen)
     assert "cannot be taken back" in refusal(account.ctl("refuse", agent.id, NAME))
     succeeded(account.ctl("allow", agent.id, "bad.example.com"))
@@ -260,7 +261,7 @@ def test_questions_are_bounded_and_go_with_their_clients(me, serve):
     questions(me, 10)
     assert "10 hosts await an answer" in agent("tunnel", NAME, 443)
     agent("held.extend(send('h0.example.com', 80) for n in range(118))")
-    wait_until(lambda: len(list(Path(f"/proc/{proxy_of(me, agent)}/task").iterdir())) == 129)
+    wait_until(lambda: len(list(Path(f"/proc/{proxy_of(agent)}/task").iterdir())) == 129)
     agent("held.append(send('h1.example.com', 80))")
     wait_until(lambda: any("128 connections await" in one["reason"] for one in me.events("--type", "denied")))
     assert agent("tunnel", ADDRESS, server.port) == "hello" and len(questions(me)) == 10
@@ -269,9 +270,27 @@ def test_questions_are_bounded_and_go_with_their_clients(me, serve):
     assert agent.end().count("agent-ctl allow") == 10
 
 
-def proxy_of(account, agent):
+def proxy_of(agent):
     children = Path(f"/proc/{agent.supervisor}/task/{agent.supervisor}/children").read_text().split()
     return next(pid for pid in children if b"proxy.process" in Path(f"/proc/{pid}/cmdline").read_bytes())
+
+
+def test_a_question_leaves_a_full_screen_program_alone(me, needs):
+    needs("tmux")
+    with opening(me) as open_window:
+        window, puppet = open_window(), Puppet(me)
+        window.enter(f"agent-run {' '.join(ASK)} {puppet.command}")
+        puppet.draw(b"\x1b[?1049h\x1b[5;7Hmiddle")
+        window.wait_for("middle")
+        before, title = window.picture(), lambda: window.tmux("display", "-p", "#{pane_title}")
+        usual = title()
+        puppet.begin(f"import urllib.request as r\ntry: r.urlopen('http://{NAME}')\nexcept OSError: pass")
+        (question,) = questions(me, 1)
+        wait_until(lambda: question["allow"] in title())
+        assert window.picture() == before
+        succeeded(me.call("sh", "-c", question["refuse"]))
+        puppet.wait()
+        eventually(title, usual)
 
 
 def test_a_stop_does_not_wait_for_an_answer(me):
@@ -321,6 +340,20 @@ def test_what_a_launch_would_refuse_is_refused_and_changes_nothing(me):
     assert "resumed" not in me.types() and me.show(run)["grants"] == [*CODING[1].split(","), A_HOST[1]]
 
 
+def test_a_further_secret_goes_where_the_profile_says_unless_the_run_could_change_that(me, serve, needs):
+    needs("curl")
+    server, variables = serve(Web), {"EXAMPLE_API_KEY": SECRET}
+    profile = me.write("own.toml", f'[secrets.EXAMPLE_API_KEY]\nupstream = "http://127.0.0.1:{server.port}"')
+    call = '[ -z "$EXAMPLE_API_KEY" ] || curl -sH "X: $EXAMPLE_API_KEY" $EXAMPLE_BASE_URL'
+    for isolation, status in (("landlock", 125), ("namespaces", 0)):
+        run = me.detach(*CODING, "--isolation", isolation, "--profile", profile, "sh", "-c", call)
+        succeeded(me.ctl("wait", run))
+        done = me.ctl("resume", run, "--grant", "secret:EXAMPLE_API_KEY", env=variables)
+        assert done.returncode == status and ("could have changed" in done.stderr) == bool(status)
+    succeeded(me.ctl("wait", run))
+    assert [headers["Authorization"] for _, headers, _ in server.seen] == [f"Bearer {SECRET}"]
+
+
 def test_a_port_that_the_run_itself_serves_is_not_taken_from_it(me):
     agent = Agent(me, "--isolation", "namespaces", *A_HOST)
     agent("held.append(socket.create_server(('', 8123)))")
@@ -341,7 +374,7 @@ def test_nothing_widens_a_run_past_its_token(me):
     assert "example.org waits" not in agent.end()
     assert "does not allow" in refusal(me.ctl("resume", agent.id, "--grant", "network:example.org"))
     succeeded(me.ctl("token", "revoke", token))
-    assert "revoked" in refusal(me.ctl("resume", agent.id, "--grant", OTHER))
+    assert "revoked" in refusal(me.ctl("resume", agent.id, "--grant", OTHER), 123)
     assert me.events("--type", "granted") == []
 
 
@@ -394,4 +427,4 @@ def test_a_run_of_an_older_release_is_told_to_resume(me):
     message = refusal(me.ctl("allow", run, NAME))
     assert "older agent-run" in message
     paste(me, message)
-    assert json.loads(succeeded(me.ctl("show", run, "--json")))["grants"][-1] == f"network:{NAME}"
+    assert me.show(run)["grants"][-1] == f"network:{NAME}"

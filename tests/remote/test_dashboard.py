@@ -11,6 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from support.account import CODING, processes_with, succeeded
 from support.agents import agent
+from support.servers import Web, serving
 
 pytestmark = pytest.mark.xdist_group("browser")
 expect.set_options(timeout=30_000)
@@ -157,6 +158,21 @@ def test_what_agents_say_stays_text(me, visit):
         expect(page.locator(place)).to_contain_text(HOSTILE)
     assert page.locator("body img, body script").count() == 0 and "\u202e" not in page.inner_text("body")
     picture(page, "hostile")
+
+
+@pytest.mark.thorough
+def test_an_operator_answers_a_runs_questions(me, visit):
+    with serving(Web, "127.0.0.2") as allowed, serving(Web, "127.0.0.2") as refused:
+        hosts = [f"127.0.0.2:{server.port}" for server in (refused, allowed)]
+        run = me.detach(*CODING, "--grant", "network:@ask", "curl", "-s", *hosts)
+        page = visit(serve(me)[1])
+        press(card(page, hosts[0]), "Refuse")
+        press(card(page, hosts[1]), "Allow")
+        press(page.get_by_role("dialog"), "Allow")
+        succeeded(me.ctl("wait", run))
+        assert (len(allowed.seen), refused.seen) == (1, [])
+    expect(page.locator("#approvals-section")).to_be_hidden()
+    assert "dashboard" in me.events("--type", "granted")[0]["actor"]
 
 
 @pytest.mark.thorough
