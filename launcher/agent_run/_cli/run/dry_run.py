@@ -90,7 +90,7 @@ def _print_text(
     ]
     restart = f"on a crash, {policy.max_restarts} times at most, first after {text.duration(policy.backoff)}"
     offline = "none" if "private-loopback" in plan.missing else "a private loopback"
-    hosts = ", ".join(plan.hosts)
+    hosts = ", ".join([*plan.hosts, *["the hosts that you allow when asked"] * policy.has("ask")])
     network = f"only {hosts}, through a proxy" if hosts else f"{offline}; add --grant network"
     output.table(
         [
