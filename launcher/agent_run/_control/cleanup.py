@@ -2,12 +2,19 @@
 
 import contextlib
 import os
+import shutil
 import time
 
 from agent_run._control import effects, resuming
 from agent_run._control.reports import CleanupReport
 from agent_run._sandbox.host.files import entries
-from agent_run._state.actions.finishing import finish_ended_runs, finish_unreadable, reap_orphans
+from agent_run._state.actions.finishing import (
+    finish_ended_runs,
+    finish_unreadable,
+    marks_directory,
+    reap_orphans,
+)
+from agent_run._state.actions.recording import live_run_ids
 from agent_run._state.history import output_log
 from agent_run._state.history.events import timestamp
 from agent_run._state.history.ledger import Ledger
@@ -27,6 +34,7 @@ def collect_garbage(store: Store, older_than: float | None, *, force: bool) -> C
             finish_unreadable(store, run)
     if older_than is not None:
         _forget(store, timestamp(time.time() - older_than), report, force)
+    _tidy_snapshots(store, report)
     report.stray_files = _remove_strays(store)
     return report
 
@@ -41,6 +49,22 @@ def _forget(store: Store, before: str, report: CleanupReport, force: bool) -> No
     for run_id in forgotten:
         output_log.remove(store.output_log(run_id))
     report.forgotten = len(forgotten)
+
+
+def _tidy_snapshots(store: Store, report: CleanupReport) -> None:
+    """A run's snapshots go when history forgets the run, or when the store is over its cap."""
+    database = store.history.for_reading()
+
+    def is_forgotten(run_id: str) -> bool:
+        # In this order, since a run is in history before its record goes.
+        return not (store.runs[run_id].exists() or database.runs_with_prefix(run_id))
+
+    forgotten = list(filter(is_forgotten, store.snapshots.owners()))
+    trimmed = store.snapshots.trim(lambda: live_run_ids(store), drop=forgotten, thorough=True)
+    report.snapshots_dropped, report.snapshot_bytes = len(trimmed.dropped), store.snapshots.size()
+    for entry in entries(marks_directory(store)):
+        if is_forgotten(entry.name):
+            shutil.rmtree(entry.path, ignore_errors=True)
 
 
 def _remove_strays(store: Store) -> int:

@@ -59,7 +59,9 @@ class DiffReport(Struct):
                 yield row, Patch(remark(f"{row.change} {row.path} ({row.tally})"), row.tally)
                 continue
             (change,) = row.changes
-            is_secret = self._is_secret(change.path) or bool(change.after and change.after.ref in secret_contents)
+            is_secret = self._is_secret(change.path) or bool(
+                change.after and change.after.ref in secret_contents
+            )
             old, new = self._side(change.before), self._side(change.after)
             yield row, patch_for(row.path, old, new, is_secret=is_secret, is_raw=is_raw)
 
@@ -79,9 +81,11 @@ def diff(store: Store, reference: str, typed: Typed) -> DiffReport:
     subject = run_changes.find(reference, store)
     found = run_changes.changes_of(store, subject, typed)
     rows = rows_of(found, found.changes)
-    notes = [*found.notes, *run_changes.skipped_notes(found, found.skipped)]
+    notes = [*found.notes, *run_changes.skipped_notes(found)]
     if doubted := [row.path for row in rows if row.is_uncertain]:
-        notes.append(f"changed after the run was last seen, so perhaps not by it: {run_changes.listing(doubted)}")
+        notes.append(
+            f"changed after the run was last seen, so perhaps not by it: {run_changes.listing(doubted)}"
+        )
     if found.after is None:
         notes.append(f"run {subject.id} is live, so these are its changes so far")
     return DiffReport(subject.id, found, rows, notes, store.snapshots.read)
@@ -106,4 +110,6 @@ def rows_of(found: Changes, changes: Sequence[Change]) -> list[Row]:
 
 
 def skipped_fields(found: Changes) -> list[dict[str, object]]:
-    return [{"path": storable(found.name(s.path)), "reason": s.why, "change": s.change} for s in found.skipped]
+    return [
+        {"path": storable(found.name(s.path)), "reason": s.why, "change": s.change} for s in found.skipped
+    ]

@@ -13,6 +13,7 @@ from agent_run._policy import paths
 from agent_run._policy.diff.lives import joined
 from agent_run._policy.snapshots.git import repository_of
 from agent_run._policy.snapshots.model import Change, Skipped
+from agent_run._policy.snapshots.skips import LEFT_OUT
 from agent_run._sandbox.host.files import trace
 from agent_run._state.actions.recording import Life, lives_of
 from agent_run._state.history import stored_policy
@@ -53,9 +54,15 @@ class Changes(Struct):
     secrets: list[str]
     notes: list[str]
     chosen: Sequence[str] = ()  # the paths that were asked for
+    whole: Sequence[Change] = ()  # with the changes to other paths
 
     def name(self, path: str) -> str:
         return os.path.relpath(path, self.workspace)
+
+    def add_skipped(self, more: Sequence[Skipped]) -> None:
+        """A guarded path is worth a word only if someone has changed it."""
+        known = {one.path for one in self.skipped}
+        self.skipped += [one for one in more if one.path not in known and (one.change or one.why != LEFT_OUT)]
 
 
 def undo_id(run_id: str, number: int) -> str:
@@ -78,8 +85,11 @@ def changes_of(store: Store, subject: Subject, typed: Typed) -> Changes:
     else:
         found = _of_undo(store, subject.view, subject.undo_number)
     if len(kept) < len(lives):
-        found.notes.append("the snapshot from before it was resumed was dropped, so those changes are left out")
+        found.notes.append(
+            "the snapshot from before it was resumed was dropped, so those changes are left out"
+        )
     found.secrets = [path for life in lives for path in life.marks.secrets()]
+    found.whole = found.changes
     if typed.paths:
         found.chosen = [_meant(text, typed.cwd, found) for text in typed.paths]
         found.changes = [one for one in found.changes if paths.within_any(one.path, found.chosen)]
@@ -108,12 +118,14 @@ def _of_run(store: Store, view: RunView, lives: list[tuple[Snapshot, Life]]) -> 
         comparison = store.snapshots.compare(before, after)
         changes = [_with_merge_counted(change, life) for change in comparison.changes]
         if found.after:
-            changes, cut = joined(found.changes, store.snapshots.compare(found.after, before).changes, changes)
+            changes, cut = joined(
+                found.changes, store.snapshots.compare(found.after, before).changes, changes
+            )
             if cut:
                 names = listing([found.name(path) for path in cut])
                 found.notes.append(f"changed before a resume, so taken from how it was then: {names}")
         found.before, found.after, found.changes = before, after, changes
-        found.skipped = list({one.path: one for one in (*comparison.skipped, *found.skipped)}.values())
+        found.add_skipped(comparison.skipped)
     return found
 
 
@@ -130,7 +142,9 @@ def _of_undo(store: Store, view: RunView, number: int) -> Changes:
     undos = store.snapshots.undos(view.id)
     if not 1 <= number <= len(undos):
         fix = "See: agent-ctl events --type undone"
-        raise Error(f"there is no {undo_id(view.id, number)}: the run has had {plural(len(undos), 'undo')}. {fix}")
+        raise Error(
+            f"there is no {undo_id(view.id, number)}: the run has had {plural(len(undos), 'undo')}. {fix}"
+        )
     before, after = undos[number - 1]
     comparison = store.snapshots.compare(before, after)
     return Changes(_workspace(store, view), before, after, list(comparison.changes), [], [], [])
@@ -156,7 +170,9 @@ def _meant(text: str, cwd: str | None, found: Changes) -> str:
             found.notes.append(f"no change to {found.name(path)} is recorded")
             return path
     if not recorded:
-        raise PolicyError(f"{quoted(text)} is outside what the run could write. Give a path in {found.workspace}")
+        raise PolicyError(
+            f"{quoted(text)} is outside what the run could write. Give a path in {found.workspace}"
+        )
     raise PolicyError(f"{quoted(text)} matches no file and no change, so nothing was done. Check the path")
 
 
@@ -173,11 +189,13 @@ def _overlaps(path: str, others: Sequence[str]) -> bool:
     return any(paths.within(path, other) or paths.within(other, path) for other in others)
 
 
-def skipped_notes(found: Changes, skipped: Sequence[Skipped]) -> list[str]:
+def skipped_notes(found: Changes) -> list[str]:
     """One sentence for each reason."""
     by_reason: dict[str, list[str]] = {}
-    for one in sorted(skipped, key=lambda one: one.change is None):
-        by_reason.setdefault(one.why, []).append(found.name(one.path) + (f" ({one.change})" if one.change else ""))
+    for one in sorted(found.skipped, key=lambda one: one.change is None):
+        by_reason.setdefault(one.why, []).append(
+            found.name(one.path) + (f" ({one.change})" if one.change else "")
+        )
     return [f"skipped ({why}): {listing(names)}" for why, names in by_reason.items()]
 
 

@@ -32,9 +32,7 @@ class UndoReport(Struct):
         return {**fields, "refused": refused, "skipped": diffing.skipped_fields(self.found)}
 
 
-def undo(
-    store: Store, reference: str, typed: Typed, actor: str, *, force: bool, dry_run: bool
-) -> UndoReport:
+def undo(store: Store, reference: str, typed: Typed, actor: str, *, force: bool, dry_run: bool) -> UndoReport:
     subject = run_changes.find(reference, store)
     run_id = subject.view.id
     _refuse_if_live(store, run_id)
@@ -44,16 +42,19 @@ def undo(
         if not (force or dry_run):
             _refuse_other_writers(store, found)
         done = store.snapshots.undo(
-            found.before, found.after, paths=found.chosen, changes=found.changes, force=force, dry_run=dry_run
+            found.before, found.after, paths=found.chosen, changes=found.whole, force=force, dry_run=dry_run
         )
     undo_id = run_changes.undo_id(run_id, done.number) if done.number and not dry_run else None
     if not dry_run:
-        reason = f"undid {plural(len(done.changes), 'change')} of {subject.id}, and refused {len(done.refused)}"
+        reason = (
+            f"undid {plural(len(done.changes), 'change')} of {subject.id}, and refused {len(done.refused)}"
+        )
         fields = {"for_run": run_id, "undo": undo_id, "actor": actor, "forced": force}
         counts = {"restored": len(done.changes), "refused": len(done.refused)}
         store.log(event("undone", None, "partly" if done.refused else "wholly", reason, **fields, **counts))
         keep_within_cap(store, run_id)
-    notes = [*found.notes, *run_changes.skipped_notes(found, found.skipped)]
+    found.add_skipped(done.skipped)
+    notes = [*found.notes, *run_changes.skipped_notes(found)]
     return UndoReport(subject.id, found, diffing.rows_of(found, done.changes), done.refused, undo_id, notes)
 
 

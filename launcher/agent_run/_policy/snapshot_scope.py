@@ -18,9 +18,21 @@ def scope_of(policy: Policy, plan: Plan, facts: Facts, *, is_live: bool = False)
     state = [guarded.path for guarded in facts.state]
     writable = {m.path for m in inside if m.kind == "write" and not paths.within_any(m.path, state)}
     guarded = {m.path for m in inside if m.kind != "write" and (is_live or m.kind != "link")}
+    roots = sorted({*policy.writable, *writable} - guarded, key=lambda path: (path != policy.workspace, path))
+    is_workspace_first = policy.workspace in roots
     return Scope(
-        roots=tuple(sorted({*policy.writable, *writable} - guarded)),
-        skip=policy.snapshot_skip,
+        roots=tuple(roots),
+        skip=tuple(g if is_workspace_first else _from(policy.workspace, g) for g in policy.snapshot_skip),
         leave_out=tuple(sorted(guarded)),
         max_bytes=policy.snapshot_max or DEFAULT_MAX_BYTES,
     )
+
+
+def _from(workspace: str, glob: str) -> str:
+    """A glob with a slash would otherwise start from the first root."""
+    sign, rest = ("!", glob[1:]) if glob.startswith("!") else ("", glob)
+    if "/" not in rest.rstrip("/") or rest.startswith(("/", "~")):
+        return glob
+    while rest.startswith("../"):
+        workspace, rest = paths.parent(workspace), rest[3:]
+    return sign + "".join(f"[{c}]" if c in "*?[" else c for c in workspace) + "/" + rest

@@ -14,7 +14,7 @@ from agent_run._policy.options import Options, parse_options
 from agent_run._policy.values import parse_duration, parse_text
 from agent_run._sandbox.host.files import current_directory, is_socket, real_path
 from agent_run._state.store import Store
-from agent_run._text import plural
+from agent_run._text import plural, size
 
 _NOT_FOR_A_SERVER = (
     "restart",
@@ -89,14 +89,15 @@ def profiles(as_json: bool) -> None:
 
 
 @click.command(short_help="Tidy up, and forget old runs.")
-@click.option("--older-than", metavar="DURATION", help="Also delete history and logs this old, like 30d.")
+@click.option("--older-than", metavar="DURATION", help="Also delete runs this old, like 30d.")
 @click.option("--force", is_flag=True, help="Delete them even if they have something unsettled.")
 @common.json_option
 def gc(older_than: str | None, force: bool, as_json: bool) -> None:
     """End runs whose supervisor died, remove stray files, and set a damaged history aside.
 
-    History is deleted only with --older-than. A run stays while it has an unknown effect, a parked approval,
-    a failed counter-action, an unreleased claim or an unsent outbox, or waits for `on --resume`.
+    It keeps snapshots within their cap. Only --older-than deletes a run's history, log and snapshots.
+    A run stays while it has an unknown effect, a parked approval, a failed counter-action, an unreleased
+    claim or an unsent outbox, or waits for `on --resume`.
     """
     seconds = None if older_than is None else parse_duration(older_than, "--older-than", allow_zero=True)
     tidied = common.operator().gc(seconds, force=force)
@@ -109,6 +110,11 @@ def gc(older_than: str | None, force: bool, as_json: bool) -> None:
         f"{plural(len(tidied.lost), 'lost run')} ended, {plural(tidied.forgotten, 'old run')} forgotten, "
         f"{plural(tidied.stray_files, 'stray file')} removed."
     )
+    if tidied.snapshots_dropped or tidied.snapshot_bytes:
+        dropped = f" Those of {plural(tidied.snapshots_dropped, 'run')} were dropped."
+        output.line(
+            f"Snapshots take {size(tidied.snapshot_bytes)}." + dropped * bool(tidied.snapshots_dropped)
+        )
     for run_id in tidied.kept:
         output.line(f"kept {run_id} for `on --resume`, or for what it has in: agent-ctl effects {run_id}")
 

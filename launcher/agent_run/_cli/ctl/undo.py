@@ -54,8 +54,8 @@ def diff(run: str, paths: tuple[str, ...], as_stat: bool, as_json: bool) -> None
             inexact += not patch.is_exact
         if inexact:
             common.warn(
-                f"control characters or stray bytes in {plural(inexact, 'file')} are spelled out, in lines that "
-                "start with #. For a patch that applies them, write the diff to a file"
+                f"control characters or stray bytes in {plural(inexact, 'file')} are spelled out, in lines "
+                "that start with #. For a patch that applies them, write the diff to a file"
             )
     for note in report.notes:
         common.warn(note)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from agent_run._policy.snapshots.git import repository_of
-from agent_run._policy.snapshots.model import Change, Entry
+from agent_run._policy.snapshots.model import Change, same
 
 
 def joined(
@@ -27,14 +27,10 @@ def joined(
             changes[change.path] = replace(change, before=first.before)
             continue
         changes[change.path] = change
-    net = (change for change in changes.values() if _state(change.before) != _state(change.after))
+    net = (change for change in changes.values() if not same(change.before, change.after))
     return sorted(net, key=lambda change: change.path.split("/")), sorted(cut)
 
 
 def _is_index(path: str) -> bool:
     """Even `git status` rewrites it."""
     return path.endswith("/index") and repository_of(path) is not None
-
-
-def _state(entry: Entry | None) -> object:
-    return entry and (entry.mode, None if entry.kind == "directory" else entry.ref)

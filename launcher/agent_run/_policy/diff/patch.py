@@ -1,4 +1,4 @@
-"""One change, in the format of `git diff`. What a patch cannot express is a line that both tools pass over."""
+"""One change, in the format of `git diff`. What that cannot express is a line that patch tools ignore."""
 
 import hashlib
 import re
@@ -43,9 +43,10 @@ def patch_for(name: str, old: Side | None, new: Side | None, *, is_secret: bool,
     if sides[0].entry.kind not in ("file", "link"):
         summary = ", ".join(filter(None, (_noun(sides[0]), modes)))
         return Patch(remark(f"{verb} {name} ({summary})"), summary)
-    if old and new and old.entry.ref == new.entry.ref:
+    if old and new and old.entry.ref and old.entry.ref == new.entry.ref:
         header = _header(name, old, new) if _git_mode(old) != _git_mode(new) else b""
-        return Patch(remark(f"modified {name} ({modes})") + header, modes)
+        summary = modes or "its owner or its hard links"
+        return Patch(remark(f"modified {name} ({summary})") + header, summary)
     if why := _why_not_shown(sides, is_secret):
         summary = ", ".join(filter(None, (why, modes)))
         if why.startswith("binary"):

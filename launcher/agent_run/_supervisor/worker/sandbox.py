@@ -108,7 +108,9 @@ class SandboxFrontend(RunForCaller):
         assert self.prepared is not None
         self._holds = self._holds or Holds(self.run, self.prepared)
         try:
-            self._holds.add(channel, watch_caller(request["caller"], descriptors), lambda: self._hang_up(channel))
+            self._holds.add(
+                channel, watch_caller(request["caller"], descriptors), lambda: self._hang_up(channel)
+            )
         except OSError as error:
             channel.send_value(refusal_reply(error))
 
