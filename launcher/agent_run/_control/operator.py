@@ -231,7 +231,13 @@ class Operator:
         return diffing.diff(self.look(), reference, run_changes.Typed(paths, cwd))
 
     def undo(
-        self, reference: str, paths: Sequence[str] = (), *, cwd: str | None = None, force: bool = False, dry_run: bool = False
+        self,
+        reference: str,
+        paths: Sequence[str] = (),
+        *,
+        cwd: str | None = None,
+        force: bool = False,
+        dry_run: bool = False,
     ) -> UndoReport:
         """Put that back. A path that has changed since is refused, unless forced."""
         from agent_run._control import run_changes, undoing
