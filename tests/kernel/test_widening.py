@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from support.account import CODING, SECRET, refusal, succeeded, wait_until
+from support.installation import NOBODY
 from support.servers import Corporate, Web
 from support.windows import Puppet, eventually, opening
 
@@ -95,6 +96,12 @@ def paste(account, message, **options):
     commands = message.partition("again with that: ")[2]
     assert commands.startswith("agent-ctl "), message
     return succeeded(account.call("bash", "-c", commands, **options))
+
+
+@pytest.fixture
+def account(account_of):
+    """Only an ordinary user, who has fewer rights in the run's network. Other tests have root."""
+    return account_of(os.geteuid() or NOBODY)
 
 
 @pytest.fixture(params=["namespaces", "landlock"])
