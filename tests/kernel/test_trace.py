@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from support.account import CODING, SECRET, succeeded, wait_until
+from support.account import CODING, SECRET, refusal, succeeded, wait_until
 
 # Tries each statement, and prints the names of those that fail.
 TRIER = """
@@ -177,6 +177,12 @@ def test_routine_denials_stay_in_the_back(account, backend):
     assert "usually do without" in done.stderr and "--grant" not in done.stderr
 
 
+def test_only_a_git_command_that_needs_the_index_asks_for_a_writable_workspace(me):
+    me.shell("git init -q; touch file")
+    assert "--grant" not in me.run("--grant", "subprocess", "--trace", "git", "status").stderr
+    assert pasted_flags(me.run("--grant", "subprocess", "--trace", "git", "add", "file"))[1] == "workspace_rw"
+
+
 def test_a_trace_lifts_no_denial(account, backend):
     file = account.write(account.outside / "file", "kept")
     code = f"""
@@ -292,3 +298,58 @@ def test_a_port_of_the_hosts_is_named_if_something_listens_there(me):
         assert pasted_flags(done) == ["--grant", f"network:localhost:{port}"]
         again = me.run_python(code, "--trace", *pasted_flags(done))
     assert again.stdout.split()[0] == "True" and "--grant" not in again.stderr
+
+
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="only there can a call be restarted")
+def test_signals_fail_no_call_that_they_would_not_fail_untraced(account, backend):
+    account.write(
+        "timer.py",
+        """
+        import os, signal
+        signal.signal(signal.SIGALRM, lambda *_: None)
+        signal.setitimer(signal.ITIMER_REAL, 0.002, 0.002)
+        for _ in range(1500):
+            os.stat("."), os.chmod("timer.py", 0o644)
+        os.mkfifo("fifo")
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        signal.signal(signal.SIGALRM, lambda *_: print("interrupted", flush=True) or os._exit(0))
+        open("fifo")
+        """,
+    )
+    loop = "for i in $(seq 60); do true & for j in 1 2 3 4 5; do [ -f timer.py ] || echo missed; done; done"
+    is_free = "grep -c 'TracerPid:.0$' /proc/self/status"
+    done = traced(account, f"{loop}; ({loop}); {is_free} | cat; python timer.py", *backend, "--timeout=60")
+    assert succeeded(done).split() == ["1", "interrupted"]
+
+
+def test_a_trace_that_cannot_work_is_refused(me):
+    holder = """
+import struct, subprocess, sys
+from agent_run._sandbox.linux import libc, seccomp
+libc.prctl(38, 1)
+seccomp.load(allow_all := struct.pack("HBBI", 6, 0, 0, 0x7FFF0000), allow_all, waits_killably=False)
+sys.exit(subprocess.call(sys.argv[1:]))
+"""
+    me.prefix = [me.python, "-c", holder]
+    succeeded(me.run("true"))
+    assert "which --trace needs" in refusal(me.run("--trace", "true"))
+
+
+def test_a_busy_traced_run_can_be_paused_and_stopped_and_keeps_its_trace(account, backend):
+    file = account.write(account.home / "data/file")
+    code = f"""
+import contextlib, os, signal, time
+signal.signal(signal.SIGUSR1, print)  # so that init attaches to it
+with contextlib.suppress(OSError):
+    open("{file}")
+print(flush=True)
+end = time.time() + 60
+while time.time() < end:
+    os.stat(".")
+"""
+    wrapper, run = account.start(*backend, "--trace", "--name", "job", "--", "python", "-c", code)
+    wait_until(lambda: notable(account))
+    for verb in ("pause", "unpause", "pause", "unpause", "pause", "stop"):
+        succeeded(account.ctl(verb, run["id"]))
+    assert f"--grant read:{file}" in wrapper.communicate()[1]
+    assert account.events("--type", "user-killed")[0]["signal"] == signal.SIGTERM

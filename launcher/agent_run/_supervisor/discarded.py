@@ -33,7 +33,7 @@ class DiscardedFiles:
         view = MountTree(plan.mounts)
         scratches = [mount for mount in plan.mounts if mount.kind == "scratch"]
         places = {mount.path for mount in scratches if mount.path == plan.home or mount.why == PRIVATE_HOME}
-        for given in (*policy.readable, *places):
+        for given in {mount.path for mount in plan.mounts}.intersection([*policy.readable, *places]):
             temp = view.covering(paths.parent(given))
             if temp.kind == "scratch" and temp.path in known_paths.SCRATCH:
                 top = paths.join(temp.path, paths.relative(given, temp.path).partition("/")[0])
@@ -80,14 +80,14 @@ class _Search:
             if planned := self._planned.get(inside):
                 if planned.kind in ("file", "link") and _was_changed(directory, entry, planned):
                     self.found[inside] = [inside]
-            elif inside in self._passages and path not in known_paths.SCRATCH:
+            elif path in known_paths.SCRATCH:
+                # Nobody expects a temp directory to last, but `git worktree add ../NAME` did not ask for one.
+                if inside not in self._passages and _is_checkout(directory, entry):
+                    self.found[inside] = [inside + "/"]
+            elif inside in self._passages:
                 with _opened(directory, entry) as opened:
                     for folder in opened:
                         self.in_stand_in(folder, inside)
-            elif path in known_paths.SCRATCH:
-                # Nobody expects a temp directory to last, but `git worktree add ../NAME` did not ask for one.
-                if _is_checkout(directory, entry):
-                    self.found[inside] = [inside + "/"]
             elif files := self._files(directory, entry, inside, _MAX_DEPTH):
                 self.found[inside] = files
 

@@ -31,7 +31,7 @@ class Access(Struct, frozen=True):
     follows: bool  # a link at the end of the path
     path: str
     program: str
-    detail: str = ""  # a new link's target, or the folders to search
+    detail: str = ""  # a new link's target, the folders to search, or the command that takes git's lock
 
     @property
     def code(self) -> Literal["read", "write"]:

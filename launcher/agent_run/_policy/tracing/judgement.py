@@ -48,7 +48,7 @@ class Judgement:
         if path is None:
             return []
         if self._is_own(access, path):
-            if access.action in ADDING:
+            if access.action in ON_THE_FOLDER:
                 self._view.note(access, path)
             return []
         if self._view.is_private(path):
@@ -93,7 +93,7 @@ class Judgement:
         return kind in ("write", "device") or self._remedies.is_private_copy(path)
 
     def _note_use(self, access: Access, path: str) -> None:
-        if access.action in (*MAKING, "replace"):
+        if access.action in ON_THE_FOLDER:
             self._view.note(access, path)
         mount = self._view.tree.covering(path)
         if access.action == "connect":
@@ -111,6 +111,8 @@ class Judgement:
             is_denied = action == "create" and not view.has(path) and self._host.kind(wanted) == "file"
             view.note(access, path)
             return self._denial(access, wanted, is_visible=False) if is_denied else None
+        if action == "remove":
+            view.note(access, path)
         if not view.has(path):
             return self._denial(access, wanted, is_visible=False)
         is_listing = action == "read" and not view.has_made(path) and self._host.kind(wanted) == "folder"

@@ -23,6 +23,7 @@ _MARKERS = frozenset({
     ".git", ".hg", "HEAD", ".gitignore", ".ignore", ".editorconfig", "package.json", "node_modules", ".npmrc",
     "pyproject.toml", "setup.py", "setup.cfg", "tox.ini", "Cargo.toml", ".cargo", "go.work", ".tool-versions",
 })  # fmt: skip
+_REFRESH_THE_INDEX = frozenset({"status", "diff", "describe"})  # if they can
 # These touch a file only because they were told to.
 _PLAIN_TOOLS = frozenset({
     "agent-run", "cat", "head", "tail", "ls", "find", "grep", "sed", "cp", "mv", "rm", "mkdir", "touch",
@@ -35,6 +36,8 @@ def is_routine(access: Access, path: str, workspace: str, homes: Sequence[str]) 
         return access.program != "cat"
     if access.action == "probe-write":
         return True
+    if access.program == "git" and paths.basename(path) == "index.lock":
+        return not _REFRESH_THE_INDEX.isdisjoint(access.detail.partition(" -m ")[0].split())
     if access.program in _PLAIN_TOOLS:
         return False
     home = homes[0] if homes else "/"

@@ -1,5 +1,7 @@
 """The file system as a run sees it, worked out from its Plan and from what it has made so far."""
 
+from typing import TypeVar
+
 from agent_run._policy import paths
 from agent_run._policy.facts import Facts
 from agent_run._policy.layout import OWN_DIRECTORY
@@ -7,6 +9,7 @@ from agent_run._policy.mount_tree import FROM_HOST, MountTree
 from agent_run._policy.plan import Plan
 from agent_run._policy.tracing.access import Access, Host
 
+_Value = TypeVar("_Value")
 _MAX_LINKS_FOLLOWED = 40
 _MAX_REMEMBERED = 20_000
 
@@ -45,9 +48,10 @@ class RunView:
         if mount.kind == "link":
             # One into the launcher's own files stands for the host's file in this place.
             return None if paths.within(mount.content, OWN_DIRECTORY) else mount.content
-        if path in self._links:
-            return self._links[path]
-        return self._host.target(path) if mount.kind in FROM_HOST or not self.has_own_root else None
+        kind = self._host.kind(path) if mount.kind in FROM_HOST or not self.has_own_root else None
+        if kind == "link":
+            return self._links.get(path) or self._host.target(path)
+        return None if kind else self._links.get(path)
 
     def on_host(self, path: str) -> str:
         """What the program was after. By `~` it means the account's home, wherever the run has its own."""
@@ -71,16 +75,18 @@ class RunView:
         return path in self._made or any(self._made.get(above) for above in paths.ancestors(path))
 
     def note(self, access: Access, path: str) -> None:
-        """The run has added this entry."""
+        """The run has added, removed or replaced this entry."""
         self._links.pop(path, None)
         if access.action == "symlink":
             _remember(self._links, path, access.detail)
+        if access.action == "remove":
+            return
         is_in_front = self.is_private(path) and self._host.kind(self.on_host(path)) is not None
         if access.action == "bind" or (is_in_front and path not in self._planned):
             _remember(self._made, path, access.action == "replace")
 
 
-def _remember(known: dict[str, str] | dict[str, bool], path: str, value: str | bool) -> None:
+def _remember(known: dict[str, _Value], path: str, value: _Value) -> None:
     if len(known) >= _MAX_REMEMBERED:
         del known[next(iter(known))]
-    known[path] = value  # type: ignore[assignment]
+    known[path] = value

@@ -38,10 +38,11 @@ class Usage:
         self._add(self._passed if is_passed_through else self._read, path)
 
     def note_write(self, path: str, mount: Mount, *, is_on_folder: bool) -> None:
-        granted = self._policy.granted("write")
-        if mount.path in granted and not (
-            mount.path == self._policy.workspace and self._policy.has("workspace_rw")
-        ):
+        granted, workspace = self._policy.granted("write"), self._policy.workspace
+        # In a writable workspace, a grant adds something only where it opens a protected path.
+        is_opened = mount.path in granted and not paths.within(workspace, mount.path)
+        is_open_anyway = self._policy.has("workspace_rw") and paths.within(path, workspace) and not is_opened
+        if paths.within_any(path, granted) and not is_open_anyway:
             root = _nearest(path, granted)
             self._used.add(f"write:{root}")
             self._add(self._written, paths.parent(path) if is_on_folder and path != root else path)
@@ -62,6 +63,7 @@ class Usage:
         }
         read = self._read | (self._passed - above - self._written)
         written = {path for path in self._written if self._written.isdisjoint(paths.ancestors(path))}
+        read = {path for path in read if written.isdisjoint(paths.ancestors(path))}
         return {
             "read": sorted(map(storable, _folded(read, self._roots, _MAX_REPORTED))),
             "written": sorted(map(storable, _folded(written, self._roots, _MAX_REPORTED))),

@@ -63,6 +63,8 @@ class LandlockInit(LinuxInit):
                 if (dead := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)) is None:
                     break
                 _kill_with_group(dead.si_pid)
+                if dead.si_code == os.CLD_TRAPPED:  # under --trace. It is not dead yet, and may be frozen
+                    break
                 pid, status = os.waitpid(dead.si_pid, 0)
                 if pid in self.commands:
                     self.report_exit(self.commands.pop(pid), status, wait=False)

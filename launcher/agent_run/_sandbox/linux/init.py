@@ -80,10 +80,12 @@ class LinuxInit(Init):
         elif word == "trace":
             from agent_run._sandbox.linux.tracing.observer import Observer
 
-            traced, spawns = self.confinement["traced"], self.spec["stays_behind"]
-            self._observer = Observer(descriptors[0], traced, self.supervisor, self.commands, spawns)
+            self._observer = Observer(descriptors[0], self.spec, self.supervisor, self.commands)
         else:
             super().obey(word, argument, descriptors)
+
+    def is_for_the_trace(self, pid: int, status: int) -> bool:
+        return self._observer is not None and self._observer.restarts.on_wait(pid, status)
 
     def thaw(self) -> None:
         """In the v1 freezer, a process that was killed stays until it is thawed."""

@@ -21,6 +21,7 @@ _NUMBERS = {
 SUPPORTED_MACHINES = ("x86_64", "aarch64")
 _NUMBERS_BY_MACHINE = {
     "rt_sigaction": (13, 134),
+    "ptrace": (101, 117),
     "clone": (56, 220),
     "utimensat": (280, 88),
     "capget": (125, 90),

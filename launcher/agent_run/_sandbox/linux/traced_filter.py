@@ -33,8 +33,10 @@ def with_tracing(confinement: Confinement, plan: Plan, cache_directory: str) -> 
 
 def _rules(plan: Plan) -> tuple[Rule, ...]:
     when = {name: (Condition(index, flag, 0),) for name, (index, flag) in calls.ON_A_DESCRIPTOR.items()}
-    names = [*calls.FILE_CALLS, *calls.SOCKET_CALLS, *([calls.AFTER_A_FORK] if plan.subprocess else [])]
+    names = [*calls.FILE_CALLS, *calls.SOCKET_CALLS, calls.AFTER_A_FORK]
     rules = [Rule(name, "trace", when.get(name, ())) for name in names]
+    for number in calls.ROUTINE_SIGNALS:
+        rules.append(Rule("rt_sigaction", "trace", (equals(0, number), Condition(1, None, 1))))
     if plan.network:
         rules.append(Rule("socket", "trace", (equals(0, AF_INET),)))
     return tuple(rules)

@@ -53,6 +53,10 @@ class Init:
         """Whether the run has processes left although init has no child."""
         return False
 
+    def is_for_the_trace(self, pid: int, status: int) -> bool:
+        """Whether this result of a wait has been dealt with, and says nothing about a command."""
+        return False
+
     def terminal_for(self, number: int) -> int | None:
         return self.terminal if number == wire.MAIN else None
 
@@ -97,6 +101,8 @@ class Init:
             except ChildProcessError:
                 self._is_over |= self._is_stopping and not self.has_orphans()
                 return
+            if pid and self.is_for_the_trace(pid, status):
+                continue
             if pid == 0 or (pid in self.commands and not self._on_change(pid, status)):
                 return
         signal.raise_signal(signal.SIGCHLD)

@@ -104,7 +104,9 @@ class JudgeHandle:
             self._run.log(*map(_denial_log, denials))
             return
         if message and message[0] == "log":
-            self._run.log(Log(*message[1]))
+            log = Log(*message[1])
+            if log.fields["grant"] not in map(str, self._run.policy.grants):  # allowed since the launch
+                self._run.log(log)
             return
         self._is_gone = True
         self._run.reactor.forget(self._channel.fileno())

@@ -1,6 +1,5 @@
 """What the judge asks of the host's files. Any of these calls may hang, so the supervisor makes none."""
 
-import contextlib
 import os
 import stat
 import struct
@@ -15,11 +14,10 @@ _KINDS: dict[int, Kind] = {
 _MODES = {"read": os.R_OK, "exec": os.X_OK, "write": os.W_OK, "change": os.W_OK}
 _ELF_64, _PT_INTERP = b"\x7fELF\x02", 3
 _HEAD_BYTES = 4096
-_LISTENING = "0A"
 
 
 class HostFiles:
-    """It remembers each answer, so one serves for only a moment."""
+    """It remembers each answer until it is told to forget."""
 
     def __init__(self) -> None:
         self._found: dict[str, os.stat_result | None] = {}
@@ -72,15 +70,6 @@ class HostFiles:
         except (OSError, OverflowError, struct.error):
             return None
         return os.fsdecode(found.partition(b"\0")[0]) or None
-
-
-def listens_on(port: int) -> bool:
-    """Whether a TCP server of the host's has this port."""
-    for name in ("tcp", "tcp6"):
-        with contextlib.suppress(OSError), open(f"/proc/net/{name}") as table:
-            if any(row[1].endswith(f":{port:04X}") and row[3] == _LISTENING for row in map(str.split, table)):
-                return True
-    return False
 
 
 def _after_shebang(head: bytes) -> bytes:

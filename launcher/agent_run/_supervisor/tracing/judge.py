@@ -13,7 +13,8 @@ from agent_run._policy.tracing.judgement import Judgement
 from agent_run._sandbox.posix import trace_records
 from agent_run._sandbox.posix.polling import readable
 from agent_run._sandbox.posix.wire import Channel
-from agent_run._supervisor.tracing.host_files import HostFiles, listens_on
+from agent_run._sandbox.system.redirects import ports_in_use
+from agent_run._supervisor.tracing.host_files import HostFiles
 
 _MAX_DENIALS = 1000
 _MAX_ROUTINE = 200
@@ -26,7 +27,7 @@ class Judge:
         policy, facts, plan, proxy_ports, earlier = pickle.loads(launch)
         self._supervisor, self._host = supervisor, HostFiles()
         self._judgement = Judgement(policy, facts, plan, self._host)
-        self._connections = Connections(plan, proxy_ports, listens_on)
+        self._connections = Connections(plan, proxy_ports, lambda port: port in ports_in_use(os.getpid()))
         self._reported: dict[tuple[str, str], FileDenial] = {}
         self._counts: Counter[object] = Counter()
         self._gaps: dict[str, str] = {}

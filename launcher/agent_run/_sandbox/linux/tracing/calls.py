@@ -1,6 +1,6 @@
 """The system calls that name a file, and where each has its arguments. Init loads this too."""
 
-from agent_run._sandbox.linux.libc import AT_EMPTY_PATH
+from agent_run._sandbox.linux.libc import AT_EMPTY_PATH, MACHINE
 
 _AT_SYMLINK_NOFOLLOW, _AT_SYMLINK_FOLLOW = 0x100, 0x400
 
@@ -72,3 +72,6 @@ ON_A_DESCRIPTOR = {"newfstatat": (3, AT_EMPTY_PATH), "statx": (2, AT_EMPTY_PATH)
 SOCKET_CALLS = ("connect", "bind")
 # glibc makes this call in each new process and ignores the result. A fork that waited for init could fail.
 AFTER_A_FORK = "set_robust_list"
+# See restarts.py, which only x86-64 allows. These come in the midst of work that is meant to go on:
+# USR1, USR2, ALRM, CHLD, VTALRM, PROF and IO.
+ROUTINE_SIGNALS = (10, 12, 14, 17, 26, 27, 29) if MACHINE == "x86_64" else ()

@@ -18,11 +18,13 @@ from collections.abc import Container
 from agent_run._sandbox.linux import libc
 from agent_run._sandbox.linux.seccomp import Notification
 from agent_run._sandbox.linux.tracing import calls
+from agent_run._sandbox.linux.tracing.restarts import Restarts
 from agent_run._sandbox.posix import trace_records, wire
 
 assert sys.platform == "linux"
 
 _PATH_MAX = 4096
+_COMMAND_BYTES = 512
 _PIPE_BYTES = 1 << 20
 _MAX_REMEMBERED = 20_000
 _PATIENCE_MILLISECONDS = 250
@@ -34,16 +36,13 @@ _ADDRESS_BYTES = {_socket.AF_INET: slice(4, 8), _socket.AF_INET6: slice(8, 24)}
 
 class Observer:
     def __init__(
-        self,
-        pipe: int,
-        enforced: calls.Enforced,
-        supervisor: wire.Channel,
-        commands: Container[int],
-        spawns: bool,
+        self, pipe: int, spec: wire.SandboxSpec, supervisor: wire.Channel, commands: Container[int]
     ) -> None:
-        """`spawns` says that the processes in `commands` start the commands, and do not become them."""
-        self._pipe, self._enforced, self._supervisor = pipe, enforced, supervisor
-        self._commands, self._spawns = commands, spawns
+        self._pipe, self._supervisor, self._commands = pipe, supervisor, commands
+        self._enforced: calls.Enforced = spec["confinement"]["traced"]
+        self._spawns = spec["stays_behind"]  # those processes start the commands, and do not become them
+        names = spec["confinement"]["syscall_names"]
+        self.restarts = Restarts({number: name for number, name in names.items() if name in self._enforced})
         self._sent: set[int] = set()  # hashes, as paths can be long
         self._threads: set[int] | None = set()  # None once a child process has been seen
         self._is_judge_stuck = self._has_dropped = False
@@ -67,12 +66,18 @@ class Observer:
     def observe(self, name: str, call: Notification) -> None:
         if name not in self._enforced:
             return
+        self.restarts.on_call(call)
         try:
             self._note_process(call)
             for operand in calls.FILE_CALLS.get(name, ()):
                 self._note_file(name, operand, call)
             if name in calls.SOCKET_CALLS:
                 self._note_address(name, call)
+            elif name == "rt_sigaction":
+                self.restarts.on_new_handler(call, _memory(call, call.arguments[1], 16))
+            elif name == calls.AFTER_A_FORK:
+                process, parent, caught = _status(call)
+                self.restarts.on_new_thread(call, (process, parent), caught)
             elif name == "socket" and call.arguments[0] == _socket.AF_INET:
                 self._send(call, "network")
         except PermissionError:
@@ -83,8 +88,7 @@ class Observer:
     def _note_process(self, call: Notification) -> None:
         if self._threads is None or call.thread in self._threads:
             return
-        status = _read(f"/proc/{call.thread}/status", 0, 1024)
-        process, parent = (int(status.partition(key)[2].split()[0]) for key in (b"\nTgid:", b"\nPPid:"))
+        process, parent, _ = _status(call)
         if process in self._commands or (self._spawns and parent in self._commands):
             self._threads = {call.thread} if len(self._threads) > _MAX_REMEMBERED else self._threads
             self._threads.add(call.thread)
@@ -108,6 +112,8 @@ class Observer:
         if action == "symlink":
             detail = _text(call, 0)
             self._sent.clear()  # a path may lead elsewhere now
+        elif path.endswith(b"/index.lock"):  # some of git's commands can do without it
+            detail = _read(f"/proc/{call.thread}/cmdline", 0, _COMMAND_BYTES).replace(b"\0", b" ")
         if path or action in ("change", "exec"):  # which can name a file by its descriptor alone
             directory = libc.AT_FDCWD if operand.directory is None else call.integer(operand.directory)
             if path or directory != libc.AT_FDCWD:
@@ -188,6 +194,14 @@ def _absolute(call: Notification, directory: int, path: bytes) -> bytes:
         b"/proc/%d/%s" % (call.thread, b"cwd" if directory == libc.AT_FDCWD else b"fd/%d" % directory)
     )
     return start + b"/" + path if path else start
+
+
+def _status(call: Notification) -> tuple[int, int, int]:
+    """The caller's process, its parent, and the mask of the signals that it catches."""
+    text = _read(f"/proc/{call.thread}/status", 0, 1 << 16)
+    keys = (b"\nTgid:", b"\nPPid:", b"\nSigCgt:")
+    process, parent, caught = (text.partition(key)[2].partition(b"\n")[0] for key in keys)
+    return int(process), int(parent), int(caught, 16)
 
 
 def _text(call: Notification, index: int) -> bytes:
