@@ -67,7 +67,6 @@ def test_when_everything_dies_at_once_only_what_was_seen_is_undone(me):
     assert wrapper.stdout.readline() == "done\n"
     wrapper.kill()
     wrapper.wait()
-    wrapper.stdin.close(), setattr(wrapper, "stdin", None)
     (me.workspace / "shared").write_text("mine\n")
     doubted = {one["path"] for one in me.ctl_json("diff", "job")["changes"] if one["uncertain"]}
     assert doubted == {"shared", "late"}
@@ -124,16 +123,16 @@ def test_what_a_person_does_before_a_resume_is_kept(me, needs):
     me.shell("git init -q; git config user.name A; git config user.email a@example.com")
     for name in ("twice", "shared", "theirs"):
         me.write(name, "old\n")
-    script = (
-        "echo run | tee -a twice shared; test -e first || { touch first; git add .; git commit -qm run; }"
-    )
+    script = "echo run | tee -a twice shared; test -e first && exit; touch first .envrc"
+    script += "; git add .; git commit -qm run"
     run = me.detach(*CODING, *SNAPSHOT, "--", "sh", "-c", script)
     succeeded(me.ctl("wait", run))
     me.shell("echo mine | tee shared theirs; git commit -qam mine")
     repository = contents(me.workspace / ".git")
     succeeded(me.ctl("resume", run))
     succeeded(me.ctl("wait", run))
-    assert texts(me) == {"twice": "old\nrun\nrun", "shared": "mine\nrun", "theirs": "mine", "first": ""}
+    made = {"first": "", ".envrc": ""}
+    assert texts(me) == {"twice": "old\nrun\nrun", "shared": "mine\nrun", "theirs": "mine", **made}
     for _ in range(2):
         done = me.ctl("undo", run)
         assert done.returncode == 0 and "shared" in done.stderr
@@ -147,3 +146,48 @@ def test_the_end_of_a_large_tree_is_recorded_in_the_background(me):
     (me.workspace / "shared").write_text("mine\n")
     assert me.ctl("undo", "job").returncode == 1
     assert texts(me) == {"shared": "mine", "changed": "old"}
+
+
+# The launcher, with a snapshot that goes on until it is not wanted.
+ENDLESS_SNAPSHOT = """
+import time
+from agent_run._cli.run.main import main
+from agent_run._state.snapshots.snapshots import Snapshots
+
+def take(*arguments, is_unwanted, real=Snapshots.take):
+    print("taking", flush=True)
+    deadline = time.monotonic() + 30
+    while not is_unwanted() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    print("unwanted:", is_unwanted(), flush=True)
+    return real(*arguments, is_unwanted=is_unwanted)
+
+Snapshots.take = take
+main()
+"""
+
+
+@pytest.mark.parametrize("how", ["kill", "off", "sigint", "sigint-when-detaching"])
+def test_a_stop_cuts_the_first_snapshot_short(me, how):
+    options = (*CODING, *SNAPSHOT, *["--detach"] * how.endswith("detaching"))
+    wrapper = me.spawn("python", "-c", ENDLESS_SNAPSHOT, *options, "--", "touch", "ran")
+    assert wrapper.stdout.readline() == "taking\n"
+    if how.startswith("sigint"):
+        wrapper.send_signal(signal.SIGINT)
+    else:
+        succeeded(me.ctl("off") if how == "off" else me.ctl("kill", "job"))
+    assert wrapper.stdout.read() == "unwanted: True\n"
+    assert wrapper.wait() == (130 if how.startswith("sigint") else 123) and texts(me) == {}
+
+
+def test_a_dropped_snapshot_is_said_to_be_that(me):
+    for name in ("job", "newer"):
+        me.write("file", name)
+        succeeded(me.run_shell("rm file", "--snapshot", "--name", name))
+    me.check("""
+        from agent_run._state.store import Store
+        Store().snapshots.trim(list, cap=1)
+    """)
+    assert "was dropped" in refusal(me.ctl("undo", "job"))
+    succeeded(me.ctl("undo", "newer"))
+    assert texts(me) == {"file": "newer"}

@@ -47,8 +47,8 @@ class DiffReport(Struct):
 
     def fields(self) -> dict[str, object]:
         changes = [row.fields() | {"uncertain": row.is_uncertain} for row in self.rows]
-        is_live = self.found.after is None
-        return {"run": self.id, "live": is_live, "changes": changes, "skipped": skipped_fields(self.found)}
+        found = self.found
+        return {"run": self.id, "live": found.is_live, "changes": changes, "skipped": skipped_fields(found)}
 
     def patches(self, *, is_raw: bool) -> Iterator[tuple[Row, Patch]]:
         """Contents are read one file at a time."""
@@ -86,7 +86,7 @@ def diff(store: Store, reference: str, typed: Typed) -> DiffReport:
         notes.append(
             f"changed after the run was last seen, so perhaps not by it: {run_changes.listing(doubted)}"
         )
-    if found.after is None:
+    if found.is_live:
         notes.append(f"run {subject.id} is live, so these are its changes so far")
     return DiffReport(subject.id, found, rows, notes, store.snapshots.read)
 

@@ -18,6 +18,7 @@ from agent_run._sandbox.host.files import trace
 from agent_run._state.actions.recording import Life, lives_of
 from agent_run._state.history import stored_policy
 from agent_run._state.history.events import RunView
+from agent_run._state.snapshots.failures import SnapshotError
 from agent_run._state.snapshots.records import Snapshot
 from agent_run._state.store import Store
 from agent_run._text import plural, quoted
@@ -48,13 +49,15 @@ class Typed(Struct, frozen=True):
 class Changes(Struct):
     workspace: str
     before: Snapshot  # with `after`, of its last life
-    after: Snapshot | None  # None while it is live
+    after: Snapshot | None  # None while it is live, or if there is no room to record its end
     changes: list[Change]
     skipped: list[Skipped]
     secrets: list[str]
     notes: list[str]
     chosen: Sequence[str] = ()  # the paths that were asked for
     whole: Sequence[Change] = ()  # with the changes to other paths
+    ended_at: float | None = None
+    is_live: bool = False
 
     def name(self, path: str) -> str:
         return os.path.relpath(path, self.workspace)
@@ -99,10 +102,12 @@ def changes_of(store: Store, subject: Subject, typed: Typed) -> Changes:
 
 def _no_snapshot(view: RunView, *, was_dropped: bool) -> Error:
     if was_dropped:
-        return Error(f"the snapshot of run {view.id} was dropped to make room for newer ones. It is gone")
+        return Error(f"the snapshot of run {view.id} was dropped to make room, so its changes are not known")
     if owner := view.parent or view.for_run:
         kind = "a sub-agent" if view.parent else "a follow-up"
         return Error(f"run {view.id} is {kind}, and those have no snapshot. See: agent-ctl diff {owner}")
+    if not view.ended:
+        return Error(f"run {view.id} has no snapshot, or is still taking it. It takes one with: --snapshot")
     return Error(f"run {view.id} has no snapshot, so its changes are not known. Next time add: --snapshot")
 
 
@@ -111,11 +116,13 @@ def _of_run(store: Store, view: RunView, lives: list[tuple[Snapshot, Life]]) -> 
     record = store.runs[view.id].read()
     live = Life(store, view.id, record.identity.life).before_label if record else None
     for before, life in lives:
-        after = None
-        if life.before_label != live:
+        after, found.is_live = None, life.before_label == live
+        if not found.is_live:
             life.wait_for_standby()
-            after = life.after(before)
-        comparison = store.snapshots.compare(before, after)
+            with contextlib.suppress(SnapshotError):  # on a full disk, the tree as it is now has to do
+                after = life.after(before)
+        found.ended_at = None if found.is_live else life.ended_at(before)
+        comparison = store.snapshots.compare(before, after, ended_at=found.ended_at)
         changes = [_with_merge_counted(change, life) for change in comparison.changes]
         if found.after:
             changes, cut = joined(

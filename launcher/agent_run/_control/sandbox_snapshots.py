@@ -45,8 +45,12 @@ def _paused(store: Store, run_id: str, actor: str, is_cancelled: IsUnwanted) -> 
 
     def is_unwanted() -> bool:
         record = run.read()
-        return is_cancelled() or record is None or record.is_stopping
+        return is_cancelled() or record is None or record.is_stopping or record.pause is None
 
-    if is_unwanted() or not pausing.pause(store, run, actor, "snapshot"):
+    if (
+        (record := run.read()) is None
+        or record.is_stopping
+        or not pausing.pause(store, run, actor, "snapshot")
+    ):
         raise Error(f"the sandbox {run_id} could not be brought to rest. Try again")
     yield is_unwanted

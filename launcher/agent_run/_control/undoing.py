@@ -42,7 +42,13 @@ def undo(store: Store, reference: str, typed: Typed, actor: str, *, force: bool,
         if not (force or dry_run):
             _refuse_other_writers(store, found)
         done = store.snapshots.undo(
-            found.before, found.after, paths=found.chosen, changes=found.whole, force=force, dry_run=dry_run
+            found.before,
+            found.after,
+            paths=found.chosen,
+            changes=found.whole,
+            ended_at=found.ended_at,
+            force=force,
+            dry_run=dry_run,
         )
     undo_id = run_changes.undo_id(run_id, done.number) if done.number and not dry_run else None
     if not dry_run:

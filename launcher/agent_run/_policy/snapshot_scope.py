@@ -1,5 +1,7 @@
 """What a run's snapshots cover: all that it can write in the workspace and the `write:` trees."""
 
+from msgspec.structs import replace
+
 from agent_run._policy import paths
 from agent_run._policy.facts import Facts
 from agent_run._policy.plan import Plan
@@ -26,6 +28,13 @@ def scope_of(policy: Policy, plan: Plan, facts: Facts, *, is_live: bool = False)
         leave_out=tuple(sorted(guarded)),
         max_bytes=policy.snapshot_max or DEFAULT_MAX_BYTES,
     )
+
+
+def going_on_from(earlier: Scope, scope: Scope) -> Scope:
+    """For a resume. A hook that the run itself made is guarded now, but must still be undone."""
+    was_covered = (path for path in scope.leave_out if paths.within_any(path, earlier.roots))
+    own = {path for path in was_covered if not paths.within_any(path, earlier.leave_out)}
+    return replace(scope, leave_out=tuple(path for path in scope.leave_out if path not in own))
 
 
 def _from(workspace: str, glob: str) -> str:

@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable
 
-from agent_run._policy.snapshot_scope import scope_of
+from agent_run._policy.snapshot_scope import going_on_from, scope_of
 from agent_run._sandbox.posix.polling import readable
 from agent_run._state import slots
 from agent_run._state.actions.recording import Life, lives_of
@@ -22,6 +22,7 @@ from agent_run.errors import Error
 # The end of a small tree is recorded before anyone can change it. Any other is left to the standby.
 _SMALL_TREE_ENTRIES = 5000
 _SECONDS_AFTER_AN_EXIT, _SECONDS_AFTER_A_STOP = 0.5, 0.03
+_SECONDS_OF_SILENCE = 3.0
 
 
 class Recorder:
@@ -34,14 +35,21 @@ class Recorder:
         """For while the first attempt waits at the gate. A stop cuts it short, with an exception."""
         run, life, facts = self._run, self._life, prepared.facts
         lookout, caller = StopLookout(run), self._frontend.caller_watches()
+        explain_at = [time.monotonic() + _SECONDS_OF_SILENCE] if os.isatty(2) else []
 
         def is_unwanted() -> bool:
+            if explain_at and time.monotonic() > explain_at[0]:
+                explain_at.clear()
+                self._frontend.say(
+                    "taking a snapshot. The next will be quicker. To go without: --no-snapshot"
+                )
             return lookout.sees_a_stop() or bool(caller and readable(caller, 0))
 
+        scope = scope_of(run.policy, prepared.plan, facts)
         for earlier in lives_of(run.store, life.run_id) if run.identity.life else ():
             if before := earlier.before():
                 earlier.after(before, is_unwanted)
-        scope = scope_of(run.policy, prepared.plan, facts)
+                scope = going_on_from(before.scope, scope)
         try:
             before = run.store.snapshots.take(life.run_id, life.before_label, scope, is_unwanted=is_unwanted)
         except TooLarge as error:

@@ -128,7 +128,12 @@ def _detach(request: LaunchRequest, policy: Policy, store: Store, passed: tuple[
         close_all_but(writer, *passed)
         return _supervise(request, policy, store, Spawner(), Detached(store, writer), passed)
     os.close(writer)
-    if run_id := os.read(reader, 64):
+    try:
+        run_id = os.read(reader, 64)
+    except KeyboardInterrupt:  # during a snapshot, say. The child is out of the terminal's reach
+        os.kill(child, signal.SIGTERM)
+        raise
+    if run_id:
         streams.output_is_only_a_receipt()
         streams.write(run_id + b"\n")
         return 0

@@ -27,11 +27,11 @@ class Life:
 
     def after(self, before: Snapshot, is_unwanted: Callable[[], bool] = lambda: False) -> Snapshot:
         """For once it has ended. Anyone may take it, however late: what is newer than the end is doubted."""
-        snapshots, ended_at = self.store.snapshots, self.marks.ended_at() or before.taken_at
-        taken = snapshots.get(self.run_id, self._after_label)
-        return taken or snapshots.take_after(
-            before, self._after_label, ended_at=ended_at, is_unwanted=is_unwanted
-        )
+        snapshots, ended_at = self.store.snapshots, self.ended_at(before)
+        return snapshots.take_after(before, self._after_label, ended_at=ended_at, is_unwanted=is_unwanted)
+
+    def ended_at(self, before: Snapshot) -> float:
+        return self.marks.ended_at() or before.taken_at
 
     def wait_for_standby(self) -> None:
         """It holds a lock until it has marked and recorded the end."""
