@@ -309,6 +309,12 @@ def test_a_job_that_failed_for_want_of_a_network_gets_the_proxy_until_its_hosts_
     assert desk.learn(run) == {"network:example.com"}
 
 
+def test_a_name_that_led_to_a_private_address_stays_and_the_address_is_commented_out(desk):
+    event = denied("host", "network:10.0.0.5", host="index.example", port=443)
+    assert desk.learn(desk.run(event, grants=["network:index.example"])) == {"network:index.example"}
+    assert desk.withheld == {"network:10.0.0.5"}
+
+
 def test_a_private_address_that_a_granted_name_may_lead_to_is_kept(desk):
     grants = ["network:index.example", "network:10.0.0.5"]
     assert desk.learn(desk.run(connected("index.example", 443, grants[0]), grants=grants)) == set(grants)

@@ -37,6 +37,7 @@ class Evidence:
         self.answers = list(self._answers())
         added = (text for event in self._events("granted") for text in event["grants"])
         self.held = list(dict.fromkeys([*run.policy.grants, *_grants(added)]))
+        self._held_hosts = [rule_of(grant) for grant in self.held if grant.kind == "host"]
         self._has_all_hosts = run.outcome not in (None, "lost")
         for event in self._events("connected"):
             self._connected(event)
@@ -125,18 +126,19 @@ class Evidence:
 
     def _denied(self, event: Event) -> None:
         code, grants = event["code"], _grants([event.get("grant")])
-        if code == "host" and is_expected(self.policy.expected_denials, event["host"], event["port"]):
+        host, port = event.get("host"), event.get("port")
+        if code == "host" and is_expected(self.policy.expected_denials, host, port):
             return
-        if code == "host" and not grants and event["host"] and event["port"] and self._is_refused(event):
-            grants = _grants([hosts.grant_for(event["host"], event["port"])])
+        if code == "host" and host and port:
+            # A denial names no grant for a refused host, and only the address for a name that is granted.
+            is_granted = bool(grants and hosts.matching(self._held_hosts, host, port))
+            if is_granted or is_refused(hosts.Rule(host, port), self.answers):
+                grants += _grants([hosts.grant_for(host, port)])
         if not grants and code != "network":
             self._note_denial(event)
         for grant in grants:
             who = event.get("program") or "the run"
             self._need(grant, _DENIALS.get(code, f"{who} was denied it"))
-
-    def _is_refused(self, event: Event) -> bool:
-        return is_refused(hosts.Rule(event["host"], event["port"]), self.answers)
 
     def _denied_file(self, event: Event) -> None:
         code, path, guard = event["code"], event["path"], event.get("guard")
@@ -166,7 +168,7 @@ class Evidence:
             self.notes.append(f"Run {run.id} {gap[0]}, so what it was granted is kept. {gap[1]}")
         if run.outcome not in (None, "exited"):
             self.notes.append(
-                f"Run {run.id} ended as {run.outcome}, so it may need more. Run it with --trace under this "
+                f"Run {run.id} did not end well ({run.outcome}), so it may need more. Run it with --trace under this "
                 "profile, and learn again"
             )
         for grant in self.held:
