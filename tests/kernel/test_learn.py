@@ -62,32 +62,31 @@ class Index(Web):
         self.send(wheel.getvalue())
 
 
-def test_pip_installs_from_a_local_index(account, isolation, serve):
+def test_pip_installs_from_a_local_index(user, isolation, serve):
     index, other = serve(Index), serve(Web)
-    account.shell("python -m venv --without-pip .venv")
-    (packages,) = account.workspace.glob(".venv/lib/*/site-packages")
+    user.shell("python -m venv --without-pip .venv")
+    (packages,) = user.workspace.glob(".venv/lib/*/site-packages")
     shutil.copytree(pip.__path__[0], packages / "pip")  # far quicker than installing it
-    account.own()
-    install = f".venv/bin/python -m pip install --retries 0 -i http://localhost:{index.port}/simple greeting"
+    user.own()
+    options = f"--disable-pip-version-check --retries 0 -i http://localhost:{index.port}/simple"
+    install = f".venv/bin/python -m pip install {options} greeting"
 
-    grants = learn_until_it_passes(account, ("--profile", "readonly", *isolation), *install.split())
+    grants = learn_until_it_passes(user, ("--profile", "readonly", *isolation), *install.split())
 
     assert grants - {"subprocess"} == {"workspace_rw", f"network:localhost:{index.port}"}
-    assert account.shell(".venv/bin/python -c 'import greeting; print(greeting.TEXT)'") == "hello\n"
-    assert can(account, fetching(index.port))
-    assert (
-        account.run_python(fetching(other.port), "--profile", "job.toml").returncode == 1 and not other.seen
-    )
+    assert user.shell(".venv/bin/python -c 'import greeting; print(greeting.TEXT)'") == "hello\n"
+    assert can(user, fetching(index.port))
+    assert user.run_python(fetching(other.port), "--profile", "job.toml").returncode == 1 and not other.seen
 
 
-def test_npm_builds_with_a_shared_theme(account, isolation, needs):
+def test_npm_builds_with_a_shared_theme(user, isolation, needs):
     needs("npm")
-    theme = account.outside / "theme"
+    theme = user.outside / "theme"
     for name in "abcdef":
-        account.write(theme / f"{name}.css", name)
-    account.write(account.outside / "drafts/plan.txt", SECRET)
-    account.write("package.json", json.dumps({"name": "site", "scripts": {"build": "node build.js"}}))
-    account.write(
+        user.write(theme / f"{name}.css", name)
+    user.write(user.outside / "drafts/plan.txt", SECRET)
+    user.write("package.json", json.dumps({"name": "site", "scripts": {"build": "node build.js"}}))
+    user.write(
         "build.js",
         f"""
         const fs = require("fs"), theme = {json.dumps(str(theme))};
@@ -98,22 +97,22 @@ def test_npm_builds_with_a_shared_theme(account, isolation, needs):
     )
     build = ("npm", "--offline", "--no-update-notifier", "run", "build")
 
-    grants = learn_until_it_passes(account, isolation, *build)
+    grants = learn_until_it_passes(user, isolation, *build)
 
     assert grants == {"subprocess", "workspace_rw", f"read:{theme}"}
-    assert (account.workspace / "dist/site.css").read_text() == "abcdef"
-    assert can(account, f"open('{theme}/a.css')")
-    assert not can(account, f"open('{theme}/a.css', 'a')")
-    assert not can(account, f"open('{account.outside}/drafts/plan.txt')")
+    assert (user.workspace / "dist/site.css").read_text() == "abcdef"
+    assert can(user, f"open('{theme}/a.css')")
+    assert not can(user, f"open('{theme}/a.css', 'a')")
+    assert not can(user, f"open('{user.outside}/drafts/plan.txt')")
 
 
-def test_pytest_reads_outside_the_workspace(account, isolation):
-    samples = account.home / "samples"
+def test_pytest_reads_outside_the_workspace(user, isolation):
+    samples = user.home / "samples"
     for number in range(8):
-        account.write(samples / f"{number}.txt", str(number))
-    rates, payroll = (account.write(account.outside / name, "1") for name in ("rates.csv", "payroll.csv"))
-    key = account.write(account.home / ".ssh/id_ed25519", SECRET)
-    account.write(
+        user.write(samples / f"{number}.txt", str(number))
+    rates, payroll = (user.write(user.outside / name, "1") for name in ("rates.csv", "payroll.csv"))
+    key = user.write(user.home / ".ssh/id_ed25519", SECRET)
+    user.write(
         "test_data.py",
         f"""
         import contextlib, pathlib, pytest
@@ -129,13 +128,13 @@ def test_pytest_reads_outside_the_workspace(account, isolation):
         """,
     )
 
-    grants = learn_until_it_passes(account, ("--profile", "coding", *isolation), "pytest", "-q", rounds=1)
+    grants = learn_until_it_passes(user, ("--profile", "coding", *isolation), "pytest", "-q", rounds=1)
 
     assert grants - {"workspace_rw"} == {f"read:{samples}", f"read:{rates}"}
-    assert f'# "read:{key}",  # WARNING' in (account.workspace / "job.toml").read_text()
-    assert can(account, f"open('{rates}')")
-    assert not can(account, f"open('{payroll}')") and not can(account, f"open('{key}')")
-    assert learn(account, "job") == grants  # from the run that passed
+    assert f'# "read:{key}",  # WARNING' in (user.workspace / "job.toml").read_text()
+    assert can(user, f"open('{rates}')")
+    assert not can(user, f"open('{payroll}')") and not can(user, f"open('{key}')")
+    assert learn(user, "job") == grants  # from the run that passed
 
 
 def test_a_run_with_too_much_is_narrowed(me, isolation, serve):
