@@ -221,6 +221,13 @@ def test_a_write_that_was_thrown_away_is_granted(desk):
     assert desk.withheld == {grants[1]} and 'home = "project"' in desk.text
 
 
+def test_a_workspace_that_is_the_home_makes_nothing_in_it_safer(desk):
+    program, _ = desk.make(desk.home / "bin/ls", desk.home / ".config/gh/hosts.yml")
+    events = [denied_file("write", program), *reads(desk.home / ".config")]
+    assert desk.learn(desk.run(*events, workspace=str(desk.home))) == set()
+    assert desk.withheld == {"write:./bin/ls", "read:./.config"}
+
+
 def test_a_link_hides_no_credential_store(desk):
     key, moved = desk.make(desk.home / ".ssh/key", desk.data / "cloud/config")
     (desk.top / "innocent").symlink_to(key)
@@ -403,7 +410,7 @@ def test_an_agents_text_stays_text(desk, plain, secret, unused, text):
         denied("host", f"network:{text}x/", host="x", port=1),
     ]
     granted = desk.learn(desk.run(*events, grants=[f"read:{files[2]}"], health_cmd=f"x{text}"))
-    assert granted == {"subprocess"} | ({f"read:{files[0]}"} if storable(plain) == plain else set())
+    assert granted == {"subprocess"} | {f"read:{files[0] if storable(plain) == plain else files[0].parent}"}
     assert desk.policy.health_cmd == f"x{text}"
 
     before, lines, added = parse_profile(desk.text.encode()).settings, desk.text.split("\n"), set()

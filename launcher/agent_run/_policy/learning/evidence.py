@@ -16,6 +16,7 @@ from agent_run.errors import PolicyError
 EVENT_TYPES = ("launched", "denied", "connected", "granted", "used", "discarded")
 WORKSPACE_RW, NETWORK = Grant("workspace_rw"), Grant("network")
 _NAME_THE_HOSTS = "To learn its hosts, run it with network:@public or network:@ask in place of network"
+_NEXT_ROUND = "Run it with --trace under this profile, and learn again"
 _USES = {
     "workspace_rw": "wrote in the workspace",
     "subprocess": "started processes",
@@ -168,8 +169,7 @@ class Evidence:
             self.notes.append(f"Run {run.id} {gap[0]}, so what it was granted is kept. {gap[1]}")
         if run.outcome not in (None, "exited"):
             self.notes.append(
-                f"Run {run.id} did not end well ({run.outcome}), so it may need more. Run it with --trace under this "
-                "profile, and learn again"
+                f"Run {run.id} did not end well ({run.outcome}), so it may need more. {_NEXT_ROUND}"
             )
         for grant in self.held:
             if grant.kind == "secret":
@@ -188,9 +188,9 @@ class Evidence:
         if self.run.outcome is None:
             return "is still live", "Learn again when it has ended"
         if not traces and not self.policy.trace:
-            return "was not traced", "To see which files it needs, run it with --trace and learn again"
+            return "was not traced", _NEXT_ROUND
         if len(traces) < max(1, len(self._events("launched"))) or not all(t["complete"] for t in traces):
-            return "has an incomplete trace", "Trace a smaller part of the job, or learn from another run"
+            return "has an incomplete trace", _NEXT_ROUND
         return None
 
 

@@ -60,9 +60,7 @@ class PathGrants:
         if self._risks.danger(grant.kind, path):
             self._decide(grant, need.why)
         elif "\\x" in paths.basename(missing[-1]):  # so history spells a byte that is not UTF-8
-            self._withhold(
-                folder, f"{path} has a name that a profile cannot hold", "this opens all beside it"
-            )
+            self._decide(folder, f"a profile cannot name {paths.relative(path, folder.path or '')} in it")
         elif grant.kind != "write":
             self.notes.append(f"{path} no longer exists, so it is left out")
         elif self._objection(folder) or self._host.look(folder.path or "").kind != "folder":

@@ -48,11 +48,15 @@ class PathRisks:
     def __init__(self, host: Host, policies: Sequence[Policy]) -> None:
         self._host, self._policy, facts, known = host, policies[-1], host.facts, host.known
         self._workspaces = [policy.workspace for policy in policies]
+        # In these, the launcher's own search says what is secret or protected.
+        self._projects = [path for path in self._workspaces if not _first_within(path, facts.homes)]
 
         def in_homes(*names: str) -> list[str]:
             return [host.look(paths.join(home, name)).real for home in facts.homes for name in names]
 
         self._stores = {*(secret.path for secret in facts.secrets), *in_homes(*known.home_secrets)}
+        existing = (secret.path for secret in facts.secrets)
+        self._existing_stores = [path for path in existing if not paths.within_any(path, self._projects)]
         self._store_names = re.compile(f"/({'|'.join(map(re.escape, known.home_secrets))})/")
         self._shared = [*_SHARED, *in_homes(*_SHARED_IN_HOME)]
         self._never_whole = [*facts.homes, *known.scratch, *(g.path for g in (*facts.state, *facts.launcher))]
@@ -61,7 +65,7 @@ class PathRisks:
         system = [tree for tree in facts.system if tree != "/opt"]
         executed = [*host.executed, *system, *facts.toolchains, *_EXECUTED]
         executed += in_homes(*known.home_protected, *_EXECUTED_IN_HOME)
-        self._executed = [path for path in executed if not paths.within_any(path, self._workspaces)]
+        self._executed = [path for path in executed if not paths.within_any(path, self._projects)]
 
     def refusal(self, grant: Grant) -> str | None:
         """Why a launch would refuse it, or why it would open nothing."""
@@ -95,7 +99,9 @@ class PathRisks:
             return "this socket can act for you outside the sandbox" if _COMMAND_SOCKET.search(path) else None
         if guarded := self.guard(kind, path):
             return guarded
-        if store := _first_within(path, self._stores_outside_workspaces()):
+        if paths.within_any(path, self._projects):
+            return None
+        if store := _first_within(path, self._existing_stores):
             return f"it holds {store}, where credentials are kept"
         if kind != "write":
             return None
@@ -134,11 +140,6 @@ class PathRisks:
         is_an_accounts = paths.parent(folder) in _ONE_FOR_EACH_ACCOUNT
         holds = _first_within(folder, [*self._shared, *self._never_whole, *self._workspaces])
         return is_an_accounts or holds is not None
-
-    def _stores_outside_workspaces(self) -> list[str]:
-        """Those that exist. The launcher looks after a workspace's own."""
-        found = (secret.path for secret in self._host.facts.secrets)
-        return [path for path in found if not paths.within_any(path, self._workspaces)]
 
     def _is_key(self, path: str) -> bool:
         """By its name alone, so also in a backup or in another account's home."""
