@@ -182,6 +182,7 @@ def test_no_value_is_printed_and_a_dummy_key_does_not_become_the_real_one(me):
     succeeded(me.run(*options, "--", "true"))
     text = succeeded(me.ctl("learn", "job", env={"SERVICE_TOKEN": SECRET}))
     assert tomllib.loads(text)["env"] == ["MODE"]
+    assert "Set MODE again" in text
     assert "SERVICE_TOKEN" in text and SECRET not in text and "private-mode" not in text
 
 

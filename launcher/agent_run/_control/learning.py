@@ -56,6 +56,7 @@ def _past_run(store: Store, view: RunView, offspring: Sequence[dict[str, Any]]) 
         outcome=view.outcome,
         events=events,
         delegated=[event["grants"] for event in offspring if event.get("parent") == view.id],
+        unset=[name for name, _ in stored.policy.env if name not in os.environ],
         other_values=_with_other_values(store, stored),
     )
 

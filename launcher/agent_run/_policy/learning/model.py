@@ -19,6 +19,7 @@ class PastRun(Struct, frozen=True, kw_only=True):
     outcome: str | None  # None while it is live
     events: Sequence[Mapping[str, Any]]  # with those of its follow-ups, which ran with its grants
     delegated: Sequence[Sequence[str]] = ()  # the grants of each of its sub-agents
+    unset: Sequence[str] = ()  # names in its `env` that the caller has no value for
     other_values: Sequence[str] = ()  # credentials in its `env` that the caller has another value for
 
 

@@ -55,6 +55,8 @@ def carried(
                 f"env leaves out {', '.join(names)}, since run {run.id} may not have had your value. To pass "
                 "that on, add the name"
             )
+        if names := [name for name in run.unset if name not in dict(run.policy.public_env)]:
+            notes.append(f"Values are not stored. Set {', '.join(names)} again, in env or with --env")
         if run.policy.token:
             notes.append(f"Run {run.id} had a token, whose ceiling and expiry no profile holds. Keep --token")
     return settings, notes
