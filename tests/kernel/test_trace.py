@@ -124,6 +124,16 @@ def test_each_kind_of_call_is_logged_and_the_flags_allow_them_all(account, backe
     assert set(used(account, "again")["grants"]) == {"subprocess", *expected.values()}
 
 
+def test_a_folder_or_a_link_on_the_way_is_part_of_the_grant(me):
+    me.write("file")
+    (me.home / "link").symlink_to(me.write(me.home / "real/file").parent)
+    (me.home / "passed").mkdir()
+    command = ("cat", "../link/file", "../passed/../project/file")
+    flags = pasted_flags(me.run("--trace", *command))
+    assert flags[1::2] == [f"read:{me.home}/link/file", f"read:{me.home}/passed"]
+    succeeded(me.run(*flags, *command))
+
+
 def test_the_summary_can_be_pasted(account, backend):
     for name in ("a b", "c", "d", "e"):
         account.write(account.home / "it's data" / name)

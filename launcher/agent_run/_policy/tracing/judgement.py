@@ -10,12 +10,11 @@ from agent_run._policy.policy import Policy
 from agent_run._policy.tracing.access import ADDING, MAKING, ON_THE_FOLDER, Access, FileDenial, Host
 from agent_run._policy.tracing.remedies import Remedies
 from agent_run._policy.tracing.routine import is_routine
-from agent_run._policy.tracing.run_view import RunView
+from agent_run._policy.tracing.run_view import CLOSED, RunView
 from agent_run._policy.tracing.usage import Usage
 
 _MAX_INTERPRETERS = 5
 _NEEDS = {"probe": "see", "read": "read", "exec": "exec", "change": "change"}  # the others write
-_CLOSED = ("empty", "hidden")
 
 
 class Judgement:
@@ -44,9 +43,10 @@ class Judgement:
         return denials
 
     def _judge_path(self, access: Access, interpreters_left: int) -> list[FileDenial]:
-        path = self._view.resolve(access.path, follows=access.follows) if access.path[:1] == "/" else None
-        if path is None:
+        resolved = self._view.resolve(access) if access.path.startswith("/") else None
+        if resolved is None:
             return []
+        access, path = resolved, resolved.path
         if self._is_own(access, path):
             if access.action in ON_THE_FOLDER:
                 self._view.note(access, path)
@@ -54,7 +54,7 @@ class Judgement:
         if self._view.is_private(path):
             denial = self._in_private_folder(access, path)
         elif not self._is_allowed(access, path):
-            denial = self._denial(access, path, is_visible=self._is_visible(path))
+            denial = self._denial(access, path, is_visible=self._view.sees(path))
         else:
             self._note_use(access, path)
             interpreter = self._host.interpreter(path) if access.action == "exec" else None
@@ -74,19 +74,15 @@ class Judgement:
         # Without a root of its own, init answers the C library's calls for shared memory.
         return not self._view.has_own_root and paths.parent(path) == "/dev/shm" and not access.follows
 
-    def _is_visible(self, path: str) -> bool:
-        view = self._view
-        return not view.has_own_root or view.tree.covering(path).kind not in _CLOSED or view.has(path)
-
     def _is_allowed(self, access: Access, path: str) -> bool:
         tree, action = self._view.tree, access.action
         kind = tree.covering(path).kind
         if action == "connect":
             return kind == "socket" or self._view.has_made(path)
         if action == "probe":
-            return self._is_visible(path)
+            return self._view.sees(path)
         if access.code == "read":
-            return kind not in _CLOSED or path in self._plan.listed
+            return kind not in CLOSED or path in self._plan.listed
         if action in ON_THE_FOLDER:
             is_fixed = action not in MAKING and path in self._pins
             return kind == "write" and tree.covering(paths.parent(path)).kind == "write" and not is_fixed
@@ -108,7 +104,8 @@ class Judgement:
         wanted = view.on_host(path)
         if action in ADDING and view.has(paths.parent(path)):
             # It works, on the run's own copy of the folder. That is a denial if the host has such a file.
-            is_denied = action == "create" and not view.has(path) and self._host.kind(wanted) == "file"
+            is_lost = action == "create" and not view.is_kept(path) and not view.has(path)
+            is_denied = is_lost and self._host.kind(wanted) == "file"
             view.note(access, path)
             return self._denial(access, wanted, is_visible=False) if is_denied else None
         if action == "remove":
@@ -117,7 +114,7 @@ class Judgement:
             return self._denial(access, wanted, is_visible=False)
         is_listing = action == "read" and not view.has_made(path) and self._host.kind(wanted) == "folder"
         is_a_temp = path in known_paths.SCRATCH or (view.tree.covering(path).path == path != self._plan.home)
-        if is_listing and not is_a_temp and not paths.within(path, self._facts.kept_home or "\0"):
+        if is_listing and not is_a_temp and not view.is_kept(path):
             return self._denial(access, wanted, is_visible=True)
         return None
 

@@ -2,6 +2,8 @@
 
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from agent_run._policy import paths
 from agent_run._policy.facts import Facts
 from agent_run._policy.layout import OWN_DIRECTORY
@@ -9,6 +11,7 @@ from agent_run._policy.mount_tree import FROM_HOST, MountTree
 from agent_run._policy.plan import Plan
 from agent_run._policy.tracing.access import Access, Host
 
+CLOSED = ("empty", "hidden")  # kinds of mount
 _Value = TypeVar("_Value")
 _MAX_LINKS_FOLLOWED = 40
 _MAX_REMEMBERED = 20_000
@@ -24,16 +27,18 @@ class RunView:
         self._links: dict[str, str] = {}
         self._made: dict[str, bool] = {}  # in front of something of the host's. True: with all beneath it
 
-    def resolve(self, path: str, *, follows: bool) -> str | None:
-        """Without links. None for what is the run's own anyway, or leads nowhere."""
-        pending, current, links_left = path.split("/")[::-1], "/", _MAX_LINKS_FOLLOWED
+    def resolve(self, access: Access) -> Access | None:
+        """With a path that has no links. None for what is the run's own anyway, or leads nowhere."""
+        pending, current, links_left = access.path.split("/")[::-1], "/", _MAX_LINKS_FOLLOWED
         while pending:
             if (name := pending.pop()) in ("", "."):
                 continue
+            if name == ".." and not self.sees(current) and self._host.kind(self.on_host(current)) == "folder":
+                return replace(access, action="probe", path=current)  # the run gets no further
             step = paths.parent(current) if name == ".." else paths.join(current, name)
             if step == "/proc":
                 return None
-            target = self._target(step) if pending or follows else None
+            target = self._target(step) if pending or access.follows else None
             if target is None:
                 current = step
             elif (links_left := links_left - 1) < 0:
@@ -41,7 +46,7 @@ class RunView:
             else:
                 pending += target.split("/")[::-1]
                 current = "/" if target.startswith("/") else current
-        return current
+        return replace(access, path=current)
 
     def _target(self, path: str) -> str | None:
         mount = self.tree.covering(path)
@@ -65,11 +70,19 @@ class RunView:
         mount = self.tree.covering(path)
         return mount.kind == "scratch" or mount.path == self._facts.kept_home
 
+    def sees(self, path: str) -> bool:
+        """False where the run is told that there is no such file, whatever the host has."""
+        is_covered = self.has_own_root and self.tree.covering(path).kind in CLOSED
+        return not (is_covered or self.is_private(path)) or self.has(path)
+
+    def is_kept(self, path: str) -> bool:
+        return bool(self._facts.kept_home) and paths.within(path, self._facts.kept_home)
+
     def has(self, path: str) -> bool:
         """Whether the run finds something here, for a path where it does not see the host's."""
         if path in self._planned or self.has_made(path):
             return True
-        return paths.within(path, self._facts.kept_home or "\0") and self._host.kind(path) is not None
+        return self.is_kept(path) and self._host.kind(path) is not None
 
     def has_made(self, path: str) -> bool:
         return path in self._made or any(self._made.get(above) for above in paths.ancestors(path))
