@@ -135,7 +135,8 @@ class Evidence:
             is_granted = bool(grants and hosts.matching(self._held_hosts, host, port))
             if is_granted or is_refused(hosts.Rule(host, port), self.answers):
                 grants += _grants([hosts.grant_for(host, port)])
-        if not grants and code != "network":
+        # A trace names the address of a direct connection in an event of its own.
+        if not grants and code != "network" and not (code == "direct" and self.policy.trace):
             self._note_denial(event)
         for grant in grants:
             who = event.get("program") or "the run"
