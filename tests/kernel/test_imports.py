@@ -19,6 +19,8 @@ FEATURES = {
     "agent_run._policy.budgets": ("--budget", "turns=5"),
     "agent_run._policy.profile": ("--profile", "readonly"),
     "agent_run._state.homes": ("--home", "project"),
+    "agent_run._supervisor.tracing.handle": ("--trace",),
+    "agent_run._sandbox.linux.traced_filter": ("--trace",),
     "agent_run._supervisor.health": ("--health-cmd", "true"),
     "agent_run._supervisor.standby": ("--on-stop", "/bin/true"),
     "agent_run._sandbox.host.hide_patterns": ("--hide", "*.pem"),
