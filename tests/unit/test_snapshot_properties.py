@@ -7,7 +7,7 @@ import random
 import pytest
 
 from support import trees
-from support.snapshots import ACCOUNTS, Bench, bench_of, killed_at
+from support.snapshots import ACCOUNTS, Bench, bench_of, killed_at, settle
 
 SEEDS = int(os.environ.get("AGENT_RUN_TEST_SEEDS", 12))
 
@@ -24,6 +24,8 @@ def scrambled(bench, seed, changes=12):
     bench, chance = Bench(directory), random.Random(seed)
     trees.scramble(bench.tree, chance, 25, bench.outside)
     before = bench.describe()
+    if seed % 2:
+        settle()
     bench.start()
     assert bench.describe() == before, seed
     trees.scramble(bench.tree, chance, changes, bench.outside)

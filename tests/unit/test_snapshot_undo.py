@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from agent_run._state.snapshots import restoring, scanning
+from agent_run._state.snapshots import restoring, tally
 from agent_run._state.snapshots.failures import Interrupted
 from support import trees
 from support.snapshots import USER, bench_of, killed_at, settle
@@ -194,7 +194,7 @@ def test_a_run_that_leaves_far_more_than_the_limit_is_undone_and_what_it_left_is
 
 
 def test_more_entries_than_can_be_listed_hold_up_nothing_else(bench, monkeypatch):
-    monkeypatch.setattr(scanning, "MAX_ENTRIES_LATER", 10)
+    monkeypatch.setattr(tally, "MAX_ENTRIES_LATER", 10)
     bench.write({"flooded/a": "old", "z": "old"})
     bench.start()
     bench.write({f"flooded/{number}": "" for number in range(20)} | {"flooded/a": "run", "z": "run"})

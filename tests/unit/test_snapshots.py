@@ -10,11 +10,12 @@ import socket
 import stat
 import tempfile
 import threading
+import time
 
 import pytest
 
 from agent_run._policy.snapshots.model import Scope
-from agent_run._state.snapshots import blocks, scanning, taking
+from agent_run._state.snapshots import blocks, scanning, taking, tally
 from agent_run._state.snapshots.failures import Interrupted, SnapshotError, TooLarge
 from support.snapshots import bench_of, settle
 
@@ -66,9 +67,21 @@ def test_forged_times_do_not_hide_a_change(bench):
     assert bench.changes() == {"a": "modified"}
 
 
+def test_forged_times_do_not_hide_a_new_file(bench):
+    bench.write({"sub/a": "1"})
+    settle()
+    bench.start()
+    found = (bench.tree / "sub").stat()
+    bench.write({"sub/b": "1"})
+    os.utime(bench.tree / "sub", ns=(found.st_atime_ns, found.st_mtime_ns))
+    settle()
+    bench.end()
+    assert bench.changes() == {"sub/b": "added"}
+
+
 def test_a_file_whose_next_change_could_get_the_same_ctime_is_read_again(bench, reads, monkeypatch):
     bench.write({"a": "new"})
-    monkeypatch.setattr(taking.time, "time_ns", lambda: (bench.tree / "a").stat().st_ctime_ns + 1000)
+    monkeypatch.setattr(time, "time_ns", lambda: (bench.tree / "a").stat().st_ctime_ns + 1000)
     bench.start()
     bench.start()
     assert reads == ["a", "a"]
@@ -196,11 +209,19 @@ def test_a_tree_past_the_limit_is_refused_before_copying_with_a_flag_that_works(
 
 @pytest.mark.parametrize("folders", [1, 30])
 def test_too_many_files_are_refused(bench, monkeypatch, folders):
-    monkeypatch.setattr(scanning, "MAX_ENTRIES", 20)
+    monkeypatch.setattr(tally, "MAX_ENTRIES", 20)
     monkeypatch.setattr(scanning, "_CHUNK", 4)
     bench.write({f"many/{number % folders}/{number}": "" for number in range(30)})
     with pytest.raises(TooLarge, match=r"--snapshot-skip \./many"):
         bench.start()
+
+
+def test_a_lower_limit_holds_for_a_tree_that_is_in_the_store_already(bench):
+    bench.write({"sub/a": bytes(2 * MIB)})
+    settle()
+    bench.start()
+    with pytest.raises(TooLarge, match=r"--snapshot-skip \./sub"):
+        bench.start(max_bytes=MIB)
 
 
 def test_a_sparse_terabyte_is_neither_read_nor_filled(bench):

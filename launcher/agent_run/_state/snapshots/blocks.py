@@ -48,6 +48,8 @@ def digest(file: int, size: int, interruption: Interruption, copy_to: int | None
 
 def digest_of(content: bytes) -> bytes:
     """The same as `digest` gives for a file that holds this."""
+    if len(content) <= BLOCK and not _ZEROS.startswith(content):
+        return hashlib.sha256(b"%d:0:%b" % (len(content), content)).digest()
     hashed = hashlib.sha256(b"%d:" % len(content))
     for offset in range(0, len(content), BLOCK):
         if not _ZEROS.startswith(block := content[offset : offset + BLOCK]):

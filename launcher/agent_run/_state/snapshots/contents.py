@@ -13,6 +13,18 @@ from agent_run._state.snapshots.failures import Damaged, Interruption
 EMPTY = blocks.digest_of(b"")  # it needs no file
 
 
+def _read_whole(path: str) -> bytes:
+    """In three system calls if it is small, since every snapshot reads a listing for each directory."""
+    file = os.open(path, os.O_RDONLY)
+    try:
+        pieces = [os.read(file, blocks.BLOCK)]
+        while len(pieces[-1]) == blocks.BLOCK:
+            pieces.append(os.read(file, blocks.BLOCK))
+        return b"".join(pieces)
+    finally:
+        os.close(file)
+
+
 class Contents:
     def __init__(self, directory: str) -> None:
         self._objects, self._usage = f"{directory}/objects", f"{directory}/usage"
@@ -25,8 +37,7 @@ class Contents:
         if ref == EMPTY:
             return b""
         try:
-            with open(self.path_of(ref), "rb", buffering=0) as file:
-                content = file.read()
+            content = _read_whole(self.path_of(ref))
         except OSError:
             content = b""
         if blocks.digest_of(content) != ref:

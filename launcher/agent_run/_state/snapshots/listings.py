@@ -6,6 +6,8 @@ A listing names those of its directories by their digests. An unchanged director
 import functools
 import operator
 import os
+import stat
+import time
 from collections.abc import Callable, Mapping
 
 import msgspec
@@ -22,6 +24,8 @@ row_of: Callable[[os.stat_result], Row] = operator.attrgetter(
     "st_mode", "st_ino", "st_size", "st_mtime_ns", "st_ctime_ns", "st_uid", "st_gid", "st_nlink", "st_blocks"
 )
 _LATEST = (1 << 63) - 1
+_SECOND = 10**9
+_TICK = _SECOND // 50  # a file's clock moves in steps of up to 10 ms, or of two seconds in old file systems
 
 
 class Mark(Struct, frozen=True, array_like=True):
@@ -40,11 +44,29 @@ class Listing(Struct, array_like=True, gc=False):
     rows: list[Row]
     refs: list[bytes]
     marks: dict[int, Mark]  # by position
+    # The rest spares the next snapshot work.
+    stamp: tuple[int, ...] = ()  # the directory's own inode and ctime, if they vouch for its names
+    directories: list[int] = []  # their positions
+    cost: int = 0  # of the files that are not skipped
 
     def names(self) -> list[str]:
         return os.fsdecode(self.joined_names).split("/")[:-1]
 
+    def find_directories(self) -> list[int]:
+        return [at for at, row in enumerate(self.rows) if stat.S_ISDIR(row[MODE])]
+
+    def costs(self) -> list[int]:
+        costs = [min(row[SIZE], row[BLOCKS] * 512) if stat.S_ISREG(row[MODE]) else 0 for row in self.rows]
+        for at, mark in self.marks.items():
+            if mark.skipped:
+                costs[at] = 0
+        return costs
+
+    def sum_up(self) -> None:
+        self.directories, self.cost = self.find_directories(), sum(self.costs())
+
     def encode(self) -> bytes:
+        self.sum_up()
         try:
             return msgspec.msgpack.encode(self)
         except OverflowError:
@@ -68,6 +90,11 @@ def join_names(names: list[str]) -> bytes:
 
 def stamp_of(row: Row) -> tuple[int, ...]:
     return row[: CTIME + 1]
+
+
+def is_recent(ctime: int) -> bool:
+    """Whether another change could get the same ctime."""
+    return ctime > time.time_ns() - (_TICK if ctime % _SECOND else 2 * _SECOND + _TICK)
 
 
 def storable(row: Row) -> Row:

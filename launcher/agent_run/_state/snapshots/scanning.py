@@ -6,15 +6,13 @@ import functools
 import itertools
 import os
 import stat
-import time
-from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from msgspec import Struct, field
 
 from agent_run._policy import paths
-from agent_run._policy.snapshots import git, limits, skips
-from agent_run._policy.snapshots.model import MAX_ENTRIES, Entry, Scope, is_directory
+from agent_run._policy.snapshots import git, skips
+from agent_run._policy.snapshots.model import Entry, Scope, is_directory
 from agent_run._policy.snapshots.tree import Children, Tree
 from agent_run._sandbox.posix.wire import closing
 from agent_run._sandbox.system.caller import DIRECTORY_HANDLE
@@ -22,17 +20,18 @@ from agent_run._sandbox.system.file_systems import mount_points
 from agent_run._state.snapshots import listings
 from agent_run._state.snapshots.contents import EMPTY
 from agent_run._state.snapshots.cursor import Cursor
-from agent_run._state.snapshots.failures import Damaged, TooLarge
+from agent_run._state.snapshots.failures import Damaged
 from agent_run._state.snapshots.jobs import Job
-from agent_run._state.snapshots.listings import BLOCKS, MODE, SIZE, Listing, Mark, Row, row_of, stamp_of
+from agent_run._state.snapshots.listings import MODE, SIZE, Listing, Mark, Row, row_of, stamp_of
+from agent_run._state.snapshots.tally import Tally
 
-MAX_ENTRIES_LATER = 4 * MAX_ENTRIES
 _MAX_PATH_LENGTH = 32 << 10
 _CHUNK = 4096
-_SECONDS_TO_FIND_THE_LARGEST = 1.0
 _KERNELS_OWN = frozenset({"proc", "sysfs", "cgroup", "cgroup2", "devpts", "debugfs", "tracefs"})
 # In these a run can write without moving the ctime: through a mapping, or because there is no real ctime.
 _LOOSE_CTIMES = frozenset({"tmpfs", "ramfs", "devtmpfs", "hugetlbfs", "vfat", "msdos", "exfat"})
+# In these, unlike those of a network, a directory's ctime is sure to move with its names.
+_TRUE_CTIMES = frozenset({"ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "zfs", "tmpfs", "overlay"})
 _GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ESTALE)
 OUR_OWN_TROUBLE = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
@@ -68,9 +67,7 @@ class Scan:
             self._left_out.setdefault(directory, set()).add(name)
         self._store = os.stat(job.store)
         self._mounts = mount_points()
-        self._sizes, self._counts = Counter[str](), Counter[str]()
-        self._bytes = self._entries = 0
-        self._gives_up_at: float | None = None
+        self._tally = Tally(scope, refuses=base is None)
         self.drafts: list[tuple[str, Folder]] = []  # by root, those that have changed, the inner ones first
         self.tops: dict[str, bytes] = {}  # of the roots that have not
 
@@ -87,12 +84,11 @@ class Scan:
                     self._finish(root, pending.pop()[0])
                 elif (found := self._list(child)) is not None:
                     pending.append((child, found))
-                self._check_limits(is_done=False)
-        self._check_limits(is_done=True)
-        self._job.entries_seen = self._entries
+        self._tally.check_size()
+        self._job.entries_seen = self._tally.entries
 
     def _list_top(self, top: Folder, root: str) -> Iterator[Folder]:
-        name = paths.basename(root)
+        name, top.cached = paths.basename(root), self._cached_listing(top.cached_ref)
         if self._base and (entry := self._base.at(root)):
             top.base_children = {name: entry}
         try:
@@ -118,7 +114,8 @@ class Scan:
                     folder.parent.listing.marks[folder.position] = Mark(is_mount=True)
                 if self._base:
                     folder.base_children = self._base.children(folder.base)
-                return self._fill(folder, descriptor, self._names_in(folder, descriptor))
+                folder.cached = self._cached_listing(folder.cached_ref)
+                return self._fill(folder, descriptor, self._names_in(folder, descriptor, status))
         except OSError as error:
             if error.errno in OUR_OWN_TROUBLE:
                 raise
@@ -140,23 +137,23 @@ class Scan:
             return skips.MOUNTED
         return skips.TOO_DEEP if len(folder.path) > _MAX_PATH_LENGTH else ""
 
-    def _names_in(self, folder: Folder, descriptor: int) -> list[str]:
+    def _names_in(self, folder: Folder, descriptor: int, status: os.stat_result) -> list[str]:
+        if folder.file_system in _TRUE_CTIMES and not listings.is_recent(status.st_ctime_ns):
+            folder.listing.stamp = status.st_ino, status.st_ctime_ns
         names = list[str]()
-        room = (MAX_ENTRIES_LATER if self._base else MAX_ENTRIES) - self._entries
-        with os.scandir(descriptor) as found:
-            while chunk := [one.name for one in itertools.islice(found, _CHUNK)]:
-                self._job.interruption.check()
-                names += chunk
-                if len(names) > max(room, len(folder.base_children), 0 if self._base else _CHUNK):
-                    if self._base:
-                        return [
-                            "",
-                            *sorted(filter(None, folder.base_children)),
-                        ]  # the first stands for the rest
-                    self._counts[folder.path] += len(names)
-                    raise TooLarge(limits.too_many_entries(self._scope, self._counts))
-        names.sort()
-        return names
+        if folder.cached and folder.listing.stamp and folder.cached.stamp == folder.listing.stamp:
+            names = folder.cached.names()  # adding or removing one would have moved the ctime
+            if self._tally.has_room(folder.path, len(names)):
+                return names
+        else:
+            with os.scandir(descriptor) as found:
+                while self._tally.has_room(folder.path, len(names)):
+                    self._job.interruption.check()
+                    if not (chunk := [one.name for one in itertools.islice(found, _CHUNK)]):
+                        return sorted(names)
+                    names += chunk
+        folder.listing.stamp = ()
+        return ["", *sorted(filter(None, folder.base_children))]  # the first stands for all the rest
 
     def _stat_all(self, descriptor: int, names: list[str]) -> list[Row]:
         """Takes the names that have vanished off the list."""
@@ -173,14 +170,26 @@ class Scan:
         return rows
 
     def _fill(self, folder: Folder, descriptor: int, names: list[str]) -> Iterator[Folder]:
-        rows = self._stat_all(descriptor, names)
-        listing = folder.listing = Listing(listings.join_names(names), rows, [], {})
-        directories = [at for at, row in enumerate(rows) if row[MODE] & 0o170000 == stat.S_IFDIR]
-        if folder.may_skip and "HEAD" in names and git.is_bare_repository(names):
+        listing, cached = folder.listing, folder.cached
+        listing.rows = self._stat_all(descriptor, names)
+        listing.joined_names = listings.join_names(names)
+        if cached and (cached.rows != listing.rows or cached.joined_names != listing.joined_names):
+            cached = None
+        directories = cached.directories if cached else listing.find_directories()
+        if folder.may_skip and git.is_bare_repository(names):
             folder.may_skip = False
         self._mark_skipped(folder, descriptor, names, directories)
-        cached_refs = self._use_cache(folder, names, directories)
-        self._count(folder, names)
+        is_trusted = not (self._is_wary and folder.file_system in _LOOSE_CTIMES)
+        is_whole = cached and cached.marks == listing.marks and cached.refs.count(b"") == len(cached.marks)
+        if cached and is_whole and is_trusted:
+            listing.directories, listing.cost, listing.refs = directories, cached.cost, cached.refs.copy()
+            for at in directories:
+                listing.refs[at] = b""
+            cached_refs = cached.refs
+        else:
+            cached_refs = self._use_cache(folder, names, is_trusted)
+            listing.sum_up()
+        self._tally.add(folder.path, listing)
         inner = []
         for at in directories:
             if at not in listing.marks:
@@ -191,9 +200,9 @@ class Scan:
                     and names[at] not in git.REPOSITORY_NAMES
                     and (base is None or is_directory(base))
                 )
-                path, cached = f"{folder.path}/{names[at]}", cached_refs.get(at, b"")
-                inner.append(Folder(path, folder, at, cached, base, may_skip, folder.file_system))
-        return iter(inner)
+                path = f"{folder.path}/{names[at]}"
+                inner.append(Folder(path, folder, at, cached_refs[at], base, may_skip, folder.file_system))
+        return (inner.pop() for _ in range(len(inner)))  # so that each is freed once it is done
 
     def _mark_skipped(
         self, folder: Folder, descriptor: int, names: list[str], directories: list[int]
@@ -218,24 +227,10 @@ class Scan:
         if names[:1] == [""]:
             marks[0] = Mark(skips.TOO_MANY)
 
-    def _use_cache(self, folder: Folder, names: list[str], directories: list[int]) -> dict[int, bytes]:
+    def _use_cache(self, folder: Folder, names: list[str], is_trusted: bool) -> list[bytes]:
         """Fills in the refs that are known still to be right. Returns those that the directories had."""
-        listing, cached = folder.listing, self._cached_listing(folder.cached_ref)
-        folder.cached = cached
-        is_trusted = not (self._is_wary and folder.file_system in _LOOSE_CTIMES)
-        if (
-            cached
-            and is_trusted
-            and (cached.rows, cached.joined_names, cached.marks)
-            == (listing.rows, listing.joined_names, listing.marks)
-            and cached.refs.count(b"") == len(cached.marks)
-        ):
-            listing.refs = cached.refs.copy()
-            for at in directories:
-                listing.refs[at] = b""
-            return {at: cached.refs[at] for at in directories}
-        known, inner = listings.children_of(cached) if cached else {}, {}
-        listing.refs, folder.unread = [b""] * len(names), []
+        listing, known = folder.listing, listings.children_of(folder.cached) if folder.cached else {}
+        listing.refs, inner = [b""] * len(names), [b""] * len(names)
         for at, (name, row) in enumerate(zip(names, listing.rows, strict=True)):
             kind, old = stat.S_IFMT(row[MODE]), known.get(name)
             if at in listing.marks:
@@ -269,38 +264,6 @@ class Scan:
             folder.parent.listing.refs[folder.position] = folder.cached_ref
         else:
             self.tops[root] = folder.cached_ref
-
-    def _count(self, folder: Folder, names: list[str]) -> None:
-        self._entries += len(names)
-        if self._base:
-            return
-        rows, marks = folder.listing.rows, folder.listing.marks
-        costs = [
-            0 if row[MODE] & 0o170000 != stat.S_IFREG else size if (size := row[SIZE]) < row[BLOCKS] << 9
-            else row[BLOCKS] << 9
-            for row in rows
-        ]  # fmt: skip
-        for at in marks:
-            costs[at] = 0
-        self._bytes += (total := sum(costs))
-        self._counts[folder.path] += len(names)
-        if total > self._scope.max_bytes // 100:  # a large file is named by itself
-            for name, cost in zip(names, costs, strict=True):
-                if cost > self._scope.max_bytes // 100 or not folder.parent:
-                    self._sizes[f"{folder.path}/{name}"] += cost
-                    total -= cost
-        self._sizes[folder.path] += total
-
-    def _check_limits(self, *, is_done: bool) -> None:
-        """The walk goes on for a moment once it is past the limit, to find what is largest."""
-        if self._base:
-            return
-        if self._entries > MAX_ENTRIES:
-            raise TooLarge(limits.too_many_entries(self._scope, self._counts))
-        if self._bytes > self._scope.max_bytes:
-            self._gives_up_at = self._gives_up_at or time.monotonic() + _SECONDS_TO_FIND_THE_LARGEST
-            if is_done or time.monotonic() > self._gives_up_at:
-                raise TooLarge(limits.too_many_bytes(self._scope, self._sizes))
 
 
 def _row_if_there(name: str, directory: int) -> Row | None:

@@ -3,7 +3,6 @@
 import errno
 import os
 import stat
-import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
@@ -16,12 +15,20 @@ from agent_run._state.snapshots import blocks
 from agent_run._state.snapshots.cursor import Cursor
 from agent_run._state.snapshots.failures import TooLarge, is_disk_full
 from agent_run._state.snapshots.jobs import Job
-from agent_run._state.snapshots.listings import CTIME, INODE, LINKS, MODE, SIZE, Mark, row_of, stamp_of
+from agent_run._state.snapshots.listings import (
+    CTIME,
+    INODE,
+    LINKS,
+    MODE,
+    SIZE,
+    Mark,
+    is_recent,
+    row_of,
+    stamp_of,
+)
 from agent_run._state.snapshots.scanning import OUR_OWN_TROUBLE, Folder, Scan
 
 _MAX_FILES_LATER = 100_000
-_SECOND = 10**9
-_TICK = _SECOND // 50  # a file's clock moves in steps of up to 10 ms, or of two seconds in old file systems
 _ROOM_TO_LEAVE = 64 << 20
 
 
@@ -110,8 +117,8 @@ class _Reader:
         mark = None
         try:
             if stat.S_ISLNK(row[MODE]):
+                mark = Mark(is_unsettled=True) if is_recent(row[CTIME]) else None
                 listing.refs[at] = os.readlink(os.fsencode(name), dir_fd=self._cursor.enter(folder.path))
-                mark = Mark(is_unsettled=True) if _is_recent(row[CTIME]) else None
             elif stamp_of(row) in self._linked:
                 listing.refs[at], mark = self._linked[stamp_of(row)]
             elif self._is_wanted(path, Entry(*row), folder.base_children.get(name)):
@@ -135,7 +142,7 @@ class _Reader:
                 raise OSError(errno.ESTALE, "It has outgrown the limit meanwhile")
             opened = os.fstat(file)
             # A page that is mapped and dirty can be written again without moving the ctime.
-            is_unsettled = _is_recent(opened.st_ctime_ns) or is_open_for_writing(file)
+            is_unsettled = is_recent(opened.st_ctime_ns) or is_open_for_writing(file)
             ref = self._take_contents(file, opened.st_size, folder.cached_ref != b"")
             if stamp_of(row_of(read := os.fstat(file))) != stamp_of(row_of(opened)):
                 found, is_unsettled = read, True
@@ -187,8 +194,3 @@ def _may_be_same(known: Entry | None, found: Entry) -> bool:
     if not (known and known.ref and is_file(known)):
         return False
     return known.size == found.size and found.cost <= 2 * known.cost + (1 << 20)
-
-
-def _is_recent(ctime: int) -> bool:
-    """Whether another change could get the same ctime."""
-    return ctime > time.time_ns() - (_TICK if ctime % _SECOND else 2 * _SECOND + _TICK)
