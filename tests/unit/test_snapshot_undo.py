@@ -218,6 +218,18 @@ def test_an_undo_of_a_root_that_is_a_file_survives_being_killed_or_interrupted(b
         assert (bench.undo().refused, root.read_text()) == ([], "old"), count
 
 
+def test_a_root_whose_rewriting_failed_can_be_tried_again(bench, monkeypatch):
+    bench.write({"root": "old"})
+    bench.start(bench.tree / "root")
+    bench.write({"root": "run"})
+    bench.end()
+    with monkeypatch.context() as patch:
+        patch.setattr(restoring.Restorer, "_fill", lambda *_: os.close(-1))
+        assert bench.names(bench.undo().refused) == ["root"]
+    assert (bench.undo().refused, texts(bench)) == ([], {"root": "old"})
+    assert (bench.redo().refused, texts(bench)) == ([], {"root": "run"})
+
+
 def test_build_tools_see_the_change(bench):
     bench.write({"module.py": "print(1)", "output": "old"})
     os.utime(bench.tree / "module.py", (2000, 2000))

@@ -31,6 +31,7 @@ class UndoLog:
         self._records, self._before = records, before
         self._path = f"{records.directory_of(before.owner)}/.undoing-{before.label}"
         self._number, self._half_done = 0, list[str]()
+        self._open_changes = 0
         with contextlib.suppress(OSError, ValueError, TypeError), open(self._path) as file:
             self._number, self._half_done = json.load(file)
         if self._number != max(numbers_of(records, before.owner), default=0):
@@ -56,13 +57,17 @@ class UndoLog:
         self._half_done = [*self._half_done, path]
         with contextlib.suppress(OSError):
             self._write()
+        self._open_changes += 1
         yield
+        self._open_changes -= 1
         self._half_done = [one for one in self._half_done if one != path]
         with contextlib.suppress(OSError):
             self._write()
 
     def finish(self) -> None:
-        slots.remove(self._path)
+        """After a step that failed halfway, as on a full disk, the undo stays unfinished."""
+        if not self._open_changes:
+            slots.remove(self._path)
 
     def _write(self) -> None:
         overwrite(self._path, json.dumps([self._number, self._half_done]).encode())
