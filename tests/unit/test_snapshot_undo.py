@@ -143,7 +143,9 @@ def test_a_hard_link_to_a_file_outside_is_replaced_and_that_file_is_left_alone(b
     assert (now.st_mode, now.st_mtime_ns, now.st_nlink) == (found.st_mode, found.st_mtime_ns, 1)
 
 
-@pytest.mark.parametrize("script", ["rm a sub/b", "rm sub/b", "echo run > a", "chmod 000 a"])
+@pytest.mark.parametrize(
+    "script", ["rm a sub/b", "rm sub/b", "echo run > a", "chmod 000 a", "mv a c", "ln a c; ln a d"]
+)
 def test_hard_linked_names_come_back_as_one_file(bench, script):
     bench.write({"a": "old", "sub/other": ""})
     os.link(bench.tree / "a", bench.tree / "sub/b")
@@ -153,6 +155,18 @@ def test_hard_linked_names_come_back_as_one_file(bench, script):
     bench.end()
     assert (bench.undo().refused, bench.describe()) == ([], tree)
     assert (bench.tree / "a").samefile(bench.tree / "sub/b")
+    assert bench.redo().refused == []
+
+
+def test_a_closed_file_is_kept_though_one_of_its_names_stays(bench):
+    bench.write({"a": "old"})
+    bench.start()
+    bench.write({"a": "run"})
+    bench.end()
+    subprocess.run("echo person > a; ln a b; chmod 000 a", shell=True, cwd=bench.tree, check=True)
+    tree = bench.describe()
+    assert (bench.undo(force=True).refused, texts(bench)["a"]) == ([], "old")
+    assert (bench.redo().refused, bench.describe()) == ([], tree)
 
 
 def test_any_depth_and_length_of_path_with_few_descriptors(bench):

@@ -40,7 +40,7 @@ class Restorer:
         self._job, self._roots, self._twins, self._half_done = job, roots, twins, half_done
         self._cursor = Cursor(roots, job.notes)
         self._mtimes: dict[int, int] = {}
-        self._unlinked: set[int] = set()  # the inodes whose ctimes we have moved
+        self._relinked: set[int] = set()  # the inodes whose ctimes we have moved
         self._refused: dict[str, Refusal] = {}
         self._broken_repositories: set[str | None] = set()
 
@@ -135,12 +135,12 @@ class Restorer:
         compared = len(found.stamp)
         if is_directory(expected):
             compared = 2  # we have changed what it holds
-        elif expected.inode in self._unlinked or not expected.mode & stat.S_IRUSR:
-            compared -= 1  # we have moved its ctime, by removing another of its names or to read it
+        elif expected.inode in self._relinked or not expected.mode & stat.S_IRUSR:
+            compared -= 1  # we have moved its ctime, by adding or removing a name, or to read it
         if found.stamp[:compared] != expected.stamp[:compared]:
             raise _ChangedSince
         if expected.links > 1:
-            self._unlinked.add(expected.inode)
+            self._relinked.add(expected.inode)
 
     def _build(self, draft: str, parent: int, entry: Entry) -> None:
         if is_file(entry):
@@ -169,6 +169,7 @@ class Restorer:
             return False
         path, inode = self._twins[entry.stamp]
         directory, _, name = path.rpartition("/")
+        self._relinked.add(inode)
         with contextlib.suppress(OSError), Cursor(self._roots, self._job.notes) as other:
             os.link(name, draft, src_dir_fd=other.enter(directory), dst_dir_fd=parent, follow_symlinks=False)
             if os.lstat(draft, dir_fd=parent).st_ino == inode:

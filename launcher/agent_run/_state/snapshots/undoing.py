@@ -5,6 +5,7 @@ The record is a pair of snapshots, of the tree as it is and as it will be. So an
 
 import binascii
 import contextlib
+import functools
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -104,7 +105,6 @@ class Undo:
         """Stores the files that the steps replace, and yields those that it cannot."""
         batch = self._job.batch
         files = [(step.path, step.before) for step in steps if step.before and is_file(step.before)]
-        links = Counter(entry.inode for _, entry in files if entry.links > 1)
         files = [(path, entry) for path, entry in files if not (entry.ref and batch.has(entry.ref))]
         room = min(cap, taking.room_in(self._job.store))
         fitting = []
@@ -115,10 +115,17 @@ class Undo:
                 fitting.append((path, entry))
         with Cursor(self._roots, self._job.notes) as cursor:
             for path, entry in sorted(fitting, key=lambda pair: pair[0]):
-                if why := self._keep_file(cursor, path, entry, links.get(entry.inode, 1)):
+                if why := self._keep_file(cursor, path, entry):
                     yield path, Refusal(path, why, can_force=True)
 
-    def _keep_file(self, cursor: Cursor, path: str, entry: Entry, own_links: int) -> str:
+    @functools.cached_property
+    def _names_in_tree(self) -> Counter[int]:
+        """How many each hard-linked file has, by inode."""
+        entries = (entry for root in self._roots for _, entry in self._now.walk(root))
+        return Counter(entry.inode for entry in entries if entry.links > 1 and is_file(entry))
+
+    def _keep_file(self, cursor: Cursor, path: str, entry: Entry) -> str:
+        own_links = self._names_in_tree[entry.inode] if entry.links > 1 else 1
         try:
             with cursor.reading(path, own_links) as (file, found):
                 if (found.st_ino, found.st_size) != (entry.inode, entry.size):
