@@ -74,13 +74,20 @@ class EndedRun(Struct, frozen=True):
 
 
 @contextlib.contextmanager
-def locked(
-    store: Store, run_id: str, given: Mapping[str, str] | None = None, *, may_differ: MayDiffer = "none"
-) -> Iterator[EndedRun]:
-    """Nobody else resumes it, or runs its commands, meanwhile."""
+def in_turn(store: Store, run_id: str) -> Iterator[None]:
+    """Nobody else resumes it, undoes it, or runs its commands, meanwhile."""
     with store.lock(f"\0aftermath {run_id}", _LOCK_SECONDS) as is_ours:
         if not is_ours:
             raise Error(f"another process is still dealing with run {run_id}. Try again")
+        yield
+
+
+@contextlib.contextmanager
+def locked(
+    store: Store, run_id: str, given: Mapping[str, str] | None = None, *, may_differ: MayDiffer = "none"
+) -> Iterator[EndedRun]:
+    """The run as history has it, for as long as it is our turn."""
+    with in_turn(store, run_id):
         if store.runs[run_id].exists() or not (view := lookup.find_ended(run_id, store)).ended:
             raise Error(f"run {run_id} has not ended. To end it: agent-ctl stop {run_id}")
         if (text := store.history.for_reading().stored_policy(run_id)) is None:
