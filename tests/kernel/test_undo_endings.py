@@ -1,5 +1,6 @@
 """However a run ends, its changes are told from those that a person makes afterwards."""
 
+import json
 import os
 import signal
 import subprocess
@@ -74,6 +75,22 @@ def test_when_everything_dies_at_once_only_what_was_seen_is_undone(me):
     assert texts(me) == {"shared": "mine", "changed": "old", "late": "run"}
     succeeded(me.ctl("undo", "job", "late", "--force"))
     assert texts(me) == {"shared": "mine", "changed": "old"}
+
+
+def test_a_file_made_before_the_end_is_recorded_is_not_the_runs(me):
+    wrapper, _ = start(me)
+    for pid in (standby := standby_of(wrapper.pid), wrapper.pid):
+        os.kill(pid, signal.SIGSTOP)
+    try:
+        succeeded(me.ctl("kill", "job"))
+    finally:
+        os.kill(standby, signal.SIGKILL)
+    for name in ("added", "new"):
+        (me.workspace / name).write_text("mine\n")
+    done = me.ctl("undo", "job", "--json")
+    assert [one["path"] for one in json.loads(done.stdout)["refused"]] == ["added"]
+    succeeded(me.ctl("undo", "job", "--force"))
+    assert texts(me) == {"shared": "old", "changed": "old", "deleted": "old", "new": "mine"}
 
 
 def test_git_settings_that_are_merged_after_a_kill_count_as_the_runs(me, needs):

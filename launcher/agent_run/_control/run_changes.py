@@ -15,6 +15,7 @@ from agent_run._policy.snapshots.git import repository_of
 from agent_run._policy.snapshots.model import Change, Skipped
 from agent_run._policy.snapshots.skips import LEFT_OUT
 from agent_run._sandbox.host.files import trace
+from agent_run._sandbox.system.birth_time import birth_time
 from agent_run._state.actions.recording import Life, lives_of
 from agent_run._state.history import stored_policy
 from agent_run._state.history.events import RunView
@@ -123,7 +124,12 @@ def _of_run(store: Store, view: RunView, lives: list[tuple[Snapshot, Life]]) -> 
                 after = life.after(before)
         found.ended_at = None if found.is_live else life.ended_at(before)
         comparison = store.snapshots.compare(before, after, ended_at=found.ended_at)
-        changes = [_with_merge_counted(change, life) for change in comparison.changes]
+        newer = _made_since(comparison.changes, life.marks.seen_ending_at())
+        changes = [_with_merge_counted(one, life) for one in comparison.changes if one.path not in newer]
+        if newer:
+            found.notes.append(
+                f"made after the run ended, so left out: {listing(sorted(map(found.name, newer)))}"
+            )
         if found.after:
             changes, cut = joined(
                 found.changes, store.snapshots.compare(found.after, before).changes, changes
@@ -134,6 +140,13 @@ def _of_run(store: Store, view: RunView, lives: list[tuple[Snapshot, Life]]) -> 
         found.before, found.after, found.changes = before, after, changes
         found.add_skipped(comparison.skipped)
     return found
+
+
+def _made_since(changes: Sequence[Change], ended_at: float | None) -> set[str]:
+    """New files that got into the record of the end. Those in a repository stay, to show that it was used."""
+    doubted = (one for one in changes if one.uncertain and not one.before and not repository_of(one.path))
+    births = {one.path: birth_time(one.path, one.after.inode) for one in doubted if one.after and ended_at}
+    return {path for path, birth in births.items() if birth and ended_at and birth > ended_at}
 
 
 def _with_merge_counted(change: Change, life: Life) -> Change:

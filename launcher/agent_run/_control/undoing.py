@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from agent_run._control import diffing, run_changes
 from agent_run._control.diffing import Row
-from agent_run._control.ended_run import locked
+from agent_run._control.ended_run import in_turn
 from agent_run._control.run_changes import Changes, Typed
 from agent_run._policy import paths
 from agent_run._policy.snapshots.model import Refusal
@@ -36,7 +36,7 @@ def undo(store: Store, reference: str, typed: Typed, actor: str, *, force: bool,
     subject = run_changes.find(reference, store)
     run_id = subject.view.id
     _refuse_if_live(store, run_id)
-    with locked(store, run_id):  # a resume or a follow-up waits for this
+    with in_turn(store, run_id):  # a resume or a follow-up waits for this
         _refuse_if_live(store, run_id)
         found = run_changes.changes_of(store, subject, typed)
         if not (force or dry_run):
@@ -65,9 +65,9 @@ def undo(store: Store, reference: str, typed: Typed, actor: str, *, force: bool,
 
 
 def _refuse_if_live(store: Store, run_id: str) -> None:
+    if store.runs[run_id].exists():  # even if its record cannot be read
+        raise Error(f"run {run_id} is live, so nothing was undone. End it first: agent-ctl stop {run_id}")
     for identity in (record.identity for record in store.runs.records()):
-        if identity.id == run_id:
-            raise Error(f"run {run_id} is live, so nothing was undone. End it first: agent-ctl stop {run_id}")
         if run_id in (*identity.ancestors, identity.for_run):
             kind = "follow-up" if identity.for_run else "sub-agent"
             fix = f"Wait for it, or end it: agent-ctl stop {identity.id}"

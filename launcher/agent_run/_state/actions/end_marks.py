@@ -71,9 +71,12 @@ class EndMarks:
     def is_recent(self, name: Mark) -> bool:
         return 0 <= time.time() - (self.get(name) or 0) < _RECENT_SECONDS
 
+    def seen_ending_at(self) -> float | None:
+        return min(filter(None, (self.get("stopped"), self.get("finished"))), default=None)
+
     def ended_at(self) -> float | None:
         """If nobody saw the run end, this is the last time that it was seen alive."""
-        return min(filter(None, (self.get("stopped"), self.get("finished"))), default=self.get("alive"))
+        return self.seen_ending_at() or self.get("alive")
 
     def _wait_for_file_clock(self, when: float) -> None:
         """Files get their times from a clock that lags by up to one tick."""
