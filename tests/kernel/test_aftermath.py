@@ -325,7 +325,8 @@ def test_a_sub_agents_release_obeys_its_parents_switch_and_gets_no_operators_var
 
 @pytest.mark.parametrize("how", ["cancelled", "interrupted", "died", "sub-agent"])
 def test_an_outbox_ends_with_its_caller_and_the_claim_is_still_released(me, how):
-    words, is_sending = list(with_notes(OUTBOX)[len(CODING) :]), "lambda: os.path.exists('notes')"
+    words = list(with_notes(OUTBOX)[len(CODING) :])
+    is_sending = "lambda: os.path.exists('notes') and os.path.getsize('notes')"
     if how == "sub-agent":
         code = f"one = guest.delegate({words!r}, profile='coding'); until({is_sending}); one.kill()"
         caller = me.spawn("agent-run", *CODING, "--grant", "delegate", *agent(code))
