@@ -7,6 +7,7 @@ import signal
 import sys
 import tempfile
 import time
+import traceback
 from pathlib import Path
 
 import agent_run._state.snapshots.undoing  # noqa: F401  (an ordinary user may be unable to import it)
@@ -103,6 +104,8 @@ def killed_at(count, action):
             sys.setprofile(on_call)
             action()
             os._exit(0)
+        except BaseException:
+            traceback.print_exc()
         finally:
             os._exit(1)
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])

@@ -1,5 +1,6 @@
 """What an undo puts back, what it refuses, and what it does with a hostile tree."""
 
+import ctypes
 import os
 import resource
 import shutil
@@ -10,8 +11,8 @@ import time
 
 import pytest
 
-from agent_run._state.snapshots import restoring, tally
-from agent_run._state.snapshots.failures import Interrupted
+from agent_run._state.snapshots import failures, restoring, tally
+from agent_run._state.snapshots.failures import Interrupted, SnapshotError
 from support import trees
 from support.snapshots import USER, bench_of, killed_at, settle
 
@@ -218,6 +219,16 @@ def test_more_entries_than_can_be_listed_hold_up_nothing_else(bench, monkeypatch
     assert ["too many" in one.why for one in undone.skipped] == [True]
 
 
+def test_entries_with_long_paths_use_up_the_limit_sooner(bench, monkeypatch):
+    """Or a run could make the undo, which is outside its memory limit, hold gigabytes of paths."""
+    monkeypatch.setattr(tally, "MAX_ENTRIES_LATER", 100)
+    bench.start()
+    for folder in ("short", "/".join(["long" * 50] * 4)):
+        bench.write({f"{folder}/{number}": "" for number in range(48 if "/" in folder else 2)})
+    bench.end()
+    assert [name[:4] for name in bench.skipped()] == ["long"] and "short/1" in bench.changes()
+
+
 def test_an_undo_of_a_root_that_is_a_file_survives_being_killed_or_interrupted(bench):
     root, count, was_killed = bench.tree / "root", 0, True
     bench.write({"root": "old"})
@@ -242,6 +253,71 @@ def test_a_root_whose_rewriting_failed_can_be_tried_again(bench, monkeypatch):
         assert bench.names(bench.undo().refused) == ["root"]
     assert (bench.undo().refused, texts(bench)) == ([], {"root": "old"})
     assert (bench.redo().refused, texts(bench)) == ([], {"root": "run"})
+
+
+@pytest.mark.parametrize("since", ["person", "p", "olden"])
+def test_an_edit_to_a_root_whose_rewriting_failed_is_a_persons_work(bench, monkeypatch, since):
+    bench.write({"root": "old"})
+    bench.start(bench.tree / "root")
+    bench.write({"root": "run"})
+    bench.end()
+    with monkeypatch.context() as patch:
+        patch.setattr(restoring.Restorer, "_fill", lambda *_: os.close(-1))
+        bench.undo()
+    bench.write({"root": since})
+    assert (bench.names(bench.undo().refused), texts(bench)) == (["root"], {"root": since})
+    assert (bench.undo(force=True).refused, texts(bench)) == ([], {"root": "old"})
+    assert (bench.redo().refused, texts(bench)) == ([], {"root": since})
+
+
+def test_what_an_unfinished_undo_kept_is_not_lost_to_the_next(bench, monkeypatch):
+    bench.write({"a": "old", "b": "old"})
+    bench.start()
+    bench.write({"a": "run", "b": "run"})
+    bench.end()
+    bench.write({"a": "first draft"})
+    monkeypatch.setattr(failures, "_ASK_EVERY_SECONDS", 0)
+    with pytest.raises(Interrupted):
+        bench.undo(force=True, is_unwanted=lambda: (bench.tree / "a").read_text() == "old")
+    bench.write({"a": "second draft"})
+    assert (bench.undo(force=True).refused, texts(bench)) == ([], {"a": "old", "b": "old"})
+    first, second = bench.snapshots.undos(bench.before.owner)
+    assert (bench.snapshots.undo(*second).refused, texts(bench)["a"]) == ([], "second draft")
+    assert (bench.snapshots.undo(*first, force=True).refused, texts(bench)["a"]) == ([], "first draft")
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_force_drops_no_file_of_a_persons_that_there_is_no_room_to_keep(bench, is_late):
+    bench.start(max_bytes=MIB)
+    bench.write({"runs": os.urandom(2 * MIB), "edited": "run"})
+    ended_at = time.time()
+    settle()
+    if not is_late:
+        bench.end()
+    bench.write({"edited": os.urandom(2 * MIB)})
+    bench.end(ended_at=ended_at)
+    (refusal,) = bench.undo(force=True, cap=MIB).refused
+    assert ("no room" in refusal.why, refusal.can_force, os.listdir(bench.tree)) == (True, False, ["edited"])
+    assert (bench.undo(force=True).refused, os.listdir(bench.tree)) == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("script", "stays"),
+    [
+        ("mv app new", ["new/data/x", "new/db"]),
+        ("mv app new; echo run >> new/db; touch new/data/y", ["new/data/x", "new/data/y", "new/db"]),
+        ("mv app/data one; mv app/db two", ["one/x", "two"]),
+        ("ln app/db copy; cp -a app new", ["app/data/x", "app/db"]),
+    ],
+)
+def test_what_was_skipped_is_not_deleted_because_the_run_moved_it(bench, script, stays):
+    bench.write(dict.fromkeys(["app/data/x", "app/db", "app/code"], "person"))
+    settle()
+    bench.start(skip=("./app/data",), leave_out=(f"{bench.tree}/app/db",))
+    subprocess.run(script, shell=True, cwd=bench.tree, check=True)
+    bench.end()
+    assert bench.undo(force=True).refused == []
+    assert sorted(texts(bench)) == sorted(["app/code", *stays])
 
 
 def test_build_tools_see_the_change(bench):
@@ -275,13 +351,22 @@ def test_root_gives_back_owners_and_setuid_bits():
         assert (bench.outside / "secret").stat().st_uid == 0
 
 
-@pytest.mark.skipif(os.geteuid() != 0 or sys.platform != "linux", reason="it needs a mount namespace")
-def test_mount_points():
-    def in_a_namespace():
-        import ctypes
+needs_mounts = pytest.mark.skipif(os.geteuid() != 0 or sys.platform != "linux", reason="it makes mounts")
 
+
+def in_a_mount_namespace(action):
+    def in_the_child():
         assert ctypes.CDLL(None).unshare(0x20000) == 0
-        subprocess.run("mount --make-rprivate / && mount -t tmpfs none old", **in_tree)
+        subprocess.run(["mount", "--make-rprivate", "/"], check=True)
+        action()
+
+    assert not killed_at(0, in_the_child)
+
+
+@needs_mounts
+def test_mount_points():
+    def with_mounts():
+        subprocess.run("mount -t tmpfs none old", **in_tree)
         bench.write({"old/a": "old"})
         bench.start()
         bench.write({"old/a": "run"})
@@ -293,7 +378,40 @@ def test_mount_points():
     with bench_of("root") as bench:
         in_tree = {"shell": True, "check": True, "cwd": bench.tree}
         subprocess.run("mkdir old new", **in_tree)
-        assert not killed_at(0, in_a_namespace)
+        in_a_mount_namespace(with_mounts)
+
+
+@needs_mounts
+def test_a_disk_that_is_really_full():
+    def fill():
+        with open(bench.tree / "filler", "ab", buffering=0) as file, pytest.raises(OSError, match="No space"):
+            file.writelines([b"x" * 4096] * 1024)
+
+    def on_a_small_disk():
+        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2m", "none", bench.directory], check=True)
+        bench.write({"a": "old", "b": "old"})
+        earlier = bench.start()
+        stored = bench.stored()
+        bench.write({"a": "run", "b": "run"})
+        fill()
+        for _ in range(8):  # so that the room runs out at each step of a snapshot
+            with pytest.raises(SnapshotError, match="no room"):
+                bench.start()
+            assert bench.stored() == stored and not any(bench.store.glob("jobs/*"))
+            os.truncate(bench.tree / "filler", (bench.tree / "filler").stat().st_size - 4096)
+        fill()
+        ended_at = time.time()
+        settle()
+        with open(bench.tree / "b", "r+") as file:
+            file.write("person")
+        undone = bench.snapshots.undo(earlier, None, ended_at=ended_at, force=True)
+        assert (bench.names(undone.refused), texts(bench)) == (["b"], {"a": "old", "b": "person"})
+        undone = bench.snapshots.undo(earlier, None, ended_at=ended_at, force=True)
+        assert (undone.refused, texts(bench)) == ([], {"a": "old", "b": "old"})
+        assert (bench.redo().refused, texts(bench)["b"]) == ([], "person")
+
+    with bench_of("root") as bench:
+        in_a_mount_namespace(on_a_small_disk)
 
 
 @pytest.fixture

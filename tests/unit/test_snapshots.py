@@ -16,7 +16,7 @@ import pytest
 
 from agent_run._policy.snapshots.model import Scope
 from agent_run._state.snapshots import blocks, scanning, taking, tally
-from agent_run._state.snapshots.failures import Interrupted, SnapshotError, TooLarge
+from agent_run._state.snapshots.failures import Interrupted, Interruption, SnapshotError, TooLarge
 from support.snapshots import bench_of, settle
 
 MIB = 1 << 20
@@ -320,6 +320,31 @@ def test_a_snapshot_from_a_newer_release_is_refused_and_never_swept(bench):
     with pytest.raises(SnapshotError, match="newer agent-run"):
         bench.snapshots.get("run1", "before")
     assert (bench.snapshots.trim(set, thorough=True).freed, bench.stored()) == (0, stored)
+
+
+@pytest.mark.parametrize(("call", "part"), [("scandir", "owners"), ("scandir", "run1"), ("open", "objects")])
+def test_a_sweep_that_cannot_read_the_store_deletes_nothing(bench, monkeypatch, call, part):
+    real = getattr(os, call)
+
+    def failing(path, *more, **options):
+        if part in str(path):
+            raise OSError(errno.ENFILE, os.strerror(errno.ENFILE))
+        return real(path, *more, **options)
+
+    bench.write({"a": "1"})
+    bench.start()
+    stored = bench.stored()
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="open files"):
+        patch.setattr(os, call, failing)
+        bench.snapshots.trim(set, thorough=True)
+    assert bench.stored() == stored
+
+
+def test_a_file_that_shrinks_while_it_is_read_leaves_a_sound_copy(tmp_path):
+    (tmp_path / "source").write_bytes(b"x" * 70_000)
+    with open(tmp_path / "source", "rb") as source, open(tmp_path / "copy", "w+b") as copy:
+        ref = blocks.digest(source.fileno(), 100_000, Interruption(), copy.fileno())
+    assert ref == blocks.digest_of((tmp_path / "copy").read_bytes())
 
 
 def test_the_cap_drops_the_oldest_but_not_a_live_run_or_the_newest(bench):

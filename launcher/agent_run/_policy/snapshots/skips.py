@@ -12,6 +12,7 @@ LEFT_OUT = "it is not the run's to change"
 UNREADABLE = "it cannot be read"
 SPECIAL = "it is a socket, a device or the kernel's"
 MOUNTED = "it has been mounted or unmounted"
+MOVED = "it has been moved here from a path that is skipped"
 TOO_DEEP = "it lies too deep"
 TOO_MANY = "the rest of this folder has too many entries"
 

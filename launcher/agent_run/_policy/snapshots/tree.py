@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from msgspec.structs import replace
 
 from agent_run._policy import paths
+from agent_run._policy.snapshots import skips
 from agent_run._policy.snapshots.model import Change, Comparison, Entry, Skipped, is_directory, same
 
 Children = Mapping[str, Entry]
@@ -66,6 +67,7 @@ class Tree:
 def compare(before: Tree, after: Tree, only: Sequence[str] = (), ended_at: int | None = None) -> Comparison:
     """What differs within the paths `only`, or anywhere. `ended_at` is in nanoseconds, like a ctime."""
     changes, skipped = [], []
+    vanished: dict[int, tuple[str, Entry]] = {}  # by inode, what was skipped and has left its place
     pending = [(root, before.at(root), after.at(root), False) for root in before.roots]
     while pending:
         path, old, new, was_moved_in = pending.pop()
@@ -74,6 +76,8 @@ def compare(before: Tree, after: Tree, only: Sequence[str] = (), ended_at: int |
             continue
         if why := (old and old.skipped) or (new and new.skipped):
             skipped.append(Skipped.between(path, why, old, new))
+            if old and old.skipped and not (new and new.inode == old.inode):
+                vanished[old.inode] = path, old
             continue
         is_late = new is not None and (was_moved_in or (ended_at is not None and new.ctime > ended_at))
         if is_wanted and not same(old, new):
@@ -85,4 +89,17 @@ def compare(before: Tree, after: Tree, only: Sequence[str] = (), ended_at: int |
             old, new = olds.get(name), news.get(name)
             if old != new or (old and (old.skipped or is_directory(old))):
                 pending.append((f"{path}/{name}", old, new, was_moved_in))
+    if moved := {one.path for one in changes if vanished and _was_moved(one, vanished)}:
+        changes = [one for one in changes if moved.isdisjoint((one.path, *paths.ancestors(one.path)))]
+        skipped += (Skipped(path, skips.MOVED, "added") for path in moved)
     return Comparison(sorted(changes, key=lambda one: one.path), sorted(skipped, key=lambda one: one.path))
+
+
+def _was_moved(change: Change, vanished: Mapping[int, tuple[str, Entry]]) -> bool:
+    """Whether it only looks new. To remove it would delete what no snapshot can bring back."""
+    if change.before or not (new := change.after) or new.inode not in vanished:
+        return False
+    path, old = vanished[new.inode]
+    # An inode's number is soon used again, so it is no proof by itself.
+    is_alike = old.mtime == new.mtime or paths.basename(path) == paths.basename(change.path)
+    return old.kind == new.kind and is_alike

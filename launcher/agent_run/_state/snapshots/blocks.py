@@ -26,10 +26,10 @@ def _blocks(file: int, size: int, interruption: Interruption) -> Iterator[tuple[
                     return
                 if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # a file system that knows no holes
                     raise
-        if not (block := os.pread(file, max(min(BLOCK, size - offset), 0), offset)):
+        if not (block := os.pread(file, wanted := max(min(BLOCK, size - offset), 0), offset)):
             return
         if not _ZEROS.startswith(block):
-            yield offset, block
+            yield offset, block.ljust(wanted, b"\0")  # as a copy has it, if the file has shrunk meanwhile
         offset += BLOCK
 
 

@@ -8,7 +8,7 @@ from agent_run._sandbox.host.files import entries
 from agent_run._sandbox.posix.wire import closing
 from agent_run._state import slots
 from agent_run._state.snapshots import blocks
-from agent_run._state.snapshots.failures import Damaged, Interruption
+from agent_run._state.snapshots.failures import OUR_OWN_TROUBLE, Damaged, Interruption
 
 EMPTY = blocks.digest_of(b"")  # it needs no file
 
@@ -38,7 +38,9 @@ class Contents:
             return b""
         try:
             content = _read_whole(self.path_of(ref))
-        except OSError:
+        except OSError as error:
+            if error.errno in OUR_OWN_TROUBLE:
+                raise
             content = b""
         if blocks.digest_of(content) != ref:
             raise Damaged(
@@ -53,6 +55,11 @@ class Contents:
                 return blocks.digest(file, os.fstat(file).st_size, interruption) == ref
         except OSError:
             return ref == EMPTY
+
+    def starts_with(self, ref: bytes, other: int, size: int, interruption: Interruption) -> bool:
+        """Whether its first `size` bytes are those of another file."""
+        with closing([os.open(self.path_of(ref), os.O_RDONLY)]) as (file,):
+            return blocks.digest(file, size, interruption) == blocks.digest(other, size, interruption)
 
     def copy_out(self, ref: bytes, target: int, interruption: Interruption) -> None:
         if ref != EMPTY:

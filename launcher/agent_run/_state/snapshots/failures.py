@@ -7,6 +7,7 @@ from collections.abc import Callable
 from agent_run.errors import LaunchError
 
 _ASK_EVERY_SECONDS = 0.02
+OUR_OWN_TROUBLE = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # these say nothing about the file
 
 
 class SnapshotError(LaunchError):

@@ -51,13 +51,13 @@ class Records:
     def owners(self) -> list[str]:
         """Oldest first, by when each last got a snapshot."""
         found = []
-        for one in entries(self._owners):
+        for one in _all_in(self._owners):
             with contextlib.suppress(FileNotFoundError):
                 found.append((one.stat().st_mtime_ns, one.name))
         return [name for _, name in sorted(found) if _NAME.fullmatch(name)]
 
     def labels(self, owner: str) -> list[str]:
-        names = (one.name for one in entries(self.directory_of(owner)))
+        names = (one.name for one in _all_in(self.directory_of(owner)))
         return [name for name in names if _NAME.fullmatch(name) and not name.endswith(".tmp")]
 
     def get(self, owner: str, label: str) -> Snapshot | None:
@@ -110,6 +110,15 @@ class Records:
             with contextlib.suppress(OSError), open(one.path, "rb") as file:
                 if file.read().partition(b"/")[0] not in owners:
                     os.unlink(one.path)
+
+
+def _all_in(directory: str) -> list[os.DirEntry[str]]:
+    """A failure must not pass for an empty directory, or a sweep would delete what is still needed."""
+    try:
+        with os.scandir(directory) as found:
+            return list(found)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
 
 
 def _checked(name: str) -> str:

@@ -20,7 +20,7 @@ from agent_run._sandbox.system.file_systems import mount_points
 from agent_run._state.snapshots import listings
 from agent_run._state.snapshots.contents import EMPTY
 from agent_run._state.snapshots.cursor import Cursor
-from agent_run._state.snapshots.failures import Damaged
+from agent_run._state.snapshots.failures import OUR_OWN_TROUBLE, Damaged
 from agent_run._state.snapshots.jobs import Job
 from agent_run._state.snapshots.listings import MODE, SIZE, Listing, Mark, Row, row_of, stamp_of
 from agent_run._state.snapshots.tally import Tally
@@ -33,7 +33,6 @@ _LOOSE_CTIMES = frozenset({"tmpfs", "ramfs", "devtmpfs", "hugetlbfs", "vfat", "m
 # In these, unlike those of a network, a directory's ctime is sure to move with its names.
 _TRUE_CTIMES = frozenset({"ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "zfs", "tmpfs", "overlay"})
 _GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ESTALE)
-OUR_OWN_TROUBLE = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 class Folder(Struct, gc=False):

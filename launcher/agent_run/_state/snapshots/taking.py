@@ -13,7 +13,7 @@ from agent_run._policy.snapshots.tree import Tree
 from agent_run._sandbox.system.file_systems import is_open_for_writing
 from agent_run._state.snapshots import blocks
 from agent_run._state.snapshots.cursor import Cursor
-from agent_run._state.snapshots.failures import TooLarge, is_disk_full
+from agent_run._state.snapshots.failures import OUR_OWN_TROUBLE, TooLarge, is_disk_full
 from agent_run._state.snapshots.jobs import Job
 from agent_run._state.snapshots.listings import (
     CTIME,
@@ -26,7 +26,7 @@ from agent_run._state.snapshots.listings import (
     row_of,
     stamp_of,
 )
-from agent_run._state.snapshots.scanning import OUR_OWN_TROUBLE, Folder, Scan
+from agent_run._state.snapshots.scanning import Folder, Scan
 
 _MAX_FILES_LATER = 100_000
 _ROOM_TO_LEAVE = 64 << 20

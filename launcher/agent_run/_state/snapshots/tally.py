@@ -10,6 +10,12 @@ from agent_run._state.snapshots.listings import Listing
 
 MAX_ENTRIES_LATER = 4 * MAX_ENTRIES
 _SECONDS_TO_FIND_THE_LARGEST = 1.0
+_CHARACTERS_PER_ENTRY = 512
+
+
+def _weight_of(directory: str) -> int:
+    """What each entry in it counts for. Paths are held in memory, so long ones must not come free."""
+    return 1 + len(directory) // _CHARACTERS_PER_ENTRY
 
 
 class Tally:
@@ -21,17 +27,18 @@ class Tally:
 
     def has_room(self, path: str, count: int) -> bool:
         """For this many entries in one more directory."""
+        count *= _weight_of(path)
         if self._refuses and self.entries + count > MAX_ENTRIES:
             self._counts[path] += count
             raise TooLarge(limits.too_many_entries(self._scope, self._counts))
         return self.entries + count <= MAX_ENTRIES_LATER
 
     def add(self, path: str, listing: Listing) -> None:
-        self.entries += len(listing.rows)
+        self.entries += (count := len(listing.rows) * _weight_of(path))
         if not self._refuses:
             return
         self._bytes += listing.cost
-        self._counts[path] += len(listing.rows)
+        self._counts[path] += count
         self._sizes[path] += listing.cost
         if listing.cost > (large := self._scope.max_bytes // 100):  # such a file can be skipped by itself
             for name, cost in zip(listing.names(), listing.costs(), strict=True):

@@ -40,6 +40,10 @@ class UndoLog:
     def unfinished(self) -> Pair | None:
         return pair_of(self._records, self._before.owner, self._number)
 
+    def start_another(self) -> None:
+        """The unfinished undo then keeps its own record."""
+        self._number = 0
+
     def half_done(self) -> list[str]:
         return self._half_done
 

@@ -8,12 +8,12 @@ import contextlib
 import functools
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 
 from msgspec.structs import replace
 
 from agent_run._policy import paths
-from agent_run._policy.snapshots.model import Change, Entry, Refusal, Undone, is_file, same
+from agent_run._policy.snapshots.model import Change, Entry, Refusal, Undone, is_directory, is_file, same
 from agent_run._policy.snapshots.tree import Children, Tree, compare
 from agent_run._policy.snapshots.undo_plan import CHANGED_SINCE, Request, plan_undo
 from agent_run._sandbox.host.git.git_index import Index
@@ -59,17 +59,38 @@ class Undo:
         if changes is not None:
             self._ran = replace(self._ran, changes=sorted(changes, key=lambda one: one.path))
         self._kept: dict[str, Entry] = {}
+        self._half_done = [path for path in self._log.half_done() if self._is_as_an_undo_left_it(path)]
+
+    def _is_as_an_undo_left_it(self, path: str) -> bool:
+        """For a path that an undo was cut short at. A person may have been there since."""
+        now, wanted, left = self._now.at(path), self._before.at(path), self._after.at(path)
+        if now is None or is_directory(now) or (left and now.ref and now.ref == left.ref):
+            return True
+        if not (wanted and is_file(wanted) and is_file(now) and now.size <= wanted.size):
+            return False
+        job = self._job
+        with (
+            contextlib.suppress(OSError),
+            Cursor(self._roots, job.notes) as cursor,
+            cursor.reading(path) as (file, _),
+        ):
+            return not now.size or job.contents.starts_with(wanted.ref, file, now.size, job.interruption)
+        return False
 
     def _remember(self, children: Children) -> bytes:
         return self._job.remember(listings.listing_of(children).encode())
 
     def run(self, only: Sequence[str], *, force: bool, dry_run: bool, cap: int) -> Undone:
-        trees, half_done = (self._before, self._after, self._now), self._log.half_done()
-        request = Request(*trees, self._ran, only, force, half_done, self._stages_the_same)
+        trees = self._before, self._after, self._now
+        request = Request(*trees, self._ran, only, force, self._half_done, self._stages_the_same)
         plan = plan_undo(request, {})
         obstacles = dict(self._unusable(plan.changes))
-        unkept = dict(self._keep(plan.changes, cap, dry_run))
-        obstacles |= {path: one for path, one in unkept.items() if not (force and one.can_force)}
+        persons = self._persons_files(plan.changes) if force else set()
+        for path, why in self._keep(plan.changes, persons, cap, dry_run):
+            if path in persons:
+                obstacles[path] = _not_without_a_copy(path, why)
+            elif not force:
+                obstacles[path] = Refusal(path, why, can_force=True)
         if obstacles:
             plan = plan_undo(request, obstacles)
         if dry_run:
@@ -82,7 +103,8 @@ class Undo:
         except OSError as error:
             if not (force and is_disk_full(error)):
                 raise
-            number = None
+            obstacles |= {path: _not_without_a_copy(path, _NO_ROOM) for path in persons}
+            plan, number = plan_undo(request, obstacles), None
         restorer = Restorer(self._job, self._scope.roots, self._twins(plan.changes), self._log.changing)
         failed = {refusal.path: refusal for refusal in restorer.run(plan.changes)}
         self._log.finish()
@@ -101,22 +123,32 @@ class Undo:
                 self._job.records.forget_latest()
                 yield step.path, Refusal(step.path, _DAMAGED)
 
-    def _keep(self, steps: Sequence[Change], cap: int, dry_run: bool) -> Iterator[tuple[str, Refusal]]:
-        """Stores the files that the steps replace, and yields those that it cannot."""
+    def _persons_files(self, steps: Sequence[Change]) -> set[str]:
+        """Those that the steps replace, and that are not known to be as the run left them."""
+        left = {one.path: one.after for one in self._ran.changes if not one.uncertain}
+        files = (step for step in steps if is_file(step.before) and step.path not in self._half_done)
+        return {step.path for step in files if not same(left.get(step.path), step.before)}
+
+    def _keep(
+        self, steps: Sequence[Change], first: Container[str], cap: int, dry_run: bool
+    ) -> Iterator[tuple[str, str]]:
+        """Stores the files that the steps replace. Yields those that it cannot, each with the reason."""
         batch = self._job.batch
         files = [(step.path, step.before) for step in steps if step.before and is_file(step.before)]
         files = [(path, entry) for path, entry in files if not (entry.ref and batch.has(entry.ref))]
         room = min(cap, taking.room_in(self._job.store))
         fitting = []
-        for path, entry in sorted(files, key=lambda pair: pair[1].cost):
-            if (room := room - entry.cost) < 0:
-                yield path, Refusal(path, _NO_ROOM, can_force=True)
-            elif not dry_run:
+        for path, entry in sorted(files, key=lambda pair: (pair[0] not in first, pair[1].cost)):
+            if entry.cost > room:
+                yield path, _NO_ROOM
+                continue
+            room -= entry.cost
+            if not dry_run:
                 fitting.append((path, entry))
         with Cursor(self._roots, self._job.notes) as cursor:
             for path, entry in sorted(fitting, key=lambda pair: pair[0]):
                 if why := self._keep_file(cursor, path, entry):
-                    yield path, Refusal(path, why, can_force=True)
+                    yield path, why
 
     @functools.cached_property
     def _names_in_tree(self) -> Counter[int]:
@@ -152,9 +184,15 @@ class Undo:
         if not (pair := self._log.unfinished()):
             return {}
         replaced, result = map(self._job.tree_of, pair)
-        changes, half_done = compare(replaced, result).changes, self._log.half_done()
-        done = (one for one in changes if one.path in half_done or same(one.after, self._now.at(one.path)))
-        return {change.path: change.before for change in done}
+        done = {}
+        for change in compare(replaced, result).changes:
+            now = self._now.at(change.path)
+            if change.path in self._half_done or same(change.after, now):
+                done[change.path] = change.before
+            elif is_file(change.before) and not same(change.before, now):
+                self._log.start_another()  # one record cannot keep both what was there and what is
+                return {}
+        return done
 
     def _twins(self, steps: Sequence[Change]) -> Twins:
         """The other names of hard-linked files that are to come back, where those are as they were."""
@@ -185,6 +223,11 @@ class Undo:
             with contextlib.suppress(OSError, Unreadable, Damaged):
                 return _Staged(read_stored, id_bytes).summary() == _Staged(read_now, id_bytes).summary()
         return False
+
+
+def _not_without_a_copy(path: str, why: str) -> Refusal:
+    """Force can do without a copy of the run's files, but not of a person's."""
+    return Refusal(path, f"{CHANGED_SINCE}, and {why}. Mend that or delete it, and undo again")
 
 
 class _Staged(Index):
