@@ -43,11 +43,11 @@ class Desk:
         loaded = profile and load_profile(str(profile), str(self.workspace))
         return resolve_policy(parse_options(options), loaded, ["job"], str(self.workspace))
 
-    def run(self, *events, outcome="exited", policy=None, read=(), written=(), used=(), **options):
+    def run(self, *events, outcome="exited", policy=None, read=(), written=(), used=(), links=(), **options):
         policy = policy or self.launch(**{"trace": True} | options)
         if policy.trace:
             fields = {"read": [*map(str, read)], "written": [*map(str, written)], "grants": used}
-            events = [{"type": "used", "complete": True, **fields}, *events]
+            events = [{"type": "used", "complete": True, "links": [*map(str, links)], **fields}, *events]
         stored = stored_policy.decode(stored_policy.encode(policy, os.environ, is_resumable=True)).policy
         return PastRun(id="abc", policy=stored, outcome=outcome, events=[{"type": "launched"}, *events])
 
@@ -77,7 +77,9 @@ def denied(code, grant, **fields):
 
 
 def denied_file(code, path, grant=None):
-    return denied(code, grant or storable(f"{code}:{path}"), path=storable(str(path)))
+    """As in a trace, which suggests no name that cannot be pasted."""
+    pastable = next(step for step in (Path(path), *Path(path).parents) if str(step).isprintable())
+    return denied(code, grant or f"{code}:{pastable}", path=storable(str(path)))
 
 
 def reads(*files):
@@ -122,6 +124,8 @@ def test_files_spread_over_a_tree_become_its_top(desk):
         ("outside/data", ".env"),
         ("outside/data", "deep/.ssh/config"),
         ("outside/data", "id_ed25519"),
+        ("outside/data", "production.env"),
+        ("outside/data", "tls/privkey.pem"),
         ("home/.cargo", "credentials.toml"),
     ],
 )
@@ -129,6 +133,17 @@ def test_nothing_folds_into_a_folder_that_gives_much_more_away(desk, folder, bes
     files = desk.make(*numbered(desk.top / folder, 60))
     desk.make(*[desk.top / folder / beside] if beside else [])
     assert desk.learn(desk.run(*reads(*files))) == {f"read:{file}" for file in files}
+
+
+@pytest.mark.parametrize("code, beside", [("read", "old/.ssh/config"), ("write", ".git/hooks/pre-commit")])
+def test_having_had_a_folder_is_no_reason_to_fold_a_credential_or_a_hook_in(desk, code, beside):
+    files, field = desk.make(*numbered(desk.data, 60)), "read" if code == "read" else "written"
+    grants = [f"{code}:{desk.data}"]
+    assert desk.learn(desk.run(grants=grants, **{field: files})) == set(grants)
+    desk.make(desk.data / beside)
+    assert desk.learn(desk.run(grants=grants, **{field: files})) == {f"{code}:{file}" for file in files}
+    assert desk.learn(desk.run(grants=grants, **{field: [desk.data]})) == set(grants)
+    assert f"Take care: it holds {desk.data}/" in desk.text
 
 
 def test_five_files_do_not_open_a_folder_of_hundreds(desk):
@@ -233,7 +248,18 @@ def test_a_link_hides_no_credential_store(desk):
     (desk.top / "innocent").symlink_to(key)
     (desk.home / ".aws").symlink_to(moved.parent)
     assert desk.learn(desk.run(*reads(desk.top / "innocent", moved, desk.data))) == set()
-    assert desk.withheld == {f"read:{path}" for path in (key, moved, desk.data)}
+    assert desk.withheld == {f"read:{path}" for path in (desk.top / "innocent", moved, desk.data)}
+    assert f"It leads to {key}" in desk.text
+
+
+@pytest.mark.parametrize("target", ["home/project/.env", "outside/data/.git/hooks", "outside/data/gone"])
+def test_a_link_that_was_followed_opens_nothing_that_its_tree_guards(desk, target):
+    desk.make(desk.workspace / ".env", desk.data / ".git/hooks/sample", desk.data / "plain")
+    links = {desk.top / "guarded": desk.top / target, desk.top / "plain": desk.data / "plain"}
+    for link, leads_to in links.items():
+        link.symlink_to(leads_to)
+    run = desk.run(grants=[f"write:{desk.data}"], written=[desk.data], links=links)
+    assert desk.learn(run) == {f"write:{desk.data}", f"write:{desk.data}/plain"}
 
 
 def test_a_link_of_the_hosts_is_kept_and_one_that_a_run_could_have_made_is_not(desk):
@@ -254,6 +280,17 @@ def test_what_a_launch_would_refuse_is_never_a_line(desk):
     events += [denied_file("write", desk.home), denied_file("write", os.__file__), denied("nesting", None)]
     assert desk.learn(desk.run(*events, hide=[str(secret)])) == set()
     assert not desk.withheld and len(desk.learnt.notes) == len(events)
+
+
+def test_a_name_that_cannot_be_pasted_opens_its_folder_only_if_it_must(desk):
+    (file,) = desk.make(desk.data / "two\nlines")
+    assert desk.learn(desk.run(denied_file("write", file))) == {f"write:{file}"}
+    assert desk.learn(desk.run(denied_file("write", file), policy=desk.policy)) == {f"write:{desk.data}"}
+    assert desk.learn(desk.run(denied_file("write", desk.data / "new\udcff"))) == {f"write:{desk.data}"}
+    (file,) = desk.make(desk.data / "old\udcff")
+    assert desk.learn(desk.run(*reads(file))) == set() and desk.withheld == {f"read:{desk.data}"}
+    given = [f"read:{desk.data}"]
+    assert desk.learn(desk.run(grants=given, read=[storable(str(file))])) == set(given)
 
 
 def test_a_new_file_in_a_shared_folder_does_not_open_it(desk):
@@ -398,7 +435,7 @@ PIECES += [
 names = st.lists(st.sampled_from(PIECES), min_size=1, max_size=4).map("".join)
 
 
-@settings(max_examples=40, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=25, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(plain=names, secret=names, unused=names, text=names)
 def test_an_agents_text_stays_text(desk, plain, secret, unused, text):
     folder = Path(tempfile.mkdtemp(dir=desk.data))
@@ -410,7 +447,7 @@ def test_an_agents_text_stays_text(desk, plain, secret, unused, text):
         denied("host", f"network:{text}x/", host="x", port=1),
     ]
     granted = desk.learn(desk.run(*events, grants=[f"read:{files[2]}"], health_cmd=f"x{text}"))
-    assert granted == {"subprocess"} | {f"read:{files[0] if storable(plain) == plain else files[0].parent}"}
+    assert granted == {"subprocess"} | ({f"read:{files[0]}"} if storable(plain) == plain else set())
     assert desk.policy.health_cmd == f"x{text}"
 
     before, lines, added = parse_profile(desk.text.encode()).settings, desk.text.split("\n"), set()

@@ -35,6 +35,7 @@ class Evidence:
         self.run, self.policy = run, run.policy
         self.needs: list[Need] = []
         self.notes: list[str] = []
+        self.links: list[str] = []
         self.answers = list(self._answers())
         added = (text for event in self._events("granted") for text in event["grants"])
         self.held = list(dict.fromkeys([*run.policy.grants, *_grants(added)]))
@@ -110,9 +111,12 @@ class Evidence:
             if grant.kind in _USES:
                 self._need(grant, _USES[grant.kind])
         for path in filter(paths.is_normal, event["read"]):
-            self._need(Grant("read", self._repository_for(path) or path), "read it")
+            self.needs.append(
+                Need(Grant("read", self._repository_for(path) or path), "read it", is_real=True)
+            )
         for path in filter(paths.is_normal, event["written"]):
-            self._need(Grant("write", path), "wrote there")
+            self.needs.append(Need(Grant("write", path), "wrote there", is_real=True))
+        self.links += filter(paths.is_normal, event.get("links", ()))
         seen = [*event["read"], *event["written"]]
         for grant in _grants(event["grants"]):
             tree = grant.path if grant.kind in ("read", "write") else None
@@ -147,11 +151,19 @@ class Evidence:
         grants = _grants([f"{code}:{path}" if guard else event["grant"]])
         if not grants and not event.get("routine"):
             self._note_denial(event)
-        for grant in grants:
+        for grant in (self._exact(grant, path) for grant in grants):
             what = "it" if path == grant.path else path
             why = f"{event.get('program') or 'the run'} was kept from {_ACTS[code]} {what}"
             file = path if paths.is_normal(path) else None
             self.needs.append(Need(grant, why, file, guard and _GUARDS[guard], bool(event.get("routine"))))
+
+    def _exact(self, grant: Grant, path: str) -> Grant:
+        """For a name that cannot be pasted, a denial suggests a folder above it. A profile can be exact."""
+        if not grant.path or not paths.is_normal(path) or (path.isprintable() and "\\x" not in path):
+            return grant
+        exact = Grant(grant.kind, path)
+        is_on_folder = grant.kind == "write" and exact in self.held  # since the file was not enough
+        return Grant("write", paths.parent(path)) if is_on_folder else exact
 
     def _note_denial(self, event: Event) -> None:
         self.notes.append(f"No grant can be learnt from this denial: {shorten(event['reason'], 300)}")

@@ -27,6 +27,9 @@ class GrantLines:
         needs = dict.fromkeys((need, one.policy.workspace) for one in evidence for need in one.needs)
         for need, workspace in needs:
             self._add(need, workspace)
+        links = {link for one in evidence for link in one.links}
+        for link in links:
+            self._paths.add_link(link)
         ways_out = (
             line for line in self._others.values() if line.grant.kind in ("host", "network", "secret")
         )
@@ -39,7 +42,8 @@ class GrantLines:
         self.granted = [line for line in lines if not line.warning]
         self.withheld = [line for line in lines if line.warning]
         self.refused = [line.grant.target or "" for line in lines if line.warning == REFUSED]
-        self.unused = list(self._left_out([need.grant for need, _ in needs], lines))
+        needed = [*(need.grant for need, _ in needs), *(Grant("read", link) for link in links)]
+        self.unused = list(self._left_out(needed, lines))
 
     def _add(self, need: Need, workspace: str) -> None:
         grant = need.grant

@@ -55,6 +55,7 @@ class Need(Struct, frozen=True):
     path: str | None = None  # the file that it was about, where the grant names its folder
     warning: str | None = None  # the sandbox guards this path
     is_routine: bool = False  # tools look there by habit, and do without
+    is_real: bool = False  # the trace followed each link that the run did
 
 
 class Line(Struct, frozen=True):

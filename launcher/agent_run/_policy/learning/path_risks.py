@@ -34,7 +34,9 @@ _EXECUTED_IN_HOME = (
     ".local/share/bash-completion",
 )  # fmt: skip
 # The launcher hides none of these in a workspace, but they are worth a look before they are granted.
-_KEY_FILE = re.compile(r"id_(rsa|dsa|ecdsa|ed25519)(_sk)?|.*\.(key|p12|pfx|kdbx|keytab)|\..*_history", re.S)
+_KEY_FILE = re.compile(
+    r"id_(rsa|dsa|ecdsa|ed25519)(_sk)?|.*\.(env|key|p12|pfx|kdbx|keytab)|.*key\.pem|\..*_history", re.S
+)
 _COMMAND_SOCKET = re.compile(
     r"docker|podman|containerd|crio|buildkit|lxd|incus|libvirt|systemd|dbus|/bus$|agent|tmux|X11|wayland"
 )
@@ -123,9 +125,15 @@ class PathRisks:
             return "this folder holds much more than one job needs"
         if hidden := _first_within(path, [guarded.path for guarded in self._host.facts.hidden]):
             return f"it holds {hidden}, which you hide"
-        contents = self._host.contents(path)
-        if contents is None:
+        if self._host.contents(path) is None:
             return "it is too large to search for credentials"
+        return self.worst_inside(kind, path)
+
+    def worst_inside(self, kind: str, path: str) -> str | None:
+        """A credential in this folder, or what the host may run from it."""
+        if self._host.look(path).kind != "folder":
+            return None
+        contents = self._host.contents(path) or ()
         # Packages often ship their authors' settings, and keys for their tests.
         own = [inside for inside in contents if not _PACKAGES.search(inside)]
         if secret := next((inside for inside in own if inside in self._stores or self._is_key(inside)), None):
