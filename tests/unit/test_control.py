@@ -30,7 +30,8 @@ def test_a_flip_takes_no_new_space_whatever_its_words(switch):
     assert (after.st_ino, after.st_size, after.st_blocks) == (before.st_ino, before.st_size, before.st_blocks)
 
 
-def test_racing_operators_lose_no_flip_and_the_global_switch_always_has_room(switch):
+def test_racing_operators_lose_no_flip_and_the_global_switch_always_has_room(switch, monkeypatch):
+    monkeypatch.setattr("agent_run._state.switch._LOCK_SECONDS", 0)  # as when the lock's holder is slow
     flips = [new_flip(Scope("tenant", str(number)), "off", "me", None) for number in range(MAX_SCOPES)]
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(switch.set, flips))

@@ -18,9 +18,9 @@ _SLOT_BYTES = 2048
 _SLOT_COUNT = 1 + MAX_SCOPES  # the first is the global switch's
 _BLANK = slots.encode(None, _SLOT_BYTES)
 _ALL_ON = _BLANK * _SLOT_COUNT
-# The lock only keeps two operators from picking the same free slot. The switch goes on without it.
+# The lock only puts flips of one scope in order. The switch goes on without it.
 _LOCK_SECONDS = 0.2
-_PRIORITY_BYTE = 1
+_PRIORITY_BYTE = 1  # each later byte is the lock of a scope's slot
 _YIELD_SECONDS = 1.0
 
 
@@ -152,7 +152,7 @@ class Switch:
                 return flip if cleared else None
             if earlier and earlier.state in (flip.state, "off"):
                 return earlier
-            index = own[0] if own else _free_slot(flip.scope, held, damaged)
+            index = own[0] if own else _free_slot(descriptor, flip.scope, held)
             slots.write(descriptor, index, _SLOT_BYTES, flip)
             return flip
 
@@ -208,10 +208,19 @@ def _salvage(descriptor: int) -> tuple[list[Flip | None], list[int]]:
     return held, damaged
 
 
-def _free_slot(scope: Scope, held: list[Flip | None], damaged: list[int]) -> int:
+def _free_slot(descriptor: int, scope: Scope, held: list[Flip | None]) -> int:
     if scope == GLOBAL:
         return 0
     for index in range(1, _SLOT_COUNT):
-        if held[index] is None and index not in damaged:
+        if held[index] is None and _claim(descriptor, index):
             return index
     raise Error(f"the switch has no room for a scope beyond {MAX_SCOPES}. Turn one on, or use: agent-ctl off")
+
+
+def _claim(descriptor: int, index: int) -> bool:
+    """Whether the slot is still blank, and no other operator is about to write it. It never waits."""
+    byte = _PRIORITY_BYTE + index
+    with contextlib.suppress(OSError):  # the file system may have no locks
+        if not slots.try_lock(descriptor, 0, byte=byte) and slots.is_locked(descriptor, byte):
+            return False
+    return os.pread(descriptor, _SLOT_BYTES, index * _SLOT_BYTES) == _BLANK
