@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from compatibility.releases import LAST_RELEASE, build_release, build_wheel, install, is_in_clone
-from support.account import CODING, ENDINGS, processes_with, succeeded, wait_until
+from support.account import CODING, ENDINGS, processes_with, refusal, succeeded, wait_until
 from support.agents import agent
 from support.installation import CHECKOUT
 from support.servers import Web
@@ -134,6 +134,23 @@ def test_this_agent_ctl_controls_the_last_releases_runs(me, old_venv, serve, wor
         assert not (me.workspace / "notes").exists()
         succeeded(me.ctl("on"))
     assert (me.workspace / "notes").read_text() == "released\n"
+
+
+def test_either_release_stops_a_widened_run_and_an_old_run_is_widened_by_a_resume(me, old_venv):
+    first, second = "network:first.example.com", "network:second.example.com"
+    old = {"env": commands_of(old_venv)}
+    words = ("--detach", "--grant", first, "sleep", "60")
+    run = succeeded(me.call(old_venv / "bin/agent-run", *words, **old)).strip()
+    message = refusal(me.ctl("allow", run, second))
+    assert "older agent-run" in message
+    me.shell(message.partition("again with that: ")[2])
+    succeeded(me.ctl("allow", run, "third.example.com"))
+    succeeded(me.call(old_venv / "bin/agent-ctl", "stop", run, **old))
+    shown = me.show(run)
+    assert (shown["outcome"], shown["grants"]) == (
+        "user-killed",
+        [first, second, "network:third.example.com"],
+    )
 
 
 @pytest.mark.parametrize("crashes", [False, True], ids=["quiet", "after-a-crash"])

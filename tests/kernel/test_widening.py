@@ -42,8 +42,13 @@ def tunnel(host, port):
 def direct(host, port):
     return get(socket.create_connection((host, port)))
 
-def get(connection):
+def half_closed(host, port):
+    return get(socket.create_connection((host, port)), is_done=True)
+
+def get(connection, is_done=False):
     connection.sendall(b"GET / HTTP/1.0\\r\\n\\r\\n")
+    if is_done:
+        connection.shutdown(socket.SHUT_WR)
     return connection.makefile().read().rpartition("\\n")[2] or "closed"
 
 print("up", flush=True)
@@ -53,11 +58,35 @@ for line in sys.stdin:
     except OSError:
         print("closed", flush=True)
 """
+# It runs its arguments in a network of its own, whose loopback has these addresses, and serves on them.
+FAR_ADDRESSES = ("192.0.2.7", *["2001:db8::7"] * os.path.exists("/proc/net/if_inet6"))
+OWN_NETWORK = f"""
+import fcntl, socket, struct, subprocess, sys, threading
+from agent_run._sandbox.system.redirects import socket_for
+SIOCSIFFLAGS, IFF_UP = 0x8914, 1
+fcntl.ioctl(socket.socket(), SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
+
+def serve(server, address):
+    while True:
+        with server.accept()[0] as client:
+            client.recv(4096)
+            client.sendall(address.encode())
+
+for address in {FAR_ADDRESSES}:
+    server = socket_for(socket.socket, address)
+    server.bind((address, 5432))
+    server.listen()
+    threading.Thread(target=serve, args=(server, address), daemon=True).start()
+subprocess.run(sys.argv[1:])
+"""
 
 
 class Agent:
     def __init__(self, account, *options):
-        self.wrapper, run = account.start(*options, "python", "-c", AGENT, stdin=subprocess.PIPE)
+        self.wrapper = account.spawn("agent-run", *options, "python", "-c", AGENT, stdin=subprocess.PIPE)
+        assert self.result() == "up", self.end()
+        account.prefix = []
+        (run,) = account.ps()
         self.id, self.supervisor = run["id"], run["supervisor_pid"]
 
     def begin(self, way, *arguments):
@@ -199,7 +228,6 @@ def test_an_allowed_name_may_still_lead_only_to_a_public_address(me, serve):
         hosts,
     ]
     agent = Agent(me, *ASK)
-    me.prefix = []
     agent.begin("tunnel", name, server.port)
     succeeded(me.ctl("allow", agent.id, questions(me, 1)[0]["grant"]))
     assert "not a public address" in agent.result() and not server.seen
@@ -233,6 +261,23 @@ def test_a_connection_waits_for_its_answer(account, either_backend, serve):
     assert agent.end().count(allow) == 1
 
 
+@pytest.mark.parametrize("asks_from_the_start", [True, False])
+def test_a_connection_to_a_bare_address_waits_even_if_half_closed(me, either_backend, asks_from_the_start):
+    me.prefix = ["unshare", "-n", *["-r"] * bool(me.uid), "python", "-c", OWN_NETWORK]
+    agent = Agent(me, *either_backend, *(ASK if asks_from_the_start else A_HOST))
+    if not asks_from_the_start:
+        assert agent("direct", FAR_ADDRESSES[0], 5432) == "closed"
+        succeeded(me.ctl("allow", agent.id, ASK[1]))
+    answers = ("allow", "refuse") if asks_from_the_start else ("refuse", "allow")
+    for address, answer in zip(FAR_ADDRESSES, answers, strict=False):
+        agent.begin("half_closed", address, 5432)
+        (question,) = questions(me, 1)
+        assert (question["host"], question["port"]) == (address, 5432)
+        succeeded(me.call("sh", "-c", question[answer]))
+        assert agent.result() == (address if answer == "allow" else "closed")
+    agent.end()
+
+
 def test_curl_and_git_wait_and_a_refusal_outlasts_a_resume(me, serve, needs):
     needs("curl")
     allowed, refused = serve(Web, ADDRESS), serve(Web, ADDRESS)
@@ -257,6 +302,8 @@ def test_no_answer_is_a_denial_and_an_expected_denial_asks_nobody(me):
     assert "403" in (denial := agent("tunnel", OTHER, 443)) and "nobody" not in denial
     assert agent("direct", OTHER, 443) == "closed"
     assert OTHER not in agent.end()
+    for host, is_asked in ((NAME, True), (OTHER, False)):
+        assert ("@ask" in succeeded(me.ctl("why", host, *ASK, "--profile", profile))) == is_asked
     first = me.events("--type", "denied")[0]
     assert (first["code"], first["grant"]) == ("host", f"network:{NAME}") and "nobody" in first["reason"]
 
@@ -298,6 +345,26 @@ def test_a_question_leaves_a_full_screen_program_alone(me, needs):
         succeeded(me.call("sh", "-c", question["refuse"]))
         puppet.wait()
         eventually(title, usual)
+
+
+def test_a_host_allowed_during_ctrl_z_is_reached_at_once_after_fg(me, serve, needs):
+    needs("tmux")
+    server = serve(Web, ADDRESS)
+    code = "import os, socket; print('is', 'up')\nwhile not os.path.exists('go'): os.sched_yield()\n"
+    code += f"socket.create_connection(('{ADDRESS}', {server.port})); print('got', 'through')"
+    with opening(me) as open_window:
+        window = open_window()
+        window.enter(f"agent-run {' '.join(A_HOST)} python {me.write('agent.py', code)}")
+        window.wait_for("is up")
+        window.tmux("send-keys", "C-z")
+        window.wait_for("Stopped")
+        me.write("go")
+        (run,) = me.ps()
+        assert (
+            "fg, in its terminal" in me.ctl_json("allow", run["id"], f"{ADDRESS}:{server.port}")["notes"][0]
+        )
+        window.enter("fg")
+        window.wait_for("got through")
 
 
 def test_a_stop_does_not_wait_for_an_answer(me):
@@ -402,7 +469,7 @@ def test_a_sub_agent_gets_only_what_its_parent_has_and_no_run_widens_itself(me, 
     assert questions(me, 1)[0]["run"] == child
     succeeded(me.ctl("allow", child, host))
     assert parent.result() == "0" and parent(start(host, fetch)) == "0"
-    assert len(server.seen) == 2
+    assert len(server.seen) == 2 and f"Answer with: agent-ctl allow {child} {host}" in parent.end()
 
 
 def test_a_sandbox_is_widened_between_and_during_its_commands(me, serve):
@@ -424,14 +491,3 @@ def test_a_sandbox_is_widened_between_and_during_its_commands(me, serve):
                 ctl("allow", box.run_id, "subprocess")
             assert b"its caller must start another" in refused.value.stderr
     """)
-
-
-def test_a_run_of_an_older_release_is_told_to_resume(me):
-    run = me.detach(*A_HOST, "sleep", "60")
-    with open(me.state_file("live/*.run"), "r+b") as record:
-        record.seek(record.read().index(b'{"version":2'))
-        record.write(b'{"version":1')
-    message = refusal(me.ctl("allow", run, NAME))
-    assert "older agent-run" in message
-    paste(me, message)
-    assert me.show(run)["grants"][-1] == f"network:{NAME}"

@@ -100,7 +100,7 @@ def test_a_denied_name_is_not_looked_up_and_the_checked_address_is_the_one_diall
     monkeypatch.setattr(dialer, "_first_to_answer", lambda addresses, _: dialled.extend(addresses))
     nothing = dict.fromkeys(("password", "secrets", "prices", "quotas", "no_proxy", "trusts_names", "trust"))
     settings = config.Config(hosts=("*.example",), port=1, corporate={}, **nothing)
-    dial = dialer.Dialer(settings, Permissions(settings, None), None, lambda *_: None, None).to_granted
+    dial = dialer.Dialer(settings, Permissions(settings), None, lambda *_: None, None).to_granted
     dial("a.example", 443, None, is_plain=False)
     for host in ("b.example", "denied.invalid"):
         with pytest.raises(Refusal) as refused:

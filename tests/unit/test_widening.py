@@ -1,4 +1,4 @@
-"""What an operator's words mean, and how a live record holds them."""
+"""What an operator's words mean, and how a live run's files hold them."""
 
 import os
 import subprocess
@@ -7,11 +7,9 @@ import pytest
 
 from agent_run._policy import narrowing, widening
 from agent_run._policy.grants import parse_grants
-from agent_run._policy.lifecycle.model import Lifecycle, Rules
-from agent_run._policy.options import build_policy
 from agent_run._policy.policy import Ceiling
-from agent_run._sandbox.system import processes
-from agent_run._state.live import record as records
+from agent_run._state.live import amendments
+from agent_run._state.live.amendments import Amendment, ProxyNote
 from agent_run._supervisor.proxy.config import Config
 from agent_run._supervisor.proxy.permissions import Permissions
 from agent_run._text import printable, shell_word
@@ -63,26 +61,32 @@ def test_asking_is_a_power_of_its_own_and_holds_no_host(held, wanted, is_within)
 def test_nobody_is_asked_about_a_metadata_address_or_a_port_that_cannot_be_given():
     nothing = dict.fromkeys(("password", "secrets", "prices", "quotas", "no_proxy", "trusts_names", "trust"))
     config = Config(hosts=(), port=1, corporate={}, asks=True, published=(2,), **nothing)
-    may_ask = Permissions(config, None).may_ask  # it only decides, and connects to nothing
+    may_ask = Permissions(config).may_ask  # it only decides, and connects to nothing
     assert may_ask("example.com", 80) and may_ask("10.0.0.1", 80)
     never = [("169.254.169.254", 80), ("fd00:ec2::254", 80), ("localhost", 1), ("localhost", 2)]
+    never += [("198.19.0.9", 80)]  # an alias that no name has
     assert [one for one in never if may_ask(*one)] == []
 
 
 def test_an_amendment_that_is_cut_short_grants_nothing_and_harms_no_other(tmp_path):
-    policy = build_policy({}, ("true",), cwd="/")
-    rules = Rules(**{name: getattr(policy, name) for name in Rules.__struct_fields__})
-    texts = dict.fromkeys(("id", "name", "agent", "tenant", "workspace", "isolation", "started"), "x")
-    flags = {"detached": False, "sandbox": False, "supervisor": processes.identify(os.getpid())}
-    identity = records.Identity(command=(), grants=("subprocess",), **texts, **flags)
-    with open(tmp_path / "record", "w+b", buffering=0) as file:
-        file.write(records.initial_content(identity, records.Status(Lifecycle(rules, "starting", 0))))
-        for name, lost in (("a", 0), ("b", 5), ("c", 0)):
-            with records.amending(file.fileno(), records.Amendment((f"network:{name}",))):
-                assert f"network:{name}" not in records.read_record(file.fileno()).identity.grants
-            file.truncate(file.seek(0, os.SEEK_END) - lost)
-        records.write_note(file.fileno(), records.ProxyNote(1, 2))
-        assert records.read_record(file.fileno()).identity.grants == ("subprocess", "network:a", "network:c")
+    amendments.create(path := tmp_path / "amendments")
+    first, second, third = (Amendment((f"network:{name}",)) for name in "abc")
+    for amendment, lost in ((first, 0), (second, 5), (third, 0)):
+        with amendments.adding(path, amendment):
+            assert amendment not in amendments.read(path)[0]
+        os.truncate(path, path.stat().st_size - lost)
+    amendments.write_note(path, note := ProxyNote(1, 2))
+    assert amendments.read(path) == ((first, third), note)
+
+
+def test_an_amendment_is_refused_if_no_reader_would_get_to_it(tmp_path):
+    amendments.create(path := tmp_path / "amendments")
+    large = Amendment(("x" * (amendments.MAX_BYTES // 2),))
+    with amendments.adding(path, large):
+        pass
+    with pytest.raises(amendments.Full), amendments.adding(path, large):
+        pass
+    assert amendments.read(path) == ((large,), None)
 
 
 @pytest.mark.parametrize("word", ["a b", "it's", "$(x)!", "a\n'\\b1", "\x1b[2J\u202e", "\udcff7"])

@@ -22,11 +22,13 @@ from agent_run._sandbox.host.resolve import check_secrets, with_more_grants
 from agent_run._sandbox.posix.polling import wait_until
 from agent_run._sandbox.system import caller
 from agent_run._sandbox.system.redirects import ports_in_use
-from agent_run._state import revocations, slots
+from agent_run._state import revocations
 from agent_run._state.history import stored_policy
 from agent_run._state.history.events import RunView, event
 from agent_run._state.history.stored_policy import StoredPolicy
-from agent_run._state.live.record import FORMAT_VERSION, Amendment, Record, amending, view_of
+from agent_run._state.live import amendments
+from agent_run._state.live.amendments import Amendment
+from agent_run._state.live.record import Record, view_of
 from agent_run._state.store import Store
 from agent_run._text import shell_word, storable
 from agent_run.errors import Error, PolicyError, Revoked
@@ -94,7 +96,7 @@ def refuse(store: Store, reference: str, text: str, actor: str) -> RefuseReport:
             report.notes.append(f"run {run_id} does not have {ASK}, so it is denied whatever is not granted")
         elif not is_waiting:
             report.notes.append(f"no connection was waiting for {rule}. Any that comes will be denied")
-        if str(rule) not in record.refused and record.identity.version == FORMAT_VERSION:
+        if str(rule) not in record.refused and record.identity.amendments_version:
             logged = event("denied", run_id, "refused", f"refused {rule}", host=rule.pattern, port=rule.port)
             logged["grant"] = f"network:{rule}"
             _amend(store, record, Amendment(refused=(str(rule),)), logged, actor)
@@ -146,9 +148,10 @@ def _check_ceilings(store: Store, view: RunView, policy: Policy, grants: tuple[G
         raise PolicyError(
             f"the token of run {view.id} does not allow {more}. Mint one that does, and launch the run anew"
         )
-    if view.parent and (parent := store.runs[view.parent].read()):
+    if view.parent:
         # Only hosts can have been added to the parent since it started this run.
-        held = policy.ceilings[-1].grants + widening.network_grants(parent.identity.grants)
+        parent = store.runs[view.parent].read()
+        held = policy.ceilings[-1].grants + widening.network_grants(parent.identity.grants if parent else ())
         if more := widening.beyond([replace(policy.ceilings[-1], grants=held)], policy.workspace, grants):
             fix = " ".join(["agent-ctl allow", view.parent, *(shell_word(str(grant)) for grant in grants)])
             raise PolicyError(f"a sub-agent cannot have {more}, as its parent does not. First: {fix}")
@@ -174,7 +177,7 @@ def _in_turn(store: Store, run_id: str) -> Iterator[Record | None]:
         if not is_ours:
             raise Error(f"another process is stuck while widening run {run_id}. Try again")
         record = store.runs[run_id].read()
-        if record and record.identity.version > FORMAT_VERSION:
+        if record and record.identity.amendments_version > amendments.FORMAT_VERSION:
             raise Error(f"run {run_id} was launched by a newer agent-run. Upgrade this one")
         yield record
 
@@ -186,10 +189,10 @@ def _obstacle(record: Record | None, policy: Policy, grants: tuple[Grant, ...]) 
     for grant in grants:
         if grant.kind not in widening.LIVE_KINDS:
             return f"{grant} cannot be added to a live run"
-    if grants and record.identity.version < FORMAT_VERSION:
-        return "the run was launched by an older agent-run, and cannot be widened while it is live"
-    # A sub-agent's stored policy can lack its secrets.
-    if grants and not (policy.has_proxy or any(one.startswith("secret:") for one in record.identity.grants)):
+    if grants and not record.identity.amendments_version:
+        # A sub-agent's stored policy can lack its secrets.
+        if policy.has_proxy or any(one.startswith("secret:") for one in record.identity.grants):
+            return "the run was launched by an older agent-run, and cannot be widened while it is live"
         return f"the run was launched with no host, no secret and no {ASK}, so it has no proxy to add one to"
     for port in replace(policy, grants=grants).forwarded:
         if sys.platform == "darwin":
@@ -227,10 +230,15 @@ def _amend(store: Store, record: Record, amendment: Amendment, logged: dict[str,
     """It is logged first, since with the answer the run may end at once, and nothing is logged after that."""
     identity, run = record.identity, store.runs[record.identity.id]
     try:
-        with slots.opened(run.path, os.O_RDWR) as descriptor, amending(descriptor, amendment):
+        with amendments.adding(run.amendments, amendment):
             store.log(logged | {"actor": storable(actor)}, identity.id, identity.life)
             if (now := run.read()) is None or now.status.lifecycle.phase == "ended":
                 raise FileNotFoundError
+    except amendments.Full:
+        raise Error(
+            f"run {identity.id} has no room for more hosts. It keeps those that it has, and gets new room, "
+            f"with: agent-ctl stop {identity.id} && agent-ctl resume {identity.id}"
+        ) from None
     except FileNotFoundError:
         raise Error(f"run {identity.id} has just ended. See: agent-ctl show {identity.id}") from None
     except OSError as error:
@@ -258,7 +266,9 @@ def _confirm(store: Store, run_id: str, count: int, report: AllowReport) -> None
         report.confirmed = False
         report.notes.append(f"the grant is recorded, but {record.note.problem}")
     elif record and view_of(record).state == "paused":
-        report.notes.append(f"run {run_id} is paused. To let it go on: agent-ctl unpause {run_id}")
+        is_suspended = record.pause and record.pause.code == "job-control"
+        how = "fg, in its terminal" if is_suspended else f"agent-ctl unpause {run_id}"
+        report.notes.append(f"run {run_id} is paused. To let it go on: {how}")
 
 
 def _still_waiting(store: Store, run_id: str, added: tuple[Grant, ...]) -> list[str]:

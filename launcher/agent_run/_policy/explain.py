@@ -5,7 +5,7 @@ import shlex
 from msgspec import Struct
 from msgspec.structs import replace
 
-from agent_run._policy import git_layout, hosts, paths, routes
+from agent_run._policy import git_layout, hosts, paths, routes, widening
 from agent_run._policy.facts import Facts, Guarded
 from agent_run._policy.mount_tree import Mount, MountTree
 from agent_run._policy.plan import Plan
@@ -19,7 +19,7 @@ class Answer(Struct, frozen=True):
     fix: str | None = None
 
 
-def explain_host(target: str, plan: Plan) -> list[Answer]:
+def explain_host(target: str, plan: Plan, policy: Policy) -> list[Answer]:
     """`target` is a URL, or a host with or without a port."""
     if plan.network:
         return [Answer("connect", True, "the run shares the host's network, unfiltered")]
@@ -33,6 +33,10 @@ def explain_host(target: str, plan: Plan) -> list[Answer]:
     has_loopback = "private-loopback" not in plan.missing
     has = "only a loopback of its own" if has_loopback else "no network, and no loopback"
     fix = "--grant " + shlex.quote(hosts.grant_for(url.host, url.port))
+    ceiling = list(map(str, policy.ceilings[-1].grants)) if policy.ceilings else None
+    asks = policy.has("ask") and url.host != hosts.LOCALHOST  # clients do not take that to the proxy
+    if asks and widening.may_ask(url.host, url.port, policy.expected_denials, ceiling):
+        return [Answer("connect", False, "unless you allow it: network:@ask has the connection wait", fix)]
     return [Answer("connect", False, "no grant names it" if plan.proxy else f"the run has {has}", fix)]
 
 

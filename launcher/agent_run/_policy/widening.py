@@ -1,10 +1,11 @@
 """Giving a run more than it was launched with: what an operator's words mean, and what they answer."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from agent_run._policy import hosts, narrowing, routes
+from agent_run._policy import direct, hosts, narrowing, routes
+from agent_run._policy.expected_denials import is_expected
 from agent_run._policy.grants import ASK, GRANTS, Grant, parse_grants
 from agent_run._policy.hosts import Rule
 from agent_run._policy.policy import Ceiling, Policy
@@ -61,6 +62,18 @@ def is_held(held: tuple[Grant, ...], grant: Grant) -> bool:
 def beyond(ceilings: Iterable[Ceiling], workspace: str, grants: tuple[Grant, ...]) -> str | None:
     """The first thing that one of the ceilings does not allow."""
     return next(filter(None, (narrowing.excess(ceiling, workspace, grants) for ceiling in ceilings)), None)
+
+
+def may_ask(host: str, port: int, expected_denials: tuple[str, ...], ceiling: Sequence[str] | None) -> bool:
+    """Under network:@ask. `ceiling` is the grants of the run's parent or token. Port 0 means any port."""
+    if is_expected(expected_denials, host, port):
+        return False
+    # A hasty yes to the first would cost too much, and the second leads nowhere.
+    if hosts.is_metadata(host) or (hosts.is_address(host) and direct.is_alias(host)):
+        return False
+    if ceiling is None or "network" in ceiling:
+        return True
+    return any(rule.covers(Rule(host, port or rule.port)) for rule in host_rules(ceiling))
 
 
 def refuses(rule: Rule, host: str, port: int) -> bool:

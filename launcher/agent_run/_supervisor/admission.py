@@ -21,6 +21,7 @@ from agent_run._sandbox.system.spawning import Spawner
 from agent_run._state.actions.entries import description, refusal
 from agent_run._state.history import stored_policy
 from agent_run._state.history.events import new_id, timestamp
+from agent_run._state.live import amendments
 from agent_run._state.live.record import Hook, Identity
 from agent_run._state.store import Store
 from agent_run._supervisor.request import LaunchRequest
@@ -182,6 +183,7 @@ def _identify(request: LaunchRequest, policy: Policy, parent: Parent | None) -> 
         ancestors=parent.ancestors if parent else (),
         held_token=policy.token,
         hook=hook if policy.on_stop else None,
+        amendments_version=amendments.FORMAT_VERSION if policy.has_proxy else 0,
     )
     if (relaunch := request.relaunch) is None:
         return identity

@@ -56,9 +56,6 @@ class CommandStreams:
     def say(self, text: str) -> None:
         """Pass on the launcher's own words."""
 
-    def alert(self, text: str) -> None:
-        """Like `say`, for what the run is waiting on."""
-
     def terminal_spec(self) -> wire.TerminalSpec | None:
         return None
 
@@ -111,7 +108,7 @@ class Attempt:
 
     def add_proxy(self, proxy: ProxyHandle) -> None:
         self.proxy, self.tree = proxy, msgspec.structs.replace(self.tree, proxy=proxy.process)
-        proxy.alert, proxy.tell_init = self._frontend.alert, self.tell_init
+        proxy.tell_init = self.tell_init
 
     def start(self, guess: Plan | None, publish: Callable[..., None]) -> Prepared:
         """Build the sandbox. The observer then hears that it is ready, or gone.

@@ -65,6 +65,7 @@ class RunState:
         # The supervisor sets these.
         self.on_step: Callable[[list[m.Action]], None] = lambda actions: None
         self.on_logged: Callable[[list[m.Log]], None] = lambda logs: None
+        self.alert: Callable[[str], None] = lambda text: None  # the frontend sets this
         self.on_amended: Callable[[Record], None] = lambda record: None  # the attempt's proxy sets this
         # WrapperSignals sets these.
         self.has_stop_signal = False  # one has arrived that the loop has yet to take

@@ -58,7 +58,7 @@ def why(target: str, as_json: bool, **options: Any) -> None:
     prepared = preview(resolve(request, store, is_preview=True)[0], request, store)
     plan = prepared.plan
     if re.fullmatch(_HOST, target) and not re.fullmatch(_FILE_NAME, target) and not os.path.exists(path):
-        kind, answers = "host", explain_host(target, plan)
+        kind, answers = "host", explain_host(target, plan, prepared.policy)
     else:
         kind, target = "path", path
         answers = explain_path(path, plan, prepared.policy, prepared.facts, is_socket=is_socket(path))

@@ -38,6 +38,8 @@ class LandlockInit(LinuxInit):
         if word == "reach" and (direct := self.spec["direct"]):  # an operator has granted this address
             address, port = argument.split()
             direct["addresses"] = [*direct["addresses"], (address, int(port))]
+        elif word == "ask" and (direct := self.spec["direct"]):
+            direct["asks"] = True
         super().obey(word, argument, descriptors)
 
     def signal_all(self, number: int) -> None:

@@ -39,12 +39,14 @@ def hand_out_addresses(direct: DirectSpec, proxy: wire.Channel) -> None:
         redirects.route_to_loopback(_socket.socket, _socket.AF_INET, direct["aliases"])
         _hand_out_refusals(proxy)
     has_high_port = direct["highest_port"] >= redirects.FIRST_OPEN_PORT
-    netfilter = redirects.open_netfilter(_socket.socket) if has_high_port else None
+    netfilter = redirects.open_netfilter(_socket.socket) if has_high_port or direct["asks"] else None
     for address, port in direct["addresses"]:
         with contextlib.suppress(OSError):
             new_socket = functools.partial(redirects.socket_for, _socket.socket, address)
             _hand_out(redirects.listen(new_socket, netfilter, address, port), f"direct {port}", proxy)
     if netfilter:
+        for listener in redirects.listen_everywhere(_socket.socket, netfilter) if direct["asks"] else ():
+            _hand_out(listener, "anywhere 0", proxy)
         _hand_out(netfilter, "netfilter 0", proxy)  # for the names that the run will look up
     for address in direct["name_servers"]:
         with (

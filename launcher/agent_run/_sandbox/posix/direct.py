@@ -14,3 +14,4 @@ class DirectSpec(TypedDict):
     addresses: Sequence[tuple[str, int]]  # those that are granted, each with a port
     highest_port: int  # that a grant names, other than one of the host's loopback
     gh_socket: str
+    asks: bool  # the proxy gets connections to any address but the loopback's, to ask about them

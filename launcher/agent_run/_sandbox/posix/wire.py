@@ -119,12 +119,12 @@ class Channel:
         word, _, rest = data.decode(errors="replace").partition(" ")
         return word, rest, descriptors
 
-    def send_value(self, value: Any, descriptors: Sequence[int] = ()) -> bool:
+    def send_value(self, value: Any, descriptors: Sequence[int] = (), *, wait: bool = True) -> bool:
         data = marshal.dumps(value, 4)
         if len(data) <= _transport.MAX_INLINE_VALUE:
-            return self._send(data, descriptors, True)
+            return self._send(data, descriptors, wait)
         with closing([memory_file(data)]) as overflow:
-            return self._send(b"+", [*descriptors, *overflow], True)
+            return self._send(b"+", [*descriptors, *overflow], wait)
 
     def receive_value(self) -> tuple[Any, list[int]]:
         """None once the other side has gone. Never for a channel that a run can write to."""

@@ -21,21 +21,23 @@ if TYPE_CHECKING:
     _Attributes = dict[int, "int | str | bytes | _Attributes | list[_Attributes]"]
 
 FIRST_OPEN_PORT = 1024  # a run cannot bind a lower one
-ANY_PORT = 0
 
 _AF_NETLINK = 16
 _NETLINK_NETFILTER, _NFNL_SUBSYS_NFTABLES, _NFNL_MSG_BATCH_BEGIN, _NFNL_MSG_BATCH_END = 12, 10, 16, 17
 _NFT_MSG_NEWTABLE, _NFT_MSG_NEWCHAIN, _NFT_MSG_NEWRULE = 0, 3, 6
 _NLM_F_REQUEST, _NLM_F_ACK, _NLM_F_CREATE, _NLA_F_NESTED = 0x1, 0x4, 0x400, 0x8000
 _NF_INET_LOCAL_OUT, _NFT_REG_1, _NFT_META_L4PROTO, _NFT_CMP_EQ, _NFT_NAT_DNAT = 3, 1, 16, 0, 1
-_NETWORK_HEADER, _TRANSPORT_HEADER = 1, 2
+_NETWORK_HEADER, _TRANSPORT_HEADER, _NFT_CMP_NEQ, _NFT_REG_2 = 1, 2, 1, 2
+# Each family's loopback address, and how many of its bytes all such addresses share.
+_LOOPBACKS = {_socket.AF_INET: ("127.0.0.1", 1), _socket.AF_INET6: ("::1", 16)}
 _DESTINATION_OFFSET = {_socket.AF_INET: 16, _socket.AF_INET6: 24}
 _DESTINATION_PORT_OFFSET, _SO_ORIGINAL_DST = 2, 80
 _TABLE, _CHAIN = "agent-run", "output"
 _HEADER = struct.Struct("I2H2I")
 _NETLINK_ROUTE, _RTM_NEWROUTE, _IP_FREEBIND = 0, 24, 15
 _RT_TABLE_LOCAL, _RTPROT_STATIC, _RT_SCOPE_HOST, _RTN_LOCAL = 255, 4, 254, 2
-_RTA_DST, _RTA_OIF, _LOOPBACK_INDEX = 1, 4, 1
+_RT_TABLE_MAIN, _RT_SCOPE_LINK, _RTN_UNICAST = 254, 253, 1
+_RTA_DST, _RTA_OIF, _RTA_PREFSRC, _LOOPBACK_INDEX = 1, 4, 7, 1
 # Where a message names this address, only its sender needs the right, and not the socket's maker too.
 _KERNEL = (0, 0)
 _LISTENING, _ANY_OR_LOOPBACK = "0A", (0, 0x0100007F, 0x01000000)  # as /proc/net/tcp and tcp6 write them
@@ -63,8 +65,11 @@ def route_to_loopback(make: _Maker[_Socket], family: int, prefix: bytes) -> None
     """Not an address on the interface, which would change the families that getaddrinfo answers in."""
     packed = prefix.ljust(4 if family == _socket.AF_INET else 16, b"\0")
     kind = (_RT_TABLE_LOCAL, _RTPROT_STATIC, _RT_SCOPE_HOST, _RTN_LOCAL)
-    body = struct.pack("8BI", family, 8 * len(prefix), 0, 0, *kind, 0)
-    body += struct.pack("2H", 4 + len(packed), _RTA_DST) + packed
+    attributes: _Attributes = {_RTA_DST: packed}
+    if family == _socket.AF_INET and not prefix:  # a program must not take every address for its own
+        kind = (_RT_TABLE_MAIN, _RTPROT_STATIC, _RT_SCOPE_LINK, _RTN_UNICAST)
+        attributes = {_RTA_PREFSRC: _socket.inet_aton("127.0.0.1")}
+    body = struct.pack("8BI", family, 8 * len(prefix), 0, 0, *kind, 0) + _encoded(attributes)
     body += struct.pack("2HI", 8, _RTA_OIF, _LOOPBACK_INDEX)
     flags = _NLM_F_REQUEST | _NLM_F_CREATE | _NLM_F_ACK
     with contextlib.closing(make(_AF_NETLINK, _socket.SOCK_RAW, _NETLINK_ROUTE)) as kernel:
@@ -78,28 +83,38 @@ def listen(
     """Where the kernel has no nftables, it listens on the port itself."""
     if netfilter is not None and port >= FIRST_OPEN_PORT:
         listener = _listen_on(new_socket(), address, 0)
+        packed = _socket.inet_pton(listener.family, address)
+        matches = _header_has(_NETWORK_HEADER, _DESTINATION_OFFSET[listener.family], packed)
+        matches += _header_has(_TRANSPORT_HEADER, _DESTINATION_PORT_OFFSET, port.to_bytes(2))
         try:
-            _redirect(netfilter, listener.family, address, port, listener.getsockname()[1])
+            _redirect(netfilter, matches, listener)
             return listener
         except OSError:
             listener.close()
     return _listen_on(new_socket(), address, port)
 
 
-def listen_on_every_port(made: _Socket, netfilter: _socket.socket, address: str) -> _Socket:
-    """For an IPv4 address. Raises OSError where the kernel has no nftables."""
-    listener = _listen_on(made, address, 0)
-    try:
-        _redirect(netfilter, listener.family, address, ANY_PORT, listener.getsockname()[1])
-    except OSError:
-        listener.close()
-        raise
-    return listener
+def listen_everywhere(make: _Maker[_Socket], netfilter: _socket.socket) -> Iterator[_Socket]:
+    """For every address but the loopback's: a listener for each family in which the kernel can do that."""
+    for family, (loopback, length) in _LOOPBACKS.items():
+        start = _socket.inet_pton(family, loopback)[:length]
+        is_elsewhere = _header_has(_NETWORK_HEADER, _DESTINATION_OFFSET[family], start, _NFT_CMP_NEQ)
+        with contextlib.suppress(OSError), contextlib.ExitStack() as on_failure:
+            listener = _listen_on(make(family, _socket.SOCK_STREAM, 0), loopback, 0)
+            on_failure.callback(listener.close)
+            _redirect(netfilter, is_elsewhere, listener)
+            route_to_loopback(make, family, b"")
+            on_failure.pop_all()
+            yield listener
 
 
-def port_asked_for(client: _socket.socket) -> int:
-    """By a client of a listener on every port."""
-    return int.from_bytes(client.getsockopt(_socket.IPPROTO_IP, _SO_ORIGINAL_DST, 16)[2:4])
+def destination_of(client: _socket.socket) -> tuple[str, int]:
+    """The address and port that a client of such a listener asked for."""
+    is_ipv4 = client.family == _socket.AF_INET
+    found = client.getsockopt(_socket.IPPROTO_IP if is_ipv4 else _socket.IPPROTO_IPV6, _SO_ORIGINAL_DST, 28)
+    return _socket.inet_ntop(client.family, found[4:8] if is_ipv4 else found[8:24]), int.from_bytes(
+        found[2:4]
+    )
 
 
 def ports_in_use(pid: int) -> set[int]:
@@ -123,16 +138,16 @@ def _listen_on(listener: _Socket, address: str, port: int) -> _Socket:
     return listener
 
 
-def _redirect(netfilter: _socket.socket, family: int, address: str, port: int, spare_port: int) -> None:
+def _redirect(netfilter: _socket.socket, matches: list[_Attributes], listener: _socket.socket) -> None:
     """The table and the chain are left as they are if they exist."""
-    packed = _socket.inet_pton(family, address)
+    family, (address, spare_port) = listener.family, listener.getsockname()[:2]
     steps = [
         _step("meta", {1: _NFT_REG_1, 2: _NFT_META_L4PROTO}),
-        _equals(bytes([_socket.IPPROTO_TCP])),
-        *_header_has(_NETWORK_HEADER, _DESTINATION_OFFSET[family], packed),
-        *(_header_has(_TRANSPORT_HEADER, _DESTINATION_PORT_OFFSET, port.to_bytes(2)) if port else ()),
-        _step("immediate", {1: _NFT_REG_1, 2: {1: spare_port.to_bytes(2)}}),
-        _step("nat", {1: _NFT_NAT_DNAT, 2: family, 5: _NFT_REG_1}),  # 5 is the register that has the port
+        _compare(bytes([_socket.IPPROTO_TCP]), _NFT_CMP_EQ),
+        *matches,
+        _step("immediate", {1: _NFT_REG_1, 2: {1: _socket.inet_pton(family, address)}}),
+        _step("immediate", {1: _NFT_REG_2, 2: {1: spare_port.to_bytes(2)}}),
+        _step("nat", {1: _NFT_NAT_DNAT, 2: family, 3: _NFT_REG_1, 5: _NFT_REG_2}),  # the address, the port
     ]
     hook: _Attributes = {1: _NF_INET_LOCAL_OUT, 2: 0}  # and its priority
     batch = [
@@ -158,12 +173,12 @@ def _step(name: str, details: _Attributes) -> _Attributes:
     return {1: name, 2: details}
 
 
-def _header_has(header: int, offset: int, value: bytes) -> list[_Attributes]:
-    return [_step("payload", {1: _NFT_REG_1, 2: header, 3: offset, 4: len(value)}), _equals(value)]
+def _header_has(header: int, offset: int, value: bytes, test: int = _NFT_CMP_EQ) -> list[_Attributes]:
+    return [_step("payload", {1: _NFT_REG_1, 2: header, 3: offset, 4: len(value)}), _compare(value, test)]
 
 
-def _equals(value: bytes) -> _Attributes:
-    return _step("cmp", {1: _NFT_REG_1, 2: _NFT_CMP_EQ, 3: {1: value}})
+def _compare(value: bytes, test: int) -> _Attributes:
+    return _step("cmp", {1: _NFT_REG_1, 2: test, 3: {1: value}})
 
 
 def _create(kind: int, family: int, attributes: _Attributes, flags: int = 0) -> bytes:

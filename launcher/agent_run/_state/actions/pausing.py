@@ -61,8 +61,7 @@ def unpause(store: Store, run: LiveRun, actor: str, code: str = "operator") -> N
             return
         # Logged first: once thawed the run may end at once, and nothing is logged after its end.
         _log(store, record, "unpaused", actor, code)
-        is_by_its_supervisor = code in ("job-control", "snapshot")  # which cannot wait for itself
-        if not is_by_its_supervisor and record.note.applied < len(record.amendments):
+        if record.note.applied < len(record.amendments):
             _let_proxy_catch_up(run, record)
         record.status.tree.unpause()
         run.write("pause", None)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from agent_run._sandbox.system import processes
 from agent_run._state import slots
+from agent_run._state.live import amendments
 from agent_run._state.live import record as record_file
 from agent_run._state.live.record import Identity, Record, Status
 from agent_run._state.store import Store
@@ -27,6 +28,8 @@ class Registration:
                 os.mkfifo(run.fifo, 0o600)
                 self.wakeups = os.open(run.fifo, os.O_RDWR | os.O_NONBLOCK)
                 undo.callback(os.close, self.wakeups)
+                if identity.amendments_version:
+                    amendments.create(run.amendments)
                 with _name_claimed(store, identity.name):
                     slots.create(run.path, content)
                 self._record = os.open(run.path, os.O_RDWR)
@@ -45,7 +48,7 @@ class Registration:
             record = record_file.read_record(self._record)
             is_out_of_reach = self.backup is None and os.fstat(self._record).st_nlink == 0
             if not is_out_of_reach or record.is_stopping or record.drain:
-                return record
+                return record_file.amended(record, self.run.amendments)
             # Put back, so that it ends like any damaged one.
             slots.create(self.run.path, record_file.content_of(self._record))
         except (OSError, slots.Damaged):

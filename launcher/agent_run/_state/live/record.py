@@ -2,15 +2,11 @@
 
 Each slot has one purpose, so that nobody needs a lock. A stop writes its slot and then reads the status;
 a launch writes the status and then reads those slots. Whichever comes second sees the other.
-
-The identity follows the slots, on one line. Most records end there. Others go on with a slot for the
-proxy's note, and then a line for each amendment.
 """
 
 import contextlib
 import os
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -22,10 +18,11 @@ from agent_run._policy.policy import HeldToken
 from agent_run._sandbox.system.processes import ProcessId, Tree
 from agent_run._state import slots
 from agent_run._state.history.events import RunView, timestamp
+from agent_run._state.live import amendments
+from agent_run._state.live.amendments import Amendment, ProxyNote, Question
 
 SLOT_BYTES = 4096
-FORMAT_VERSION = 2  # the supervisor of a record of version 1 knows nothing of amendments
-_NOTE_BYTES = 8192
+_FORMAT_VERSION = 1
 
 
 class Hook(Struct, frozen=True):
@@ -39,7 +36,7 @@ class Hook(Struct, frozen=True):
 class Identity(Struct, frozen=True, kw_only=True):
     """It is written once, and holds no environment value. When it is read, amendments add their grants."""
 
-    version: int = FORMAT_VERSION
+    version: int = _FORMAT_VERSION
     id: str
     name: str | None
     agent: str
@@ -59,6 +56,7 @@ class Identity(Struct, frozen=True, kw_only=True):
     for_run: str | None = None  # of a follow-up, the run that left it
     is_deferred: bool = False  # that follow-up is from its outbox
     outer_agents: tuple[str, ...] = ()
+    amendments_version: int = 0  # of the file that holds them. Only a run with a proxy has one
 
     @property
     def agents(self) -> tuple[str, ...]:
@@ -82,30 +80,6 @@ class Status(Struct, frozen=True):
 class PauseNote(Struct, frozen=True):
     actor: str
     code: str  # operator, job-control or parent
-
-
-class Amendment(Struct, frozen=True, omit_defaults=True):
-    """One `agent-ctl allow` or `refuse`."""
-
-    grants: tuple[str, ...] = ()
-    refused: tuple[str, ...] = ()  # patterns of hosts
-
-
-class Question(Struct, frozen=True):
-    """A host that a connection waits for, under network:@ask."""
-
-    host: str
-    port: int
-    since: float
-
-
-class ProxyNote(Struct, frozen=True):
-    """Written by the proxy alone."""
-
-    pid: int = 0
-    applied: int = 0  # how many of the amendments it has carried out
-    problem: str | None = None  # with the last of them
-    questions: tuple[Question, ...] = ()
 
 
 class Record(Struct, frozen=True):
@@ -169,27 +143,6 @@ def write_slot(descriptor: int, name: str, value: object) -> None:
     slots.write(descriptor, _SLOT_INDEXES[name], SLOT_BYTES, value)
 
 
-def write_note(descriptor: int, note: ProxyNote) -> None:
-    _write_at(descriptor, _end_of_identity(content_of(descriptor)), slots.encode(note, _NOTE_BYTES))
-
-
-@contextlib.contextmanager
-def amending(descriptor: int, amendment: Amendment) -> Iterator[None]:
-    """Takes the room first, and writes the amendment after the block. For one writer at a time."""
-    data = content_of(descriptor)
-    offset = max(len(data), _end_of_identity(data) + _NOTE_BYTES)
-    line = b"\n" + slots.encode(amendment, len(msgspec.json.encode(amendment)) + 10)
-    _write_at(descriptor, offset, b" " * len(line))
-    yield
-    _write_at(descriptor, offset, line)
-
-
-def _write_at(descriptor: int, offset: int, data: bytes) -> None:
-    while data:  # after a short write, the next one says what is wrong
-        count = os.pwrite(descriptor, data, offset)
-        data, offset = data[count:], offset + count
-
-
 def read_record(descriptor: int) -> Record:
     return slots.read_steadily(lambda: _parse(content_of(descriptor)))
 
@@ -203,13 +156,9 @@ def _slot(data: bytes, name: str) -> Any:
     return slots.decode(data[start : start + SLOT_BYTES], SLOT_BYTES, _SLOT_TYPES[name])
 
 
-def _end_of_identity(data: bytes) -> int:
-    return data.find(b"\n", _IDENTITY_OFFSET) + 1 or len(data)
-
-
 def identity_in(data: bytes) -> Identity:
     try:
-        return msgspec.json.decode(data[_IDENTITY_OFFSET : _end_of_identity(data)], type=Identity)
+        return msgspec.json.decode(data[_IDENTITY_OFFSET:], type=Identity)
     except (msgspec.DecodeError, UnicodeDecodeError):
         raise slots.Damaged from None
 
@@ -218,25 +167,19 @@ def _parse(data: bytes) -> Record:
     values = {name: _slot(data, name) for name in _SLOT_TYPES}
     if values["status"] is None:
         raise slots.Damaged
-    record, rest = Record(identity_in(data), **values), data[_end_of_identity(data) :]
-    return _with_rest(record, rest) if rest else record
+    return Record(identity_in(data), **values)
 
 
-def _with_rest(record: Record, rest: bytes) -> Record:
-    """What is half written or damaged there grants nothing, and does not make the record a damaged one."""
-
-    def whole(line: bytes, kind: Any) -> Any:
-        with contextlib.suppress(slots.Damaged):
-            return slots.decode(line, len(line), kind) if line else None
-        return None
-
-    amendments = tuple(filter(None, (whole(line, Amendment) for line in rest[_NOTE_BYTES:].splitlines())))
-    grants = dict.fromkeys([*record.identity.grants, *(grant for one in amendments for grant in one.grants)])
-    note, proxy = whole(rest[:_NOTE_BYTES], ProxyNote), record.status.tree.proxy
+def amended(record: Record, path: str) -> Record:
+    """With what is in its file of amendments, if it has one."""
+    if record.identity.amendments_version != amendments.FORMAT_VERSION:
+        return record
+    (found, note), proxy = amendments.read(path), record.status.tree.proxy
+    grants = dict.fromkeys([*record.identity.grants, *(grant for one in found for grant in one.grants)])
     return msgspec.structs.replace(
         record,
         identity=msgspec.structs.replace(record.identity, grants=tuple(grants)),
-        amendments=amendments,
+        amendments=found,
         note=note if note and proxy and note.pid == proxy.pid else ProxyNote(),
     )
 

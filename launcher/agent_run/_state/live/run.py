@@ -12,7 +12,15 @@ import stat
 from agent_run._sandbox.posix.polling import wait_until
 from agent_run._sandbox.system import processes
 from agent_run._state import slots
-from agent_run._state.live.record import Record, content_of, identity_in, read_record, salvage, write_slot
+from agent_run._state.live.record import (
+    Record,
+    amended,
+    content_of,
+    identity_in,
+    read_record,
+    salvage,
+    write_slot,
+)
 
 
 class LiveRun:
@@ -23,7 +31,8 @@ class LiveRun:
         self.path, self.fifo = f"{directory}/{run_id}.run", f"{directory}/{run_id}.wake"
         self.socket = f"{directory}/{run_id}.sock"  # where a sandbox takes commands, or a terminal is joined
         self.tally = f"{directory}/{run_id}.spent"
-        self._files = (self.socket, self.tally, self.path, self.fifo)
+        self.amendments = f"{directory}/{run_id}.amendments"
+        self._files = (self.socket, self.tally, self.amendments, self.path, self.fifo)
         self._backup: str | None = None
 
     def reach_through(self, record: int, fifo: int, backup: int) -> None:
@@ -44,10 +53,10 @@ class LiveRun:
         if self._backup and not self.exists():
             return None
         with contextlib.suppress(OSError, slots.Damaged), slots.opened(self.path, os.O_RDONLY) as descriptor:
-            return read_record(descriptor)
+            return amended(read_record(descriptor), self.amendments)
         if self._backup:
             with contextlib.suppress(slots.Damaged), slots.opened(self._backup, os.O_RDONLY) as backup:
-                return salvage(self._content(), read_record(backup))
+                return amended(salvage(self._content(), read_record(backup)), self.amendments)
         return None
 
     def is_paused(self) -> bool:

@@ -23,7 +23,7 @@ class Frontend(CommandStreams):
     prepared: Prepared | None = None  # the last attempt's
 
     def connect(self, run: RunState) -> None:
-        self.run = run
+        self.run, run.alert = run, self.alert
 
     def say(self, text: str) -> None:
         """Pass on the launcher's own words, without ever blocking for long."""
@@ -56,8 +56,11 @@ class Frontend(CommandStreams):
         run, waiting = self.run, []
         with contextlib.suppress(Error):
             waiting = run.store.ledger.in_state("awaiting-approval")
-        questions = run.registration.read(run.record).open_questions()
-        if questions or any(effect.run == run.identity.id for effect in waiting):
+        records = [run.registration.read(run.record)]
+        with contextlib.suppress(Error):
+            records += run.store.runs.descendants(records)
+        is_asking = any(record.open_questions() for record in records)
+        if is_asking or any(effect.run == run.identity.id for effect in waiting):
             run.reactor.call_at(time.monotonic() + _APPROVAL_RECHECK_SECONDS, self.watch_approvals)
         else:
             self.call_off_alert()

@@ -162,6 +162,7 @@ class Foreground(Frontend):
         pausing.pause(run.store, run.registration.run, actor(), "job-control")
         run.refresh()
         self._can_suspend = _stop_ourselves(number)
+        run.refresh()  # tells the proxy of hosts that were allowed meanwhile, which unpause waits for
         pausing.unpause(run.store, run.registration.run, actor(), "job-control")
         run.refresh()
         return self._can_suspend

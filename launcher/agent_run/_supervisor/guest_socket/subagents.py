@@ -98,6 +98,8 @@ class SubAgents:
         if reply["type"] == "started":
             self._channels[channel] = reply["run_id"]
             tell({"ok": True, "run": reply["run_id"]})
+        elif reply["type"] == "alert":
+            self._run.alert(reply["text"])
         elif reply["type"] != "note":
             self._close(channel)
             if reply["type"] == "result":

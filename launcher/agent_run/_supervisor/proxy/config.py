@@ -62,7 +62,9 @@ class Config(Struct, frozen=True, kw_only=True):
     ask_timeout: float = 0.0
     refused: tuple[str, ...] = ()  # by an operator, before the run was resumed
     tokens_grants: tuple[str, ...] | None = None  # nobody is asked about a host beyond these
-    parents_record: str | None = None  # of a sub-agent. Its grants take the place of the token's
+    live_directory: str = ""  # where the records are
+    run_id: str = ""
+    parent_id: str | None = None  # of a sub-agent. Its grants take the place of the token's
 
     def rules(self) -> list[Rule]:
         storage = self.github.storage if self.github else ()

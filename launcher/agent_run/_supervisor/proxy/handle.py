@@ -24,7 +24,6 @@ from agent_run._sandbox.posix.polling import is_readable
 from agent_run._sandbox.posix.starting import start_python
 from agent_run._sandbox.system import processes
 from agent_run._sandbox.system.caller import short_path
-from agent_run._state import slots
 from agent_run._state.live import spending
 from agent_run._supervisor.proxy import variables
 from agent_run._supervisor.proxy.settings import config_of_run
@@ -74,9 +73,7 @@ class ProxyHandle:
         self._distinct: Counter[str] = Counter()
         self._is_fold_due = self._is_finished = False
         self._amendments = 0  # how many the proxy has been told of
-        # Whoever holds the attempt sets these.
-        self.alert: Callable[[str], None] = lambda text: None
-        self.tell_init: Callable[[str], None] = lambda message: None
+        self.tell_init: Callable[[str], None] = lambda message: None  # whoever holds the attempt sets this
         listeners = {} if is_private else self._listen_on_host(policy.forwarded)
         taken = {*policy.forwarded, *policy.publish}
         free = (port for port in itertools.count(_FIRST_PRIVATE_PORT) if port not in taken)
@@ -86,7 +83,6 @@ class ProxyHandle:
         with contextlib.ExitStack() as on_failure:
             on_failure.push(self._cleanup)
             self._settings = settings = config_of_run(run, self.port, has_own_loopback=is_private)
-            record = self._cleanup.enter_context(slots.opened(run.registration.run.path, os.O_RDWR))
             on_failure.pop_all()
         self._known_to_init = set(settings.hosts)
         self._channel, theirs = wire.channel_pair()
@@ -99,7 +95,7 @@ class ProxyHandle:
         to_init = [end.detach() for end in pair]
         self.for_init = to_init[1:]
         with wire.closing(to_init[:1]) as own_end:
-            self._channel.send_value(msgspec.to_builtins(settings, builtin_types=[bytes]), [record, *own_end])
+            self._channel.send_value(msgspec.to_builtins(settings, builtin_types=[bytes]), own_end)
         for role, some in (("listener", listeners), ("published", launch.published)):
             for port, listener in some.items():
                 self._channel.send(f"{role} {port}", [listener.fileno()])
@@ -107,7 +103,7 @@ class ProxyHandle:
         run.on_amended = self._on_amended
 
     def _on_amended(self, record: Record) -> None:
-        """The proxy reads the record by itself. This is for the clients that connect to an address."""
+        """The proxy reads them by itself. This is for the clients that connect to an address."""
         if len(record.amendments) == self._amendments:
             return
         self._amendments = len(record.amendments)
@@ -116,6 +112,8 @@ class ProxyHandle:
         if not self._settings.has_own_loopback:
             for address, port in direct.every_address(list(map(hosts.parse_rule, added))):
                 self.tell_init(f"reach {address} {port}")
+            if self._run.policy.has("ask"):
+                self.tell_init("ask")
         self._channel.send("amended 0", wait=False)
 
     def _listen_on_host(self, forwarded: Sequence[int]) -> dict[int, socket.socket]:
@@ -144,6 +142,7 @@ class ProxyHandle:
             "addresses": [] if plan.network else direct.granted_addresses(settings.rules()),
             "highest_port": direct.highest_port(settings.rules()),
             "gh_socket": gh_socket,
+            "asks": settings.asks and not plan.network,
         }
 
     def _read_message(self) -> bool:
@@ -187,7 +186,7 @@ class ProxyHandle:
 
         if not self._is_finished:
             allow, refuse = answers(self._run.identity.id, host, port)
-            self.alert(
+            self._run.alert(
                 f"a connection to {shown(host, port)} waits for you. Answer with: {allow}  or: {refuse}"
             )
 

@@ -27,17 +27,21 @@ class Listeners:
         self._make, self._serve = make, serve
         self._served = set(direct.every_address(permissions.rules))
         self.netfilter: socket.socket | None = None  # the run's
+        self.catches_all = False  # under network:@ask, one listener takes every address and port
 
     def listen_for(self, name: str, alias: str) -> None:
         """Only once a name is looked up, as a wildcard grant has any number of names. Raises OSError."""
         asks = self._permissions.asks
-        if self._is_needed and not (asks and self._listens_on_every_port(alias)):
+        if self._is_needed and not self.catches_all:
             ports = direct.ports_for(self._permissions.rules, name)
             self._listen(alias, sorted({*ports, *direct.COMMON_PORTS}) if asks else ports)
 
     def catch_up(self, rules: Sequence[Rule], aliases: Sequence[tuple[str, str]]) -> str | None:
         """Listen for whatever an operator has added. Returns what could not be done."""
-        problem = None
+        problem, wants_all = None, self._is_needed and self._permissions.asks and not self.catches_all
+        if wants_all and (netfilter := self._open_netfilter()):
+            for listener in redirects.listen_everywhere(self._make, netfilter):
+                self._serve(listener, "anywhere", 0)
         for address, port in direct.every_address(rules) if self._is_needed else ():
             try:
                 self._listen(address, [port])
@@ -67,15 +71,6 @@ class Listeners:
         for port, listener in zip(ports, made, strict=True):
             self._served.add((address, port))
             self._serve(listener, "direct", port)
-
-    def _listens_on_every_port(self, alias: str) -> bool:
-        key = (alias, redirects.ANY_PORT)
-        if key not in self._served and (netfilter := self._open_netfilter()):
-            with contextlib.suppress(OSError):
-                listener = redirects.listen_on_every_port(self._socket_for(alias), netfilter, alias)
-                self._served.add(key)
-                self._serve(listener, "direct", redirects.ANY_PORT)
-        return key in self._served
 
     def _socket_for(self, address: str) -> socket.socket:
         if direct.is_alias(address):  # init has routed them all

@@ -17,7 +17,7 @@ from agent_run._sandbox.posix.reactor import Reactor
 from agent_run._sandbox.posix.starting import close_all_but, raise_file_limit
 from agent_run._sandbox.posix.wire import Channel
 from agent_run._sandbox.system.caller import die_with_parent
-from agent_run._sandbox.system.redirects import port_asked_for
+from agent_run._sandbox.system.redirects import destination_of
 from agent_run._supervisor.proxy import greeting, tunnel
 from agent_run._supervisor.proxy.config import MAX_CONNECTIONS, Config
 from agent_run._supervisor.proxy.dialer import Dialer, close_gently, prepared
@@ -44,9 +44,8 @@ def main() -> None:
     supervisor = Channel(os.dup(0))
     config, descriptors = supervisor.receive_value()
     if config is not None:
-        record, *to_init = descriptors
-        init = Channel(to_init[0]) if to_init else None
-        _Proxy(msgspec.convert(config, Config), record, supervisor, init).serve()
+        init = Channel(descriptors[0]) if descriptors else None
+        _Proxy(msgspec.convert(config, Config), supervisor, init).serve()
     os._exit(0)
 
 
@@ -59,10 +58,10 @@ def _has_taken(take: Callable[[socket.socket], None], source: socket.socket) -> 
 
 
 class _Proxy:
-    def __init__(self, config: Config, record: int, supervisor: Channel, init: Channel | None) -> None:
+    def __init__(self, config: Config, supervisor: Channel, init: Channel | None) -> None:
         self._config, self._supervisor, self._reactor = config, supervisor, Reactor()
-        self._permissions = permissions = Permissions(config, record)
-        self._questions = Questions(permissions, record, config.ask_timeout, self._announce)
+        self._permissions = permissions = Permissions(config)
+        self._questions = Questions(permissions, config.run_id, config.ask_timeout, self._announce)
         self._dialer = Dialer(config, permissions, self._questions, self._audit, init)
         self._listeners = Listeners(config, permissions, self._dialer.new_socket_in_run, self._listen)
         self._names = Names(config, permissions, self._dialer.deny, self._listeners.listen_for)
@@ -127,14 +126,16 @@ class _Proxy:
             elif role == "gh":
                 Session(client, self._config, self._dialer, "gh").serve()
             elif role == "direct":
-                host = self._names.host_at(listener.getsockname()[0])
-                self._tunnel(client, host, port or port_asked_for(client))
+                self._tunnel(client, self._names.host_at(listener.getsockname()[0]), port)
+            elif role == "anywhere":
+                self._serve_address(client, *destination_of(client))
             elif port == self._config.port:
                 self._serve_own_port(client)
             else:
                 self._tunnel(client, LOCALHOST, port)
 
         listener.setblocking(False)
+        self._listeners.catches_all |= role == "anywhere" and listener.family == socket.AF_INET
         if role in ("names", "refusals"):
             take = self._names.answer_datagram if role == "names" else self._names.explain_refusal
             self._watch(listener, lambda: _has_taken(take, listener))
@@ -160,8 +161,10 @@ class _Proxy:
         wanted = greeting.read(client, password) if password else None
         if wanted is None:
             Session(client, self._config, self._dialer, "unknown" if password else "run").serve()
-            return
-        address, port = wanted
+        else:
+            self._serve_address(client, *wanted)
+
+    def _serve_address(self, client: socket.socket, address: str, port: int) -> None:
         host = self._names.host_at(address)
         if (host, port) == (LOCALHOST, self._config.port):
             Session(client, self._config, self._dialer, "run").serve()

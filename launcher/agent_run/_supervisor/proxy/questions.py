@@ -21,6 +21,8 @@ REFUSED = "an operator has refused it"
 
 _RECHECK_SECONDS = 0.1
 _LONGEST_COUNTED_SECONDS = 1.0  # a longer gap between two checks was a pause, which does not count
+_SENDING_SECONDS = 1.0  # a client that sends and closes within this has finished, and has not given up
+_CLOSED = getattr(select, "POLLRDHUP", select.POLLHUP)  # if only for sending
 
 
 class Unanswered(Exception):
@@ -29,9 +31,9 @@ class Unanswered(Exception):
 
 class Questions:
     def __init__(
-        self, permissions: Permissions, record: int, seconds: float, announce: Callable[[str, int], None]
+        self, permissions: Permissions, run_id: str, seconds: float, announce: Callable[[str, int], None]
     ) -> None:
-        self._permissions, self._record, self._seconds = permissions, record, seconds
+        self._permissions, self._run_id, self._seconds = permissions, run_id, seconds
         self._announce = announce
         self._lock = threading.Lock()
         self._waiting: Counter[tuple[str, int]] = Counter()
@@ -49,6 +51,7 @@ class Questions:
     def wait_for_answer(self, host: str, port: int, client: socket.socket) -> None:
         """Returns once the host is granted or refused. Raises Unanswered."""
         permissions, left, last = self._permissions, self._seconds, time.monotonic()
+        has_finished = False
         with self._listed(host, port):
             while True:
                 record = permissions.refresh()
@@ -59,8 +62,10 @@ class Questions:
                     raise Unanswered("the run was ending before anyone answered")
                 if left <= 0:
                     raise Unanswered(f"nobody answered within {duration(self._seconds)}")
-                if _hangs_up(client, min(left, _RECHECK_SECONDS)):
-                    raise Unanswered("its client gave up before anyone answered")
+                if _happens(client, select.POLLHUP if has_finished else _CLOSED, min(left, _RECHECK_SECONDS)):
+                    is_early = not has_finished and self._seconds - left < _SENDING_SECONDS
+                    if not (has_finished := is_early and _has_sent_something(client)):
+                        raise Unanswered("its client gave up before anyone answered")
                 now = time.monotonic()
                 left, last = left - min(now - last, _LONGEST_COUNTED_SECONDS), now
 
@@ -108,14 +113,21 @@ class Questions:
                 raise Unanswered(f"nobody could be asked ({error.strerror})") from None
 
     def _write_note(self) -> None:
-        from agent_run._state.live.record import ProxyNote, Question, write_note
+        from agent_run._state.live.amendments import ProxyNote, Question, write_note
 
         questions = tuple(Question(*key, self._since[key]) for key in self._since if key in self._waiting)
-        write_note(self._record, ProxyNote(os.getpid(), *self._applied, questions))
+        path = self._permissions.files_of(self._run_id).amendments
+        write_note(path, ProxyNote(os.getpid(), *self._applied, questions))
 
 
-def _hangs_up(client: socket.socket, seconds: float) -> bool:
-    """Waits for that. What the client has sent meanwhile stays unread."""
+def _happens(client: socket.socket, event: int, seconds: float) -> bool:
+    """Waits for that, or for a reset. What the client has sent meanwhile stays unread."""
     poller = select.poll()
-    poller.register(client, getattr(select, "POLLRDHUP", select.POLLHUP))
+    poller.register(client, event)
     return bool(poller.poll(seconds * 1000))
+
+
+def _has_sent_something(client: socket.socket) -> bool:
+    with contextlib.suppress(OSError):
+        return bool(client.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT))
+    return False

@@ -36,7 +36,9 @@ def config_of_run(run: RunState, port: int, *, has_own_loopback: bool) -> Config
         config_for(policy, caller, port, corporate, run.quotas, has_own_loopback=has_own_loopback),
         corporate_problem=corporate_problem,
         refused=run.launch.relaunch.refused,
-        parents_record=run.store.runs[ancestors[0]].path if ancestors else None,
+        live_directory=os.path.abspath(run.store.runs.directory),
+        run_id=run.identity.id,
+        parent_id=ancestors[0] if ancestors else None,
     )
 
 

@@ -68,6 +68,12 @@ class RunForCaller(Frontend):
         if self._notes <= _MAX_NOTES:  # few enough for the channel to hold, whether or not they are read
             self._caller.channel.send_value({"type": "note", "text": text[:1000]})
 
+    def alert(self, text: str) -> None:
+        if self.run.launch.parent:  # its supervisor is the caller, and passes it on
+            self._caller.channel.send_value({"type": "alert", "text": text}, wait=False)
+        else:
+            self.say(text)
+
     def on_logged(self, logs: list[Log]) -> None:
         """The rest is in the result."""
         super().on_logged([log for log in logs if log.type in ("protected-path-changed", "on-stop")])

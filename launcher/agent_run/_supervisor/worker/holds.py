@@ -39,6 +39,7 @@ class Holds:
             run.reactor.forget(exit_watch)
             os.close(exit_watch)
         if had_turn:
+            run.refresh()  # tells the proxy of hosts that were allowed meanwhile, which unpause waits for
             pausing.unpause(run.store, run.registration.run, actor(), "snapshot")
             run.refresh()
             if following := next(iter(self._exit_watches), None):

@@ -33,7 +33,8 @@ def connect(call: Call, ports: dict[int, int], direct: DirectSpec) -> None:
     is_listed = address in ("127.0.0.1", "::1") and port in ports
     is_alias = len(packed) == 4 and packed.startswith(direct["aliases"])
     is_lookup = port == _DNS_PORT and address in direct["name_servers"]
-    is_allowed = is_listed or is_alias or is_lookup or (address, port) in direct["addresses"]
+    is_asked = direct["asks"] and port and any(packed) and not address.startswith("127.") and address != "::1"
+    is_allowed = is_listed or is_alias or is_lookup or is_asked or (address, port) in direct["addresses"]
     if not is_allowed or not protocol_of(call).startswith(b"TCP"):
         raise Denied
     listener = ports[port] if is_listed else direct["port"]
