@@ -72,6 +72,13 @@ def test_so_is_a_checkout_beside_a_workspace_that_lies_directly_in_tmp(me):
     assert len(notices(done)) == 1 and discarded(me)[0]["paths"] == ["/tmp/wt"]
 
 
+def test_so_is_a_checkout_that_is_named_like_a_cache(me):
+    (line,) = notices(
+        me.run_shell("for to in temp .trees/fix-history .cache/tool; do git init -q ~/$to; done")
+    )
+    assert ": ~/temp/, ~/.trees/fix-history/. " in line
+
+
 def test_a_folder_on_the_way_to_a_grant_is_looked_into(account):
     data = account.write(account.outside / "a/data")
     done = account.run("--grant", f"read:{data}", "touch", f"{data}.out")

@@ -82,7 +82,8 @@ class _Search:
                     self.found[inside] = [inside]
             elif path in known_paths.SCRATCH:
                 # Nobody expects a temp directory to last, but `git worktree add ../NAME` did not ask for one.
-                if inside not in self._passages and _is_checkout(directory, entry):
+                is_temporary = entry.name.startswith("tmp")  # as mktemp names them
+                if inside not in self._passages and not is_temporary and _is_checkout(directory, entry):
                     self.found[inside] = [inside + "/"]
             elif inside in self._passages:
                 with _opened(directory, entry) as opened:
@@ -95,8 +96,8 @@ class _Search:
         """A few files, or else their folder with a slash, which spares looking at the rest."""
         from agent_run._policy.caches import is_cache
 
-        if is_cache(path, self._home):
-            return []
+        if is_cache(path, self._home):  # which a worktree may be named like, after its branch
+            return [path + "/"] if _is_checkout(parent, entry) else []
         if entry.is_file(follow_symlinks=False):
             return [path]
         files: list[str] = []
@@ -129,8 +130,6 @@ def _opened(parent: int, entry: os.DirEntry[str]) -> closing:
 
 
 def _is_checkout(parent: int, entry: os.DirEntry[str]) -> bool:
-    if entry.name.startswith("tmp"):  # as mktemp names them
-        return False
     with _opened(parent, entry) as opened:
         return any(os.access(".git", os.F_OK, dir_fd=folder, follow_symlinks=False) for folder in opened)
 
