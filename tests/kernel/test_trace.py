@@ -38,6 +38,8 @@ for name, statement in json.load(open("statements.json")).items():
 print(*failed)
 """
 
+restarts_calls = pytest.mark.skipif(os.uname().machine != "x86_64", reason="only there does init attach")
+
 
 def denials(account, run="job"):
     found = account.events("--run", run, "--type", "denied")
@@ -310,16 +312,19 @@ def test_a_port_of_the_hosts_is_named_if_something_listens_there(me):
     assert again.stdout.split()[0] == "True" and "--grant" not in again.stderr
 
 
-@pytest.mark.skipif(os.uname().machine != "x86_64", reason="only there can a call be restarted")
+@restarts_calls
 def test_signals_fail_no_call_that_they_would_not_fail_untraced(account, backend):
     account.write(
         "timer.py",
         """
-        import os, signal
+        import ctypes, os, signal
         signal.signal(signal.SIGALRM, lambda *_: None)
         signal.setitimer(signal.ITIMER_REAL, 0.002, 0.002)
-        for _ in range(1500):
+        for _ in range(1000):
             os.stat("."), os.chmod("timer.py", 0o644)
+        call, name = ctypes.CDLL(None).syscall, b"timer.py"
+        for _ in range(3000):  # with the same registers each time. Python would try again by itself
+            os.close(call(257, -100, name, 0, 0, 0, 0))
         os.mkfifo("fifo")
         signal.setitimer(signal.ITIMER_REAL, 0.2)
         signal.signal(signal.SIGALRM, lambda *_: print("interrupted", flush=True) or os._exit(0))
@@ -330,6 +335,50 @@ def test_signals_fail_no_call_that_they_would_not_fail_untraced(account, backend
     is_free = "grep -c 'TracerPid:.0$' /proc/self/status"
     done = traced(account, f"{loop}; ({loop}); {is_free} | cat; python timer.py", *backend, "--timeout=60")
     assert succeeded(done).split() == ["1", "interrupted"]
+
+
+@restarts_calls
+def test_threads_that_start_during_an_exec_do_not_hang_init(me, backend):
+    # The kernel looks an interpreter up with the exec's lock held. This one takes it a while.
+    for n in range(30):
+        (me.workspace / f"link{n}").symlink_to("d/../" * 800 + f"link{n + 1}" if n < 29 else "/bin/true")
+    me.write("d/file")
+    me.write("slow", "#!./link0\n", 0o755)
+    code = """
+        import _thread, ctypes, os, signal, time
+        libc, thread = ctypes.CDLL(None), ctypes.byref(ctypes.c_ulong())
+        def start_threads():
+            for _ in range(50):
+                libc.pthread_create(thread, None, libc.pause, None)
+        for n in range(20):
+            if not os.fork():
+                signal.signal(signal.SIGALRM, print)
+                for _ in range(3):
+                    _thread.start_new_thread(start_threads, ())
+                time.sleep(n / 20_000)
+                libc.execl(b"./slow", b"slow", None)
+                os._exit(1)
+            assert os.wait()[1] == 0
+    """
+    succeeded(me.run_python(code, *CODING, *backend, "--trace", "--timeout=60"))
+
+
+@restarts_calls
+def test_init_gives_way_to_a_debugger(me, backend):
+    code = """
+        import ctypes, os, signal
+        libc = ctypes.CDLL(None)
+        signal.signal(signal.SIGALRM, print)
+        for request in (0, 16, 0x4206):  # TRACEME, ATTACH, SEIZE
+            reader, writer = os.pipe()
+            if not (child := os.fork()):
+                os.write(writer, b"%d" % (request or libc.ptrace(0, 0, 0, 0)))
+                signal.pause()
+            assert int(os.read(reader, 9)) == request
+            assert not request or libc.ptrace(request, child, 0, 0) == 0
+            assert f"TracerPid:\\t{os.getpid()}\\n" in open(f"/proc/{child}/status").read()
+    """
+    succeeded(me.run_python(code, *CODING, *backend, "--trace", "--timeout=60"))
 
 
 def test_a_trace_that_cannot_work_is_refused(me):

@@ -178,7 +178,7 @@ class LinuxInit(Init):
         if self._observer:
             self._observer.observe(name, call)
             if self._observer.is_only_traced(name, call.arguments):
-                call.let_through()
+                self._observer.let_through(name, call)
                 return
         if self.broker(name, call):
             return

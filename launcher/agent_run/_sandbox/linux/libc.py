@@ -48,6 +48,7 @@ _PR_SET_NAME = 15
 _SIGCHLD = 17
 _RESOLVE_NO_MAGICLINKS, _RESOLVE_NO_SYMLINKS = 0x02, 0x04
 _STATX_BYTES, _STATX_ATTR_MOUNT_ROOT = 256, 0x2000
+_RESOLVE_CACHED, _AT_STATX_DONT_SYNC, _STATX_TYPE = 0x20, 0x4000, 1
 
 Buffer = ctypes.Array[ctypes.c_char]
 
@@ -131,6 +132,19 @@ def is_mount_root(descriptor: int) -> bool:
     syscall("statx", descriptor, b"", AT_EMPTY_PATH, 0, status := buffer(bytes(_STATX_BYTES)))
     (attributes,) = struct.unpack_from("Q", status, 8)
     return bool(attributes & _STATX_ATTR_MOUNT_ROOT)
+
+
+def cached_type(path: bytes) -> tuple[int, int]:
+    """A file's mode and device major, from the kernel's caches alone: no file system can make this wait."""
+    how = struct.pack("3Q", os.O_PATH | os.O_CLOEXEC, 0, _RESOLVE_CACHED)
+    file = syscall("openat2", AT_FDCWD, path, how, len(how))
+    try:
+        flags = AT_EMPTY_PATH | _AT_STATX_DONT_SYNC
+        syscall("statx", file, b"", flags, _STATX_TYPE, status := buffer(bytes(_STATX_BYTES)))
+    finally:
+        os.close(file)
+    mode, major = struct.unpack_from("=28xH98xI", status)
+    return mode, major
 
 
 def open_path_for_another(path: bytes, directory: int, *, follow: bool) -> int:

@@ -37,6 +37,7 @@ def _rules(plan: Plan) -> tuple[Rule, ...]:
     rules = [Rule(name, "trace", when.get(name, ())) for name in names]
     for number in calls.ROUTINE_SIGNALS:
         rules.append(Rule("rt_sigaction", "trace", (equals(0, number), Condition(1, None, 1))))
+    rules += [Rule("ptrace", "trace", (Condition(0, 2**64 - 1, request),)) for request in calls.ATTACHING]
     if plan.network:
         rules.append(Rule("socket", "trace", (equals(0, AF_INET),)))
     return tuple(rules)

@@ -73,5 +73,7 @@ SOCKET_CALLS = ("connect", "bind")
 # glibc makes this call in each new process and ignores the result. A fork that waited for init could fail.
 AFTER_A_FORK = "set_robust_list"
 # See restarts.py, which only x86-64 allows. These come in the midst of work that is meant to go on:
-# USR1, USR2, ALRM, CHLD, VTALRM, PROF and IO.
-ROUTINE_SIGNALS = (10, 12, 14, 17, 26, 27, 29) if MACHINE == "x86_64" else ()
+# USR1, USR2, ALRM, CHLD, VTALRM, PROF, WINCH and IO.
+ROUTINE_SIGNALS = (10, 12, 14, 17, 26, 27, 28, 29) if MACHINE == "x86_64" else ()
+# The requests of ptrace with which a debugger begins: TRACEME, ATTACH and SEIZE.
+ATTACHING = (0, 16, 0x4206) if ROUTINE_SIGNALS else ()

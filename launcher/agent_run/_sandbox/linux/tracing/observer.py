@@ -1,6 +1,6 @@
 """Init's part in a trace: it copies each call's path for the judge, who is outside the sandbox.
 
-It looks at no file but those in /proc, and hears nothing back. So no path can hang it, and the run can
+It reads no file but those in /proc, and hears nothing back. So no path can hang it, and the run can
 learn nothing from it.
 """
 
@@ -63,6 +63,12 @@ class Observer:
             for rule in self._enforced[name]
         )
 
+    def let_through(self, name: str, call: Notification) -> None:
+        if name == "ptrace":
+            self.restarts.give_way(call)
+        else:
+            call.let_through()
+
     def observe(self, name: str, call: Notification) -> None:
         if name not in self._enforced:
             return
@@ -117,7 +123,9 @@ class Observer:
         if path or action in ("change", "exec"):  # which can name a file by its descriptor alone
             directory = libc.AT_FDCWD if operand.directory is None else call.integer(operand.directory)
             if path or directory != libc.AT_FDCWD:
-                self._send(call, action, follows, _absolute(call, directory, path), detail)
+                path = _absolute(call, directory, path)
+                self.restarts.on_path(call, path)
+                self._send(call, action, follows, path, detail)
 
     def _note_address(self, action: str, call: Notification) -> None:
         address = _memory(call, call.arguments[1], min(call.integer(2), 110))
