@@ -43,7 +43,7 @@ class Judgement:
         return denials
 
     def _judge_path(self, access: Access, interpreters_left: int) -> list[FileDenial]:
-        resolved = self._view.resolve(access) if access.path.startswith("/") else None
+        resolved = self._view.resolve(access, self.usage.note_link) if access.path.startswith("/") else None
         if resolved is None:
             return []
         access, path = resolved, resolved.path

@@ -1,5 +1,6 @@
 """The file system as a run sees it, worked out from its Plan and from what it has made so far."""
 
+from collections.abc import Callable
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -27,7 +28,7 @@ class RunView:
         self._links: dict[str, str] = {}
         self._made: dict[str, bool] = {}  # in front of something of the host's. True: with all beneath it
 
-    def resolve(self, access: Access) -> Access | None:
+    def resolve(self, access: Access, note_link: Callable[[str], None]) -> Access | None:
         """With a path that has no links. None for what is the run's own anyway, or leads nowhere."""
         pending, current, links_left = access.path.split("/")[::-1], "/", _MAX_LINKS_FOLLOWED
         while pending:
@@ -44,6 +45,7 @@ class RunView:
             elif (links_left := links_left - 1) < 0:
                 return None
             else:
+                note_link(step)
                 pending += target.split("/")[::-1]
                 current = "/" if target.startswith("/") else current
         return replace(access, path=current)

@@ -19,6 +19,8 @@ class Usage:
         self._always_readable = (policy.workspace, *facts.system, *facts.toolchains)
         self._used: set[str] = set()
         self._read, self._passed, self._written = set[str](), set[str](), set[str]()
+        self._granted_through = {link.path for link in policy.links}
+        self._links: set[str] = set()
 
     def note_power(self, grant: str) -> None:
         self._used.add(grant)
@@ -31,6 +33,11 @@ class Usage:
             return True
         secrets = (secret.path for secret in self._facts.secrets)
         return not paths.within_any(path, self._always_readable) or paths.within_any(path, secrets)
+
+    def note_link(self, path: str) -> None:
+        """The other paths are real ones. A narrower grant must still show the links that led to them."""
+        if len(self._links) < _MAX_HELD and (path in self._granted_through or self.depends_on_a_grant(path)):
+            self._links.add(path)
 
     def note_read(self, path: str, *, is_passed_through: bool) -> None:
         root = _nearest(path, self._roots)
@@ -64,7 +71,9 @@ class Usage:
         read = self._read | (self._passed - above - self._written)
         written = {path for path in self._written if self._written.isdisjoint(paths.ancestors(path))}
         read = {path for path in read if written.isdisjoint(paths.ancestors(path))}
+        links = (path for path in self._links if written.isdisjoint(paths.ancestors(path)))
         return {
+            "links": sorted(map(storable, links), key=lambda path: (path.count("/"), path))[:_MAX_REPORTED],
             "read": sorted(map(storable, _folded(read, self._roots, _MAX_REPORTED))),
             "written": sorted(map(storable, _folded(written, self._roots, _MAX_REPORTED))),
             "grants": [storable(grant) for grant in map(str, self._policy.grants) if grant in self._used],

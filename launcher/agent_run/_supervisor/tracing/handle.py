@@ -141,7 +141,7 @@ class JudgeHandle:
         if self._used is None:
             self._gaps.append("looking the files up on the host did not finish")
         self._trace.gaps |= dict.fromkeys(self._gaps)
-        used = self._used or {"read": [], "written": [], "grants": []}
+        used = self._used or {"links": [], "read": [], "written": [], "grants": []}
         reason = f"it used {', '.join(used['grants']) or 'no grant that a trace can see'}"
         if self._gaps:
             reason += f". The trace is incomplete: {storable('; '.join(self._gaps))}"
