@@ -6,6 +6,7 @@ import stat
 import subprocess
 
 NAMES = (b"a", b"b", b"c", b"d.py", b"-rf", b"new\nline", b"\xff\xfe", b"\x1b[2J", b" ", b"x" * 255, b"build")
+NAMES += (b".git", b"hooks")
 FILE_MODES = (0o644, 0o644, 0o600, 0o755, 0o444, 0o000, 0o200, 0o4755, 0o2755)
 FOLDER_MODES = (0o755, 0o755, 0o700, 0o555, 0o000, 0o400, 0o100, 0o300, 0o1777, 0o2775)
 

@@ -70,11 +70,13 @@ def test_what_a_person_did_since_stays_unless_forced_and_is_kept_even_then(bench
         trees.scramble(one.tree, random.Random(-seed), 6, one.outside)
         now = one.describe()
         persons = {name: found for name, found in now.items() if after.get(name) != found}
-        undone = one.undo()
-        assert persons.items() <= (result := one.describe()).items(), seed
+        undone, result = one.undo(), one.describe()
+        assert persons.items() <= result.items(), seed
         named = {*one.names(undone.refused), *one.names(undone.skipped)}
         changed = {name for name in {*before, *after} if before.get(name) != after.get(name)}
-        assert {name or "." for name in changed if result.get(name) != before.get(name)} <= named, seed
+        for name in (name for name in changed if result.get(name) != before.get(name)):
+            repository = "".join(f"/{name}".partition("/.git/")[:2]).strip("/")  # it is refused as one
+            assert {name or ".", repository} & named, seed
         forced = one.undo(force=True)
         assert forced.refused == [], seed
         restored, stays = one.describe(), set(one.names(forced.skipped))

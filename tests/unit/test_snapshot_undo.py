@@ -469,6 +469,13 @@ def test_a_part_of_a_history_is_not_put_back_alone(bench, git):
     assert bench.undo(".git").refused == [] and git(LOG) == ["old"]
 
 
+@pytest.mark.parametrize("script", ["git clone -q . new/clone", "mkdir new; echo 'gitdir: x' > new/.git"])
+def test_a_repository_in_a_new_folder_goes_with_that_folder(bench, git, script):
+    git(script)
+    bench.end()
+    assert (bench.undo().refused, sorted(os.listdir(bench.tree))) == ([], [".git", "a"])
+
+
 def test_a_repository_that_the_run_made_or_that_is_bare_stays_whole_too(bench, git):
     git("git clone -q --bare . bare")
     bench.start()

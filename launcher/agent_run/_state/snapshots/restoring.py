@@ -46,15 +46,8 @@ class Restorer:
 
     def run(self, steps: Sequence[Change]) -> list[Refusal]:
         self._choose_mtimes(steps)
-        replaced = [step.path for step in steps if step.after and removes_directory(step)]
-        early, late = list[Change](), list[Change]()
-        for step in reversed(steps):
-            if not step.after:
-                # Removals come first, to free the disk. But git's objects stay until no ref can need them.
-                can_wait = git.repository_of(step.path) and not paths.within_any(step.path, replaced)
-                (late if can_wait else early).append(step)
         with self._cursor:
-            for step in (*early, *(step for step in steps if step.after), *late):
+            for step in _in_order(steps):
                 self._job.interruption.check()
                 self._try(step)
         return list(self._refused.values())
@@ -190,6 +183,20 @@ class Restorer:
                     self._fill(file, new)
                 else:
                     self._job.contents.copy_out(new.ref, file, self._job.interruption)
+
+
+def _in_order(steps: Sequence[Change]) -> list[Change]:
+    """Removals come first, to free the disk. But git's objects stay until no ref can need them."""
+    removed = {step.path for step in steps if removes_directory(step)}
+    replaced = {step.path for step in steps if step.after and removes_directory(step)}
+    early, late = list[Change](), list[Change]()
+    for step in reversed(steps):
+        if not step.after:
+            repository = git.repository_of(step.path)
+            is_needed = repository and repository != step.path and repository not in removed
+            can_wait = is_needed and replaced.isdisjoint(paths.ancestors(step.path))
+            (late if can_wait else early).append(step)
+    return [*early, *(step for step in steps if step.after), *late]
 
 
 def _remove(name: str, parent: int, entry: Entry | None) -> None:

@@ -111,9 +111,11 @@ class Scan:
             if not (why := self._why_not_entered(folder, status, is_mount)):
                 if is_mount:
                     folder.parent.listing.marks[folder.position] = Mark(is_mount=True)
-                if self._base:
-                    folder.base_children = self._base.children(folder.base)
                 folder.cached = self._cached_listing(folder.cached_ref)
+                if folder.cached and folder.base and folder.base.ref == folder.cached_ref:
+                    folder.base_children = listings.children_of(folder.cached)  # it need not be held twice
+                elif self._base:
+                    folder.base_children = self._base.children(folder.base)
                 return self._fill(folder, descriptor, self._names_in(folder, descriptor, status))
         except OSError as error:
             if error.errno in OUR_OWN_TROUBLE:

@@ -10,12 +10,12 @@ from agent_run._state.snapshots.listings import Listing
 
 MAX_ENTRIES_LATER = 4 * MAX_ENTRIES
 _SECONDS_TO_FIND_THE_LARGEST = 1.0
-_CHARACTERS_PER_ENTRY = 512
+_CHARACTERS_PER_ENTRY = 128
 
 
 def _weight_of(directory: str) -> int:
     """What each entry in it counts for. Paths are held in memory, so long ones must not come free."""
-    return 1 + len(directory) // _CHARACTERS_PER_ENTRY
+    return max(1, len(directory) // _CHARACTERS_PER_ENTRY)
 
 
 class Tally:
