@@ -157,6 +157,37 @@ def test_a_run_with_too_much_is_narrowed(me, isolation, serve):
     assert (me.outside / "out/new.txt").read_text() == "a"
 
 
+def test_what_was_reached_through_links_still_is(me, isolation):
+    data = me.outside / "data"
+    for name in ("data/libs/a", "data/v2/spare", "data/listed/b", "private/c"):
+        me.write(me.outside / name)
+    links = {"current": "v2", "v2/lib": "../libs", "tool": "/bin/true", "listed/away": "../../private"}
+    for link, target in links.items():
+        (data / link).symlink_to(target)
+    job = ("--", "sh", "-ec", f"cat {data}/current/lib/a; {data}/tool; ls -l {data}/listed; :")
+    options = ("--grant", f"subprocess,read:{data}", *isolation)
+    for _ in range(2):  # the second round learns from a run that had only what the first one left
+        succeeded(me.run("--trace", "--name", "job", *options, *job))
+        assert learn(me, "job") == {
+            "subprocess", *(f"read:{data}/{name}" for name in ("current/lib/a", "tool", "listed"))
+        }  # fmt: skip
+        options = ("--profile", "job.toml")
+
+
+def test_names_stay_text_and_open_nothing_beside_them(me):
+    names = ['"', "two\nlines", "\x1b[2J", "#", "$HOME", "~", "*", "[a]", "a ", "a,network", "\\xff"]
+    files = [me.write(me.home / str(number) / name) for number, name in enumerate([*names, "\udcff"])]
+    others = [me.write(file.with_name("a")) for file in files]
+    job = "import os; print(*(int(os.path.exists(path)) for path in {}), sep='')"
+    traced = ("--trace", "--name", "job", "--isolation", "namespaces")
+    succeeded(me.run_python(job.format([*map(str, files)]), *traced))
+
+    assert learn(me, "job") == {f"read:{file}" for file in files[:-1]}
+
+    seen = succeeded(me.run_python(job.format([*map(str, files + others)]), "--profile", "job.toml"))
+    assert seen.strip() == "1" * len(names) + "0" + "0" * len(others)
+
+
 def test_a_host_that_a_person_refused_is_not_granted(me, serve):
     hosts = [f"localhost:{serve(Web).port}" for _ in range(2)]
     job = "; ".join(f"curl -s --noproxy '' http://{host}/" for host in hosts)
