@@ -1,6 +1,6 @@
 """Sandbox.snapshot() and restore()."""
 
-from support.account import SECRET
+from support.account import SECRET, succeeded
 
 
 def test_a_restore_puts_back_the_files_and_leaves_the_guards(account, needs):
@@ -34,6 +34,19 @@ def test_a_restore_puts_back_the_files_and_leaves_the_guards(account, needs):
         with pytest.raises(agent_run.SandboxClosed):
             box.restore(first)
     """)
+
+
+def test_a_restore_is_logged_and_can_be_undone(me):
+    me.check("""
+        with agent_run.Sandbox(profile="coding") as box:
+            empty = box.snapshot()
+            Path("mine").write_text("kept")
+            box.restore(empty)
+    """)
+    (logged,) = me.events("--type", "undone")
+    assert not (me.workspace / "mine").exists()
+    succeeded(me.ctl("undo", logged["undo"]))
+    assert (me.workspace / "mine").read_text() == "kept"
 
 
 def test_background_processes_rest_meanwhile_and_then_go_on(me, backend):

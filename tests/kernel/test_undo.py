@@ -70,7 +70,7 @@ def test_a_later_change_is_refused_until_forced_and_an_undo_can_be_undone(me):
     assert me.shell("cat a b c d").split() == ["old", "old", "mine", "mine"]
     assert succeeded(me.ctl("undo", "job")) == "Nothing to undo.\n"
 
-    assert changes(me, forced["undo"]) == {"a": "modified"}
+    assert changes(me, forced["undo"]) == changes(me, "job.undo2") == {"a": "modified"}
     succeeded(me.ctl("undo", forced["undo"]))
     me.shell(done.stdout.splitlines()[-1].removeprefix("To undo this undo: "))
     assert contents(me.workspace) == at_first
@@ -143,6 +143,21 @@ def test_what_was_skipped_is_said(me):
         assert done.returncode == 0 and "node_modules" in done.stderr and "data/big.bin" in done.stderr
 
 
+def test_the_repository_of_a_linked_worktree_is_said_to_be_left_out(me, needs):
+    needs("git")
+    me.shell(REPOSITORY + "git worktree add -q ../linked")
+    succeeded(me.run_shell("git reset -q --hard HEAD~1", *SNAPSHOT, cwd=me.home / "linked"))
+    report = me.ctl_json("undo", "job")
+    assert [one["path"] for one in report["changes"]] == ["src/a.py"]
+    assert [one["path"] for one in report["skipped"]] == [f"../{me.workspace.name}/.git"]
+
+
+def test_a_secret_that_was_moved_is_not_shown(me):
+    me.write(".env", f"KEY={SECRET}\n")
+    succeeded(me.run_shell("mv .env moved", *SNAPSHOT, "--isolation", "landlock"))
+    assert "added moved (a secret" in succeeded(me.ctl("diff", "job", "moved"))
+
+
 def test_a_tree_past_the_limit_is_refused_unless_the_snapshot_is_auto(me):
     me.write("videos/film", os.urandom(200_000))
     small, auto = ("--snapshot-max", "100K"), me.write(me.outside / "auto.toml", 'snapshot = "auto"')
@@ -150,7 +165,8 @@ def test_a_tree_past_the_limit_is_refused_unless_the_snapshot_is_auto(me):
     assert "videos" in said and "--snapshot-skip" in said and not (me.workspace / "ran").exists()
     done = me.run_shell("touch ran", "--profile", auto, "--name", "job", *small)
     assert done.returncode == 0 and "videos" in done.stderr and (me.workspace / "ran").exists()
-    assert "--snapshot" in refusal(me.ctl("diff", "job"))
+    assert "past the limit" in refusal(me.ctl("diff", "job"))
+    assert "cannot be undone" in me.events("--type", "launched")[-1]["warnings"][-1]
     succeeded(me.run_shell("rm ran", "--profile", auto, "--name", "job", *small, "--snapshot-skip", "videos"))
     assert changes(me, "job") == {"ran": "deleted"}
     succeeded(me.run_shell("true", "--profile", auto, "--name", "job", "--no-snapshot"))
@@ -171,6 +187,9 @@ def test_gc_drops_the_snapshots_of_the_runs_that_it_forgets(me):
     me.write("file", content := os.urandom(100_000))
     succeeded(me.run_shell("rm file", *SNAPSHOT))
     assert me.ctl_json("gc")["snapshot_bytes"] >= len(content) and changes(me, "job") == {"file": "deleted"}
+    (history := me.state_file("history.db")).rename(aside := me.outside / "history.db")
+    assert me.ctl_json("gc")["snapshots_dropped"] == 0
+    aside.replace(history)
     tidied = me.ctl_json("gc", "--older-than", "0")
     assert tidied["snapshots_dropped"] == 1 and tidied["snapshot_bytes"] < len(content)
     assert not any(me.state.glob("v1/*/ends/*"))

@@ -77,20 +77,38 @@ def test_when_everything_dies_at_once_only_what_was_seen_is_undone(me):
     assert texts(me) == {"shared": "mine", "changed": "old"}
 
 
-def test_a_file_made_before_the_end_is_recorded_is_not_the_runs(me):
-    wrapper, _ = start(me)
+def kill_with_nobody_to_record(me, wrapper):
     for pid in (standby := standby_of(wrapper.pid), wrapper.pid):
         os.kill(pid, signal.SIGSTOP)
     try:
         succeeded(me.ctl("kill", "job"))
     finally:
         os.kill(standby, signal.SIGKILL)
+
+
+def test_a_file_made_before_the_end_is_recorded_is_not_the_runs(me):
+    kill_with_nobody_to_record(me, start(me)[0])
     for name in ("added", "new"):
         (me.workspace / name).write_text("mine\n")
     done = me.ctl("undo", "job", "--json")
     assert [one["path"] for one in json.loads(done.stdout)["refused"]] == ["added"]
     succeeded(me.ctl("undo", "job", "--force"))
     assert texts(me) == {"shared": "old", "changed": "old", "deleted": "old", "new": "mine"}
+
+
+@pytest.mark.parametrize("command", ["git status", "git rm -q --cached changed"])
+def test_only_staging_before_the_end_is_recorded_counts_as_using_the_repository(me, needs, command):
+    needs("git")
+    me.shell("git init -q; git config user.name A; git config user.email a@example.com")
+    me.shell("git commit -q --allow-empty -m first")
+    wrapper, _ = start(me, script="git add .; git commit -qm run; echo up; exec sleep 100")
+    kill_with_nobody_to_record(me, wrapper)
+    index = (me.workspace / ".git/index").stat()
+    me.shell(f"touch -d yesterday shared; {command}")
+    assert (me.workspace / ".git/index").stat().st_ctime_ns > index.st_ctime_ns
+    is_staged = command != "git status"
+    assert me.ctl("undo", "job").returncode == is_staged
+    assert me.shell("git log --format=%s").split() == ["run"] * is_staged + ["first"]
 
 
 def test_git_settings_that_are_merged_after_a_kill_count_as_the_runs(me, needs):
@@ -157,6 +175,18 @@ def test_what_a_person_does_before_a_resume_is_kept(me, needs):
     assert contents(me.workspace / ".git") == repository
 
 
+def test_a_resume_past_the_limit_says_so(me):
+    auto = me.write(me.outside / "auto.toml", 'snapshot = "auto"')
+    job = (*CODING, "--snapshot-max", "100K", "--", "sh", "-c", "head -c 200000 /dev/urandom > big")
+    succeeded(me.run("--snapshot", "--name", "strict", *job))
+    assert "To resume, move" in refusal(me.ctl("resume", "strict"))
+    (me.workspace / "big").unlink()
+    succeeded(me.run("--profile", auto, "--name", "job", *job))
+    succeeded(me.ctl("resume", "job"))
+    succeeded(me.ctl("wait", "job"))
+    assert "left out, since its snapshot was past the limit" in me.ctl("diff", "job").stderr
+
+
 def test_the_end_of_a_large_tree_is_recorded_in_the_background(me):
     me.shell("mkdir many; cd many; seq 5100 | xargs touch; echo old | tee ../shared ../changed")
     succeeded(me.run_shell("echo run | tee shared changed", *SNAPSHOT))
@@ -167,7 +197,7 @@ def test_the_end_of_a_large_tree_is_recorded_in_the_background(me):
 
 # The launcher, with a snapshot that goes on until it is not wanted.
 ENDLESS_SNAPSHOT = """
-import time
+import signal, time
 from agent_run._cli.run.main import main
 from agent_run._state.snapshots.snapshots import Snapshots
 
@@ -179,22 +209,25 @@ def take(*arguments, is_unwanted, real=Snapshots.take):
     print("unwanted:", is_unwanted(), flush=True)
     return real(*arguments, is_unwanted=is_unwanted)
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
 Snapshots.take = take
 main()
 """
 
 
-@pytest.mark.parametrize("how", ["kill", "off", "sigint", "sigint-when-detaching"])
+@pytest.mark.parametrize("how", ["kill", "off", "SIGINT", "SIGINT --detach", "SIGKILL --detach"])
 def test_a_stop_cuts_the_first_snapshot_short(me, how):
-    options = (*CODING, *SNAPSHOT, *["--detach"] * how.endswith("detaching"))
-    wrapper = me.spawn("python", "-c", ENDLESS_SNAPSHOT, *options, "--", "touch", "ran")
+    stop, *detach = how.split()
+    wrapper = me.spawn("python", "-c", ENDLESS_SNAPSHOT, *CODING, *SNAPSHOT, *detach, "--", "touch", "ran")
     assert wrapper.stdout.readline() == "taking\n"
-    if how.startswith("sigint"):
-        wrapper.send_signal(signal.SIGINT)
+    if stop.startswith("SIG"):
+        wrapper.send_signal(signal.Signals[stop])
     else:
-        succeeded(me.ctl("off") if how == "off" else me.ctl("kill", "job"))
+        succeeded(me.ctl("off") if stop == "off" else me.ctl("kill", "job"))
     assert wrapper.stdout.read() == "unwanted: True\n"
-    assert wrapper.wait() == (130 if how.startswith("sigint") else 123) and texts(me) == {}
+    assert wrapper.wait() == {"SIGINT": 130, "SIGKILL": -9}.get(stop, 123) and texts(me) == {}
+    if stop == "kill":
+        assert "before its command started" in refusal(me.ctl("diff", "job"))
 
 
 def test_a_dropped_snapshot_is_said_to_be_that(me):

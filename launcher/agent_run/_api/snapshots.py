@@ -42,7 +42,7 @@ def take(where: Reply, is_cancelled: Callable[[], bool] = bool) -> Snapshot:
 def restore(where: Reply, snapshot: Snapshot, is_cancelled: Callable[[], bool] = bool) -> None:
     from agent_run._control import sandbox_snapshots
 
-    if not isinstance(snapshot, Snapshot):
+    if not (isinstance(snapshot, Snapshot) and isinstance(snapshot.id, str)):
         raise PolicyError(f"{quoted(snapshot)} is not a snapshot. Give what snapshot() returned")
     if snapshot.run_id != where["run_id"]:
         raise PolicyError(f"that snapshot is of the sandbox {snapshot.run_id}. Give one that this one took")

@@ -34,7 +34,7 @@ def collect_garbage(store: Store, older_than: float | None, *, force: bool) -> C
             finish_unreadable(store, run)
     if older_than is not None:
         _forget(store, timestamp(time.time() - older_than), report, force)
-    _tidy_snapshots(store, report)
+    _tidy_snapshots(store, report, may_forget=older_than is not None)
     report.stray_files = _remove_strays(store)
     return report
 
@@ -51,13 +51,16 @@ def _forget(store: Store, before: str, report: CleanupReport, force: bool) -> No
     report.forgotten = len(forgotten)
 
 
-def _tidy_snapshots(store: Store, report: CleanupReport) -> None:
-    """A run's snapshots go when history forgets the run, or when the store is over its cap."""
+def _tidy_snapshots(store: Store, report: CleanupReport, *, may_forget: bool) -> None:
+    """A run's snapshots go when history forgets the run, or when the store is over its cap.
+
+    Only with `may_forget`: a history that was set aside as damaged knows no run, but can be mended.
+    """
     database = store.history.for_reading()
 
     def is_forgotten(run_id: str) -> bool:
         # In this order, since a run is in history before its record goes.
-        return not (store.runs[run_id].exists() or database.runs_with_prefix(run_id))
+        return may_forget and not (store.runs[run_id].exists() or database.runs_with_prefix(run_id))
 
     forgotten = list(filter(is_forgotten, store.snapshots.owners()))
     trimmed = store.snapshots.trim(lambda: live_run_ids(store), drop=forgotten, thorough=True)

@@ -52,7 +52,7 @@ class DiffReport(Struct):
 
     def patches(self, *, is_raw: bool) -> Iterator[tuple[Row, Patch]]:
         """Contents are read one file at a time."""
-        of_secrets = (change.before for change in self.found.changes if self._is_secret(change.path))
+        of_secrets = (change.before for change in self.found.whole if self._is_secret(change.path))
         secret_contents = {entry.ref for entry in of_secrets if entry and entry.kind == "file" and entry.size}
         for row in self.rows:
             if row.kind == "repository":

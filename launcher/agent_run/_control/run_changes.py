@@ -6,16 +6,13 @@ import re
 from collections.abc import Sequence
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from agent_run._control import lookup
+from agent_run._control import late_changes, lookup
 from agent_run._policy import paths
 from agent_run._policy.diff.lives import joined
-from agent_run._policy.snapshots.git import repository_of
 from agent_run._policy.snapshots.model import Change, Skipped
 from agent_run._policy.snapshots.skips import LEFT_OUT
 from agent_run._sandbox.host.files import trace
-from agent_run._sandbox.system.birth_time import birth_time
 from agent_run._state.actions.recording import Life, lives_of
 from agent_run._state.history import stored_policy
 from agent_run._state.history.events import RunView
@@ -25,7 +22,7 @@ from agent_run._state.store import Store
 from agent_run._text import plural, quoted
 from agent_run.errors import Error, PolicyError
 
-_MERGED_BACK = ("config", "config.worktree", "commondir")
+_OUTSIDE = "the repository lies outside the workspace, so its commits and index stay as they are"
 _MOST_NAMED = 10
 
 
@@ -74,24 +71,27 @@ def undo_id(run_id: str, number: int) -> str:
 
 
 def find(reference: str, store: Store) -> Subject:
-    if match := re.fullmatch(r"([0-9a-f]{12})\.undo([0-9]{1,9})", reference):
-        return Subject(lookup.find(match[1], store), int(match[2]))
-    return Subject(lookup.find(reference, store))
+    """`RUN.undoN` is an undo, unless RUN is not a whole id and some run has all that for its name."""
+    if not (match := re.fullmatch(r"(.+)\.undo([0-9]{1,9})", reference)):
+        return Subject(lookup.find(reference, store))
+    if not re.fullmatch("[0-9a-f]{12}", match[1]):
+        with contextlib.suppress(Error):
+            return Subject(lookup.find(reference, store))
+    return Subject(lookup.find(match[1], store), int(match[2]))
 
 
 def changes_of(store: Store, subject: Subject, typed: Typed) -> Changes:
     lives = lives_of(store, subject.view.id)
     kept = [(before, life) for life in lives if (before := life.before())]
-    if not kept:
-        raise _no_snapshot(subject.view, was_dropped=bool(lives))
-    if subject.undo_number is None:
-        found = _of_run(store, subject.view, sorted(kept, key=lambda pair: pair[0].taken_at))
-    else:
+    # A sandbox has an undo for each `restore`, even with no snapshot of its start.
+    if subject.undo_number is not None and (kept or store.snapshots.undos(subject.view.id)):
         found = _of_undo(store, subject.view, subject.undo_number)
-    if len(kept) < len(lives):
-        found.notes.append(
-            "the snapshot from before it was resumed was dropped, so those changes are left out"
-        )
+    elif kept:
+        found = _of_run(store, subject.view, sorted(kept, key=lambda pair: pair[0].taken_at))
+        for why in sorted({_why_missing(life) for life in lives if not life.before()}):
+            found.notes.append(f"a part of this resumed run is left out, since its snapshot {why}")
+    else:
+        raise _no_snapshot(store, subject.view, lives)
     found.secrets = [path for life in lives for path in life.marks.secrets()]
     found.whole = found.changes
     if typed.paths:
@@ -101,14 +101,22 @@ def changes_of(store: Store, subject: Subject, typed: Typed) -> Changes:
     return found
 
 
-def _no_snapshot(view: RunView, *, was_dropped: bool) -> Error:
-    if was_dropped:
-        return Error(f"the snapshot of run {view.id} was dropped to make room, so its changes are not known")
+def _why_missing(life: Life) -> str:
+    return (
+        "was past the limit of --snapshot-max" if life.marks.was_too_large() else "was dropped to make room"
+    )
+
+
+def _no_snapshot(store: Store, view: RunView, lives: Sequence[Life]) -> Error:
+    if lives:
+        return Error(f"the snapshot of run {view.id} {_why_missing(lives[0])}, so its changes are not known")
     if owner := view.parent or view.for_run:
         kind = "a sub-agent" if view.parent else "a follow-up"
         return Error(f"run {view.id} is {kind}, and those have no snapshot. See: agent-ctl diff {owner}")
     if not view.ended:
         return Error(f"run {view.id} has no snapshot, or is still taking it. It takes one with: --snapshot")
+    if not any(store.history.for_reading().events(run=view.id, types=["launched"])):
+        return Error(f"run {view.id} ended before its command started, so it changed nothing")
     return Error(f"run {view.id} has no snapshot, so its changes are not known. Next time add: --snapshot")
 
 
@@ -124,8 +132,7 @@ def _of_run(store: Store, view: RunView, lives: list[tuple[Snapshot, Life]]) -> 
                 after = life.after(before)
         found.ended_at = None if found.is_live else life.ended_at(before)
         comparison = store.snapshots.compare(before, after, ended_at=found.ended_at)
-        newer = _made_since(comparison.changes, life.marks.seen_ending_at())
-        changes = [_with_merge_counted(one, life) for one in comparison.changes if one.path not in newer]
+        changes, newer = late_changes.sort_out(comparison.changes, life)
         if newer:
             found.notes.append(
                 f"made after the run ended, so left out: {listing(sorted(map(found.name, newer)))}"
@@ -139,23 +146,8 @@ def _of_run(store: Store, view: RunView, lives: list[tuple[Snapshot, Life]]) -> 
                 found.notes.append(f"changed before a resume, so taken from how it was then: {names}")
         found.before, found.after, found.changes = before, after, changes
         found.add_skipped(comparison.skipped)
+        found.add_skipped([Skipped(path, _OUTSIDE) for path in life.marks.outside()])
     return found
-
-
-def _made_since(changes: Sequence[Change], ended_at: float | None) -> set[str]:
-    """New files that got into the record of the end. Those in a repository stay, to show that it was used."""
-    doubted = (one for one in changes if one.uncertain and not one.before and not repository_of(one.path))
-    births = {one.path: birth_time(one.path, one.after.inode) for one in doubted if one.after and ended_at}
-    return {path for path, birth in births.items() if birth and ended_at and birth > ended_at}
-
-
-def _with_merge_counted(change: Change, life: Life) -> Change:
-    """A stop can return before the run's git settings have been merged back."""
-    if change.uncertain and paths.basename(change.path) in _MERGED_BACK and repository_of(change.path):
-        with contextlib.suppress(OSError):
-            if os.lstat(change.path).st_ctime <= (life.marks.get("finished") or 0):
-                return replace(change, uncertain=False)
-    return change
 
 
 def _of_undo(store: Store, view: RunView, number: int) -> Changes:
@@ -190,9 +182,8 @@ def _meant(text: str, cwd: str | None, found: Changes) -> str:
             found.notes.append(f"no change to {found.name(path)} is recorded")
             return path
     if not recorded:
-        raise PolicyError(
-            f"{quoted(text)} is outside what the run could write. Give a path in {found.workspace}"
-        )
+        fix = f"Give a path in {listing(roots)}" if roots else "It could write nothing that is kept"
+        raise PolicyError(f"{quoted(text)} is outside what the run could write. {fix}")
     raise PolicyError(f"{quoted(text)} matches no file and no change, so nothing was done. Check the path")
 
 

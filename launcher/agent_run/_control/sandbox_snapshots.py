@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from agent_run._control.run_changes import listing
+from agent_run._control.undoing import log_undone
 from agent_run._policy.snapshots.model import Scope
 from agent_run._state.actions import pausing
 from agent_run._state.actions.recording import keep_within_cap
@@ -32,6 +33,7 @@ def restore(store: Store, run_id: str, actor: str, label: str, is_cancelled: IsU
         raise Error(f"the sandbox {run_id} has no such snapshot. Give one that its snapshot() returned")
     with _paused(store, run_id, actor, is_cancelled) as is_unwanted:
         done = store.snapshots.undo(snapshot, None, force=True, is_unwanted=is_unwanted)
+    log_undone(store, run_id, run_id, done, actor, force=True)
     keep_within_cap(store)
     if done.refused:
         left = [f"{os.path.relpath(one.path, snapshot.scope.roots[0])} ({one.why})" for one in done.refused]

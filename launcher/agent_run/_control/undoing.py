@@ -9,7 +9,7 @@ from agent_run._control.diffing import Row
 from agent_run._control.ended_run import in_turn
 from agent_run._control.run_changes import Changes, Typed
 from agent_run._policy import paths
-from agent_run._policy.snapshots.model import Refusal
+from agent_run._policy.snapshots.model import Refusal, Undone
 from agent_run._state.actions.recording import keep_within_cap
 from agent_run._state.history.events import event
 from agent_run._state.live.record import Identity
@@ -52,16 +52,20 @@ def undo(store: Store, reference: str, typed: Typed, actor: str, *, force: bool,
         )
     undo_id = run_changes.undo_id(run_id, done.number) if done.number and not dry_run else None
     if not dry_run:
-        reason = (
-            f"undid {plural(len(done.changes), 'change')} of {subject.id}, and refused {len(done.refused)}"
-        )
-        fields = {"for_run": run_id, "undo": undo_id, "actor": actor, "forced": force}
-        counts = {"restored": len(done.changes), "refused": len(done.refused)}
-        store.log(event("undone", None, "partly" if done.refused else "wholly", reason, **fields, **counts))
+        log_undone(store, run_id, subject.id, done, actor, force=force)
         keep_within_cap(store, run_id)
     found.add_skipped(done.skipped)
     notes = [*found.notes, *run_changes.skipped_notes(found)]
     return UndoReport(subject.id, found, diffing.rows_of(found, done.changes), done.refused, undo_id, notes)
+
+
+def log_undone(store: Store, run_id: str, subject_id: str, done: Undone, actor: str, *, force: bool) -> None:
+    restored, refused = len(done.changes), len(done.refused)
+    reason = f"undid {plural(restored, 'change')} of {subject_id}, and refused {refused}"
+    undo_id = run_changes.undo_id(run_id, done.number) if done.number else None
+    fields = {"for_run": run_id, "undo": undo_id, "actor": actor, "forced": force}
+    counts = {"restored": restored, "refused": refused}
+    store.log(event("undone", None, "partly" if refused else "wholly", reason, **fields, **counts))
 
 
 def _refuse_if_live(store: Store, run_id: str) -> None:

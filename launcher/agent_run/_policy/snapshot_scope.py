@@ -30,6 +30,12 @@ def scope_of(policy: Policy, plan: Plan, facts: Facts, *, is_live: bool = False)
     )
 
 
+def repositories_outside(scope: Scope, policy: Policy, facts: Facts) -> list[str]:
+    """A linked worktree commits to a repository that others use too, so no snapshot covers that."""
+    tree = facts.worktree if policy.workspace in scope.roots else None
+    return [tree.common] if tree and not paths.within_any(tree.common, scope.roots) else []
+
+
 def going_on_from(earlier: Scope, scope: Scope) -> Scope:
     """For a resume. A hook that the run itself made is guarded now, but must still be undone."""
     was_covered = (path for path in scope.leave_out if paths.within_any(path, earlier.roots))

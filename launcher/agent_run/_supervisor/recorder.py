@@ -5,7 +5,8 @@ import os
 import time
 from collections.abc import Callable
 
-from agent_run._policy.snapshot_scope import going_on_from, scope_of
+from agent_run._policy.snapshot_scope import going_on_from, repositories_outside, scope_of
+from agent_run._policy.snapshots.model import Scope
 from agent_run._sandbox.posix.polling import readable
 from agent_run._state import slots
 from agent_run._state.actions.recording import Life, lives_of
@@ -30,6 +31,7 @@ class Recorder:
         self._run, self._frontend, self._standby = run, frontend, standby
         self._life = Life(run.store, run.identity.id, run.identity.life)
         self._before: Snapshot | None = None
+        self.warnings: list[str] = []
 
     def record_start(self, prepared: Prepared) -> None:
         """For while the first attempt waits at the gate. A stop cuts it short, with an exception."""
@@ -50,21 +52,33 @@ class Recorder:
             if before := earlier.before():
                 earlier.after(before, is_unwanted)
                 scope = going_on_from(before.scope, scope)
+        before = self._take(scope, is_unwanted)
+        secrets = [guarded.path for guarded in (*facts.secrets, *facts.hidden)]
+        outside = repositories_outside(scope, run.policy, facts)
         try:
-            before = run.store.snapshots.take(life.run_id, life.before_label, scope, is_unwanted=is_unwanted)
-        except TooLarge as error:
-            if run.policy.snapshot != "auto":
-                raise
-            self._frontend.say(f"this run has no snapshot, and cannot be undone: {error}")
-            return
-        try:
-            life.marks.create(guarded.path for guarded in (*facts.secrets, *facts.hidden))
-            with slots.opened(life.marks.path, os.O_WRONLY) as lock:
-                slots.try_lock(lock, 0)
-                self._standby.watch_for_end(run.identity.life, lock)
+            life.marks.create(secrets, outside, was_too_large=before is None)
+            if before:
+                with slots.opened(life.marks.path, os.O_WRONLY) as lock:
+                    slots.try_lock(lock, 0)
+                    self._standby.watch_for_end(run.identity.life, lock)
         except OSError as error:
             raise run.store.unwritable(error) from None
         self._before = before
+
+    def _take(self, scope: Scope, is_unwanted: Callable[[], bool]) -> Snapshot | None:
+        """None if the run is to go on without one."""
+        run, life = self._run, self._life
+        try:
+            return run.store.snapshots.take(life.run_id, life.before_label, scope, is_unwanted=is_unwanted)
+        except TooLarge as error:
+            if run.policy.snapshot == "auto":
+                self.warnings.append(f"this run has no snapshot, and cannot be undone: {error}")
+                self._frontend.say(self.warnings[-1])
+                return None
+            if run.identity.life:
+                fix = "Those are options of a new launch. To resume, move the largest parts away"
+                raise TooLarge(f"{error}. {fix}") from None
+            raise
 
     def on_release(self) -> None:
         self._life.marks.set("alive", time.time())

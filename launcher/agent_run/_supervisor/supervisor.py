@@ -161,7 +161,8 @@ class Supervisor:
         """The command starts only when the record and history both say that it has."""
         if self._publish():
             plan = attempt.prepared.plan
-            extra = {"missing": plan.missing, "warnings": list(map(storable, plan.warnings))}
+            warnings = (*plan.warnings, *(self._recorder.warnings if self._recorder else ()))
+            extra = {"missing": plan.missing, "warnings": list(map(storable, warnings))}
             self._run.log(*(replace(log, fields=log.fields | extra) for log in logs))
             if not self._run.launch.factory.wait_for_guards():
                 return

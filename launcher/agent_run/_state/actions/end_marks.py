@@ -27,29 +27,44 @@ _LONGEST_CLOCK_TICK_SECONDS = 0.02
 
 class _Header(Struct, frozen=True):
     format: int
-    secrets: tuple[bytes, ...] = ()
+    secrets: tuple[bytes, ...] = ()  # paths whose contents are never to be shown
+    outside: tuple[bytes, ...] = ()  # repositories that the run can change, and the snapshot does not cover
+    was_too_large: bool = False  # so it went on without a snapshot
+
+
+def _encoded(paths: Iterable[str]) -> tuple[bytes, ...]:
+    return tuple(map(os.fsencode, paths))
 
 
 class EndMarks:
     def __init__(self, path: str) -> None:
         self.path = path
 
-    def create(self, secrets: Iterable[str]) -> None:
-        """`secrets` are the paths whose contents are never to be shown."""
+    def create(self, secrets: Iterable[str], outside: Iterable[str], *, was_too_large: bool) -> None:
         os.makedirs(os.path.dirname(self.path), 0o700, exist_ok=True)
-        now, header = time.time(), _Header(_FORMAT, tuple(map(os.fsencode, secrets)))
+        now = time.time()
+        header = _Header(_FORMAT, _encoded(secrets), _encoded(outside), was_too_large)
         marks = [slots.encode(now if name == "alive" else None, _SLOT_BYTES) for name in _MARKS]
         slots.create(self.path, b"".join(marks) + msgspec.json.encode(header))
 
     def secrets(self) -> list[str]:
+        return list(map(os.fsdecode, self._header().secrets))
+
+    def outside(self) -> list[str]:
+        return list(map(os.fsdecode, self._header().outside))
+
+    def was_too_large(self) -> bool:
+        return self._header().was_too_large
+
+    def _header(self) -> _Header:
         try:
             with open(self.path, "rb") as file:
                 header = msgspec.json.decode(file.read()[len(_MARKS) * _SLOT_BYTES :], type=_Header)
         except (FileNotFoundError, msgspec.DecodeError):  # a power cut can take the file
-            return []
+            return _Header(_FORMAT)
         if header.format > _FORMAT:
             raise Error("this run was recorded by a newer agent-run. Upgrade this one")
-        return list(map(os.fsdecode, header.secrets))
+        return header
 
     def get(self, name: Mark) -> float | None:
         with contextlib.suppress(OSError, slots.Damaged), slots.opened(self.path, os.O_RDONLY) as file:

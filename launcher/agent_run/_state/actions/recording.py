@@ -40,7 +40,7 @@ class Life:
 
 
 def lives_of(store: Store, run_id: str) -> list[Life]:
-    """Those for which a snapshot was taken, though it may have been dropped since. In no order."""
+    """Those that were to have a snapshot, though it may have been too large, or dropped. In no order."""
     names = (entry.name for entry in entries(marks_directory(store, run_id)))
     lives = {"", *(name.removeprefix("life") for name in names if name.isalnum())}
     found = (Life(store, run_id, life) for life in lives)

@@ -115,6 +115,10 @@ class Detached(OutputToLog):
         self._announcement = announcement
         self.log_output(store, os.open(os.devnull, os.O_RDONLY))
 
+    def caller_watches(self) -> tuple[int, ...]:
+        """Until it has the id, nobody could find the run. A pipe that has lost its reader polls as ready."""
+        return () if self.has_started else (self._announcement,)
+
     def on_queued(self) -> None:
         self.on_started()
 

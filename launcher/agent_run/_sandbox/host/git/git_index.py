@@ -1,5 +1,6 @@
 """Which files a repository tracks, read from its index (gitformat-index 2 to 4, split and sparse)."""
 
+import contextlib
 import functools
 import os
 import struct
@@ -8,7 +9,7 @@ from typing import NamedTuple
 
 from agent_run._sandbox.host.git.git_scopes import Unreadable, read_whole
 
-_MAX_INDEX_BYTES = 256 << 20
+MAX_INDEX_BYTES = 256 << 20
 _MAX_ENTRIES = 2_000_000
 _MAX_NAME_BYTES = 1 << 16
 _MAX_HASHED_BYTES = 1 << 20
@@ -45,15 +46,15 @@ class Index:
 
     def _read(self, name: str) -> bytes:
         path = f"{self._directory}/{name}"
-        data = read_whole(path, _MAX_INDEX_BYTES)
+        data = read_whole(path, MAX_INDEX_BYTES)
         self._count_read(len(data), path)
         return data
 
     def _parse(self, data: bytes) -> tuple[list[tuple[bytes, Entry]], bytes]:
-        listed, link = _parse(data, self._id_bytes)
+        listed, extensions = _parse(data, self._id_bytes)
         # Version 4 stores only the end of each name.
         self._count_read(max(sum(len(name) for name, _ in listed) - len(data), 0), f"{self._directory}/index")
-        return listed, link
+        return listed, extensions.get(b"link", b"")
 
     @functools.cached_property
     def _data(self) -> bytes:
@@ -104,8 +105,20 @@ class Index:
         return [item for position, item in enumerate(shared) if position not in gone] + own[len(replaced) :]
 
 
-def _parse(data: bytes, id_bytes: int) -> tuple[list[tuple[bytes, Entry]], bytes]:
-    """The entries, and the extension that links to a shared index."""
+def equals_a_tree(data: bytes) -> bool:
+    """Whether an index stages just what a stored tree holds, as it does after a commit or a checkout.
+
+    Its cache of trees says so. Staging anything sets the count of the root, which comes first, to -1.
+    """
+    for id_bytes in (20, 32):
+        with contextlib.suppress(struct.error, ValueError, IndexError, Unreadable):
+            trees = _parse(data, id_bytes)[1].get(b"TREE", b"")
+            return trees.startswith(b"\0") and trees[1:2].isdigit()
+    return False
+
+
+def _parse(data: bytes, id_bytes: int) -> tuple[list[tuple[bytes, Entry]], dict[bytes, bytes]]:
+    """The entries, and the extensions that we read."""
     signature, version, count = struct.unpack_from(">4sII", data)
     if signature != b"DIRC":
         raise ValueError("not an index")
@@ -114,7 +127,7 @@ def _parse(data: bytes, id_bytes: int) -> tuple[list[tuple[bytes, Entry]], bytes
     if count > _MAX_ENTRIES:
         raise Unreadable("it is too large")
     fixed = struct.Struct(f">24xI8xI{id_bytes}sH")
-    listed, position, name, name_bytes_left = [], 12, b"", _MAX_INDEX_BYTES
+    listed, position, name, name_bytes_left = [], 12, b"", MAX_INDEX_BYTES
     for _ in range(count):
         start = position
         mode, size, object_id, flags = fixed.unpack_from(data, start)
@@ -133,21 +146,21 @@ def _parse(data: bytes, id_bytes: int) -> tuple[list[tuple[bytes, Entry]], bytes
             raise Unreadable("it is too large")
         listed.append((name, Entry(mode, size, object_id, flags)))
         position = end + 1 if version == 4 else start + (end - start + 8) // 8 * 8
-    return listed, _link_extension(data, position, len(data) - id_bytes)
+    return listed, _extensions(data, position, len(data) - id_bytes)
 
 
-def _link_extension(data: bytes, position: int, end: int) -> bytes:
-    link = b""
+def _extensions(data: bytes, position: int, end: int) -> dict[bytes, bytes]:
+    found = {}
     while position < end:
         signature, size = struct.unpack_from(">4sI", data, position)
         position += 8 + size
-        if signature == b"link":
-            link = data[position - size : position]
+        if signature in (b"link", b"TREE"):
+            found[signature] = data[position - size : position]
         elif signature != b"sdir" and not signature[:1].isupper():  # a capital marks what may be passed over
             raise Unreadable("it is damaged, or has an unknown extension")
     if position != end:
         raise ValueError("cut short")
-    return link
+    return found
 
 
 def _varint(data: bytes, position: int) -> tuple[int, int]:
