@@ -243,6 +243,11 @@ def test_a_workspace_that_is_the_home_makes_nothing_in_it_safer(desk):
     assert desk.withheld == {"write:./bin/ls", "read:./.config"}
 
 
+def test_a_workspace_that_is_the_home_does_not_stand_for_its_dot_files(desk):
+    dotted, plain = desk.make(desk.home / ".tool/settings", desk.home / "notes")
+    assert desk.learn(desk.run(*reads(dotted, plain), workspace=str(desk.home))) == {f"read:{dotted}"}
+
+
 def test_a_link_hides_no_credential_store(desk):
     key, moved = desk.make(desk.home / ".ssh/key", desk.data / "cloud/config")
     (desk.top / "innocent").symlink_to(key)

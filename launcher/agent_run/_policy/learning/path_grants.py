@@ -92,7 +92,7 @@ class PathGrants:
 
     def _add_unnameable(self, folder: Grant, path: str) -> None:
         why = f"needed to {folder.kind} {paths.relative(path, folder.path or '')} in it"
-        trees = {grant.path for grant in self._held if grant.kind in (folder.kind, "write")}
+        trees = {grant.path or "" for grant in self._held if grant.kind in (folder.kind, "write")}
         if nearest(folder.path or "", trees):
             self._decide(folder, why)
         else:
@@ -126,8 +126,8 @@ class PathGrants:
     def lines(self, *, writes_workspace: bool) -> list[Line]:
         workspaces = {policy.workspace for policy in self._policies}
         given = workspaces if len(workspaces) == 1 else set()
-        writes = self._folded("write", given if writes_workspace else set())
-        reads = self._folded("read", {*given, *writes})
+        writes = self._folded("write", self._needed("write"), given if writes_workspace else set())
+        reads = self._reads({*given, *writes})
         lines = [self._line(Grant("write", path), why) for path, why in sorted(writes.items())]
         lines += [self._line(Grant("read", path), why) for path, why in sorted(reads.items())]
         lines += [Line(grant, why) for grant, why in self._granted.items() if grant.kind == "socket"]
@@ -146,9 +146,18 @@ class PathGrants:
         held = self._is_held(grant) and self._risks.worst_inside(grant.kind, grant.path or "")
         return Line(grant, f"{why}. Take care: {held}" if held else why)
 
-    def _folded(self, kind: str, given: set[str]) -> dict[str, str]:
+    def _needed(self, kind: str) -> dict[str, str]:
+        return {grant.path or "": why for grant, why in self._granted.items() if grant.kind == kind}
+
+    def _reads(self, given: set[str]) -> dict[str, str]:
+        """No tree that holds a home shows its dot files, so those are worked out apart."""
+        needed, starts = self._needed("read"), tuple(paths.join(home, ".") for home in self._host.facts.homes)
+        dotted = {path: needed.pop(path) for path in list(needed) if path.startswith(starts)}
+        given_dotted = {tree for tree in given if tree.startswith(starts)}
+        return self._folded("read", needed, given) | self._folded("read", dotted, given_dotted)
+
+    def _folded(self, kind: str, needed: dict[str, str], given: set[str]) -> dict[str, str]:
         """The paths to grant, with the reason for each. What lies in a `given` tree needs no grant."""
-        needed = {grant.path or "": why for grant, why in self._granted.items() if grant.kind == kind}
         chosen = {path: needed[path] for path in outermost(outside(needed, given))}
         beneath = defaultdict[str, list[str]](list)
         for path in chosen:
