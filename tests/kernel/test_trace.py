@@ -338,6 +338,25 @@ def test_signals_fail_no_call_that_they_would_not_fail_untraced(account, backend
 
 
 @restarts_calls
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
+def test_a_handler_that_ends_the_work_cleanly_fails_no_call(me, name):
+    code = f"""
+        import os, signal
+        asked, parent = [], os.getpid()
+        signal.signal(signal.{name}, lambda *_: asked.append(True))
+        reader, writer = os.pipe()
+        if not os.fork():
+            while os.read(reader, 1):
+                os.kill(parent, signal.{name})
+        for _ in range(50):
+            asked.clear(), os.write(writer, b"x")
+            while not asked:
+                os.stat(".")
+    """
+    succeeded(me.run_python(code, *CODING, "--trace", "--timeout=60"))
+
+
+@restarts_calls
 def test_threads_that_start_during_an_exec_do_not_hang_init(me, backend):
     # The kernel looks an interpreter up with the exec's lock held. This one takes it a while.
     for n in range(30):

@@ -72,8 +72,8 @@ ON_A_DESCRIPTOR = {"newfstatat": (3, AT_EMPTY_PATH), "statx": (2, AT_EMPTY_PATH)
 SOCKET_CALLS = ("connect", "bind")
 # glibc makes this call in each new process and ignores the result. A fork that waited for init could fail.
 AFTER_A_FORK = "set_robust_list"
-# See restarts.py, which only x86-64 allows. These come in the midst of work that is meant to go on:
-# USR1, USR2, ALRM, CHLD, VTALRM, PROF, WINCH and IO.
-ROUTINE_SIGNALS = (10, 12, 14, 17, 26, 27, 28, 29) if MACHINE == "x86_64" else ()
+# See restarts.py, which only x86-64 allows. These come in the midst of work that is meant to go on, or to
+# end cleanly: HUP, INT, USR1, USR2, ALRM, TERM, CHLD, VTALRM, PROF, WINCH and IO.
+ROUTINE_SIGNALS = (1, 2, 10, 12, 14, 15, 17, 26, 27, 28, 29) if MACHINE == "x86_64" else ()
 # The requests of ptrace with which a debugger begins: TRACEME, ATTACH and SEIZE.
 ATTACHING = (0, 16, 0x4206) if ROUTINE_SIGNALS else ()

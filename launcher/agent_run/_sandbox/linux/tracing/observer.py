@@ -80,7 +80,7 @@ class Observer:
             if name in calls.SOCKET_CALLS:
                 self._note_address(name, call)
             elif name == "rt_sigaction":
-                self.restarts.on_new_handler(call, _memory(call, call.arguments[1], 16))
+                self.restarts.on_new_handler(call, _memory(call, call.arguments[1], 16), _status(call)[2])
             elif name == calls.AFTER_A_FORK:
                 process, parent, caught = _status(call)
                 self.restarts.on_new_thread(call, (process, parent), caught)

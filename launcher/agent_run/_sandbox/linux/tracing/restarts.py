@@ -26,6 +26,7 @@ _SA_RESTART, _SIG_IGN = 0x10000000, 1
 _REGISTERS, _RESULT, _NUMBER, _ARGUMENTS = struct.Struct("27Q"), 10, 15, (14, 13, 12, 7, 9, 8)
 _CAN_BLOCK = ("open", "openat", "openat2", "creat", "connect")  # on a FIFO, say. A signal must then end them
 _MEMORY_DEVICES = 1  # the major number of /dev/null and the like
+_CACHED_LOOKUPS = 50  # a mount anywhere on the machine spoils one
 _ROUTINE_MASK = sum(1 << number - 1 for number in calls.ROUTINE_SIGNALS)
 
 
@@ -56,9 +57,11 @@ class Restarts:
         if thread := self._attached.get(call.thread):
             thread.path = path
 
-    def on_new_handler(self, call: Notification, action: bytes) -> None:
+    def on_new_handler(self, call: Notification, action: bytes, caught: int) -> None:
         handler, flags = struct.unpack_from("2Q", action)
-        if handler > _SIG_IGN and not flags & _SA_RESTART:
+        # Every Python starts with a handler for SIGINT, which ends the work anyway. A later one may not.
+        is_customary = call.integer(0) == signal.SIGINT and not caught & 1 << signal.SIGINT - 1
+        if handler > _SIG_IGN and not flags & _SA_RESTART and not is_customary:
             self._attach(call)
 
     def on_new_thread(self, call: Notification, origins: tuple[int, int], caught: int) -> None:
@@ -143,8 +146,12 @@ def _is_job_stopped(thread: int) -> bool:
 
 def _can_block(path: bytes) -> bool:
     """Whether opening it can. True in doubt."""
-    try:
-        mode, major = libc.cached_type(path)
-    except OSError as error:
-        return not path or error.errno != errno.ENOENT
-    return stat.S_ISFIFO(mode) or (stat.S_ISCHR(mode) and major != _MEMORY_DEVICES)
+    for _ in range(_CACHED_LOOKUPS):
+        try:
+            mode, major = libc.cached_type(path)
+        except BlockingIOError:
+            continue
+        except OSError as error:
+            return not path or error.errno != errno.ENOENT
+        return stat.S_ISFIFO(mode) or (stat.S_ISCHR(mode) and major != _MEMORY_DEVICES)
+    return True
