@@ -31,7 +31,7 @@ class Access(Struct, frozen=True):
     follows: bool  # a link at the end of the path
     path: str
     program: str
-    detail: str = ""  # a new link's target, the folders to search, or the command that takes git's lock
+    detail: str = ""  # a new link's target, the folders to search, `rename`, or the command that locks git
 
     @property
     def code(self) -> Literal["read", "write"]:
@@ -64,5 +64,8 @@ class Host(Protocol):
 
     def takes_root(self, path: str, need: str) -> bool:
         """Whether only root's powers, which no run has, permit it."""
+
+    def is_untouched(self, folder: str) -> bool:
+        """Whether no entry has come or gone since the attempt began."""
 
     def interpreter(self, path: str) -> str | None: ...

@@ -23,7 +23,7 @@ class Judgement:
         self._view = RunView(plan, facts, host)
         self._remedies = Remedies(policy, facts, plan, host)
         self._pins = {pin for mount in plan.mounts for pin in mount.pins}
-        self.usage = Usage(policy, facts)
+        self.usage = Usage(policy, facts, host)
 
     def judge(self, access: Access) -> list[FileDenial]:
         if access.action in ("subprocess", "network"):
@@ -95,13 +95,16 @@ class Judgement:
         if access.action == "connect":
             self.usage.note_power(f"socket:{path}")
         elif access.code == "write" and access.action != "probe-write":
-            self.usage.note_write(path, mount, is_on_folder=access.action in (*ADDING, "remove"))
+            self.usage.note_write(path, mount, access.action)
         elif self.usage.depends_on_a_grant(path) and (kind := self._host.kind(path)):
             self.usage.note_read(path, is_passed_through=kind == "folder" and access.action != "read")
 
     def _in_private_folder(self, access: Access, path: str) -> FileDenial | None:
         view, action = self._view, access.action
         wanted = view.on_host(path)
+        is_moved = (action, access.detail) == ("make", "rename") and not view.is_kept(path)
+        if is_moved and not view.has(path) and self._host.kind(wanted) == "folder":
+            return self._denial(access, wanted, is_visible=False)  # mv would have gone into it
         if action in ADDING and view.has(paths.parent(path)):
             # It works, on the run's own copy of the folder. That is a denial if the host has such a file.
             is_lost = action == "create" and not view.is_kept(path) and not view.has(path)

@@ -98,7 +98,7 @@ class RunView:
             return
         is_in_front = self.is_private(path) and self._host.kind(self.on_host(path)) is not None
         if access.action == "bind" or (is_in_front and path not in self._planned):
-            _remember(self._made, path, access.action == "replace")
+            _remember(self._made, path, access.action == "replace" or access.detail == "rename")
 
 
 def _remember(known: dict[str, _Value], path: str, value: _Value) -> None:

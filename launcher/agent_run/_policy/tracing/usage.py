@@ -6,6 +6,7 @@ from agent_run._policy import paths
 from agent_run._policy.facts import Facts
 from agent_run._policy.mount_tree import Mount
 from agent_run._policy.policy import Policy
+from agent_run._policy.tracing.access import ADDING, Host
 from agent_run._text import storable
 
 _MAX_REPORTED = 200
@@ -13,14 +14,14 @@ _MAX_HELD = 10_000
 
 
 class Usage:
-    def __init__(self, policy: Policy, facts: Facts) -> None:
-        self._policy, self._facts = policy, facts
+    def __init__(self, policy: Policy, facts: Facts, host: Host) -> None:
+        self._policy, self._facts, self._host = policy, facts, host
         self._roots = policy.granted("read", "write")
         self._always_readable = (policy.workspace, *facts.system, *facts.toolchains)
         self._used: set[str] = set()
         self._read, self._passed, self._written = set[str](), set[str](), set[str]()
         self._granted_through = {link.path for link in policy.links}
-        self._links: set[str] = set()
+        self._links, self._made = set[str](), set[str]()
 
     def note_power(self, grant: str) -> None:
         self._used.add(grant)
@@ -44,7 +45,7 @@ class Usage:
         self._used.add(f"read:{root}" if root in self._policy.granted("read") else f"write:{root}")
         self._add(self._passed if is_passed_through else self._read, path)
 
-    def note_write(self, path: str, mount: Mount, *, is_on_folder: bool) -> None:
+    def note_write(self, path: str, mount: Mount, action: str) -> None:
         granted, workspace = self._policy.granted("write"), self._policy.workspace
         # In a writable workspace, a grant adds something only where it opens a protected path.
         is_opened = mount.path in granted and not paths.within(workspace, mount.path)
@@ -52,7 +53,11 @@ class Usage:
         if paths.within_any(path, granted) and not is_open_anyway:
             root = _nearest(path, granted)
             self._used.add(f"write:{root}")
-            self._add(self._written, paths.parent(path) if is_on_folder and path != root else path)
+            is_on_folder = action in (*ADDING, "remove") and path != root
+            if is_on_folder and action == "make" and len(self._made) < _MAX_HELD:
+                self._made.add(path)
+            else:
+                self._add(self._written, paths.parent(path) if is_on_folder else path)
         elif mount.kind != "device":
             self._used.add("workspace_rw")
 
@@ -63,8 +68,17 @@ class Usage:
             held.clear()
             held |= folded
 
+    def _settle_made(self) -> None:
+        """`mkdir -p` tries each folder on its way down. Only afterwards is it known which were there."""
+        for path in self._made:
+            if self._host.kind(path) == "folder" and self._host.is_untouched(paths.parent(path)):
+                self._add(self._passed, path)
+            else:
+                self._add(self._written, paths.parent(path))
+
     def fields(self) -> dict[str, list[str]]:
         """Those of the `used` event."""
+        self._settle_made()
         above = {
             step for path in (*self._read, *self._passed, *self._written) for step in paths.ancestors(path)
         }

@@ -66,7 +66,14 @@ class JudgeHandle:
         """The command is about to start."""
         self._has_begun, self._trace.homes = True, prepared.facts.homes
         launch = pickle.dumps(
-            (prepared.policy, prepared.facts, prepared.plan, list(proxy_ports), self._trace.denials)
+            (
+                prepared.policy,
+                prepared.facts,
+                prepared.plan,
+                list(proxy_ports),
+                self._trace.denials,
+                time.time(),
+            )
         )
         self._channel.send_value(launch, [self._reader])
         self._run.reactor.watch(self._channel.fileno(), lambda _: self._read_message())

@@ -19,7 +19,8 @@ _HEAD_BYTES = 4096
 class HostFiles:
     """It remembers each answer until it is told to forget."""
 
-    def __init__(self) -> None:
+    def __init__(self, began: float) -> None:
+        self._began = began
         self._found: dict[str, os.stat_result | None] = {}
 
     def forget(self) -> None:
@@ -58,6 +59,12 @@ class HostFiles:
             return False
         shift = 6 if status.st_uid == 0 else 3 if status.st_gid in (os.getegid(), *os.getgroups()) else 0
         return not status.st_mode >> shift & _MODES[need]
+
+    def is_untouched(self, folder: str) -> bool:
+        if (status := self._status(folder)) is None:
+            return False
+        # A file's times lag the clock by a tick, or by two seconds where they are whole ones.
+        return status.st_ctime + (0.02 if status.st_ctime % 1 else 2) < self._began
 
     def interpreter(self, path: str) -> str | None:
         """The program that the kernel loads to execute this one."""

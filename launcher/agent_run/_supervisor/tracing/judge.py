@@ -24,8 +24,8 @@ _BATCH_BYTES = 1 << 16
 
 class Judge:
     def __init__(self, supervisor: Channel, launch: bytes) -> None:
-        policy, facts, plan, proxy_ports, earlier = pickle.loads(launch)
-        self._supervisor, self._host = supervisor, HostFiles()
+        policy, facts, plan, proxy_ports, earlier, began = pickle.loads(launch)
+        self._supervisor, self._host = supervisor, HostFiles(began)
         self._judgement = Judgement(policy, facts, plan, self._host)
         self._connections = Connections(plan, proxy_ports, lambda port: port in ports_in_use(os.getpid()))
         self._reported: dict[tuple[str, str], FileDenial] = {}
@@ -73,6 +73,7 @@ class Judge:
         return True
 
     def finish(self) -> None:
+        self._host.forget()
         self._supervisor.send_value(("used", (self._judgement.usage.fields(), list(self._gaps.values()))))
 
 

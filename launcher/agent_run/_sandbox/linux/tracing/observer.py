@@ -30,6 +30,7 @@ _MAX_REMEMBERED = 20_000
 _PATIENCE_MILLISECONDS = 250
 _OWN_NAME = b"agent-run"  # a command's process until its exec. The supervisor reports what that is asked
 _OWN_PROCESS = (b"/proc/self/", b"/proc/thread-self/")
+_RENAME_NOREPLACE = 1
 _RESOLVE_IN_ROOT = 0x10
 _ADDRESS_BYTES = {_socket.AF_INET: slice(4, 8), _socket.AF_INET6: slice(8, 24)}
 
@@ -115,6 +116,8 @@ class Observer:
                 path = b"./" + path if resolve & _RESOLVE_IN_ROOT else path
             elif action == "open":
                 action, follows = _opening(after)
+            elif action == "replace" and name == "renameat2" and arguments[4] & _RENAME_NOREPLACE:
+                action, detail = "make", b"rename"  # `mv FILE FOLDER` tries this first
         if action == "symlink":
             detail = _text(call, 0)
             self._sent.clear()  # a path may lead elsewhere now
