@@ -174,6 +174,19 @@ def test_what_was_reached_through_links_still_is(me, isolation):
         options = ("--profile", "job.toml")
 
 
+def test_mkdir_and_mv_do_not_open_the_folder_above(me, isolation):
+    top = me.outside / "top"
+    for name in ("out/old", "in/file", "spare/file"):
+        me.write(top / name)
+    traced = ("--trace", "--name", "job", *isolation, "--grant")
+    succeeded(me.run(*traced, f"write:{top}", "--", "mkdir", "-p", f"{top}/out/new/deep"))
+    assert learn(me, "job") == {f"write:{top}/out"}
+    move = ("--", "mv", f"{top}/in/file", f"{top}/out/")
+    assert me.run(*traced, f"write:{top}/in", *move).returncode == 1
+    assert learn(me, "job") == {f"write:{top}/in", f"write:{top}/out"}
+    succeeded(me.run("--profile", "job.toml", *move))
+
+
 def test_names_stay_text_and_open_nothing_beside_them(me):
     names = ['"', "two\nlines", "\x1b[2J", "#", "$HOME", "~", "*", "[a]", "a ", "a,network", "\\xff"]
     files = [me.write(me.home / str(number) / name) for number, name in enumerate([*names, "\udcff"])]
