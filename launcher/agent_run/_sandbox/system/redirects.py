@@ -38,6 +38,9 @@ _NETLINK_ROUTE, _RTM_NEWROUTE, _IP_FREEBIND = 0, 24, 15
 _RT_TABLE_LOCAL, _RTPROT_STATIC, _RT_SCOPE_HOST, _RTN_LOCAL = 255, 4, 254, 2
 _RT_TABLE_MAIN, _RT_SCOPE_LINK, _RTN_UNICAST = 254, 253, 1
 _RTA_DST, _RTA_OIF, _RTA_PREFSRC, _LOOPBACK_INDEX = 1, 4, 7, 1
+_VIA_LOOPBACK: _Attributes = {_RTA_OIF: struct.pack("I", _LOOPBACK_INDEX)}
+_RTM_NEWRULE, _FR_ACT_TO_TBL, _FRA_IP_PROTO = 32, 1, 22
+_TCP_TABLE = 100  # any free number will do
 # Where a message names this address, only its sender needs the right, and not the socket's maker too.
 _KERNEL = (0, 0)
 _LISTENING, _ANY_OR_LOOPBACK = "0A", (0, 0x0100007F, 0x01000000)  # as /proc/net/tcp and tcp6 write them
@@ -65,16 +68,31 @@ def route_to_loopback(make: _Maker[_Socket], family: int, prefix: bytes) -> None
     """Not an address on the interface, which would change the families that getaddrinfo answers in."""
     packed = prefix.ljust(4 if family == _socket.AF_INET else 16, b"\0")
     kind = (_RT_TABLE_LOCAL, _RTPROT_STATIC, _RT_SCOPE_HOST, _RTN_LOCAL)
-    attributes: _Attributes = {_RTA_DST: packed}
-    if family == _socket.AF_INET and not prefix:  # a program must not take every address for its own
-        kind = (_RT_TABLE_MAIN, _RTPROT_STATIC, _RT_SCOPE_LINK, _RTN_UNICAST)
-        attributes = {_RTA_PREFSRC: _socket.inet_aton("127.0.0.1")}
-    body = struct.pack("8BI", family, 8 * len(prefix), 0, 0, *kind, 0) + _encoded(attributes)
-    body += struct.pack("2HI", 8, _RTA_OIF, _LOOPBACK_INDEX)
+    _add_routing(
+        make, _RTM_NEWROUTE, (family, 8 * len(prefix), 0, 0, *kind), {_RTA_DST: packed, **_VIA_LOOPBACK}
+    )
+
+
+def _route_all_tcp(make: _Maker[_Socket], family: int) -> None:
+    """UDP is left with no route, so that it fails at once, unless the kernel has no routing rules."""
+    rule = (family, 0, 0, 0, _TCP_TABLE, 0, 0, _FR_ACT_TO_TBL)
+    has_rule = _add_routing(make, _RTM_NEWRULE, rule, {_FRA_IP_PROTO: bytes([_socket.IPPROTO_TCP])})
+    table = _TCP_TABLE if has_rule else _RT_TABLE_MAIN
+    kind, attributes = (_RT_SCOPE_HOST, _RTN_LOCAL), _VIA_LOOPBACK
+    if family == _socket.AF_INET:  # a local route would let a program take every address for its own
+        kind = (_RT_SCOPE_LINK, _RTN_UNICAST)
+        attributes = attributes | {_RTA_PREFSRC: _socket.inet_aton("127.0.0.1")}
+    if not _add_routing(make, _RTM_NEWROUTE, (family, 0, 0, 0, table, _RTPROT_STATIC, *kind), attributes):
+        raise OSError("the kernel did not take the route")
+
+
+def _add_routing(make: _Maker[_Socket], kind: int, fields: tuple[int, ...], attributes: _Attributes) -> bool:
+    """`fields` are those of struct rtmsg for a route, and of struct fib_rule_hdr for a rule."""
+    body = struct.pack("8BI", *fields, 0) + _encoded(attributes)
     flags = _NLM_F_REQUEST | _NLM_F_CREATE | _NLM_F_ACK
     with contextlib.closing(make(_AF_NETLINK, _socket.SOCK_RAW, _NETLINK_ROUTE)) as kernel:
-        kernel.sendto(_HEADER.pack(_HEADER.size + len(body), _RTM_NEWROUTE, flags, 0, 0) + body, _KERNEL)
-        kernel.recv(4096)
+        kernel.sendto(_HEADER.pack(_HEADER.size + len(body), kind, flags, 0, 0) + body, _KERNEL)
+        return set(_answers(kernel)) == {0}
 
 
 def listen(
@@ -103,7 +121,7 @@ def listen_everywhere(make: _Maker[_Socket], netfilter: _socket.socket) -> Itera
             listener = _listen_on(make(family, _socket.SOCK_STREAM, 0), loopback, 0)
             on_failure.callback(listener.close)
             _redirect(netfilter, is_elsewhere, listener)
-            route_to_loopback(make, family, b"")
+            _route_all_tcp(make, family)
             on_failure.pop_all()
             yield listener
 
@@ -112,9 +130,8 @@ def destination_of(client: _socket.socket) -> tuple[str, int]:
     """The address and port that a client of such a listener asked for."""
     is_ipv4 = client.family == _socket.AF_INET
     found = client.getsockopt(_socket.IPPROTO_IP if is_ipv4 else _socket.IPPROTO_IPV6, _SO_ORIGINAL_DST, 28)
-    return _socket.inet_ntop(client.family, found[4:8] if is_ipv4 else found[8:24]), int.from_bytes(
-        found[2:4]
-    )
+    packed = found[4:8] if is_ipv4 else found[8:24]
+    return _socket.inet_ntop(client.family, packed), int.from_bytes(found[2:4])
 
 
 def ports_in_use(pid: int) -> set[int]:
@@ -162,10 +179,10 @@ def _redirect(netfilter: _socket.socket, matches: list[_Attributes], listener: _
         raise OSError("nftables did not take the rule")
 
 
-def _answers(netfilter: _socket.socket) -> Iterator[int]:
+def _answers(kernel: _socket.socket) -> Iterator[int]:
     """Each is 0, or an error's number. The kernel has queued them all by the time that `send` returns."""
     with contextlib.suppress(BlockingIOError):
-        while answer := netfilter.recv(4096, _socket.MSG_DONTWAIT):
+        while answer := kernel.recv(4096, _socket.MSG_DONTWAIT):
             yield -struct.unpack_from("i", answer, _HEADER.size)[0]
 
 
