@@ -268,6 +268,7 @@ def test_a_connection_to_a_bare_address_waits_even_if_half_closed(me, either_bac
     if not asks_from_the_start:
         assert agent("direct", FAR_ADDRESSES[0], 5432) == "closed"
         succeeded(me.ctl("allow", agent.id, ASK[1]))
+    assert agent(f"socket.socket(type=socket.SOCK_DGRAM).sendto(b'x', {FAR_ADDRESSES[0], 5432})") == "closed"
     answers = ("allow", "refuse") if asks_from_the_start else ("refuse", "allow")
     for address, answer in zip(FAR_ADDRESSES, answers, strict=False):
         agent.begin("half_closed", address, 5432)
@@ -426,6 +427,14 @@ def test_a_further_secret_goes_where_the_profile_says_unless_the_run_could_chang
         assert done.returncode == status and ("could have changed" in done.stderr) == bool(status)
     succeeded(me.ctl("wait", run))
     assert [headers["Authorization"] for _, headers, _ in server.seen] == [f"Bearer {SECRET}"]
+
+
+def test_a_run_whose_amendments_are_deleted_keeps_its_hosts_through_a_resume(me):
+    run = me.detach(*A_HOST, "sleep", "60")
+    succeeded(me.ctl("allow", run, NAME))
+    me.state_file("live/*.amendments").unlink()
+    me.shell(refusal(me.ctl("allow", run, OTHER)).partition("gets a new one with: ")[2])
+    assert me.ctl_json("allow", run, NAME, OTHER)["granted"] == [f"network:{OTHER}"]
 
 
 def test_a_port_that_the_run_itself_serves_is_not_taken_from_it(me):

@@ -74,9 +74,9 @@ def _remove_strays(store: Store) -> int:
     """What a process left behind by dying between two steps."""
     removed = 0
     for entry in (*entries(store.path), *entries(store.runs.directory), *entries(store.spool)):
-        run = store.runs[entry.name.removesuffix(".wake")]
-        is_left_fifo = entry.path == run.fifo and not (run.exists() or run.is_supervised())
-        is_stray = is_left_fifo or ".tmp" in entry.name
+        run = store.runs[os.path.splitext(entry.name)[0]]
+        is_left = entry.path in (run.fifo, run.amendments) and not (run.exists() or run.is_supervised())
+        is_stray = is_left or ".tmp" in entry.name
         with contextlib.suppress(FileNotFoundError):
             if is_stray and time.time() - entry.stat().st_mtime > _DRAFT_SECONDS:
                 os.unlink(entry.path)

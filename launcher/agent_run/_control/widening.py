@@ -29,6 +29,7 @@ from agent_run._state.history.stored_policy import StoredPolicy
 from agent_run._state.live import amendments
 from agent_run._state.live.amendments import Amendment
 from agent_run._state.live.record import Record, view_of
+from agent_run._state.live.run import LiveRun
 from agent_run._state.store import Store
 from agent_run._text import shell_word, storable
 from agent_run.errors import Error, PolicyError, Revoked
@@ -229,21 +230,27 @@ def _other_way(
 def _amend(store: Store, record: Record, amendment: Amendment, logged: dict[str, Any], actor: str) -> None:
     """It is logged first, since with the answer the run may end at once, and nothing is logged after that."""
     identity, run = record.identity, store.runs[record.identity.id]
+    anew = f"agent-ctl stop {identity.id} && agent-ctl resume {identity.id}"
     try:
         with amendments.adding(run.amendments, amendment):
             store.log(logged | {"actor": storable(actor)}, identity.id, identity.life)
-            if (now := run.read()) is None or now.status.lifecycle.phase == "ended":
+            if _has_ended(run):
                 raise FileNotFoundError
     except amendments.Full:
         raise Error(
-            f"run {identity.id} has no room for more hosts. It keeps those that it has, and gets new room, "
-            f"with: agent-ctl stop {identity.id} && agent-ctl resume {identity.id}"
+            f"run {identity.id} has no room for more hosts. To make room, and keep its hosts: {anew}"
         ) from None
     except FileNotFoundError:
-        raise Error(f"run {identity.id} has just ended. See: agent-ctl show {identity.id}") from None
+        if _has_ended(run):
+            raise Error(f"run {identity.id} has just ended. See: agent-ctl show {identity.id}") from None
+        raise Error(f"someone has deleted {run.amendments}. The run gets a new one with: {anew}") from None
     except OSError as error:
         raise store.unwritable(error) from None
     run.wake()
+
+
+def _has_ended(run: LiveRun) -> bool:
+    return (record := run.read()) is None or record.status.lifecycle.phase == "ended"
 
 
 def _confirm(store: Store, run_id: str, count: int, report: AllowReport) -> None:

@@ -32,7 +32,7 @@ class LiveRun:
         self.socket = f"{directory}/{run_id}.sock"  # where a sandbox takes commands, or a terminal is joined
         self.tally = f"{directory}/{run_id}.spent"
         self.amendments = f"{directory}/{run_id}.amendments"
-        self._files = (self.socket, self.tally, self.amendments, self.path, self.fifo)
+        self._files = (self.socket, self.tally, self.path, self.amendments, self.fifo)
         self._backup: str | None = None
 
     def reach_through(self, record: int, fifo: int, backup: int) -> None:
