@@ -136,6 +136,13 @@ def test_a_folder_or_a_link_on_the_way_is_part_of_the_grant(me):
     succeeded(me.run(*flags, *command))
 
 
+def test_no_flag_is_offered_where_only_the_full_path_helps(me):
+    file = me.write(me.home / "data/file")
+    done = traced(me, f"cat ~/data/file; ls ~; cat {file}", "--grant", f"read:{me.home}")
+    assert notable(me) == {("read", str(file)): None, ("read", str(me.home)): None}
+    assert done.returncode == 0 and done.stderr.count("use this full path") == 2
+
+
 def test_the_summary_can_be_pasted(account, backend):
     for name in ("a b", "c", "d", "e"):
         account.write(account.home / "it's data" / name)

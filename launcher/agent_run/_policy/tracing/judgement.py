@@ -8,12 +8,13 @@ from agent_run._policy.layout import OWN_DIRECTORY
 from agent_run._policy.plan import Plan
 from agent_run._policy.policy import Policy
 from agent_run._policy.tracing.access import ADDING, MAKING, ON_THE_FOLDER, Access, FileDenial, Host
-from agent_run._policy.tracing.remedies import Remedies
+from agent_run._policy.tracing.remedies import STAND_IN, Remedies
 from agent_run._policy.tracing.routine import is_routine
 from agent_run._policy.tracing.run_view import CLOSED, RunView
 from agent_run._policy.tracing.usage import Usage
 
 _MAX_INTERPRETERS = 5
+_OWN_HOME = "~ is the run's own home, whatever is granted. Have it use this full path"
 _NEEDS = {"probe": "see", "read": "read", "exec": "exec", "change": "change"}  # the others write
 
 
@@ -53,6 +54,8 @@ class Judgement:
             return []
         if self._view.is_private(path):
             denial = self._in_private_folder(access, path)
+            if denial and denial.path != path and (path == self._plan.home or denial.why == STAND_IN):
+                denial = replace(denial, why=_OWN_HOME, grant=None)
         elif not self._is_allowed(access, path):
             denial = self._denial(access, path, is_visible=self._view.sees(path))
         else:

@@ -9,6 +9,7 @@ from agent_run._policy.policy import Policy
 from agent_run._policy.secret_names import is_env_file
 from agent_run._policy.tracing.access import Access, FileDenial, Host
 
+STAND_IN = "the run has a stand-in for it"
 _EXECUTED = "the host may execute it later"
 
 
@@ -34,7 +35,7 @@ class Remedies:
         if guarded := self._guard(kind, real):
             return denial(guarded[1], guard=guarded[0])
         if answer.allowed and path == real and not on_folder:
-            return denial("the run has a stand-in for it")
+            return denial(STAND_IN)
         if on_folder and self._tree.covering(paths.parent(path)).kind == "write":
             return denial("it holds a protected or hidden path, so it must stay where it is")
         target = paths.parent(path) if on_folder else path
