@@ -166,8 +166,8 @@ def test_an_operator_answers_a_runs_questions(me, visit):
         hosts = [f"127.0.0.2:{server.port}" for server in (refused, allowed)]
         run = me.detach(*CODING, "--grant", "network:@ask", "curl", "-s", *hosts)
         page = visit(serve(me)[1])
-        press(card(page, hosts[0]), "Refuse")
-        press(card(page, hosts[1]), "Allow")
+        press(card(page, f"{hosts[0]} (not a public address)"), "Refuse")
+        press(card(page, f"{hosts[1]} (not a public address)"), "Allow")
         press(page.get_by_role("dialog"), "Allow")
         succeeded(me.ctl("wait", run))
         assert (len(allowed.seen), refused.seen) == (1, [])

@@ -16,6 +16,7 @@ from agent_run._control.lookup import Selection, parse_selection
 from agent_run._control.operator import Operator
 from agent_run._control.reports import OnReport, StopReport
 from agent_run._control.status import awaiting_hosts
+from agent_run._policy import widening
 from agent_run._state.actions.finishing import finish_ended_runs
 from agent_run._state.history import output_log
 from agent_run._state.history.events import RunView
@@ -54,7 +55,9 @@ def snapshot(*, with_history: bool) -> Answer:
         live = list(map(view_of, records))
         answer: Answer = {"switches": [flip.fields() for flip in store.switch.flips()]}
         answer |= {"runs": live[:_MOST_RUNS], "omitted": len(live[_MOST_RUNS:])}
-        answer |= {"approvals": [], "events": [], "awaiting_hosts": awaiting_hosts(records)[:_APPROVALS]}
+        asked = awaiting_hosts(records)[:_APPROVALS]
+        asked = [one | {"shown": widening.shown(one["host"], one["port"])} for one in asked]
+        answer |= {"approvals": [], "events": [], "awaiting_hosts": asked}
         try:
             if with_history:
                 database, ids = store.history.for_reading(), {view.id for view in live}

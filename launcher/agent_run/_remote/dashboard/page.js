@@ -159,8 +159,7 @@ function showApproval(card, { host, id, run, name, key, detail }) {
   }
 }
 
-function showQuestion(card, { host, run, name, grant, since }) {
-  const wanted = grant.replace("network:", "");
+function showQuestion(card, { host, run, name, grant, since, shown: wanted }) {
   setText($(".name", card), wanted);
   setText($(".facts", card), [host, `run ${run}`, name, `since ${clock(since)}`].filter(Boolean).join(" · "));
   for (const button of card.querySelectorAll("button")) {

@@ -55,7 +55,8 @@ class Permissions:
         self.granted |= set(map(str, added))
         self.rules = [*self.rules, *added]  # a new list, as other threads are reading the old one
         self._refused = list(map(hosts.parse_rule, (*self._config.refused, *record.refused)))
-        self.asks, self.amendments = ASK in record.identity.grants, len(record.amendments)
+        self.asks = ASK in record.identity.grants and not record.identity.for_run
+        self.amendments = len(record.amendments)
 
     def is_refused(self, host: str, port: int) -> bool:
         """Port 0 is for a name's lookup, which is refused only if every port is."""
