@@ -312,6 +312,20 @@ def test_damaged_contents_replace_nothing_and_are_mended_by_the_next_snapshot(be
     assert stored.read_bytes() == b"precious"
 
 
+def test_a_copy_that_a_power_cut_damaged_is_not_passed_on_to_the_next_snapshot(bench):
+    bench.write({"a": "precious"})
+    settle()
+    bench.start()
+    (stored,) = (path for path in bench.stored() if path.read_bytes() == b"precious")
+    stored.write_bytes(b"")
+    record = bench.store / "owners/run1/before"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"taken_at": 1.0}))  # before this boot
+    bench.start()
+    bench.write({"a": "the run's"})
+    bench.end()
+    assert (bench.undo().refused, (bench.tree / "a").read_text()) == ([], "precious")
+
+
 def test_a_snapshot_from_a_newer_release_is_refused_and_never_swept(bench):
     bench.write({"a": "1"})
     bench.start()

@@ -8,6 +8,7 @@ import contextlib
 import json
 import os
 import re
+import time
 from typing import Annotated
 
 import msgspec
@@ -87,10 +88,10 @@ class Records:
         return f"{self._latest}/{digest_of(os.fsencode(root)).hex()}"
 
     def latest_top(self, root: str) -> bytes:
-        """Empty if there is none."""
+        """Empty if there is none since the machine started: a power cut may have damaged older copies."""
         with contextlib.suppress(OSError, ValueError, SnapshotError), open(self._latest_of(root)) as file:
             owner, label = file.read().split("/")
-            if snapshot := self.get(owner, label):
+            if (snapshot := self.get(owner, label)) and snapshot.taken_at > _booted_at():
                 return snapshot.tops.get(root, b"")
         return b""
 
@@ -110,6 +111,11 @@ class Records:
             with contextlib.suppress(OSError), open(one.path, "rb") as file:
                 if file.read().partition(b"/")[0] not in owners:
                     os.unlink(one.path)
+
+
+def _booted_at() -> float:
+    # The clock that counts sleep too. On macOS that is the monotonic one.
+    return time.time() - time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 
 def _all_in(directory: str) -> list[os.DirEntry[str]]:
