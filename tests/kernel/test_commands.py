@@ -82,6 +82,18 @@ def test_gc_forgets_only_when_given_an_age(me):
     assert me.state_file("logs/*").name == f"{live}.log"
 
 
+def test_gc_removes_the_files_that_a_run_without_a_record_left(me):
+    live = me.detach("--grant", "network:@ask", "sleep", "100")
+    kept = me.state_file("live/*.amendments")
+    strays = [kept.with_name(f"0123456789ab.{kind}") for kind in ("amendments", "wake")]
+    for path in (kept, *strays):
+        path.touch()
+        os.utime(path, (1, 1))
+    assert me.ctl_json("gc")["stray_files"] == 2
+    assert [path.exists() for path in (kept, *strays)] == [True, False, False]
+    assert [run["id"] for run in me.ps()] == [live]
+
+
 def test_a_record_left_unwritten_by_a_power_cut_becomes_lost(me):
     wrapper, run = me.start_sleeper()
     record = me.state_file("live/*.run")

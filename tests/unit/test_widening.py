@@ -43,6 +43,11 @@ def test_anything_else_is_refused_with_the_fix(typed):
         widening.parse_typed(typed)
 
 
+def test_a_bare_word_may_have_been_meant_as_a_host():
+    with pytest.raises(PolicyError, match="For a host, write network:HOST"):
+        widening.parse_typed("db")
+
+
 @pytest.mark.parametrize(
     ("held", "wanted", "is_within"),
     [

@@ -65,7 +65,8 @@ def _grant(name: str, argument: str | None) -> Grant:
         return Grant(kind, target=variable)
     if kind not in PLAIN:
         nearest = f"network:{shorten(kind, 80)}" if "." in kind else suggestion(kind, GRANTS)
-        raise PolicyError(f"unknown grant {quoted(name)}. Did you mean {printable(nearest)}?")
+        as_host = " For a host, write network:HOST" * (argument is None and "." not in kind)
+        raise PolicyError(f"unknown grant {quoted(name)}. Did you mean {printable(nearest)}?{as_host}")
     if argument is None:
         return Grant(kind)
     if kind != "network":
