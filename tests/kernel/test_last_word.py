@@ -128,6 +128,9 @@ SHOWN = {
     "backoff": (3, 0),
     "isolation": ("namespaces", "landlock"),
     "max_concurrent": (1, 2),
+    "ask_timeout": (10, 20),
+    "snapshot": (True, False),
+    "snapshot_max": (1 << 28, 1 << 29),
 }
 BY_BEHAVIOUR = {
     "detach",
@@ -139,13 +142,19 @@ BY_BEHAVIOUR = {
     "home",
     "entrypoint",
     "tty",
+    "trace",
 }
 ADD_UP = {"grants", "hide", "env", "publish", "budget", "secrets", "prices"}
-ADD_UP |= {"credentials", "home_files", "expected_denials"}
+ADD_UP |= {"credentials", "home_files", "expected_denials", "snapshot_skip"}
 
 
 def test_every_option_is_covered_here():
     assert set(agent_run.Options.__annotations__) == {*SHOWN, *BY_BEHAVIOUR, *ADD_UP, "profile", "token"}
+
+
+def flag(key, value):
+    name = key.replace("_", "-")
+    return f"--{'' if value else 'no-'}{name}" if isinstance(value, bool) else f"--{name}={value}"
 
 
 @pytest.mark.parametrize("last", [0, 1])
@@ -161,7 +170,7 @@ def test_a_dry_run_shows_the_last_value_of_each_key(me, last):
     alone = shown("--profile", chain(me, later))
     assert all(value != alone[key] for key, value in shown("--profile", chain(me, earlier)).items())
     assert shown("--profile", chain(me, later, earlier, {}, later, {})) == alone
-    flags = [f"--{key.replace('_', '-')}={value}" for key, value in later.items() if key != "max_concurrent"]
+    flags = [flag(key, value) for key, value in later.items() if key != "max_concurrent"]
     assert (
         shown("--profile", chain(me, earlier | {"max_concurrent": later["max_concurrent"]}), *flags) == alone
     )
@@ -237,6 +246,14 @@ def test_false_overrides_true(me, launch):
     assert "strict" in refusal(me.run("--profile", chain(me, earlier), "true"))
     succeeded(launch(earlier, {"strict": False, "detach": False}, "true"))
     assert last_run(me)["detached"] is False
+
+
+@pytest.mark.parametrize("later", [True, False])
+def test_the_later_layer_says_whether_to_trace(me, launch, later):
+    me.write(me.outside / "data", "dummy")
+    succeeded(launch({"trace": not later}, {"trace": later}, "cat", str(me.outside / "data")))
+    assert me.ctl("wait", last_run(me)["id"]).returncode == 1
+    assert bool(me.events("--type", "denied")) == later
 
 
 @pytest.mark.thorough

@@ -96,7 +96,9 @@ def test_expected_denials_are_refused_and_logged_but_never_told(account, backend
     profile = account.write(account.outside / "quiet.toml", 'expected_denials = ["*.noise.invalid"]')
     fetch = FETCH.format(["a.noise.invalid", "a.noise.invalid:8080", "other.invalid"])
     done = account.run_python(fetch, "--profile", profile, *PROXY.split(), *backend)
-    assert re.findall(r"--grant network:(\S+)", done.stderr) == ["a.noise.invalid:8080", "other.invalid"]
+    as_they_came, _, summary = done.stderr.partition("the run was denied 2 hosts")
+    for told in (as_they_came, summary):
+        assert re.findall(r"--grant network:(\S+)", told) == ["a.noise.invalid:8080", "other.invalid"]
     reasons = [event["reason"] for event in account.events("--type", "denied")]
     assert ["--grant" in reason for reason in reasons] == [False, True, True]
     account.check(f"""

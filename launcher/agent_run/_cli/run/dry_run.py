@@ -21,7 +21,8 @@ from agent_run._supervisor.request import LaunchRequest
 
 _SETTINGS = (
     "command", "workspace", "name", "agent", "tenant", "timeout", "grace", "max_restarts", "backoff", "lease",
-    "health_cmd", "max_concurrent", "on_stop", "snapshot", "snapshot_skip", "snapshot_max",
+    "health_cmd", "max_concurrent", "on_stop", "snapshot", "snapshot_skip", "snapshot_max", "trace",
+    "ask_timeout",
 )  # fmt: skip
 
 
@@ -107,6 +108,7 @@ def _print_text(
             ("limits", ", ".join(set_limits) or "none"),
             ("restart", restart if policy.restart else "no"),
             *([("snapshot", _snapshot(policy))] if policy.snapshot else []),
+            *([("trace", "each file that it is denied is logged")] if policy.trace else []),
             ("isolation", plan.isolation),
             *own_rows,
             ("missing", ", ".join(plan.missing) or "nothing"),
