@@ -3,6 +3,7 @@
 import errno
 import os
 import time
+from collections.abc import Callable
 
 from agent_run._sandbox.linux import libc
 from agent_run._sandbox.linux.seccomp import Notification
@@ -14,6 +15,10 @@ _STREAMS = {b"/dev/stdin": b"/dev/fd/0", b"/dev/stdout": b"/dev/fd/1", b"/dev/st
 
 class Denied(Exception):
     """Init is to refuse the call, and have that logged."""
+
+
+class Later(Exception):
+    """The call cannot be answered yet, and its caller would wait. Init is to try again."""
 
 
 def failure(number: int) -> OSError:
@@ -101,3 +106,6 @@ class Call:
             raise failure(errno.ENOENT)
         start, rest = self.start_of(directory, path)
         return self.hold(libc.open_path_for_another(rest, start, follow=follow)) if rest else start
+
+
+Handler = Callable[[Call], None]

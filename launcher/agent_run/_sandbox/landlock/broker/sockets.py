@@ -17,7 +17,7 @@ import time
 from collections.abc import Sequence
 
 from agent_run._sandbox.landlock.broker import tcp
-from agent_run._sandbox.landlock.broker.call import Call, failure, name_of
+from agent_run._sandbox.landlock.broker.call import Call, Denied, Handler, Later, failure, name_of
 from agent_run._sandbox.linux import libc
 from agent_run._sandbox.posix import wire
 
@@ -28,8 +28,9 @@ _BACKLOG_TIMEOUT_SECONDS = 2.0  # a process cannot be frozen while it waits for 
 _TYPE_BITS = 0xF
 
 
-class Later(Exception):
-    """The listener's queue is full, and the caller would wait."""
+def handlers(spec: wire.SandboxSpec) -> dict[str, Handler]:
+    sockets = Sockets([mount["path"] for mount in spec["mounts"] if mount["kind"] == "socket"], spec)
+    return {"socket": sockets.create, "bind": sockets.bind, "connect": sockets.connect, "listen": tcp.listen}
 
 
 class Sockets:
@@ -42,6 +43,8 @@ class Sockets:
         self._prefix = b"\0" + os.urandom(8).hex().encode()
 
     def create(self, call: Call) -> None:
+        if call.integer(0) != _socket.AF_UNIX:
+            raise Denied
         kind = call.integer(1)
         if kind & _TYPE_BITS not in (_socket.SOCK_STREAM, _socket.SOCK_SEQPACKET):
             raise failure(errno.EACCES)  # a datagram names its receiver out of our sight
