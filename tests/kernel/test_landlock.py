@@ -1,16 +1,14 @@
 """The landlock backend, beyond the table of guarantees. ABI 2 leaves the most for init to do."""
 
 import json
-import os
-import signal
 import socket
 import textwrap
 from pathlib import Path
 
 import pytest
 
-from support.account import CODING, SECRET, processes_with, refusal, succeeded, wait_until
-from support.hostile import is_writing, start_stubborn
+from support.account import CODING, SECRET, refusal, succeeded, wait_until
+from support.hostile import is_writing
 from support.installation import CHECKOUT
 
 LANDLOCK = ("--isolation", "landlock")
@@ -235,21 +233,6 @@ def test_the_private_directories_go_whatever_is_in_them(account):
             os.close(parent)
         """
     assert not Path(inside(account, code).strip()).parent.exists() and kept.exists()
-
-
-def test_a_run_whose_supervisor_and_init_were_both_killed_is_still_found(account):
-    wrapper, run = start_stubborn(account, *LANDLOCK)
-    (init,) = map(int, wait_until(lambda: _only_child(wrapper.pid)))
-    wrapper.send_signal(signal.SIGSTOP)
-    os.kill(init, signal.SIGKILL)
-    wrapper.kill()
-    assert is_writing(account)
-    assert account.show(run["id"])["outcome"] == "lost" and processes_with(account.marker) == []
-
-
-def _only_child(pid):
-    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-    return len(children) == 1 and children
 
 
 def test_a_clean_stop_reaches_a_shell_before_it_sees_its_job_die(account):

@@ -38,8 +38,6 @@ for name, statement in json.load(open("statements.json")).items():
 print(*failed)
 """
 
-restarts_calls = pytest.mark.skipif(os.uname().machine != "x86_64", reason="only there does init attach")
-
 
 def denials(account, run="job"):
     found = account.events("--run", run, "--type", "denied")
@@ -319,7 +317,6 @@ def test_a_port_of_the_hosts_is_named_if_something_listens_there(me):
     assert again.stdout.split()[0] == "True" and "--grant" not in again.stderr
 
 
-@restarts_calls
 def test_signals_fail_no_call_that_they_would_not_fail_untraced(account, backend):
     account.write(
         "timer.py",
@@ -344,7 +341,6 @@ def test_signals_fail_no_call_that_they_would_not_fail_untraced(account, backend
     assert succeeded(done).split() == ["1", "interrupted"]
 
 
-@restarts_calls
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
 def test_a_handler_that_ends_the_work_cleanly_fails_no_call(me, name):
     code = f"""
@@ -363,7 +359,6 @@ def test_a_handler_that_ends_the_work_cleanly_fails_no_call(me, name):
     succeeded(me.run_python(code, *CODING, "--trace", "--timeout=60"))
 
 
-@restarts_calls
 def test_threads_that_start_during_an_exec_do_not_hang_init(me, backend):
     # The kernel looks an interpreter up with the exec's lock held. This one takes it a while.
     for n in range(30):
@@ -389,7 +384,6 @@ def test_threads_that_start_during_an_exec_do_not_hang_init(me, backend):
     succeeded(me.run_python(code, *CODING, *backend, "--trace", "--timeout=60"))
 
 
-@restarts_calls
 def test_init_gives_way_to_a_debugger(me, backend):
     code = """
         import ctypes, os, signal

@@ -139,6 +139,7 @@ def _be_init(
         return
     try:
         if spec["confinement"]["traced"]:  # while the launcher's files are still in sight
+            __import__("agent_run._sandbox.linux.restarts.tracer")
             __import__("agent_run._sandbox.linux.tracing.observer")
         process = kind(supervisor, spec, streams, *map(Channel, keeper))
         os.chdir(spec["cwd"])

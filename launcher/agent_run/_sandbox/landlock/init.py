@@ -7,6 +7,7 @@ import select
 import signal
 
 from agent_run._sandbox.landlock.broker.dispatch import Broker
+from agent_run._sandbox.landlock.dead_man import DeadManSwitch
 from agent_run._sandbox.landlock.kept_home import keep_apart
 from agent_run._sandbox.linux import landlock_rules, privileges
 from agent_run._sandbox.linux.init import LinuxInit
@@ -30,8 +31,21 @@ class LandlockInit(LinuxInit):
             self.ruleset.allow_terminal(self.terminal)
         landlock_rules.around_init(abi, spec["mounts"]).enforce()
         keep_apart(abi, spec["mounts"], self.confinement["home"])
+        self._dead_man = DeadManSwitch(self._marked)
+
+    def start(self, number: int, descriptors: list[int]) -> int:
+        pid = super().start(number, descriptors)
+        try:
+            self._dead_man.cover(pid)
+        except OSError:
+            send_signal(pid, signal.SIGKILL)
+            raise
+        return pid
 
     def broker(self, name: str, call: Notification) -> bool:
+        if name in ("setsid", "setpgid"):
+            self._dead_man.answer(name, call)
+            return True
         return self._broker.answer(name, call)
 
     def obey(self, word: str, argument: str, descriptors: list[int]) -> None:
@@ -65,7 +79,9 @@ class LandlockInit(LinuxInit):
                 if (dead := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)) is None:
                     break
                 _kill_with_group(dead.si_pid)
-                if dead.si_code == os.CLD_TRAPPED:  # under --trace. It is not dead yet, and may be frozen
+                if (
+                    dead.si_code == os.CLD_TRAPPED
+                ):  # init is its tracer. It is not dead yet, and may be frozen
                     break
                 pid, status = os.waitpid(dead.si_pid, 0)
                 if pid in self.commands:

@@ -43,6 +43,7 @@ def _process_rules(brokered: tuple[str, ...]) -> list[Rule]:
     found += [Rule("setpriority", "broker"), Rule("ioprio_set", "broker")]
     found.append(Rule("prlimit64", "broker", (of_another, is_setting)))
     found.append(Rule("prlimit64", "broker", common.SETS_THE_MARKER))
+    found += [Rule("setsid", "broker"), Rule("setpgid", "broker")]  # see dead_man.py
     if "signals" in brokered:
         found += [Rule(name, "broker") for name in _SIGNAL_CALLS]
         found.append(Rule("pidfd_send_signal", "ENOSYS"))  # the descriptor could be swapped after a check

@@ -78,13 +78,20 @@ class SandboxFactory:
         return replace(tree, init=processes.identify(pid)), portable.pidfd_open(pid)
 
     def confinement(self, plan: Plan, tree: Tree, cache_directory: str, proxy_port: int) -> Confinement:
-        compiled = compiled_filter(plan.syscalls, cache_directory)
+        rules, restarts_calls = plan.syscalls, bool(plan.brokered or self._policy.trace)
+        if restarts_calls:
+            from agent_run._sandbox.linux.restarts.rules import RULES
+
+            rules += RULES
+        compiled = compiled_filter(rules, cache_directory)
         confinement: Confinement = {
             "landlock_abi": plan.landlock_abi,
             "home": plan.home,
             "filter": compiled.program,
             "quiet_filter": compiled.quiet_program,
             "syscall_names": compiled.names,
+            "conditions": compiled.conditions,
+            "restarts_calls": restarts_calls,
             "brokered": plan.brokered,
             "listed": plan.listed,
             "marker": tree.marker,

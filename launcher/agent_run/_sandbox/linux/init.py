@@ -20,7 +20,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn, TypedDict
 
-    from agent_run._sandbox.linux.tracing.calls import Enforced
+    from agent_run._sandbox.linux.restarts.tracer import Tracer
     from agent_run._sandbox.linux.tracing.observer import Observer
 
     class Upkeep(TypedDict):
@@ -38,12 +38,14 @@ if TYPE_CHECKING:
         filter: bytes
         quiet_filter: bytes
         syscall_names: dict[int, str]
+        conditions: dict[str, seccomp.Conditions]  # under which each of those calls goes to init
+        restarts_calls: bool
         brokered: tuple[str, ...]
         listed: tuple[str, ...]
         marker: int | None
         has_cgroup: bool
         upkeep: Upkeep
-        traced: Enforced  # empty without --trace
+        traced: dict[str, seccomp.Conditions]  # under which each goes there anyway. Empty without --trace
 
 
 _MAX_KILL_PASSES = 1000
@@ -61,6 +63,11 @@ class LinuxInit(Init):
         self.ruleset: landlock_rules.Ruleset | None = None  # for each command to apply to itself
         self._thawers: list[int] = []
         self._observer: Observer | None = None
+        self._tracer: Tracer | None = None
+        if self.confinement["restarts_calls"]:
+            from agent_run._sandbox.linux.restarts import tracer
+
+            self._tracer = tracer.Tracer(self.confinement["syscall_names"], self.confinement["conditions"])
         self._reports: dict[int, Channel] = {}  # to the supervisor, by command
         self._file_limits = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (self._file_limits[1],) * 2)
@@ -84,8 +91,8 @@ class LinuxInit(Init):
         else:
             super().obey(word, argument, descriptors)
 
-    def is_for_the_trace(self, pid: int, status: int) -> bool:
-        return self._observer is not None and self._observer.restarts.on_wait(pid, status)
+    def is_for_the_tracer(self, pid: int, status: int) -> bool:
+        return self._tracer is not None and self._tracer.on_wait(pid, status)
 
     def thaw(self) -> None:
         """In the v1 freezer, a process that was killed stays until it is thawed."""
@@ -119,7 +126,7 @@ class LinuxInit(Init):
                 self.ruleset.enforce()
             programs = confinement["filter"], confinement["quiet_filter"]
             # Linux 5.19 brought both that way to wait and the first Landlock that is of use.
-            waits_killably = bool(confinement["brokered"] or (self._observer and confinement["landlock_abi"]))
+            waits_killably = bool(self._tracer and confinement["landlock_abi"])
             listener = seccomp.load(*programs, waits_killably=waits_killably)
             if listener is None and confinement["brokered"]:
                 raise Unenforceable(
@@ -165,7 +172,7 @@ class LinuxInit(Init):
                 os.close(listeners[0])
                 reports.close()
 
-        if self._observer:
+        if self._tracer:
             seccomp.answer_on_the_same_cpu(listeners[0])
         self.reactor.watch(listeners[0], hear)
 
@@ -175,15 +182,18 @@ class LinuxInit(Init):
         except OSError:
             return
         name = self.confinement["syscall_names"].get(call.number, "")
+        if self._tracer and self._tracer.on_call(name, call):
+            return
         if self._observer:
             self._observer.observe(name, call)
             if self._observer.is_only_traced(name, call.arguments):
-                self._observer.let_through(name, call)
+                call.let_through()
                 return
         if self.broker(name, call):
             return
         # A child that we have not reaped cannot have lost its pid, and this one never becomes the command.
-        if self.spec["stays_behind"] and self.commands.get(call.thread) == number:
+        is_ours = self.spec["stays_behind"] and self.commands.get(call.thread) == number
+        if is_ours or name in ("execve", "execveat"):  # an exec comes here only for the tracer to see
             call.let_through()
             return
         found = process_table.status(call.thread)
@@ -202,6 +212,8 @@ class LinuxInit(Init):
             return
         marked, seen = marker.Marked(self.confinement["marker"], number), None
         for _ in range(_MAX_KILL_PASSES):
+            if self._tracer:
+                self._tracer.reap_threads()
             before, seen = seen, marked.signal(signal.SIGKILL)
             if seen == before and not any(seen.values()):
                 return

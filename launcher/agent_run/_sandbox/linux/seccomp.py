@@ -5,6 +5,7 @@ import errno
 import fcntl
 import os
 import struct
+from collections.abc import Sequence
 
 from agent_run._sandbox.linux import libc
 
@@ -15,6 +16,23 @@ _ADDFD_SETFD, _ADDFD_SEND = 1, 2
 _NOTIF_RECV, _NOTIF_SEND, _NOTIF_ID_VALID, _NOTIF_ADDFD = 0xC0502100, 0xC0182101, 0x40082102, 0x40182103
 _NOTIF_SET_FLAGS, _SYNC_WAKE_UP = 0x40082104, 1
 _NOTIFICATION = struct.Struct("=QII iIQ 6Q")
+
+# The rules that send one system call to init. Each is a list of (argument, mask, value), which must all hold.
+Conditions = Sequence[Sequence[tuple[int, int | None, int]]]
+
+
+def matches(conditions: Conditions, arguments: list[int]) -> bool:
+    return any(
+        all(
+            arguments[i] >= value if mask is None else arguments[i] & mask == value for i, mask, value in rule
+        )
+        for rule in conditions
+    )
+
+
+def as_int(register: int) -> int:
+    """As the kernel reads an `int`."""
+    return ((register & 0xFFFFFFFF) ^ 0x80000000) - 0x80000000
 
 
 def load(program: bytes, quiet_program: bytes, *, waits_killably: bool) -> int | None:
@@ -53,10 +71,10 @@ class Notification:
         self._listener = listener
         self._id, self.thread, _, self.number, _, _, *arguments = _NOTIFICATION.unpack(data)
         self.arguments: list[int] = arguments
+        self.was_let_through = False
 
     def integer(self, index: int) -> int:
-        """As the kernel reads an `int`."""
-        return ((self.arguments[index] & 0xFFFFFFFF) ^ 0x80000000) - 0x80000000
+        return as_int(self.arguments[index])
 
     def check_waiting(self) -> None:
         """While it waits, its thread's id cannot have passed to another."""
@@ -70,6 +88,7 @@ class Notification:
 
     def let_through(self) -> None:
         """Safe only for a reason that the caller cannot change meanwhile, as it can its memory and files."""
+        self.was_let_through = True
         self._answer(0, _FLAG_CONTINUE)
 
     def give(self, descriptor: int, flags: int) -> None:

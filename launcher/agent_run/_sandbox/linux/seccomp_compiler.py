@@ -13,7 +13,7 @@ from agent_run._sandbox.linux import libc
 from agent_run._sandbox.posix import portable
 from agent_run.errors import Unenforceable
 
-_COMPILER_VERSION = 2
+_COMPILER_VERSION = 3
 # Too new for some distributions' libseccomp; the numbers are the same on every architecture.
 _NEW_SYSCALLS = {"mount_setattr": 442, "quotactl_fd": 443, "fchmodat2": 452, "open_tree_attr": 467}
 FOR_INIT = ("explain", "broker", "trace")
@@ -23,6 +23,7 @@ class Filter(msgspec.Struct, frozen=True):
     program: bytes
     quiet_program: bytes  # denies at once what `program` sends to init
     names: dict[int, str]  # of those calls
+    conditions: dict[str, list[list[tuple[int, int | None, int]]]]  # under which it sends each
 
 
 @functools.lru_cache(maxsize=8)
@@ -73,8 +74,11 @@ def compile_filter(rules: Sequence[Rule]) -> Filter:
             file.seek(0)
             return file.read()
 
+    conditions: dict[str, list[list[tuple[int, int | None, int]]]] = {}
+    for rule in (rule for rule in rules if rule.verdict in FOR_INIT):
+        conditions.setdefault(rule.syscall, []).append([(c.argument, c.mask, c.value) for c in rule.when])
     try:
-        names = {number(rule.syscall): rule.syscall for rule in rules if rule.verdict in FOR_INIT}
-        return Filter(export(pyseccomp.NOTIFY), export(pyseccomp.ERRNO(errno.EPERM)), names)
+        names = {number(name): name for name in conditions}
+        return Filter(export(pyseccomp.NOTIFY), export(pyseccomp.ERRNO(errno.EPERM)), names, conditions)
     except OSError as error:
         raise Unenforceable(f"libseccomp refused the filter ({error}). Install 2.5 or later") from None

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from agent_run._policy.plan import Plan
 from agent_run._policy.syscalls import AF_INET, Condition, Rule, equals
-from agent_run._sandbox.linux.seccomp_compiler import FOR_INIT, compiled_filter
+from agent_run._sandbox.linux.seccomp_compiler import compiled_filter
 from agent_run._sandbox.linux.tracing import calls
 
 if TYPE_CHECKING:
@@ -20,13 +20,12 @@ _JUMP = 0x05
 
 def with_tracing(confinement: Confinement, plan: Plan, cache_directory: str) -> Confinement:
     tracing = compiled_filter(_rules(plan), cache_directory)
-    enforced: calls.Enforced = {name: [] for name in tracing.names.values()}
-    for rule in plan.syscalls:
-        if rule.syscall in enforced and rule.verdict in FOR_INIT:
-            enforced[rule.syscall].append([(when.argument, when.mask, when.value) for when in rule.when])
+    before = confinement["conditions"]
+    enforced = {name: before.get(name, []) for name in tracing.conditions}
     return confinement | {
         "filter": _chained(confinement["filter"], tracing.program),
         "syscall_names": confinement["syscall_names"] | tracing.names,
+        "conditions": before | {name: [*enforced[name], *tracing.conditions[name]] for name in enforced},
         "traced": enforced,
     }
 
@@ -35,9 +34,6 @@ def _rules(plan: Plan) -> tuple[Rule, ...]:
     when = {name: (Condition(index, flag, 0),) for name, (index, flag) in calls.ON_A_DESCRIPTOR.items()}
     names = [*calls.FILE_CALLS, *calls.SOCKET_CALLS, calls.AFTER_A_FORK]
     rules = [Rule(name, "trace", when.get(name, ())) for name in names]
-    for number in calls.ROUTINE_SIGNALS:
-        rules.append(Rule("rt_sigaction", "trace", (equals(0, number), Condition(1, None, 1))))
-    rules += [Rule("ptrace", "trace", (Condition(0, 2**64 - 1, request),)) for request in calls.ATTACHING]
     if plan.network:
         rules.append(Rule("socket", "trace", (equals(0, AF_INET),)))
     return tuple(rules)

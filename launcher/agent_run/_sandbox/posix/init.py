@@ -53,7 +53,7 @@ class Init:
         """Whether the run has processes left although init has no child."""
         return False
 
-    def is_for_the_trace(self, pid: int, status: int) -> bool:
+    def is_for_the_tracer(self, pid: int, status: int) -> bool:
         """Whether this result of a wait has been dealt with, and says nothing about a command."""
         return False
 
@@ -101,7 +101,7 @@ class Init:
             except ChildProcessError:
                 self._is_over |= self._is_stopping and not self.has_orphans()
                 return
-            if pid and self.is_for_the_trace(pid, status):
+            if pid and self.is_for_the_tracer(pid, status):
                 continue
             if pid == 0 or (pid in self.commands and not self._on_change(pid, status)):
                 return

@@ -1,11 +1,8 @@
 """The system calls that name a file, and where each has its arguments. Init loads this too."""
 
-from agent_run._sandbox.linux.libc import AT_EMPTY_PATH, MACHINE
+from agent_run._sandbox.linux.libc import AT_EMPTY_PATH
 
 _AT_SYMLINK_NOFOLLOW, _AT_SYMLINK_FOLLOW = 0x100, 0x400
-
-# For each traced call, the enforcing rules that send it to init anyway, as lists of (argument, mask, value).
-Enforced = dict[str, list[list[tuple[int, int | None, int]]]]
 
 
 class Operand:
@@ -72,8 +69,3 @@ ON_A_DESCRIPTOR = {"newfstatat": (3, AT_EMPTY_PATH), "statx": (2, AT_EMPTY_PATH)
 SOCKET_CALLS = ("connect", "bind")
 # glibc makes this call in each new process and ignores the result. A fork that waited for init could fail.
 AFTER_A_FORK = "set_robust_list"
-# See restarts.py, which only x86-64 allows. These come in the midst of work that is meant to go on, or to
-# end cleanly: HUP, INT, USR1, USR2, ALRM, TERM, CHLD, VTALRM, PROF, WINCH and IO.
-ROUTINE_SIGNALS = (1, 2, 10, 12, 14, 15, 17, 26, 27, 28, 29) if MACHINE == "x86_64" else ()
-# The requests of ptrace with which a debugger begins: TRACEME, ATTACH and SEIZE.
-ATTACHING = (0, 16, 0x4206) if ROUTINE_SIGNALS else ()

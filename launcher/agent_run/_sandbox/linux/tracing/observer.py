@@ -15,21 +15,18 @@ import struct
 import sys
 from collections.abc import Container
 
-from agent_run._sandbox.linux import libc
+from agent_run._sandbox.linux import libc, seccomp, threads
 from agent_run._sandbox.linux.seccomp import Notification
 from agent_run._sandbox.linux.tracing import calls
-from agent_run._sandbox.linux.tracing.restarts import Restarts
 from agent_run._sandbox.posix import trace_records, wire
 
 assert sys.platform == "linux"
 
-_PATH_MAX = 4096
 _COMMAND_BYTES = 512
 _PIPE_BYTES = 1 << 20
 _MAX_REMEMBERED = 20_000
 _PATIENCE_MILLISECONDS = 250
 _OWN_NAME = b"agent-run"  # a command's process until its exec. The supervisor reports what that is asked
-_OWN_PROCESS = (b"/proc/self/", b"/proc/thread-self/")
 _RENAME_NOREPLACE = 1
 _RESOLVE_IN_ROOT = 0x10
 _ADDRESS_BYTES = {_socket.AF_INET: slice(4, 8), _socket.AF_INET6: slice(8, 24)}
@@ -40,10 +37,8 @@ class Observer:
         self, pipe: int, spec: wire.SandboxSpec, supervisor: wire.Channel, commands: Container[int]
     ) -> None:
         self._pipe, self._supervisor, self._commands = pipe, supervisor, commands
-        self._enforced: calls.Enforced = spec["confinement"]["traced"]
+        self._enforced: dict[str, seccomp.Conditions] = spec["confinement"]["traced"]
         self._spawns = spec["stays_behind"]  # those processes start the commands, and do not become them
-        names = spec["confinement"]["syscall_names"]
-        self.restarts = Restarts({number: name for number, name in names.items() if name in self._enforced})
         self._sent: set[int] = set()  # hashes, as paths can be long
         self._threads: set[int] | None = set()  # None once a child process has been seen
         self._is_judge_stuck = self._has_dropped = False
@@ -56,35 +51,17 @@ class Observer:
 
     def is_only_traced(self, name: str, arguments: list[int]) -> bool:
         """Whether an untraced run's filter would have allowed the call. Only the registers decide."""
-        return name in self._enforced and not any(
-            all(
-                arguments[i] >= value if mask is None else arguments[i] & mask == value
-                for i, mask, value in rule
-            )
-            for rule in self._enforced[name]
-        )
-
-    def let_through(self, name: str, call: Notification) -> None:
-        if name == "ptrace":
-            self.restarts.give_way(call)
-        else:
-            call.let_through()
+        return name in self._enforced and not seccomp.matches(self._enforced[name], arguments)
 
     def observe(self, name: str, call: Notification) -> None:
         if name not in self._enforced:
             return
-        self.restarts.on_call(call)
         try:
             self._note_process(call)
             for operand in calls.FILE_CALLS.get(name, ()):
                 self._note_file(name, operand, call)
             if name in calls.SOCKET_CALLS:
                 self._note_address(name, call)
-            elif name == "rt_sigaction":
-                self.restarts.on_new_handler(call, _memory(call, call.arguments[1], 16), _status(call)[2])
-            elif name == calls.AFTER_A_FORK:
-                process, parent, caught = _status(call)
-                self.restarts.on_new_thread(call, (process, parent), caught)
             elif name == "socket" and call.arguments[0] == _socket.AF_INET:
                 self._send(call, "network")
         except PermissionError:
@@ -95,7 +72,7 @@ class Observer:
     def _note_process(self, call: Notification) -> None:
         if self._threads is None or call.thread in self._threads:
             return
-        process, parent, _ = _status(call)
+        process, parent = map(int, threads.fields(call.thread, "status", b"Tgid", b"PPid"))
         if process in self._commands or (self._spawns and parent in self._commands):
             self._threads = {call.thread} if len(self._threads) > _MAX_REMEMBERED else self._threads
             self._threads.add(call.thread)
@@ -107,11 +84,11 @@ class Observer:
         arguments, action = call.arguments, operand.action
         follows, path, detail = operand.follows(arguments), b"", b""
         if operand.path is not None and arguments[operand.path]:
-            path, after = _text(call, operand.path), arguments[operand.path + 1]
+            path, after = threads.text(call.thread, arguments[operand.path]), arguments[operand.path + 1]
             if action == "access":
                 action = "probe-write" if after & os.W_OK else "probe"
             elif action == "open" and name == "openat2":
-                flags, _, resolve = struct.unpack("3Q", _memory(call, after, 24))
+                flags, _, resolve = struct.unpack("3Q", threads.memory(call.thread, after, 24))
                 action, follows = _opening(flags)
                 path = b"./" + path if resolve & _RESOLVE_IN_ROOT else path
             elif action == "open":
@@ -119,22 +96,21 @@ class Observer:
             elif action == "replace" and name == "renameat2" and arguments[4] & _RENAME_NOREPLACE:
                 action, detail = "make", b"rename"  # `mv FILE FOLDER` tries this first
         if action == "symlink":
-            detail = _text(call, 0)
+            detail = threads.text(call.thread, arguments[0])
             self._sent.clear()  # a path may lead elsewhere now
         elif path.endswith(b"/index.lock"):  # some of git's commands can do without it
-            detail = _read(f"/proc/{call.thread}/cmdline", 0, _COMMAND_BYTES).replace(b"\0", b" ")
+            detail = threads.read(call.thread, "cmdline", _COMMAND_BYTES).replace(b"\0", b" ")
         if path or action in ("change", "exec"):  # which can name a file by its descriptor alone
             directory = libc.AT_FDCWD if operand.directory is None else call.integer(operand.directory)
             if path or directory != libc.AT_FDCWD:
-                path = _absolute(call, directory, path)
-                self.restarts.on_path(call, path)
+                path = threads.absolute(call.thread, directory, path)
                 self._send(call, action, follows, path, detail)
 
     def _note_address(self, action: str, call: Notification) -> None:
-        address = _memory(call, call.arguments[1], min(call.integer(2), 110))
+        address = threads.memory(call.thread, call.arguments[1], min(call.integer(2), 110))
         (family,) = struct.unpack_from("H", address)
         if family == _socket.AF_UNIX and (path := address[2:].partition(b"\0")[0]):
-            self._send(call, action, action == "connect", _absolute(call, libc.AT_FDCWD, path))
+            self._send(call, action, action == "connect", threads.absolute(call.thread, libc.AT_FDCWD, path))
         elif family in _ADDRESS_BYTES and (port := int.from_bytes(address[2:4])):
             protocol = os.getxattr(f"/proc/{call.thread}/fd/{call.integer(0)}", "system.sockprotoname")
             action = "serve" if action == "bind" else "dial" if protocol.startswith(b"TCP") else "datagram"
@@ -147,7 +123,7 @@ class Observer:
         if (key := hash((action, follows, path, detail))) in self._sent:
             return
         try:
-            program = _read(f"/proc/{call.thread}/comm", 0, 64)[:-1]
+            program = threads.read(call.thread, "comm", 64)[:-1]
             call.check_waiting()
         except OSError:
             return
@@ -185,47 +161,3 @@ def _opening(flags: int) -> tuple[str, bool]:
             return "make", False
         return "create", follows
     return "write" if flags & (os.O_ACCMODE | os.O_TRUNC) else "read", follows
-
-
-def _absolute(call: Notification, directory: int, path: bytes) -> bytes:
-    """Without a leading slash if it starts from something that has no path, such as a pipe."""
-    if path.startswith(b"/dev/fd/"):
-        path = b"/proc/self" + path[4:]
-    if path.startswith(_OWN_PROCESS):
-        _, _, _, link, *rest = path.split(b"/")
-        if link == b"cwd":
-            directory, path = libc.AT_FDCWD, b"/".join([b".", *rest])
-        elif link == b"root":
-            path = b"/" + b"/".join(rest)
-        elif link == b"fd" and rest[1:] and rest[0].isdigit():
-            directory, path = int(rest[0]), b"/".join([b".", *rest[1:]])
-    if path.startswith(b"/"):
-        return path
-    start = os.readlink(
-        b"/proc/%d/%s" % (call.thread, b"cwd" if directory == libc.AT_FDCWD else b"fd/%d" % directory)
-    )
-    return start + b"/" + path if path else start
-
-
-def _status(call: Notification) -> tuple[int, int, int]:
-    """The caller's process, its parent, and the mask of the signals that it catches."""
-    text = _read(f"/proc/{call.thread}/status", 0, 1 << 16)
-    keys = (b"\nTgid:", b"\nPPid:", b"\nSigCgt:")
-    process, parent, caught = (text.partition(key)[2].partition(b"\n")[0] for key in keys)
-    return int(process), int(parent), int(caught, 16)
-
-
-def _text(call: Notification, index: int) -> bytes:
-    return _memory(call, call.arguments[index], _PATH_MAX).partition(b"\0")[0]
-
-
-def _memory(call: Notification, address: int, size: int) -> bytes:
-    return _read(f"/proc/{call.thread}/mem", address, size)
-
-
-def _read(path: str, offset: int, size: int) -> bytes:
-    file = os.open(path, os.O_RDONLY)
-    try:
-        return os.pread(file, size, offset)
-    finally:
-        os.close(file)
