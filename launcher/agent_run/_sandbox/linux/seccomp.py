@@ -80,8 +80,8 @@ class Notification:
         """While it waits, its thread's id cannot have passed to another."""
         fcntl.ioctl(self._listener, _NOTIF_ID_VALID, struct.pack("Q", self._id))
 
-    def succeed(self) -> None:
-        self._answer(0, 0)
+    def succeed(self, value: int = 0) -> None:
+        self._answer(0, 0, value)
 
     def fail(self, number: int) -> None:
         self._answer(-number, 0)
@@ -102,8 +102,8 @@ class Notification:
         request = struct.pack("=QIIII", self._id, how, ours, theirs, flags & os.O_CLOEXEC)
         fcntl.ioctl(self._listener, _NOTIF_ADDFD, request)
 
-    def _answer(self, error: int, flags: int) -> None:
+    def _answer(self, error: int, flags: int, value: int = 0) -> None:
         try:
-            fcntl.ioctl(self._listener, _NOTIF_SEND, struct.pack("=QqiI", self._id, 0, error, flags))
+            fcntl.ioctl(self._listener, _NOTIF_SEND, struct.pack("=QqiI", self._id, value, error, flags))
         except OSError:
             return  # interrupted or killed while it waited
