@@ -63,6 +63,15 @@ class Call:
             raise failure(errno.ENAMETOOLONG if len(text) == _PATH_MAX else errno.EFAULT)
         return text
 
+    def write(self, index: int, data: bytes) -> None:
+        memory = self._open("mem", os.O_WRONLY)
+        try:
+            written = os.pwrite(memory, data, self.arguments[index])
+        except (OSError, OverflowError):
+            written = 0
+        if written < len(data):
+            raise failure(errno.EFAULT)
+
     def _read_up_to(self, index: int, size: int) -> bytes:
         memory = self._open("mem", os.O_RDONLY)
         try:
