@@ -21,6 +21,14 @@ _NUMBERS = {
 SUPPORTED_MACHINES = ("x86_64", "aarch64")
 _NUMBERS_BY_MACHINE = {
     "rt_sigaction": (13, 134),
+    "shmget": (29, 194),
+    "shmctl": (31, 195),
+    "semget": (64, 190),
+    "semctl": (66, 191),
+    "msgget": (68, 186),
+    "msgctl": (71, 187),
+    "mq_open": (240, 180),
+    "mq_unlink": (241, 181),
     "ptrace": (101, 117),
     "clone": (56, 220),
     "utimensat": (280, 88),
