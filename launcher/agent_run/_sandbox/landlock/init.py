@@ -6,6 +6,7 @@ import os
 import select
 import signal
 
+from agent_run._sandbox.landlock.broker import ipc
 from agent_run._sandbox.landlock.broker.dispatch import Broker
 from agent_run._sandbox.landlock.dead_man import DeadManSwitch
 from agent_run._sandbox.landlock.kept_home import keep_apart
@@ -72,6 +73,7 @@ class LandlockInit(LinuxInit):
             self.thaw()
             # Not for long, or a process that hops from pid to pid would get ahead.
             select.select([], [], [], 0.0002)
+        ipc.remove_objects(self.spec)
 
     def _reap_the_dead(self) -> bool:
         try:

@@ -19,7 +19,7 @@ def to_broker(abi: int, *, is_sandbox: bool, has_listed: bool, is_proxied: bool 
     """A sandbox's commands may signal each other but not init, which no Landlock scope can express."""
     return (
         *file_rules.to_broker(abi, has_listed=has_listed),
-        "scheduling",
+        *("scheduling", "ipc"),
         *(["signals"] if abi < common.ABI_WITH_SCOPES or is_sandbox else []),
         *socket_rules.to_broker(abi, is_proxied=is_proxied),
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import time
 
-from agent_run._sandbox.landlock.broker import files, sockets, targets
+from agent_run._sandbox.landlock.broker import files, ipc, sockets, targets
 from agent_run._sandbox.landlock.broker.call import Call, Denied, Handler, Later
 from agent_run._sandbox.linux.marker import Marked
 from agent_run._sandbox.linux.seccomp import Notification
@@ -20,6 +20,7 @@ class Broker:
         self._reactor = reactor
         self._handlers: dict[str, Handler] = {
             **files.handlers(spec),
+            **ipc.handlers(spec),
             **sockets.handlers(spec),
             **dict.fromkeys(targets.CALLS, targets.Targets(marked).answer),
         }
