@@ -19,6 +19,7 @@ from agent_run._sandbox.posix import scratch, wire
 from agent_run._sandbox.posix.bounded_close import without_blocking
 from agent_run._sandbox.posix.polling import is_readable
 from agent_run._sandbox.posix.reactor import Reactor
+from agent_run._sandbox.system import left_ipc
 from agent_run._sandbox.system.caller import short_path
 from agent_run._sandbox.system.processes import Tree
 from agent_run._supervisor.discarded import DiscardedFiles
@@ -311,6 +312,7 @@ class Attempt:
         if self.judge:
             self.judge.finish()
         if self._scratch:
+            left_ipc.remove(self._scratch)
             scratch.remove(self._scratch)
         for gate in self._gates:
             gate.close()

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from agent_run._policy.lifecycle.model import Cause, Gone, Input, Log, Stop, Usage
 from agent_run._policy.lifecycle.state_machine import closing_log, step
 from agent_run._sandbox.posix import scratch
-from agent_run._sandbox.system import processes
+from agent_run._sandbox.system import left_ipc, processes
 from agent_run._state.actions.entries import entries_for, left_open
 from agent_run._state.history.events import Entry, closing_key, ending_key, event
 from agent_run._state.history.history import TIMEOUT_SECONDS
@@ -122,6 +122,7 @@ def _finish_for_supervisor(store: Store, record: Record, *, wait: bool = False) 
     if status.scratch:
         from agent_run._sandbox.host.git import git_copies
 
+        left_ipc.remove(status.scratch)
         logs += git_copies.merge_back(status.scratch)
     if (marks := marks_of(store, record)) and marks.is_recent("stopped"):
         marks.mark("finished")
