@@ -60,7 +60,9 @@ class Journal:
         """Returns the slot of a new POSIX queue, and a descriptor for it."""
 
         def make(slot: int) -> int:
-            return ipc_calls.open_queue(self.queue_name(slot), flags | os.O_CREAT | os.O_EXCL, mode, attributes)
+            return ipc_calls.open_queue(
+                self.queue_name(slot), flags | os.O_CREAT | os.O_EXCL, mode, attributes
+            )
 
         return self._fill_slot(_POSIX_QUEUES, make, lambda _: False)
 

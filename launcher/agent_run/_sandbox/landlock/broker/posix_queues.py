@@ -39,9 +39,9 @@ class Queues:
             if flags & os.O_CREAT and flags & os.O_EXCL:
                 raise failure(errno.EEXIST)
             try:
-                return ipc_calls.open_queue(self._journal.queue_name(self._named[name][0]), kept)
+                return ipc_calls.open_queue(self._name_on_the_host(name), kept)
             except FileNotFoundError:  # the host has removed it
-                self._journal.release(self._named.pop(name)[0])
+                self._forget(name)
         if not flags & os.O_CREAT:
             raise failure(errno.ENOENT)
         attributes = call.read(3, _ATTRIBUTE_BYTES) if call.arguments[3] else None
@@ -54,13 +54,14 @@ class Queues:
     def _unlink(self, name: bytes) -> None:
         if name not in self._named:
             raise failure(errno.ENOENT)
-        slot, _ = self._named[name]
-        try:
-            ipc_calls.unlink_queue(self._journal.queue_name(slot))
-        except FileNotFoundError:
-            pass  # the host was first
-        del self._named[name]
-        self._journal.release(slot)
+        ipc_calls.unlink_queue(self._name_on_the_host(name))
+        self._forget(name)
+
+    def _name_on_the_host(self, name: bytes) -> bytes:
+        return self._journal.queue_name(self._named[name][0])
+
+    def _forget(self, name: bytes) -> None:
+        self._journal.release(self._named.pop(name)[0])
 
     def _count(self) -> int:
         with open(f"/proc/self/fdinfo/{self._handed_over.fileno()}", "rb") as file:

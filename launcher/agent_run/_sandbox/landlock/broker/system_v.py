@@ -104,7 +104,9 @@ class Table:
         if command in (IPC_INFO, kind.usage) and target >= 0:
             statuses, limits = self._refresh_all(), self._limits()
             is_usage = command == kind.usage
-            call.write(data, limits.describe_usage(statuses, self._units()) if is_usage else limits.describe())
+            call.write(
+                data, limits.describe_usage(statuses, self._units()) if is_usage else limits.describe()
+            )
             call.notification.succeed(max(self._by_index, default=0))
             return
         is_by_index = command in (kind.stat, kind.stat_any)
@@ -172,7 +174,9 @@ class Table:
         self._by_key.pop(known.key, None)
         known.key = IPC_PRIVATE
         # A segment that was removed has no key, but can be used until its last process detaches.
-        is_by_init = self._kind is SEGMENTS and _CREATOR.unpack_from(status, _CREATOR_OFFSET)[0] == os.getpid()
+        is_by_init = (
+            self._kind is SEGMENTS and _CREATOR.unpack_from(status, _CREATOR_OFFSET)[0] == os.getpid()
+        )
         if number == known.id and key == IPC_PRIVATE and is_by_init:
             return status
         self._forget(known)
