@@ -16,6 +16,7 @@ _ATTRIBUTE_IOCTLS = (
 )  # fmt: skip
 _TIOCGPTPEER = 0x5441
 _O_ACCMODE, _O_RDWR, _O_EXCL, _O_TRUNC, _O_PATH = 3, 2, 0o200, 0o1000, 0o10000000
+_O_NOCTTY, _O_CLOEXEC = 0o400, 0o2000000
 _O_DIRECTORY = {"x86_64": 0o200000, "aarch64": 0o40000}
 _O_NOFOLLOW = {"x86_64": 0o400000, "aarch64": 0o100000}
 _AT_FDCWD = 2**32 - 100
@@ -40,6 +41,11 @@ def rules(machine: str, brokered: tuple[str, ...]) -> list[Rule]:
     for call, flags in (("open", 1), ("openat", 2)):
         for flag in (_O_EXCL, _O_NOFOLLOW[machine]):
             found.append(Rule(call, "broker", (Condition(flags, _O_ACCMODE | flag, _O_RDWR | flag),)))
+        # shm_open for reading. Few other opens have just these flags and no directory to start from.
+        reading = _O_NOFOLLOW[machine] | _O_CLOEXEC
+        mask = reading | _O_ACCMODE | _O_NOCTTY | _O_PATH | _O_DIRECTORY[machine]
+        from_here = (equals(0, _AT_FDCWD),) if call == "openat" else ()
+        found.append(Rule(call, "broker", (*from_here, Condition(flags, mask, reading))))
         if "listing" in brokered:
             mask = _O_ACCMODE | _O_TRUNC | _O_PATH | _O_DIRECTORY[machine]
             found.append(Rule(call, "broker", (Condition(flags, mask, _O_DIRECTORY[machine]),)))

@@ -42,8 +42,17 @@ class Openings:
             raise failure(errno.EXDEV)
 
     def _open_shared(self, call: Call, name: bytes, flags: int, mode: int) -> None:
-        kept = flags & (os.O_CREAT | os.O_EXCL | os.O_TRUNC) | os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK
-        file = call.hold(os.open(name, kept, mode & 0o777, dir_fd=self._shared_memory))
+        kept = flags & (os.O_ACCMODE | os.O_CREAT | os.O_EXCL | os.O_TRUNC) | os.O_NOFOLLOW | os.O_NONBLOCK
+        umask = os.umask(call.umask())
+        try:
+            file = call.hold(os.open(name, kept, mode & 0o777, dir_fd=self._shared_memory))
+        except FileNotFoundError:
+            if flags & (os.O_ACCMODE | os.O_CREAT):
+                raise
+            call.notification.let_through()  # reading the host's may have been granted
+            return
+        finally:
+            os.umask(umask)
         call.notification.give(file, flags)
 
     def _list(self, call: Call, start: int, path: bytes, flags: int) -> None:
