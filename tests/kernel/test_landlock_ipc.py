@@ -344,3 +344,33 @@ def test_postgresql_runs_a_parallel_query_and_recovers_from_a_kill(account_of, e
     user.environment["PATH"] += f":{programs[0]}"
     said = succeeded(user.run_shell(DATABASE, *LANDLOCK, env=env))
     assert said == "Workers Launched: 2\n200010000\nsegments allocated 0\n"
+
+
+def test_a_signal_ends_only_the_calls_that_wait(user):
+    code = """
+        semaphores, queue = get("sem", 0, 0o600), get("msg", 0, 0o600)
+        signal.signal(signal.SIGALRM, lambda *_: None)
+        signal.setitimer(signal.ITIMER_REAL, 0.02, 0.02)
+        assert semop(semaphores, -1, 0) == receive(queue, 0) == "EINTR"
+        signal.setitimer(signal.ITIMER_REAL, 0.0005, 0.0005)
+        answers = {semop(semaphores, 1) for _ in range(2000)}
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        assert (answers, control("sem", semaphores, GETVAL)) == ({0}, 2000), answers
+    """
+    inside(user, code)
+
+
+def test_a_signal_to_init_does_not_spoil_the_handing_over_of_a_descriptor(user):
+    """Init gets SIGCHLD for each signal to the children here, whose tracer it is."""
+    code = """
+        for _ in range(2):
+            if os.fork() == 0:
+                signal.signal(signal.SIGALRM, lambda *_: None)
+                signal.setitimer(signal.ITIMER_REAL, 0.0005, 0.0005)
+                time.sleep(60)
+                os._exit(0)
+        for _ in range(1500):
+            assert (queue := mq_open(b"/q", os.O_CREAT)) == 3, queue
+            os.close(queue)
+    """
+    inside(user, code)
