@@ -1,5 +1,6 @@
 """Loading a compiled seccomp filter, and answering the calls that it sends to its listener."""
 
+import _signal  # type: ignore[import-not-found]
 import ctypes
 import errno
 import fcntl
@@ -15,6 +16,7 @@ _FLAG_CONTINUE = 1
 _ADDFD_SETFD, _ADDFD_SEND = 1, 2
 _NOTIF_RECV, _NOTIF_SEND, _NOTIF_ID_VALID, _NOTIF_ADDFD = 0xC0502100, 0xC0182101, 0x40082102, 0x40182103
 _NOTIF_SET_FLAGS, _SYNC_WAKE_UP = 0x40082104, 1
+_ALL_SIGNALS = _signal.valid_signals()
 _NOTIFICATION = struct.Struct("=QII iIQ 6Q")
 
 # The rules that send one system call to init. Each is a list of (argument, mask, value), which must all hold.
@@ -78,7 +80,7 @@ class Notification:
 
     def check_waiting(self) -> None:
         """While it waits, its thread's id cannot have passed to another."""
-        fcntl.ioctl(self._listener, _NOTIF_ID_VALID, struct.pack("Q", self._id))
+        self._ask(_NOTIF_ID_VALID, struct.pack("Q", self._id))
 
     def succeed(self, value: int = 0) -> None:
         self._answer(0, 0, value)
@@ -100,10 +102,24 @@ class Notification:
 
     def _add(self, how: int, ours: int, theirs: int, flags: int) -> None:
         request = struct.pack("=QIIII", self._id, how, ours, theirs, flags & os.O_CLOEXEC)
-        fcntl.ioctl(self._listener, _NOTIF_ADDFD, request)
+        # This waits for the caller, and cannot be repeated: interrupted, most kernels have the call return 0.
+        mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _ALL_SIGNALS)
+        try:
+            fcntl.ioctl(self._listener, _NOTIF_ADDFD, request)
+        finally:
+            _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+
+    def _ask(self, command: int, request: bytes) -> None:
+        """A signal to init can end its wait for the listener's lock."""
+        while True:
+            try:
+                fcntl.ioctl(self._listener, command, request)
+            except InterruptedError:
+                continue
+            return
 
     def _answer(self, error: int, flags: int, value: int = 0) -> None:
         try:
-            fcntl.ioctl(self._listener, _NOTIF_SEND, struct.pack("=QqiI", self._id, value, error, flags))
+            self._ask(_NOTIF_SEND, struct.pack("=QqiI", self._id, value, error, flags))
         except OSError:
             return  # interrupted or killed while it waited
