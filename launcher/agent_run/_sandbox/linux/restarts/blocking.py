@@ -9,7 +9,8 @@ from agent_run._sandbox.linux import libc, seccomp, threads
 _OPENING = {"open": 0, "creat": 0, "openat": 1, "openat2": 1}  # the position of the path
 _RECEIVING = ("accept", "accept4", "recvfrom", "recvmsg", "recvmmsg")
 _SENDING = ("connect", "sendto", "sendmsg", "sendmmsg")
-_ON_A_QUEUE = ("msgrcv", "msgsnd", "semop", "semtimedop")
+# A wait in System V IPC ends with another code than a wait for init. On ARM, a queue's look alike by then.
+_ON_A_QUEUE = () if libc.MACHINE == "x86_64" else ("msgrcv", "msgsnd")
 _DONT_WAIT = {"recvfrom": 3, "recvmsg": 2, "recvmmsg": 3, "sendto": 3, "sendmsg": 2, "sendmmsg": 3}
 _MSG_DONTWAIT = 0x40
 _MEMORY_DEVICES = 1  # the major number of /dev/null and the like
