@@ -7,6 +7,7 @@ import shlex
 import pytest
 
 from support.account import CODING, succeeded
+from support.installation import NOBODY
 
 QUICK_JAVA = "--env=JAVA_TOOL_OPTIONS=-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
 PRINTS_JAVA_SETTINGS = ("java", "-XshowSettings:properties", "-XX:+PrintFlagsFinal", "-version")
@@ -201,7 +202,9 @@ def test_runtimes_size_themselves_by_the_variables_for_the_limits(me, needs):
     assert 300 << 20 <= int(succeeded(me.call(*heap, env=variables))) < 600 << 20  # with its young space
 
 
-def test_postgresql(user):
+def test_postgresql(user, account_of, backend):
+    if "landlock" in backend:  # there, as outside a run, initdb needs an account that has a name
+        user = account_of(os.geteuid() or NOBODY)
     programs = glob.glob("/usr/lib/postgresql/*/bin")
     if not programs:
         pytest.skip("PostgreSQL is not installed")
@@ -211,7 +214,7 @@ def test_postgresql(user):
         for host in localhost "$XDG_RUNTIME_DIR"; do psql -h $host -Atc 'select 6 * 7' postgres; done
         pg_ctl -s -D data stop
     """
-    assert succeeded(user.run_shell(script)) == "42\n42\n"
+    assert succeeded(user.run_shell(script, *backend)) == "42\n42\n"
 
 
 def test_redis(user, needs):
