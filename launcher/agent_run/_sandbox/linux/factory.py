@@ -82,7 +82,7 @@ class SandboxFactory:
         if restarts_calls:
             from agent_run._sandbox.linux.restarts.rules import RULES
 
-            rules += RULES
+            rules = (*rules, *RULES)
         compiled = compiled_filter(rules, cache_directory)
         confinement: Confinement = {
             "landlock_abi": plan.landlock_abi,
