@@ -101,6 +101,9 @@ class Facts(Struct, frozen=True, kw_only=True):
     callers_git: CallersGit = CallersGit()
     guest_module: str = ""  # the text of agent_run.guest
     import_path: tuple[str, ...] = ()  # where $PYTHONPATH makes the launcher look for code
+    second_names: tuple[str, ...] = ()  # paths that can be spelt so as to lead past a mount on them
+    certificates: str = ""  # a file of trusted roots, where the run must be told of one
+    uses_bun: bool = False
     landlock_abi: int = 0
     cgroup_problem: str | None = None  # why no cgroup can be had
     warnings: tuple[str, ...] = ()

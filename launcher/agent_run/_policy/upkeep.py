@@ -7,6 +7,7 @@ from msgspec import Struct
 from agent_run._policy import known_paths, paths
 from agent_run._policy.facts import GUARDS, Facts
 from agent_run._policy.mount_tree import Mount, MountTree
+from agent_run._policy.names import fold
 from agent_run._policy.policy import Policy
 from agent_run._policy.secret_names import is_secret_name
 
@@ -50,7 +51,7 @@ def _in_place_of_links(view: MountTree, policy: Policy, facts: Facts) -> Iterato
         name, tree = paths.basename(path), view.covering(path)
         if is_secret_name(name) and view.shows(path) and tree.path != path:
             yield Mount(path, "hidden", "a secret in the workspace")
-        elif name in known_paths.PROTECTED_NAMES and tree.kind == "write":
+        elif fold(name) in known_paths.PROTECTED_NAMES and tree.kind == "write":
             yield Mount(path, "read", "the host may execute it later")
 
 

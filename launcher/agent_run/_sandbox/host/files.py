@@ -11,6 +11,7 @@ from typing import ClassVar
 from agent_run._policy import paths
 from agent_run._policy.facts import Guarded
 from agent_run._policy.policy import Link
+from agent_run._sandbox.posix.spelling import listed_name
 from agent_run.errors import PolicyError
 
 _MAX_LINKS = 40
@@ -49,14 +50,17 @@ def is_closed(path: str) -> bool:
 
 
 def trace(path: str) -> tuple[str, tuple[Link, ...]]:
-    """The real path of an absolute one, and every symbolic link on the way. It need not exist."""
+    """The real path of an absolute one, and every symbolic link on the way. It need not exist.
+
+    Each name is spelt as its directory lists it, so two paths to one file are the same text.
+    """
     real, links = "/", list[Link]()
     pending = path.split("/")[::-1]
     while pending:
         name = pending.pop()
         if name in ("", "."):
             continue
-        step = paths.parent(real) if name == ".." else paths.join(real, name)
+        step = paths.parent(real) if name == ".." else paths.join(real, listed_name(real, name))
         try:
             target = os.readlink(step)
         except OSError:

@@ -2,15 +2,17 @@
 
 import fnmatch
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from agent_run._policy import paths
 from agent_run._sandbox.host.files import Budget, entries, is_closed
+from agent_run._sandbox.posix import spelling
 
 
 def match_hide_patterns(patterns: Iterable[str], workspace: str) -> list[str]:
     """As in .gitignore: a pattern with no slash matches at any depth; others start at the workspace.
 
+    Case counts only where the file system minds it, and Unicode form never does.
     A directory that cannot be searched counts as a match, since its owner's run could open it again.
     """
     pending: dict[str, set[tuple[str, ...]]] = {}
@@ -40,12 +42,24 @@ def _descend(directory: str, remainders: set[tuple[str, ...]]) -> dict[str, set[
     children: dict[str, set[tuple[str, ...]]] = {}
     listing = entries(directory)
     names = [entry.name for entry in listing]
+    as_compared = spelling.comparable if spelling.ignores_case(directory, names) else spelling.composed
     for rest in remainders:
         if rest[0] == "**":
             matched, after = [entry.name for entry in listing if entry.is_dir(follow_symlinks=False)], rest
         else:
-            literal = [rest[0]] if rest[0] in names or rest[0] == ".." else []
-            matched, after = [*fnmatch.filter(names, rest[0]), *literal], rest[1:]
+            matched, after = _matching(names, rest[0], as_compared), rest[1:]
         for name in matched:
             children.setdefault(paths.join(directory, name), set()).add(after)
     return children
+
+
+def _matching(names: list[str], pattern: str, as_compared: Callable[[str], str]) -> list[str]:
+    """A pattern also matches the name that it is, whatever characters are in that."""
+    if pattern == "..":
+        return [pattern]
+    matched = fnmatch.filter(names, pattern) + [pattern] * (pattern in names)
+    if as_compared is spelling.composed and pattern.isascii():
+        return matched
+    wanted = as_compared(pattern)
+    compared = ((name, as_compared(name)) for name in names)
+    return matched + [name for name, text in compared if text == wanted or fnmatch.fnmatchcase(text, wanted)]

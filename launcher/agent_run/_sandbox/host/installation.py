@@ -60,7 +60,7 @@ def environment_root() -> list[str]:
 @functools.cache
 def import_path() -> tuple[str, ...]:
     listed = os.environ.get("PYTHONPATH") if not sys.flags.ignore_environment else None
-    return tuple(os.path.realpath(path) for path in listed.split(":")) if listed else ()
+    return tuple(trace(os.path.abspath(path))[0] for path in listed.split(":")) if listed else ()
 
 
 def forget_importing_from(writable: list[str]) -> None:

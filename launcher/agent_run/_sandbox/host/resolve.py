@@ -16,6 +16,7 @@ from agent_run._policy.options import Settings, build_policy, merge
 from agent_run._policy.policy import Link, Policy
 from agent_run._sandbox.host import account
 from agent_run._sandbox.host.files import absolute, trace
+from agent_run._sandbox.posix.spelling import as_listed
 from agent_run.errors import PolicyError
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ def resolve_policy(
     flags: Settings, profile: Loaded | None, command: Sequence[str], cwd: str, terms: Terms | None = None
 ) -> Policy:
     """Relative paths start from `cwd` in flags, and from the workspace in a profile's grants."""
+    cwd = as_listed(cwd)  # the kernel may give it as it was typed
     base, name, files = (profile.settings, profile.name, profile.files) if profile else ({}, None, ())
     if "credentials" in base or "credentials" in flags:
         base, flags = _with_credentials(base, flags)
@@ -68,6 +70,7 @@ def resolve_policy(
 
 def with_more_grants(policy: Policy, more: Sequence[Grant], cwd: str) -> Policy:
     """The policy of a run that is resumed with these too. They pass the checks of a launch from `cwd`."""
+    cwd = as_listed(cwd)
     found = [(grant, *_resolve_grant(grant, cwd)) for grant in more]
     grants = tuple(dict.fromkeys([*policy.grants, *(resolved for _, resolved, _ in found)]))
     wider = structs.replace(policy, grants=grants)

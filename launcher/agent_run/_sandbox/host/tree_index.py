@@ -5,6 +5,7 @@ So a directory with the same inode and change time as in the last search still h
 """
 
 import collections
+import itertools
 import os
 import stat
 import time
@@ -12,12 +13,17 @@ import time
 from msgspec import Struct
 
 from agent_run._policy import known_paths, secret_names
+from agent_run._policy.names import fold
 from agent_run._sandbox.host.files import Budget
+from agent_run._sandbox.posix.spelling import exists
 
 GIT_HEAD = "HEAD"  # notable only in a directory that git would take for a repository
 _NAMES = frozenset(map(os.fsencode, (".git", *known_paths.PROTECTED_NAMES, *secret_names.NAMES)))
 _PREFIX, _SUFFIX = os.fsencode(secret_names.PREFIX), os.fsencode(secret_names.SUFFIX)
-RULES = b"/".join([*sorted(_NAMES), _PREFIX, _SUFFIX])  # an index that was made by others is of no use
+_UTF_8 = ("utf-8", "surrogateescape")
+_OF_INTEREST = _NAMES | {b"head"}
+# An index that was made by other rules is of no use.
+RULES = b"/".join([*sorted(_NAMES), _PREFIX, _SUFFIX, b"in any spelling"])
 
 _DEPTH_ALWAYS_READ = 3
 _UNREAD = 0  # in place of a change time: the next search must read the directory
@@ -117,7 +123,7 @@ class Refresh:
         except OSError:
             self.closed.append(directory)
         else:
-            if names := _notable({entry.name for entry in entries}):
+            if names := _notable(directory, [entry.name for entry in entries]):
                 index.notable[directory] = names
             self._add(children)
             index.inodes[position] = status.st_ino
@@ -160,11 +166,33 @@ class Refresh:
         self.closed = [directory for directory in self.closed if directory not in dropped]
 
 
-def _notable(names: set[bytes]) -> list[bytes]:
-    found = [name for name in names if name in _NAMES or name.startswith(_PREFIX) or name.endswith(_SUFFIX)]
-    if b"HEAD" in names and (b"commondir" in names or {b"objects", b"refs"} <= names):
-        found.append(b"HEAD")
+def _notable(directory: bytes, names: list[bytes]) -> list[bytes]:
+    """The names by which programs would find something here. On a Mac, `.env` finds a file `.ENV`."""
+    # Most directories hold nothing of the kind, and one pass over all their names says so.
+    text = b"/".join(names)
+    text = text.lower() if text.isascii() else fold(text.decode(*_UTF_8)).encode(*_UTF_8)
+    folded = text.split(b"/")
+    if _OF_INTEREST.isdisjoint(folded) and _PREFIX not in text and _SUFFIX not in text:
+        return []
+    listed = set(names)
+
+    def is_found(name: bytes) -> bool:
+        return name in listed or exists(b"%s/%s" % (directory, name))
+
+    found = set()
+    for name, usual in zip(names, folded, strict=True):
+        if _is_notable(usual):
+            # Some file systems ignore the case of ASCII's letters only.
+            spellings = (one for one in (name, name.lower(), usual) if _is_notable(one) and is_found(one))
+            found.update(itertools.islice(spellings, 1))
+    if b"head" in folded and is_found(b"HEAD"):
+        if is_found(b"commondir") or (is_found(b"objects") and is_found(b"refs")):
+            found.add(b"HEAD")
     return sorted(found)
+
+
+def _is_notable(name: bytes) -> bool:
+    return name in _NAMES or name.startswith(_PREFIX) or name.endswith(_SUFFIX)
 
 
 def _settled(change_time: int, now: int) -> int:

@@ -12,6 +12,7 @@ from agent_run._sandbox.backend import LinuxBackend
 from agent_run._sandbox.host.files import guard, is_socket
 from agent_run._sandbox.host.survey import Surroundings, survey
 from agent_run._sandbox.host.system_files import read_system_files
+from agent_run._sandbox.namespaces import second_names
 from agent_run._sandbox.namespaces.planner import NamespacesPlanner, namespaces_for
 from agent_run._sandbox.system.spawning import Spawner
 
@@ -34,7 +35,7 @@ class NamespacesBackend(LinuxBackend):
 
     def survey(self, policy: Policy, around: Surroundings) -> Facts:
         facts = survey(policy, around, self.planner.known, can_show_empty_files=True)
-        facts = replace(facts, system_files=read_system_files())
+        facts = replace(facts, system_files=read_system_files(), second_names=second_names.find(facts))
         if facts.landlock_abi >= ABI_WITH_SOCKET_PATHS:
             return facts
         # Landlock cannot refuse the host's sockets here, so those that can be found now are covered.

@@ -31,6 +31,14 @@ def namespace_rules(*, subprocess: bool) -> tuple[Rule, ...]:
 class NamespacesPlanner(Planner):
     name, lacks, reopened = "namespaces", (), ("read",)
 
+    def lay_out(self) -> Plan:
+        plan = super().lay_out()
+        if not self.facts.second_names:
+            return plan
+        from agent_run._policy.unkept_guards import with_unkept_guards
+
+        return with_unkept_guards(plan, self.facts)
+
     def cover_shared_places(self) -> None:
         view, facts = self.view, self.facts
         # uid 0 owns /proc/sys and can change modes in /proc, with no capability at all.

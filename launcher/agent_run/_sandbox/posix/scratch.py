@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from agent_run._policy import paths
 from agent_run._policy.mount_tree import Mount
+from agent_run._sandbox.posix.spelling import as_listed
 from agent_run._sandbox.posix.wire import closing
 from agent_run.errors import Unenforceable
 
@@ -18,7 +19,8 @@ _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 def _places(caller: Mapping[str, str]) -> list[str]:
     """Short, as sockets are made there. Not /tmp first: that is the one that people grant to runs."""
-    return [os.path.realpath(path) for path in ("/var/tmp", "/tmp", caller.get("TMPDIR") or "/tmp")]
+    places = ("/var/tmp", "/tmp", caller.get("TMPDIR") or "/tmp")
+    return [as_listed(os.path.realpath(path)) for path in places]
 
 
 def parents(caller: Mapping[str, str]) -> list[str]:

@@ -13,10 +13,12 @@ from agent_run._policy import paths
 from agent_run._policy.facts import Enclosing, Facts, GitConfig, GitFacts, Guarded, OtherWorktree, Worktree
 from agent_run._policy.git_credentials import may_hold_credentials, without_credentials
 from agent_run._policy.git_layout import SYSTEM_GIT, may_run_git
+from agent_run._policy.names import fold
 from agent_run._policy.policy import Policy
 from agent_run._sandbox.host.files import entries, read_text, trace
 from agent_run._sandbox.host.git import git_config
 from agent_run._sandbox.host.git.repository import Repository
+from agent_run._sandbox.posix.spelling import as_listed
 
 _CHANGED_BY_A_COMMIT = ("objects", "refs", "logs", "reftable", "lfs", "rr-cache")
 # Without the other worktrees' HEAD and index, `git prune` would delete what they need.
@@ -76,7 +78,7 @@ def _is_linked_worktree(repository: Repository) -> bool:
     record = repository.directory
     return (
         paths.parent(record) == f"{repository.common}/worktrees"
-        and _followed(f"{record}/gitdir") == paths.join(repository.top, ".git")
+        and _followed(f"{record}/gitdir") == as_listed(paths.join(repository.top, ".git"))
         and _is_git_directory(repository.common)
     )
 
@@ -139,7 +141,7 @@ def _has_ref_files(common: str) -> bool:
 def _worktrees(common: str) -> Iterator[OtherWorktree]:
     for record in sorted(entry.path for entry in entries(f"{common}/worktrees") if not entry.is_symlink()):
         pointer = _followed(f"{record}/gitdir")
-        if paths.basename(pointer) == ".git" and not os.path.islink(paths.parent(record)):
+        if fold(paths.basename(pointer)) == ".git" and not os.path.islink(paths.parent(record)):
             yield OtherWorktree(record, pointer, is_gone=not os.path.lexists(pointer))
 
 
@@ -165,11 +167,12 @@ def _configs(protected: Sequence[Guarded], policy: Policy) -> list[GitConfig]:
     """
     found = []
     direct = {guarded.path for guarded in protected if not guarded.links}
-    for path in sorted(path for path in direct if paths.basename(path) in ("config", "config.worktree")):
-        if not os.path.isfile(path):
+    for path in sorted(direct):
+        name = fold(paths.basename(path))
+        if name not in ("config", "config.worktree") or not os.path.isfile(path):
             continue
         text = read_text(path)
-        if path.endswith(".worktree") or "repositoryformatversion" in text.lower():
+        if name.endswith(".worktree") or "repositoryformatversion" in text.lower():
             found.append(GitConfig(path, has_credentials=_has_credentials(text, policy)))
     found.sort(key=lambda config: config.path.count("/"))
     return [replace(one, may_change=index < _MAX_COPIES) for index, one in enumerate(found)]

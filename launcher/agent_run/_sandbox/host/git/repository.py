@@ -12,6 +12,7 @@ from agent_run._policy.git_settings import NEVER, is_true
 from agent_run._sandbox.host.files import Budget, entries, read_text, trace
 from agent_run._sandbox.host.git import git_executed
 from agent_run._sandbox.host.git.git_scopes import Config, Reader, Unreadable, UserConfig, follow, time_limit
+from agent_run._sandbox.posix.spelling import listed_name
 
 if TYPE_CHECKING:
     from agent_run._sandbox.host.git.git_index import Entry, Index
@@ -24,7 +25,7 @@ class Repository:
         self.top, self.is_bare = top, is_bare
         self.user = user or UserConfig(os.environ)
         self.problems: list[str] = []  # what could not be read so far, as warnings
-        self._dot_git = top if is_bare else paths.join(top, ".git")
+        self._dot_git = top if is_bare else paths.join(top, listed_name(top, ".git"))
         self._is_pointer = not is_bare and not os.path.isdir(self._dot_git)
         self.directory = self._dot_git
         self._is_index_unreadable = False
