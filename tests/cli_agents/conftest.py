@@ -1,4 +1,6 @@
 import os
+import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -23,6 +25,13 @@ def tool(request):
     return request.param
 
 
+if sys.platform == "darwin":
+
+    @pytest.fixture
+    def backend():
+        return ("--isolation", "seatbelt")
+
+
 @pytest.fixture
 def uid():
     return os.geteuid() or NOBODY
@@ -32,6 +41,8 @@ def uid():
 def desk(tool, uid, installed, account_of, serve):
     account = account_of(uid)
     account.environment["PATH"] = f"{installed}/npm/bin:{installed}/bin:{account.environment['PATH']}"
+    if sys.platform == "darwin":  # its node is in no system directory
+        account.environment["PATH"] += f":{Path(shutil.which('node')).parent}"
     desk = Desk(account, tool, serve(ScriptedModel), serve(World))
     yield desk
     desk.close()

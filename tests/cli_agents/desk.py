@@ -1,6 +1,7 @@
 """A developer's desk: an ordinary account, a project with a failing test, an agent, and a model for it."""
 
 import os
+import sys
 
 from cli_agents.terminal import Terminal
 from cli_agents.tools import BROKEN, FIXED, TEST_AND_COMMIT
@@ -97,7 +98,10 @@ class Desk:
         assert {headers[header] for _, headers, _ in self.model.seen} == {template.format(self.key)}
         # That covers the project, what its tests saw, the kept home and the log.
         assert self.files_holding(self.key) == []
-        assert self.account.workspace / "seen/processes" in self.files_holding("agent-run-placeholder")
+        if sys.platform == "linux":  # elsewhere, a command cannot read its agent's environment
+            assert self.account.workspace / "seen/processes" in self.files_holding("agent-run-placeholder")
+        else:
+            assert "AGENT_RUN_SOCKET=" in (self.account.workspace / "seen/environment").read_text()
 
     def files_holding(self, text):
         found = self.account.call("grep", "-rlsF", "-D", "skip", text, self.account.directory).stdout

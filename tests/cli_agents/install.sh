@@ -11,9 +11,11 @@ npm install --global --prefix "$PWD/npm" --no-audit --no-fund --loglevel error \
 npm=$!
 
 # aider needs Python 3.10 to 3.12, and pins its own dependencies.
-/usr/bin/python3 -m venv uv
+python=/usr/bin/python3
+[ "$(uname -s)" != Darwin ] || python=$(command -v python3.12) # the system's is 3.9
+"$python" -m venv uv
 uv/bin/pip install --quiet uv==0.13.15
 UV_TOOL_DIR=$PWD/uv-tools UV_TOOL_BIN_DIR=$PWD/bin \
-    uv/bin/uv tool install --quiet --no-cache --compile-bytecode --python /usr/bin/python3 aider-chat==0.86.2
+    uv/bin/uv tool install --quiet --no-cache --compile-bytecode --python "$python" aider-chat==0.86.2
 wait $npm
 cp "$script" installed-by

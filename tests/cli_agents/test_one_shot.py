@@ -36,7 +36,8 @@ def test_it_edits_tests_and_commits_without_the_key(desk, tool, backend):
 @pytest.mark.parametrize(("tool", "credential"), FURTHER_CREDENTIALS)
 def test_each_other_credential_works_and_is_metered(desk, tool, credential):
     if tool.shell:  # its tools for editing differ from one provider's models to the next
-        desk.model.script["task-fix"] = [tool.shell(f"sed -i s/-/+/ calc.py; {TEST_AND_COMMIT}"), "All fixed"]
+        edit = "sed -i.old s/-/+/ calc.py"  # BSD's sed needs the suffix
+        desk.model.script["task-fix"] = [tool.shell(f"{edit}; {TEST_AND_COMMIT}"), "All fixed"]
     desk.export(credential)
     assert "All fixed" in succeeded(desk.one_shot("task-fix"))
     desk.assert_fixed_tested_and_committed()

@@ -48,3 +48,13 @@ def test_a_directory_that_was_entered_in_another_case_is_the_same_workspace(me, 
     assert succeeded(me.run("pwd", cwd=top / "PROJECT")) == f"{me.workspace}\n"
     dangerous = me.run("--dry-run", *CODING, "true", cwd=top / "PROJECT", env={"HOME": f"{top}/project"})
     assert "is the home directory" in refusal(dangerous)
+
+
+def test_an_undo_takes_back_a_change_of_spelling(me, top):
+    me.write("Readme", "old"), me.write("src/a", "a"), me.write("lib/b", "b")
+    before = {str(path): path.is_file() and path.read_text() for path in me.workspace.rglob("*")}
+    script = "mv notes x; mv x NOTES; rm Readme; echo new >readme; mv src x; mv x SRC; rm -r lib; echo >LIB"
+    succeeded(me.run_shell(script, *NAMESPACES, "--snapshot", "--name", "job"))
+    assert sorted(path.name for path in me.workspace.iterdir()) == ["LIB", "NOTES", "SRC", "readme"]
+    succeeded(me.ctl("undo", "job"))
+    assert {str(path): path.is_file() and path.read_text() for path in me.workspace.rglob("*")} == before

@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 
-from support.account import wait_until
+from support.account import SECRET, succeeded, wait_until
 
 if sys.platform == "darwin":
     from agent_run._sandbox.macos import libsystem, processes
@@ -41,3 +41,45 @@ if sys.platform == "darwin":
     def test_the_doctor_finds_no_failure(me):
         report = me.ctl_json("doctor")
         assert report["isolation"] == "seatbelt"
+
+    def test_no_spelling_opens_a_secret_or_a_protected_path(me):
+        me.write(".ENV", SECRET)
+        me.write(".git/Hooks/pre-commit")
+        for name in (".env", ".ENV", ".Env"):
+            assert me.errno_of(f"open('{name}')") == "EPERM"
+        assert me.errno_of("open('.env')", "--grant", "read:.env") == "OK"
+        for name in (".GIT/hooks/new", ".git/hoo\N{KELVIN SIGN}s/new"):
+            assert me.errno_of(f"open({name!a}, 'w')", "--grant", "workspace_rw") == "EPERM"
+        assert me.errno_of("open('.GIT/new', 'w')", "--grant", "workspace_rw") == "OK"
+
+    def test_streams_from_outside_the_grants_can_be_examined(me):
+        with open(me.outside / "log", "w") as log:
+            assert me.run_python("import os; os.fstat(1)", stdout=log).returncode == 0
+        me.check(
+            "assert agent_run.run(['python', '-c', 'import os; os.fstat(0)'], input=b'x').outcome == 'exited'"
+        )
+
+    def test_the_systems_shell_and_shims_find_a_place_for_their_files(me):
+        assert succeeded(me.run("--grant", "subprocess", "zsh", "-c", "cat <<END\ntext\nEND")) == "text\n"
+        done = me.run("--grant", "subprocess", "/usr/bin/git", "--version")
+        assert succeeded(done).startswith("git version") and "error" not in done.stderr
+
+    def test_codex_can_synchronise_its_preferences_and_others_stay_closed(me):
+        code = """
+            import ctypes
+            library = ctypes.CDLL("/System/Library/Frameworks/CoreFoundation.framework/CoreFoundation")
+            library.CFStringCreateWithCString.restype = ctypes.c_void_p
+            domain = library.CFStringCreateWithCString(None, b"com.openai.codex", 0x08000100)
+            print(library.CFPreferencesAppSynchronize(ctypes.c_void_p(domain)) & 0xFF)
+        """
+        assert succeeded(me.run_python(code)) == "1\n"
+        own = f"com.example.{me.marker}"
+        subprocess.run(["/usr/bin/defaults", "write", own, "key", SECRET], check=True)
+        try:
+            me.run("/usr/bin/defaults", "write", own, "key", "changed")
+            assert SECRET not in me.run("/usr/bin/defaults", "read", own, "key").stdout
+            assert (
+                subprocess.check_output(["/usr/bin/defaults", "read", own, "key"], text=True) == f"{SECRET}\n"
+            )
+        finally:
+            subprocess.run(["/usr/bin/defaults", "delete", own])

@@ -19,6 +19,7 @@ class Table:
     def __init__(self, seed):
         self.random, self.next_pid, self.moves_left = random.Random(seed), 100, 300
         self.kinds, self.stopped, self.signalled = {}, set(), set()
+        self.exiting = set()
         for kind in ["member"] * 4 + ["free", "stranger"] * 3:
             self.add(kind)
 
@@ -40,17 +41,22 @@ class Table:
 
     def may_look_up(self, pid, name):
         self.pass_time()
+        if pid in self.exiting:
+            return None
         return {"free": True, "stranger": False, "member": name == MARKER}.get(self.kinds.get(pid))
 
     def proc_pidinfo(self, pid):
         self.pass_time()
         state = self.SSTOP if pid in self.stopped else 2
-        return types.SimpleNamespace(name="p", state=state, started=pid) if pid in self.kinds else None
+        status = types.SimpleNamespace(name="p", state=state, started=pid, is_exiting=pid in self.exiting)
+        return status if pid in self.kinds else None
 
     def kill(self, pid, number):
         self.pass_time()
         if pid not in self.kinds:
             raise ProcessLookupError
+        if pid in self.exiting:
+            return
         self.signalled.add(self.kinds[pid])
         if number == signal.SIGKILL:
             del self.kinds[pid]
@@ -99,3 +105,22 @@ def test_a_member_that_hops_from_pid_to_pid_is_never_taken_for_gone(sweep_of):
         table = Table(seed)
         table.kinds = {1: "free", 2: "member"}
         assert not sweep_of(table).is_empty(), seed
+
+
+def test_a_process_that_lingers_in_exit_does_not_leave_a_stop_unfinished(sweep_of):
+    table = Table(0)
+    table.moves_left, table.kinds = 0, {1: "free", 2: "member", 3: "stranger"}
+    assert not sweep_of(table).is_empty()
+    table.exiting = {2, 3}
+    assert sweep_of(table).is_empty() and sweep_of(table).kill() and table.signalled == set()
+
+
+def test_a_member_that_begins_to_exit_is_at_rest_and_is_waited_for(sweep_of):
+    table = Table(0)
+    table.moves_left, table.kinds = 0, {1: "free", 2: "member"}
+    sweep = sweep_of(table)
+    assert sweep.count()
+    table.exiting = {2}
+    assert sweep.hold() and not sweep.kill()
+    del table.kinds[2]
+    assert sweep.kill()

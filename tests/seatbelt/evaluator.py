@@ -28,6 +28,7 @@ _PATH = {"literal", "subpath", "path-ancestors", "regex", "extension"}
 _TARGET = {"target"}
 _SYSCTL = {"sysctl-name", "sysctl-name-prefix"}
 _IPC = {"ipc-posix-name", "ipc-posix-name-prefix"}
+_PREFERENCES = ("user-preference-read", "user-preference-write", "managed-preference-read")
 _WRITES = ("data", "create", "unlink", "mode", "owner", "times", "xattr")
 
 # What the kernel asks about, and the filters that apply to each.
@@ -38,7 +39,7 @@ OPERATIONS = {
     "file-ioctl": {*_PATH, "ioctl-command"},
     "process-exec": _PATH,
     **dict.fromkeys(("signal", "system-sched", "process-info-pidinfo", "process-info-listpids"), _TARGET),
-    "mach-lookup": {"global-name", "xpc-service-name-prefix"},
+    "mach-lookup": {"global-name", "local-name", "xpc-service-name-prefix"},
     **dict.fromkeys(("sysctl-read", "sysctl-write"), _SYSCTL),
     **dict.fromkeys(("ipc-posix-sem", "ipc-posix-shm-read-data", "ipc-posix-shm-write-create"), _IPC),
     "network-outbound": {"remote", "literal", "control-name"},
@@ -47,10 +48,18 @@ OPERATIONS = {
     "system-fcntl": {"fcntl-command"},
     **dict.fromkeys(("process-fork", "pseudo-tty", "job-creation", "lsopen", "appleevent-send"), ()),
     "nvram-get": (),
+    **dict.fromkeys(_PREFERENCES, ("preference-domain",)),
 }
 _FAMILIES = {
     name: [operation for operation in OPERATIONS if operation.startswith(name.rstrip("*"))]
-    for name in ("file-read*", "file-write*", "process-info*", "nvram*", "ipc-posix-shm")
+    for name in (
+        "file-read*",
+        "file-write*",
+        "process-info*",
+        "nvram*",
+        "ipc-posix-shm",
+        "ipc-posix-shm-read*",
+    )
 }
 # In version 1, (deny default) leaves these allowed.
 _BEYOND_THE_DEFAULT = {
@@ -71,6 +80,8 @@ _BY_STRING = {
     "path-ancestors": ("path", lambda path, leaf: path != leaf and _within(leaf, path)),
     "extension": ("extension", str.__eq__),
     "global-name": ("name", str.__eq__),
+    "local-name": ("local_name", str.__eq__),
+    "preference-domain": ("domain", str.__eq__),
     "xpc-service-name-prefix": ("xpc", str.startswith),
     "control-name": ("control", str.__eq__),
     **dict.fromkeys(("sysctl-name", "ipc-posix-name"), ("name", str.__eq__)),
@@ -156,9 +167,9 @@ class Sandbox:
 
     def _filter(self, form, applicable):
         match form:
-            case [Symbol("require-all"), _, *_]:
+            case [Symbol("require-all" | "require-any" as kind), _, *_]:
                 parts = [self._filter(part, applicable) for part in form[1:]]
-                return lambda facts: all(part(facts) for part in parts)
+                return lambda facts: (all if kind == "require-all" else any)(part(facts) for part in parts)
             case [Symbol(name), *_] if name not in applicable:
                 raise Rejected(f"{name} is no filter of this operation")
             case [Symbol("local" | "remote"), Symbol("unix-socket"), path]:

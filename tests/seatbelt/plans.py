@@ -2,6 +2,8 @@
 
 import os
 
+from msgspec.structs import replace
+
 from agent_run._policy.grants import parse_grants
 from agent_run._policy.options import build_policy
 from agent_run._sandbox.host.survey import Surroundings
@@ -24,6 +26,7 @@ def surveyed(directory, workspace, grants=(), hide=(), env=(), **environment):
     policy = policy_for(workspace, grants, hide, env)
     caller = {"HOME": f"{directory}/home", "PATH": os.defpath, **environment}
     around = Surroundings(caller, BACKEND.assumed_kernel, [f"{directory}/state"], f"{directory}/scratch")
+    around = replace(around, private_in_home=BACKEND.planner.known.private_in_home)
     return BACKEND.planner(policy, BACKEND.survey(policy, around)).compile()
 
 

@@ -30,6 +30,10 @@ ALWAYS = [
     *(("file-write-data", {"path": path}) for path in ("/dev/null", "/dev/fd/1", "/dev/tty", TERMINAL)),
     *(("mach-lookup", {"name": FROM_THE_LAUNCH[name]}) for name in ("RUN_MARKER", "COMMAND_MARKER")),
     ("mach-lookup", {"name": "com.apple.system.opendirectoryd.libinfo"}),
+    ("mach-lookup", {"name": "com.apple.cfprefsd.agent"}),
+    ("ipc-posix-shm-read-data", {"name": "apple.cfprefs.501v1"}),
+    ("user-preference-read", {"domain": "com.openai.codex"}),
+    ("file-read-metadata", {"path": "/private/var/folders/zz/T/agent-run-unnamed-a_1"}),
     ("sysctl-read", {"name": "hw.ncpu"}),
     ("file-ioctl", {"path": TERMINAL, "command": TIOCGETA}),
     ("system-fcntl", {"command": F_FULLFSYNC}),
@@ -37,6 +41,7 @@ ALWAYS = [
 ]
 WITH_NETWORK = [
     ("mach-lookup", {"name": "com.apple.trustd.agent"}),
+    ("mach-lookup", {"name": "com.apple.TrustEvaluationAgent"}),
     ("mach-lookup", {"name": "com.apple.dnssd.service"}),
     ("network-outbound", {"protocol": "unix", "path": "/private/var/run/mDNSResponder"}),
 ]
@@ -44,7 +49,7 @@ CLOSED_SERVICES = (
     "run.2",
     "com.apple.SecurityServer",
     "com.apple.pasteboard.1",
-    "com.apple.cfprefsd.agent",
+    "com.apple.FSEvents",
     "com.apple.coreservices.launchservicesd",
     "com.apple.bsd.dirhelper",
 )
@@ -57,12 +62,19 @@ CLOSED_FILES = (
     "/Volumes/Backup/notes",
     "/private/var/folders/zz/T/notes",
     "/private/var/tmp/agent-run-1/home/notes",
+    "/private/var/folders/zz/T/agent-run-unnamed-a_1",
     "/dev/disk0",
+    f"{HOME}/Library/Preferences/com.apple.Terminal.plist",
+    HOME,
 )
 NEVER = [
     *(("mach-lookup", {"name": name}) for name in CLOSED_SERVICES),
     *(("file-read-data", {"path": path}) for path in CLOSED_FILES),
     *((operation, {}) for operation in ("lsopen", "job-creation", "appleevent-send", "nvram-get")),
+    ("user-preference-read", {"domain": "com.apple.Terminal"}),
+    ("user-preference-read", {"domain": "kCFPreferencesAnyApplication"}),
+    ("user-preference-write", {"domain": "com.openai.codex"}),
+    ("ipc-posix-shm-write-create", {"name": "apple.cfprefs.501v1"}),
     ("file-write-create", {"path": "/opt/homebrew/bin/git"}),
     ("file-ioctl", {"path": TERMINAL, "command": TIOCSTI}),
     ("system-fcntl", {"command": F_MAKECOMPRESSED}),
@@ -72,9 +84,9 @@ NEVER = [
 ]
 
 
-@pytest.mark.parametrize("name", GRANTS)
-def test_ordinary_work_is_allowed_and_the_ways_out_are_not(name):
-    plan = plan_on_a_mac(*GRANTS[name])
+@pytest.mark.parametrize("grants", [*GRANTS.values(), ("network:example.com",)], ids=[*GRANTS, "one-host"])
+def test_ordinary_work_is_allowed_and_the_ways_out_are_not(grants):
+    plan = plan_on_a_mac(*grants)
     sandbox = confined(plan)
     asked = [*ALWAYS, *WITH_NETWORK, *NEVER]
     allowed = [(operation, facts) for operation, facts in asked if sandbox.allows(operation, **facts)]

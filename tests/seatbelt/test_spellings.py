@@ -6,9 +6,9 @@ import unicodedata
 
 import pytest
 
+from agent_run._policy.grants import parse_grants
 from agent_run._sandbox.host.files import trace
 from agent_run._sandbox.host.resolve import resolve_policy
-from agent_run._policy.grants import parse_grants
 from agent_run.errors import PolicyError
 from seatbelt.test_survey import Machine, moves, reads
 from support.caseless import caseless
@@ -50,7 +50,9 @@ def test_secrets_and_executed_files_are_found_in_any_spelling(mac):
 @pytest.mark.skipif(sys.platform == "darwin", reason="it needs a file system that minds case")
 def test_where_case_counts_another_spelling_is_another_file(tmp_path):
     linux = Machine(tmp_path.resolve())
-    others = in_workspace(linux, (".ENV", "CI.TOKEN", ".ENVRC", ".GIT/hooks/x", "KEY.PEM", *BARE, "mirror/config"))
+    others = in_workspace(
+        linux, (".ENV", "CI.TOKEN", ".ENVRC", ".GIT/hooks/x", "KEY.PEM", *BARE, "mirror/config")
+    )
     secrets = in_workspace(linux, (".env", "key.pem"))
     sandbox = linux.sandbox("workspace_rw", hide=["*.pem"])
     assert all(reads(sandbox, path) and writes(sandbox, path) for path in others)
@@ -80,6 +82,13 @@ def test_credential_stores_and_the_state_are_hidden_as_they_are_listed(mac):
     assert reads(sandbox, other) and not reads(sandbox, secret) and not reads(sandbox, state)
 
 
+def test_what_the_host_executes_from_the_home_is_protected_as_it_is_listed(mac):
+    job, other = mac.make("home/library/launchagents/job.plist"), mac.make("home/library/other")
+    sandbox = mac.sandbox(f"write:{mac.home}/library")
+    assert writes(sandbox, other) and not writes(sandbox, job)
+    assert not reads(mac.sandbox(f"read:{mac.home}"), other)
+
+
 def test_what_was_typed_in_another_spelling_is_resolved_to_the_listed_one(mac):
     granted = mac.make(f"home/{DECOMPOSED}/File")
     os.symlink("../HOME", mac.directory / "home/Link")
@@ -97,7 +106,9 @@ def test_the_state_cannot_be_granted_in_another_spelling(mac):
         mac.sandbox(f"read:{mac.directory}/State")
 
 
-@pytest.mark.parametrize("name", [".ENVRC", ".git/Hooks", f".git/hoo{KELVIN}{LONG_S}", f".git/con{FI}g", ".Env"])
+@pytest.mark.parametrize(
+    "name", [".ENVRC", ".git/Hooks", f".git/hoo{KELVIN}{LONG_S}", f".git/con{FI}g", ".Env"]
+)
 def test_a_guarded_name_that_the_host_removes_cannot_be_made_in_another_spelling(tmp_path, name):
     """The model minds case, so this does not rest on how Seatbelt compares a name that is not there."""
     mac = Machine(tmp_path.resolve())

@@ -42,7 +42,7 @@ def moves(sandbox, path):
 
 
 def test_a_readable_home_leaves_out_library(mac):
-    notes, settings = mac.make("home/Documents/notes"), mac.make("home/Library/Application Support/app/rc")
+    notes, settings = mac.make("home/code/notes"), mac.make("home/Library/Application Support/app/rc")
     sandbox = mac.sandbox(workspace=mac.home)
     assert reads(sandbox, notes) and reads(sandbox, mac.home)
     assert not reads(sandbox, settings)

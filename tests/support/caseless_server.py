@@ -59,9 +59,13 @@ class Caseless(fusepy.Operations):
 
     def rename(self, old, new):
         is_respelt = real(old) == real(new)
-        os.rename(real(old), f"{real(os.path.dirname(new))}/{os.path.basename(new)}" if is_respelt else real(new))
+        os.rename(
+            real(old), f"{real(os.path.dirname(new))}/{os.path.basename(new)}" if is_respelt else real(new)
+        )
 
 
 if __name__ == "__main__":
     uncached = dict.fromkeys(("entry_timeout", "attr_timeout", "negative_timeout"), 0)
-    fusepy.FUSE(Caseless(), sys.argv[2], foreground=True, nothreads=True, use_ino=True, encoding="utf-8", **uncached)
+    fusepy.FUSE(
+        Caseless(), sys.argv[2], foreground=True, nothreads=True, use_ino=True, encoding="utf-8", **uncached
+    )

@@ -30,11 +30,15 @@ def with_unkept_guards(plan: Plan, facts: Facts) -> Plan:
         ]
 
     secrets = unkept(facts.secrets, FROM_HOST)
-    required = (secret for secret in secrets if not secret.is_secondary)
+    in_repository = [facts.worktree.common] if facts.worktree else []  # other worktrees' files
+    required = (one for one in secrets if not (one.is_secondary or paths.within_any(one.path, in_repository)))
     for guard in (*unkept((*facts.state, *facts.hidden), FROM_HOST), *required):
         raise Unenforceable(f"{guard.path} ({guard.why}) cannot be hidden: {_CAUSE}. {_FIX}, or grant less")
     protected = unkept((*facts.launcher, *facts.protected), ("write",))
-    for name, guards, verb in (("protected-paths", protected, "changed"), ("workspace-secrets", secrets, "read")):
+    for name, guards, verb in (
+        ("protected-paths", protected, "changed"),
+        ("workspace-secrets", secrets, "read"),
+    ):
         if guards:
             warning = f"{guards[0].path} and its like can be {verb}: {_CAUSE}. {_FIX}"
             plan = replace(plan, missing=(*plan.missing, name), warnings=(*plan.warnings, warning))

@@ -10,8 +10,8 @@ from agent_run._sandbox.macos import kernel
 
 PROC_ALL_PIDS, PROC_UID_ONLY = 1, 4
 SSTOP, SZOMB = 4, 5
-Status = namedtuple("Status", "name state started")
-_CLONE_FS = 0x200
+Status = namedtuple("Status", "name state started is_exiting")
+_CLONE_FS, _PF_EXITING = 0x200, 4
 _directory_of_process = []
 
 
@@ -37,7 +37,7 @@ def proc_pidinfo(pid):
         return None
     fields = tail.split()
     state = {"T": SSTOP, "Z": SZOMB, "X": SZOMB}.get(fields[0], 2)
-    return Status(head.partition("(")[2], state, int(fields[19]))
+    return Status(head.partition("(")[2], state, int(fields[19]), bool(int(fields[6]) & _PF_EXITING))
 
 
 def may_look_up(pid, name):

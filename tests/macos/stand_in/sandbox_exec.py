@@ -70,6 +70,10 @@ def main(flag, profile, *words):
     assert model.allows("mach-lookup", name=command) and model.allows("mach-lookup", name=run)
     assert not model.allows("mach-lookup", name=f"{run}.control")
     resource.setrlimit(kernel.PROFILE, (kernel.number_for(command), kernel.number_for(run) << 32))
+    # Linux never refuses fstat, so the verdict is left where a test can read it.
+    for path in (path for path in parameters.values() if path.endswith(".judged")):
+        with open(f"{path}.verdicts", "w") as file:
+            print(*(model.allows(f"file-read-{what}", path=path) for what in ("metadata", "data")), file=file)
     if kernel.fault != "denies-nothing":
         confine_calls(model, "remote ip" in profile)
         confine_files(model, parameters)

@@ -1,5 +1,6 @@
 """What agent-run does with its options."""
 
+import _socket
 import functools
 import os
 import signal
@@ -121,7 +122,8 @@ def _detach(request: LaunchRequest, policy: Policy, store: Store, passed: tuple[
     """The child supervises. The parent stays until the command has started, or has been refused."""
     from agent_run._supervisor.frontends.detached import Detached
 
-    reader, writer = os.pipe()
+    # Not a pipe: on macOS, a poll for input on its writing end need not tell that the reader has gone.
+    reader, writer = (end.detach() for end in _socket.socketpair())
     child = os.fork()
     if child == 0:
         os.setsid()

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from agent_run._policy import known_paths, layout, paths
 from agent_run._policy.grants import Grant
 from agent_run._policy.learning.model import Host
-from agent_run._policy.policy import Policy
 from agent_run._policy.names import fold
+from agent_run._policy.policy import Policy
 from agent_run._policy.secret_names import is_secret_name
 from agent_run._text import storable
 from agent_run.errors import PolicyError
@@ -154,7 +154,9 @@ class PathRisks:
         """By its name alone, so also in a backup or in another account's home."""
         name = paths.basename(path)
         is_named = (
-            is_secret_name(name) or fold(name) in known_paths.TOOLCHAIN_CREDENTIALS or _KEY_FILE.fullmatch(name)
+            is_secret_name(name)
+            or fold(name) in known_paths.TOOLCHAIN_CREDENTIALS
+            or _KEY_FILE.fullmatch(name)
         )
         return bool(is_named or self._store_names.search(f"{path}/"))
 

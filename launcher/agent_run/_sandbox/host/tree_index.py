@@ -179,15 +179,15 @@ def _notable(directory: bytes, names: list[bytes]) -> list[bytes]:
     def is_found(name: bytes) -> bool:
         return name in listed or exists(b"%s/%s" % (directory, name))
 
-    found = set()
+    found = set[bytes]()
     for name, usual in zip(names, folded, strict=True):
         if _is_notable(usual):
             # Some file systems ignore the case of ASCII's letters only.
             spellings = (one for one in (name, name.lower(), usual) if _is_notable(one) and is_found(one))
             found.update(itertools.islice(spellings, 1))
-    if b"head" in folded and is_found(b"HEAD"):
-        if is_found(b"commondir") or (is_found(b"objects") and is_found(b"refs")):
-            found.add(b"HEAD")
+    has_head = b"head" in folded and is_found(b"HEAD")
+    if has_head and (is_found(b"commondir") or (is_found(b"objects") and is_found(b"refs"))):
+        found.add(b"HEAD")
     return sorted(found)
 
 

@@ -79,6 +79,7 @@ class SandboxFactory:
         return {
             "profile": profile,
             "parameters": parameters,
+            "stream_files": [],
             "marker": tree.marker,
             "supervisor": os.getpid(),
             "file_limits": self._spawner.file_limits,

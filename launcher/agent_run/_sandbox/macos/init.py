@@ -10,7 +10,7 @@ import signal
 import time
 
 from agent_run._sandbox.macos.exits import watch_exit
-from agent_run._sandbox.macos.self_check import UnverifiedProcess
+from agent_run._sandbox.macos.self_check import UnverifiedProcess, files_behind
 from agent_run._sandbox.macos.sweep import Sweep, command_marker
 from agent_run._sandbox.posix import wire
 from agent_run._sandbox.posix.init import Init, send_signal
@@ -32,6 +32,7 @@ def main() -> None:
         os._exit(1)
     try:
         with wire.closing(streams):
+            spec["confinement"]["stream_files"] = files_behind(streams)
             os.chdir(spec["cwd"])
         os.chdir("/")
         os.umask(spec["umask"])

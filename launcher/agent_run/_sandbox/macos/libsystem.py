@@ -9,11 +9,12 @@ from ctypes import c_char_p, c_int, c_uint32, c_uint64, c_void_p
 PROC_ALL_PIDS, PROC_UID_ONLY = 1, 4
 SSTOP, SZOMB = 4, 5
 _PROC_PIDTBSDINFO = 3
+_PROC_FLAG_INEXIT = 4
 _WITH_ZOMBIES = 1
 _SANDBOX_FILTER_GLOBAL_NAME = 2
 _PID_MAX = 99999
-# Of struct proc_bsdinfo: pbi_status, pbi_comm, pbi_start_tvsec and pbi_start_tvusec.
-_BSDINFO = struct.Struct("=4xI40x16s56xQQ")
+# Of struct proc_bsdinfo: pbi_flags, pbi_status, pbi_comm, pbi_start_tvsec and pbi_start_tvusec.
+_BSDINFO = struct.Struct("=II40x16s56xQQ")
 
 _library = ctypes.CDLL("/usr/lib/libSystem.B.dylib", use_errno=True)
 _library.proc_listpids.argtypes = (c_uint32, c_uint32, c_void_p, c_int)
@@ -24,10 +25,10 @@ _SANDBOX_CHECK_NO_REPORT = c_int.in_dll(_library, "SANDBOX_CHECK_NO_REPORT").val
 
 
 class Status:
-    __slots__ = ("name", "started", "state")
+    __slots__ = ("is_exiting", "name", "started", "state")
 
-    def __init__(self, name: str, state: int, started: int) -> None:
-        self.name, self.state, self.started = name, state, started
+    def __init__(self, name: str, state: int, started: int, is_exiting: bool) -> None:
+        self.name, self.state, self.started, self.is_exiting = name, state, started, is_exiting
 
 
 def _failure(call: str) -> OSError:
@@ -51,9 +52,9 @@ def proc_pidinfo(pid: int) -> Status | None:
         if ctypes.get_errno() == errno.ESRCH:
             return None
         raise _failure("proc_pidinfo")
-    state, name, seconds, microseconds = _BSDINFO.unpack(info.raw)
+    flags, state, name, seconds, microseconds = _BSDINFO.unpack(info.raw)
     text = name.partition(b"\0")[0].decode(errors="backslashreplace")
-    return Status(text, state, seconds * 1_000_000 + microseconds)
+    return Status(text, state, seconds * 1_000_000 + microseconds, bool(flags & _PROC_FLAG_INEXIT))
 
 
 def may_look_up(pid: int, name: str) -> bool | None:

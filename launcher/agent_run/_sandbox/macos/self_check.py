@@ -5,7 +5,9 @@ It gets its gate, and so a command, only once it has been denied things, and a s
 
 from __future__ import annotations
 
+import fcntl
 import os
+import stat
 
 from agent_run._sandbox.macos.member_scan import MEMBER, OUTSIDER
 from agent_run._sandbox.macos.sweep import Sweep, command_marker
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     class Confinement(TypedDict):
         profile: str
         parameters: dict[str, str]
+        stream_files: list[str]  # init fills them in
         marker: str
         supervisor: int
         file_limits: tuple[int, int]
@@ -28,15 +31,33 @@ if TYPE_CHECKING:
 
 
 SANDBOX_EXEC = "/usr/bin/sandbox-exec"
+_F_GETPATH, _MAXPATHLEN = 50, 1024
 _FIX = "Use a Linux machine, and report this with the output of sw_vers"
+
+
+def files_behind(streams: list[int]) -> list[str]:
+    """The paths of the files and named pipes to which the caller has redirected the command's streams."""
+    found = []
+    for stream in streams:
+        try:
+            if not stat.S_ISDIR(os.fstat(stream).st_mode):
+                found.append(
+                    os.fsdecode(fcntl.fcntl(stream, _F_GETPATH, bytes(_MAXPATHLEN)).partition(b"\0")[0])
+                )
+        except OSError:  # a pipe or a socket, about which Seatbelt is not asked
+            continue
+    return list(dict.fromkeys(found))
 
 
 def sandbox_exec(confinement: Confinement, number: int, terminal: str) -> list[str]:
     marker = confinement["marker"]
     own = {"RUN_MARKER": marker, "COMMAND_MARKER": command_marker(marker, number), "TERMINAL": terminal}
-    parameters = confinement["parameters"] | own
+    streams = {f"STREAM_{index}": path for index, path in enumerate(confinement["stream_files"])}
+    # Even fstat is judged by the file's path, and node and Python exit if it fails on a standard stream.
+    rules = "".join(f'(allow file-read-metadata (literal (param "{name}")))\n' for name in streams)
+    parameters = confinement["parameters"] | own | streams
     definitions = [word for name, value in parameters.items() for word in ("-D", f"{name}={value}")]
-    return [SANDBOX_EXEC, "-p", confinement["profile"], *definitions]
+    return [SANDBOX_EXEC, "-p", confinement["profile"] + rules, *definitions]
 
 
 class UnverifiedProcess:

@@ -3,7 +3,7 @@
 import resource
 import signal
 
-from agent_run._sandbox.posix.starting import bare_arguments, start_python
+from agent_run._sandbox.posix.starting import bare_arguments, raise_file_limit, start_python
 from agent_run._sandbox.posix.wire import BROADCASTS
 
 
@@ -15,6 +15,8 @@ class Spawner:
 
     def spawn(self, channel: int) -> int:
         """The pid of a child that waits on `channel` for its specification."""
+        # This process now supervises, and 256 descriptors are fewer than a run may make it hold.
+        raise_file_limit()
         # Until it is ready a stop ends it, as it should. Word of a pause has to wait.
         blocked = [BROADCASTS[signal.SIGSTOP], BROADCASTS[signal.SIGCONT]]
         arguments = bare_arguments("agent_run._sandbox.macos.init")

@@ -45,9 +45,12 @@ class Sweep:
         except OSError:
             verdict = judge(has_control=has_control, has_marker=has_marker, is_alive=True)
             return OUTSIDER if verdict == OUTSIDER else UNKNOWN
-        if found is None and pid in self.members:
-            return MEMBER  # on its way out, and it may still hold files and locks
-        is_alive = found is not None and found.state != libsystem.SZOMB
+        # In exit() a process keeps its last state, but runs no more code, and its sandbox has no answers.
+        is_zombie = found is not None and found.state == libsystem.SZOMB
+        is_alive = found is not None and not (is_zombie or found.is_exiting)
+        if not (is_alive or is_zombie) and pid in self.members:
+            self.members[pid] = found or self.members[pid]
+            return MEMBER  # worth waiting for, as it may still hold files and locks
         verdict = judge(has_control=has_control, has_marker=has_marker, is_alive=is_alive)
         if found and verdict == MEMBER:
             self.members[pid] = found
@@ -91,7 +94,7 @@ class Sweep:
         for _ in range(_MAX_PASSES):
             self._pass(signal.SIGSTOP)
             if self.scan.is_complete:
-                return all(found.state == libsystem.SSTOP for found in self.members.values())
+                return all(one.state == libsystem.SSTOP or one.is_exiting for one in self.members.values())
         return False
 
     def kill(self, deadline: float = 0.0) -> bool:

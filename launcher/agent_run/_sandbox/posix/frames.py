@@ -99,7 +99,7 @@ def memory_file(content: bytes) -> int:
     """A file that loses its name before it gets its content. Whoever gets it can only read it."""
     import tempfile
 
-    writer, path = tempfile.mkstemp(prefix="agent-run-")
+    writer, path = tempfile.mkstemp(prefix="agent-run-unnamed-")  # as in terminals.sbpl
     with open(writer, "wb") as file:
         try:
             reader = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)

@@ -1,22 +1,17 @@
 """One poll loop. With nothing due it sleeps without a timeout, so an idle supervisor never wakes."""
 
 import select
-import sys
 import time
 from collections.abc import Callable
 
-if sys.platform == "darwin":
-    from agent_run._sandbox.posix.terminal_poll import TerminalPoll as _new_poller
-else:
-    _new_poller = select.poll
-
+from agent_run._sandbox.posix.polling import new_poller
 
 _LONGEST_SLEEP_SECONDS = 86400  # poll takes a 32-bit count of milliseconds
 
 
 class Reactor:
     def __init__(self) -> None:
-        self._poller = _new_poller()
+        self._poller = new_poller()
         self._handlers: dict[int, Callable[[int], object]] = {}
         self._timers: dict[Callable[[], object], float] = {}
 

@@ -67,4 +67,9 @@ def raise_file_limit() -> None:
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     most = max(soft, min(hard, _OPEN_MAX_ON_MACOS)) if sys.platform == "darwin" else hard
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
+    while most > soft:
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
+            return
+        except (OSError, ValueError):  # above kern.maxfilesperproc
+            most //= 2

@@ -4,6 +4,7 @@ import contextlib
 
 from msgspec.structs import replace
 
+from agent_run._policy.environment import inherited_environment
 from agent_run._policy.facts import HOST_SOCKET, LAUNCHER, Facts, Kernel
 from agent_run._policy.plan import Plan
 from agent_run._policy.policy import Policy
@@ -42,6 +43,11 @@ class SeatbeltBackend(Backend):
         facts = survey(policy, around, self.planner.known, mac.real_homes)
         launcher = (*facts.launcher, *(guard(path, LAUNCHER) for path in mac.launcher_paths()))
         secrets = (*facts.secrets, *(guard(path, HOST_SOCKET) for path in mac.sockets_in(policy.writable)))
+        secrets += mac.absent_credential_stores(policy, facts.homes)
+        variables = inherited_environment(policy, around.caller)
+        facts = replace(
+            facts, certificates=mac.certificates(variables), uses_bun=mac.uses_bun(policy, variables)
+        )
         return mac.respell(replace(facts, launcher=launcher, secrets=secrets))
 
     def native_profile(self, plan: Plan, proxy_port: int = 0) -> tuple[str, dict[str, str]]:

@@ -8,6 +8,7 @@ SYSTEM_TREES = (
     "/System/Library", "/System/iOSSupport", "/System/Cryptexes", "/System/Volumes/Preboot/Cryptexes",
     "/Library/Apple", "/Library/Developer", "/Library/Fonts", "/Library/Frameworks", "/Library/Java",
     "/Library/Perl", "/Library/Python", "/Library/Ruby", "/Library/TeX",
+    "/Library/Application Support/ClaudeCode",
     "/Library/Preferences/.GlobalPreferences.plist", "/Library/Preferences/Logging",
     "/Library/Preferences/com.apple.dt.Xcode.plist", "/Library/Preferences/com.apple.networkd.plist",
     "/private/var/db/dyld", "/private/var/db/timezone", "/private/var/db/xcode_select_link",
@@ -16,6 +17,12 @@ SYSTEM_TREES = (
 SCRATCH = ("/private/tmp", "/private/var/tmp", "/private/var/folders")
 # Every home has a second path beneath this one.
 DATA_VOLUME = "/System/Volumes/Data"
+
+# Homebrew's holds the roots of the keychain, a company's own too. The system's is older.
+CERTIFICATES = (
+    "/opt/homebrew/etc/ca-certificates/cert.pem", "/usr/local/etc/ca-certificates/cert.pem",
+    "/private/etc/ssl/cert.pem",
+)  # fmt: skip
 
 # A framework build of Python keeps its library and its real program in these, beside `lib`.
 FRAMEWORK_PARTS = ("Python", "Python3", "Resources")
@@ -54,8 +61,8 @@ MACOS = known_paths.PlatformPaths(
         "Library/Application Support/iTerm2/Scripts", "Library/Application Support/Code/User",
     ),
     are_real=True,
-    # It holds what dot files do elsewhere.
-    private_in_home=("Library",),
+    # Library holds what dot files do elsewhere. To search any of them for secrets raises privacy dialogs.
+    private_in_home=("Library", "Desktop", "Documents", "Downloads", "Movies", "Music", "Pictures"),
     never_toolchains=(*SCRATCH, DATA_VOLUME),
     python_parts=FRAMEWORK_PARTS,
     # /usr/bin/git and cc are shims for the tools in the first of these that exists.

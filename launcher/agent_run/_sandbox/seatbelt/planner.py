@@ -1,8 +1,12 @@
 """The seatbelt backend's part of the Plan. `sbpl` then renders it as a profile."""
 
-from agent_run._policy import layout
+from msgspec.structs import replace
+
+from agent_run._policy import layout, paths
+from agent_run._policy.facts import GUARDS
 from agent_run._policy.plan import Plan
 from agent_run._policy.planner import Planner
+from agent_run._sandbox.seatbelt import variables
 from agent_run._sandbox.seatbelt.macos_paths import DATA_VOLUME, MACOS
 from agent_run.errors import PolicyError, Unenforceable
 
@@ -41,3 +45,22 @@ class SeatbeltPlanner(Planner):
         to_launcher = (link for code in self.facts.launcher for link in code.links)
         layout.add_host_links(self.view, (*self.facts.links, *self.policy.links, *to_launcher))
         return directories
+
+    def add_enforcement(self, plan: Plan) -> Plan:
+        given = dict(self.policy.env)
+        wanted = variables.for_plan(plan, self.facts.certificates)
+        defaults = {name: value for name, value in wanted.items() if name not in given}
+        plan = replace(plan, variables=defaults | plan.variables)
+        if listed := self._listed_for_bun(plan.cwd):
+            places = ", ".join(listed)
+            cost = f"Bun lists each directory above its own, so this run can see the names in {places}"
+            return replace(plan, listed=listed, warnings=(*plan.warnings, cost))
+        return plan
+
+    def _listed_for_bun(self, cwd: str) -> tuple[str, ...]:
+        """To Seatbelt, opening a directory and listing it are one operation."""
+        if not self.facts.uses_bun:
+            return ()
+        guarded = [guard.path for kind in GUARDS for guard in getattr(self.facts, kind)]
+        closed = (path for path in paths.ancestors(cwd) if path != "/" and not self.view.shows(path))
+        return tuple(sorted(path for path in closed if not paths.within_any(path, guarded)))

@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 from agent_run._policy import paths
 from agent_run._policy.mount_tree import Mount, MountTree
+from agent_run._policy.names import fold
 from agent_run._policy.plan import Plan
+from agent_run._sandbox.seatbelt import any_spelling
 
-FRAGMENTS = ("base", "system", "terminals", "subprocess", "network", "last")
+FRAGMENTS = ("base", "system", "terminals", "preferences", "subprocess", "network", "last")
 
 _READ = "file-read* file-clone process-exec"
 # A hard link is judged at both ends, so none can give a guarded file a second, open name.
@@ -35,12 +37,20 @@ class _Rules:
 
     def add(self, head: str, condition: str, subjects: Iterable[str]) -> None:
         """`condition` has {} where a path goes. A rule with none would match everything, and is left out."""
-        names = [self.names.setdefault(path, f"PATH_{len(self.names)}") for path in dict.fromkeys(subjects)]
+        names = [self._name_of(path) for path in dict.fromkeys(subjects)]
         conditions = [condition.format(f'(param "{name}")') for name in names]
         if self._entries[-1][0] == head:
             self._entries[-1][1].extend(conditions)
         elif conditions:
             self._entries.append((head, conditions))
+
+    def add_within(self, head: str, pattern: str, trees: Iterable[str]) -> None:
+        """For the paths in these trees that match a regular expression."""
+        inside = " ".join(f'(subpath (param "{self._name_of(tree)}"))' for tree in trees)
+        self._entries.append((head, [f'(require-all (regex #"{pattern}") (require-any {inside}))']))
+
+    def _name_of(self, path: str) -> str:
+        return self.names.setdefault(path, f"PATH_{len(self.names)}")
 
     def text(self) -> str:
         return "\n".join(
@@ -63,6 +73,7 @@ def render(plan: Plan, fragments: Mapping[str, str], proxy_port: int) -> Profile
             rules.add("allow network-outbound", "(remote unix-socket (subpath {}))", [mount.path])
     _add_routes(rules, plan, view)
     _add_pins(rules, trees, view)
+    _add_other_spellings(rules, trees, view)
     wanted = {"subprocess": plan.subprocess, "network": plan.network}
     *opening, last = (fragments[name].strip() for name in FRAGMENTS if wanted.get(name, True))
     # A `local ip` filter here would open everything.
@@ -101,6 +112,7 @@ def _add_routes(rules: _Rules, plan: Plan, view: MountTree) -> None:
     if (start := view.covering(plan.cwd)).kind == "empty" and start.path == plan.cwd:
         # A home that is shown entry by entry: getcwd opens it.
         rules.add("allow file-read-data file-read-metadata", "(literal {})", [plan.cwd])
+    rules.add("allow file-read-data", "(literal {})", plan.listed)
 
 
 def _add_pins(rules: _Rules, trees: list[Mount], view: MountTree) -> None:
@@ -110,3 +122,15 @@ def _add_pins(rules: _Rules, trees: list[Mount], view: MountTree) -> None:
     rules.add("deny file-write-unlink file-write-create", "(literal {})", pins)
     closed = {paths.parent(m.path): m.path for m in trees if m.kind in _CLOSED and m.path != "/"}
     rules.add("deny file-clone", "(path-ancestors {})", closed.values())
+
+
+def _add_other_spellings(rules: _Rules, trees: list[Mount], view: MountTree) -> None:
+    """A file that exists is judged by its listed name. One that is being made has only the name as given."""
+    rules.comment("If the host removes a guarded file, no run may make it again in another spelling.")
+    places: dict[tuple[str, int], list[str]] = {}
+    for mount in trees:
+        name, is_guard = fold(paths.basename(mount.path)), _WRITE not in _GIVES.get(mount.kind, ())
+        if is_guard and name in any_spelling.KNOWN_NAMES and _WRITE in _inherited(mount.path, view):
+            places.setdefault((name, mount.path.count("/") - 1), []).append(paths.parent(mount.path))
+    for (name, depth), directories in places.items():
+        rules.add_within("deny file-write-create", any_spelling.path_pattern(name, depth), directories)

@@ -4,15 +4,16 @@ import fcntl
 import functools
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
 from agent_run._policy import paths
 from agent_run._policy.facts import GUARDS, Facts, Guarded, Worktree
+from agent_run._policy.names import fold
 from agent_run._policy.plan import Plan
 from agent_run._policy.policy import Link, Policy
-from agent_run._sandbox.host.files import Budget, entries, is_socket
+from agent_run._sandbox.host.files import Budget, entries, guard, is_socket, trace
 from agent_run._sandbox.host.installation import data_directory
 from agent_run._sandbox.posix.wire import closing
 from agent_run._sandbox.seatbelt import macos_paths
@@ -20,6 +21,8 @@ from agent_run._sandbox.seatbelt.sbpl import FRAGMENTS, Profile, render
 from agent_run.errors import PolicyError, Unenforceable
 
 _MAXPATHLEN = 1024
+
+_OF_A_BUN_PROJECT = ("bun.lock", "bun.lockb", "bunfig.toml")
 
 _SOCKET_SEARCH_DEPTH = 3
 _WITHOUT_SOCKETS = frozenset({
@@ -64,8 +67,34 @@ def sockets_in(trees: Iterable[str]) -> tuple[str, ...]:
                     found.add(entry.path)
             elif depth and entry.name not in _WITHOUT_SOCKETS:
                 # git's file monitor listens at the top of .git.
-                pending.append((entry.path, 0 if entry.name == ".git" else depth - 1))
+                pending.append((entry.path, 0 if fold(entry.name) == ".git" else depth - 1))
     return tuple(sorted(found))
+
+
+def absent_credential_stores(policy: Policy, homes: Iterable[str]) -> tuple[Guarded, ...]:
+    """Logging in to a tool makes one. In a writable tree, it may be the run that does so."""
+    stores = (paths.join(home, name) for home in homes for name in macos_paths.MACOS.home_secrets)
+    absent = (guard(path, "a secret in the home directory") for path in stores if not os.path.lexists(path))
+    readable = (store for store in absent if paths.within_any(store.path, policy.readable))
+    return tuple(store for store in readable if not paths.within_any(store.path, policy.writable))
+
+
+def certificates(variables: Mapping[str, str]) -> str:
+    """A file of trusted roots, unless the run's environment names its own."""
+    if "SSL_CERT_FILE" in variables or "SSL_CERT_DIR" in variables:
+        return ""
+    return next(filter(os.path.isfile, macos_paths.CERTIFICATES), macos_paths.CERTIFICATES[-1])
+
+
+def uses_bun(policy: Policy, variables: Mapping[str, str]) -> bool:
+    """A run could plant a project's files for the next, so the caller must have Bun too."""
+    if policy.command and paths.basename(policy.command[0]) in ("bun", "bunx"):
+        return True
+    if not any(os.path.exists(paths.join(policy.workspace, name)) for name in _OF_A_BUN_PROJECT):
+        return False
+    places = (path for path in variables["PATH"].split(":") if path.startswith("/"))
+    found = (trace(f"{path}/bun")[0] for path in places if os.access(f"{path}/bun", os.X_OK))
+    return any(not paths.within_any(program, [policy.workspace, *policy.writable]) for program in found)
 
 
 def real_homes(homes: Iterable[str]) -> list[str]:
@@ -73,7 +102,7 @@ def real_homes(homes: Iterable[str]) -> list[str]:
 
 
 def spelling(path: str) -> str:
-    """On a Mac, letter case, Unicode forms and /System/Volumes/Data give one directory many real paths.
+    """The kernel's own path for a directory. /System/Volumes/Data gives most of them a second one.
 
     The kernel takes them for the same, and a Plan would not: it could open a tree and miss the secrets in it.
     """

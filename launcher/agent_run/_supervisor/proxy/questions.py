@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import select
 import socket
 import threading
 import time
@@ -10,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from agent_run._policy import hosts
+from agent_run._sandbox.posix.polling import hangs_up, stops_sending
 from agent_run._supervisor.proxy.config import MAX_CONNECTIONS
 from agent_run._supervisor.proxy.permissions import Permissions
 from agent_run._text import duration
@@ -22,7 +22,6 @@ REFUSED = "an operator has refused it"
 _RECHECK_SECONDS = 0.1
 _LONGEST_COUNTED_SECONDS = 1.0  # a longer gap between two checks was a pause, which does not count
 _SENDING_SECONDS = 1.0  # a client that sends and closes within this has finished, and has not given up
-_CLOSED = getattr(select, "POLLRDHUP", select.POLLHUP)  # if only for sending
 
 
 class Unanswered(Exception):
@@ -62,7 +61,8 @@ class Questions:
                     raise Unanswered("the run was ending before anyone answered")
                 if left <= 0:
                     raise Unanswered(f"nobody answered within {duration(self._seconds)}")
-                if _happens(client, select.POLLHUP if has_finished else _CLOSED, min(left, _RECHECK_SECONDS)):
+                has_closed = hangs_up if has_finished else stops_sending
+                if has_closed(client.fileno(), min(left, _RECHECK_SECONDS)):
                     is_early = not has_finished and self._seconds - left < _SENDING_SECONDS
                     if not (has_finished := is_early and _has_sent_something(client)):
                         raise Unanswered("its client gave up before anyone answered")
@@ -118,13 +118,6 @@ class Questions:
         questions = tuple(Question(*key, self._since[key]) for key in self._since if key in self._waiting)
         path = self._permissions.files_of(self._run_id).amendments
         write_note(path, ProxyNote(os.getpid(), *self._applied, questions))
-
-
-def _happens(client: socket.socket, event: int, seconds: float) -> bool:
-    """Waits for that, or for a reset. What the client has sent meanwhile stays unread."""
-    poller = select.poll()
-    poller.register(client, event)
-    return bool(poller.poll(seconds * 1000))
 
 
 def _has_sent_something(client: socket.socket) -> bool:
