@@ -89,6 +89,7 @@ def prepare(
         return written_by_a_run(store.history, path)
 
     around = Surroundings(caller, kernel, state_directories, private_root, credentials, store.cache, by_a_run)
+    around = replace(around, private_in_home=backend.planner.known.private_in_home)
 
     def survey(policy: Policy) -> Facts:
         facts = backend.survey(policy, around)

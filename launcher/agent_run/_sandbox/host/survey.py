@@ -11,6 +11,7 @@ from agent_run._policy.environment import inherited_environment
 from agent_run._policy.facts import LAUNCHER, STATE, Facts, Guarded, Kernel
 from agent_run._policy.known_paths import PlatformPaths
 from agent_run._policy.layout import refuse_dangerous_grants
+from agent_run._policy.names import fold
 from agent_run._policy.policy import Link, Policy
 from agent_run._policy.secret_names import is_env_file
 from agent_run._sandbox.host import account, installation
@@ -27,7 +28,7 @@ _NOT_HOMES = ("/usr", "/bin", "/sbin", "/etc", "/dev", "/proc")
 def executed_paths(policy: Policy, homes: Sequence[str], search: Search, known: PlatformPaths) -> list[str]:
     """What the host may execute, or launch the next run from."""
     in_homes = [paths.join(home, name) for home in homes for name in known.home_protected]
-    in_homes = [path for path in in_homes if paths.within_any(path, policy.writable)]
+    in_homes = [path for path in in_homes if paths.within_any(fold(path), map(fold, policy.writable))]
     return [*search.executed, *filter(os.path.lexists, in_homes), *policy.profile_files]
 
 
@@ -41,6 +42,7 @@ class Surroundings(Struct, frozen=True):
     credentials: Sequence[str] = ()  # files that no run may read
     cache: str = ""  # a directory that no run can reach
     by_a_run: Callable[[str], bool | None] | None = None  # whether an earlier run may have written a path
+    private_in_home: Sequence[str] = ()  # the platform's, which are neither shown nor searched
 
 
 def search_trees(policy: Policy, around: Surroundings | None = None) -> Search:
@@ -51,7 +53,8 @@ def search_trees(policy: Policy, around: Surroundings | None = None) -> Search:
     unseen = [f"/{name}" for name in known_paths.PRIVATE_TOP_DIRECTORIES]
     for home in _homes(around.caller)[0] if around else ():
         if paths.within_any(home, trees):
-            unseen += [entry.path for entry in entries(home) if entry.name[0] == "." and entry.is_dir()]
+            private = around.private_in_home if around else ()
+            unseen += [e.path for e in entries(home) if _is_private(e.name, private) and e.is_dir()]
     skipped = [path for path in unseen if not any(paths.within(named, path) for named in policy.readable)]
     skipped += [path for path in ("/proc", "/sys", "/dev", "/usr") if path not in trees]
     skipped += [trace(path)[0] for path in around.state_directories] if around else []
@@ -155,10 +158,15 @@ def _shown_one_by_one(
     for directory in sorted(["/", *homes]):
         if paths.within_any(directory, policy.readable):
             private = known_paths.PRIVATE_TOP_DIRECTORIES if directory == "/" else known.private_in_home
-            wanted = [e for e in entries(directory) if e.name[0] != "." and e.name not in private]
+            wanted = [e for e in entries(directory) if not _is_private(e.name, private)]
             links += [Link(entry.path, os.readlink(entry)) for entry in wanted if entry.is_symlink()]
             shown[directory] = tuple(e.path for e in wanted if not e.is_symlink() and e.path not in homes)
     return shown
+
+
+def _is_private(name: str, private: Sequence[str]) -> bool:
+    """On a Mac, `library` is the Library."""
+    return name[0] == "." or fold(name) in map(fold, private)
 
 
 def _state(directories: Sequence[str], kernel: Kernel) -> tuple[Guarded, ...]:

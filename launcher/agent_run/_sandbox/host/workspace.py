@@ -5,6 +5,7 @@ import stat
 from collections.abc import Iterable, Iterator, Mapping
 
 from agent_run._policy import known_paths, paths
+from agent_run._policy.names import fold
 from agent_run._policy.secret_names import is_secret_name
 from agent_run._sandbox.host import tree_index
 from agent_run._sandbox.host.files import Budget, entries, is_closed, trace
@@ -12,6 +13,7 @@ from agent_run._sandbox.host.git import git_executed
 from agent_run._sandbox.host.git.git_scopes import UserConfig
 from agent_run._sandbox.host.git.repository import Repository
 from agent_run._sandbox.host.index_cache import IndexCache
+from agent_run._sandbox.posix.spelling import listed_name
 
 _FIX = "Choose a smaller one with --workspace"
 _UNPACKING_SECONDS = 10
@@ -132,7 +134,7 @@ class Search:
 
 def _belongs_to_a_work_tree(git_directory: str) -> bool:
     is_part = "/.git/modules/" in git_directory or "/.git/worktrees/" in git_directory
-    return is_part or git_directory.endswith("/.git")
+    return is_part or paths.basename(git_directory) == listed_name(paths.parent(git_directory), ".git")
 
 
 def _is_branch(path: str) -> bool:
@@ -188,5 +190,5 @@ def _versions(path: str) -> Iterator[tuple[str, int, int]]:
             continue
         found = {entry.name: entry.path for entry in entries(current)}
         is_repository = {"HEAD", "objects"} <= found.keys()
-        wanted = (name for name in found if not is_repository or name in known_paths.PROTECTED_IN_GIT)
+        wanted = (name for name in found if not is_repository or fold(name) in known_paths.PROTECTED_IN_GIT)
         pending += sorted(found[name] for name in wanted)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from agent_run._policy import paths
 from agent_run._policy.git_settings import Setting, command_of
+from agent_run._policy.names import fold
 from agent_run._sandbox.host.files import Budget, entries, is_closed, trace
 from agent_run._sandbox.host.git.git_scopes import MAX_PATH, UserConfig, time_limit
 
@@ -144,7 +145,7 @@ def _on_path(user: UserConfig, top: str | None) -> list[str]:
     if not (tree := top or user.home):
         return []
     searched = (path for one in user.search_path for path in _from_each([top] if top else [], one))
-    return [path for path in searched if paths.within(path, tree)]
+    return [path for path in searched if paths.within(fold(path), fold(tree))]
 
 
 def _tidy(path: str) -> str:
