@@ -18,6 +18,7 @@ from agent_run._state.actions.recording import live_run_ids
 from agent_run._state.history import output_log
 from agent_run._state.history.events import timestamp
 from agent_run._state.history.ledger import Ledger
+from agent_run._state.protected.putting_back import finish_left_over
 from agent_run._state.store import Store
 
 # Younger drafts may belong to a launch that is under way.
@@ -32,6 +33,7 @@ def collect_garbage(store: Store, older_than: float | None, *, force: bool) -> C
     for view in store.history.for_reading().unended_runs():
         if not ((run := store.runs[view.id]).exists() or run.is_supervised()):
             finish_unreadable(store, run)
+    finish_left_over(store)
     if older_than is not None:
         _forget(store, timestamp(time.time() - older_than), report, force)
     _tidy_snapshots(store, report, may_forget=older_than is not None)
@@ -73,7 +75,8 @@ def _tidy_snapshots(store: Store, report: CleanupReport, *, may_forget: bool) ->
 def _remove_strays(store: Store) -> int:
     """What a process left behind by dying between two steps."""
     removed = 0
-    for entry in (*entries(store.path), *entries(store.runs.directory), *entries(store.spool)):
+    directories = (store.path, store.runs.directory, store.spool, store.baselines)
+    for entry in (entry for directory in directories for entry in entries(directory)):
         run = store.runs[os.path.splitext(entry.name)[0]]
         is_left = entry.path in (run.fifo, run.amendments) and not (run.exists() or run.is_supervised())
         is_stray = is_left or ".tmp" in entry.name

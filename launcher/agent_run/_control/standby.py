@@ -81,6 +81,10 @@ def _wait_for_end(supervisor: Channel, store: Store, run: LiveRun) -> "tuple[str
 
             watch = EndWatch(store, run, life, descriptors[0])
             watch.note_if_alive()
+        elif word == "load":
+            from agent_run._state.protected.putting_back import load_repairs
+
+            load_repairs()
         elif word == "record" and watch:
             watch.record_in_background()
         else:

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
-from agent_run._policy import git_hidden, paths
+from msgspec.structs import replace
+
+from agent_run._policy import git_hidden, layout, paths
 from agent_run._policy.facts import Facts
 from agent_run._policy.git_settings import shell_quoted
 from agent_run._policy.mount_tree import Kind, Mount, MountTree
@@ -137,8 +139,17 @@ def settings(view: MountTree, facts: Facts) -> list[tuple[str, str]]:
     return found
 
 
-def add_wrapper(view: MountTree, facts: Facts, fixed: Sequence[str]) -> None:
-    """Put a script in front of git, which refuses a command that could not finish."""
+def as_if_protected(view: MountTree, policy: Policy, facts: Facts) -> MountTree:
+    """Where protected files are put back afterwards, that too would leave a checkout half done."""
+    in_git = [*facts.git.directories, *(f"{top}/.git" for top in facts.repositories)]
+    trackable = tuple(one for one in facts.protected if not paths.within_any(one.path, in_git))
+    guarded = MountTree([view.covering("/"), *view.beneath("/")])
+    layout.protect(guarded, policy, replace(facts, launcher=(), protected=trackable))
+    return guarded
+
+
+def add_wrapper(view: MountTree, guarded: MountTree, facts: Facts, fixed: Sequence[str]) -> None:
+    """Put a script in front of git, which refuses a command that could not finish in `guarded`."""
     git = facts.git
     if not git.wrapper or not view.shows(git.program):
         return
@@ -154,7 +165,7 @@ def add_wrapper(view: MountTree, facts: Facts, fixed: Sequence[str]) -> None:
         "wrapper_partly_seen": _partly_seen(view, facts),
     }
     definitions = "".join(f"{name}={shell_quoted(value)}\n" for name, value in variables.items())
-    definitions += _locator(view, facts, fixed)
+    definitions += _locator(guarded, facts, fixed)
     definitions += git_hidden.wrapper_function(view, facts.callers_git)
     view.put(f"{directory}/git", "file", WRAPPER, git.wrapper.replace("# DEFINITIONS\n", definitions, 1))
     if covers_system_git:

@@ -37,6 +37,26 @@ KEPT = {
     "index.sparse": _BOOLEAN,
     "lfs.repositoryformatversion": "0",
 }
+_WORD, _TEXT = "[A-Za-z0-9]{1,32}", r"[^\x00-\x1f\x7f-\x9f]{0,4096}"
+# `NAME::` and an unknown scheme both make git start the program git-remote-NAME.
+_ADDRESS = rf"(?!-)(?![^/]*::)(?:(?=(?:https?|ssh|git|file)://)|(?![^/]*://)){_TEXT}"
+_SWITCHES = (
+    "core.filemode", "core.bare", "core.logallrefupdates", "core.symlinks", "core.ignorecase",
+    "core.precomposeunicode", "core.autocrlf", "core.safecrlf", "core.eol", "core.quotepath",
+    "core.sharedrepository", "core.repositoryformatversion", "commit.gpgsign", "tag.gpgsign", "gc.auto",
+    "maintenance.auto", "push.default", "remote.*.mirror", "receive.denynonfastforwards",
+    "extensions.objectformat", "extensions.refstorage", "extensions.relativeworktrees", WORKTREE_CONFIG,
+)  # fmt: skip
+# A repository that the run has made is nobody's yet, so it also keeps what `git init` and `git clone` write.
+_IN_A_NEW_REPOSITORY = {
+    **KEPT,
+    **dict.fromkeys(_SWITCHES, _WORD),
+    **dict.fromkeys(("user.name", "user.email", "submodule.active", "submodule.*.active"), _TEXT),
+    **dict.fromkeys(("remote.*.url", "remote.*.pushurl", "submodule.*.url"), _ADDRESS),
+    **dict.fromkeys((_UPSTREAM, "init.defaultbranch", "extensions.partialclone"), _NAME),
+    "remote.*.fetch": _TEXT,
+    "remote.*.tagopt": "--tags|--no-tags",
+}
 
 
 class Merge(Struct, frozen=True):
@@ -89,6 +109,11 @@ def _is_redirected(key: str, values: Sequence[str | None], of_host: Values, upst
 
 def are_harmless(values: Values) -> bool:
     return all(_is_kept(key, values[key], set(), {"."}) for key in values)
+
+
+def suits_a_new_repository(key: str, value: str | None) -> bool:
+    pattern = _IN_A_NEW_REPOSITORY.get(_split(key)[0])
+    return pattern is not None and bool(re.fullmatch(pattern, "true" if value is None else value))
 
 
 def _split(key: str) -> tuple[str, str]:

@@ -97,7 +97,8 @@ class Planner:
             git_layout.keep_worktree_records(self.view, self.facts)
         if can_protect and not self.facts.scratch:
             git_layout.add_private_copies(self.view, self.policy, self.facts)
-        git_layout.add_wrapper(self.view, self.facts, fixed if can_protect else ())
+        guarded = self.view if can_protect else git_layout.as_if_protected(self.view, self.policy, self.facts)
+        git_layout.add_wrapper(self.view, guarded, self.facts, fixed if can_protect else ())
 
     def _set_up_home(self, throwaway: str, own_directory: str, cwd: str) -> tuple[str, tuple[Mount, ...]]:
         """Returns the run's $HOME, and what to add to it if it is a kept one."""

@@ -90,6 +90,8 @@ class Store:
         self.logs = f"{self.path}/logs"
         self.spool = f"{self.path}/spool"
         self.revoked = f"{self.path}/revoked"
+        self.baselines = f"{self.path}/baselines"  # of protected paths, while they have yet to be put back
+        self.set_aside = f"{self.path}/set-aside"
         self.credential_list = f"{self.path}/credential-files"
         self._check_owner()
 

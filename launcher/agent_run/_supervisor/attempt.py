@@ -30,6 +30,7 @@ from agent_run._supervisor.preparation import Prepared, prepare
 from agent_run._supervisor.run_state import Launch
 
 if TYPE_CHECKING:
+    from agent_run._supervisor.protected_attempt import ProtectedPaths
     from agent_run._supervisor.proxy.handle import ProxyHandle
     from agent_run._supervisor.tracing.handle import JudgeHandle
 
@@ -85,6 +86,7 @@ class Attempt:
         self._discarded = DiscardedFiles()
         self.proxy: ProxyHandle | None = None
         self.judge: JudgeHandle | None = None
+        self.protected: ProtectedPaths | None = None
         self.was_refused_pids = False
         self._git_copies = GitCopies(launch)
         self.reports: list[Log] = []  # for once it has finished
@@ -134,6 +136,8 @@ class Attempt:
             if not guess:
                 self._build(prepared.plan, publish)
             self._git_copies.fill(prepared)
+            if self.protected:
+                self.protected.record(prepared)
         publish(tree=self.tree)
         return prepared
 
@@ -314,6 +318,8 @@ class Attempt:
         if self._scratch:
             left_ipc.remove(self._scratch)
             scratch.remove(self._scratch)
+        if self.protected and self._released_at is not None:  # now that its temporary files take no room
+            self.reports += self.protected.put_back()
         for gate in self._gates:
             gate.close()
         while self._in_flight:

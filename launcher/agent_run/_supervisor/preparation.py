@@ -21,7 +21,7 @@ from agent_run._sandbox.backend import Backend
 from agent_run._sandbox.host.files import trace
 from agent_run._sandbox.host.git import git_caller
 from agent_run._sandbox.host.survey import Surroundings, executed_paths, search_trees
-from agent_run._sandbox.host.workspace import identities
+from agent_run._sandbox.host.workspace import Search, identities
 from agent_run._sandbox.posix import scratch
 from agent_run._sandbox.system.spawning import Spawner
 from agent_run._state.store import Store
@@ -44,13 +44,13 @@ class Prepared(Struct, frozen=True):
         """What is worth saying at launch, but takes nothing from the run's protection."""
         return git_layout.advice(MountTree(self.plan.mounts), self.policy, self.facts)
 
-    def changed_protected_paths(self) -> dict[str, str]:
+    def changed_protected_paths(self, search: Search | None = None) -> dict[str, str]:
         """What could not be protected: paths that are `new`, `replaced` or changed, or `unsearched`."""
         if not self.policy.writable:
             return {}
         from agent_run._sandbox.host.git import git_steering
 
-        search = search_trees(self.policy, self.around)
+        search = search or search_trees(self.policy, self.around)
         writable = [mount.path for mount in self.plan.mounts if mount.kind == "write"]
         executed = executed_paths(self.policy, self.facts.homes, search, self.backend.planner.known)
         found = _identities(executed, self.policy, self.plan)

@@ -1,10 +1,15 @@
 """What a supervisor finds out about an attempt, as things to log."""
 
+from typing import TYPE_CHECKING
+
 from agent_run._policy.lifecycle.model import Log
 from agent_run._policy.syscalls import Denial
 from agent_run._supervisor.preparation import Prepared
 from agent_run._text import plural, storable
 from agent_run.errors import Error
+
+if TYPE_CHECKING:
+    from agent_run._supervisor.protected_attempt import ProtectedPaths
 
 _MAX_PATHS_REPORTED = 50
 _CHANGES = {
@@ -24,9 +29,9 @@ def pids_report(limit: int) -> Log:
     return Log("denied", "pids", reason, {})
 
 
-def protected_path_reports(prepared: Prepared) -> list[Log]:
+def protected_path_reports(prepared: Prepared, protected: "ProtectedPaths | None") -> list[Log]:
     try:
-        changes = prepared.changed_protected_paths()
+        changes = protected.other_changes(prepared) if protected else prepared.changed_protected_paths()
     except Error:
         changes = {prepared.policy.workspace: "unsearched"}
     reports = []

@@ -13,6 +13,29 @@ from agent_run._state.actions import stopping
 from agent_run._supervisor.run_state import Launch
 from agent_run._supervisor.signals import STOPPING
 
+_SHELL = "/bin/sh"
+_WAKE_AT_END_OF_INPUT = 'read -r _; export AGENT_RUN_HOME="$1" AGENT_RUN_ORPHAN="$2"; shift 2; exec "$@"'
+
+
+class DormantStandby:
+    """A shell that becomes a standby only if we die, so that a launch need not start another Python."""
+
+    @staticmethod
+    def is_available() -> bool:
+        return os.access(_SHELL, os.X_OK)
+
+    def __init__(self, launch: Launch, *, errors: int) -> None:
+        theirs, self._lifeline = os.pipe()
+        shell = (_SHELL, "-c", _WAKE_AT_END_OF_INPUT, "agent-run", launch.store.root, launch.identity.id)
+        arguments = python_arguments("agent_run._control.late_standby")
+        with wire.closing([theirs]):
+            self._pid = start_python(arguments, theirs, prefix=shell, errors=errors)
+
+    def dismiss(self) -> None:
+        os.kill(self._pid, signal.SIGKILL)
+        os.waitpid(self._pid, 0)
+        os.close(self._lifeline)
+
 
 class Standby:
     def __init__(self, launch: Launch, *, errors: int) -> None:
@@ -27,6 +50,10 @@ class Standby:
     def watch_for_end(self, life: str, lock: int) -> None:
         """The run has a snapshot, so its end must be recorded even if we die."""
         self._channel.send(f"watch {life}", [lock])
+
+    def load_repairs(self) -> None:
+        """It may have to put protected paths back, and the run may change the launcher's code by then."""
+        self._channel.send("load")
 
     def record_end(self) -> None:
         self._is_recording = self._channel.send("record")

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from agent_run._supervisor.guest_socket.service import GuestService
     from agent_run._supervisor.health import HealthChecks
     from agent_run._supervisor.recorder import Recorder
-    from agent_run._supervisor.standby import Standby
+    from agent_run._supervisor.standby import DormantStandby, Standby
     from agent_run._supervisor.tracing.handle import Trace
 
 
@@ -45,6 +45,7 @@ class Supervisor:
         self._guest: GuestService | None = None
         self._health: HealthChecks | None = None
         self._standby: Standby | None = None
+        self._dormant: DormantStandby | None = None
         self._trace: Trace | None = None
         self._recorder: Recorder | None = None
 
@@ -65,6 +66,8 @@ class Supervisor:
             # After a fault of ours the record stays, and agent-ctl reports the run as lost.
             run.status.tree.kill()
             run.registration.close()
+        if self._dormant:
+            self._dormant.dismiss()
         if run.policy.max_concurrent:
             from agent_run._supervisor import queueing
 
@@ -84,6 +87,17 @@ class Supervisor:
             from agent_run._supervisor.standby import Standby
 
             self._standby = Standby(self._run.launch, errors=2 if self._frontend.is_watched else 1)
+
+    def _stand_by_to_put_back(self, *, is_launcher_exposed: bool) -> None:
+        """Should we die, a planted hook must not wait for the next `agent-ctl`."""
+        from agent_run._supervisor.standby import DormantStandby
+
+        if is_launcher_exposed or not DormantStandby.is_available():
+            self._start_standby()
+        if self._standby:
+            self._standby.load_repairs()
+        elif self._dormant is None:
+            self._dormant = DormantStandby(self._run.launch, errors=2 if self._frontend.is_watched else 1)
 
     def _take_snapshot(self, prepared: Prepared) -> None:
         from agent_run._supervisor.recorder import Recorder
@@ -205,11 +219,17 @@ class Supervisor:
 
                 self._trace = self._trace or Trace(run)
                 attempt.judge = JudgeHandle(self._trace)
+            if run.policy.writable and "protected-paths" in launch.backend.planner.lacks:
+                from agent_run._supervisor.protected_attempt import ProtectedPaths
+
+                attempt.protected = ProtectedPaths(launch)
             with Budget.all_spent_when(StopLookout(run).sees_a_stop):
                 prepared = attempt.start(guess, run.publish)
             # A sub-agent's changes are in its parent's snapshot, and an agent must not fill the store.
             if run.policy.snapshot and not (self._recorder or launch.parent):
                 self._take_snapshot(prepared)
+            if attempt.protected:
+                self._stand_by_to_put_back(is_launcher_exposed=attempt.protected.is_launcher_exposed)
         except Exception as error:
             attempt.fail(launch_failure(getattr(error, "code", Error.code), describe(error)))
             attempt.tree.kill()
@@ -309,6 +329,8 @@ class Supervisor:
         if attempt.was_refused_pids and (limit := run.policy.limits.pids):
             run.log(reports.pids_report(limit))
         if run.lifecycle.released:
-            run.log(*attempt.reports, *reports.protected_path_reports(attempt.prepared))
+            run.log(*attempt.reports, *reports.protected_path_reports(attempt.prepared, attempt.protected))
+        if attempt.protected:
+            attempt.protected.forget()
         jitter = int.from_bytes(os.urandom(2)) / 0xFFFF
         run.feed(replace(gone, interrupted_at=interrupted_at, blocked=blocked, jitter=jitter))

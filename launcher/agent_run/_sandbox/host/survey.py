@@ -45,7 +45,8 @@ class Surroundings(Struct, frozen=True):
     private_in_home: Sequence[str] = ()  # the platform's, which are neither shown nor searched
 
 
-def search_trees(policy: Policy, around: Surroundings | None = None) -> Search:
+def trees_to_search(policy: Policy, around: Surroundings | None) -> tuple[list[str], list[str]]:
+    """Returns what to skip in them too."""
     above = (path for path in policy.granted("read") if paths.within(policy.workspace, path))
     repository_tops = [path for path in above if os.path.lexists(paths.join(path, ".git"))]
     trees = [policy.workspace, *policy.granted("write"), *repository_tops]
@@ -58,6 +59,11 @@ def search_trees(policy: Policy, around: Surroundings | None = None) -> Search:
     skipped = [path for path in unseen if not any(paths.within(named, path) for named in policy.readable)]
     skipped += [path for path in ("/proc", "/sys", "/dev", "/usr") if path not in trees]
     skipped += [trace(path)[0] for path in around.state_directories] if around else []
+    return trees, skipped
+
+
+def search_trees(policy: Policy, around: Surroundings | None = None) -> Search:
+    trees, skipped = trees_to_search(policy, around)
     caller, cache = (around.caller, around.cache) if around else (os.environ, "")
     writes = bool(policy.writable)
     return Search(

@@ -51,6 +51,7 @@ class Search:
                 self._search(tree, [path for path in skipped if paths.within(path, tree)])
                 searched.append(tree)
         self._by_top = {repository.top: repository for repository in self.repositories}
+        found_by_name = len(self.executed)
         for repository in (*self.repositories, *self.bare):
             self._budget.check()
             self.executed += repository.executed_paths(with_programs=with_programs)
@@ -58,6 +59,7 @@ class Search:
         self.executed += self._named_from_above(searched)
         if with_programs:
             self.executed += git_executed.outside_repositories(self.user, searched)
+        self.executed_by_git = self.executed[found_by_name:]
         for path in (*self.executed, *self._secret_files):
             if not os.access(path, os.F_OK):  # a link, perhaps through a directory that was closed
                 self.closed += filter(is_closed, paths.ancestors(trace(path)[0]))

@@ -54,6 +54,8 @@ def _entry(log: Log, record: Record, stored_policy: str | None) -> Entry:
         key = f"{fields['effect']}:{log.type}:{identity.life * (log.type == 'parked')}"
     elif log.type in ENDINGS:
         key = ending_key(run_id, fields["attempt"])
+    elif "kept_in" in fields:  # a slow supervisor and whoever stands in for it may both report this
+        key = f"{fields['kept_in']}:{len(log.reason)}"
     elif log.type == "stop-requested":
         key = f"{run_id}:stop:{fields.get('mode', log.code)}{identity.life}"
     logged = event(log.type, run_id, log.code, log.reason, **fields)

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from agent_run._policy.lifecycle.model import Cause, Gone, Input, Log, Stop, Usage
 from agent_run._policy.lifecycle.state_machine import closing_log, step
+from agent_run._sandbox.host.files import Budget, entries
 from agent_run._sandbox.posix import scratch
 from agent_run._sandbox.system import left_ipc, processes
 from agent_run._state.actions.entries import entries_for, left_open
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 KILL_TIMEOUT_SECONDS = 10.0
 _SECONDS_FOR_EACH = 0.02
+_SECONDS_TO_SEARCH = 1.0  # for new hooks, while whoever stopped the run waits
 _LOST = Cause("lost", "supervisor-died", "its supervisor or the machine died", LAUNCHER_FAILED)
 
 
@@ -93,7 +95,9 @@ def wait_until_finished(
             # An intent that could not be written is only in the caller's copy.
             latest = replace(latest, **{s: getattr(latest, s) or getattr(record, s) for s in INTENTS})
             if latest.status.tree.is_gone():
-                _finish_for_supervisor(store, latest, wait=not is_looking and _can_log(run, record))
+                must_wait = not is_looking and _can_log(run, record)
+                seconds = deadline + _SECONDS_TO_SEARCH - max(deadline, time.monotonic())
+                _finish_for_supervisor(store, latest, wait=must_wait, seconds_to_search=seconds)
     with_hooks = (record for record in records if record.identity.hook)
     return [problem for record in with_hooks for problem in _hook_problems(store, record)]
 
@@ -113,7 +117,27 @@ def _can_log(run: LiveRun, record: Record) -> bool:
     return run.is_supervised() and not processes.is_stopped(record.identity.supervisor)
 
 
-def _finish_for_supervisor(store: Store, record: Record, *, wait: bool = False) -> None:
+def _put_back_protected_paths(store: Store, record: Record, seconds_to_search: float) -> None:
+    """Only a backend that cannot keep them read-only leaves a baseline."""
+    if not any(entry.name.startswith(f"{record.identity.id}-") for entry in entries(store.baselines)):
+        return
+    from agent_run._state.protected import baselines
+    from agent_run._state.protected.putting_back import PutBack
+
+    deadline = time.monotonic() + seconds_to_search
+    for path in (path for path in baselines.pending(store) if baselines.run_of(path) == record.identity.id):
+        job = PutBack(store, path)
+        with Budget.all_spent_when(lambda: time.monotonic() > deadline):
+            logs = [*job.carry_out(), *job.unsearched()]
+        store.history.append(entries_for(logs, record, store.switch))
+        for log in logs:
+            store.history.report(log.reason)
+        job.forget()
+
+
+def _finish_for_supervisor(
+    store: Store, record: Record, *, wait: bool = False, seconds_to_search: float = float("inf")
+) -> None:
     """Run the lifecycle to its end, as the supervisor would have. The record's tree must be empty."""
     status, logs = record.status, list[Log]()
     lifecycle = status.lifecycle
@@ -124,6 +148,8 @@ def _finish_for_supervisor(store: Store, record: Record, *, wait: bool = False) 
 
         left_ipc.remove(status.scratch)
         logs += git_copies.merge_back(status.scratch)
+        scratch.remove(status.scratch)
+    _put_back_protected_paths(store, record, seconds_to_search)
     if (marks := marks_of(store, record)) and marks.is_recent("stopped"):
         marks.mark("finished")
     for happened in inputs:
@@ -131,8 +157,6 @@ def _finish_for_supervisor(store: Store, record: Record, *, wait: bool = False) 
         logs += [action for action in actions if isinstance(action, Log)]
     usage = status.usage.plus(status.tree.usage() or Usage())
     status.tree.remove()
-    if status.scratch:
-        scratch.remove(status.scratch)
     record = replace(record, status=replace(status, lifecycle=lifecycle, usage=usage))
     run = store.runs.reach_through_supervisor(record.identity.id, record.identity.supervisor.pid)
     # With nothing to log, its supervisor had got as far as the --on-stop command.

@@ -1,7 +1,7 @@
 """The files that git's settings make the host execute, or read as further settings."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from agent_run._policy import paths
 from agent_run._policy.git_settings import Setting, command_of
@@ -39,6 +39,14 @@ _MAX_COMMAND = 1 << 16
 def callers_settings(user: UserConfig) -> list[Setting]:
     variables = (Setting(key, user.environment.get(name, "")) for name, key in _VARIABLES.items())
     return user.settings + [setting for setting in variables if "/" in (setting.value or "")]
+
+
+def variables_read(environment: Mapping[str, str]) -> dict[str, str]:
+    """Those that decide what is found here."""
+    names = ("HOME", "PATH", "XDG_CONFIG_HOME", *_VARIABLES)
+    return {
+        name: text for name, text in environment.items() if name in names or name.startswith("GIT_CONFIG")
+    }
 
 
 def outside_repositories(user: UserConfig, trees: Sequence[str] = ()) -> list[str]:

@@ -8,18 +8,19 @@ import time
 from collections.abc import Iterator, Sequence
 
 from agent_run._policy import git_merge, paths
-from agent_run._policy.git_settings import is_true
+from agent_run._policy.git_settings import config_text, is_true
 from agent_run._policy.lifecycle.model import Log
 from agent_run._sandbox.host.files import entries
 from agent_run._sandbox.host.git import git_config
 from agent_run._sandbox.host.git.git_config_edit import edited
+from agent_run._sandbox.host.git.git_scopes import follow
 from agent_run._sandbox.host.no_follow import opened_directory, opened_file, read_file, write_new
 from agent_run._text import shorten, storable
 
 # Whoever stops a run waits about two seconds for its last reports, and then ends it without them. So nothing
 # that a run leaves behind may keep us long.
 _MAX_PROCESSOR_SECONDS = 0.5
-_MAX_GROWTH = 64 << 10
+MAX_GROWTH = 64 << 10
 _STALE_LOCK_SECONDS = 0.5  # git holds its lock for a moment
 _MAX_LOCK_SECONDS = 2.0  # for all the files together, while other runs take turns at a lock
 _MAX_BYTES = 512 << 10  # well within what the next launch will read
@@ -36,7 +37,7 @@ def write_back(edits: Sequence[tuple[str, bytes, str]], appeared: Sequence[str])
         try:
             if time.thread_time() > work_deadline:
                 raise TimeoutError(errno.ETIMEDOUT, "the other repositories took too long")
-            of_run = _values_of_copy(copy, limit=len(at_start) + _MAX_GROWTH)
+            of_run = _values_of_copy(copy, limit=len(at_start) + MAX_GROWTH)
             logs += _merge(original, _values(at_start), of_run, lock_deadline)
         except (OSError, ValueError) as error:
             why = getattr(error, "strerror", None) or str(error)
@@ -55,7 +56,7 @@ def _values_of_copy(copy: str, limit: int) -> git_merge.Values:
         return _values(read_file(copy, limit=limit))
     except OSError as error:
         if error.errno == errno.EFBIG:
-            raise ValueError(f"they add more than {_MAX_GROWTH >> 10} KiB") from None
+            raise ValueError(f"they add more than {MAX_GROWTH >> 10} KiB") from None
         raise ValueError(f"its copy cannot be read ({error.strerror})") from None
     except ValueError as error:
         raise ValueError(f"its copy cannot be read ({error})") from None
@@ -63,7 +64,7 @@ def _values_of_copy(copy: str, limit: int) -> git_merge.Values:
 
 def _merge(path: str, at_start: git_merge.Values, of_run: git_merge.Values, deadline: float) -> list[Log]:
     name = paths.basename(path)
-    may_add = git_merge.WORKTREE_CONFIG in of_run and all(map(_is_harmless, _worktree_configs(path)))
+    may_add = _may_add_worktree_config(path, of_run)
 
     def against(content: bytes) -> git_merge.Merge:
         return git_merge.merge(at_start, of_run, _values(content), may_add_worktree_config=may_add)
@@ -74,6 +75,48 @@ def _merge(path: str, at_start: git_merge.Values, of_run: git_merge.Values, dead
             with _locked(path, directory, deadline):
                 merge = against(content := read_file(name, directory))
                 _overwrite(name, directory, content, os.fsencode(edited(os.fsdecode(content), merge.kept)))
+    return _merge_logs(path, merge)
+
+
+def harmless_version(path: str, at_start: bytes, of_run: bytes | None) -> tuple[bytes, list[Log]]:
+    """For a run that has changed the host's file itself. Returns the text that the file should have."""
+    if of_run is None:
+        return at_start, []
+    try:
+        before, after = (git_config.parse(os.fsdecode(content)) for content in (at_start, of_run))
+        old, new = git_merge.by_key(before), git_merge.by_key(after)
+        merge = git_merge.merge(old, new, old, may_add_worktree_config=_may_add_worktree_config(path, new))
+        # Their order counts too, as a later setting overrides one from an earlier include.
+        others = [[pair for pair in pairs if pair[0] not in merge.kept] for pairs in (before, after)]
+        if others[0] == others[1]:
+            return of_run, _merge_logs(path, merge)
+        text = os.fsencode(edited(os.fsdecode(at_start), merge.kept)) if merge.kept else at_start
+    except ValueError:
+        return at_start, []
+    return text, _merge_logs(path, merge)
+
+
+def harmless_in_new_repository(path: str, content: bytes, trees: Sequence[str]) -> tuple[bytes, list[Log]]:
+    """Likewise for a repository that the run has made. `trees` is where its working tree may lie."""
+    pairs, bad_line = git_config.parse_what_is_valid(os.fsdecode(content))
+
+    def is_kept(key: str, value: str | None) -> bool:
+        if key == "core.worktree":
+            return paths.within_any(follow(paths.parent(path), value or ""), trees)
+        return git_merge.suits_a_new_repository(key, value)
+
+    kept = [pair for pair in pairs if is_kept(*pair)]
+    if kept == pairs and not bad_line:
+        return content, []
+    refused = list(dict.fromkeys(key for key, value in pairs if not is_kept(key, value)))
+    return os.fsencode(config_text(kept)), _merge_logs(path, git_merge.Merge({}, refused, []))
+
+
+def _may_add_worktree_config(path: str, of_run: git_merge.Values) -> bool:
+    return git_merge.WORKTREE_CONFIG in of_run and all(map(_is_harmless, _worktree_configs(path)))
+
+
+def _merge_logs(path: str, merge: git_merge.Merge) -> list[Log]:
     refused = f"the run's changes to these git settings were not kept. To keep them, make them in {path}"
     overruled = f"these git settings were also changed outside the run, and {path} keeps that change"
     redirected = f"the run chose another remote for a branch to pull from and push to. Check these in {path}"

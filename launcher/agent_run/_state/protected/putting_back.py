@@ -1,0 +1,230 @@
+"""Brings the protected paths back to an attempt's baseline, once its processes are gone.
+
+Anyone may do that, and do it again: the baseline stays on disk until the result has been logged.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+from typing import TYPE_CHECKING
+
+from agent_run._policy import paths
+from agent_run._policy.baseline import Baseline
+from agent_run._policy.lifecycle.model import Log
+from agent_run._sandbox.host.files import trace
+from agent_run._sandbox.host.git.git_executed import callers_settings
+from agent_run._sandbox.host.workspace import Search
+from agent_run._state import slots
+from agent_run._state.history.events import event
+from agent_run._state.protected import baselines
+from agent_run._state.protected.recording import changed_roots, directory_id, with_inner_directories
+from agent_run._state.store import Store
+from agent_run._text import storable
+from agent_run.errors import Error, describe
+
+if TYPE_CHECKING:
+    from agent_run._state.protected.repairs import Repairs
+
+_TURN_SECONDS = 0.5  # whoever stopped the run may be waiting
+_MAX_ROUNDS = 4  # each can uncover more, as when a `commondir` has hidden a repository's own settings
+_STEERING = ("commondir", "config", "config.worktree")
+_POINTERS = ("gitdir", "modules", "objects/info/alternates")  # these execute nothing themselves
+
+
+class PutBack:
+    def __init__(self, store: Store, path: str) -> None:
+        """`path` holds the baseline."""
+        self._store, self._path = store, path
+        self._name = baselines.name_of(path)
+        self._notes = f"{store.baselines}/{self._name}.notes"
+        self._shelf = f"{store.set_aside}/{self._name}"
+        self._started: Repairs | None = None
+        self._searched_after = -1  # this many steps
+        self._must_be_repeated = False
+        self.baseline: Baseline | None = None
+        self.search: Search | None = None  # of the trees as they are left
+
+    def carry_out(self) -> list[Log]:
+        """Returns what a person should be told, apart from what could not be searched."""
+        try:
+            self.baseline = baselines.load(self._path)
+        except FileNotFoundError:
+            return []  # someone else has done it
+        except (OSError, ValueError) as error:
+            reason = f"protected paths were not put back, as their copy cannot be read ({describe(error)})"
+            return [Log("protected-path-changed", "unsearched", storable(reason), {"paths": []})]
+        with baselines.turn(self._store, _TURN_SECONDS):
+            self.baseline = self._restore_known(self.baseline)
+        with contextlib.suppress(Error):  # the search took too long
+            self._clean_new(self.baseline)
+        if not (self._started or os.path.exists(self._shelf)):
+            return []
+        from agent_run._state.protected.telling import logs_for
+
+        repairs = self._repairs
+        self._must_be_repeated = any(
+            e.errno in (errno.ENOSPC, errno.EDQUOT) for e in repairs.failures.values()
+        )
+        return logs_for(repairs, will_be_repeated=self._must_be_repeated)
+
+    def unsearched(self) -> list[Log]:
+        """For whoever stands in for the supervisor, which reports this along with the rest."""
+        if not self.baseline:
+            return []
+        left = self.search.closed if self.search else self.baseline.search.trees
+        named = [storable(path) for path in left if paths.within_any(path, self.baseline.trees)][:50]
+        reason = f"these could not be searched for new hooks. Review before use: {', '.join(named)}"
+        return [Log("protected-path-changed", "unsearched", reason, {"paths": named})] if named else []
+
+    def forget(self) -> None:
+        """For once the result has been logged."""
+        if not self._must_be_repeated:
+            with baselines.turn(self._store, _TURN_SECONDS), contextlib.suppress(OSError):
+                slots.remove(self._path)
+                os.rmdir(self._notes)
+
+    @property
+    def _repairs(self) -> Repairs:
+        """Most attempts need none, and never load the code."""
+        if self._started is None:
+            from agent_run._state.protected.repairs import Repairs
+            from agent_run._state.protected.shelf import Shelf
+
+            assert self.baseline is not None
+            self._started = Repairs(self.baseline.trees, Shelf(self._shelf), self._notes)
+        return self._started
+
+    def _restore_known(self, baseline: Baseline) -> Baseline:
+        """This takes no search, unless a git directory has moved."""
+        if not any(map(os.path.isdir, baseline.trees)):
+            return baseline
+        directories = baseline.git_directories.items()
+        if any(directory_id(path) != wanted or trace(path)[1] for path, wanted in directories):
+            from agent_run._state.protected import repositories
+
+            baseline = repositories.follow_moves(baseline, self._repairs, self._directories_anywhere)
+            baseline = repositories.without_deleted(baseline, self._repairs)
+        known = with_inner_directories(baseline.git_directories)
+        self._clean_settings(baseline, known)
+        for root in changed_roots(baseline):
+            with self._repairs.trying(root):
+                self._repairs.restore(baseline, root)
+        self._set_aside_programs(baseline, [f"{one}/hooks" for one in baseline.git_directories], known, [])
+        return baseline
+
+    def _clean_new(self, baseline: Baseline) -> None:
+        """Settings go first, or a run could have any directory set aside by naming it in one."""
+        for _ in range(_MAX_ROUNDS):
+            search = self._searched()
+            directories = with_inner_directories([*baseline.git_directories, *_git_directories(search)])
+            with baselines.turn(self._store, _TURN_SECONDS):
+                self._clean_settings(baseline, directories)
+                if self._searched_after == self._step_count:
+                    hooks = [f"{directory}/hooks" for directory in directories]
+                    named = [] if _may_name_programs(baseline) else search.executed_by_git
+                    self._set_aside_programs(baseline, [*hooks, *named], directories, _templates(search))
+            if self._searched_after == self._step_count:
+                return
+        self.search = None
+
+    @property
+    def _step_count(self) -> int:
+        return self._started.shelf.count if self._started else 0
+
+    def _searched(self) -> Search:
+        assert self.baseline is not None
+        if self.search is None or self._searched_after != self._step_count:
+            scope, self.search = self.baseline.search, None
+            cache = self._store.cache
+            self.search = Search(scope.trees, caller=scope.variables, skipped=scope.skipped, cache=cache)
+            self._searched_after = self._step_count
+        return self.search
+
+    def _directories_anywhere(self) -> list[str]:
+        with contextlib.suppress(Error):
+            return _git_directories(self._searched())
+        return []
+
+    def _clean_settings(self, baseline: Baseline, directories: list[str]) -> None:
+        for directory in directories:
+            if any(_is_new(f"{directory}/{name}", baseline) for name in _STEERING):
+                from agent_run._state.protected import repositories
+
+                with self._repairs.trying(directory):
+                    repositories.clean_new_settings(directory, baseline, self._repairs)
+
+    def _set_aside_programs(
+        self, baseline: Baseline, executed: list[str], directories: list[str], templates: list[str]
+    ) -> None:
+        of_git = {f"{one}/{name}" for one in directories for name in (*_STEERING, *_POINTERS)}
+        hooks = {f"{directory}/hooks" for directory in directories}
+        for path in (_place(path, baseline) for path in dict.fromkeys(executed)):
+            if path in of_git or paths.basename(path) == ".git" or not _is_new(path, baseline):
+                continue
+            if any(paths.within(known, path) for known in (*baseline.items, *baseline.granted)):
+                continue
+            from agent_run._state.protected import repositories
+
+            with self._repairs.trying(path):
+                if path in hooks or not repositories.is_older(path, baseline.taken, self._repairs):
+                    repositories.set_aside_new_programs(path, path in hooks, templates, self._repairs)
+
+
+def _git_directories(search: Search) -> list[str]:
+    """A `.git` file can name any directory, and git uses none that lacks a HEAD."""
+    repositories = (*search.repositories, *search.bare)
+    found = dict.fromkeys(trace(path)[0] for one in repositories for path in (one.directory, one.common))
+    heads = [path for path in found if paths.basename(path) == ".git" or _may_exist(f"{path}/HEAD")]
+    commons = [trace(one.common)[0] for one in repositories if trace(one.directory)[0] in heads]
+    return with_inner_directories([*heads, *commons])
+
+
+def _may_exist(path: str) -> bool:
+    try:
+        os.lstat(path)
+    except (OSError, ValueError) as error:
+        return isinstance(error, PermissionError)
+    return True
+
+
+def _is_new(path: str, baseline: Baseline) -> bool:
+    return baseline.is_guarded(path) and not baseline.covers(path) and _may_exist(path)
+
+
+def _place(path: str, baseline: Baseline) -> str:
+    """Where it lies. Only the host's own links are followed: one that the run made counts itself."""
+    real, links = trace(path)
+    of_run = (
+        link.path for link in links if baseline.is_writable(link.path) and link.path not in baseline.items
+    )
+    return next((link for link in of_run if paths.basename(link) != ".git"), real)
+
+
+def _may_name_programs(baseline: Baseline) -> bool:
+    """A run that was granted a configuration may also make the programs that it names there."""
+    return any(paths.basename(path) in _STEERING for path in baseline.granted)
+
+
+def _templates(search: Search) -> list[str]:
+    """Where the caller's own `git init` takes hooks from."""
+    settings = (one for one in callers_settings(search.user) if one.key == "init.templatedir" and one.value)
+    return [f"{search.user.expand(one.value or '')}/hooks" for one in settings]
+
+
+def load_repairs() -> None:
+    """For a run that could change the launcher's own code before it is needed."""
+    from agent_run._state.protected import repositories, telling  # noqa: F401
+
+
+def finish_left_over(store: Store) -> None:
+    """For attempts whose run has gone without this, as after a power cut or on a full disk."""
+    for path in baselines.pending(store):
+        run = store.runs[baselines.run_of(path)]
+        if not (run.exists() or run.is_supervised()):
+            job = PutBack(store, path)
+            for log in (*job.carry_out(), *job.unsearched()):
+                store.log(event(log.type, run.id, log.code, log.reason, **log.fields), run.id)
+                store.history.report(log.reason)
+            job.forget()
