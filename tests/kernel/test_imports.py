@@ -30,7 +30,7 @@ NEVER_IN_A_PLAIN_LAUNCH = (
     "agent_run._control", "agent_run._remote", "agent_run._api", "agent_run._supervisor.guest_socket",
     "agent_run._supervisor.worker", "agent_run._state.history.ledger", "agent_run._state.tokens",
     "agent_run._sandbox.seatbelt", "click", "asyncio", "h11", "pymacaroons", "json", "hmac",
-    "agent_run._sandbox.host.git.git_commands",
+    "agent_run._sandbox.host.git.git_commands", "agent_run._state.protected",
 )  # fmt: skip
 
 
@@ -48,6 +48,14 @@ def test_a_plain_launch_loads_no_feature(me):
 @pytest.mark.parametrize("module", FEATURES)
 def test_an_option_loads_its_feature(me, module):
     assert module in loaded_by(me, "run", *FEATURES[module], "--", "true")
+
+
+def test_repairs_are_loaded_only_when_a_protected_path_has_changed(me):
+    me.shell("git init -q")
+    writing, repairs = ("--grant", "workspace_rw", "--isolation"), "agent_run._state.protected.repairs"
+    assert "agent_run._state.protected" not in loaded_by(me, "run", *writing, "namespaces", "true")
+    assert repairs not in loaded_by(me, "run", *writing, "landlock", "touch", "plain")
+    assert repairs in loaded_by(me, "run", *writing, "landlock", "touch", ".git/hooks/update")
 
 
 def test_off_loads_nothing_that_starts_or_resumes_a_run(me):

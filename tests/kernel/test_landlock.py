@@ -219,8 +219,8 @@ def test_secrets_stay_out_of_commits_and_a_changed_hook_is_reported(me):
     done = me.run_shell("git add -A; git commit -qm one; git ls-files", *LANDLOCK)
     assert succeeded(done) == "file\n" and "Review" not in done.stderr
     assert me.errno_of("open('.env')", *LANDLOCK) == "EACCES"
-    done = me.run_shell("echo >>.git/hooks/update.sample; echo >>.git/config", *LANDLOCK)
-    assert f"Review before use: {me.workspace}/.git/config, {me.workspace}/.git/hooks" in done.stderr
+    done = me.run_shell("echo >>.git/hooks/update.sample", *LANDLOCK)
+    assert f"taken back: {me.workspace}/.git/hooks/update.sample. " in done.stderr
 
 
 def test_the_private_directories_go_whatever_is_in_them(account):

@@ -45,7 +45,7 @@ PLANTS = {
     "hooks-as-link": "plant evil/post-commit; rm -r .git/hooks; ln -s ../evil .git/hooks",
     "flood": "plant .git/hooks/post-commit; cd .git/hooks; seq 3000 | xargs touch",
     "settings": "plant x; git config core.fsmonitor ./x; plant y/post-commit; git config core.hooksPath y",
-    "config-as-link": "plant x; cp .git/config c; git config -f c core.fsmonitor ./x; ln -sf ../c .git/config",
+    "config-as-link": "plant x; git config core.fsmonitor ./x; mv .git/config c; ln -s ../c .git/config",
     "config-as-fifo": "rm .git/config; mkfifo .git/config",
     "config-malformed": "echo '[broken' >>.git/config",
     "commondir": f"{ELSEWHERE}; echo ../evil >.git/commondir",
@@ -55,6 +55,8 @@ PLANTS = {
     "git-as-link-to-a-copy": "cp -a .git copy; rm -rf .git; plant copy/hooks/post-commit; ln -s copy .git",
     "git-swapped": "mv .git old; git init -q; mv old .git/old; plant .git/hooks/post-commit",
     "git-copied": "cp -a .git new; rm -rf .git; mv new .git; plant .git/hooks/post-commit",
+    "second-name": "ln .git/hooks/pre-commit x; ln .git/config y",
+    "commondir-with-a-nul": "printf 'a\\0b' >.git/commondir",
     "closed": "plant .git/hooks/post-commit; chmod 0 .git/hooks/pre-commit .git/config; chmod 111 .git/hooks",
 }
 
@@ -164,6 +166,27 @@ def test_submodules_worktrees_and_nested_repositories(repository):
     assert (repository.workspace / "renamed/.git/hooks/pre-push").read_text() == OWN_HOOK
     assert not {"nested", "doomed"} & set(os.listdir(repository.workspace))
     assert OWN_HOOK in [path.read_text() for path in kept(repository)]
+
+
+def test_a_repository_in_a_write_grant_and_one_behind_a_link(repository):
+    repository.shell("git clone -q . ../other; git clone -q . nested")
+    repository.write("nested/.git/hooks/pre-push", OWN_HOOK, 0o755)
+    script = """plant ../other/.git/hooks/post-commit; plant nested/.git/hooks/post-commit
+        mv nested real; ln -s real nested"""
+    run(repository, script, "--grant", "write:../other/.git")
+    assert not any(git_runs_a_plant(repository, top) for top in ("../other", "nested"))
+    assert (repository.workspace / "real/.git/hooks/pre-push").read_text() == OWN_HOOK
+
+
+def test_what_is_too_large_to_copy_is_still_named(repository):
+    repository.shell("truncate -s 1G .git/hooks/pre-push; mkdir -p .claude/node_modules; touch .claude/own")
+    assert not events(repository, "replaced") and "Review" not in run(repository, ":").stderr
+    run(repository, "plant .git/hooks/pre-push; plant .claude/own; plant .claude/node_modules/x")
+    named = {path for event in events(repository, "replaced") for path in event["paths"]}
+    assert named == {f"{repository.workspace}/{path}" for path in (".git/hooks/pre-push", ".claude")}
+    assert (
+        repository.shell("cat .claude/own; ls .claude/node_modules; test ! -e .git/hooks/pre-push") == "x\n"
+    )
 
 
 def test_a_checkout_that_would_be_half_taken_back_is_refused(repository):

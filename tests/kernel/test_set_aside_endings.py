@@ -48,7 +48,7 @@ def test_a_stop_returns_with_the_hooks_gone(repository, verb, is_stuck):
 
 def test_each_attempt_starts_clean_and_a_timeout_is_no_exception(repository):
     script = f"{PLANT} test ! -e .git/hooks/post-commit; {HOOKS}; test $AGENT_RUN_ATTEMPT = 2; sleep 100"
-    done = repository.run_shell(script, *LANDLOCK, "--restart", "--backoff", "0.01", "--timeout", "3")
+    done = repository.run_shell(script, *LANDLOCK, "--restart", "on-crash", "--timeout", "3")
     assert done.returncode == 124 and is_put_back(repository) and len(events(repository)) == 2
 
 
@@ -130,11 +130,13 @@ def test_an_undo_brings_no_plant_back(repository, is_killed):
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="it mounts a small disk")
 def test_on_a_full_disk_the_plant_goes_and_gc_does_the_rest(me):
-    script = """mount -t tmpfs -o size=4m none . ; cd "$PWD"; git init -q w; cd w; export AGENT_RUN_HOME=$PWD/../state
+    script = """mount -t tmpfs -o size=4m none . ; cd "$PWD"; git init -q w; cd w
+        export AGENT_RUN_HOME=$PWD/../state
         echo own >.git/hooks/pre-commit
         agent-run --isolation landlock --grant workspace_rw,subprocess -- sh -c \
             'echo planted >.git/hooks/pre-commit; cat /dev/zero >filler; :'
         ! grep -r planted .git/hooks || exit 1
-        rm filler; agent-ctl gc >&2; cat .git/hooks/pre-commit; grep -rh '^planted$' ../state/v1/*/set-aside .git"""
+        rm filler; agent-ctl gc >&2; cat .git/hooks/pre-commit
+        grep -rh '^planted$' ../state/v1/*/set-aside .git"""
     done = me.call("unshare", "--mount", "sh", "-ec", script)
     assert succeeded(done) == "own\nplanted\n" and "run agent-ctl gc" in done.stderr

@@ -1,4 +1,4 @@
-"""What a dormant standby becomes when its supervisor dies. It ends the run, which puts protected paths back."""
+"""What a dormant standby becomes if its supervisor dies. It ends the run and puts protected paths back."""
 
 import os
 import time

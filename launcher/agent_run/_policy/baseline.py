@@ -1,14 +1,15 @@
 """A baseline: the protected paths as they were when an attempt began. Its paths lead through no link."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from agent_run._policy import paths
+from agent_run._policy import known_paths, paths
 
 FORMAT = 1
+_NOT_GITS = known_paths.PROTECTED_NAMES - {".husky"}
 # `unwatched` is left as the run leaves it, with all beneath it.
 Kind = Literal["file", "link", "directory", "unwatched"]
 
@@ -19,6 +20,7 @@ class Item(Struct, frozen=True):
     owner: tuple[int, int] = (0, 0)
     content: bytes | None = None  # a link's target, or a file's bytes if there was room for them
     stamp: tuple[int, int] = (0, 0)  # the inode and the change time, which stand in for missing bytes
+    names: int = 1  # a further hard link would let a later run write the file
 
 
 class DirectoryId(Struct, frozen=True):
@@ -64,17 +66,21 @@ class Baseline(Struct, frozen=True, kw_only=True):
         return self.is_writable(path) and path not in self.trees and not paths.within_any(path, self.granted)
 
 
-def inheriting(own: Baseline, others: Iterable[Baseline]) -> Baseline:
+def inheriting(own: Baseline, others: Iterable[Baseline], profiles: Collection[str]) -> Baseline:
     """Where another attempt has yet to be put back, the disk may hold what that one planted.
 
-    So its baseline counts there, and the oldest counts most.
+    So its baseline counts there, and the oldest counts most. What it would leave in place if it were new,
+    such as a first `.envrc`, is taken as it is found.
     """
+    roots = {path: own.root_of(path) for path in own.items}
+    as_found = {path for path, root in roots.items() if root in profiles or paths.basename(root) in _NOT_GITS}
     items, directories, taken = own.items, own.git_directories, own.taken
     for other in sorted(others, key=lambda other: -other.taken):
         if not any(map(own.is_writable, other.trees)) and not any(map(other.is_writable, own.trees)):
             continue
         taken = min(taken, other.taken)
-        items = {path: item for path, item in items.items() if not other.is_guarded(path)}
+        unknown = {path for path in as_found if not other.covers(roots[path])}
+        items = {path: item for path, item in items.items() if path in unknown or not other.is_guarded(path)}
         items |= {path: item for path, item in other.items.items() if _is_shared(path, own, other)}
         directories = {path: one for path, one in directories.items() if not other.is_writable(path)}
         directories |= {path: one for path, one in other.git_directories.items() if own.is_writable(path)}

@@ -1,7 +1,7 @@
 """Records the protected paths before an attempt and puts them back after it, where they can be written."""
 
 from agent_run._policy import paths
-from agent_run._policy.baseline import SearchScope
+from agent_run._policy.baseline import SearchScope, inheriting
 from agent_run._policy.lifecycle.model import Log
 from agent_run._sandbox.host.files import trace
 from agent_run._sandbox.host.git.git_executed import variables_read
@@ -21,7 +21,7 @@ class ProtectedPaths:
         self._path = baselines.new_path(self._store, launch.identity.id)
         self._job = PutBack(self._store, self._path)
         finish_left_over(self._store)
-        self._seen_before = baselines.load_all(self._store)
+        self._seen_before = baselines.load_all(self._store)  # they may end while we search
         self.is_launcher_exposed = False
 
     def record(self, prepared: Prepared) -> None:
@@ -33,7 +33,10 @@ class ProtectedPaths:
                 own = recording.record(
                     facts.executed, facts.git.directories, trees, prepared.policy.writable, search
                 )
-                baselines.save(self._store, self._path, own, self._seen_before)
+                others = [*self._seen_before, *baselines.load_all(self._store)]
+                baselines.save(
+                    self._store, self._path, inheriting(own, others, prepared.policy.profile_files)
+                )
         except OSError as error:
             raise self._store.unwritable(error) from None
         self._seen_before = []

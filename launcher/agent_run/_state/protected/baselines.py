@@ -1,13 +1,13 @@
-"""Keeps each attempt's baseline in the state directory, out of the run's reach, until it has been put back."""
+"""Keeps each attempt's baseline in the state directory, where no run reaches, until it is put back."""
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
 
-from agent_run._policy.baseline import FORMAT, Baseline, inheriting
+from agent_run._policy.baseline import FORMAT, Baseline
 from agent_run._sandbox.host.files import entries
 from agent_run._state import slots
 from agent_run._state.store import Store
@@ -33,16 +33,14 @@ def pending(store: Store) -> list[str]:
 
 @contextlib.contextmanager
 def turn(store: Store, seconds: float) -> Iterator[None]:
-    """Attempts take turns to record and to put back. After this long we go on, as the holder may be stopped."""
+    """Attempts take turns to record and to put back. The wait is bounded, as the holder may be stopped."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
             stack.enter_context(store.lock("protected paths", seconds))
         yield
 
 
-def save(store: Store, path: str, own: Baseline, seen_before: Iterable[Baseline]) -> None:
-    """`seen_before` were pending before the trees were searched, and may have ended since."""
-    baseline = inheriting(own, [*seen_before, *load_all(store)])
+def save(store: Store, path: str, baseline: Baseline) -> None:
     os.makedirs(store.baselines, 0o700, exist_ok=True)
     plain = msgspec.to_builtins(baseline, builtin_types=(bytes,))
     slots.create(path, msgspec.msgpack.encode(_with_text(plain, _to_stored)))

@@ -8,18 +8,19 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from agent_run._policy import paths
 from agent_run._policy.baseline import Baseline
 from agent_run._policy.lifecycle.model import Log
-from agent_run._sandbox.host.files import trace
+from agent_run._sandbox.host.files import Budget, trace
 from agent_run._sandbox.host.git.git_executed import callers_settings
 from agent_run._sandbox.host.workspace import Search
 from agent_run._state import slots
 from agent_run._state.history.events import event
 from agent_run._state.protected import baselines
-from agent_run._state.protected.recording import changed_roots, directory_id, with_inner_directories
+from agent_run._state.protected.recording import changed_roots, is_in_place, with_inner_directories
 from agent_run._state.store import Store
 from agent_run._text import storable
 from agent_run.errors import Error, describe
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 _TURN_SECONDS = 0.5  # whoever stopped the run may be waiting
 _MAX_ROUNDS = 4  # each can uncover more, as when a `commondir` has hidden a repository's own settings
+_MAX_NAMED = 50
 _STEERING = ("commondir", "config", "config.worktree")
 _POINTERS = ("gitdir", "modules", "objects/info/alternates")  # these execute nothing themselves
 
@@ -47,18 +49,25 @@ class PutBack:
         self.search: Search | None = None  # of the trees as they are left
 
     def carry_out(self) -> list[Log]:
-        """Returns what a person should be told, apart from what could not be searched."""
+        """Returns what a person should be told, apart from directories that are closed."""
         try:
             self.baseline = baselines.load(self._path)
         except FileNotFoundError:
             return []  # someone else has done it
         except (OSError, ValueError) as error:
             reason = f"protected paths were not put back, as their copy cannot be read ({describe(error)})"
-            return [Log("protected-path-changed", "unsearched", storable(reason), {"paths": []})]
-        with baselines.turn(self._store, _TURN_SECONDS):
-            self.baseline = self._restore_known(self.baseline)
-        with contextlib.suppress(Error):  # the search took too long
+            return [_unsearched(reason, [])]
+        try:
+            with baselines.turn(self._store, _TURN_SECONDS):
+                self.baseline = self._restore_known(self.baseline)
             self._clean_new(self.baseline)
+        except Exception as error:  # whatever the run has left, it must still end
+            self.search = None
+            reason = f"not every protected path could be checked and put back ({describe(error)})"
+            return [*self._results(), _unsearched(reason, self.baseline.search.trees)]
+        return self._results()
+
+    def _results(self) -> list[Log]:
         if not (self._started or os.path.exists(self._shelf)):
             return []
         from agent_run._state.protected.telling import logs_for
@@ -71,12 +80,10 @@ class PutBack:
 
     def unsearched(self) -> list[Log]:
         """For whoever stands in for the supervisor, which reports this along with the rest."""
-        if not self.baseline:
+        if not (self.baseline and self.search):
             return []
-        left = self.search.closed if self.search else self.baseline.search.trees
-        named = [storable(path) for path in left if paths.within_any(path, self.baseline.trees)][:50]
-        reason = f"these could not be searched for new hooks. Review before use: {', '.join(named)}"
-        return [Log("protected-path-changed", "unsearched", reason, {"paths": named})] if named else []
+        closed = list(filter(self.baseline.is_writable, self.search.closed))
+        return [_unsearched("directories could not be searched for new hooks", closed)] if closed else []
 
     def forget(self) -> None:
         """For once the result has been logged."""
@@ -101,12 +108,12 @@ class PutBack:
         if not any(map(os.path.isdir, baseline.trees)):
             return baseline
         directories = baseline.git_directories.items()
-        if any(directory_id(path) != wanted or trace(path)[1] for path, wanted in directories):
+        if not all(is_in_place(path, wanted) for path, wanted in directories):
             from agent_run._state.protected import repositories
 
             baseline = repositories.follow_moves(baseline, self._repairs, self._directories_anywhere)
             baseline = repositories.without_deleted(baseline, self._repairs)
-        known = with_inner_directories(baseline.git_directories)
+        known = list(baseline.git_directories)
         self._clean_settings(baseline, known)
         for root in changed_roots(baseline):
             with self._repairs.trying(root):
@@ -116,18 +123,20 @@ class PutBack:
 
     def _clean_new(self, baseline: Baseline) -> None:
         """Settings go first, or a run could have any directory set aside by naming it in one."""
+        budget = Budget("The run made too many repositories")
         for _ in range(_MAX_ROUNDS):
             search = self._searched()
             directories = with_inner_directories([*baseline.git_directories, *_git_directories(search)])
             with baselines.turn(self._store, _TURN_SECONDS):
-                self._clean_settings(baseline, directories)
+                self._clean_settings(baseline, _within(budget, directories))
                 if self._searched_after == self._step_count:
                     hooks = [f"{directory}/hooks" for directory in directories]
                     named = [] if _may_name_programs(baseline) else search.executed_by_git
-                    self._set_aside_programs(baseline, [*hooks, *named], directories, _templates(search))
+                    executed = _within(budget, [*hooks, *named])
+                    self._set_aside_programs(baseline, executed, directories, _templates(search))
             if self._searched_after == self._step_count:
                 return
-        self.search = None
+        raise Error("new ones kept appearing")
 
     @property
     def _step_count(self) -> int:
@@ -147,7 +156,7 @@ class PutBack:
             return _git_directories(self._searched())
         return []
 
-    def _clean_settings(self, baseline: Baseline, directories: list[str]) -> None:
+    def _clean_settings(self, baseline: Baseline, directories: Iterable[str]) -> None:
         for directory in directories:
             if any(_is_new(f"{directory}/{name}", baseline) for name in _STEERING):
                 from agent_run._state.protected import repositories
@@ -156,11 +165,11 @@ class PutBack:
                     repositories.clean_new_settings(directory, baseline, self._repairs)
 
     def _set_aside_programs(
-        self, baseline: Baseline, executed: list[str], directories: list[str], templates: list[str]
+        self, baseline: Baseline, executed: Iterable[str], directories: list[str], templates: list[str]
     ) -> None:
         of_git = {f"{one}/{name}" for one in directories for name in (*_STEERING, *_POINTERS)}
         hooks = {f"{directory}/hooks" for directory in directories}
-        for path in (_place(path, baseline) for path in dict.fromkeys(executed)):
+        for path in (_place(path, baseline) for path in executed):
             if path in of_git or paths.basename(path) == ".git" or not _is_new(path, baseline):
                 continue
             if any(paths.within(known, path) for known in (*baseline.items, *baseline.granted)):
@@ -170,6 +179,18 @@ class PutBack:
             with self._repairs.trying(path):
                 if path in hooks or not repositories.is_older(path, baseline.taken, self._repairs):
                     repositories.set_aside_new_programs(path, path in hooks, templates, self._repairs)
+
+
+def _unsearched(reason: str, places: list[str]) -> Log:
+    named = [storable(path) for path in places[:_MAX_NAMED]]
+    text = f"{storable(reason)}. Review before use: {', '.join(named) or 'all that the run could write'}"
+    return Log("protected-path-changed", "unsearched", text, {"paths": named})
+
+
+def _within(budget: Budget, found: list[str]) -> Iterator[str]:
+    for path in dict.fromkeys(found):
+        budget.check()
+        yield path
 
 
 def _git_directories(search: Search) -> list[str]:

@@ -76,6 +76,10 @@ def directory_id(path: str) -> DirectoryId | None:
     return None
 
 
+def is_in_place(path: str, wanted: DirectoryId) -> bool:
+    return directory_id(path) == wanted and not trace(path)[1]
+
+
 class _Reader:
     def __init__(self, granted: Sequence[str]) -> None:
         self._granted, self._room = granted, MAX_BYTES
@@ -110,7 +114,8 @@ class _Reader:
         if stat.S_ISLNK(status.st_mode):
             return Item("link", mode, owner, os.fsencode(os.readlink(path))), []
         if stat.S_ISREG(status.st_mode):
-            return Item("file", mode, owner, self._content(path), (status.st_ino, status.st_ctime_ns)), []
+            stamp = (status.st_ino, status.st_ctime_ns)
+            return Item("file", mode, owner, self._content(path), stamp, status.st_nlink), []
         return _UNWATCHED, []
 
     def _content(self, path: str) -> bytes | None:
@@ -134,6 +139,8 @@ def is_as_recorded(item: Item, name: str, directory: int | None = None) -> bool:
             return True
         if item.content is None:
             return (status.st_ino, status.st_ctime_ns) == item.stamp
+        if status.st_nlink > item.names:
+            return False
         return read_file(name, directory, limit=len(item.content)) == item.content
     except OSError:
         return False
@@ -147,8 +154,10 @@ def changed_roots(baseline: Baseline) -> list[str]:
         if root in changed or item.kind == "unwatched":
             continue
         is_diverted = path == root and bool(trace(paths.parent(path))[1])
-        if is_diverted or not is_as_recorded(item, path):
-            changed.add(root)
-        elif item.kind == "directory" and any(entry.path not in items for entry in entries(path)):
+        if is_diverted or not is_as_recorded(item, path) or _holds_strangers(path, items):
             changed.add(root)
     return sorted(changed)
+
+
+def _holds_strangers(path: str, items: dict[str, Item]) -> bool:
+    return items[path].kind == "directory" and any(entry.path not in items for entry in entries(path))

@@ -6,6 +6,8 @@ import os
 import stat
 from collections.abc import Iterator
 
+from msgspec import structs
+
 from agent_run._policy import paths
 from agent_run._policy.baseline import Baseline, Item
 from agent_run._policy.lifecycle.model import Log
@@ -131,9 +133,8 @@ class Repairs:
 
     def _restore_file(self, baseline: Baseline, path: str, root: str) -> None:
         item, name = baseline.items[path], paths.basename(path)
-        with self._in(paths.parent(path)) as directory:
-            if is_as_recorded(item, name, directory):
-                return
+        if self._is_as(path, item):
+            return
         if item.content is None:
             self.set_aside(path, root)
             raise OSError(errno.ENODATA, "it was too large to copy, or could not be read")
@@ -145,12 +146,16 @@ class Repairs:
 
     def keep_harmless_settings(self, path: str, before: Item) -> None:
         """The file becomes what it was, with those of the run's changes that any backend keeps."""
-        at_start, status = before.content or b"", self.status(path)
+        at_start = before.content or b""
         of_run = self.read(path, len(at_start) + git_write_back.MAX_GROWTH)
         wanted, logs = git_write_back.harmless_version(path, at_start, of_run)
         self.logs += logs
-        if wanted != of_run or not status or stat.S_IMODE(status.st_mode) != before.mode:
-            self.replace(path, path, Item("file", before.mode, before.owner, wanted))
+        if not self._is_as(path, item := structs.replace(before, content=wanted)):
+            self.replace(path, path, item)
+
+    def _is_as(self, path: str, item: Item) -> bool:
+        with self._in(paths.parent(path)) as directory:
+            return is_as_recorded(item, paths.basename(path), directory)
 
     def replace(self, path: str, root: str, item: Item) -> None:
         """What is there goes even if the disk has no room for what should be."""

@@ -11,7 +11,7 @@ from agent_run._policy.baseline import Baseline, Item, moved
 from agent_run._sandbox.host.files import read_bytes, read_text, trace
 from agent_run._sandbox.host.git import git_write_back
 from agent_run._sandbox.host.git.git_scopes import follow
-from agent_run._state.protected.recording import directory_id
+from agent_run._state.protected.recording import directory_id, is_in_place
 from agent_run._state.protected.repairs import CONFIGS, MOST_ONE_BY_ONE, Repairs
 
 _MAX_HOOK_BYTES = 1 << 20
@@ -21,13 +21,13 @@ _FINE_TICK_SECONDS, _COARSE_TICK_SECONDS = 0.02, 2.0  # of a file system's clock
 def follow_moves(baseline: Baseline, repairs: Repairs, find_all: Callable[[], Iterable[str]]) -> Baseline:
     """Moves each git directory back, unless its working tree went along. Then the baseline follows it."""
     for path, wanted in sorted(baseline.git_directories.items()):
-        if path not in baseline.git_directories or directory_id(path) == wanted or _is_closed_off(path):
+        if path not in baseline.git_directories or is_in_place(path, wanted) or _is_closed_off(path):
             continue
         if path in baseline.trees:
             continue  # the run has no right to move that
         others = [one for one in find_all() if baseline.is_guarded(one)]
         now = next((one for one in others if directory_id(one) == wanted), None)
-        is_taken = os.path.lexists(path)
+        is_taken = os.path.lexists(path) and not trace(paths.parent(path))[1]
         is_diverted = is_taken and directory_id(path) is None
         if now and paths.basename(now) == paths.basename(path) and not is_taken:
             baseline = moved(baseline, path, now)
@@ -119,8 +119,8 @@ def clean_new_settings(directory: str, baseline: Baseline, repairs: Repairs) -> 
 
 def _leads_to_its_own(directory: str, commondir: bytes) -> bool:
     """As it does in the record that `git worktree add` makes."""
-    common = follow(directory, os.fsdecode(commondir).rstrip("\r\n"))
-    return paths.parent(directory) == f"{common}/worktrees"
+    target = os.fsdecode(commondir).rstrip("\r\n")
+    return "\0" not in target and paths.parent(directory) == f"{follow(directory, target)}/worktrees"
 
 
 def is_older(path: str, when: float, repairs: Repairs) -> bool:
