@@ -12,10 +12,14 @@ from agent_run._supervisor.terminal.writer import line_of, write_all
 _SECONDS_TO_DIE = 2
 
 
+def _say(text: str) -> None:
+    write_all(2, line_of(text))
+
+
 def main() -> None:
     close_all_but()
     os.chdir("/")
-    store = Store(warn=lambda text: write_all(2, line_of(text)))
+    store = Store(warn=_say)
     run = store.runs[os.environ.pop("AGENT_RUN_ORPHAN")]
     if run.wait_until_unsupervised(time.monotonic() + _SECONDS_TO_DIE):
         reap(store, run)
