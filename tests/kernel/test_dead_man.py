@@ -45,19 +45,12 @@ def host(account, request):
     return account
 
 
-def init_of(wrapper):
-    def only_child():
-        children = Path(f"/proc/{wrapper.pid}/task/{wrapper.pid}/children").read_text().split()
-        return len(children) == 1 and int(children[0])
-
-    return wait_until(only_child)
-
-
 def kill_both(wrapper):
-    init = init_of(wrapper)
+    """With the standby, which would end the run too."""
     wrapper.send_signal(signal.SIGSTOP)
-    os.kill(init, signal.SIGSTOP)
-    os.kill(init, signal.SIGKILL)
+    for child in map(int, Path(f"/proc/{wrapper.pid}/task/{wrapper.pid}/children").read_text().split()):
+        os.kill(child, signal.SIGSTOP)
+        os.kill(child, signal.SIGKILL)
     wrapper.kill()
 
 
