@@ -46,6 +46,21 @@ def test_a_stop_returns_with_the_hooks_gone(repository, verb, is_stuck):
     assert "taken back" in (done.stderr if is_stuck else said) and len(events(repository)) == 1
 
 
+def test_a_search_that_off_cuts_short_is_finished_by_gc(repository):
+    wrapper, _ = start(repository, f"{HOOKS}; git init -q new; plant new/.git/hooks/post-commit")
+    wrapper.send_signal(signal.SIGSTOP)
+    hurried = """if 1:
+        from agent_run._cli.ctl.main import main
+        from agent_run._state.actions import finishing
+        finishing._SECONDS_TO_SEARCH = 0
+        main()"""
+    assert "agent-ctl gc" in repository.call("python", "-c", hurried, "off").stderr
+    planted = repository.workspace / "new/.git/hooks/post-commit"
+    assert is_put_back(repository) and planted.exists()
+    assert str(planted) in repository.ctl("gc").stderr and not planted.exists()
+    wrapper.send_signal(signal.SIGCONT)
+
+
 def test_each_attempt_starts_clean_and_a_timeout_is_no_exception(repository):
     script = f"{PLANT} test ! -e .git/hooks/post-commit; {HOOKS}; test $AGENT_RUN_ATTEMPT = 2; sleep 100"
     done = repository.run_shell(script, *LANDLOCK, "--restart", "on-crash", "--timeout", "3")

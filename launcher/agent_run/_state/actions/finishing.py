@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from agent_run._policy.lifecycle.model import Cause, Gone, Input, Log, Stop, Usage
 from agent_run._policy.lifecycle.state_machine import closing_log, step
-from agent_run._sandbox.host.files import Budget, entries
+from agent_run._sandbox.host.files import entries
 from agent_run._sandbox.posix import scratch
 from agent_run._sandbox.system import left_ipc, processes
 from agent_run._state.actions.entries import entries_for, left_open
@@ -124,11 +124,9 @@ def _put_back_protected_paths(store: Store, record: Record, seconds_to_search: f
     from agent_run._state.protected import baselines
     from agent_run._state.protected.putting_back import PutBack
 
-    deadline = time.monotonic() + seconds_to_search
     for path in (path for path in baselines.pending(store) if baselines.run_of(path) == record.identity.id):
         job = PutBack(store, path)
-        with Budget.all_spent_when(lambda: time.monotonic() > deadline):
-            logs = [*job.carry_out(), *job.unsearched()]
+        logs = [*job.carry_out(seconds_to_search), *job.unsearched()]
         store.history.append(entries_for(logs, record, store.switch))
         for log in logs:
             store.history.report(log.reason)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import time
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
@@ -48,8 +49,9 @@ class PutBack:
         self.baseline: Baseline | None = None
         self.search: Search | None = None  # of the trees as they are left
 
-    def carry_out(self) -> list[Log]:
+    def carry_out(self, seconds_to_search: float = float("inf")) -> list[Log]:
         """Returns what a person should be told, apart from directories that are closed."""
+        deadline = time.monotonic() + seconds_to_search
         try:
             self.baseline = baselines.load(self._path)
         except FileNotFoundError:
@@ -60,10 +62,14 @@ class PutBack:
         try:
             with baselines.turn(self._store, _TURN_SECONDS):
                 self.baseline = self._restore_known(self.baseline)
-            self._clean_new(self.baseline)
+            with Budget.all_spent_when(lambda: time.monotonic() > deadline):
+                self._clean_new(self.baseline)
         except Exception as error:  # whatever the run has left, it must still end
             self.search = None
             reason = f"not every protected path could be checked and put back ({describe(error)})"
+            if time.monotonic() > deadline:
+                self._must_be_repeated = True
+                reason = "the search for new hooks was cut short. To finish it, run agent-ctl gc"
             return [*self._results(), _unsearched(reason, self.baseline.search.trees)]
         return self._results()
 
@@ -73,10 +79,9 @@ class PutBack:
         from agent_run._state.protected.telling import logs_for
 
         repairs = self._repairs
-        self._must_be_repeated = any(
-            e.errno in (errno.ENOSPC, errno.EDQUOT) for e in repairs.failures.values()
-        )
-        return logs_for(repairs, will_be_repeated=self._must_be_repeated)
+        is_disk_full = any(e.errno in (errno.ENOSPC, errno.EDQUOT) for e in repairs.failures.values())
+        self._must_be_repeated |= is_disk_full
+        return logs_for(repairs, will_be_repeated=is_disk_full)
 
     def unsearched(self) -> list[Log]:
         """For whoever stands in for the supervisor, which reports this along with the rest."""
