@@ -61,6 +61,15 @@ def test_a_search_that_off_cuts_short_is_finished_by_gc(repository):
     wrapper.send_signal(signal.SIGCONT)
 
 
+def test_a_live_run_whose_record_is_deleted_keeps_its_baseline(repository):
+    wrapper, _ = start(repository, HOOKS)
+    repository.shell('rm "$AGENT_RUN_HOME"/v1/*/live/*')
+    run(repository, ":")
+    assert repository.state_file("baselines/*.baseline")
+    wrapper.terminate()
+    wrapper.communicate()
+
+
 def test_each_attempt_starts_clean_and_a_timeout_is_no_exception(repository):
     script = f"{PLANT} test ! -e .git/hooks/post-commit; {HOOKS}; test $AGENT_RUN_ATTEMPT = 2; sleep 100"
     done = repository.run_shell(script, *LANDLOCK, "--restart", "on-crash", "--timeout", "3")

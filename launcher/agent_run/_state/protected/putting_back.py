@@ -246,11 +246,15 @@ def load_repairs() -> None:
 
 def finish_left_over(store: Store) -> None:
     """For attempts whose run has gone without this, as after a power cut or on a full disk."""
-    for path in baselines.pending(store):
-        run = store.runs[baselines.run_of(path)]
-        if not (run.exists() or run.is_supervised()):
-            job = PutBack(store, path)
-            for log in (*job.carry_out(), *job.unsearched()):
-                store.log(event(log.type, run.id, log.code, log.reason, **log.fields), run.id)
-                store.history.report(log.reason)
-            job.forget()
+    left = [path for path in baselines.pending(store) if not store.runs[baselines.run_of(path)].exists()]
+    if not left:
+        return
+    with Store(store.root) as thorough:
+        thorough.runs.scan_thoroughly()  # a run may be alive, and only its record deleted
+        left = [path for path in left if not thorough.runs[baselines.run_of(path)].exists()]
+    for path in left:
+        job, run_id = PutBack(store, path), baselines.run_of(path)
+        for log in (*job.carry_out(), *job.unsearched()):
+            store.log(event(log.type, run_id, log.code, log.reason, **log.fields), run_id)
+            store.history.report(log.reason)
+        job.forget()
