@@ -29,6 +29,10 @@ class Backend(ABC):
     has_own_root = False  # mounts make the run's private directories, so none is made on the host
     can_trace = False
 
+    def host_problem(self) -> tuple[str, str] | None:
+        """What rules out every backend of its platform, and the fix."""
+        return None
+
     @abstractmethod
     def problem(self, spawner: Spawner) -> str | None:
         """Why this host cannot use it."""
@@ -65,6 +69,11 @@ class LinuxBackend(Backend):
 
     assumed_kernel = Kernel(landlock_abi=ABI_WITH_SOCKET_PATHS)
     can_trace = True
+
+    def host_problem(self) -> tuple[str, str] | None:
+        from agent_run._sandbox.linux import machine
+
+        return machine.problem(machine.read())
 
     def namespaces(self, policy: Policy) -> tuple[str, ...]:
         """Those that init is born in."""

@@ -38,6 +38,8 @@ def choose(wanted: str, spawner: Spawner) -> Backend:
     """The strongest that works here."""
     problems = []
     for backend in map(named, candidates(wanted)):
+        if not problems and (cause_and_fix := backend.host_problem()):
+            raise Unenforceable(". ".join(cause_and_fix))
         if (problem := backend.problem(spawner)) is None:
             return backend
         problems.append(problem)

@@ -26,10 +26,10 @@ class LandlockBackend(LinuxBackend):
     def problem(self, spawner: Spawner) -> str | None:
         from agent_run._sandbox.linux import landlock_rules, marker
 
-        if (abi := landlock_rules.abi()) == 0:
-            return "Landlock is turned off, filtered out, or not in this kernel"
-        if abi < FIRST_USABLE_ABI:
-            return "this kernel's Landlock is too old; it takes Linux 5.19"
+        if (abi := landlock_rules.abi()) < FIRST_USABLE_ABI:
+            from agent_run._sandbox.linux import fixes
+
+            return fixes.why_no_landlock(abi, fixes.read_clues())
         if "AGENT_RUN_ID" in os.environ or not marker.is_available():
             return "the landlock backend needs `ulimit -Hx` to be unlimited, and no run around it"
         return None

@@ -23,6 +23,7 @@ class HostClues(Struct, frozen=True, kw_only=True):
     is_filtered: bool = False  # by a seccomp filter of someone else's
     is_container: bool = False
     is_in_a_run: bool = False
+    release: str = ""  # the kernel's
     program: str = ""  # what AppArmor would know the launcher by
 
 
@@ -46,6 +47,7 @@ def read_clues() -> HostClues:
         is_container=any(map(os.path.exists, ("/.dockerenv", "/run/.containerenv")))
         or bool(_read_kernel_file("/run/systemd/container") or os.environ.get("KUBERNETES_SERVICE_HOST")),
         is_in_a_run="AGENT_RUN_ID" in os.environ,
+        release=os.uname().release,
         program=command if os.path.isabs(sys.argv[0]) and os.path.isfile(command) else python,
     )
 
@@ -86,7 +88,26 @@ def _apparmor_rule(program: str) -> str:
     )
 
 
+def _is_too_old_for_landlock(release: str) -> bool:
+    version = re.match(r"(\d+)\.(\d+)", release)
+    return version is not None and (int(version[1]), int(version[2])) < (5, 19)
+
+
+def why_no_landlock(abi: int, clues: HostClues) -> str:
+    if not abi and not _is_too_old_for_landlock(clues.release):
+        return "Landlock is turned off, filtered out, or not in this kernel"
+    whose = "the container's host" if clues.is_container else "this host"
+    return f"Landlock needs Linux 5.19 or later, while {whose} has {clues.release}"
+
+
 def for_landlock(clues: HostClues) -> str:
+    if _is_too_old_for_landlock(clues.release):
+        where = " on the container's host: no image brings its own kernel" if clues.is_container else ""
+        return (
+            f"Use Linux 5.19 or later{where}. On Ubuntu 22.04, run this and reboot:\n"
+            "  sudo apt install linux-generic-hwe-22.04\n"
+            "On WSL, run: wsl --update"
+        )
     in_container = " Docker 23 and later let it through." if clues.is_container or clues.is_filtered else ""
     return (
         "Use Linux 5.19 or later. If /sys/kernel/security/lsm does not name landlock, add it to the kernel's "

@@ -10,6 +10,7 @@ import struct
 from collections.abc import Sequence
 
 from agent_run._sandbox.linux import libc
+from agent_run._sandbox.linux.rule_targets import RuleTargets, check_still_readable
 from agent_run._sandbox.posix import wire
 from agent_run._sandbox.posix.wire import closing
 
@@ -78,23 +79,23 @@ def without_mounts(
 
 
 def _allow_all_but(
-    ruleset: Ruleset, path: str, rights: int, closed: list[str], listed: Sequence[str]
+    ruleset: Ruleset, path: str, rights: int, closed: list[str], listed: Sequence[str], is_entry: bool = False
 ) -> None:
     closed = [hole for hole in closed if hole.startswith(path + "/")]
     if not closed or not rights:
-        ruleset.allow_path(path, rights)
+        ruleset.allow_path(path, rights, is_entry=is_entry)
         return
     if rights != _READ:
         raise RuntimeError(f"{closed[0]} cannot be closed inside the writable {path}")
     if path not in listed:
-        ruleset.allow_path(path, _READ_DIR)
+        ruleset.allow_path(path, _READ_DIR, is_entry=is_entry)
     try:
         names = os.listdir(path)
     except (FileNotFoundError, PermissionError):
         return
     for entry in (f"{path}/{name}" for name in names):
         if entry not in closed:
-            _allow_all_but(ruleset, entry, rights, closed, listed)
+            _allow_all_but(ruleset, entry, rights, closed, listed, is_entry=True)
 
 
 class Ruleset:
@@ -103,6 +104,7 @@ class Ruleset:
         self._handled = known & rights
         attributes = struct.pack("3Q", self._handled, 0, scopes if abi >= 6 else 0)
         self.descriptor = libc.syscall("landlock_create_ruleset", attributes, len(attributes), 0)
+        self._targets = RuleTargets()
 
     def allow_terminal(self, descriptor: int) -> None:
         self._allow(descriptor, _USE_DEVICE)
@@ -119,10 +121,17 @@ class Ruleset:
                 raise
 
     def enforce(self) -> None:
+        """Raises Unenforceable if a rule turns out to grant nothing."""
+        samples = self._targets.readable_now()
         libc.syscall("landlock_restrict_self", self.descriptor, 0)
+        check_still_readable(samples)
 
-    def allow_path(self, path: str, rights: int) -> None:
-        """A rule on a symbolic link says nothing about its target."""
+    def stop_checking(self) -> None:
+        """For when one command has passed. A tree that the host replaces later must not bar the next."""
+        self._targets.forget_samples()
+
+    def allow_path(self, path: str, rights: int, *, is_entry: bool = False) -> None:
+        """A rule on a symbolic link says nothing about its target. An entry is one of many in its tree."""
         try:
             descriptors = [libc.open_path(path)] if rights & self._handled else []
         except (FileNotFoundError, PermissionError):
@@ -130,6 +139,20 @@ class Ruleset:
         with closing(descriptors):
             for descriptor in descriptors:
                 self._allow(descriptor, rights)
+                self._keep_in_force(path, descriptor, rights & self._handled, is_entry)
+
+    def _keep_in_force(self, path: str, descriptor: int, rights: int, is_entry: bool) -> None:
+        status = os.fstat(descriptor)
+        if stat.S_ISLNK(status.st_mode):
+            return
+        is_held = self._targets.hold(path, descriptor, status)
+        # A container's /etc often has files of its host's, which few runs read.
+        if rights & _READ_DIR and not (is_entry and path.startswith("/etc/")):
+            self._targets.expect_readable(
+                path, status, is_held=is_held, with_files=bool(rights & _READ_FILE), is_entry=is_entry
+            )
+        if rights & _READ_DIR and rights & _WRITE_FILE:
+            self._targets.expect_mounts_beneath(path)
 
     def _allow(self, descriptor: int, rights: int) -> None:
         if not stat.S_ISDIR(os.fstat(descriptor).st_mode):

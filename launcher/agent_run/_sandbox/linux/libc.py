@@ -6,8 +6,6 @@ import os
 import stat
 import struct
 
-from agent_run.errors import Unenforceable
-
 # PyDLL keeps the interpreter lock across a call, so the child of clone3 wakes up holding it.
 _libc = ctypes.PyDLL(None, use_errno=True)
 _libc.syscall.restype = ctypes.c_long
@@ -36,8 +34,11 @@ _NUMBERS_BY_MACHINE = {
     "statx": (332, 291),
 }
 MACHINE = os.uname().machine
-if MACHINE in SUPPORTED_MACHINES:
+PYTHON_BITS = 8 * struct.calcsize("P")  # uname describes the kernel, which also runs 32-bit programs
+if MACHINE in SUPPORTED_MACHINES and PYTHON_BITS == 64:
     _NUMBERS |= {name: pair[SUPPORTED_MACHINES.index(MACHINE)] for name, pair in _NUMBERS_BY_MACHINE.items()}
+else:
+    _NUMBERS.clear()  # machine.py refuses every launch. Stopping a run needs none of these
 
 AT_FDCWD = -100
 AT_EMPTY_PATH = 0x1000
@@ -53,12 +54,9 @@ _RESOLVE_CACHED, _AT_STATX_DONT_SYNC, _STATX_TYPE = 0x20, 0x4000, 1
 Buffer = ctypes.Array[ctypes.c_char]
 
 
-def check_machine() -> None:
-    if MACHINE not in SUPPORTED_MACHINES:
-        raise Unenforceable(f"{MACHINE} is not supported. Use {' or '.join(SUPPORTED_MACHINES)}")
-
-
 def syscall(name: str, *arguments: int | bytes | Buffer | None) -> int:
+    if not _NUMBERS:
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS), name)
     words = [ctypes.c_long(value) if isinstance(value, int) else value for value in arguments]
     result: int = _libc.syscall(ctypes.c_long(_NUMBERS[name]), *words)
     if result < 0:

@@ -24,6 +24,7 @@ class Caller(Struct, frozen=True):
     is_root: bool
     is_lingering: bool
     units: tuple[str, ...]  # its cgroup, as systemd names it, from the root down
+    is_on_wsl: bool = False
 
 
 def units_in(membership: str) -> tuple[str, ...]:
@@ -50,7 +51,9 @@ def _fix(no_scope: NoScope, caller: Caller) -> str:
         return delegate
     if no_scope.kind == "no-manager" and not caller.is_root:
         command = f"sudo loginctl enable-linger {caller.user}"
-        if caller.is_lingering:
+        if caller.is_on_wsl:  # the manager may be running, with its socket under a later mount
+            command = f"sudo systemctl restart user@$(id -u {caller.user})"
+        elif caller.is_lingering:
             command = f"sudo systemctl start user@$(id -u {caller.user})"
         return f"{delegate}, or run: {command}" if service else f"Run: {command}"
     if no_scope.kind == "not-delegated" and caller.is_root:

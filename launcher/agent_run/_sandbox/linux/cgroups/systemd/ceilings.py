@@ -14,6 +14,7 @@ PROPERTIES = {
     "memory.max": "MemoryMax",
     "memory.high": "MemoryHigh",
     "memory.swap.max": "MemorySwapMax",
+    "memory.zswap.max": "MemoryZSwapMax",
     "pids.max": "TasksMax",
     "cpu.max": "CPUQuotaPerSecUSec",
 }
@@ -67,10 +68,11 @@ def immovable(own: Hierarchy, target: Hierarchy) -> str | None:
     return None
 
 
-# A system unit's filters on addresses and devices hang on its cgroup too, where no file shows them.
+# A system unit's filters on the network, devices and file systems hang on its cgroup, where no file shows them.
 _FILTERS = (
     "IPAddressDeny", "IPIngressFilterPath", "IPEgressFilterPath", "RestrictNetworkInterfaces",
-    "SocketBindDeny", "BPFProgram", "NFTSet", "DevicePolicy", "DeviceAllow",
+    "BindNetworkInterface", "SocketBindDeny", "BPFProgram", "NFTSet", "DevicePolicy", "DeviceAllow",
+    "RestrictFileSystems",
 )  # fmt: skip
 _UNSET = ("", "~", "auto")
 # Never the caller's PATH, which may lead into a workspace.

@@ -65,7 +65,8 @@ def _caller() -> Caller:
     except KeyError:
         user = str(uid)
     is_lingering = os.path.exists(f"/var/lib/systemd/linger/{user}")
-    return Caller(user, uid == 0, is_lingering, advice.units_in(hierarchy.membership_of("self")))
+    units = advice.units_in(hierarchy.membership_of("self"))
+    return Caller(user, uid == 0, is_lingering, units, "microsoft" in os.uname().release.lower())
 
 
 _INFINITY = 2**64 - 1

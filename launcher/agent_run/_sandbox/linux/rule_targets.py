@@ -1,0 +1,137 @@
+"""Landlock accepts a rule on any file, but on some file systems the rule then grants nothing.
+
+A rule belongs to an inode. 9p makes a new inode for a path whenever nothing holds it open, and overlayfs does
+so for a hard link, so those are held. A file system that is stacked on another, such as Docker Desktop's,
+can fail however a rule is made, so what was granted is opened once more after confinement.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import resource
+import stat
+
+from agent_run.errors import Unenforceable
+
+# These keep one inode for each file.
+_PLAIN = frozenset((
+    "bcachefs", "btrfs", "devpts", "devtmpfs", "erofs", "ext2", "ext3", "ext4", "f2fs", "mqueue", "nfs",
+    "nfs4", "proc", "ramfs", "squashfs", "sysfs", "tmpfs", "xfs", "zfs",
+))  # fmt: skip
+_FIXES_FOR_STACKED = {
+    "fakeowner": "That is a bind mount of Docker Desktop's. Use a named volume, or copy the files into the "
+    "container",
+    "ecryptfs": "Move the files out of the encrypted directory",
+}
+_OTHER_FIX = "Move the files to a local file system, such as ext4"
+_ENTRIES_SEARCHED = 64
+
+# Until init exits, and shared by its layers. A command's process closes them before it reaches its gate.
+_held: dict[tuple[str, int, int], int] = {}
+
+
+class RuleTargets:
+    """The files and directories that one layer has rules for."""
+
+    def __init__(self) -> None:
+        self._table: str | None = None
+        self._file_systems: dict[int, str] = {}  # by device
+        self._samples: dict[object, tuple[str, str]] = {}  # a path to try, and what to say if it fails
+
+    def hold(self, path: str, descriptor: int, status: os.stat_result) -> bool:
+        """Keep a copy of the descriptor if its rule needs that. False if there is no room for one."""
+        file_system, key = self._file_system(status.st_dev), (path, status.st_dev, status.st_ino)
+        is_hard_link = status.st_nlink > 1 and not stat.S_ISDIR(status.st_mode)
+        if file_system in _PLAIN or (file_system == "overlay" and not is_hard_link) or key in _held:
+            return True
+        if len(_held) >= _file_limit() // 2:  # init needs the rest for the run's calls
+            return False
+        _held[key] = os.dup(descriptor)
+        return True
+
+    def expect_readable(
+        self, path: str, status: os.stat_result, *, is_held: bool, with_files: bool, is_entry: bool
+    ) -> None:
+        """Of many paths that would fail alike, only the first is tried."""
+        is_directory, file_system = stat.S_ISDIR(status.st_mode), self._file_system(status.st_dev)
+        is_usual = file_system in _PLAIN or file_system == "overlay"
+        key = (status.st_dev, is_directory, with_files, is_held) if is_usual or is_entry else path
+        if key in self._samples or not (is_directory or stat.S_ISREG(status.st_mode)):
+            return
+        cause = _cause(file_system) if is_held else _shortage(file_system)
+        self._samples[key] = path, cause
+        if is_directory and with_files and not is_usual and (file := _a_file_in(path)):
+            self._samples[file] = file, cause
+
+    def expect_mounts_beneath(self, tree: str) -> None:
+        """Only of the kinds that are known to fail: any other may be one that hangs when it is opened."""
+        for file_system in (name for name in _FIXES_FOR_STACKED if f" - {name} " in self._mount_table()):
+            for line in self._mount_table().split("\n"):
+                if f" - {file_system} " in line and (point := _mount_point(line)).startswith(f"{tree}/"):
+                    for path in filter(None, (point, _a_file_in(point))):
+                        self._samples[path] = path, _cause(file_system)
+
+    def readable_now(self) -> list[tuple[str, str]]:
+        """The control, for just before confinement: a mode or a server may keep a path closed anyway."""
+        return [(path, cause) for path, cause in self._samples.values() if _try_opening(path) is None]
+
+    def forget_samples(self) -> None:
+        self._samples.clear()
+
+    def _mount_table(self) -> str:
+        if self._table is None:
+            with open("/proc/self/mountinfo", "rb") as file:
+                self._table = os.fsdecode(file.read())
+        return self._table
+
+    def _file_system(self, device: int) -> str:
+        """Empty for a device that no mount has, such as a btrfs subvolume's."""
+        if device not in self._file_systems:
+            rest = self._mount_table().partition(f" {os.major(device)}:{os.minor(device)} ")[2]
+            self._file_systems[device] = rest.partition(" - ")[2].partition(" ")[0]
+        return self._file_systems[device]
+
+
+def check_still_readable(samples: list[tuple[str, str]]) -> None:
+    for path, cause in samples:
+        if isinstance(_try_opening(path), PermissionError):
+            raise Unenforceable(f"{path} is granted, but Landlock denies it, as {cause}")
+
+
+def _cause(file_system: str) -> str:
+    name = f"its file system, {file_system}" if file_system else "its file system"
+    return f"rules have no effect on {name}. {_FIXES_FOR_STACKED.get(file_system, _OTHER_FIX)}"
+
+
+def _shortage(file_system: str) -> str:
+    return (
+        f"each rule on {file_system or 'its file system'} takes an open file, and half of the limit of "
+        f"{_file_limit()} is used up. Raise `ulimit -Hn`, or move the hidden files out of large directories"
+    )
+
+
+def _file_limit() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def _mount_point(line: str) -> str:
+    first, *rest = line.split(" ")[4].split("\\")
+    return first + "".join(chr(int(part[:3], 8)) + part[3:] for part in rest)
+
+
+def _a_file_in(directory: str) -> str | None:
+    try:
+        with os.scandir(directory) as entries:
+            first = itertools.islice(entries, _ENTRIES_SEARCHED)
+            return next((entry.path for entry in first if entry.is_file(follow_symlinks=False)), None)
+    except OSError:
+        return None
+
+
+def _try_opening(path: str) -> OSError | None:
+    try:
+        os.close(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY))
+    except OSError as error:
+        return error
+    return None
