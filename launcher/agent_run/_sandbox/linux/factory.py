@@ -32,7 +32,6 @@ _KERNEL_CONTROLS = ("cgroup", "cgroup2", "proc", "debugfs", "tracefs", "security
 def open_factory(
     policy: Policy, spawner: Spawner, parent: Tree | None, backend: str, namespaces: tuple[str, ...]
 ) -> Iterator[SandboxFactory]:
-    libc.check_machine()
     with place_beneath(parent.cgroup, policy) if parent else place_for(policy, spawner.pid) as place:
         try:
             yield SandboxFactory(policy, spawner, place, backend, namespaces)

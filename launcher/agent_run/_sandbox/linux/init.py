@@ -153,6 +153,8 @@ class LinuxInit(Init):
             return
         word, _, listeners = self._listeners.receive()
         number, reports = int(word), self._reports.pop(int(word))
+        if self.ruleset:
+            self.ruleset.stop_checking()
         if not listeners:
             reports.close()
             return
