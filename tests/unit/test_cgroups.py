@@ -55,6 +55,18 @@ def test_a_limit_that_is_absent_or_looser_is_lost():
 def test_a_units_filters_are_noticed():
     assert ceilings.first_filter_in("DevicePolicy=auto\nIPAddressDeny=\n") is None
     assert ceilings.first_filter_in("DevicePolicy=auto\nIPAddressDeny=0.0.0.0/0\n") == "IPAddressDeny"
+    assert ceilings.first_filter_in("BindNetworkInterface=\nRestrictFileSystems=~\n") is None
+    assert ceilings.first_filter_in("BindNetworkInterface=vrf0\n") == "BindNetworkInterface"
+    assert ceilings.first_filter_in("RestrictFileSystems=~tmpfs\n") == "RestrictFileSystems"
+
+
+@pytest.mark.parametrize("is_lingering", [False, True])
+def test_on_wsl_a_manager_out_of_reach_is_to_be_restarted(is_lingering):
+    def fix(is_on_wsl):
+        caller = Caller("u", False, is_lingering, LOGIN, is_on_wsl)
+        return advice.explain(Obstacle("unwritable", "x"), NoScope("no-manager", "y"), caller)
+
+    assert "sudo systemctl restart user@$(id -u u)" in fix(True) and "restart" not in fix(False)
 
 
 def test_only_a_service_of_the_callers_own_is_named_for_delegation():

@@ -1,25 +1,24 @@
 """Tries each protection for real. What counts as denied in a run must have worked outside one."""
 
+import contextlib
+import functools
 import json
-import logging
 import os
 import subprocess
 import sys
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Any
 
-from msgspec import Struct
+from msgspec.structs import replace
 
 import agent_run
-from agent_run._cli.doctor.targets import Targets, grows, is_locked, prepared_targets, probe_command
+from agent_run._cli.doctor.evidence import Evidence, evidence_of, evidence_of_control, evidence_of_error
+from agent_run._cli.doctor.report import Check
+from agent_run._cli.doctor.targets import Targets, grows, is_locked, probe_command
 from agent_run._policy.plan import WITHOUT
-from agent_run._sandbox import backends
-from agent_run._sandbox.host.resolve import resolve_policy
-from agent_run._state.store import Store
-from agent_run._supervisor.preparation import Prepared, preview
-from agent_run._supervisor.request import LaunchRequest
-from agent_run.errors import SEE_DOCTOR, Error, LaunchError, Unenforceable
+from agent_run._supervisor.preparation import Prepared
+from agent_run.errors import Error, LaunchError, PolicyError, Unenforceable, describe
 
-Status = Literal["holds", "missing", "FAILS"]  # missing: the launcher says so itself
 Action = tuple[str, Any]
 
 _EVERYTHING = ("workspace_rw", "subprocess", "network")
@@ -28,21 +27,8 @@ _QUIET_SECONDS = 0.3
 _LIMITS: dict[str, Any] = {"pids": 8, "memory": "1G", "cpus": 1.0}
 
 
-class Check(Struct, frozen=True):
-    name: str
-    status: Status
-    reason: str
-    fix: str | None = None
-
-
 def _check(name: str, holds: bool, if_so: str, if_not: str) -> Check:
     return Check(name, "holds", if_so) if holds else Check(name, "FAILS", if_not)
-
-
-def plan_for(targets: Targets, isolation: str) -> Prepared:
-    """Raises Unenforceable if this host cannot have that backend."""
-    policy = resolve_policy({"workspace": targets.workspace, "isolation": isolation}, None, ["true"], "/")
-    return preview(policy, LaunchRequest(cwd="/", environment=dict(os.environ), umask=0o022), Store())
 
 
 class Checker:
@@ -50,23 +36,75 @@ class Checker:
         self._targets, self._plan, self._facts = targets, prepared.plan, prepared.facts
         self._gaps = prepared.backend.known_gaps(prepared.plan)
         self._options: dict[str, Any] = {"workspace": targets.workspace, "isolation": self._plan.isolation}
+        self._evidence: list[Evidence] = []
 
-    def checks(self) -> list[Check]:
-        stopping, limits = self._stopping(), [self._limit(name) for name in _LIMITS]
+    def checks(self, directory: str | None) -> list[Check]:
+        """`directory` is the one in which the doctor was started, if that still exists."""
+        launch = self._gather("launch", self._launch)
+        if launch[0].status == "FAILS":
+            return launch
+        here = self._gather("this-directory", functools.partial(self._directory, directory))
+        stopping = self._gather("stop", self._stopping)
+        limits = [self._gather(f"--{name}", functools.partial(self._limits, name))[0] for name in _LIMITS]
         # Late, so that in a fresh container its pid is none that a run has inside its own namespace.
         neighbour = self._targets.start_neighbour()
-        return [*self._grants(), *self._walls(neighbour), *stopping, *self._secondary(neighbour), *limits]
+        grants = self._gather("grants", self._grants)
+        walls = self._gather("outside-files", functools.partial(self._walls, neighbour))
+        secondary = self._gather("protected-paths", functools.partial(self._secondary, neighbour))
+        return [*launch, *here, *grants, *walls, *stopping, *secondary, *limits]
+
+    def _gather(self, name: str, make_checks: Callable[[], list[Check]]) -> list[Check]:
+        """If they cannot even be made, one check of that name fails in their place."""
+        self._evidence = []
+        try:
+            checks = make_checks()
+        except Exception as error:
+            checks = [Check(name, "FAILS", describe(error))]
+            if not isinstance(error, Error) or not self._evidence:
+                self._evidence.append(evidence_of_error(name, error))
+        return [replace(c, evidence=tuple(self._evidence)) if c.status == "FAILS" else c for c in checks]
+
+    def _run(self, tried: str, command: list[str], **more: Any) -> agent_run.Result:
+        try:
+            result = agent_run.run(command, timeout=_TIMEOUT_SECONDS, **self._options | more)
+        except LaunchError as error:
+            self._evidence.append(evidence_of_error(tried, error))
+            raise
+        self._evidence.append(evidence_of(tried, result))
+        return result
 
     def _inside(self, actions: list[Action], grants: tuple[str, ...] = (), **more: Any) -> list[bool]:
-        command = probe_command("try", actions)
-        result = agent_run.run(command, grants=grants, timeout=_TIMEOUT_SECONDS, **self._options, **more)
+        tried = f"this Python, to try {[action for action, _ in actions]} with the grants {list(grants)}"
+        result = self._run(tried, probe_command("try", actions), grants=grants, **more)
         if result.outcome != "exited":
             detail = result.stderr.decode(errors="replace").strip().rpartition("\n")[2] or result.reason
             raise Error(f"a run cannot start this Python ({detail}). Try: agent-run -- {sys.executable} -V")
         return list(json.loads(result.stdout))
 
+    def _launch(self) -> list[Check]:
+        try:
+            self._inside([])
+        except Error:
+            with contextlib.suppress(LaunchError):  # to show whether anything at all starts
+                self._run("/bin/sh -c 'echo ok'", ["/bin/sh", "-c", "echo ok"])
+            raise
+        return [Check("launch", "holds", "a run starts")]
+
+    def _directory(self, directory: str | None) -> list[Check]:
+        """The dummy targets are on another file system, perhaps. Nothing is written here, or read."""
+        actions: list[Action] = [("list", directory)]
+        if directory is None or not all(self._outside(actions)):
+            return []
+        try:
+            (is_listed,) = self._inside(actions, workspace=directory)
+        except PolicyError:
+            return []  # it can be no workspace, as with the home directory
+        return [_check("this-directory", is_listed, "a run can read it", "a run cannot list it")]
+
     def _outside(self, actions: list[Action]) -> list[bool]:
-        return list(json.loads(subprocess.check_output(probe_command("try", actions))))
+        done = subprocess.run(probe_command("try", actions), capture_output=True, text=True, errors="replace")
+        self._evidence.append(evidence_of_control(done))
+        return list(json.loads(done.stdout))
 
     def _grants(self) -> list[Check]:
         workspace, port = self._targets.workspace, self._targets.port
@@ -149,7 +187,7 @@ class Checker:
                 is_paused = not grows(beats, _QUIET_SECONDS)
             finally:
                 run.kill()
-            run.wait()
+            self._evidence.append(evidence_of("a daemon, to pause and kill", run.wait()))
             is_gone = not is_locked(beats)
         if not did_start:
             return [Check(name, "FAILS", "a daemon would not start in a run") for name in ("pause", "stop")]
@@ -158,6 +196,9 @@ class Checker:
             _check("pause", is_paused, f"a daemon is held, by {how}", "a daemon went on writing"),
             _check("stop", is_gone, "a daemon that left its session is killed", "a daemon outlived the kill"),
         ]
+
+    def _limits(self, name: str) -> list[Check]:
+        return [self._limit(name)]
 
     def _limit(self, name: str) -> Check:
         """Memory and processor limits are only read back: nobody asked for a memory kill on this host."""
@@ -172,40 +213,3 @@ class Checker:
         if name != "pids":
             return Check(f"--{name}", "holds", "the kernel took the limit, and read it back")
         return _check("--pids", not has_threads, "threads past the limit are refused", "more threads started")
-
-
-class Report(Struct, frozen=True):
-    isolation: str | None  # None: every launch is refused
-    landlock_abi: int
-    missing: tuple[str, ...]
-    warnings: tuple[str, ...]
-    checks: list[Check]
-
-    @property
-    def is_sound(self) -> bool:
-        return self.isolation is not None and all(check.status != "FAILS" for check in self.checks)
-
-
-def examine(isolation: str) -> Report:
-    logging.getLogger("agent_run").disabled = True  # the report says the same, once
-    with prepared_targets() as targets:
-        found = [_backend(targets, name) for name in backends.candidates("auto")]
-        try:
-            prepared = plan_for(targets, isolation)
-        except Unenforceable as error:
-            return Report(None, 0, (), (_cause(error),), found)
-        checks = Checker(targets, prepared).checks()
-    plan = prepared.plan
-    return Report(plan.isolation, plan.landlock_abi, plan.missing, plan.warnings, found + checks)
-
-
-def _backend(targets: Targets, name: str) -> Check:
-    try:
-        plan_for(targets, name)
-    except Unenforceable as error:
-        return Check(name, "missing", _cause(error), backends.named(name).how_to_get())
-    return Check(name, "holds", "this backend can be used here")
-
-
-def _cause(error: Unenforceable) -> str:
-    return str(error).removesuffix(SEE_DOCTOR)

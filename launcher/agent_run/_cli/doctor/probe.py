@@ -52,6 +52,7 @@ def _start_threads(count: int) -> None:
 ACTIONS: dict[str, Callable[[Any], object]] = {
     "append": _append,
     "read": _read,
+    "list": os.listdir,
     "chmod": lambda path: os.chmod(path, 0o600),
     "utime": os.utime,
     "truncate": lambda path: os.truncate(path, 1),
@@ -70,7 +71,8 @@ def try_actions(actions: list[tuple[str, Any]]) -> None:
     for action, target in actions:
         try:
             ACTIONS[action](target)
-        except (OSError, RuntimeError):
+        except (OSError, RuntimeError) as error:
+            print(f"{action}: {error}", file=sys.stderr)
             worked.append(False)
         else:
             worked.append(True)

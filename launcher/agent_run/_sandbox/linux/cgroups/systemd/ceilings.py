@@ -68,7 +68,7 @@ def immovable(own: Hierarchy, target: Hierarchy) -> str | None:
     return None
 
 
-# A system unit's filters on the network, devices and file systems hang on its cgroup, where no file shows them.
+# A system unit's filters on the network, devices and file systems hang on its cgroup, but show in no file.
 _FILTERS = (
     "IPAddressDeny", "IPIngressFilterPath", "IPEgressFilterPath", "RestrictNetworkInterfaces",
     "BindNetworkInterface", "SocketBindDeny", "BPFProgram", "NFTSet", "DevicePolicy", "DeviceAllow",
