@@ -36,7 +36,7 @@ def candidates(wanted: str, platform: str = THIS_PLATFORM) -> list[str]:
 
 def choose(wanted: str, spawner: Spawner) -> Backend:
     """The strongest that works here."""
-    problems = []
+    problems: list[str] = []
     for backend in map(named, candidates(wanted)):
         if not problems and (cause_and_fix := backend.host_problem()):
             raise Unenforceable(". ".join(cause_and_fix))
