@@ -1,4 +1,4 @@
-"""Real file systems on which a Landlock rule can grant nothing: 9p, as in WSL 2, and stacked ones."""
+"""9p, as in WSL 2, and stacked file systems, on which a Landlock rule can grant nothing. And gVisor."""
 
 import contextlib
 import json
@@ -102,9 +102,27 @@ if HOST == "shares":
             finally:
                 sudo("umount", inner)
 
+    @BOTH
+    def test_a_toolchain_in_an_encrypted_home_bars_no_launch(me, isolation):
+        with mounted(me, "ecryptfs") as share:
+            (tool := share / ".cargo/bin/tool").parent.mkdir(parents=True)
+            tool.write_text("#!/bin/sh\necho works")
+            tool.chmod(0o755)
+            variables = {"HOME": str(share), "PATH": f"{tool.parent}:{me.environment['PATH']}"}
+            assert succeeded(me.run(isolation, "tool", env=variables)) == "works\n"
+
     def test_the_doctor_examines_the_current_directory(me):
         with mounted(me, "ecryptfs") as share:
             report = json.loads(me.ctl("doctor", "--json", cwd=share).stdout)
         (failed,) = [check for check in report["checks"] if check["status"] == "FAILS"]
         assert failed["name"] == "this-directory" and "ecryptfs" in failed["reason"]
         assert report["host"]["file_systems"]["current"]["type"] == "ecryptfs"
+
+    def test_gvisor_is_refused_by_name(me):
+        call = "import agent_run\ntry: agent_run.run(['true'])\nexcept agent_run.Unenforceable as e: print(e)"
+        script = f'export AGENT_RUN_HOME=/tmp/state; {me.venv}/bin/agent-run true; {me.python} -c "$0"'
+        runsc = ("runsc", "--network=none", "--platform=ptrace", "--ignore-cgroups", "do")
+        done = sudo(*runsc, "sh", "-c", script, call, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        assert [("this is gVisor" in line, "runc" in line) for line in done.stdout.splitlines()] == [
+            (True, True)
+        ] * 2

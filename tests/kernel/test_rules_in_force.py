@@ -43,7 +43,7 @@ def test_a_launch_whose_rules_grant_nothing_is_refused(me, isolation):
     me.prefix = answering(me, "landlock_add_rule", 0)
     done = me.run("--isolation", isolation, "true")
     assert done.returncode == 125
-    assert "is granted, but Landlock denies it, as rules have no effect on its file system" in done.stderr
+    assert "is granted, but Landlock denies it, as " in done.stderr
     me.check(f"""
         try:
             with agent_run.Sandbox(isolation={isolation!r}) as box:

@@ -66,5 +66,6 @@ def launch_request(command: list[str], options: Options, **more: Any) -> LaunchR
         token = parse_text(given.pop("token"), "token")
         is_text = token.strip().startswith(token_file.PREFIX)
         more["token"] = (token, None) if is_text else token_file.presented(token)
+    caller.check_host()
     more |= {"cwd": current_directory(), "environment": dict(os.environ), "umask": caller.umask()}
     return LaunchRequest(command=command, options=given, **more)

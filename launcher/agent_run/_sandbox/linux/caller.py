@@ -22,7 +22,9 @@ def machine_id() -> str:
 def umask() -> int:
     """os.umask can read it only by changing it, under the feet of other threads."""
     with open("/proc/self/status", "rb", buffering=0) as file:
-        return int(file.read(256).partition(b"Umask:")[2].split()[0], 8)
+        if words := file.read(256).partition(b"Umask:")[2].split():
+            return int(words[0], 8)
+    return 0o077  # gVisor, or Linux before 4.7: the launch must get as far as its refusal
 
 
 def placement() -> bytes:

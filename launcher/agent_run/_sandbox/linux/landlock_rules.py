@@ -51,6 +51,7 @@ def abi() -> int:
 def behind_mounts(abi: int, mounts: Sequence[wire.MountSpec]) -> Ruleset:
     """To be called inside the new root."""
     ruleset = Ruleset(abi, _EVERYTHING, _SCOPE_ABSTRACT_SOCKETS | _SCOPE_SIGNALS)
+    ruleset.toolchains = _toolchains(mounts)
     ruleset.allow_path("/", _READ)
     for mount in mounts:
         ruleset.allow_path(mount["path"], _RIGHTS.get(mount["kind"], 0))
@@ -70,12 +71,17 @@ def without_mounts(
 ) -> Ruleset:
     """Each command's own layer. One that is `alone` has no other command to signal."""
     ruleset = Ruleset(abi, ~_RESOLVE_UNIX, _SCOPE_SIGNALS if alone else 0)
+    ruleset.toolchains = _toolchains(mounts)
     closed = [mount["path"] for mount in mounts if mount["kind"] in ("hidden", "empty")]
     for mount in mounts:
         _allow_all_but(ruleset, mount["path"], _RIGHTS.get(mount["kind"], 0), closed, listed)
     # A new terminal's other end comes from init, since /dev/pts also holds the account's own terminals.
     ruleset.allow_path(os.path.realpath("/dev/ptmx"), _USE_DEVICE)
     return ruleset
+
+
+def _toolchains(mounts: Sequence[wire.MountSpec]) -> tuple[str, ...]:
+    return tuple(f"{mount['path']}/" for mount in mounts if mount.get("why") == "a toolchain")
 
 
 def _allow_all_but(
@@ -105,6 +111,7 @@ class Ruleset:
         attributes = struct.pack("3Q", self._handled, 0, scopes if abi >= 6 else 0)
         self.descriptor = libc.syscall("landlock_create_ruleset", attributes, len(attributes), 0)
         self._targets = RuleTargets()
+        self.toolchains: tuple[str, ...] = ()  # nobody asked for these, so they need not be listable
 
     def allow_terminal(self, descriptor: int) -> None:
         self._allow(descriptor, _USE_DEVICE)
@@ -148,8 +155,9 @@ class Ruleset:
         is_held = self._targets.hold(path, descriptor, status)
         # A container's /etc often has files of its host's, which few runs read.
         if rights & _READ_DIR and not (is_entry and path.startswith("/etc/")):
+            files, listing = bool(rights & _READ_FILE), not f"{path}/".startswith(self.toolchains)
             self._targets.expect_readable(
-                path, status, is_held=is_held, with_files=bool(rights & _READ_FILE), is_entry=is_entry
+                path, status, is_held=is_held, is_entry=is_entry, files=files, listing=listing
             )
         if rights & _READ_DIR and rights & _WRITE_FILE:
             self._targets.expect_mounts_beneath(path)

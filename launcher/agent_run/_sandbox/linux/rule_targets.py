@@ -37,7 +37,8 @@ class RuleTargets:
     def __init__(self) -> None:
         self._table: str | None = None
         self._file_systems: dict[int, str] = {}  # by device
-        self._samples: dict[object, tuple[str, str]] = {}  # a path to try, and what to say if it fails
+        self._samples: dict[str, str] = {}  # the paths to try, and what to say if each fails
+        self._kinds_sampled: set[object] = set()
 
     def hold(self, path: str, descriptor: int, status: os.stat_result) -> bool:
         """Keep a copy of the descriptor if its rule needs that. False if there is no room for one."""
@@ -51,18 +52,23 @@ class RuleTargets:
         return True
 
     def expect_readable(
-        self, path: str, status: os.stat_result, *, is_held: bool, with_files: bool, is_entry: bool
+        self, path: str, status: os.stat_result, *, is_held: bool, is_entry: bool, files: bool, listing: bool
     ) -> None:
-        """Of many paths that would fail alike, only the first is tried."""
+        """Of many paths that would fail alike, only the first is tried.
+
+        `files` and `listing` say what must work in a directory. eCryptfs allows the one without the other.
+        """
         is_directory, file_system = stat.S_ISDIR(status.st_mode), self._file_system(status.st_dev)
         is_usual = file_system in _PLAIN or file_system == "overlay"
-        key = (status.st_dev, is_directory, with_files, is_held) if is_usual or is_entry else path
-        if key in self._samples or not (is_directory or stat.S_ISREG(status.st_mode)):
+        key = (status.st_dev, is_directory, files, listing, is_held) if is_usual or is_entry else path
+        if key in self._kinds_sampled or not (is_directory or stat.S_ISREG(status.st_mode)):
             return
         cause = _cause(file_system) if is_held else _shortage(file_system)
-        self._samples[key] = path, cause
-        if is_directory and with_files and not is_usual and (file := _a_file_in(path)):
-            self._samples[file] = file, cause
+        self._kinds_sampled.add(key)
+        if listing or not is_directory:
+            self._samples[path] = cause
+        if is_directory and files and not is_usual and (file := _a_file_in(path)):
+            self._samples[file] = cause
 
     def expect_mounts_beneath(self, tree: str) -> None:
         """Only of the kinds that are known to fail: any other may be one that hangs when it is opened."""
@@ -70,11 +76,11 @@ class RuleTargets:
             for line in self._mount_table().split("\n"):
                 if f" - {file_system} " in line and (point := _mount_point(line)).startswith(f"{tree}/"):
                     for path in filter(None, (point, _a_file_in(point))):
-                        self._samples[path] = path, _cause(file_system)
+                        self._samples[path] = _cause(file_system)
 
     def readable_now(self) -> list[tuple[str, str]]:
         """The control, for just before confinement: a mode or a server may keep a path closed anyway."""
-        return [(path, cause) for path, cause in self._samples.values() if _try_opening(path) is None]
+        return [(path, cause) for path, cause in self._samples.items() if _try_opening(path) is None]
 
     def forget_samples(self) -> None:
         self._samples.clear()
@@ -100,6 +106,8 @@ def check_still_readable(samples: list[tuple[str, str]]) -> None:
 
 
 def _cause(file_system: str) -> str:
+    if file_system in _PLAIN:
+        return f"its rule on {file_system} had no effect. Report this, with: agent-ctl doctor --json"
     name = f"its file system, {file_system}" if file_system else "its file system"
     return f"rules have no effect on {name}. {_FIXES_FOR_STACKED.get(file_system, _OTHER_FIX)}"
 

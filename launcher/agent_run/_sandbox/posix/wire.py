@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     class MountSpec(TypedDict):
         path: str
         kind: str
+        why: NotRequired[str]
         content: NotRequired[str]
         pins: NotRequired[Sequence[str]]
         create: NotRequired[bool]

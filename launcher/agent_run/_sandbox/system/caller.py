@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 
 from agent_run._sandbox.posix.wire import closing
+from agent_run.errors import Unenforceable
 
 if sys.platform == "darwin":
     from agent_run._sandbox.macos import caller as _own
@@ -16,6 +17,15 @@ DIRECTORY_HANDLE = _own.DIRECTORY_HANDLE
 introduction, watch_caller = _own.introduction, _own.watch_caller
 machine_id, placement, umask = _own.machine_id, _own.placement, _own.umask
 reached_through, die_with_parent = _own.reached_through, _own.die_with_parent
+
+
+def check_host() -> None:
+    """For a caller whose supervisor would say this, but might not even start on such a host."""
+    if sys.platform == "linux":
+        from agent_run._sandbox.linux import machine
+
+        if cause_and_fix := machine.problem(machine.read()):
+            raise Unenforceable(". ".join(cause_and_fix))
 
 
 @contextlib.contextmanager

@@ -65,7 +65,8 @@ class Command:
         self._status: int | None = None
         self._must_be_empty = False
         self._memory_kills = self._count_memory_kills()
-        process.gate.forget_last_command()
+        if process.gate.is_ready:  # otherwise it has had no command, and may have said why it cannot
+            process.gate.forget_last_command()
         process.gate.on_ready, process.gate.on_done = self.advance, self._on_done
         run.reactor.watch(self._caller_exit, lambda _: self.cancel())
 
