@@ -63,6 +63,7 @@ def launch(values: Values, command: list[str], spawner: Spawner | None) -> int:
             _say(f"--env {name}: it is not set here, so the run will not have it either")
     if not (policy.entrypoint or policy.has_proxy or policy.has("network")):
         _hint_at_profile(policy.command[0])
+    caller.check_host()
     passed = _take_descriptors(policy)
     if not policy.detach:
         return _supervise(request, policy, store, spawner or Spawner(), Foreground(), passed)

@@ -160,7 +160,7 @@ class Ruleset:
                 path, status, is_held=is_held, is_entry=is_entry, files=files, listing=listing
             )
         if rights & _READ_DIR and rights & _WRITE_FILE:
-            self._targets.expect_mounts_beneath(path)
+            self._targets.expect_mounts_beneath(path, self.toolchains)
 
     def _allow(self, descriptor: int, rights: int) -> None:
         if not stat.S_ISDIR(os.fstat(descriptor).st_mode):

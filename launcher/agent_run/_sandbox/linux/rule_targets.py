@@ -70,11 +70,12 @@ class RuleTargets:
         if is_directory and files and not is_usual and (file := _a_file_in(path)):
             self._samples[file] = cause
 
-    def expect_mounts_beneath(self, tree: str) -> None:
+    def expect_mounts_beneath(self, tree: str, left_out: tuple[str, ...]) -> None:
         """Only of the kinds that are known to fail: any other may be one that hangs when it is opened."""
         for file_system in (name for name in _FIXES_FOR_STACKED if f" - {name} " in self._mount_table()):
             for line in self._mount_table().split("\n"):
-                if f" - {file_system} " in line and (point := _mount_point(line)).startswith(f"{tree}/"):
+                point = _mount_point(line) if f" - {file_system} " in line else ""
+                if point.startswith(f"{tree}/") and not f"{point}/".startswith(left_out):
                     for path in filter(None, (point, _a_file_in(point))):
                         self._samples[path] = _cause(file_system)
 

@@ -20,7 +20,7 @@ reached_through, die_with_parent = _own.reached_through, _own.die_with_parent
 
 
 def check_host() -> None:
-    """For a caller whose supervisor would say this, but might not even start on such a host."""
+    """Choosing a backend refuses the same hosts, but on some a launch would crash before it got there."""
     if sys.platform == "linux":
         from agent_run._sandbox.linux import machine
 
