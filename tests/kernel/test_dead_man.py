@@ -80,3 +80,55 @@ def test_groups_that_come_and_go_do_not_use_up_inits_descriptors(me):
             subprocess.run("true", start_new_session=True, check=True)
     """
     succeeded(me.run_python(code, *LANDLOCK, *CODING))
+
+
+def test_a_process_that_is_changing_its_group_just_then_is_not_missed(me):
+    """The groups are signalled one by one, and these hop between the first and the last."""
+    code = """
+import os, time
+def start(action):
+    if not (pid := os.fork()):
+        action()
+        os._exit(0)
+    return pid
+def hop():
+    os.nice(19)
+    end = time.monotonic() + 10
+    try:
+        while time.monotonic() < end:
+            os.setpgid(0, groups[0]), os.setpgid(0, groups[-1])
+    except OSError:
+        time.sleep(30)
+groups = [start(lambda: time.sleep(30)) for _ in range(60)]
+for group in groups:
+    os.setpgid(group, 0)
+for _ in range(20):
+    start(hop)
+time.sleep(0.3)
+print("up", flush=True)
+time.sleep(30)
+"""
+    wrapper, _ = me.start(*LANDLOCK, *CODING, "--", "python", "-Sc", code, me.marker)
+    kill_both(wrapper)
+    wait_until(lambda: not processes_with(me.marker), 20)
+
+
+def test_groups_that_stay_leave_init_the_descriptors_that_it_needs(me):
+    me.prefix = ["prlimit", "--nofile=256"]
+    code = """
+        import os, subprocess
+        def start():
+            return subprocess.Popen(["sleep", "60"], start_new_session=True)
+        staying = [start() for _ in range(70)]
+        for _ in range(100):
+            subprocess.run("true", start_new_session=True, check=True)
+        try:
+            while len(staying) < 128:
+                staying.append(start())
+        except PermissionError:
+            os.chmod(".", 0o700)
+        for process in staying:
+            process.kill(), process.wait()
+        start()
+    """
+    succeeded(me.run_python(code, *LANDLOCK, *CODING))
