@@ -1,6 +1,7 @@
 """What init can learn from /proc about a thread of the run."""
 
 import os
+import signal
 from collections.abc import Iterable
 
 from agent_run._sandbox.linux import libc
@@ -8,6 +9,7 @@ from agent_run._sandbox.linux import libc
 _PATH_MAX = 4096
 _OWN_PROCESS = (b"/proc/self/", b"/proc/thread-self/")
 _LINKS_WITH_ONE_THREAD = 3
+_IGNORED_BY_DEFAULT = (signal.SIGCHLD, signal.SIGCONT, signal.SIGURG, signal.SIGWINCH)
 
 
 def read(thread: int, name: str, size: int, offset: int = 0) -> bytes:
@@ -34,6 +36,13 @@ def fields(thread: int, name: str, *keys: bytes) -> list[bytes]:
 def catches(thread: int, signal_number: int) -> bool:
     (caught,) = fields(thread, "status", b"SigCgt")
     return bool(int(caught, 16) >> signal_number - 1 & 1)
+
+
+def ignores(thread: int, signal_number: int) -> bool:
+    (ignored,) = fields(thread, "status", b"SigIgn")
+    if int(ignored, 16) >> signal_number - 1 & 1:
+        return True
+    return signal_number in _IGNORED_BY_DEFAULT and not catches(thread, signal_number)
 
 
 def siblings(thread: int) -> list[int]:

@@ -8,7 +8,7 @@ from agent_run._sandbox.linux import libc, threads
 
 _POKEDATA, _POKEUSER, _GETREGSET, _INTERRUPT = 5, 6, 0x4204, 0x4207
 _NT_PRSTATUS = 1
-_ERESTARTSYS, ERESTARTNOINTR = 512, 513
+_ERESTARTSYS, ERESTARTNOINTR, _ERESTARTNOHAND = 512, 513, 514
 
 
 def _read(thread: int, count: int) -> tuple[int, ...]:
@@ -18,20 +18,43 @@ def _read(thread: int, count: int) -> tuple[int, ...]:
     return struct.unpack(f"{count}Q", data.raw)
 
 
-class _X86Call:
+def _signed(register: int) -> int:
+    return (register ^ 2**63) - 2**63
+
+
+class X86Call:
     """The kernel looks at the result register after the tracer has."""
 
     # Positions in user_regs_struct.
     _COUNT, _RESULT, _NUMBER, _ARGUMENTS = 27, 10, 15, (14, 13, 12, 7, 9, 8)
+    _RETURN_ADDRESS, _COUNTER = 11, 16
 
     def __init__(self, thread: int) -> None:
         self._thread, registers = thread, _read(thread, self._COUNT)
-        is_interrupted = registers[self._RESULT] == 2**64 - _ERESTARTSYS
-        self.number = registers[self._NUMBER] if is_interrupted else None
+        self.last_number, self.result = registers[self._NUMBER], _signed(registers[self._RESULT])
+        # Not so once the kernel has rewound the call, or has entered a handler.
+        self.has_just_returned = registers[self._COUNTER] == registers[self._RETURN_ADDRESS]
+        self._registers = registers
+        self.number = self.last_number if self.result == -_ERESTARTSYS else None
         self.arguments = [registers[index] for index in self._ARGUMENTS]
 
     def restart(self) -> None:
-        libc.syscall("ptrace", _POKEUSER, self._thread, 8 * self._RESULT, -ERESTARTNOINTR)
+        self.set_result(-ERESTARTNOINTR)
+
+    def restart_unless_handled(self) -> None:
+        self.set_result(-_ERESTARTNOHAND)
+
+    def set_result(self, value: int) -> None:
+        libc.syscall("ptrace", _POKEUSER, self._thread, 8 * self._RESULT, value)
+
+    def restore(self, result: int) -> None:
+        """Puts the thread back where this call returned, with another result."""
+        for position in (self._NUMBER, self._COUNTER, *self._ARGUMENTS):
+            libc.syscall("ptrace", _POKEUSER, self._thread, 8 * position, _signed(self._registers[position]))
+        self.set_result(result)
+
+    def set_argument(self, index: int, value: int) -> None:
+        libc.syscall("ptrace", _POKEUSER, self._thread, 8 * self._ARGUMENTS[index], _signed(value))
 
     def on_next_stop(self) -> None:
         return
@@ -71,8 +94,8 @@ class _ArmCall:
                 libc.syscall("ptrace", _POKEDATA, self._thread, saved + 8 * index, self._before[index])
 
 
-StoppedCall = _X86Call | _ArmCall
+StoppedCall = X86Call | _ArmCall
 
 
 def stopped_call(thread: int) -> StoppedCall:
-    return _X86Call(thread) if libc.MACHINE == "x86_64" else _ArmCall(thread)
+    return X86Call(thread) if libc.MACHINE == "x86_64" else _ArmCall(thread)

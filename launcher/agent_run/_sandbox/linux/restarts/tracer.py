@@ -8,13 +8,14 @@ import struct
 from collections.abc import Mapping
 
 from agent_run._sandbox.linux import libc, process_table, seccomp, threads
-from agent_run._sandbox.linux.restarts import blocking, registers
+from agent_run._sandbox.linux.restarts import blocking, ignored, registers
 from agent_run._sandbox.linux.seccomp import Notification
 
-_TRACEME, _CONT, _DETACH, _GETEVENTMSG = 0, 7, 17, 0x4201
+_TRACEME, _CONT, _DETACH, _SYSCALL, _GETEVENTMSG = 0, 7, 17, 24, 0x4201
 _SEIZE, _INTERRUPT, _LISTEN = 0x4206, 0x4207, 0x4208
 # Children and threads have the same handlers. The child of a vfork is about to exec, so it is left alone.
-_FOLLOW_FORKS, _FOLLOW_THREADS, _STOP_AT_EXEC = 0x2, 0x8, 0x10
+_MARK_CALLS, _FOLLOW_FORKS, _FOLLOW_THREADS, _STOP_AT_EXEC = 0x1, 0x2, 0x8, 0x10
+_AT_A_CALL = signal.SIGTRAP | 0x80
 _EVENT_EXEC, _EVENT_STOP = 4, 128
 _SA_RESTART, _SIG_IGN = 0x10000000, 1
 # A thread brings these on itself, so none comes while it waits.
@@ -30,6 +31,7 @@ class _Thread:
         self.taken: Notification | None = None  # its last call that init took
         self.identity: object = None  # of that call
         self.restarting: registers.StoppedCall | None = None
+        self.transfer: ignored.Transfer | None = None
         self.is_wanted = False  # by a debugger
         self.debugger: Notification | None = None  # which waits until init has let go
 
@@ -82,7 +84,8 @@ class Tracer:
             siblings = set(threads.siblings(call.thread))
 
     def _seize(self, thread: int) -> None:
-        libc.syscall("ptrace", _SEIZE, thread, 0, _FOLLOW_FORKS | _FOLLOW_THREADS | _STOP_AT_EXEC)
+        options = _MARK_CALLS | _FOLLOW_FORKS | _FOLLOW_THREADS | _STOP_AT_EXEC
+        libc.syscall("ptrace", _SEIZE, thread, 0, options)
         self._attached[thread] = _Thread()
 
     def _give_way(self, call: Notification) -> None:
@@ -125,13 +128,19 @@ class Tracer:
         if not (event or thread in self._attached):
             return False
         known = self._attached.setdefault(thread, _Thread())  # a new child or thread begins with a stop
-        to_deliver = 0 if event else number
+        to_deliver = 0 if event or number == _AT_A_CALL else number
         try:
-            self._mend_call(thread, known, is_signalled=bool(to_deliver))
+            if known.transfer and not known.transfer.goes_on(is_at_a_call=number == _AT_A_CALL):
+                known.transfer = None
+            self._mend_call(thread, known, to_deliver)
             if event == _EVENT_EXEC:  # its handlers are gone, and it has taken the id of its process
                 libc.syscall("ptrace", _GETEVENTMSG, thread, 0, former := libc.buffer(bytes(8)))
                 self._forget(*struct.unpack("Q", former.raw))
-            if event == _EVENT_EXEC or known.is_wanted:
+            if known.transfer:
+                libc.syscall("ptrace", _SYSCALL, thread, 0, to_deliver)
+                if known.is_wanted:  # this stop has used up the debugger's interruption
+                    libc.syscall("ptrace", _INTERRUPT, thread, 0, 0)
+            elif event == _EVENT_EXEC or known.is_wanted:
                 libc.syscall("ptrace", _DETACH, thread, 0, to_deliver)
                 self._forget(thread)
             elif event == _EVENT_STOP and number != signal.SIGTRAP:
@@ -144,16 +153,18 @@ class Tracer:
             return bool(event) or not _is_job_stopped(thread)
         return True
 
-    def _mend_call(self, thread: int, known: _Thread, *, is_signalled: bool) -> None:
+    def _mend_call(self, thread: int, known: _Thread, signal_number: int) -> None:
         restarting, known.restarting = known.restarting, None
         try:
             if restarting:
                 restarting.on_next_stop()
-            call = registers.stopped_call(thread) if is_signalled else None
+            call = registers.stopped_call(thread) if signal_number else None
             if call and self._was_waiting_for_init(thread, known, call):
                 call.restart()
                 known.restarting = call
-        except (OSError, OverflowError):
+            elif call and signal_number not in _SYNCHRONOUS and not known.is_wanted:
+                known.transfer = ignored.resume(thread, call, signal_number)
+        except (OSError, OverflowError, ValueError):
             return  # it has gone, or its stack is out of reach
 
     def _was_waiting_for_init(self, thread: int, known: _Thread, call: registers.StoppedCall) -> bool:
