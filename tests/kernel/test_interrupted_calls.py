@@ -79,7 +79,7 @@ def test_a_signal_still_ends_a_call_that_really_waits(me):
             return action() == -1 and ctypes.get_errno() == errno.EINTR
         signal.signal(signal.SIGALRM, lambda *_: None)
         os.mkfifo("fifo")
-        assert is_interrupted(lambda: libc.open(b"fifo", os.O_RDONLY))
+        assert is_interrupted(lambda: libc.open(b"fifo", os.O_RDONLY | os.O_NOFOLLOW | os.O_CLOEXEC))
         held, wanted = (os.open("lock", os.O_RDWR | os.O_CREAT) for _ in range(2))
         fcntl.fcntl(held, fcntl.F_OFD_SETLK, lock := b"\\1" + bytes(31))
         assert is_interrupted(lambda: libc.fcntl(wanted, fcntl.F_OFD_SETLKW, lock))
@@ -116,6 +116,21 @@ def test_a_leak_checker_still_works(me, needs):
     me.write("leak.c", source)
     me.shell("gcc -fsanitize=leak -o leak leak.c")
     assert "detected memory leaks" in me.run(*LANDLOCK, *CODING, "./leak").stderr
+
+
+def test_a_debugger_does_not_wait_for_a_thread_that_cannot_stop(me):
+    code = """
+        is_refused = lambda pid: libc.ptrace(16, pid, 0, 0) == -1 and ctypes.get_errno() == errno.EPERM
+        signal.signal(signal.SIGALRM, print)
+        assert is_refused(os.getpid())
+        if not (child := os.fork()):  # its first thread ends, and another stays
+            threading.Thread(target=time.sleep, args=[60]).start()
+            libc.syscall({"x86_64": 60, "aarch64": 93}[os.uname().machine], 0)
+        while "zombie" not in open(f"/proc/{child}/status").read():
+            time.sleep(0.01)
+        assert is_refused(child)
+    """
+    inside(me, code)
 
 
 def test_a_sandbox_outlasts_the_timeout_of_a_command_whose_threads_have_a_tracer(account):

@@ -92,6 +92,10 @@ class Tracer:
         """A thread has one tracer, and only a stopped one can be let go."""
         is_for_itself = call.arguments[0] == _TRACEME
         wanted = call.thread if is_for_itself else call.integer(1)
+        # Neither the waiting caller nor a dead thread would ever stop, and the kernel refuses both anyway.
+        if not is_for_itself and (wanted == call.thread or _state(wanted) == "Z"):
+            call.let_through()
+            return
         try:
             libc.syscall("ptrace", _INTERRUPT, wanted, 0, 0)
         except OSError:
@@ -150,7 +154,7 @@ class Tracer:
                 libc.syscall("ptrace", _CONT, thread, 0, to_deliver)
         except ProcessLookupError:
             # It was killed meanwhile. Or it is not ours: an exec has given it the id of one that was.
-            return bool(event) or not _is_job_stopped(thread)
+            return bool(event) or _state(thread) != "T"
         return True
 
     def _mend_call(self, thread: int, known: _Thread, signal_number: int) -> None:
@@ -186,6 +190,6 @@ def _sets_a_handler_that_interrupts(call: Notification) -> bool:
     return number != signal.SIGINT or threads.catches(call.thread, number)
 
 
-def _is_job_stopped(thread: int) -> bool:
+def _state(thread: int) -> str | None:
     found = process_table.status(thread)
-    return found is not None and found.state == "T"
+    return found.state if found else None
