@@ -18,6 +18,7 @@ from agent_run.errors import Unenforceable, describe
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Mapping
     from typing import NoReturn, TypedDict
 
     from agent_run._sandbox.linux.restarts.tracer import Tracer
@@ -38,7 +39,7 @@ if TYPE_CHECKING:
         filter: bytes
         quiet_filter: bytes
         syscall_names: dict[int, str]
-        conditions: dict[str, seccomp.Conditions]  # under which each of those calls goes to init
+        conditions: Mapping[str, seccomp.Conditions]  # under which each of those calls goes to init
         restarts_calls: bool
         brokered: tuple[str, ...]
         listed: tuple[str, ...]

@@ -25,7 +25,7 @@ def with_tracing(confinement: Confinement, plan: Plan, cache_directory: str) -> 
     return confinement | {
         "filter": _chained(confinement["filter"], tracing.program),
         "syscall_names": confinement["syscall_names"] | tracing.names,
-        "conditions": before | {name: [*enforced[name], *tracing.conditions[name]] for name in enforced},
+        "conditions": {**before, **{name: [*enforced[name], *tracing.conditions[name]] for name in enforced}},
         "traced": enforced,
     }
 
