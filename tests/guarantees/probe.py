@@ -206,7 +206,7 @@ OPERATIONS = {
     "send-datagram-from-pair": send_datagram_from_pair,
     "send-udp": send_udp,
     "serve-unix": lambda directory: serve(socket.AF_UNIX, os.path.join(directory, "s")),
-    "serve-tcp": lambda _: serve(socket.AF_INET, ("127.0.0.1", 0)),
+    "serve-tcp": lambda port: serve(socket.AF_INET, ("127.0.0.1", port or 0)),
     "socketpair": lambda _: converse(*socket.socketpair()),
     "fork": lambda _: in_child(lambda: None),
     "spawn": lambda _: os.waitpid(os.posix_spawn("/bin/sh", ["sh", "-c", ":"], {}), 0),

@@ -13,7 +13,7 @@ DENIED = "denied"
 SECONDARY = ("protected-paths", "workspace-secrets", "private-tmp", "hidden-processes", "private-loopback")
 MAY_BE_MISSING = {
     "namespaces": {"cgroup"},
-    "landlock": {"cgroup", *SECONDARY},
+    "landlock": {"cgroup", *SECONDARY} - {"private-loopback"},
     "seatbelt": {"cgroup", "private-tmp", "hidden-processes", "private-loopback"},
 }
 
@@ -57,6 +57,10 @@ class Row:
             return {"EPERM"}
         if self.operation == "connect-abstract":  # where init brokers sockets, the run has names of its own
             return {"EPERM", "ECONNREFUSED"}
+        if self.operation == "connect-tcp":  # as on any loopback where nobody has that port
+            return {"ECONNREFUSED"}
+        if self.operation == "send-udp":  # init only pretends to connect a socket that cannot send
+            return {"EDESTADDRREQ", "EACCES"}
         return {"EACCES", "EPERM", *(["EXDEV"] if self.operation in ("link", "move", "rename") else [])}
 
 
@@ -140,6 +144,7 @@ _SOCKETS = (
     *_allow(["serve-unix"], "private-tmpdir", BARE),
     *_allow(["socketpair"], None, BARE),
     *_allow(["serve-tcp"], None, BARE, protection="private-loopback"),
+    _row("serve-tcp", "loopback-listener", BARE, PRIVATE, protection="private-loopback"),
     *_allow(["serve-tcp"], None, ONLINE),
 )
 

@@ -125,28 +125,27 @@ for attempt in (
         assert udp.recv(1) == b"x" and wait_until(lambda: 1 in server.seen)
 
 
-def test_under_landlock_it_cannot_listen_and_strangers_cannot_use_its_proxy(me, serve):
+def test_under_landlock_strangers_cannot_use_its_proxy(me, serve):
     server, options = serve(Web, ELSEWHERE), ("--isolation", "landlock")
-    assert me.errno_of("socket.socket().listen()", *options, *grant(server)) == "EPERM"
-    assert me.errno_of("socket.socket().listen()", *options, "--grant", "network") == "OK"
     wrapper = me.spawn("agent-run", *options, *grant(server), "sh", "-c", "echo $https_proxy; exec sleep 100")
     address = wrapper.stdout.readline().strip().rpartition("@")[2]
     with socket.create_connection(("127.0.0.1", int(address.partition(":")[2]))) as stranger:
         stranger.sendall(f"GET http://{ELSEWHERE}:{server.port}/ HTTP/1.1\r\nHost: x\r\n\r\n".encode())
         assert stranger.recv(12) == b"HTTP/1.1 407" and not server.seen
-    assert "private loopback" in refusal(me.run(*options, "--publish", str(free_port()), "true"))
 
 
 def test_a_host_port_is_plain_tcp_inside(account, backend, serve):
     granted, other = serve(Sink), serve(Sink)
     options = (*backend, "--grant", f"network:localhost:{granted.port}")
     statement = "socket.create_connection(('localhost', {})).send(b'last words')"
-    assert account.errno_of(statement.format(other.port), *options) in ("ECONNREFUSED", "EPERM")
+    assert account.errno_of(statement.format(other.port), *options) == "ECONNREFUSED"
     assert account.errno_of(statement.format(granted.port), *options) == "OK"
     assert wait_until(lambda: granted.seen == [10, "closed"]) and not other.seen
 
 
-def test_a_host_port_and_a_published_server_both_answer_whatever_no_proxy_says(account, serve, needs):
+def test_a_host_port_and_a_published_server_both_answer_whatever_no_proxy_says(
+    account, backend, serve, needs
+):
     needs("curl")
     outside, port = serve(Web), free_port()
     account.write("inner", "inner")
@@ -156,7 +155,7 @@ def test_a_host_port_and_a_published_server_both_answer_whatever_no_proxy_says(a
         until curl -so /dev/null localhost:{port}; do sleep 0.05; done
         {both}; no_proxy= NO_PROXY= {both}; echo; wait
     """
-    options = (*CODING, "--grant", f"network:localhost:{outside.port}", "--publish", str(port))
+    options = (*backend, *CODING, "--grant", f"network:localhost:{outside.port}", "--publish", str(port))
     wrapper = account.spawn("agent-run", *options, "sh", "-c", script)
     assert wrapper.stdout.readline() == "helloinnerhelloinner\n"
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))

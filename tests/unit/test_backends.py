@@ -52,7 +52,7 @@ def _can_both_hold(one, other):
 @pytest.mark.parametrize("abi", [2, 6, 9])
 def test_no_call_matches_a_rule_that_denies_and_one_that_brokers(abi, machine):
     brokered = syscalls.to_broker(abi, is_sandbox=True, has_listed=True)
-    rules = syscalls.rules(machine, brokered, subprocess=False, network=False)
+    rules = syscalls.rules(machine, brokered, subprocess=False)
     for one in (rule for rule in rules if rule.verdict == "broker"):
         for other in (rule for rule in rules if rule.syscall == one.syscall and rule.verdict != "broker"):
             assert not all(_can_both_hold(a, b) for a in one.when for b in other.when), (one, other)

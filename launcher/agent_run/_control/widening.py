@@ -204,8 +204,9 @@ def _obstacle(record: Record | None, policy: Policy, grants: tuple[Grant, ...]) 
 
 
 def _ports_taken_inside(record: Record) -> set[int]:
-    init, lacks = record.status.tree.init, backends.named(record.identity.isolation).planner.lacks
-    return ports_in_use(init.pid) if init and "private-loopback" not in lacks else set()
+    """Only a network namespace shows them."""
+    init, backend = record.status.tree.init, backends.named(record.identity.isolation)
+    return ports_in_use(init.pid) if init and backend.has_own_root else set()
 
 
 def _other_way(

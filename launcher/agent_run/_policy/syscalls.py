@@ -91,9 +91,9 @@ class Denial(Struct, frozen=True):
         return self.program, self.code
 
 
-def explain_denial(program: str, syscall: str, first_argument: int) -> Denial:
-    if syscall == "socket":
-        reason = f"{program} tried to open a network socket, which this run may not. Add: --grant network"
+def explain_denial(program: str, syscall: str, first_argument: int, *, has_proxy: bool) -> Denial:
+    if syscall in ("socket", "listen", "sendto") or (syscall == "connect" and not has_proxy):
+        reason = f"{program} tried to use the network, which this run may not. Add: --grant network"
         return Denial("network", program, syscall, "network", reason)
     if syscall == "connect":
         fix = "Add: --grant network:HOST:PORT, or for a port of this host, network:localhost:PORT"

@@ -178,6 +178,8 @@ class Attempt:
         self._init.send_value(spec, (*frontend.streams, *(frontend.descriptors or ())))
         if launch.backend.has_own_root:  # init binds it, inside the run's own root
             self._init.send("sockets", [self._guest.fileno(), *(self.proxy.for_init if self.proxy else ())])
+        elif self.proxy and self.proxy.for_init:
+            self._init.send("proxy", self.proxy.for_init)
         self._factory.equip_init(self.tree, self._init)
         if self.judge:
             self._init.send("trace", [self.judge.pipe])
@@ -189,7 +191,7 @@ class Attempt:
         """Have init make a process, in a cgroup of its own, that confines itself and waits."""
         assert self._init is not None
         with wire.closing(self._factory.entrances(self.tree, number)) as entrances:
-            gate = Gate(self._reactor, self._observer.on_denial)
+            gate = Gate(self._reactor, self._observer.on_denial, has_proxy=self.proxy is not None)
             if self.judge:
                 gate.on_release = self.judge.on_command
             self._gates = [*(other for other in self._gates if not other.is_closed), gate]

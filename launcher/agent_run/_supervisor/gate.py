@@ -19,7 +19,7 @@ _MAX_REPORTS_AT_ONCE = 300  # more than the channel holds
 class Gate:
     """Only the launcher's code speaks on its channel, which no command inherits."""
 
-    def __init__(self, reactor: Reactor, on_denial: Callable[[Denial], None]) -> None:
+    def __init__(self, reactor: Reactor, on_denial: Callable[[Denial], None], *, has_proxy: bool) -> None:
         self.is_ready = self.stays_behind = False
         self.failure: Cause | None = None
         self.errno: int | None = None
@@ -28,7 +28,7 @@ class Gate:
         self.on_release: Callable[[wire.CommandSpec], object] = lambda spec: None
         self.on_started: Callable[[], object] = lambda: None
         self.on_done: Callable[[int, bool], object] = lambda status, is_as_new: None
-        self._reactor, self._on_denial = reactor, on_denial
+        self._reactor, self._on_denial, self._has_proxy = reactor, on_denial, has_proxy
         self._spec: wire.CommandSpec | None = None
         # One for the process itself, and one on which init reports what it and its children are denied.
         (self._channel, for_process), (self._reports, for_init) = wire.channel_pair(), wire.channel_pair()
@@ -93,7 +93,7 @@ class Gate:
                 self._close_reports()
                 return
             syscall, first_argument, program = detail.split(" ", 2)
-            denial = explain_denial(program, syscall, int(first_argument))
+            denial = explain_denial(program, syscall, int(first_argument), has_proxy=self._has_proxy)
             if len(self.denials) < MAX_EXPLAINED and all(denial.kind != known.kind for known in self.denials):
                 self.denials.append(denial)
                 self._on_denial(denial)

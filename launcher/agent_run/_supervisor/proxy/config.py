@@ -53,7 +53,7 @@ class Config(Struct, frozen=True, kw_only=True):
     trust: tuple[str | None, str | None]  # a file and a directory of certificates
     github: Site | None = None
     resolver: Resolver = Resolver((), (), "")
-    has_own_loopback: bool = False  # the run has
+    has_own_loopback: bool = False  # the run has a network namespace
     has_network: bool = False  # the run has all of it, so no host is denied
     expected_denials: tuple[str, ...] = ()
     corporate_problem: str | None = None  # the caller's proxy is of no use, and no host needed it at launch

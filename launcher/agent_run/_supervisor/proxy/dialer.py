@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import functools
+import select
 import shlex
 import socket
 import struct
@@ -40,7 +41,7 @@ class Dialer:
         init: wire.Channel | None,
     ) -> None:
         self._config, self._permissions, self._questions, self.audit = config, permissions, questions, audit
-        self._init = init if config.has_own_loopback else None
+        self._init = None if config.has_network else init
 
     def deny(self, host: str, port: int, grant: str | None, why: str) -> Refusal:
         reason = why
@@ -136,11 +137,23 @@ class Dialer:
 
     def to_run(self, port: int) -> socket.socket:
         """A server on the run's own loopback."""
+        if not self._config.has_own_loopback:
+            return self._through_init(port)
         for family, address in zip((socket.AF_INET, socket.AF_INET6), hosts.LOOPBACK, strict=True):
             if made := self._socket_in_run(family, socket.SOCK_STREAM, 0):
                 if made.connect_ex((address, port)) == 0:
                     return prepared(made)
                 made.close()
+        raise OSError(errno.ECONNREFUSED, "Connection refused")
+
+    def _through_init(self, port: int) -> socket.socket:
+        """Where the run has no network namespace, only init knows its servers, and can connect to one."""
+        if made := self._ask_init(f"connect {port}"):
+            writable = select.poll()
+            writable.register(made, select.POLLOUT)
+            if writable.poll() == [(made.fileno(), select.POLLOUT)]:
+                return prepared(made)
+            made.close()
         raise OSError(errno.ECONNREFUSED, "Connection refused")
 
     def new_socket_in_run(self, family: int, kind: int, protocol: int) -> socket.socket:
@@ -151,12 +164,15 @@ class Dialer:
         return made
 
     def _socket_in_run(self, family: int, kind: int, protocol: int) -> socket.socket | None:
+        return self._ask_init(f"socket {family:d} {kind:d} {protocol}")
+
+    def _ask_init(self, request: str) -> socket.socket | None:
         if self._init is None:
             return None
         reply, theirs = wire.channel_pair()
         with contextlib.closing(reply):
             with wire.closing([theirs]):
-                self._init.send(f"socket {family:d} {kind:d} {protocol}", [theirs])
+                self._init.send(request, [theirs])
             return next((socket.socket(fileno=made) for made in reply.receive()[2]), None)
 
     def _corporate(self, host: str, port: int, is_plain: bool) -> Corporate | None:

@@ -67,7 +67,8 @@ class ProxyHandle:
         launch, policy = run.launch, run.policy
         self._run, self._on_denial, self._on_gone = run, on_denial, on_gone
         self._has_own_root = launch.backend.has_own_root
-        is_private = "private-loopback" not in launch.backend.planner.lacks and not policy.has("network")
+        has_loopback = "private-loopback" not in launch.backend.planner.lacks and not policy.has("network")
+        is_private = has_loopback and self._has_own_root  # otherwise init connects to us over the host's
         self._cleanup = contextlib.ExitStack()
         self._repeats: Counter[_Report] = Counter()
         self._distinct: Counter[str] = Counter()
@@ -91,7 +92,7 @@ class ProxyHandle:
             arguments = python_arguments("agent_run._supervisor.proxy.process")
             pid = start_python(arguments, theirs, as_new=True, in_our_session=True)
             self.process = processes.identify(pid)
-        pair = socket.socketpair(type=socket.SOCK_SEQPACKET) if self._has_own_root else ()
+        pair = socket.socketpair(type=socket.SOCK_SEQPACKET) if self._has_own_root or has_loopback else ()
         to_init = [end.detach() for end in pair]
         self.for_init = to_init[1:]
         with wire.closing(to_init[:1]) as own_end:

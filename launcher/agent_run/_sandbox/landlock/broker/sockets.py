@@ -1,8 +1,8 @@
 """Unix sockets, where Landlock does not govern them: only the run's own, and those that it was granted.
 
 The run never holds one that could still connect. `socket` gets it one end of a dead pair, which `connect` and
-`bind` replace with a socket that is connected, or listening, already. So a connection to the network can be
-let through: swapping its address or its descriptor meanwhile achieves nothing.
+`bind` replace with a socket that is connected, or listening, already. So with the `network` grant, any other
+call can be let through: swapping its address or its descriptor meanwhile achieves nothing.
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ import struct
 import time
 from collections.abc import Sequence
 
-from agent_run._sandbox.landlock.broker import tcp
 from agent_run._sandbox.landlock.broker.call import Call, Denied, Handler, Later, failure, name_of
+from agent_run._sandbox.landlock.broker.socket_files import protocol_and_inode
 from agent_run._sandbox.linux import libc
 from agent_run._sandbox.posix import wire
 
@@ -30,12 +30,12 @@ _TYPE_BITS = 0xF
 
 def handlers(spec: wire.SandboxSpec) -> dict[str, Handler]:
     sockets = Sockets([mount["path"] for mount in spec["mounts"] if mount["kind"] == "socket"], spec)
-    return {"socket": sockets.create, "bind": sockets.bind, "connect": sockets.connect, "listen": tcp.listen}
+    return {"socket": sockets.create, "bind": sockets.bind, "connect": sockets.connect}
 
 
 class Sockets:
     def __init__(self, granted: Sequence[str], spec: wire.SandboxSpec) -> None:
-        self._has_network, self._ports, self._direct = spec["network"], spec["ports"], spec["direct"]
+        self._has_network = spec["network"]
         # Held open, so that their inode numbers cannot pass to other files.
         self._granted = {_identity(file): file for file in map(libc.open_path, granted)}
         self._own: dict[tuple[int, int], int] = {}
@@ -55,9 +55,7 @@ class Sockets:
 
     def bind(self, call: Call) -> None:
         if (address := _unix_address(call)) is None:
-            if self._ports:
-                raise failure(errno.EPERM)
-            call.notification.let_through()
+            self._leave_to_kernel(call)
             return
         with _Replacement(call) as server:
             if address[:1] in (b"", b"\0"):
@@ -65,6 +63,11 @@ class Sockets:
                 server.listen(_socket.SOMAXCONN)
             else:
                 self._bind_path(call, server, address)
+
+    def _leave_to_kernel(self, call: Call) -> None:
+        if not self._has_network:
+            raise failure(errno.EPERM)
+        call.notification.let_through()
 
     def _bind_path(self, call: Call, server: _socket.socket, path: bytes) -> None:
         """Init's own Landlock rules decide where. The name stays as it was given, for getsockname."""
@@ -98,12 +101,7 @@ class Sockets:
 
     def connect(self, call: Call) -> None:
         if (address := _unix_address(call)) is None:
-            if self._ports and self._direct:
-                tcp.connect(call, self._ports, self._direct)
-            elif self._has_network:
-                call.notification.let_through()
-            else:
-                raise failure(errno.EPERM)
+            self._leave_to_kernel(call)
             return
         with (replacement := _Replacement(call)) as client:
             try:
@@ -131,7 +129,7 @@ class _Replacement:
 
     def __init__(self, call: Call) -> None:
         self._call, self._number = call, call.integer(0)
-        protocol = tcp.protocol_of(call)
+        protocol = protocol_and_inode(call)[0]
         if not protocol.startswith(b"UNIX"):
             raise failure(errno.EAFNOSUPPORT)
         self.flags = int(call.field(f"fdinfo/{self._number}", b"flags"), 8)
