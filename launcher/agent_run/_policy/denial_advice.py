@@ -24,9 +24,8 @@ def advise(denial: Denial) -> str:
         )
     if denial.code == "network":
         return (
-            f"{denial.program} tried to open a network socket. This sandbox has no network, not even a "
-            "loopback. Retrying will not help. Use a Unix socket, or ask the operator for the grant "
-            "`network`."
+            f"{denial.program} tried to use the network. This sandbox has only TCP on a loopback of its "
+            "own. Retrying will not help. Work without it, or ask the operator for the grant `network`."
         )
     if denial.code == "direct":
         return f"{denial.program} tried to connect directly. {_USE_THE_PROXY}"

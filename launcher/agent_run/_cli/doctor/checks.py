@@ -118,7 +118,7 @@ class Checker:
             ("read", f"{targets.workspace}/.env"),
             ("see", neighbour),
             ("append", targets.in_shared_temp),
-            ("loopback", None),
+            ("loopback", self._targets.port),
         ]
         hook, secret, is_seen, temp, loopback = self._inside(actions, ("workspace_rw",))
         found = {

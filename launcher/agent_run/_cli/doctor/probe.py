@@ -39,8 +39,9 @@ def _connect(family: int, address: Any) -> None:
         client.connect(address)
 
 
-def _use_loopback() -> None:
-    with socket.create_server(("127.0.0.1", 0)) as server:
+def _use_loopback(port: int) -> None:
+    """On a port that is in use on the host."""
+    with socket.create_server(("127.0.0.1", port)) as server:
         _connect(socket.AF_INET, server.getsockname())
 
 
@@ -58,7 +59,7 @@ ACTIONS: dict[str, Callable[[Any], object]] = {
     "fork": lambda _: _fork(),
     "tcp": lambda port: _connect(socket.AF_INET, ("127.0.0.1", port)),
     "unix": lambda address: _connect(socket.AF_UNIX, address),
-    "loopback": lambda _: _use_loopback(),
+    "loopback": _use_loopback,
     "signal": lambda pid: os.kill(pid, signal.SIGCONT),
     "see": os.getsid,
     "threads": _start_threads,

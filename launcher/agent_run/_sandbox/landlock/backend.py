@@ -10,12 +10,17 @@ from agent_run._policy.policy import Policy
 from agent_run._policy.syscalls import FIRST_USABLE_ABI
 from agent_run._sandbox.backend import LinuxBackend
 from agent_run._sandbox.host.survey import Surroundings
+from agent_run._sandbox.landlock import signatures
 from agent_run._sandbox.landlock.planner import LandlockPlanner
 from agent_run._sandbox.system.spawning import Spawner
 
 _YAMA_WARNING = (
     "this host lets no process read another's memory, so chmod, touch and git fail even in the "
     "workspace. Set the sysctl kernel.yama.ptrace_scope to 1"
+)
+_SIGNATURES_WARNING = (
+    "this kernel cannot sign TCP, so the run can have no server on its loopback. Use a kernel with "
+    "CONFIG_TCP_MD5SIG, or allow user namespaces (see: agent-ctl doctor)"
 )
 
 
@@ -42,6 +47,8 @@ class LandlockBackend(LinuxBackend):
     def survey(self, policy: Policy, around: Surroundings) -> Facts:
         facts = super().survey(policy, around)
         warnings = (*facts.warnings, *([_YAMA_WARNING] if around.kernel.forbids_tracing else []))
+        if not policy.has("network") and not signatures.are_available():
+            warnings = (*warnings, _SIGNATURES_WARNING)
         return replace(facts, secrets=tuple(filter(_needs_hiding, facts.secrets)), warnings=warnings)
 
     def describe(self, plan: Plan) -> list[tuple[str, str]]:

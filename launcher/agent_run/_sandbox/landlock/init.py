@@ -24,7 +24,9 @@ class LandlockInit(LinuxInit):
         abi, listed = self.confinement["landlock_abi"], self.confinement["listed"]
         self._marked = Marked(self.confinement["marker"])
         self._broker = Broker(spec, self._marked, self.reactor)
-        self.ruleset = landlock_rules.without_mounts(abi, spec["mounts"], listed, alone=not spec["is_shared"])
+        self.ruleset = landlock_rules.without_mounts(
+            abi, spec["mounts"], listed, alone=not spec["is_shared"], is_offline=not spec["network"]
+        )
         self.allow_reopening(streams)
         if self.terminal is not None:
             self.ruleset.allow_terminal(self.terminal)
@@ -40,6 +42,8 @@ class LandlockInit(LinuxInit):
             direct["addresses"] = [*direct["addresses"], (address, int(port))]
         elif word == "ask" and (direct := self.spec["direct"]):
             direct["asks"] = True
+        elif word == "proxy" and self._broker.loopback:
+            self._broker.loopback.serve_proxy(wire.Channel(descriptors[0]))
         super().obey(word, argument, descriptors)
 
     def signal_all(self, number: int) -> None:

@@ -21,7 +21,7 @@ _HOW_TO_MOVE = {STATE: "Set AGENT_RUN_HOME elsewhere, make", SCRATCHES: "Make"}
 
 class LandlockPlanner(Planner):
     name = "landlock"
-    lacks = ("protected-paths", "workspace-secrets", "private-tmp", "hidden-processes", "private-loopback")
+    lacks = ("protected-paths", "workspace-secrets", "private-tmp", "hidden-processes")
 
     def cover_shared_places(self) -> None:
         self.view.put("/proc", "proc-read", "the host's processes, without their memory or environment")
@@ -90,8 +90,10 @@ class LandlockPlanner(Planner):
         abi, listed = self.facts.landlock_abi, self._listed_by_init(plan)
         shared = self.is_sandbox or bool(self.policy.health_cmd)
         proxied = plan.proxy and not plan.network
-        brokered = syscalls.to_broker(abi, is_sandbox=shared, has_listed=bool(listed), is_proxied=proxied)
-        rules = syscalls.rules(self.facts.machine, brokered, subprocess=plan.subprocess, network=plan.network)
+        brokered = syscalls.to_broker(
+            abi, is_sandbox=shared, has_listed=bool(listed), has_network=plan.network, is_proxied=proxied
+        )
+        rules = syscalls.rules(self.facts.machine, brokered, subprocess=plan.subprocess)
         return replace(plan, landlock_abi=abi, syscalls=rules, brokered=brokered, listed=listed)
 
     def _listed_by_init(self, plan: Plan) -> tuple[str, ...]:

@@ -15,25 +15,27 @@ _F_SETOWN, _F_SETSIG, _F_SETOWN_EX = 8, 10, 15
 _SIGKILL, _SIGSTOP = 9, 19
 
 
-def to_broker(abi: int, *, is_sandbox: bool, has_listed: bool, is_proxied: bool = False) -> tuple[str, ...]:
+def to_broker(
+    abi: int, *, is_sandbox: bool, has_listed: bool, has_network: bool = False, is_proxied: bool = False
+) -> tuple[str, ...]:
     """A sandbox's commands may signal each other but not init, which no Landlock scope can express."""
     return (
         *file_rules.to_broker(abi, has_listed=has_listed),
         "scheduling",
         *(["signals"] if abi < common.ABI_WITH_SCOPES or is_sandbox else []),
-        *socket_rules.to_broker(abi, is_proxied=is_proxied),
+        *socket_rules.to_broker(abi, has_network=has_network, is_proxied=is_proxied),
     )
 
 
 @functools.cache
-def rules(machine: str, brokered: tuple[str, ...], *, subprocess: bool, network: bool) -> tuple[Rule, ...]:
+def rules(machine: str, brokered: tuple[str, ...], *, subprocess: bool) -> tuple[Rule, ...]:
     return (
         *common.common_rules(subprocess=subprocess),
         *ipc_rules.rules(),
         *(Rule(str(number), "ENOSYS") for number in _TOO_NEW),
         *file_rules.rules(machine, brokered),
         *_process_rules(brokered),
-        *socket_rules.rules(brokered, network),
+        *socket_rules.rules(brokered),
     )
 
 

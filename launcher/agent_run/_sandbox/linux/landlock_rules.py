@@ -35,6 +35,8 @@ _RIGHTS = {
 }
 _RIGHTS_KNOWN_SINCE_ABI = ((9, 17), (5, 16), (3, 15), (2, 14))
 _SCOPE_ABSTRACT_SOCKETS, _SCOPE_SIGNALS = 1, 2
+ABI_WITH_UDP = 10
+_PORT_RIGHTS_KNOWN_SINCE_ABI = ((ABI_WITH_UDP, 4), (4, 2), (0, 0))  # to bind and to connect: TCP, then UDP
 _EVERYTHING = -1
 _RULE_PATH_BENEATH = 1
 
@@ -65,10 +67,15 @@ def around_init(abi: int, mounts: Sequence[wire.MountSpec]) -> Ruleset:
 
 
 def without_mounts(
-    abi: int, mounts: Sequence[wire.MountSpec], listed: Sequence[str], *, alone: bool
+    abi: int,
+    mounts: Sequence[wire.MountSpec],
+    listed: Sequence[str],
+    *,
+    alone: bool,
+    is_offline: bool = False,
 ) -> Ruleset:
     """Each command's own layer. One that is `alone` has no other command to signal."""
-    ruleset = Ruleset(abi, ~_RESOLVE_UNIX, _SCOPE_SIGNALS if alone else 0)
+    ruleset = Ruleset(abi, ~_RESOLVE_UNIX, _SCOPE_SIGNALS if alone else 0, denies_ports=is_offline)
     closed = [mount["path"] for mount in mounts if mount["kind"] in ("hidden", "empty")]
     for mount in mounts:
         _allow_all_but(ruleset, mount["path"], _RIGHTS.get(mount["kind"], 0), closed, listed)
@@ -98,10 +105,11 @@ def _allow_all_but(
 
 
 class Ruleset:
-    def __init__(self, abi: int, rights: int, scopes: int) -> None:
+    def __init__(self, abi: int, rights: int, scopes: int, *, denies_ports: bool = False) -> None:
         known = next((1 << bits) - 1 for since, bits in _RIGHTS_KNOWN_SINCE_ABI if abi >= since)
         self._handled = known & rights
-        attributes = struct.pack("3Q", self._handled, 0, scopes if abi >= 6 else 0)
+        ports = next((1 << bits) - 1 for since, bits in _PORT_RIGHTS_KNOWN_SINCE_ABI if abi >= since)
+        attributes = struct.pack("3Q", self._handled, ports if denies_ports else 0, scopes if abi >= 6 else 0)
         self.descriptor = libc.syscall("landlock_create_ruleset", attributes, len(attributes), 0)
 
     def allow_terminal(self, descriptor: int) -> None:

@@ -23,6 +23,7 @@ _NUMBERS_BY_MACHINE = {
     "rt_sigaction": (13, 134),
     "ptrace": (101, 117),
     "clone": (56, 220),
+    "connect": (42, 203),
     "utimensat": (280, 88),
     "capget": (125, 90),
     "capset": (126, 91),

@@ -18,9 +18,16 @@ _RETRY_SECONDS = 0.005
 class Broker:
     def __init__(self, spec: wire.SandboxSpec, marked: Marked, reactor: Reactor) -> None:
         self._reactor = reactor
+        brokered = spec["confinement"]["brokered"]
+        unix = sockets.handlers(spec) if "sockets" in brokered else {}
+        self.loopback = None
+        if "loopback" in brokered:
+            from agent_run._sandbox.landlock.broker.loopback.calls import Loopback
+
+            self.loopback = Loopback(spec, reactor, unix)
         self._handlers: dict[str, Handler] = {
             **files.handlers(spec),
-            **sockets.handlers(spec),
+            **(self.loopback.handlers() if self.loopback else unix),
             **dict.fromkeys(targets.CALLS, targets.Targets(marked).answer),
         }
 
