@@ -29,6 +29,7 @@ _NUMBERS_BY_MACHINE = {
     "mq_unlink": (241, 181),
     "ptrace": (101, 117),
     "clone": (56, 220),
+    "connect": (42, 203),
     "utimensat": (280, 88),
     "capget": (125, 90),
     "capset": (126, 91),
