@@ -6,13 +6,24 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import against_peers, core, fleet, proxy, scale, search, snapshot, stages, tracing
+from benchmarks import (
+    against_peers,
+    core,
+    fleet,
+    private_tmp,
+    proxy,
+    scale,
+    search,
+    snapshot,
+    stages,
+    tracing,
+)
 from support.account import Account
 from support.installation import install
 
 benchmarks = {
     benchmark.__name__: benchmark
-    for module in (core, against_peers, proxy, scale, search, snapshot, fleet, stages, tracing)
+    for module in (core, against_peers, proxy, scale, search, snapshot, fleet, stages, tracing, private_tmp)
     for benchmark in module.BENCHMARKS
 }
 if unknown := set(sys.argv[1:]) - set(benchmarks):

@@ -23,6 +23,12 @@ def anyio_backend():
     return "asyncio"
 
 
+@pytest.fixture(params=["namespaces", "landlock"])
+def isolation(request):
+    """For the conformance suites, which must score the same on both. The other tests need only one."""
+    return request.param
+
+
 @pytest.fixture
 def project(tmp_path, monkeypatch, _own_state_directory):
     """The current directory, and so the workspace. What a test leaves running ends with it."""

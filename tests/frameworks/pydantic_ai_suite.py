@@ -1,5 +1,7 @@
 """pydantic-ai's conformance suite. test_pydantic_ai.py runs it, on the installed wheel, as each account."""
 
+import os
+
 import pytest
 from pydantic_ai.workspaces.conformance import WorkspaceBackendSuite
 
@@ -18,6 +20,7 @@ class TestConformance(WorkspaceBackendSuite):
         monkeypatch.setenv("AGENT_RUN_HOME", str(tmp_path / "state"))
         (workspace := tmp_path / "project").mkdir()
         options = {"profile": "coding", "workspace": workspace, "detach": True, "timeout": 120}
+        options["isolation"] = os.environ["SUITE_ISOLATION"]
         yield lambda: AgentRunWorkspace(agent_run.AsyncSandbox(**options))
         agent_run.switch.off()
 

@@ -24,12 +24,12 @@ EXPECTED_FAILURES = {
 
 class TestConformance(SandboxIntegrationTests):
     @pytest.fixture
-    def sandbox(self, project, monkeypatch):
+    def sandbox(self, project, monkeypatch, isolation):
         # Two cases run `python`, a name that some systems lack.
         (tools := project / "bin").mkdir()
         (tools / "python").symlink_to(shutil.which("python3"))
         monkeypatch.setenv("PATH", str(tools), prepend=":")
-        with AgentRunSandbox(profile="coding") as sandbox:
+        with AgentRunSandbox(profile="coding", isolation=isolation) as sandbox:
             yield sandbox
 
     @pytest.fixture

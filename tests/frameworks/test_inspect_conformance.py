@@ -22,9 +22,10 @@ assert len(CASES) == 50, "the suite has changed: update docs/frameworks.md"
 
 
 @pytest.mark.parametrize("case", CASES)
-async def test_conformance(case, project):
-    environments = await _Environment.sample_init("conformance", None, {})
+async def test_conformance(case, project, isolation):
+    (profile := project / "profile.toml").write_text(f'extends = "coding"\nisolation = "{isolation}"')
+    environments = await _Environment.sample_init("conformance", str(profile), {})
     try:
         await getattr(self_check, case)(environments["default"])
     finally:
-        await _Environment.sample_cleanup("conformance", None, environments, False)
+        await _Environment.sample_cleanup("conformance", str(profile), environments, False)

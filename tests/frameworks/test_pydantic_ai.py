@@ -44,12 +44,13 @@ def _installed(venv):
 
 
 @pytest.mark.usefixtures("_installed")
-def test_conformance(account):
+def test_conformance(account, isolation):
     suite = account.write("test_suite.py", Path(__file__).with_name("pydantic_ai_suite.py").read_text())
     # The suite skips this case for root.
     selection = ["-k", "not test_permission_denied_uses_builtin_error"] if account.uid == 0 else []
     command = [account.python, "-m", "pytest", "-q", "-ra", "--basetemp", account.outside / "temp", suite]
-    report = succeeded(account.call(*command, *selection, env={"PYDANTIC_AI_NO_VERSION_CHECK": "1"}))
+    variables = {"PYDANTIC_AI_NO_VERSION_CHECK": "1", "SUITE_ISOLATION": isolation}
+    report = succeeded(account.call(*command, *selection, env=variables))
     assert re.search(r"^47 passed, 1 deselected" if selection else r"^48 passed", report, re.M), report
 
 

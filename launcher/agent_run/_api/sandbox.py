@@ -5,6 +5,8 @@ import os
 from collections.abc import Generator, Mapping
 from typing import Any, Self, Unpack
 
+from msgspec.structs import replace
+
 from agent_run._api import sandbox_calls as calls
 from agent_run._api import snapshots
 from agent_run._api.arguments import Command, launch_request, plain
@@ -207,3 +209,9 @@ class AsyncSandbox(AsyncHandle):
     async def __aexit__(self, *_: object) -> None:
         if self._opened:
             await await_steps(self._opened.leave())
+
+
+def for_an_adapter(sandbox: AsyncSandbox) -> AsyncSandbox:
+    """Frameworks and models use /tmp by name. So one that is not open yet gets it by default."""
+    sandbox._request = replace(sandbox._request, is_for_an_adapter=True)
+    return sandbox

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from agent_run._policy.known_paths import SCRATCH
 from agent_run._policy.policy import Policy
 from agent_run._policy.syscalls import Denial
 
@@ -12,6 +13,12 @@ _NETWORK_SIGNS = (
 _USE_THE_PROXY = (
     "This sandbox reaches only the hosts that it was granted, through the proxy in $HTTPS_PROXY. Use a "
     "client that honours it, or ask the operator for the grant `network:HOST:PORT`."
+)
+# Each stands before a path, or after one, in an error message.
+_BEFORE_A_PATH, _AFTER_A_PATH = " \n'\"`\u2018(<>=", " \n'\"`\u2019)/:;\r"
+ABOUT_TMP = (
+    "The output mentions /tmp, which this sandbox cannot use. Use $TMPDIR, or ask the operator for the "
+    "option `--private-tmp` (in Python, `private_tmp=True`)."
 )
 
 
@@ -65,3 +72,22 @@ def symptoms(
         )
         found.append((_NETWORK_SIGNS, offline))
     return found
+
+
+def trees_beside_closed_tmp(policy: Policy, backend: str) -> list[str] | None:
+    """None unless --private-tmp would give the run a /tmp. Otherwise, what `names_tmp` must pass over."""
+    return policy.readable if backend == "landlock" and not policy.private_tmp else None
+
+
+def names_tmp(text: str, granted: Sequence[str]) -> bool:
+    """Whether it names a shared temp directory, or something there that is neither granted nor the run's."""
+    for own in sorted((*granted, "/var/tmp/agent-run-", "/tmp/agent-run-"), key=len, reverse=True):
+        text = text.replace(own, "?") if own != "/" else text
+    text = f" {text} "
+    return any(
+        f"{a}{path}{b}" in text
+        for path in SCRATCH
+        if path in text
+        for a in _BEFORE_A_PATH
+        for b in _AFTER_A_PATH
+    )

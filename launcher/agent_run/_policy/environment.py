@@ -71,6 +71,22 @@ def home_for_java_tools(home: str) -> dict[str, str]:
     return variables
 
 
+def away_from_tmp(environment: Mapping[str, str]) -> dict[str, str]:
+    """For a run that cannot use /tmp. These lead the programs that ignore $TMPDIR there too."""
+    tmp = environment["TMPDIR"]
+    variables = dict.fromkeys(("TMP", "TEMP", "TMUX_TMPDIR", "CLAUDE_CODE_TMPDIR"), tmp)
+    variables["TMPPREFIX"] = f"{tmp}/zsh"  # for zsh's here-documents
+    variables = {name: value for name, value in variables.items() if name not in environment}
+    if '"' not in tmp:  # Java takes quotes here, but no escapes. Of two values, the later one counts
+        option = (
+            f"-Djava.io.tmpdir={tmp}"
+            if tmp.split() == [tmp] and "'" not in tmp
+            else f'-Djava.io.tmpdir="{tmp}"'
+        )
+        variables["JAVA_TOOL_OPTIONS"] = f"{option} {environment.get('JAVA_TOOL_OPTIONS', '')}".rstrip()
+    return variables
+
+
 def looks_like_a_credential(name: str, value: str) -> bool:
     """By a word in its name, or as a URL with a password in it."""
     has_word = any(word in name.upper() for word in _CREDENTIAL_WORDS)

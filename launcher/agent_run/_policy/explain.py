@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from agent_run._policy import git_layout, hosts, paths, routes, widening
 from agent_run._policy.facts import Facts, Guarded
-from agent_run._policy.mount_tree import Mount, MountTree
+from agent_run._policy.mount_tree import Mount, MountTree, as_served
 from agent_run._policy.plan import Plan
 from agent_run._policy.policy import Policy
 
@@ -41,7 +41,7 @@ def explain_host(target: str, plan: Plan, policy: Policy) -> list[Answer]:
 
 
 def explain_path(path: str, plan: Plan, policy: Policy, facts: Facts, *, is_socket: bool) -> list[Answer]:
-    mount = MountTree(plan.mounts).covering(path)
+    mount = MountTree(as_served(plan.mounts)).covering(path)
     accesses = ["connect"] if is_socket else ["read", "write"]
     if guarded := _guard(path, (*facts.state, *facts.hidden)):
         return [Answer(access, False, guarded.why) for access in accesses]

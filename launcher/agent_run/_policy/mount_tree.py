@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct, structs
 
 from agent_run._policy import paths
+from agent_run._policy.known_paths import SCRATCH
 
 Kind = Literal[
     "read",  # the host's file or tree, read-only
@@ -16,6 +17,7 @@ Kind = Literal[
     "scratch",  # a private, throwaway directory
     "empty",  # a read-only directory that holds only the mounts beneath it
     "hidden",  # an unreadable stand-in
+    "masked",  # a file in a writable tree that init shows as empty, though no rule closes it
     "proc",
     "proc-read",
     "devpts",
@@ -34,7 +36,18 @@ class Mount(Struct, frozen=True, omit_defaults=True):
     content: str = ""  # a link's target, or a file's text
     pins: tuple[str, ...] = ()  # paths in a writable tree that cannot be renamed or removed
     create: bool = False  # the mount point must be made, in a directory of ours and never on the host
-    source: str = ""  # where the host has it, if not at `path`
+    source: str = ""  # where the host has it, or under landlock its stand-in, if not at `path`
+
+
+def as_served(mounts: Iterable[Mount]) -> list[Mount]:
+    """With each stand-in that init serves turned into the mount that a program takes it for."""
+
+    def served(mount: Mount) -> Mount:
+        if mount.kind == "empty" and mount.source and mount.path in SCRATCH:
+            return structs.replace(mount, kind="scratch")
+        return structs.replace(mount, kind="empty") if mount.kind == "masked" else mount
+
+    return list(map(served, mounts))
 
 
 class MountTree:

@@ -93,6 +93,10 @@ class Options(TypedDict, total=False):
     hide: Annotated[
         Sequence[str] | None, Option(v.parse_texts, POWERS, "GLOB", "Make matches unreadable.", adds_up=True)
     ]
+    private_tmp: Annotated[
+        bool | None,
+        Option(v.parse_boolean, POWERS, None, "Give it a /tmp under landlock too. Slower.", default=False),
+    ]
     publish: Annotated[
         Sequence[int] | int | None,
         Option(v.parse_ports, POWERS, "PORT", "Show a server inside on the host's loopback.", adds_up=True),

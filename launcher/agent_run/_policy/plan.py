@@ -44,7 +44,7 @@ class Plan(Struct, frozen=True, kw_only=True):
 WITHOUT = {
     "protected-paths": "git hooks and other files that the host executes can be changed in a writable tree",
     "workspace-secrets": ".env files and the like can be read in a writable tree",
-    "private-tmp": "/tmp is closed; only $TMPDIR and $HOME are private",
+    "private-tmp": "/tmp is closed; only $TMPDIR and $HOME are private (landlock has --private-tmp)",
     "hidden-processes": "other processes' command lines, and the host's /proc, can be seen",
     "private-loopback": "there is no loopback without the network grant",
     "cgroup": "there are no limits, and a pause is only SIGSTOP",
@@ -60,7 +60,10 @@ def notice_of_missing(backend: str, lacking: Sequence[str]) -> str | None:
     """Having no cgroup alone takes nothing from a run that was let start, so that goes unsaid."""
     if not set(lacking) - {"cgroup"}:
         return None
-    return f"the {backend} backend lacks {', '.join(lacking)}. For what that means, run: agent-ctl doctor"
+    fix = " For a /tmp, add --private-tmp." if backend == "landlock" and "private-tmp" in lacking else ""
+    return (
+        f"the {backend} backend lacks {', '.join(lacking)}.{fix} For what that means, run: agent-ctl doctor"
+    )
 
 
 def check_cgroup(policy: Policy, problem: str | None) -> None:

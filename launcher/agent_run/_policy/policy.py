@@ -137,6 +137,7 @@ class Policy(Struct, frozen=True):
     snapshot_skip: tuple[str, ...] = ()
     snapshot_max: int | None = None
     ask_timeout: float = 60.0
+    private_tmp: bool = False
 
     @property
     def agents(self) -> tuple[str, ...]:

@@ -16,7 +16,8 @@ def scope_of(policy: Policy, plan: Plan, facts: Facts, *, is_live: bool = False)
     snapshot is to be restored while the link is there: to replace the file would take the link away.
     """
     mounts = (*plan.mounts, *(plan.upkeep.mounts if plan.upkeep else ()))
-    inside = [mount for mount in mounts if paths.within_any(mount.path, policy.writable)]
+    # No rule keeps a run from changing a masked file, so an undo must be able to put it back.
+    inside = [m for m in mounts if m.kind != "masked" and paths.within_any(m.path, policy.writable)]
     state = [guarded.path for guarded in facts.state]
     writable = {m.path for m in inside if m.kind == "write" and not paths.within_any(m.path, state)}
     guarded = {m.path for m in inside if m.kind != "write" and (is_live or m.kind != "link")}

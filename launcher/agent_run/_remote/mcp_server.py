@@ -9,6 +9,7 @@ from mcp.server.mcpserver import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 
 import agent_run
+from agent_run._api.sandbox import for_an_adapter
 from agent_run.errors import describe
 from agent_run.integrations._results import explaining_refused_writes
 
@@ -95,7 +96,7 @@ def serve(options: agent_run.Options) -> None:
     """The sandbox is opened once. If someone stops it, no tool opens another."""
 
     async def main() -> None:
-        async with agent_run.AsyncSandbox(**options) as box:
+        async with for_an_adapter(agent_run.AsyncSandbox(**options)) as box:
             await build_server(box).run_stdio_async()
 
     asyncio.run(main())

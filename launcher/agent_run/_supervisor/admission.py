@@ -60,11 +60,14 @@ def _parse(request: LaunchRequest) -> tuple[Settings, Loaded | None]:
     settings = parse_options(request.options, as_flags=request.are_flags)
     if request.is_sandbox:  # its commands come one by one, each of them whole
         settings["entrypoint"] = ()
-    if "profile" not in settings:
-        return settings, None
-    from agent_run._sandbox.host.profiles import load_profile
+    profile = None
+    if "profile" in settings:
+        from agent_run._sandbox.host.profiles import load_profile
 
-    return settings, load_profile(settings.pop("profile"), request.cwd)
+        profile = load_profile(settings.pop("profile"), request.cwd)
+    if request.is_for_an_adapter and not (profile and "private_tmp" in profile.settings):
+        settings.setdefault("private_tmp", True)
+    return settings, profile
 
 
 def _policy_of(

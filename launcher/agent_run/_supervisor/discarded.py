@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from agent_run._policy import known_paths, paths
 from agent_run._policy.layout import PRIVATE_HOME
 from agent_run._policy.lifecycle.model import Log
-from agent_run._policy.mount_tree import Mount, MountTree
+from agent_run._policy.mount_tree import Mount, MountTree, as_served
 from agent_run._policy.plan import Plan
 from agent_run._policy.policy import Policy
 from agent_run._sandbox.posix.wire import closing
@@ -18,6 +18,7 @@ from agent_run._supervisor.preparation import Prepared
 _MAX_ENTRIES = 5000  # so that no tree can hold up the end of a run
 _MAX_DEPTH = 12
 _MAX_FROM_A_FOLDER = 3
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _SHARED_BY_TOOLS = (".config", ".local", ".local/share")
 
 
@@ -27,20 +28,31 @@ class DiscardedFiles:
     def __init__(self) -> None:
         self._places: list[str] = []
         self._opened: dict[str, int] = {}
+        self._beneath: dict[str, str] = {}  # for a place in a stand-in that init serves, its name in there
 
     def places(self, plan: Plan, policy: Policy) -> list[str]:
         """The homes and, in a temp directory, the folders on the way to what the run was given."""
-        view = MountTree(plan.mounts)
+        view = MountTree(as_served(plan.mounts))
         scratches = [mount for mount in plan.mounts if mount.kind == "scratch"]
         places = {mount.path for mount in scratches if mount.path == plan.home or mount.why == PRIVATE_HOME}
-        for given in {mount.path for mount in plan.mounts}.intersection([*policy.readable, *places]):
+        homes = places if plan.namespaces else ()  # elsewhere the run's own directories stand apart
+        for given in {mount.path for mount in plan.mounts}.intersection([*policy.readable, *homes]):
             temp = view.covering(paths.parent(given))
+            while temp.kind == "empty" and temp.path != "/" and policy.private_tmp and not plan.namespaces:
+                temp = view.covering(paths.parent(temp.path))
             if temp.kind == "scratch" and temp.path in known_paths.SCRATCH:
                 top = paths.join(temp.path, paths.relative(given, temp.path).partition("/")[0])
                 if top != given or given == policy.workspace:
                     places.add(temp.path if top == given else top)
         self._places = sorted(places)
-        return self._places
+        served = {
+            place: temp
+            for temp in view.beneath("/")
+            for place in places - {plan.home}
+            if temp.source and temp.kind == "scratch" and paths.within(place, temp.path)
+        }
+        self._beneath = {place: place[len(temp.path) + 1 :] for place, temp in served.items()}
+        return [served[place].source if place in served else place for place in self._places]
 
     def on_opened(self, index: int, descriptor: int) -> None:
         self._opened[self._places[index]] = descriptor
@@ -49,7 +61,11 @@ class DiscardedFiles:
         """For when the run's processes are gone."""
         search = _Search(prepared.plan)
         for path, descriptor in self._opened.items():
-            search.in_stand_in(descriptor, path)
+            with (
+                contextlib.suppress(OSError),
+                closing([os.open(self._beneath.get(path) or ".", _FOLDER, dir_fd=descriptor)]) as (folder,),
+            ):
+                search.in_stand_in(folder, path)
         if not search.found:
             return None
         from agent_run._policy.discarded import discarded_log
@@ -67,6 +83,9 @@ class _Search:
     def __init__(self, plan: Plan) -> None:
         self._home, self._planned = plan.home, {mount.path: mount for mount in plan.mounts}
         self._passages = {above for path in self._planned for above in paths.ancestors(path)}
+        if any(mount.source and mount.path in known_paths.SCRATCH for mount in plan.mounts):
+            # In a stand-in that init serves, a closed directory is one more folder of the run's own.
+            self._planned = {path: mount for path, mount in self._planned.items() if mount.kind != "empty"}
         self._passages |= {paths.join(plan.home, name) for name in _SHARED_BY_TOOLS}
         self._entries_left = _MAX_ENTRIES
         self.found: dict[str, list[str]] = {}  # by the topmost thing that the run made
@@ -124,7 +143,7 @@ class _Search:
 def _opened(parent: int, entry: os.DirEntry[str]) -> closing:
     """Holds nothing if it is no folder, or if the run has closed it."""
     try:
-        return closing([os.open(entry.name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)])
+        return closing([os.open(entry.name, _FOLDER, dir_fd=parent)])
     except OSError:
         return closing([])
 

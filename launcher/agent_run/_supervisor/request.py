@@ -34,6 +34,7 @@ class LaunchRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     are_flags: bool = False  # so that errors name --max-restarts and not max_restarts
     token: tuple[str, str | None] | None = None  # the token itself, and the file that it came from
     is_sandbox: bool = False
+    is_for_an_adapter: bool = False  # then --private-tmp is the default
     idle_timeout: Any = None
     parent: dict[str, Any] | None = None  # of a sub-agent: a `Parent`, whose code other launches never load
     relaunch: Relaunch | None = None

@@ -80,6 +80,7 @@ def policy_beneath(parent: Parent, options: Mapping[str, Any], command: Sequence
         breaker_failures=outer.breaker_failures,
         breaker_cooldown=outer.breaker_cooldown,
         ask_timeout=outer.ask_timeout,
+        private_tmp=outer.private_tmp,
         token=outer.token,
         ceilings=(*outer.ceilings, ceiling),
     )

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self, TypeVar, Unpack
 
 from agent_run import AsyncSandbox, Options, PolicyError
+from agent_run._api.sandbox import for_an_adapter
 from agent_run.integrations import _results
 
 with _results.needs_extra("deepagents"):
@@ -39,7 +40,7 @@ class AgentRunSandbox(BaseSandbox):
     ) -> None:
         self._command_timeout = command_timeout
         # deepagents calls one object both ways, and only an awaited command can be cancelled.
-        self._sandbox = AsyncSandbox(**options)
+        self._sandbox = for_an_adapter(AsyncSandbox(**options))
         _block(self._sandbox.__aenter__())
 
     @property

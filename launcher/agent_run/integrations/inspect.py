@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import Literal, overload
 
 from agent_run import AsyncSandbox, PolicyError
+from agent_run._api.sandbox import for_an_adapter
 from agent_run.integrations import _results
 
 with _results.needs_extra("inspect"):
@@ -44,7 +45,8 @@ class _Environment(SandboxEnvironment):
             raise PolicyError('the config must name a profile or its file, like ("agent-run", "coding")')
         workspace = tempfile.mkdtemp(prefix="agent-run-sample-")
         try:
-            sandbox = await AsyncSandbox(profile=config or _PROFILE, workspace=workspace, detach=False)
+            sandbox = AsyncSandbox(profile=config or _PROFILE, workspace=workspace, detach=False)
+            await for_an_adapter(sandbox)
         except BaseException:
             await _remove(workspace)
             raise

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 
 from agent_run import AsyncSandbox, Error
+from agent_run._api.sandbox import for_an_adapter
 from agent_run.integrations import _results
 
 with _results.needs_extra("openai-agents"):
@@ -22,6 +23,7 @@ def shell_executor(
     """
     if not isinstance(sandbox, AsyncSandbox):
         raise TypeError(f"{sandbox!r} will not do. Give an agent_run.AsyncSandbox")
+    for_an_adapter(sandbox)
 
     async def execute(request: ShellCommandRequest) -> ShellResult:
         action = request.data.action

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 
 from agent_run import AsyncSandbox, Error, PolicyError, Result, SandboxClosed
+from agent_run._api.sandbox import for_an_adapter
 from agent_run.integrations import _results
 
 with _results.needs_extra("pydantic-ai"):
@@ -114,7 +115,7 @@ class AgentRunWorkspace(_Commands):
             raise TypeError(f"{sandbox!r} will not do. Give an agent_run.AsyncSandbox or a WorkspaceRef")
         if isinstance(sandbox, WorkspaceRef) and sandbox.provider != _PROVIDER:
             raise ValueError(f"this ref belongs to {sandbox.provider!r}. Give it to that provider's backend")
-        super().__init__(sandbox)
+        super().__init__(for_an_adapter(sandbox) if isinstance(sandbox, AsyncSandbox) else sandbox)
 
     async def _derived(self) -> Workspace:
         async with self._sandbox() as sandbox:

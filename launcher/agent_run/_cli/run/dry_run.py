@@ -22,7 +22,7 @@ from agent_run._supervisor.request import LaunchRequest
 _SETTINGS = (
     "command", "workspace", "name", "agent", "tenant", "timeout", "grace", "max_restarts", "backoff", "lease",
     "health_cmd", "max_concurrent", "on_stop", "snapshot", "snapshot_skip", "snapshot_max", "trace",
-    "ask_timeout",
+    "ask_timeout", "private_tmp",
 )  # fmt: skip
 
 

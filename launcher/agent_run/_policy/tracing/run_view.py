@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from agent_run._policy import paths
 from agent_run._policy.facts import Facts
 from agent_run._policy.layout import OWN_DIRECTORY
-from agent_run._policy.mount_tree import FROM_HOST, MountTree
+from agent_run._policy.mount_tree import FROM_HOST, MountTree, as_served
 from agent_run._policy.plan import Plan
 from agent_run._policy.tracing.access import Access, Host
 
@@ -21,7 +21,7 @@ _MAX_REMEMBERED = 20_000
 class RunView:
     def __init__(self, plan: Plan, facts: Facts, host: Host) -> None:
         self._plan, self._facts, self._host = plan, facts, host
-        self.tree = MountTree(plan.mounts)
+        self.tree = MountTree(as_served(plan.mounts))
         self.has_own_root = not facts.scratch
         self._planned = {step for mount in plan.mounts for step in (mount.path, *paths.ancestors(mount.path))}
         # The run may have removed a link by the time that its use is judged, and some are out of our sight.
@@ -55,7 +55,8 @@ class RunView:
         if mount.kind == "link":
             # One into the launcher's own files stands for the host's file in this place.
             return None if paths.within(mount.content, OWN_DIRECTORY) else mount.content
-        kind = self._host.kind(path) if mount.kind in FROM_HOST or not self.has_own_root else None
+        is_the_hosts = mount.kind in FROM_HOST or not (self.has_own_root or mount.source)
+        kind = self._host.kind(path) if is_the_hosts else None
         if kind == "link":
             return self._links.get(path) or self._host.target(path)
         return None if kind else self._links.get(path)

@@ -17,6 +17,20 @@ from agent_run._sandbox.posix.wire import Channel, closing
 
 Start = Callable[[str, list[str], dict[str, str]], int]
 
+
+class Names:
+    """How a command's process finds a file before its exec. Init cannot read its memory to help."""
+
+    def own_path(self, path: str) -> str:
+        return path
+
+    def own_program(self, path: str, words: list[str]) -> tuple[str, list[str]]:
+        """What to execute, and with which arguments."""
+        return path, words
+
+
+names = Names()  # init replaces this for --private-tmp
+
 _ALL_SIGNALS = _signal.valid_signals()
 _MEMORY_DEVICES = {os.makedev(1, minor): f"/dev/{name}" for minor, name in (
     (3, "null"), (5, "zero"), (7, "full"), (8, "random"), (9, "urandom"),
@@ -112,7 +126,7 @@ def _carry_out(spec: wire.CommandSpec, gate: Channel, start: Start) -> int:
     """Returns the exit status, negative for a signal."""
     step = "chdir"
     try:
-        os.chdir(spec["cwd"])
+        os.chdir(names.own_path(spec["cwd"]))
         step = spec["action"]
         if step == "exec":
             return _search_and_start(spec, start)
@@ -130,12 +144,19 @@ def _search_and_start(spec: wire.CommandSpec, start: Start) -> int:
     failure: OSError = FileNotFoundError(errno.ENOENT, "")
     for directory in directories:
         program = os.path.join(directory, words[0])
-        if not directory or os.access(program, os.F_OK):
+        if not directory or _exists(program):
             try:
-                return start(program, words, environment)
+                return start(*names.own_program(program, words), environment)
             except OSError as error:
                 failure = error
     raise failure
+
+
+def _exists(path: str) -> bool:
+    try:
+        return os.access(names.own_path(path), os.F_OK)
+    except OSError:
+        return False
 
 
 def _spawn_and_wait(program: str, words: list[str], environment: dict[str, str]) -> int:
@@ -148,7 +169,7 @@ def _spawn_and_wait(program: str, words: list[str], environment: dict[str, str])
 
 
 def _open_regular(path: str, flags: int) -> int:
-    descriptor = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY, 0o666)
+    descriptor = os.open(names.own_path(path), flags | os.O_NONBLOCK | os.O_NOCTTY, 0o666)
     mode = os.fstat(descriptor).st_mode
     if not stat.S_ISREG(mode):
         os.close(descriptor)
@@ -177,8 +198,8 @@ def _write_file(spec: wire.CommandSpec) -> None:
         target = _open_regular(path, flags)
     except FileNotFoundError:
         for end in (index for index in range(1, len(path)) if path[index] == "/"):
-            if not os.path.lexists(path[:end]):
-                os.mkdir(path[:end])
+            if not os.path.lexists(folder := names.own_path(path[:end])):
+                os.mkdir(folder)
         target = _open_regular(path, flags)
     with closing([target]):
         size = os.lseek(0, 0, os.SEEK_END)  # a profile may refuse fstat on a file from outside

@@ -154,6 +154,10 @@ class Capture:
         stdout, stderr = (kept.value() for kept in self._kept)
         ends = stdout[-_SEARCHED_TAIL_BYTES:] + stderr[-_SEARCHED_TAIL_BYTES:]
         hints = [hint for signs, hint in reply["symptoms"] if any(sign.encode() in ends for sign in signs)]
+        if (granted := reply.get("beside_tmp")) is not None:
+            from agent_run._policy.denial_advice import ABOUT_TMP, names_tmp
+
+            hints += [ABOUT_TMP] if names_tmp(ends.decode(errors="replace"), granted) else []
         return Result(
             outcome=reply["outcome"],
             exit_code=reply["exit_code"],

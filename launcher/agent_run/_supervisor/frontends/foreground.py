@@ -23,6 +23,7 @@ _SIGNS_OF_A_DENIAL = (
     b"can't cd", b"directory nonexistent",
 )  # fmt: skip
 _POINTER = "if the sandbox kept it from a file, run it again with --trace to see which"
+_TMP_POINTER = "this run could not use /tmp. If that is why it failed, add: --private-tmp"
 _RECHECK_SECONDS = 0.2
 _WANTS_THE_TERMINAL = (signal.SIGTTIN, signal.SIGTTOU)
 
@@ -55,8 +56,21 @@ class Foreground(Frontend):
             elif log.type == "ended" and self._denied_hosts:
                 for line in self._denied_hosts.summary(self.run.policy, self.run.identity.id):
                     self.say(line)
+            elif log.type == "ended" and self._could_a_tmp_help():
+                self.say(_TMP_POINTER)
             elif log.type == "ended" and self._could_a_trace_help():
                 self.say(_POINTER)
+
+    def _could_a_tmp_help(self) -> bool:
+        """Without a terminal we see none of its output, and have only its command to go by."""
+        run, cause = self.run, self.run.lifecycle.cause
+        if not (cause and cause.code == "exit" and cause.exit_status):
+            return False
+        from agent_run._policy.denial_advice import names_tmp, trees_beside_closed_tmp
+
+        granted = trees_beside_closed_tmp(run.policy, run.launch.backend.planner.name)
+        last_words = self._terminal.last_words.decode(errors="replace") if self._terminal else ""
+        return granted is not None and names_tmp(" ".join([*run.policy.command, last_words]), granted)
 
     def _could_a_trace_help(self) -> bool:
         """Only a person at a terminal is told, and only if the command's last words suggest a denied file."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from agent_run._policy.denial_advice import advise, symptoms
+from agent_run._policy.denial_advice import advise, symptoms, trees_beside_closed_tmp
 from agent_run._policy.lifecycle.model import Cause, Log, Stop
 from agent_run._policy.policy import Policy
 from agent_run._policy.syscalls import Denial
@@ -43,6 +43,7 @@ def result_reply(cause: Cause, exit_code: int | None, denials: Iterable[Denial],
         "is_unstarted": is_unstarted,
         "denials": list(dict.fromkeys(map(advise, denials))),
         "symptoms": signs,
+        "beside_tmp": trees_beside_closed_tmp(launch.policy, backend.planner.name) if has_crashed else None,
     }
 
 

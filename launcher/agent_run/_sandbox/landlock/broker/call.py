@@ -1,13 +1,21 @@
 """The arguments of a waiting call, and the files that they name."""
 
+from __future__ import annotations
+
 import errno
 import os
+import struct
 import time
 from collections.abc import Callable
 
 from agent_run._sandbox.linux import libc
 from agent_run._sandbox.linux.seccomp import Notification
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from agent_run._sandbox.landlock.broker.path_view import PathView
+
+MAX_SOCKET_PATH_BYTES = 107
 _PATH_MAX = 4096
 _OWN_DESCRIPTORS = (b"/proc/self/fd/", b"/proc/thread-self/fd/", b"/dev/fd/")
 _STREAMS = {b"/dev/stdin": b"/dev/fd/0", b"/dev/stdout": b"/dev/fd/1", b"/dev/stderr": b"/dev/fd/2"}
@@ -36,6 +44,7 @@ class Call:
     def __init__(self, name: str, notification: Notification) -> None:
         self.name, self.notification, self.arguments = name, notification, notification.arguments
         self.since = time.monotonic()
+        self.view: PathView | None = None  # with --private-tmp, which `start_of` and `resolve` then obey
         self._opened: list[int] = []
         self._process: int | None = None
 
@@ -62,6 +71,18 @@ class Call:
         if not end:
             raise failure(errno.ENAMETOOLONG if len(text) == _PATH_MAX else errno.EFAULT)
         return text
+
+    def addresses(self, index: int, limit: int) -> list[int]:
+        """An array that ends with a null pointer, as exec takes."""
+        size = _PATH_MAX
+        while self.arguments[index]:
+            data = self._read_up_to(index, size)
+            if 0 in (found := struct.unpack_from(f"{len(data) // 8}Q", data)):
+                return list(found[: found.index(0)])
+            if len(data) < size or len(found) >= limit:
+                raise failure(errno.EFAULT if len(data) < size else errno.E2BIG)
+            size *= 8
+        return []
 
     def write(self, index: int, data: bytes) -> None:
         memory = self._open("mem", os.O_WRONLY)
@@ -101,8 +122,13 @@ class Call:
         except FileNotFoundError:
             raise failure(errno.EBADF) from None
 
-    def start_of(self, directory: int, path: bytes) -> tuple[int, bytes]:
+    def start_of(self, directory: int, path: bytes, *, follow: bool = False) -> tuple[int, bytes]:
         """Where to begin, and what to look up from there, to find what the caller would."""
+        place = self.view and self.view.locate(self.notification.thread, directory, path, follow=follow)
+        if place and place.is_displaced:
+            folder, _, name = (path := place.real).rpartition(b"/")
+            if place.is_plain and name and len(path) > MAX_SOCKET_PATH_BYTES:  # it may be for `bind`
+                return self.hold(libc.open_path(os.fsdecode(folder or b"/"))), name
         path = _STREAMS.get(path, path)
         for prefix in _OWN_DESCRIPTORS:
             number, _, rest = path.removeprefix(prefix).partition(b"/")
@@ -113,8 +139,21 @@ class Call:
     def resolve(self, directory: int, path: bytes, *, follow: bool = True) -> int:
         if not path:
             raise failure(errno.ENOENT)
-        start, rest = self.start_of(directory, path)
+        start, rest = self.start_of(directory, path, follow=follow)
         return self.hold(libc.open_path_for_another(rest, start, follow=follow)) if rest else start
+
+
+class Umask:
+    """The caller's, for the length of a `with` block."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+
+    def __enter__(self) -> None:
+        self._ours = os.umask(self._call.umask())
+
+    def __exit__(self, *_: object) -> None:
+        os.umask(self._ours)
 
 
 Handler = Callable[[Call], None]

@@ -14,16 +14,22 @@ def handlers(spec: wire.SandboxSpec) -> dict[str, Handler]:
     def paths_of(*kinds: str) -> list[str]:
         return [mount["path"] for mount in spec["mounts"] if mount["kind"] in kinds]
 
+    brokered = spec["confinement"]["brokered"]
     (shared_memory,) = (path for path in paths_of("scratch") if path.endswith("/shm"))
     changes = attributes.Attributes(paths_of("write", "scratch"))
     additions = openings.Openings(shared_memory, spec["confinement"]["listed"])
 
     def open_file(call: Call) -> None:
         is_at = call.name == "openat"
-        if call.integer(is_at + 1) & (os.O_ACCMODE | os.O_TRUNC) == os.O_TRUNC:
+        flags = call.integer(is_at + 1)
+        is_listing = "listing" in brokered and flags & (os.O_DIRECTORY | os.O_PATH) == os.O_DIRECTORY
+        is_shared = flags & os.O_ACCMODE == os.O_RDWR and flags & (os.O_EXCL | os.O_NOFOLLOW)
+        if "truncation" in brokered and flags & (os.O_ACCMODE | os.O_TRUNC) == os.O_TRUNC:
             changes.open_truncating(call, call.integer(0) if is_at else AT_FDCWD, is_at)
-        else:
+        elif is_listing or is_shared:
             additions.answer(call)
+        else:  # with --private-tmp, every one comes to init
+            call.notification.let_through()
 
     return {
         **dict.fromkeys(attributes.CALLS, changes.answer),
