@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from agent_run._policy import git_layout, paths
-from agent_run._policy.environment import inherited_environment
+from agent_run._policy.environment import away_from_tmp, inherited_environment
 from agent_run._policy.facts import SCRATCHES, Facts, Guarded, Kernel
 from agent_run._policy.mount_tree import MountTree
 from agent_run._policy.plan import Plan
@@ -105,6 +105,8 @@ def prepare(
         plan = backend.planner(policy, facts, is_sandbox=request.is_sandbox).compile()
     environment = {"HOME": plan.home, "TMPDIR": plan.tmp, "PWD": plan.cwd}
     environment |= inherited_environment(policy, caller) | plan.variables
+    if "private-tmp" in plan.missing:
+        environment |= away_from_tmp(environment)
     environment["PYTHONPATH"] = ":".join(filter(None, (environment.get("PYTHONPATH"), plan.guest_modules)))
     environment["PATH"] = ":".join([*git_layout.first_on_path(plan.mounts, facts), environment["PATH"]])
     environment["AGENT_RUN_SOCKET"] = plan.guest_socket

@@ -9,7 +9,7 @@ from agent_run._policy.plan import Plan
 from agent_run._policy.policy import Policy
 from agent_run._policy.syscalls import FIRST_USABLE_ABI
 from agent_run._sandbox.backend import LinuxBackend
-from agent_run._sandbox.host.survey import Surroundings
+from agent_run._sandbox.host.survey import Surroundings, survey
 from agent_run._sandbox.landlock.planner import LandlockPlanner
 from agent_run._sandbox.system.spawning import Spawner
 
@@ -40,7 +40,7 @@ class LandlockBackend(LinuxBackend):
         return fixes.for_landlock(fixes.read_clues())
 
     def survey(self, policy: Policy, around: Surroundings) -> Facts:
-        facts = super().survey(policy, around)
+        facts = survey(policy, around, self.planner.known, can_show_empty_files=policy.private_tmp)
         warnings = (*facts.warnings, *([_YAMA_WARNING] if around.kernel.forbids_tracing else []))
         return replace(facts, secrets=tuple(filter(_needs_hiding, facts.secrets)), warnings=warnings)
 

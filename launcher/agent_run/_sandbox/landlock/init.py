@@ -25,7 +25,7 @@ class LandlockInit(LinuxInit):
         super().__init__(supervisor, spec)
         abi, listed = self.confinement["landlock_abi"], self.confinement["listed"]
         self._marked = Marked(self.confinement["marker"])
-        self._broker = Broker(spec, self._marked, self.reactor)
+        self._broker = Broker(spec, self._marked, self.reactor, self._tracer)
         self.ruleset = landlock_rules.without_mounts(abi, spec["mounts"], listed, alone=not spec["is_shared"])
         self.allow_reopening(streams)
         if self.terminal is not None:

@@ -40,6 +40,7 @@ _NUMBERS_BY_MACHINE = {
     "setns": (308, 268),
     "signalfd4": (289, 74),
     "statx": (332, 291),
+    "newfstatat": (262, 79),
 }
 MACHINE = os.uname().machine
 PYTHON_BITS = 8 * struct.calcsize("P")  # uname describes the kernel, which also runs 32-bit programs

@@ -8,6 +8,7 @@ import time
 from agent_run._sandbox.landlock.broker import files, ipc, sockets, targets
 from agent_run._sandbox.landlock.broker.call import Call, Denied, Handler, Later
 from agent_run._sandbox.linux.marker import Marked
+from agent_run._sandbox.linux.restarts.tracer import Tracer
 from agent_run._sandbox.linux.seccomp import Notification
 from agent_run._sandbox.posix import wire
 from agent_run._sandbox.posix.reactor import Reactor
@@ -16,7 +17,9 @@ _RETRY_SECONDS = 0.005
 
 
 class Broker:
-    def __init__(self, spec: wire.SandboxSpec, marked: Marked, reactor: Reactor) -> None:
+    def __init__(
+        self, spec: wire.SandboxSpec, marked: Marked, reactor: Reactor, tracer: Tracer | None
+    ) -> None:
         self._reactor = reactor
         self._handlers: dict[str, Handler] = {
             **files.handlers(spec),
@@ -24,6 +27,10 @@ class Broker:
             **sockets.handlers(spec),
             **dict.fromkeys(targets.CALLS, targets.Targets(marked).answer),
         }
+        if tracer and "paths" in spec["confinement"]["brokered"]:
+            from agent_run._sandbox.landlock.broker.private_tmp import PrivateTmp
+
+            self._handlers |= PrivateTmp(spec, self._handlers, tracer).handlers()  # in front of the others
 
     def answer(self, name: str, notification: Notification) -> bool:
         """False for a call that is none of the broker's, or that it leaves to be denied."""

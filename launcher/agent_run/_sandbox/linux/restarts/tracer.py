@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from agent_run._sandbox.linux import libc, process_table, seccomp, threads
 from agent_run._sandbox.linux.restarts import blocking, registers
@@ -15,6 +15,7 @@ _TRACEME, _CONT, _DETACH, _GETEVENTMSG = 0, 7, 17, 0x4201
 _SEIZE, _INTERRUPT, _LISTEN = 0x4206, 0x4207, 0x4208
 # Children and threads have the same handlers. The child of a vfork is about to exec, so it is left alone.
 _FOLLOW_FORKS, _FOLLOW_THREADS, _STOP_AT_EXEC = 0x2, 0x8, 0x10
+_MARK_CALLS, AT_A_CALL = 0x1, signal.SIGTRAP | 0x80
 _EVENT_EXEC, _EVENT_STOP = 4, 128
 _SA_RESTART, _SIG_IGN = 0x10000000, 1
 # A thread brings these on itself, so none comes while it waits.
@@ -24,6 +25,9 @@ _SYNCHRONOUS = (
 )  # fmt: skip
 _MAX_LISTINGS = 5
 
+# It gets a thread and the status of each stop. It keeps the thread by resuming it and returning True.
+Borrower = Callable[[int, int], bool]
+
 
 class _Thread:
     def __init__(self) -> None:
@@ -32,6 +36,8 @@ class _Thread:
         self.restarting: registers.StoppedCall | None = None
         self.is_wanted = False  # by a debugger
         self.debugger: Notification | None = None  # which waits until init has let go
+        self.borrower: Borrower | None = None
+        self.is_only_lent = False  # init lets go when the borrower does
 
 
 class Tracer:
@@ -62,6 +68,24 @@ class Tracer:
             return True
         return False
 
+    def lend(self, call: Notification, borrower: Borrower) -> bool:
+        """Has the caller stop once it is answered. False if that must wait. EPERM if a debugger has it."""
+        call.check_waiting()
+        self._executing.discard(call.thread)  # if this is an exec, it has not begun
+        try:
+            libc.syscall("ptrace", _INTERRUPT, call.thread, 0, 0)
+        except ProcessLookupError:  # init does not have it
+            if self._executing and self._executing.intersection(threads.siblings(call.thread)):  # see _attach
+                return False
+            self._seize(call.thread)
+            self._attached[call.thread].is_only_lent = True
+            libc.syscall("ptrace", _INTERRUPT, call.thread, 0, 0)
+        self._attached.setdefault(call.thread, _Thread()).borrower = borrower
+        return True
+
+    def borrower_of(self, thread: int) -> Borrower | None:
+        return self._attached[thread].borrower if thread in self._attached else None
+
     def _attach(self, call: Notification) -> None:
         siblings = set(threads.siblings(call.thread))
         # A deadlock: attaching waits for an exec in that process, which waits for init to reap its threads.
@@ -74,6 +98,8 @@ class Tracer:
             if not (new := siblings - tried):
                 return
             for sibling in new:
+                if sibling in self._attached:
+                    self._attached[sibling].is_only_lent = False
                 try:
                     self._seize(sibling)
                 except OSError:
@@ -82,7 +108,8 @@ class Tracer:
             siblings = set(threads.siblings(call.thread))
 
     def _seize(self, thread: int) -> None:
-        libc.syscall("ptrace", _SEIZE, thread, 0, _FOLLOW_FORKS | _FOLLOW_THREADS | _STOP_AT_EXEC)
+        options = _FOLLOW_FORKS | _FOLLOW_THREADS | _STOP_AT_EXEC | _MARK_CALLS
+        libc.syscall("ptrace", _SEIZE, thread, 0, options)
         self._attached[thread] = _Thread()
 
     def _give_way(self, call: Notification) -> None:
@@ -125,13 +152,17 @@ class Tracer:
         if not (event or thread in self._attached):
             return False
         known = self._attached.setdefault(thread, _Thread())  # a new child or thread begins with a stop
-        to_deliver = 0 if event else number
+        to_deliver = 0 if event or number == AT_A_CALL else number
         try:
-            self._mend_call(thread, known, is_signalled=bool(to_deliver))
             if event == _EVENT_EXEC:  # its handlers are gone, and it has taken the id of its process
                 libc.syscall("ptrace", _GETEVENTMSG, thread, 0, former := libc.buffer(bytes(8)))
+                known.borrower = self.borrower_of(*struct.unpack("Q", former.raw))
                 self._forget(*struct.unpack("Q", former.raw))
-            if event == _EVENT_EXEC or known.is_wanted:
+            if known.borrower and known.borrower(thread, status):
+                return True
+            known.borrower = None
+            self._mend_call(thread, known, is_signalled=bool(to_deliver))
+            if event == _EVENT_EXEC or known.is_wanted or known.is_only_lent:
                 libc.syscall("ptrace", _DETACH, thread, 0, to_deliver)
                 self._forget(thread)
             elif event == _EVENT_STOP and number != signal.SIGTRAP:
