@@ -10,7 +10,7 @@ _COMMIT = "git -c user.name=a -c user.email=a@example.com commit -qm files"
 ORDINARY = {
     "pytest on 100 tests": "python -m pytest -q -p no:cacheprovider tests",
     "git init, add, commit and status of 500 files": (
-        f'export GIT_DIR="$TMPDIR/git"; git init -q; git add source; {_COMMIT}; git status -s'
+        f'export GIT_DIR="$TMPDIR/git" GIT_WORK_TREE=.; git init -q; git add source; {_COMMIT}; git status -s'
     ),
     "compiling and linking a C program": 'cc -O2 -o "$TMPDIR/hello" hello.c',
     "200 short processes": "for n in $(seq 200); do /bin/true; done",

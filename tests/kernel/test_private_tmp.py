@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support.account import CODING, SECRET, succeeded
+from support.account import CODING, SECRET, succeeded, wait_until
 
 LANDLOCK = ("--isolation", "landlock")
 PRIVATE = (*LANDLOCK, "--private-tmp")
@@ -228,6 +228,8 @@ def test_without_it_a_failure_on_tmp_names_it(me):
     failed = me.run_shell(f"echo x > /tmp/{me.marker}", *LANDLOCK)
     assert failed.returncode and failed.stderr.endswith("add: --private-tmp\n")
     assert "add: --private-tmp" not in me.run_shell(f"cat {me.workspace}/none", *LANDLOCK).stderr
+    traced = me.run_shell(f"echo x > /tmp/{me.marker}", *LANDLOCK, "--trace")
+    assert "--private-tmp" in json.dumps(me.events("--type", "denied")), traced.stderr
     assert "--private-tmp" in me.ctl("why", *LANDLOCK, "/tmp/file").stdout
     me.check("""
         with agent_run.Sandbox(profile="coding", isolation="landlock") as box:
@@ -254,3 +256,15 @@ def test_a_timeout_ends_only_its_command_though_a_thread_waits_for_a_fifo(user):
             assert box.exec(["python", "-ISc", code], timeout=1).code == "timeout"
             assert box.exec(["test", "-p", "/tmp/f"]).exit_code == 0
         """)
+
+
+def test_a_resumed_run_keeps_it_and_a_snapshot_covers_a_masked_file(me):
+    secret = me.write(".env", SECRET)
+    script = "[ -e again ] || { touch again; echo up; sleep 60; }; echo served > /tmp/a; cat /tmp/a .env"
+    wrapper, run = me.start(*PRIVATE, *CODING, "--snapshot", "sh", "-ec", script)
+    secret.write_text("changed")
+    succeeded(me.ctl("stop", run["id"]))
+    wrapper.wait(30)
+    assert ".env" in [change["path"] for change in me.ctl_json("diff", run["id"])["changes"]]
+    succeeded(me.ctl("resume", run["id"]))
+    wait_until(lambda: me.ctl("logs", run["id"]).stdout.endswith("served\n"))

@@ -74,9 +74,9 @@ def symptoms(
     return found
 
 
-def trees_beside_closed_tmp(policy: Policy, backend: str) -> list[str] | None:
+def trees_beside_closed_tmp(policy: Policy, *, can_serve: bool) -> list[str] | None:
     """None unless --private-tmp would give the run a /tmp. Otherwise, what `names_tmp` must pass over."""
-    return policy.readable if backend == "landlock" and not policy.private_tmp else None
+    return policy.readable if can_serve and not policy.private_tmp else None
 
 
 def names_tmp(text: str, granted: Sequence[str]) -> bool:

@@ -39,12 +39,14 @@ class Plan(Struct, frozen=True, kw_only=True):
     in_kept_home: tuple[Mount, ...] = ()  # files and links to add, by their paths from the home
 
 
+CLOSED_TMP = "shared with the host; the run has $TMPDIR, or add --private-tmp"  # where that would help
+
 # The secondary protections, and what it means to be without each. A backend may lack these, and must then
 # say so. It may lack nothing else.
 WITHOUT = {
     "protected-paths": "git hooks and other files that the host executes can be changed in a writable tree",
     "workspace-secrets": ".env files and the like can be read in a writable tree",
-    "private-tmp": "/tmp is closed; only $TMPDIR and $HOME are private (landlock has --private-tmp)",
+    "private-tmp": "/tmp is closed; only $TMPDIR and $HOME are private (on Linux, see --private-tmp)",
     "hidden-processes": "other processes' command lines, and the host's /proc, can be seen",
     "private-loopback": "there is no loopback without the network grant",
     "cgroup": "there are no limits, and a pause is only SIGSTOP",
@@ -56,11 +58,11 @@ def missing_protections(lacks: Sequence[str], cgroup_problem: str | None) -> tup
     return (*lacks, *(["cgroup"] if cgroup_problem else []))
 
 
-def notice_of_missing(backend: str, lacking: Sequence[str]) -> str | None:
+def notice_of_missing(backend: str, lacking: Sequence[str], *, can_serve_tmp: bool = False) -> str | None:
     """Having no cgroup alone takes nothing from a run that was let start, so that goes unsaid."""
     if not set(lacking) - {"cgroup"}:
         return None
-    fix = " For a /tmp, add --private-tmp." if backend == "landlock" and "private-tmp" in lacking else ""
+    fix = " For a /tmp, add --private-tmp." if can_serve_tmp and "private-tmp" in lacking else ""
     return (
         f"the {backend} backend lacks {', '.join(lacking)}.{fix} For what that means, run: agent-ctl doctor"
     )

@@ -19,6 +19,7 @@ class Planner:
 
     name: str
     lacks: tuple[str, ...]  # secondary protections
+    can_serve_tmp = False  # whether --private-tmp has an effect
     known = LINUX
     reopened: tuple[str, ...] = ("read", "empty")  # a closed directory cannot stay so inside a writable one
 

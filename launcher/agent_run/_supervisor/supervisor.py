@@ -246,7 +246,10 @@ class Supervisor:
         if not run.policy.restart:
             launch.factory.retire()
         if number == launch.relaunch.attempts + 1 and not run.policy.followup:
-            notice = notice_of_missing(prepared.plan.isolation, prepared.plan.missing)
+            plan = prepared.plan
+            notice = notice_of_missing(
+                plan.isolation, plan.missing, can_serve_tmp=prepared.backend.planner.can_serve_tmp
+            )
             for text in filter(None, (notice, *launch.factory.notes, *prepared.plan.warnings)):
                 self._frontend.say(text)
 

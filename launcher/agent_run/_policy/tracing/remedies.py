@@ -4,7 +4,7 @@ from agent_run._policy import git_layout, known_paths, paths
 from agent_run._policy.explain import Answer, explain_path
 from agent_run._policy.facts import HOST_SOCKET, Facts
 from agent_run._policy.mount_tree import MountTree
-from agent_run._policy.plan import Plan
+from agent_run._policy.plan import CLOSED_TMP, Plan
 from agent_run._policy.policy import Policy
 from agent_run._policy.secret_names import is_env_file
 from agent_run._policy.tracing.access import Access, FileDenial, Host
@@ -28,6 +28,9 @@ class Remedies:
         def denial(why: str, grant: str | None = None, guard: str | None = None) -> FileDenial:
             return FileDenial(access.code, path, access.program, why, grant, guard)
 
+        is_new_in_tmp = paths.parent(path) in known_paths.SCRATCH and self._host.kind(real) is None
+        if is_new_in_tmp and self._tree.covering(path).why == CLOSED_TMP:
+            return denial(CLOSED_TMP)
         kind = "socket" if access.action == "connect" else access.code
         answer = self._answer(kind, real)
         if not answer.allowed and answer.fix is None:

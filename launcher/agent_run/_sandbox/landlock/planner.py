@@ -10,7 +10,7 @@ from agent_run._policy import layout, paths
 from agent_run._policy.environment import home_for_java_tools
 from agent_run._policy.facts import SCRATCHES, STATE, Guarded
 from agent_run._policy.mount_tree import Mount
-from agent_run._policy.plan import Plan
+from agent_run._policy.plan import CLOSED_TMP, Plan
 from agent_run._policy.planner import Planner
 from agent_run._policy.secret_names import is_env_file
 from agent_run._policy.syscalls import ABI_WITH_IOCTL_DEV
@@ -25,7 +25,7 @@ _BLANK = "what a hidden env file reads as"
 
 
 class LandlockPlanner(Planner):
-    name = "landlock"
+    name, can_serve_tmp = "landlock", True
     lacks: tuple[str, ...] = (
         "protected-paths", "workspace-secrets", "private-tmp", "hidden-processes", "private-loopback",
     )  # fmt: skip
@@ -34,7 +34,7 @@ class LandlockPlanner(Planner):
         self.view.put("/proc", "proc-read", "the host's processes, without their memory or environment")
         super().cover_shared_places()
         for path in () if self.policy.private_tmp else _STAND_INS:
-            self.view.put(path, "empty", "shared with the host; the run has $TMPDIR, or add --private-tmp")
+            self.view.put(path, "empty", CLOSED_TMP)
 
     def protect(self) -> list[str]:
         """Nothing can be kept read-only here, so refuse the launches that depend on that."""

@@ -68,7 +68,7 @@ class Foreground(Frontend):
             return False
         from agent_run._policy.denial_advice import names_tmp, trees_beside_closed_tmp
 
-        granted = trees_beside_closed_tmp(run.policy, run.launch.backend.planner.name)
+        granted = trees_beside_closed_tmp(run.policy, can_serve=run.launch.backend.planner.can_serve_tmp)
         last_words = self._terminal.last_words.decode(errors="replace") if self._terminal else ""
         return granted is not None and names_tmp(" ".join([*run.policy.command, last_words]), granted)
 

@@ -43,7 +43,9 @@ def result_reply(cause: Cause, exit_code: int | None, denials: Iterable[Denial],
         "is_unstarted": is_unstarted,
         "denials": list(dict.fromkeys(map(advise, denials))),
         "symptoms": signs,
-        "beside_tmp": trees_beside_closed_tmp(launch.policy, backend.planner.name) if has_crashed else None,
+        "beside_tmp": trees_beside_closed_tmp(
+            launch.policy, can_serve=has_crashed and backend.planner.can_serve_tmp
+        ),
     }
 
 
