@@ -26,9 +26,7 @@ _BLANK = "what a hidden env file reads as"
 
 class LandlockPlanner(Planner):
     name, can_serve_tmp = "landlock", True
-    lacks: tuple[str, ...] = (
-        "protected-paths", "workspace-secrets", "private-tmp", "hidden-processes", "private-loopback",
-    )  # fmt: skip
+    lacks: tuple[str, ...] = ("protected-paths", "workspace-secrets", "private-tmp", "hidden-processes")
 
     def cover_shared_places(self) -> None:
         self.view.put("/proc", "proc-read", "the host's processes, without their memory or environment")
@@ -127,9 +125,11 @@ class LandlockPlanner(Planner):
         abi, listed = self.facts.landlock_abi, self._listed_by_init(plan)
         shared = self.is_sandbox or bool(self.policy.health_cmd)
         proxied = plan.proxy and not plan.network
-        brokered = syscalls.to_broker(abi, is_sandbox=shared, has_listed=bool(listed), is_proxied=proxied)
+        brokered = syscalls.to_broker(
+            abi, is_sandbox=shared, has_listed=bool(listed), has_network=plan.network, is_proxied=proxied
+        )
         brokered += ("paths",) if self.policy.private_tmp else ()
-        rules = syscalls.rules(self.facts.machine, brokered, subprocess=plan.subprocess, network=plan.network)
+        rules = syscalls.rules(self.facts.machine, brokered, subprocess=plan.subprocess)
         return replace(plan, landlock_abi=abi, syscalls=rules, brokered=brokered, listed=listed)
 
     def _listed_by_init(self, plan: Plan) -> tuple[str, ...]:
