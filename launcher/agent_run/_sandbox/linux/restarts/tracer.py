@@ -8,14 +8,14 @@ import struct
 from collections.abc import Callable, Mapping
 
 from agent_run._sandbox.linux import libc, process_table, seccomp, threads
-from agent_run._sandbox.linux.restarts import blocking, registers
+from agent_run._sandbox.linux.restarts import blocking, ignored, registers
 from agent_run._sandbox.linux.seccomp import Notification
 
-_TRACEME, _CONT, _DETACH, _GETEVENTMSG = 0, 7, 17, 0x4201
+_TRACEME, _CONT, _DETACH, _SYSCALL, _GETEVENTMSG = 0, 7, 17, 24, 0x4201
 _SEIZE, _INTERRUPT, _LISTEN = 0x4206, 0x4207, 0x4208
 # Children and threads have the same handlers. The child of a vfork is about to exec, so it is left alone.
-_FOLLOW_FORKS, _FOLLOW_THREADS, _STOP_AT_EXEC = 0x2, 0x8, 0x10
-_MARK_CALLS, AT_A_CALL = 0x1, signal.SIGTRAP | 0x80
+_MARK_CALLS, _FOLLOW_FORKS, _FOLLOW_THREADS, _STOP_AT_EXEC = 0x1, 0x2, 0x8, 0x10
+AT_A_CALL = signal.SIGTRAP | 0x80
 _EVENT_EXEC, _EVENT_STOP = 4, 128
 _SA_RESTART, _SIG_IGN = 0x10000000, 1
 # A thread brings these on itself, so none comes while it waits.
@@ -34,6 +34,7 @@ class _Thread:
         self.taken: Notification | None = None  # its last call that init took
         self.identity: object = None  # of that call
         self.restarting: registers.StoppedCall | None = None
+        self.transfer: ignored.Transfer | None = None
         self.is_wanted = False  # by a debugger
         self.debugger: Notification | None = None  # which waits until init has let go
         self.borrower: Borrower | None = None
@@ -108,7 +109,7 @@ class Tracer:
             siblings = set(threads.siblings(call.thread))
 
     def _seize(self, thread: int) -> None:
-        options = _FOLLOW_FORKS | _FOLLOW_THREADS | _STOP_AT_EXEC | _MARK_CALLS
+        options = _MARK_CALLS | _FOLLOW_FORKS | _FOLLOW_THREADS | _STOP_AT_EXEC
         libc.syscall("ptrace", _SEIZE, thread, 0, options)
         self._attached[thread] = _Thread()
 
@@ -116,6 +117,10 @@ class Tracer:
         """A thread has one tracer, and only a stopped one can be let go."""
         is_for_itself = call.arguments[0] == _TRACEME
         wanted = call.thread if is_for_itself else call.integer(1)
+        # Neither the waiting caller nor a dead thread would ever stop, and the kernel refuses both anyway.
+        if not is_for_itself and (wanted == call.thread or _state(wanted) == "Z"):
+            call.let_through()
+            return
         try:
             libc.syscall("ptrace", _INTERRUPT, wanted, 0, 0)
         except OSError:
@@ -161,8 +166,14 @@ class Tracer:
             if known.borrower and known.borrower(thread, status):
                 return True
             known.borrower = None
-            self._mend_call(thread, known, is_signalled=bool(to_deliver))
-            if event == _EVENT_EXEC or known.is_wanted or known.is_only_lent:
+            if known.transfer and not known.transfer.goes_on(is_at_a_call=number == AT_A_CALL):
+                known.transfer = None
+            self._mend_call(thread, known, to_deliver)
+            if known.transfer:
+                libc.syscall("ptrace", _SYSCALL, thread, 0, to_deliver)
+                if known.is_wanted:  # this stop has used up the debugger's interruption
+                    libc.syscall("ptrace", _INTERRUPT, thread, 0, 0)
+            elif event == _EVENT_EXEC or known.is_wanted or known.is_only_lent:
                 libc.syscall("ptrace", _DETACH, thread, 0, to_deliver)
                 self._forget(thread)
             elif event == _EVENT_STOP and number != signal.SIGTRAP:
@@ -172,19 +183,21 @@ class Tracer:
                 libc.syscall("ptrace", _CONT, thread, 0, to_deliver)
         except ProcessLookupError:
             # It was killed meanwhile. Or it is not ours: an exec has given it the id of one that was.
-            return bool(event) or not _is_job_stopped(thread)
+            return bool(event) or _state(thread) != "T"
         return True
 
-    def _mend_call(self, thread: int, known: _Thread, *, is_signalled: bool) -> None:
+    def _mend_call(self, thread: int, known: _Thread, signal_number: int) -> None:
         restarting, known.restarting = known.restarting, None
         try:
             if restarting:
                 restarting.on_next_stop()
-            call = registers.stopped_call(thread) if is_signalled else None
+            call = registers.stopped_call(thread) if signal_number else None
             if call and self._was_waiting_for_init(thread, known, call):
                 call.restart()
                 known.restarting = call
-        except (OSError, OverflowError):
+            elif call and signal_number not in _SYNCHRONOUS and not known.is_wanted:
+                known.transfer = ignored.resume(thread, call, signal_number)
+        except (OSError, OverflowError, ValueError):
             return  # it has gone, or its stack is out of reach
 
     def _was_waiting_for_init(self, thread: int, known: _Thread, call: registers.StoppedCall) -> bool:
@@ -206,6 +219,6 @@ def _sets_a_handler_that_interrupts(call: Notification) -> bool:
     return number != signal.SIGINT or threads.catches(call.thread, number)
 
 
-def _is_job_stopped(thread: int) -> bool:
+def _state(thread: int) -> str | None:
     found = process_table.status(thread)
-    return found is not None and found.state == "T"
+    return found.state if found else None
