@@ -156,7 +156,7 @@ put(f"{T}/bare", "echo no first line", 0o755), shell(f"{T}/bare"), shell(f"{T}/a
 put(f"{T}/lost", f"#!{T}/none", 0o755), output(f"{T}/lost")
 put(f"{T}/lost", f"#!{T}/none/deeper"), output(f"{T}/lost")
 exec_from_a_thread(), signal.pthread_sigmask(signal.SIG_BLOCK, [])
-shell(f"{T}/sh -c 'grep SigBlk /proc/$$/status'")
+shell(f"cp /bin/grep {T}"), output(f"{T}/grep", "SigBlk", "/proc/self/status")
 shell(f"cd {T}; stat -c '%F %s' a l; find . -name moved; git init -q r; git -C r rev-parse --show-toplevel")
 shell(f"rm -r {T}"), os.path.exists(T)
 """
