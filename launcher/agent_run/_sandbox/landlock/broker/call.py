@@ -100,15 +100,6 @@ class Call:
         except (OSError, OverflowError):
             raise failure(errno.EFAULT) from None
 
-    def write(self, index: int, data: bytes) -> None:
-        memory = self._open("mem", os.O_WRONLY)
-        try:
-            written = os.pwrite(memory, data, self.arguments[index])
-        except (OSError, OverflowError):
-            written = 0
-        if written < len(data):
-            raise failure(errno.EFAULT)
-
     def _open(self, name: str, flags: int) -> int:
         if self._process is None:
             process = self.hold(os.open(f"/proc/{self.notification.thread}", os.O_PATH))
