@@ -245,6 +245,35 @@ def test_a_socket_that_has_been_to_the_proxy_cannot_be_made_to_listen(me, serve)
     assert succeeded(inside(me, code, "--grant", f"network:localhost:{granted.port}")) == "0\n"
 
 
+def test_an_accepted_socket_is_left_no_port_to_listen_on(me):
+    """Its key is for one peer only, and some kernels let a socket listen once it is disconnected."""
+    code = """
+        IP_LOCAL_PORT_RANGE = 51
+        for bound, host in ((HOME, HOME), ("::", HOME), ("::1", "::1")):
+            accepted = converse(server_at(bound), host)[1]
+            print(*struct.unpack("HH", accepted.getsockopt(socket.IPPROTO_IP, IP_LOCAL_PORT_RANGE, 4)))
+        time.sleep(100)
+    """
+    try:
+        socket.socket().getsockopt(socket.IPPROTO_IP, 51)
+    except OSError:
+        pytest.skip("before Linux 6.3, where init lets no `listen` through")
+    run = start(me, code)
+    (port,) = {int(word) for _ in range(3) for word in run.stdout.readline().split()}
+    with pytest.raises(OSError, match="in use"):
+        socket.create_server(("127.0.0.1", port))
+
+
+def test_a_client_that_waited_long_for_a_busy_server_has_a_peer(me):
+    """Without one, Python's `ssl` takes the socket for unconnected."""
+    code = """
+        server = server_at(backlog=0)
+        first, second = (socket.create_connection(server.getsockname()) for _ in range(2))
+        print(second.getpeername() == server.getsockname())
+    """
+    assert succeeded(inside(me, code)) == "True\n"
+
+
 def test_without_signatures_a_run_is_warned_has_no_server_and_keeps_its_proxy(me, serve):
     granted = serve(Sink)
     me.prefix = ["python", "-c", WITHOUT_SIGNATURES]

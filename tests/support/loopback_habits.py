@@ -157,6 +157,16 @@ def habit_connecting_without_waiting():
         assert events.poll(0) == []
 
 
+def habit_connecting_again_tells_how_it_went():
+    client, address = new(), (HOME, 8009)
+    client.setblocking(False)
+    for outcome in ("ECONNREFUSED", "ECONNREFUSED", None):
+        server = None if outcome else server_at(*address)
+        assert fails(client.connect, address) == "EINPROGRESS" and select.select([], [client], [], 60)[1]
+        assert fails(client.connect, address) == outcome
+    assert server.accept()[1] == client.getsockname()
+
+
 def habit_one_socket_may_try_until_its_server_is_up():
     for port, timeout in ((8005, None), (8006, 60)):
         client = new()

@@ -84,6 +84,11 @@ class Dialer:
         self._reactor.watch(client.socket.fileno(), lambda _: self._on_ready(client), select.POLLOUT)
         return dial
 
+    def catch_up(self, client: Endpoint) -> None:
+        """The program may have seen the outcome before init has."""
+        if client in self.pending and client.socket and kernel.state_of(client.socket) != kernel.SYN_SENT:
+            self._on_ready(client)
+
     def _on_ready(self, client: Endpoint) -> None:
         assert client.socket
         self._reactor.forget(client.socket.fileno())
@@ -108,6 +113,7 @@ class Dialer:
         assert client.socket
         if kernel.state_of(client.socket) == kernel.CLOSED:
             dial.errno = kernel.error_of(client.socket)
+            client.has_failed = not dial.errno
             self._connections.remove(client.inode)
             self._endpoints.let_go(client)
             return

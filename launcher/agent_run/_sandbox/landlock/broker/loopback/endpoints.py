@@ -33,6 +33,7 @@ class Endpoint:
         self.address: Address | None = None
         self.bound_as = ""  # the descriptor that it was bound by, as a path in /proc
         self.real_port = 0  # of a server
+        self.has_failed = False  # to connect, and no `connect` has said so
         self.options: dict[tuple[int, int], int] = {}
 
     def read_options(self) -> None:
@@ -162,6 +163,7 @@ class Endpoints:
             raise failure(errno.EADDRINUSE)
         assert endpoint.address
         endpoint.real_port = kernel.listen(server, endpoint.address[0], backlog)
+        self._seal.leave_no_port(server)  # for the sockets that it accepts, whose key is for one peer only
         self.served_ports.add(endpoint.address[1])
         self.let_go(endpoint)
 

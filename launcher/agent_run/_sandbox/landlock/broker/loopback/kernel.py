@@ -42,6 +42,9 @@ class Watch:
     def is_listening(self) -> bool:
         return self.is_open() and not self._epoll.poll(0, 1)
 
+    def has_unread_error(self) -> bool:
+        return any(events & select.EPOLLERR for _, events in self._epoll.poll(0, 1))
+
 
 def new_mute_socket(family: int) -> _socket.socket:
     """UDP, on which nothing can be sent or received. No call undoes a shutdown."""

@@ -42,10 +42,10 @@ class Seal:
             if error.errno not in signatures.CANNOT_SIGN:
                 raise
             self.is_broken = True
-            self._leave_no_port(made)
+            self.leave_no_port(made)
         return made
 
-    def _leave_no_port(self, made: _socket.socket) -> None:
+    def leave_no_port(self, made: _socket.socket) -> None:
         """Against a `listen` that was let through for another socket, as none is on older kernels."""
         try:
             made.setsockopt(IPPROTO_IP, _IP_LOCAL_PORT_RANGE, struct.pack("I", self.closed_port() * 0x10001))

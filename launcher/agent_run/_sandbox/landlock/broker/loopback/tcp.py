@@ -35,6 +35,11 @@ class Tcp:
             endpoint.covers(host) and self._routes.has(host, port) for host in (LOOPBACK_4, LOOPBACK_6)
         )
 
+    def _find(self, inode: int) -> Endpoint | None:
+        if endpoint := self._endpoints.find(inode):
+            self._dialer.catch_up(endpoint)
+        return self._endpoints.find(inode)
+
     def create(self, call: Call) -> None:
         made, kind = self._endpoints.create(call.integer(0)).socket, call.integer(1)
         assert made
@@ -46,7 +51,7 @@ class Tcp:
         return not any(host) or (len(host) == 4 and addresses.is_loopback(host)) or kernel.can_bind((host, 0))
 
     def bind(self, call: Call, inode: int, data: bytes) -> None:
-        endpoint = self._endpoints.find(inode)
+        endpoint = self._find(inode)
         if endpoint is None or endpoint.address or endpoint in self._dialer.pending:
             raise failure(errno.EINVAL)
         address = addresses.parse(data, endpoint.family)
@@ -60,7 +65,7 @@ class Tcp:
         call.notification.succeed()
 
     def listen(self, call: Call, inode: int) -> None:
-        endpoint = self._endpoints.find(inode)
+        endpoint = self._find(inode)
         if self._seal.is_broken:
             raise Denied
         if self._connections.find(inode):
@@ -70,7 +75,7 @@ class Tcp:
         call.notification.succeed()
 
     def connect(self, call: Call, inode: int, data: bytes) -> None:
-        endpoint = self._endpoints.find(inode)
+        endpoint = self._find(inode)
         if addresses.family_in(data) == _socket.AF_UNSPEC:  # which asks to be disconnected
             if endpoint is None or endpoint.real_port or endpoint in self._dialer.pending:
                 raise failure(errno.EOPNOTSUPP)
@@ -81,6 +86,7 @@ class Tcp:
         elif endpoint in self._dialer.pending:
             self._wait(call, endpoint)
         else:
+            _report_failure(endpoint)
             self._connect(call, endpoint, addresses.as_destination(addresses.parse(data, endpoint.family)))
         call.notification.succeed()
 
@@ -136,17 +142,17 @@ class Tcp:
         if must_greet:
             kernel.abort(endpoint.socket)
             raise failure(errno.ETIMEDOUT)
+        self._report_connected(endpoint.inode)
 
     def name(self, inode: int, *, of_peer: bool) -> bytes | None:
         """None where the kernel's answer is right."""
-        endpoint = self._endpoints.find(inode)
-        if endpoint and (of_peer or endpoint not in self._dialer.pending):
-            return (
-                addresses.pack(endpoint.address, endpoint.family)
-                if endpoint.address and not of_peer
-                else None
-            )
+        endpoint = self._find(inode)
+        if endpoint and endpoint not in self._dialer.pending:
+            own = None if of_peer else endpoint.address
+            return addresses.pack(own, endpoint.family) if own else None
         end = self._connections.find(inode) or self._connections.find_accepted(inode)
+        if endpoint and of_peer and not (end and end.is_reported):  # it is still connecting, and knows that
+            return None
         return addresses.pack(end.peer if of_peer else end.own, end.family) if end else None
 
     def connect_for_proxy(self, port: int) -> int | None:
@@ -164,3 +170,10 @@ class Tcp:
                     raise
                 return copy
         return None
+
+
+def _report_failure(endpoint: Endpoint) -> None:
+    """A program that did not wait may learn the outcome by connecting again, in place of SO_ERROR."""
+    has_failed, endpoint.has_failed = endpoint.has_failed, False
+    if has_failed and endpoint.watch and endpoint.watch.has_unread_error():
+        raise failure(errno.ECONNREFUSED)
