@@ -44,13 +44,17 @@ class Broker:
         call = Call(name, notification)
         return name in self._handlers and self._try(call)
 
+    def _retry(self, call: Call) -> None:
+        if not self._try(call):  # its arguments have changed meanwhile, and nobody else will answer it
+            call.notification.fail(errno.EPERM)
+
     def _try(self, call: Call) -> bool:
         try:
             self._handlers[call.name](call)
         except Denied:
             return False
         except Later:
-            self._reactor.call_at(time.monotonic() + _RETRY_SECONDS, lambda: self._try(call))
+            self._reactor.call_at(time.monotonic() + _RETRY_SECONDS, lambda: self._retry(call))
         except Exception as error:  # no argument may end init
             call.notification.fail(getattr(error, "errno", None) or errno.EINVAL)
         finally:
