@@ -291,3 +291,24 @@ def test_a_real_server_and_client(me, needs):
         redis-cli -h ::1 -p {port} client info
     """
     assert f"laddr=[::1]:{port} " in succeeded(me.run_shell(script, *LANDLOCK, "--timeout", "60"))
+
+
+def test_a_waiting_connect_that_is_turned_to_the_hosts_server_fails(me, serve):
+    granted, other = serve(Sink), serve(Sink, ELSEWHERE)
+    code = f"""
+        import ctypes
+        libc, server, client = ctypes.CDLL(None, use_errno=True), server_at(backlog=0), new()
+        first = socket.create_connection(server.getsockname())
+        def packed(host, port):
+            return struct.pack("H", AF_INET) + struct.pack("!H4s8x", port, socket.inet_aton(host))
+        address = ctypes.create_string_buffer(packed(*server.getsockname()), 16)
+        def swap():
+            while not port_of(client):
+                time.sleep(0.01)
+            address.raw, fresh = packed("{ELSEWHERE}", {other.port}), new()
+            os.dup2(fresh.fileno(), client.fileno())
+        threading.Thread(target=swap).start()
+        print(libc.connect(client.fileno(), address, 16), errno.errorcode[ctypes.get_errno()])
+    """
+    done = inside(me, code, "--grant", f"network:localhost:{granted.port}", "--timeout", "30")
+    assert succeeded(done) == "-1 EPERM\n" and not other.seen
