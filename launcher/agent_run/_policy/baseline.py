@@ -47,6 +47,11 @@ class Baseline(Struct, frozen=True, kw_only=True):
     git_directories: dict[str, DirectoryId]
     search: SearchScope
 
+    @property
+    def pointers(self) -> list[str]:
+        """The `.git` files of submodules and linked worktrees."""
+        return [path for path, item in self.items.items() if path.endswith("/.git") and item.kind == "file"]
+
     def root_of(self, path: str) -> str:
         """The protected path that this one is part of, such as .git/hooks for a hook."""
         while paths.parent(path) in self.items:
@@ -93,15 +98,18 @@ def _is_shared(path: str, own: Baseline, other: Baseline) -> bool:
 
 
 def moved(baseline: Baseline, old: str, new: str) -> Baseline:
-    """For a git directory that has moved along with its working tree."""
+    """For a git directory that has moved, perhaps to where another one was."""
+    items = {path: item for path, item in baseline.items.items() if not paths.within(path, new)}
+    directories = {path: one for path, one in baseline.git_directories.items() if not paths.within(path, new)}
+    return renamed(replace(baseline, items=items, git_directories=directories), old, new)
 
+
+def renamed(baseline: Baseline, old: str, new: str) -> Baseline:
     def now(path: str) -> str:
         return new + path[len(old) :] if paths.within(path, old) else path
 
-    items = {path: item for path, item in baseline.items.items() if not paths.within(path, new)}
-    directories = {path: one for path, one in baseline.git_directories.items() if not paths.within(path, new)}
     return replace(
         baseline,
-        items={now(path): item for path, item in items.items()},
-        git_directories={now(path): one for path, one in directories.items()},
+        items={now(path): item for path, item in baseline.items.items()},
+        git_directories={now(path): one for path, one in baseline.git_directories.items()},
     )

@@ -30,15 +30,21 @@ class Search:
         cache: str = "",
         must_finish: bool = True,
         with_programs: bool = True,
+        reads_settings: bool = True,
     ) -> None:
         """`cache` is a directory. A search that need not finish gives a warning when its time is up.
 
         `with_programs` adds those that git's settings name, which a run that writes nothing cannot change.
+        Without `reads_settings` it finds only what its name gives away.
         """
         self.user = UserConfig(caller)
         self.repositories: list[Repository] = []
         self.bare: list[Repository] = []
+        self.parts: list[str] = []  # the git directories that are not bare, whether or not a tree names them
         self.executed: list[str] = []
+        self.executed_by_git: list[str] = []
+        self.settings_files: list[str] = []  # with those that do not exist yet
+        self.named_from: dict[str, str] = {}  # the top of the outermost repository that names each
         self.closed: list[str] = []  # directories that could hold anything
         self._unfinished: list[str] = []
         self._budget, self._cache = Budget(_FIX), cache
@@ -51,18 +57,26 @@ class Search:
                 self._search(tree, [path for path in skipped if paths.within(path, tree)])
                 searched.append(tree)
         self._by_top = {repository.top: repository for repository in self.repositories}
-        found_by_name = len(self.executed)
-        for repository in (*self.repositories, *self.bare):
-            self._budget.check()
-            self.executed += repository.executed_paths(with_programs=with_programs)
-            self.closed += filter(is_closed, repository.directories())
-        self.executed += self._named_from_above(searched)
-        if with_programs:
-            self.executed += git_executed.outside_repositories(self.user, searched)
-        self.executed_by_git = self.executed[found_by_name:]
+        if reads_settings:
+            self._read_settings(searched, with_programs=with_programs)
         for path in (*self.executed, *self._secret_files):
             if not os.access(path, os.F_OK):  # a link, perhaps through a directory that was closed
                 self.closed += filter(is_closed, paths.ancestors(trace(path)[0]))
+
+    def _read_settings(self, trees: list[str], *, with_programs: bool) -> None:
+        for repository in (*self.repositories, *self.bare):
+            self._budget.check()
+            for path in repository.executed_paths(with_programs=with_programs):
+                self.executed_by_git.append(path)
+                top = self.named_from.get(path, repository.top)
+                self.named_from[path] = min(top, repository.top, key=len)
+            self.closed += filter(is_closed, repository.directories())
+        self.executed_by_git += self._named_from_above(trees)
+        if with_programs:
+            self.executed_by_git += git_executed.outside_repositories(self.user, trees)
+        self.executed += self.executed_by_git
+        readers = (*self.repositories, *self.bare, *self._above.values())
+        self.settings_files = [*self.user.files, *(path for one in readers for path in one.settings_files)]
 
     def _named_from_above(self, trees: list[str]) -> list[str]:
         """A repository that holds a tree may keep its hooks or scripts in it."""
@@ -99,7 +113,9 @@ class Search:
         if name == ".git":
             self.repositories.append(Repository(directory, self.user))
         elif name == tree_index.GIT_HEAD:
-            if not _belongs_to_a_work_tree(directory):
+            if _belongs_to_a_work_tree(directory):
+                self.parts.append(directory)
+            else:
                 self.bare.append(Repository(directory, self.user, is_bare=True))
         elif _is_branch(path):
             return

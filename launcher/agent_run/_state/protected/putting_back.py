@@ -21,7 +21,7 @@ from agent_run._sandbox.host.workspace import Search
 from agent_run._state import slots
 from agent_run._state.history.events import event
 from agent_run._state.protected import baselines
-from agent_run._state.protected.recording import changed_roots, is_in_place, with_inner_directories
+from agent_run._state.protected.recording import changed_roots, is_in_place, respelt, with_inner_directories
 from agent_run._state.store import Store
 from agent_run._text import storable
 from agent_run.errors import Error, describe
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from agent_run._state.protected.repairs import Repairs
 
 _TURN_SECONDS = 0.5  # whoever stopped the run may be waiting
-_MAX_ROUNDS = 4  # each can uncover more, as when a `commondir` has hidden a repository's own settings
+_MAX_ROUNDS = 10  # each can uncover more, as when a `commondir` has hidden a repository's own settings
 _MAX_NAMED = 50
 _STEERING = ("commondir", "config", "config.worktree")
 _POINTERS = ("gitdir", "modules", "objects/info/alternates")  # these execute nothing themselves
@@ -45,6 +45,7 @@ class PutBack:
         self._shelf = f"{store.set_aside}/{self._name}"
         self._started: Repairs | None = None
         self._searched_after = -1  # this many steps
+        self._anywhere = (-1, list[str]())  # likewise, with the git directories that were found
         self._must_be_repeated = False
         self.baseline: Baseline | None = None
         self.search: Search | None = None  # of the trees as they are left
@@ -95,6 +96,8 @@ class PutBack:
         if not self._must_be_repeated:
             with baselines.turn(self._store, _TURN_SECONDS), contextlib.suppress(OSError):
                 slots.remove(self._path)
+                if self._started:
+                    self._started.shelf.remove_if_empty()
                 os.rmdir(self._notes)
 
     @property
@@ -112,54 +115,81 @@ class PutBack:
         """This takes no search, unless a git directory has moved."""
         if not any(map(os.path.isdir, baseline.trees)):
             return baseline
-        directories = baseline.git_directories.items()
-        if not all(is_in_place(path, wanted) for path, wanted in directories):
-            from agent_run._state.protected import repositories
+        for path in respelt(baseline):
+            with self._repairs.trying(path):
+                self._repairs.respell(path)
+        are_in_place = all(is_in_place(path, wanted) for path, wanted in baseline.git_directories.items())
+        if not (are_in_place and all(map(os.path.lexists, baseline.pointers))):
+            from agent_run._state.protected import moves
 
-            baseline = repositories.follow_moves(baseline, self._repairs, self._directories_anywhere)
-            baseline = repositories.without_deleted(baseline, self._repairs)
+            baseline = moves.settle(baseline, self._repairs, self._directories_anywhere)
         known = list(baseline.git_directories)
         self._clean_settings(baseline, known)
         for root in changed_roots(baseline):
             with self._repairs.trying(root):
                 self._repairs.restore(baseline, root)
-        self._set_aside_programs(baseline, [f"{one}/hooks" for one in baseline.git_directories], known, [])
+        self._set_aside_programs(baseline, [f"{one}/hooks" for one in baseline.git_directories], known, None)
         return baseline
 
     def _clean_new(self, baseline: Baseline) -> None:
-        """Settings go first, or a run could have any directory set aside by naming it in one."""
         budget = Budget("The run made too many repositories")
         for _ in range(_MAX_ROUNDS):
-            search = self._searched()
-            directories = with_inner_directories([*baseline.git_directories, *_git_directories(search)])
+            try:
+                search, failure = self._searched(), None
+            except Error as error:  # perhaps over the very settings that are yet to be cleaned
+                search, failure = self._search(reads_settings=False), error
+            count = self._step_count
             with baselines.turn(self._store, _TURN_SECONDS):
-                self._clean_settings(baseline, _within(budget, directories))
-                if self._searched_after == self._step_count:
-                    hooks = [f"{directory}/hooks" for directory in directories]
-                    named = [] if _may_name_programs(baseline) else search.executed_by_git
-                    executed = _within(budget, [*hooks, *named])
-                    self._set_aside_programs(baseline, executed, directories, _templates(search))
-            if self._searched_after == self._step_count:
+                self._clean_found(baseline, search, budget)
+            if count == self._step_count:
+                if failure:
+                    raise failure
                 return
         raise Error("new ones kept appearing")
+
+    def _clean_found(self, baseline: Baseline, search: Search, budget: Budget) -> None:
+        """Settings go first, or a run could have any directory set aside by naming it in one."""
+        count = self._step_count
+        directories = with_inner_directories([*baseline.git_directories, *_git_directories(search)])
+        self._clean_settings(baseline, _within(budget, directories))
+        for path in _within(budget, list(filter(baseline.is_guarded, search.closed))):
+            from agent_run._state.protected import repositories
+
+            with contextlib.suppress(OSError):  # it is then reported as unsearched
+                repositories.open_up(path, baseline, self._repairs)
+        hooks = [f"{directory}/hooks" for directory in directories]
+        named = ([], []) if _may_name_programs(baseline) else (search.settings_files, search.executed_by_git)
+        for executed in (named[0], [*hooks, *named[1]]):
+            if count == self._step_count:
+                self._set_aside_programs(baseline, _within(budget, executed), directories, search)
 
     @property
     def _step_count(self) -> int:
         return self._started.shelf.count if self._started else 0
 
     def _searched(self) -> Search:
-        assert self.baseline is not None
         if self.search is None or self._searched_after != self._step_count:
-            scope, self.search = self.baseline.search, None
-            cache = self._store.cache
-            self.search = Search(scope.trees, caller=scope.variables, skipped=scope.skipped, cache=cache)
-            self._searched_after = self._step_count
+            self.search = None
+            self.search, self._searched_after = self._search(), self._step_count
         return self.search
 
+    def _search(self, *, reads_settings: bool = True) -> Search:
+        assert self.baseline is not None
+        scope, cache = self.baseline.search, self._store.cache
+        return Search(
+            scope.trees,
+            caller=scope.variables,
+            skipped=scope.skipped,
+            cache=cache,
+            reads_settings=reads_settings,
+        )
+
     def _directories_anywhere(self) -> list[str]:
-        with contextlib.suppress(Error):
-            return _git_directories(self._searched())
-        return []
+        if self._anywhere[0] != self._step_count:
+            self._anywhere = self._step_count, []
+            with contextlib.suppress(Error):
+                self._anywhere = self._step_count, _git_directories(self._search(reads_settings=False))
+        return self._anywhere[1]
 
     def _clean_settings(self, baseline: Baseline, directories: Iterable[str]) -> None:
         for directory in directories:
@@ -170,11 +200,12 @@ class PutBack:
                     repositories.clean_new_settings(directory, baseline, self._repairs)
 
     def _set_aside_programs(
-        self, baseline: Baseline, executed: Iterable[str], directories: list[str], templates: list[str]
+        self, baseline: Baseline, executed: Iterable[str], directories: list[str], search: Search | None
     ) -> None:
         of_git = {f"{one}/{name}" for one in directories for name in (*_STEERING, *_POINTERS)}
         hooks = {f"{directory}/hooks" for directory in directories}
-        for path in (_place(path, baseline) for path in executed):
+        for named in executed:
+            path, top = _place(named, baseline), search.named_from.get(named, "/") if search else "/"
             if path in of_git or paths.basename(path) == ".git" or not _is_new(path, baseline):
                 continue
             if any(paths.within(known, path) for known in (*baseline.items, *baseline.granted)):
@@ -182,7 +213,8 @@ class PutBack:
             from agent_run._state.protected import repositories
 
             with self._repairs.trying(path):
-                if path in hooks or not repositories.is_older(path, baseline.taken, self._repairs):
+                if path in hooks or not repositories.is_older(path, top, baseline, self._repairs):
+                    templates = _templates(search) if search else []
                     repositories.set_aside_new_programs(path, path in hooks, templates, self._repairs)
 
 
@@ -204,7 +236,7 @@ def _git_directories(search: Search) -> list[str]:
     found = dict.fromkeys(trace(path)[0] for one in repositories for path in (one.directory, one.common))
     heads = [path for path in found if paths.basename(path) == ".git" or _may_exist(f"{path}/HEAD")]
     commons = [trace(one.common)[0] for one in repositories if trace(one.directory)[0] in heads]
-    return with_inner_directories([*heads, *commons])
+    return with_inner_directories([*heads, *commons, *search.parts])
 
 
 def _may_exist(path: str) -> bool:
@@ -241,7 +273,7 @@ def _templates(search: Search) -> list[str]:
 
 def load_repairs() -> None:
     """For a run that could change the launcher's own code before it is needed."""
-    from agent_run._state.protected import repositories, telling  # noqa: F401
+    from agent_run._state.protected import moves, repositories, telling  # noqa: F401
 
 
 def finish_left_over(store: Store) -> None:

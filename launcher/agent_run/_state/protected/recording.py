@@ -11,6 +11,7 @@ from agent_run._policy.baseline import Baseline, DirectoryId, Item, SearchScope
 from agent_run._sandbox.host.files import entries, trace
 from agent_run._sandbox.host.no_follow import read_file
 from agent_run._sandbox.host.workspace import came_with_a_package
+from agent_run._sandbox.posix.spelling import listed_name
 from agent_run._sandbox.system.birth_time import birth_time
 
 # Every launch copies these files, so the limits bound what it costs.
@@ -144,6 +145,16 @@ def is_as_recorded(item: Item, name: str, directory: int | None = None) -> bool:
         return read_file(name, directory, limit=len(item.content)) == item.content
     except OSError:
         return False
+
+
+def respelt(baseline: Baseline) -> Iterator[str]:
+    """The steps to the protected paths that their directories now list in another spelling."""
+    roots = [path for path in baseline.items if paths.parent(path) not in baseline.items]
+    steps = {step for path in (*roots, *baseline.git_directories) for step in (path, *paths.ancestors(path))}
+    for step in sorted(filter(baseline.is_guarded, steps)):
+        directory, name = paths.parent(step), paths.basename(step)
+        if listed_name(directory, name) != name and not trace(directory)[1]:
+            yield step
 
 
 def changed_roots(baseline: Baseline) -> list[str]:

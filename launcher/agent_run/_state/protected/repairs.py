@@ -82,12 +82,31 @@ class Repairs:
                     self.shelf.rename_in_place(path, root, directory, beside_root)
 
     def move_back(self, now: str, path: str) -> None:
+        if paths.within(now, path):  # it would be set aside along with what has taken its place
+            now = self._move_out_of_the_way(now, path)
         self._make_way_to(path)
         self.set_aside(path, path)
         self.shelf.note(Step("put-back", path, path))
-        self.rename(now, path)
+        self._rename(now, path)
 
-    def rename(self, now: str, path: str) -> None:
+    def respell(self, path: str) -> None:
+        """Where case is ignored, the run may have renamed it to another spelling of the same name."""
+        self.shelf.note(Step("put-back", path, path))
+        self._rename(self._move_out_of_the_way(path, path), path)
+
+    def _move_out_of_the_way(self, now: str, beside: str) -> str:
+        self._rename(now, interim := f"{beside}.moved-{os.urandom(3).hex()}")
+        return interim
+
+    def set_mode(self, path: str, root: str, mode: int) -> None:
+        """Of a directory."""
+        name = paths.basename(path)
+        with self._in(paths.parent(path)) as directory, pinned(name, directory, stat.S_IFDIR) as found:
+            if stat.S_IMODE(found.status.st_mode) != mode:
+                self.shelf.note(Step("put-back", path, root))
+                found.chmod(mode)
+
+    def _rename(self, now: str, path: str) -> None:
         with self._changing(paths.parent(now)) as (old, _), self._changing(paths.parent(path)) as (new, _):
             os.rename(paths.basename(now), paths.basename(path), src_dir_fd=old, dst_dir_fd=new)
 
@@ -110,12 +129,9 @@ class Repairs:
                     os.mkdir(paths.basename(step), dir_fd=directory)
 
     def _restore_directory(self, baseline: Baseline, path: str, root: str) -> None:
-        item, name = baseline.items[path], paths.basename(path)
+        item = baseline.items[path]
         if self.is_directory(path) and not self._is_flooded(baseline, path):
-            with self._in(paths.parent(path)) as directory, pinned(name, directory, stat.S_IFDIR) as found:
-                if stat.S_IMODE(found.status.st_mode) != item.mode:
-                    self.shelf.note(Step("put-back", path, root))
-                    found.chmod(item.mode)
+            self.set_mode(path, root, item.mode)
             for stranger in self._strangers(baseline, path):
                 with self.trying(stranger):
                     self.set_aside(stranger, root)

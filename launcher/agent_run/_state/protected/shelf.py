@@ -90,6 +90,13 @@ class Shelf:
     def _new_name(self, path: str) -> str:
         return f"{self.directory}/{_clipped(path).lstrip('.')}.{os.urandom(3).hex()}"
 
+    def remove_if_empty(self) -> None:
+        """For once its steps have been logged."""
+        with contextlib.suppress(OSError):
+            if os.listdir(self.directory) == [_LIST]:
+                os.unlink(f"{self.directory}/{_LIST}")
+                os.rmdir(self.directory)
+
     def write_readme(self) -> bool:
         lines = [_INTRODUCTION]
         for step in (step for step in self.steps if step.kept_as):

@@ -12,7 +12,7 @@ _MAX_NAMED = 50
 
 
 def logs_for(repairs: Repairs, *, will_be_repeated: bool) -> list[Log]:
-    logs = list({log.reason: log for log in repairs.logs}.values())
+    logs = list({log.reason: log for log in repairs.logs}.values())[:_MAX_NAMED]  # the README has the rest
     if steps := repairs.shelf.steps:
         logs.append(_set_aside(repairs.shelf, steps))
     if failures := repairs.failures:

@@ -10,7 +10,8 @@ from collections.abc import Iterator, Sequence
 from agent_run._policy import git_merge, paths
 from agent_run._policy.git_settings import config_text, is_true
 from agent_run._policy.lifecycle.model import Log
-from agent_run._sandbox.host.files import entries
+from agent_run._policy.names import fold
+from agent_run._sandbox.host.files import entries, read_text
 from agent_run._sandbox.host.git import git_config
 from agent_run._sandbox.host.git.git_config_edit import edited
 from agent_run._sandbox.host.git.git_scopes import follow
@@ -102,7 +103,7 @@ def harmless_in_new_repository(path: str, content: bytes, trees: Sequence[str]) 
 
     def is_kept(key: str, value: str | None) -> bool:
         if key == "core.worktree":
-            return paths.within_any(follow(paths.parent(path), value or ""), trees)
+            return "\0" not in (value or "") and _is_own_working_tree(paths.parent(path), value or "", trees)
         return git_merge.suits_a_new_repository(key, value)
 
     kept = [pair for pair in pairs if is_kept(*pair)]
@@ -110,6 +111,15 @@ def harmless_in_new_repository(path: str, content: bytes, trees: Sequence[str]) 
         return content, []
     refused = list(dict.fromkeys(key for key, value in pairs if not is_kept(key, value)))
     return os.fsencode(config_text(kept)), _merge_logs(path, git_merge.Merge({}, refused, []))
+
+
+def _is_own_working_tree(directory: str, value: str, trees: Sequence[str]) -> bool:
+    """A checkout writes there, so it must not be another repository's tree, or its hooks."""
+    top = follow(directory, value)
+    if not paths.within_any(top, trees) or ".git" in fold(top).split("/"):
+        return False
+    pointer = read_text(f"{top}/.git").removeprefix("gitdir: ").rstrip("\r\n")
+    return directory in (f"{top}/.git", follow(top, pointer))
 
 
 def _may_add_worktree_config(path: str, of_run: git_merge.Values) -> bool:

@@ -48,6 +48,10 @@ class Repository:
         self.problems += reader.problems
         return reader
 
+    @property
+    def settings_files(self) -> list[str]:
+        return self._local.files
+
     def _extension(self, local: Reader, name: str, default: str) -> str | None:
         """git takes these from the repository's own file alone."""
         wanted = (f"extensions.{name}", f"{self.common}/config")
