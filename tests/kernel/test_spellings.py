@@ -1,9 +1,12 @@
 """Launches on a file system that ignores case in its server, as Docker Desktop's and WSL's shared ones do."""
 
+import os
+
 import pytest
 
 from support.account import CODING, SECRET, refusal, succeeded
 from support.caseless import caseless
+from support.set_aside import PLANT, contents, git_runs_a_plant, with_repository
 
 NAMESPACES, LANDLOCK = ("--isolation", "namespaces"), ("--isolation", "landlock")
 
@@ -58,3 +61,23 @@ def test_an_undo_takes_back_a_change_of_spelling(me, top):
     assert sorted(path.name for path in me.workspace.iterdir()) == ["LIB", "NOTES", "SRC", "readme"]
     succeeded(me.ctl("undo", "job"))
     assert {str(path): path.is_file() and path.read_text() for path in me.workspace.rglob("*")} == before
+
+
+@pytest.mark.parametrize("isolation", [NAMESPACES, LANDLOCK])
+def test_what_is_planted_under_another_spelling_is_put_back(me, top, isolation):
+    with_repository(me)
+    before = contents(me.workspace / ".git/hooks", me.workspace / ".git/config")
+    script = f"{PLANT} plant .GIT/HOOKS/POST-COMMIT; plant .GIT/Hooks/pre-commit"
+    respelling = "; mv .git/hooks x; mv x .git/HOOKS; mv .git x; mv x .GIT" * (isolation == LANDLOCK)
+    assert "taken back" in me.run_shell(script + respelling, *isolation).stderr
+    assert ".git" in os.listdir(me.workspace) and "hooks" in os.listdir(me.workspace / ".git")
+    assert contents(me.workspace / ".git/hooks", me.workspace / ".git/config") == before
+    assert not git_runs_a_plant(me) and not list(me.state.glob("v1/*/baselines/*"))
+
+
+def test_a_profile_that_another_spelling_opens_is_not_trusted(me, top):
+    profile = me.write("agent.toml", 'grants = ["workspace_rw"]\n')
+    succeeded(me.run(*NAMESPACES, "--profile", profile, "--name", "job", "true"))
+    assert "could have changed" in me.ctl("resume", "job", "--grant", "secret:KEY").stderr
+    done = me.run(*NAMESPACES, "--profile", profile, "--on-stop", "/bin/true", "true")
+    assert f"could change {profile}" in refusal(done)

@@ -15,12 +15,12 @@ _TURN_SECONDS = 2.0
 
 
 class ProtectedPaths:
-    def __init__(self, launch: Launch) -> None:
-        """For before the trees are searched."""
+    def __init__(self, launch: Launch, *, is_before_search: bool = True) -> None:
         self._store = launch.store
         self._path = baselines.new_path(self._store, launch.identity.id)
         self._job = PutBack(self._store, self._path)
-        finish_left_over(self._store)
+        if is_before_search:  # later, it would change what the Plan was made for
+            finish_left_over(self._store)
         self._seen_before = baselines.load_all(self._store)  # they may end while we search
         self.is_launcher_exposed = False
 

@@ -37,7 +37,7 @@ class NamespacesPlanner(Planner):
             return plan
         from agent_run._policy.unkept_guards import with_unkept_guards
 
-        return with_unkept_guards(plan, self.facts)
+        return with_unkept_guards(plan, self.policy, self.facts)
 
     def cover_shared_places(self) -> None:
         view, facts = self.view, self.facts
