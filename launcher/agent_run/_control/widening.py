@@ -107,7 +107,7 @@ def refuse(store: Store, reference: str, text: str, actor: str) -> RefuseReport:
 def checked(store: Store, view: RunView, policy: Policy, grants: Sequence[Grant]) -> Policy:
     """The policy with these grants too, if a launch would get them. Paths start from this directory."""
     if any(grant.kind == "secret" and grant not in policy.grants for grant in grants):
-        _check_profile(view, policy)
+        _check_profile(store, view, policy)
     wider = with_more_grants(policy, grants, current_directory() if any(g.path for g in grants) else "/")
     added = tuple(grant for grant in wider.grants if grant not in policy.grants)
     _check_ceilings(store, view, policy, added)
@@ -126,9 +126,11 @@ def checked(store: Store, view: RunView, policy: Policy, grants: Sequence[Grant]
     return wider
 
 
-def _check_profile(view: RunView, policy: Policy) -> None:
+def _check_profile(store: Store, view: RunView, policy: Policy) -> None:
     """It is read again to see where a further secret goes, which the agent must not have chosen."""
-    if "protected-paths" in backends.named(view.isolation).planner.lacks:
+    events = store.history.for_reading().events(run=view.id)
+    missing = [name for logged in events for name in logged.get("missing", ())]
+    if "protected-paths" in (*backends.named(view.isolation).planner.lacks, *missing):
         for path in (
             path for path in policy.profile_files if paths.within_any(trace(path)[0], policy.writable)
         ):

@@ -120,6 +120,7 @@ class Attempt:
         Each thing is published before it exists, so that agent-ctl can clear it away.
         """
         launch = self._launch
+        self._watch_protected_paths(launch.backend.planner.lacks, is_before_search=True)
         publish(tree=self.tree, scratch=None)
         with self._creating_init():
             if guess:
@@ -136,10 +137,18 @@ class Attempt:
             if not guess:
                 self._build(prepared.plan, publish)
             self._git_copies.fill(prepared)
+            self._watch_protected_paths(prepared.plan.missing, is_before_search=False)
             if self.protected:
                 self.protected.record(prepared)
         publish(tree=self.tree)
         return prepared
+
+    def _watch_protected_paths(self, missing: tuple[str, ...], *, is_before_search: bool) -> None:
+        """A backend may lack the protection everywhere, or only on this workspace's file system."""
+        if "protected-paths" in missing and self._launch.policy.writable and not self.protected:
+            from agent_run._supervisor.protected_attempt import ProtectedPaths
+
+            self.protected = ProtectedPaths(self._launch, is_before_search=is_before_search)
 
     @contextlib.contextmanager
     def _creating_init(self) -> Iterator[None]:

@@ -219,10 +219,6 @@ class Supervisor:
 
                 self._trace = self._trace or Trace(run)
                 attempt.judge = JudgeHandle(self._trace)
-            if run.policy.writable and "protected-paths" in launch.backend.planner.lacks:
-                from agent_run._supervisor.protected_attempt import ProtectedPaths
-
-                attempt.protected = ProtectedPaths(launch)
             with Budget.all_spent_when(StopLookout(run).sees_a_stop):
                 prepared = attempt.start(guess, run.publish)
             # A sub-agent's changes are in its parent's snapshot, and an agent must not fill the store.
@@ -240,6 +236,8 @@ class Supervisor:
         if guess and guess != prepared.plan:
             attempt.tree.kill()
             attempt.finish()
+            if attempt.protected:
+                attempt.protected.forget()
             self._spawn(number)
             return
         attempt.prepared = self._frontend.prepared = prepared
