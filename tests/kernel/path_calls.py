@@ -7,6 +7,7 @@ import ctypes
 import errno
 import fcntl
 import os
+import resource
 import signal
 import socket
 import stat
@@ -89,6 +90,14 @@ def conversation(bound, dialled):
         return server.accept()[0].recv(5), stat.S_ISSOCK(os.stat(bound).st_mode)
 
 
+def without_a_free_descriptor(path):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    result = libc.open(path.encode(), os.O_CREAT | os.O_EXCL, 0o600), ctypes.get_errno()
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    return result, os.path.exists(path)
+
+
 def exec_from_a_thread():
     code = f"import os, threading; threading.Thread(target=os.execv, args=('{T}/echo', ['e', 'ok'])).start()"
     return output(sys.executable, "-ISc", code)
@@ -105,6 +114,8 @@ get(f"{T}/a/../a")
 get(f"/{T}//./a"), get(f"/etc/..{T}/a"), get(f"/proc/self/root{T}/a")
 get(f"{T}/../../../etc/hostname") == get("/etc/hostname")
 get(os.path.relpath(f"{T}/a"))
+get(f"/proc/..{T}/a"), shell(f"cd {T}; cat /proc/$$/cwd/a /proc/$$/root{T}/a; cd /proc/$$; cat root{T}/a; :")
+without_a_free_descriptor(f"{T}/unmade")
 opened(f"{T}/a", os.O_CREAT | os.O_EXCL | os.O_RDWR)
 opened(f"{T}/a", os.O_DIRECTORY)
 opened(T, os.O_WRONLY)

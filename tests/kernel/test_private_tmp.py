@@ -122,6 +122,54 @@ def test_a_link_from_tmp_gives_no_more_than_its_target_has(account):
     assert (readable.read_text(), readable.stat().st_nlink) == ("readable", 1)
 
 
+def test_init_reads_none_of_its_own_links_for_the_run(account):
+    code = """
+        import os
+        init, shown = os.open(f"/proc/{os.getppid()}", os.O_PATH), []
+        os.symlink(f"/proc/self/fd/{init}", "/tmp/init")
+        for start in (f"/proc/{os.getppid()}", "/tmp/init", f"/tmp/../proc/{os.getppid()}"):
+            assert os.path.isfile(f"{start}/status")
+            for name in ("cwd", "exe", "fd/0"):
+                try:
+                    shown.append(os.readlink(f"{start}/{name}"))
+                except PermissionError:
+                    pass
+            assert not os.path.exists(f"{start}/root/etc")
+        print(shown)
+    """
+    assert succeeded(account.run_python(code, *PRIVATE)) == "[]\n"
+
+
+def test_a_long_path_is_not_written_past_the_end_of_a_small_stack(me, needs):
+    needs("cc")
+    source = """
+        #include <stdio.h>
+        #include <string.h>
+        #include <sys/statfs.h>
+        #include <ucontext.h>
+        static char memory[16384], path[4000];
+        static struct statfs status;
+        static int result = -1;
+        static void call(void) { result = statfs(path, &status); }
+        int main(int count, char **words) {
+            ucontext_t first, second;
+            strcpy(path, words[1]);
+            statfs("/", &status);  /* binds the symbol, which takes much stack */
+            getcontext(&second);
+            second.uc_stack.ss_sp = memory + 15360, second.uc_stack.ss_size = 1024, second.uc_link = &first;
+            makecontext(&second, call, 0);
+            swapcontext(&first, &second);
+            int changed = 0;
+            for (int i = 0; i < 15360; i++) changed += memory[i] != 0;
+            printf("%d %d\\n", result, changed);
+        }
+    """
+    me.write("small.c", source)
+    me.shell("cc -o small small.c")
+    path = "/tmp" + ("/" + "a" * 200) * 10
+    assert succeeded(me.run_shell(f"mkdir -p {path}; ./small {path}", *PRIVATE)) == "0 0\n"
+
+
 @pytest.mark.parametrize("interrupts", [False, True])
 def test_signals_neither_starve_nor_break_a_redirected_call(me, interrupts):
     code = f"""
@@ -174,6 +222,22 @@ def test_a_hidden_env_file_reads_as_empty_and_cannot_be_saved_over(account, prof
     assert succeeded(account.run(*options, "--", "sh", "-ec", script)) == ""
     assert secret.read_text() == SECRET
     assert succeeded(account.run(*options, "--grant=read:app/.env", "cat", "app/.env")) == SECRET
+
+
+def test_a_link_to_a_hidden_env_file_cannot_be_saved_over(me):
+    me.write(".env", SECRET), me.write("shared/settings", SECRET)
+    me.shell("mkdir a b; ln -s ../.env a/.env; ln -s ../shared/settings b/.env")
+    script = """
+        cat /proc/$$/cwd/.env "/proc/..$PWD/.env"
+        for package in a b; do
+            cat $package/.env
+            for attempt in "sed -i s/a/b/ $package/.env" "rm $package/.env" "mv $package c"; do
+                if sh -c "$attempt" 2>/dev/null; then echo "$attempt"; fi
+            done
+        done
+    """
+    assert succeeded(me.run_shell(script, *PRIVATE)) == ""
+    assert me.shell("cat a/.env b/.env") == SECRET * 2
 
 
 def test_git_never_sees_a_tracked_env_file_as_empty(me):

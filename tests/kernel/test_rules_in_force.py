@@ -54,6 +54,15 @@ def test_a_launch_whose_rules_grant_nothing_is_refused(me, isolation):
     """)
 
 
+def test_a_file_that_the_host_saves_before_a_sandboxs_first_command_bars_none(me):
+    me.write(".env", "dummy"), me.write("only.txt", "old")
+    me.check("""
+        with agent_run.Sandbox(isolation="landlock") as box:
+            Path("saved").write_text("new"), os.rename("saved", "only.txt")
+            assert (result := box.exec(["true"])).exit_code == 0, result
+    """)
+
+
 def test_a_tree_that_its_mode_closes_or_the_host_replaces_bars_no_command(user):
     (user.outside / "closed").mkdir(mode=0)
     user.own()

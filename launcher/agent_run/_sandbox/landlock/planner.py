@@ -92,13 +92,17 @@ class LandlockPlanner(Planner):
 
     def _mask_env_files(self, plan: Plan) -> Plan:
         """Git's settings already have these as hidden files, so it will not commit one as empty."""
-        loaded = {secret.path for secret in self.facts.secrets if _is_loaded(secret)}
+        loaded: dict[str, set[str]] = {}  # and the links to each that the run could replace
+        for secret in filter(_is_loaded, self.facts.secrets):
+            links = (link.path for link in secret.links if self.view.covering(link.path).kind == "write")
+            loaded.setdefault(secret.path, set()).update(links)
         folder = f"{self.facts.scratch}/blank"
         mounts = []
         for mount in plan.mounts:
             if mount.path in loaded and mount.kind == "empty":
                 is_open = self.view.covering(paths.parent(mount.path)).kind == "write"
                 mount = replace(mount, kind="masked" if is_open else "empty", source=f"{folder}/file")
+                mount = replace(mount, pins=tuple(sorted(loaded[mount.path])))
             mounts.append(mount)
         if mounts != list(plan.mounts):
             mounts += [Mount(folder, "read", _BLANK), Mount(f"{folder}/file", "file", _BLANK)]

@@ -38,6 +38,7 @@ class RuleTargets:
         self._table: str | None = None
         self._file_systems: dict[int, str] = {}  # by device
         self._samples: dict[str, str] = {}  # the paths to try, and what to say if each fails
+        self._ruled: dict[str, tuple[str, int]] = {}  # for each of those, the path and inode with the rule
         self._kinds_sampled: set[object] = set()
 
     def hold(self, path: str, descriptor: int, status: os.stat_result) -> bool:
@@ -66,9 +67,9 @@ class RuleTargets:
         cause = _cause(file_system) if is_held else _shortage(file_system)
         self._kinds_sampled.add(key)
         if listing or not is_directory:
-            self._samples[path] = cause
+            self._samples[path], self._ruled[path] = cause, (path, status.st_ino)
         if is_directory and files and not is_usual and (file := _a_file_in(path)):
-            self._samples[file] = cause
+            self._samples[file], self._ruled[file] = cause, (path, status.st_ino)
 
     def expect_mounts_beneath(self, tree: str, left_out: tuple[str, ...]) -> None:
         """Only of the kinds that are known to fail: any other may be one that hangs when it is opened."""
@@ -81,7 +82,21 @@ class RuleTargets:
 
     def readable_now(self) -> list[tuple[str, str]]:
         """The control, for just before confinement: a mode or a server may keep a path closed anyway."""
-        return [(path, cause) for path, cause in self._samples.items() if _try_opening(path) is None]
+        return [
+            (path, cause)
+            for path, cause in self._samples.items()
+            if not self._was_replaced(path) and _try_opening(path) is None
+        ]
+
+    def _was_replaced(self, sample: str) -> bool:
+        """As by an editor, before a sandbox's first command. Then the rule is not at fault."""
+        if sample not in self._ruled:
+            return False
+        path, inode = self._ruled[sample]
+        try:
+            return os.lstat(path).st_ino != inode
+        except OSError:
+            return True
 
     def forget_samples(self) -> None:
         self._samples.clear()

@@ -49,7 +49,11 @@ class PathView:
         self.granted = {path for path in (*shown, *map(os.fsencode, listed)) if path.startswith(shared)}
         self._elsewhere = {**{path: path for path in self.granted}, **self.folders, **self.masked}
         self._on_the_way = {above for path in (*self.granted, *self.folders) for above in _ancestors(path)}
-        self.pinned = {above for path in self._elsewhere for above in _ancestors(path)}
+        # The links that lead to a hidden file, such as a .env that several packages share.
+        self.kept_links = {
+            os.fsencode(link) for mount in mounts if "source" in mount for link in mount.get("pins", ())
+        }
+        self.pinned = {above for path in (*self._elsewhere, *self.kept_links) for above in _ancestors(path)}
 
     def real(self, seen: bytes) -> bytes:
         above = seen
@@ -85,12 +89,13 @@ class PathView:
                 if not pending:  # it must be a directory
                     return Place(seen, real + b"/" + name, is_displaced=is_astray or native != real)
                 continue
-            if real == b"/proc":
-                pending.append(name)
-                if (start := _through_proc(thread, pending)) is None:
-                    real = b"/".join([real, *reversed(pending)])
-                    return Place(real, real, is_displaced=is_astray or native != b"/proc", is_plain=False)
+            # Init looks at nothing in /proc for the run, since it may see more of itself there.
+            if name != b".." and (real + b"/").startswith(b"/proc/"):
                 is_astray |= native != real
+                pending += [name, *reversed(real.split(b"/")[2:])]
+                if (start := _through_proc(thread, pending)) is None:
+                    real = b"/".join([b"/proc", *reversed(pending)])
+                    return Place(real, real, is_displaced=is_astray, is_plain=False)
                 native, real = start, self.real(seen := self.seen(start))
                 continue
             try:
@@ -123,15 +128,22 @@ class PathView:
 
 
 def own_link(thread: int, path: bytes) -> bytes | None:
-    """Where one of the thread's links in /proc leads, such as /proc/self/cwd. None for any other path."""
+    """Where a link such as /proc/self/cwd or /proc/PID/cwd leads. None for any other path.
+
+    Landlock lets init read only those of the run's processes, and its own.
+    """
     _, top, process, name = [*path.split(b"/", 3), b"", b"", b""][:4]
     is_link = name in (b"cwd", b"root", b"exe") or (name.startswith(b"fd/") and name[3:].isdigit())
-    is_own = top == b"proc" and process in (b"self", b"thread-self", b"%d" % thread)
-    return _link_of(thread, name) if is_own and is_link else None
+    if top != b"proc" or not is_link:
+        return None
+    if process in (b"self", b"thread-self", b"%d" % thread):
+        return _link_of(thread, name)
+    is_another = process.isdigit() and len(process) < 10 and not os.path.exists(b"/proc/self/task/" + process)
+    return _link_of(int(process), name) if is_another and not process.startswith(b"0") else None
 
 
 def _through_proc(thread: int, pending: list[bytes]) -> bytes | None:
-    """Takes the steps from /proc through a link of the thread's own, if the path goes on beyond one."""
+    """Takes the steps from /proc through a link of the run's own, if the path goes on beyond one."""
     for count in (2, 3):
         link = b"/".join([b"/proc", *reversed(pending[-count:])])
         if any(pending[:-count]) and (target := own_link(thread, link)) is not None:

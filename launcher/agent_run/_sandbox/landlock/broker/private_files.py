@@ -97,21 +97,30 @@ def _open(call: Call, real: bytes, flags: int, mode: int) -> bool:
     except FileNotFoundError:
         if not flags & os.O_CREAT:
             raise
-        folder, name = _split(real)
-        try:
-            with Umask(call):
-                file = call.hold(
-                    os.open(name, flags | os.O_EXCL, mode & 0o7777, dir_fd=_handle(call, folder))
-                )
-        except FileExistsError:
-            return False
-    else:
-        if stat.S_IFMT(os.fstat(existing).st_mode) not in (stat.S_IFREG, stat.S_IFDIR):
-            return False
-        # Without waiting, as someone may hold a lease on it.
-        file = call.hold(os.open(name_of(existing), flags & ~os.O_NOFOLLOW | os.O_NONBLOCK))
-        fcntl.fcntl(file, fcntl.F_SETFL, flags)
+        return _create(call, real, flags, mode)
+    if stat.S_IFMT(os.fstat(existing).st_mode) not in (stat.S_IFREG, stat.S_IFDIR):
+        return False
+    # Without waiting, as someone may hold a lease on it.
+    file = call.hold(os.open(name_of(existing), flags & ~os.O_NOFOLLOW | os.O_NONBLOCK))
+    fcntl.fcntl(file, fcntl.F_SETFL, flags)
     call.notification.give(file, flags)
+    return True
+
+
+def _create(call: Call, real: bytes, flags: int, mode: int) -> bool:
+    above, name = _split(real)
+    folder = _handle(call, above)
+    try:
+        with Umask(call):
+            file = call.hold(os.open(name, flags | os.O_EXCL, mode & 0o7777, dir_fd=folder))
+    except FileExistsError:
+        return False
+    try:
+        call.notification.give(file, flags)
+    except OSError as error:
+        if error.errno == errno.EMFILE:  # the kernel would have made no file, and the caller may try again
+            os.unlink(name, dir_fd=folder)
+        raise
     return True
 
 

@@ -128,10 +128,9 @@ class PrivateTmp(command.Names):
                 raise failure(_ON_A_MASKED_FILE[action])
         elif action == "replace" and call.name == "renameat2" and call.integer(4) & 1:
             return  # RENAME_NOREPLACE, which `mv FILE FOLDER` tries first
-        elif (
-            action in ("remove", "replace")
-            and call.name.startswith("rename")
-            and place.seen in self.view.pinned
+        elif action in ("remove", "replace") and (
+            place.seen in self.view.kept_links
+            or (call.name.startswith("rename") and place.seen in self.view.pinned)
         ):
             raise failure(errno.EBUSY)
 

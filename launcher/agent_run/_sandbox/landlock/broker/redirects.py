@@ -1,7 +1,7 @@
 """Has a waiting thread make its call with other arguments, for the calls that init cannot make for it.
 
 Nobody else can change a process's directory, execute a program in it, or wait for a FIFO in its place. So
-init is the thread's tracer for the length of that one call, and puts the new arguments beneath its stack.
+init is the thread's tracer for the length of that one call, and puts the new arguments in its memory.
 The call then passes the filter and Landlock like any other, so nothing rests on what happens here.
 """
 
@@ -14,6 +14,7 @@ import signal
 import struct
 import time
 
+from agent_run._sandbox.landlock.broker.argument_room import Room
 from agent_run._sandbox.landlock.broker.call import Call, Later, failure
 from agent_run._sandbox.linux import libc
 from agent_run._sandbox.linux.restarts.registers import ERESTARTNOINTR
@@ -26,7 +27,6 @@ _CONT, _SYSCALL, _GETREGSET, _SETREGSET = 7, 24, 0x4204, 0x4205
 _INTERRUPT, _GETSIGMASK, _SETSIGMASK = 0x4207, 0x420A, 0x420B
 _EVENT_STOP, _NT_PRSTATUS, _ERESTARTSYS = 128, 1, 512
 _ASKED, _TURNED_BACK, _IN_THE_CALL, _INTERRUPTED, _OVER = range(5)
-_RED_ZONE_BYTES = 128
 _ALL_SIGNALS = b"\xff" * 8
 _EXEC_TIMEOUT_SECONDS = 2.0
 # How many registers there are, and the positions of the stack pointer, the result and the arguments.
@@ -52,7 +52,7 @@ def is_repeat(tracer: Tracer, call: Call) -> bool:
     if not (isinstance(redirect, _Redirect) and redirect.stage == _IN_THE_CALL) or redirect.was_taken:
         return False
     redirect.was_taken = True
-    if not redirect.has_room:
+    if redirect.room is None:
         raise failure(errno.ENOMEM)
     return True
 
@@ -63,7 +63,8 @@ class _Redirect:
     def __init__(self, call: Call, changed: Arguments, can_block: bool) -> None:
         self._original, self._changed, self._can_block = call.arguments, changed, can_block
         self._mask: bytes | None = None  # the thread's own, while its signals are held back
-        self.stage, self.has_room, self.was_taken = _ASKED, True, False
+        self.stage, self.was_taken = _ASKED, False
+        self.room: Room | None = None
 
     def __call__(self, thread: int, status: int) -> bool:
         try:
@@ -76,7 +77,7 @@ class _Redirect:
             self._hold_signals(thread)
             return self._resume(thread, _TURNED_BACK)
         if number == AT_A_CALL and self.stage == _TURNED_BACK:
-            self.has_room = _put_arguments(thread, self._changed)
+            self.room = _put_arguments(thread, self._changed)
             if self._can_block:
                 self._release_signals(thread)
             return self._resume(thread, _IN_THE_CALL)
@@ -119,31 +120,41 @@ class _Redirect:
         return registers[_RESULT]
 
 
-def _put_arguments(thread: int, changed: Arguments) -> bool:
-    """False if the stack has no room for them."""
+def _put_arguments(thread: int, changed: Arguments) -> Room | None:
+    """None if there is no room for them."""
     registers = _registers(thread)
-    address, block = registers[_STACK] - _RED_ZONE_BYTES & ~7, b""
+    try:
+        with open(f"/proc/{thread}/mem", "r+b", buffering=0) as memory:
+            size = len(_laid_out(changed, registers[_STACK])[0])
+            room = Room(thread, memory.fileno(), registers[_STACK], size)
+            block, values = _laid_out(changed, room.end)
+            if os.pwrite(memory.fileno(), block, room.end - size) < size:
+                return None
+    except (OSError, OverflowError, ValueError, struct.error):
+        return None
+    for index, value in values.items():
+        registers[_ARGUMENTS[index]] = value
+    _transfer(_SETREGSET, thread, _REGISTERS.pack(*registers))
+    return room
+
+
+def _laid_out(changed: Arguments, end: int) -> tuple[bytes, dict[int, int]]:
+    """The bytes that are to end at this address, and the value of each argument."""
+    block = b""
 
     def push(value: int | bytes | list[int | bytes]) -> int:
-        nonlocal address, block
+        nonlocal block
         if isinstance(value, int):
             return value
         if isinstance(value, list):
             value = struct.pack(f"{len(value)}Q", *map(push, value))
-        value += bytes(8 - len(value) % 8)  # at least one NUL, and after an array a null pointer
-        address, block = address - len(value), value + block
-        return address
+        block = (
+            value + bytes(8 - len(value) % 8) + block
+        )  # at least one NUL, and after an array a null pointer
+        return end - len(block)
 
-    try:
-        for index, value in changed.items():
-            registers[_ARGUMENTS[index]] = push(value)
-        with open(f"/proc/{thread}/mem", "wb", buffering=0) as memory:
-            if os.pwrite(memory.fileno(), block, address) < len(block):
-                return False
-    except (OSError, OverflowError, struct.error):
-        return False
-    _transfer(_SETREGSET, thread, _REGISTERS.pack(*registers))
-    return True
+    values = {index: push(value) for index, value in changed.items()}
+    return block, values
 
 
 def _registers(thread: int) -> list[int]:
