@@ -7,7 +7,7 @@ import signal
 import time
 
 from agent_run._policy.lifecycle.model import Usage
-from agent_run._sandbox.linux import process_table, processes
+from agent_run._sandbox.linux import process_table, processes, threads
 from agent_run._sandbox.linux.cgroups.cgroup import Cgroup
 from agent_run._sandbox.linux.marker import Marked
 from agent_run._sandbox.linux.processes import ProcessId
@@ -15,6 +15,7 @@ from agent_run._sandbox.posix.tree import BaseTree
 from agent_run._sandbox.posix.wire import BROADCASTS
 
 _NOT_RUNNING = "TtZX"
+_WAITS_IN_VFORK = (b"kernel_clone", b"wait_for_vfork_done")
 
 
 class Tree(BaseTree, frozen=True):
@@ -85,7 +86,7 @@ class Tree(BaseTree, frozen=True):
     def wait_until_paused(self, deadline: float) -> bool:
         if self.cgroup:
             return self.cgroup.wait_frozen(deadline)
-        while any(found.state not in _NOT_RUNNING for found in self._members().values()):
+        while not all(_is_at_rest(pid, found.state) for pid, found in self._members().items()):
             if time.monotonic() >= deadline:
                 return False
             self.pause()
@@ -133,3 +134,15 @@ class Tree(BaseTree, frozen=True):
     def _signal_init(self, number: int) -> None:
         if self.init:
             processes.send_signal(self.init, number)
+
+
+def _is_at_rest(pid: int, state: str) -> bool:
+    """A parent in vfork waits for its stopped child, and will take its own SIGSTOP before it runs again."""
+    if state != "D":
+        return state in _NOT_RUNNING
+    try:
+        pending, count = threads.fields(pid, "status", b"ShdPnd", b"Threads")
+        will_stop = int(count) == 1 and int(pending, 16) >> signal.SIGSTOP - 1 & 1
+        return bool(will_stop) and threads.read(pid, "wchan", 100).startswith(_WAITS_IN_VFORK)
+    except (OSError, ValueError):
+        return False
