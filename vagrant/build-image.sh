@@ -1,7 +1,7 @@
 #!/bin/sh
 # Usage: build-image.sh OUT MIRROR SECURITY_MIRROR
-# Leaves root.img and each kernel in OUT. `guest build` calls it in namespaces of its own, so that no
-# mount or daemon outlives it.
+# Leaves root.img and each kernel in OUT, and the tree from which derive-image.sh starts. `guest build`
+# calls it in namespaces of its own, so that no mount or daemon outlives it.
 set -eu
 umask 022
 export LC_ALL=C.UTF-8
@@ -9,7 +9,9 @@ unset TMPDIR # It would not exist in the chroot.
 
 out=$1 mirror=$2 security_mirror=$3
 here=$(dirname "$0")
-root=$out/root
+# The folder keeps the tree's setuid programs from other users.
+mkdir -m 700 "$out/private"
+root=$out/private/root
 
 debootstrap --variant=minbase --arch=amd64 --force-check-gpg bookworm "$root" "$mirror"
 cat >"$root/etc/apt/sources.list" <<EOF
@@ -51,5 +53,4 @@ for kernel in 6.1 6.12; do
     mv "$root/boot/vmlinuz-$kernel".* "$out/vmlinuz-$kernel"
 done
 mke2fs -q -t ext4 -d "$root" "$out/root.img" 4G
-rm -rf --one-file-system "$root"
-chmod -R a+rX "$out"
+chmod a+rX "$out" "$out/root.img" "$out"/vmlinuz-*

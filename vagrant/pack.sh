@@ -1,9 +1,13 @@
 #!/bin/sh
-# Usage: pack.sh DIR
+# Usage: pack.sh DIR [x86_64 | aarch64 | musl]
 # Fills the empty DIR with what a guest needs at /payload: the tests, and the wheel installed for its Python.
 set -eu
 . "$(dirname "$0")/../scripts/environment.sh"
 payload=$(cd "$1" && pwd)
+case ${2:-x86_64} in
+musl) guest_python=/opt/musl/bin/python3 wheels=musllinux_1_2_x86_64 ;;
+*) guest_python=/usr/bin/python3 wheels="manylinux2014_${2:-x86_64} manylinux_2_28_${2:-x86_64}" ;;
+esac
 prepare .venv-dev requirements-dev.txt
 cd "$checkout"
 
@@ -20,11 +24,16 @@ mv "$packages/bin/cgutil" "$payload/venv/bin"
 rmdir "$packages/bin"
 
 "$venv/bin/python" -m hatchling build -t wheel -d "$payload" >/dev/null 2>&1
-install_packages --python-version 3.11 --only-binary :all: "$payload"/*.whl pytest pytest-timeout pexpect
+# shellcheck disable=SC2046,SC2086
+install_packages --python-version 3.11 $(printf ' --platform %s' $wheels) --only-binary :all: \
+    "$payload"/*.whl pytest pytest-timeout pexpect
 mv "$packages"/bin/* "$payload/venv/bin"
 sed -i '1c#!/payload/venv/bin/python' "$payload"/venv/bin/*
 
-tar -c --exclude __pycache__ tests pyproject.toml vagrant/like_docker.py | tar -x -C "$payload"
+# Some of tests/kernel read the docs.
+tar -c --exclude __pycache__ tests pyproject.toml vagrant/like_docker.py README.md docs | tar -x -C "$payload"
+PYTHONPATH=tests "$venv/bin/python" -c 'import pathlib, sys, support.installation as installation
+installation.add_older_landlock(pathlib.Path(sys.argv[1]))' "$payload/venv"
 # A run cannot write bytecode, so without this it would compile what it imports every time.
 for python in "$venv/bin/python" /usr/bin/python3.11 python3.11; do
     "$python" -c 'import sys; sys.exit(sys.version_info[:2] != (3, 11))' 2>/dev/null && break
@@ -32,8 +41,8 @@ done
 "$python" -m compileall -q -j 0 -s "$payload" -p /payload "$packages" "$payload/tests/support"
 
 # What `python3 -m venv` would make in the guest, where it is slow.
-printf 'home = /usr/bin\ninclude-system-site-packages = false\n' >"$payload/venv/pyvenv.cfg"
+printf 'home = %s\ninclude-system-site-packages = false\n' "${guest_python%/*}" >"$payload/venv/pyvenv.cfg"
 for name in python python3 python3.11; do
-    ln -s /usr/bin/python3 "$payload/venv/bin/$name"
+    ln -s "$guest_python" "$payload/venv/bin/$name"
 done
 chmod -R a+rX "$payload"

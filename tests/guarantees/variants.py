@@ -16,7 +16,16 @@ GUESTS = {
     "v1": "namespaces",
     "no-userns": "landlock",
     "docker-like": "landlock",
+    "docker": "landlock",
+    "docker-unconfined": "namespaces",
+    "podman": "landlock",
+    "apparmor": "landlock",
+    "arm64": "namespaces",
+    "musl": "namespaces",
+    "oldest-kernel": "namespaces",
 }
+# No other guest has their call numbers or their C library, so they try both backends.
+GUESTS_WITH_BOTH = ("arm64", "musl")
 _LANDLOCK_CREATE_RULESET, _LANDLOCK_CREATE_RULESET_VERSION = 444, 1
 
 
@@ -85,6 +94,9 @@ def _variants():
         yield Variant("seatbelt", "auto", "seatbelt")
     elif guest := os.environ.get("AGENT_RUN_TEST_HOST"):
         yield Variant(guest, "auto", GUESTS[guest])
+        if guest in GUESTS_WITH_BOTH:
+            yield Variant(f"{guest}-landlock", "landlock", "landlock")
+            yield Variant("landlock-abi2", "landlock", "landlock", os.geteuid(), (), {"OLDER_LANDLOCK_ABI": "2"}, 2)
     else:
         accounts = {"root": 0, "user": NOBODY} if os.geteuid() == 0 else {"user": os.geteuid()}
         for who, uid in accounts.items():

@@ -89,7 +89,7 @@ def without_lingering():
 
 
 # Defined rather than skipped, so that --no-skips passes on every host.
-if HOST in ("v2", "old-kernel", "no-userns"):
+if HOST in ("v2", "old-kernel", "no-userns", "arm64", "musl"):
 
     def test_a_login_gets_a_scope_that_another_login_can_freeze_and_kill(me):
         wrapper, run = start_stubborn(me)

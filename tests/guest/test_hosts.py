@@ -22,15 +22,26 @@ HOSTS = {
     "docker-like": ("6.12", 6, False, "v2", "EPERM"),
     "hybrid": ("6.1", 2, True, "hybrid", "OK"),
     "v1": ("6.1", 2, True, "v1", "OK"),
+    "docker": ("6.12", 6, True, "v2", "EPERM"),
+    "docker-unconfined": ("6.12", 6, False, "v2", "OK"),
+    "podman": ("6.12", 6, True, "v2", "OK"),
+    "apparmor": ("6.12", 6, False, "v2", "OK"),
+    "arm64": ("6.12", 6, False, "v2", "OK"),
+    "musl": ("6.12", 6, False, "v2", "OK"),
+    "oldest-kernel": ("5.10", -1, False, "v2", "OK"),
 }
 KERNEL, LANDLOCK_ABI, IS_ROOT, CGROUPS, USER_NAMESPACE = HOSTS[HOST or "v2"]
-IS_CONTAINER = HOST == "docker-like"
+IS_REAL_CONTAINER = HOST in ("docker", "docker-unconfined", "podman")
+IS_CONTAINER = IS_REAL_CONTAINER or HOST == "docker-like"
+MACHINE = "aarch64" if HOST == "arm64" else "x86_64"
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 CLONE_NEWUSER, CLONE_THREAD = 0x10000000, 0x10000
+# x86-64's numbers, and those of aarch64 where they differ.
+ON_AARCH64 = {56: 220, 165: 40, 250: 219, 272: 97, 308: 268, 312: 272, 321: 280}
 
 
 def syscall(number, *arguments):
-    """The guests are x86-64."""
+    number = ON_AARCH64.get(number, number) if MACHINE == "aarch64" else number
     return ctypes.CDLL(None, use_errno=True).syscall(*map(ctypes.c_long, (number, *arguments)))
 
 
@@ -46,9 +57,14 @@ def output(*command):
 
 
 def test_kernel_and_user():
-    assert os.uname().release.startswith(f"{KERNEL}.")
+    assert os.uname().release.startswith(f"{KERNEL}.") and os.uname().machine == MACHINE
     assert syscall(444, 0, 0, 1) == LANDLOCK_ABI
     assert (os.geteuid() == 0) == IS_ROOT
+
+
+def test_the_c_library():
+    mapped = Path("/proc/self/maps").read_text()
+    assert ("-musl/libc.so" in mapped, "/libc.so.6" in mapped) == (HOST == "musl", HOST != "musl")
 
 
 def test_cgroup_layout():
@@ -66,9 +82,10 @@ def test_user_namespaces():
     assert errno_of(272, CLONE_NEWUSER) == USER_NAMESPACE
 
 
-def test_only_the_container_is_filtered():
+def test_only_the_containers_are_filtered():
+    is_like_docker = HOST in ("docker", "docker-like")
     status = Path("/proc/self/status").read_text()
-    assert f"Seccomp:\t{2 if IS_CONTAINER else 0}\n" in status and "NoNewPrivs:\t0\n" in status
+    assert f"Seccomp:\t{2 if is_like_docker or HOST == "podman" else 0}\n" in status and "NoNewPrivs:\t0\n" in status
     # The arguments are invalid, so that an unfiltered call fails too, but otherwise.
     calls = {
         "clone": (56, CLONE_NEWUSER | CLONE_THREAD, 0, 0, 0, 0),
@@ -83,18 +100,24 @@ def test_only_the_container_is_filtered():
         "io_uring_setup": (425, 0, 0),
     }
     refused = {name for name, call in calls.items() if errno_of(*call) == "EPERM"}
-    assert refused == (set(calls) if IS_CONTAINER else set())
-    assert errno_of(435, 0, 0) == ("ENOSYS" if IS_CONTAINER else "EINVAL")
+    assert refused == (set(calls) if is_like_docker else {"kcmp", "bpf"} if HOST == "podman" else set())
+    assert errno_of(435, 0, 0) == ("ENOSYS" if is_like_docker else "EINVAL")
 
 
-def test_a_login_session_everywhere_but_in_the_container():
+def test_a_login_session_everywhere_but_in_a_container():
     cgroup = Path("/proc/self/cgroup").read_text()
     if IS_CONTAINER:
         assert cgroup == "0::/\n" and "XDG_RUNTIME_DIR" not in os.environ
-        assert not any(Path("/run", name).exists() for name in ("systemd", "user", "dbus"))
+        assert not any(Path("/run", name).exists() for name in ("systemd/system", "user/1000", "dbus/system_bus_socket"))
     else:
         assert f"/user-{os.geteuid()}.slice/session-" in cgroup
         assert output("systemctl", "is-active", "cron", f"user@{os.geteuid()}").split() == ["active"] * 2
+
+
+def test_the_apparmor_profile():
+    expected = {"docker": "docker-default (enforce)", "apparmor": "like-ubuntu (enforce)"}
+    profile = Path("/proc/self/attr/current").read_text().strip()
+    assert profile == expected[HOST] if HOST in expected else "unconfined" in profile
 
 
 def test_tools():
@@ -115,6 +138,26 @@ def test_bytecode_came_with_the_guest_and_is_valid(module):
 
 
 # Defined rather than skipped, so that --no-skips passes on the other hosts.
+if IS_REAL_CONTAINER:
+
+    def test_the_engine_made_the_container(me):
+        assert Path("/run/.containerenv" if HOST == "podman" else "/.dockerenv").exists()
+        assert output("findmnt", "--noheadings", "--output=FSTYPE", "/") == "overlay"
+        assert output("findmnt", "--noheadings", "--output=SOURCE", "--target", me.workspace).endswith("[/work]")
+        outer_uid_of_root = Path("/proc/self/uid_map").read_text().split()[1]
+        assert outer_uid_of_root == ("1000" if HOST == "podman" else "0")
+        assert os.path.ismount("/proc/acpi") == (HOST != "docker-unconfined")
+
+
+if HOST == "apparmor":
+
+    def test_a_user_namespace_brings_no_capability():
+        command = ["unshare", "--user", "--net", "true"]
+        denied = subprocess.run(command, capture_output=True, text=True)
+        assert denied.returncode == 1 and "Operation not permitted" in denied.stderr
+        subprocess.run(["sudo", "setpriv", "--reuid=tester", *command], check=True)  # sudo leaves the profile
+
+
 if CGROUPS != "v2":
 
     def test_cgroup_utils_reads_a_v1_cgroup():

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.skipif(not HOST, reason="needs the guest")
 ALLOCATE = "data = b'x' * (120 << 20); print('survived')"
 
 # Defined rather than skipped, so that --no-skips passes on every host.
-if HOST == "docker-like":
+if HOST in ("docker-like", "docker", "docker-unconfined", "podman"):
 
     @pytest.mark.parametrize("option", ["--memory=60M", "--pids=9", "--cpus=1"])
     def test_a_limit_is_refused_with_dockers_flags(me, option):

@@ -52,11 +52,11 @@ def install(base):
                 venv, "--prefer-binary", f"{next(base.glob('*.whl'))}[fleet,dashboard]", "pytest"
             )
             assert done.returncode == 0, done.stderr
-            _add_older_landlock(venv)
+            add_older_landlock(venv)
     return venv
 
 
-def _add_older_landlock(venv):
+def add_older_landlock(venv):
     """A worker gets its caller's environment only after it has started."""
     (packages,) = venv.glob("lib/*/site-packages")
     shutil.copy(CHECKOUT / "tests/support/older_landlock.py", packages)

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from runner import catalog, host, image, machine, matrix, watch
 # The same as timeout(1).
 TIMED_OUT, FAILED = 124, 125
 
-BUILD = """Build the Debian 12 image from this host's apt sources, unless it is cached, and print its folder.
+BUILD = """Build a host's image from this host's apt sources, unless it is cached, and print its folder.
 Building needs root and the packages in host-packages.txt. Images stay in
 ${XDG_CACHE_HOME:-~/.cache}/agent-run-guest until you delete them."""
 
@@ -51,13 +52,18 @@ def _folder(text: str) -> Path:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="guest", description="Run tests in a throwaway QEMU guest.")
     actions = parser.add_subparsers(dest="action", required=True)
-    actions.add_parser("build", help="build the image unless it is cached", description=BUILD)
+    build = actions.add_parser("build", help="build an image unless it is cached", description=BUILD)
     actions.add_parser("hosts", help="list the hosts' names")
     default = "default: %(default)s"
     run = actions.add_parser("run", help="run a command in a fresh guest", description=RUN)
-    run.add_argument("--host", choices=catalog.HOSTS, default="v2", help=default)
+    for action in (build, run):
+        action.add_argument("--host", choices=catalog.HOSTS, default="v2", help=default)
     several = actions.add_parser("matrix", help="run a command on several hosts", description=MATRIX)
-    several.add_argument("--host", choices=catalog.HOSTS, action="append", help="repeatable; default: all")
+    which = several.add_mutually_exclusive_group()
+    which.add_argument(
+        "--host", choices=catalog.HOSTS, action="append", help="repeatable; default: the quick hosts"
+    )
+    which.add_argument("--all", action="store_true", help="the slow hosts too")
     cores = len(os.sched_getaffinity(0))
     several.add_argument("--jobs", type=_count, default=min(2, cores), help=f"guests at a time; {default}")
     for action in (run, several):
@@ -65,25 +71,41 @@ def _parser() -> argparse.ArgumentParser:
         action.add_argument("--user", choices=catalog.USERS, help="instead of the host's own")
         action.add_argument("--cpus", type=_count, default=1, help=f"in each guest; {default}")
         action.add_argument(
-            "--timeout", type=_seconds, default=900, metavar="SECONDS", help=f"after the boot; {default}"
+            "--timeout", type=_seconds, default=3600, metavar="SECONDS", help=f"after the boot; {default}"
         )
-        action.add_argument("--payload", type=_folder, required=True, metavar="DIR", help="becomes /payload")
+        action.add_argument(
+            "--payload", type=_folder, metavar="DIR", help="becomes /payload; default: what pack.sh packs"
+        )
         action.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND...", help="no shell")
     return parser
 
 
-def _run(args: argparse.Namespace) -> int:
+def _prepare(guest: catalog.Host, payload: Path | None, scratch: Path) -> tuple[Path, Path]:
+    """Return the host's image and its payload, and make those that are missing."""
+    host.require("mke2fs", f"qemu-system-{guest.machine}", "setpriv")
+    if payload is None and not (payload := scratch / guest.platform).exists():
+        payload.mkdir()
+        subprocess.run([catalog.SOURCES / "pack.sh", payload, guest.platform], check=True)
+    return image.ensure(guest), payload
+
+
+def _run(args: argparse.Namespace, scratch: Path) -> int:
     named = catalog.HOSTS[args.host]
     chosen = replace(named, kernel=args.kernel or named.kernel, user=args.user or named.user)
-    job = machine.Job(chosen, args.cpus, args.timeout, args.payload, args.command[1:])
-    return watch.run(job, image.ensure())
+    disk, payload = _prepare(chosen, args.payload, scratch)
+    job = machine.Job(chosen, args.cpus, args.timeout, payload, args.command[1:])
+    return watch.run(job, disk, sys.stdout.buffer)
 
 
-def _run_matrix(args: argparse.Namespace) -> int:
-    image.ensure()  # Here, so that a build neither counts as a host's time nor fails once for each.
-    shared = ("kernel", "user", "cpus", "timeout", "payload")
+def _run_matrix(args: argparse.Namespace, scratch: Path) -> int:
+    shared = ("kernel", "user", "cpus", "timeout")
     options = [f"--{name}={value}" for name in shared if (value := getattr(args, name))]
-    return matrix.run(list(dict.fromkeys(args.host or catalog.HOSTS)), args.jobs, options + args.command)
+    arguments_by_host = {}
+    for name in args.host or (catalog.HOSTS if args.all else catalog.QUICK_HOSTS):
+        # Here, so that a build neither counts as a host's time nor fails once for each.
+        _, payload = _prepare(catalog.HOSTS[name], args.payload, scratch)
+        arguments_by_host[name] = [*options, f"--payload={payload}", *args.command]
+    return matrix.run(arguments_by_host, args.jobs)
 
 
 def main() -> int:
@@ -95,7 +117,7 @@ def main() -> int:
     host.search_sbin()
     try:
         if args.action == "build":
-            print(image.ensure())
+            print(image.ensure(catalog.HOSTS[args.host]))
             return 0
         if args.action == "hosts":
             print(*catalog.HOSTS, sep="\n")
@@ -103,8 +125,8 @@ def main() -> int:
         # REMAINDER keeps a "--" inside the command, but also the one before it.
         if args.command[:1] != ["--"] or len(args.command) == 1:
             parser.error(f"{args.action} needs a command. End with: -- COMMAND...")
-        host.require("mke2fs", "qemu-system-x86_64", "setpriv")
-        return _run(args) if args.action == "run" else _run_matrix(args)
+        with tempfile.TemporaryDirectory(prefix="agent-run-payload-") as folder:
+            return (_run if args.action == "run" else _run_matrix)(args, Path(folder))
     except (host.GuestError, OSError, subprocess.CalledProcessError) as error:
         print(f"guest: {error}", file=sys.stderr)
         return TIMED_OUT if isinstance(error, watch.CommandTimeoutError) else FAILED

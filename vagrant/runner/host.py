@@ -9,6 +9,7 @@ PACKAGE_OF_TOOL = {
     "apt-get": "apt",
     "debootstrap": "debootstrap",
     "mke2fs": "e2fsprogs",
+    "qemu-system-aarch64": "qemu-system-arm",
     "qemu-system-x86_64": "qemu-system-x86",
     "setpriv": "util-linux",
     "unshare": "util-linux",

@@ -13,8 +13,15 @@ from runner.host import GuestError
 # Files that receive ttyS0, ttyS1 and ttyS2. Status has its own, so that no output can pass for it.
 CONSOLE, OUTPUT, STATUS = PORTS = ("console", "output", "status")
 
-# RDRAND seeds the kernel's random numbers, which it would otherwise wait for.
-CPU = "qemu64,+rdrand"
+BOARDS = {
+    # RDRAND seeds the kernel's random numbers, which it would otherwise wait for.
+    "x86_64": ["-cpu", "qemu64,+rdrand"],
+    # Newer processors have pointer authentication, which is very slow to emulate.
+    "aarch64": ["-machine", "virt", "-cpu", "cortex-a72"],
+}
+SERIAL_DEVICES = {"x86_64": "isa-serial", "aarch64": "pci-serial"}
+
+ENTRY_FILES = ("enter.sh", "like_docker.py", "like-ubuntu.apparmor")
 
 BLOCK = 4096
 SWAP_BYTES = 256 << 20
@@ -28,6 +35,7 @@ class Job:
     timeout: float
     payload: Path
     command: list[str]
+    changes_image: bool = False
 
 
 def prepare(job: Job, image: Path, scratch: Path) -> list[str]:
@@ -38,21 +46,27 @@ def prepare(job: Job, image: Path, scratch: Path) -> list[str]:
     _make_job_disk(job, scratch)
     # Relative names keep commas in the host's paths out of QEMU's option syntax.
     (scratch / "root.img").symlink_to(image / "root.img")
+    kernel = image / f"vmlinuz-{job.host.kernel}"
+    if not kernel.exists():
+        raise GuestError(f"the image of {job.host.name} has no kernel {job.host.kernel}. Leave out --kernel")
 
     # With -no-reboot, panic=-1 turns a panic into an exit rather than a hang.
     boot = ["root=/dev/nvme0n1", "rootwait", "rw", "console=ttyS0", "quiet", "panic=-1", "noresume"]
     # QEMU keeps translated code by address, so a library that stays put is translated only once.
     boot += ["norandmaps", *job.host.boot]
-    command = ["qemu-system-x86_64", "-accel", "tcg", "-cpu", CPU, "-smp", str(job.cpus), "-m", "2G"]
+    command = [f"qemu-system-{job.host.machine}", "-accel", "tcg", *BOARDS[job.host.machine]]
+    command += ["-smp", str(job.cpus), "-m", "2G"]
     command += ["-nic", "none", "-nodefaults", "-no-user-config", "-display", "none", "-no-reboot"]
-    command += ["-kernel", f"{image}/vmlinuz-{job.host.kernel}", "-append", " ".join(boot)]
-    command += ["-drive", "file=root.img,format=raw,if=none,id=root,snapshot=on"]
+    command += ["-kernel", str(kernel), "-append", " ".join(boot)]
+    snapshot = "off" if job.changes_image else "on"
+    command += ["-drive", f"file=root.img,format=raw,if=none,id=root,snapshot={snapshot}"]
     command += ["-device", "nvme,drive=root,serial=root"]
     for disk in ("payload", "swap", "job"):
         command += ["-drive", f"file={disk}.img,format=raw,if=virtio,cache=unsafe"]
     for port in PORTS:
         (scratch / port).touch()
-        command += ["-serial", f"file:{port}"]
+        command += ["-chardev", f"file,id={port},path={port}"]
+        command += ["-device", f"{SERIAL_DEVICES[job.host.machine]},chardev={port}"]
     return command
 
 
@@ -61,7 +75,7 @@ def _make_job_disk(job: Job, scratch: Path) -> None:
     order = {"host": job.host.name, "user": job.host.user, "command": job.command}
     (scratch / "job.json").write_text(json.dumps(order))
     with tarfile.open(scratch / "job.img", "w") as disk:
-        for file in (scratch / "job.json", SOURCES / "enter.sh", SOURCES / "like_docker.py"):
+        for file in (scratch / "job.json", *(SOURCES / name for name in ENTRY_FILES)):
             disk.add(file, file.name)
 
 

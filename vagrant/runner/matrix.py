@@ -29,12 +29,12 @@ class _Guest:
         status = self.process.returncode
         verdict = f"FAILED ({status})" if status else "ok"
         last_line = output.rpartition("\n")[2]
-        return f"{self.name:<12} {verdict:<12} {seconds:4.0f} s  {last_line}"
+        return f"{self.name:<18} {verdict:<12} {seconds:4.0f} s  {last_line}"
 
 
-def run(names: list[str], jobs: int, arguments: list[str]) -> int:
+def run(arguments_by_host: dict[str, list[str]], jobs: int) -> int:
     """Run every host, whatever happens on the others. Return 1 if any failed."""
-    waiting = list(names)
+    waiting = list(arguments_by_host)
     running: list[_Guest] = []
     summaries: dict[str, str] = {}
     failed = False
@@ -44,12 +44,12 @@ def run(names: list[str], jobs: int, arguments: list[str]) -> int:
             while waiting and len(running) < jobs:
                 name = waiting.pop(0)
                 print(f"guest: starting {name}", file=sys.stderr)
-                running.append(_Guest(name, arguments, logs / name))
+                running.append(_Guest(name, arguments_by_host[name], logs / name))
                 stack.callback(running[-1].close)
             time.sleep(watch.POLL_SECONDS)
             for guest in [guest for guest in running if guest.process.poll() is not None]:
                 running.remove(guest)
                 summaries[guest.name] = guest.report()
                 failed |= guest.process.returncode != 0
-    print(*(summaries[name] for name in names), sep="\n")
+    print(*(summaries[name] for name in arguments_by_host), sep="\n")
     return int(failed)

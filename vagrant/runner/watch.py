@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import BinaryIO
 
 from runner import host, machine
 
@@ -17,19 +18,19 @@ class CommandTimeoutError(host.GuestError):
     """The command started, and was still running at its deadline."""
 
 
-def run(job: machine.Job, image: Path) -> int:
+def run(job: machine.Job, image: Path, screen: BinaryIO) -> int:
     """Return the status that the guest reported. Every other ending raises."""
     with tempfile.TemporaryDirectory(prefix="agent-run-guest-") as folder:
         scratch = Path(folder)
         command = [*host.DIE_WITH_PARENT, *machine.prepare(job, image, scratch)]
         with subprocess.Popen(command, cwd=scratch, stdin=subprocess.DEVNULL, stdout=sys.stderr) as qemu:
             try:
-                return _watch(qemu, scratch, job.timeout)
+                return _watch(qemu, scratch, job.timeout, screen)
             finally:
                 qemu.kill()
 
 
-def _watch(qemu: subprocess.Popen[bytes], scratch: Path, timeout: float) -> int:
+def _watch(qemu: subprocess.Popen[bytes], scratch: Path, timeout: float, screen: BinaryIO) -> int:
     started = False
     deadline = time.monotonic() + BOOT_SECONDS
     with (scratch / machine.OUTPUT).open("rb") as output:
@@ -37,8 +38,8 @@ def _watch(qemu: subprocess.Popen[bytes], scratch: Path, timeout: float) -> int:
             # Read in the reverse of the order in which things happen, so that no last word is missed.
             stopped = qemu.poll() is not None
             status = (scratch / machine.STATUS).read_bytes()
-            sys.stdout.buffer.write(output.read())
-            sys.stdout.buffer.flush()
+            screen.write(output.read())
+            screen.flush()
 
             if reported := re.fullmatch(rb"started\nexit (\d+)\n", status):
                 return int(reported[1])

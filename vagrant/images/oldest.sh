@@ -1,0 +1,5 @@
+# Debian 11's kernel, under Debian 12's programs, because agent-run needs Python 3.11.
+add_release bullseye
+in_root apt-get update
+in_root apt-get install --yes --no-install-recommends --allow-downgrades linux-image-cloud-amd64/bullseye-security
+mv "$root"/boot/vmlinuz-5.10.* "$out/vmlinuz-5.10"
