@@ -96,7 +96,9 @@ def _variants():
         yield Variant(guest, "auto", GUESTS[guest])
         if guest in GUESTS_WITH_BOTH:
             yield Variant(f"{guest}-landlock", "landlock", "landlock")
-            yield Variant("landlock-abi2", "landlock", "landlock", os.geteuid(), (), {"OLDER_LANDLOCK_ABI": "2"}, 2)
+            yield Variant(
+                "landlock-abi2", "landlock", "landlock", os.geteuid(), (), {"OLDER_LANDLOCK_ABI": "2"}, 2
+            )
     else:
         accounts = {"root": 0, "user": NOBODY} if os.geteuid() == 0 else {"user": os.geteuid()}
         for who, uid in accounts.items():

@@ -85,7 +85,8 @@ def test_user_namespaces():
 def test_only_the_containers_are_filtered():
     is_like_docker = HOST in ("docker", "docker-like")
     status = Path("/proc/self/status").read_text()
-    assert f"Seccomp:\t{2 if is_like_docker or HOST == "podman" else 0}\n" in status and "NoNewPrivs:\t0\n" in status
+    mode = 2 if is_like_docker or HOST == "podman" else 0
+    assert f"Seccomp:\t{mode}\n" in status and "NoNewPrivs:\t0\n" in status
     # The arguments are invalid, so that an unfiltered call fails too, but otherwise.
     calls = {
         "clone": (56, CLONE_NEWUSER | CLONE_THREAD, 0, 0, 0, 0),
@@ -108,7 +109,9 @@ def test_a_login_session_everywhere_but_in_a_container():
     cgroup = Path("/proc/self/cgroup").read_text()
     if IS_CONTAINER:
         assert cgroup == "0::/\n" and "XDG_RUNTIME_DIR" not in os.environ
-        assert not any(Path("/run", name).exists() for name in ("systemd/system", "user/1000", "dbus/system_bus_socket"))
+        assert not any(
+            Path("/run", name).exists() for name in ("systemd/system", "user/1000", "dbus/system_bus_socket")
+        )
     else:
         assert f"/user-{os.geteuid()}.slice/session-" in cgroup
         assert output("systemctl", "is-active", "cron", f"user@{os.geteuid()}").split() == ["active"] * 2
@@ -143,7 +146,9 @@ if IS_REAL_CONTAINER:
     def test_the_engine_made_the_container(me):
         assert Path("/run/.containerenv" if HOST == "podman" else "/.dockerenv").exists()
         assert output("findmnt", "--noheadings", "--output=FSTYPE", "/") == "overlay"
-        assert output("findmnt", "--noheadings", "--output=SOURCE", "--target", me.workspace).endswith("[/work]")
+        assert output("findmnt", "--noheadings", "--output=SOURCE", "--target", me.workspace).endswith(
+            "[/work]"
+        )
         outer_uid_of_root = Path("/proc/self/uid_map").read_text().split()[1]
         assert outer_uid_of_root == ("1000" if HOST == "podman" else "0")
         assert os.path.ismount("/proc/acpi") == (HOST != "docker-unconfined")

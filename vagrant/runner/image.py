@@ -80,7 +80,8 @@ def _finish_in_a_guest(guest: Host, image: Path, script: Path) -> None:
     plain = replace(HOSTS[guest.name], name="first-boot", user="root")
     with tempfile.TemporaryDirectory() as payload:
         shutil.copy(script, payload)
-        command = ["sh", "-c", f"sh {script.name} && sync"]
+        # job.py makes /mnt/job at each boot.
+        command = ["sh", "-c", f"sh {script.name} && rm -r /mnt/job && sync"]
         job = machine.Job(plain, 1, FIRST_BOOT_SECONDS, Path(payload), command, changes_image=True)
         if watch.run(job, image, sys.stderr.buffer) != 0:
             raise host.GuestError(f"the image build failed in {script}")
