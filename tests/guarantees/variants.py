@@ -22,7 +22,6 @@ GUESTS = {
     "apparmor": "landlock",
     "arm64": "namespaces",
     "musl": "namespaces",
-    "oldest-kernel": "namespaces",
 }
 # No other guest has their call numbers or their C library, so they try both backends.
 GUESTS_WITH_BOTH = ("arm64", "musl")
