@@ -48,8 +48,14 @@ if HOST in ("docker", "docker-unconfined", "podman"):
 
 if HOST == "docker":
 
-    def test_a_workspace_that_came_with_the_image(me):
+    def test_a_workspace_that_came_with_the_image(account_of):
         """As after COPY in a Dockerfile. The first write copies each file and directory up a layer."""
         work = "echo >>.profile; chmod 600 .bashrc; mv .bash_logout moved; touch new; ls -A"
-        listed = succeeded(me.run_shell(work, cwd="/home/tester"))
+        listed = succeeded(account_of(1000).run_shell(work, cwd="/home/tester"))
         assert listed.split() == [".bashrc", ".profile", "moved", "new"]
+
+    def test_root_is_told_to_be_the_owner_of_a_mounted_checkout(me, account_of):
+        owner = account_of(1000)
+        done = me.run_shell("touch new", cwd=owner.workspace)
+        assert done.returncode == 1 and "docker run --user 1000:1000" in done.stderr
+        assert "--user" not in owner.run_shell("touch new").stderr and (owner.workspace / "new").exists()

@@ -104,3 +104,4 @@ class Facts(Struct, frozen=True, kw_only=True):
     landlock_abi: int = 0
     cgroup_problem: str | None = None  # why no cgroup can be had
     warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # warnings that weaken nothing, so --strict lets them pass

@@ -16,6 +16,7 @@ from agent_run._policy.secret_names import is_env_file
 from agent_run._sandbox.host import account, installation
 from agent_run._sandbox.host.files import entries, guard, guard_existing, is_of_kind, trace
 from agent_run._sandbox.host.git.git_directories import with_git
+from agent_run._sandbox.host.owners import notes_on_owners
 from agent_run._sandbox.host.toolchains import Toolchains
 from agent_run._sandbox.host.workspace import Search, came_with_a_package
 from agent_run.errors import PolicyError
@@ -120,6 +121,7 @@ def survey(
         landlock_abi=kernel.landlock_abi,
         cgroup_problem=kernel.cgroup_problem,
         warnings=tuple(search.warnings),
+        notes=tuple(notes_on_owners(policy.writable)),
     )
     return with_git(facts, policy, (*search.repositories, *search.bare), variables)
 
