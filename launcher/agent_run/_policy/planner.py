@@ -30,7 +30,7 @@ class Planner:
     def compile(self) -> Plan:
         plan = self.lay_out()
         self._check(plan.warnings)
-        notes = git_files.notes(self.view, self.policy, self.facts)
+        notes = (*self.facts.notes, *git_files.notes(self.view, self.policy, self.facts))
         return self.add_enforcement(replace(plan, warnings=(*plan.warnings, *notes)))
 
     def lay_out(self) -> Plan:
