@@ -21,6 +21,7 @@ GUESTS = {
     "podman": "landlock",
     "apparmor": "landlock",
     "arm64": "namespaces",
+    "shares": "namespaces",
     "musl": "namespaces",
 }
 # No other guest has their call numbers or their C library, so they try both backends.

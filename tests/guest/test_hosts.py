@@ -26,6 +26,7 @@ HOSTS = {
     "docker-unconfined": ("6.12", 6, False, "v2", "OK"),
     "podman": ("6.12", 6, True, "v2", "OK"),
     "apparmor": ("6.12", 6, False, "v2", "OK"),
+    "shares": ("6.12", 6, False, "v2", "OK"),
     "arm64": ("6.12", 6, False, "v2", "OK"),
     "musl": ("6.12", 6, False, "v2", "OK"),
     "oldest-kernel": ("5.10", -1, False, "v2", "OK"),

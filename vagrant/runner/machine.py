@@ -58,6 +58,8 @@ def prepare(job: Job, image: Path, scratch: Path) -> list[str]:
     command += ["-smp", str(job.cpus), "-m", "2G"]
     command += ["-nic", "none", "-nodefaults", "-no-user-config", "-display", "none", "-no-reboot"]
     command += ["-kernel", str(kernel), "-append", " ".join(boot)]
+    if (initrd := image / f"initrd-{job.host.kernel}").exists():
+        command += ["-initrd", str(initrd)]
     snapshot = "off" if job.changes_image else "on"
     command += ["-drive", f"file=root.img,format=raw,if=none,id=root,snapshot={snapshot}"]
     command += ["-device", "nvme,drive=root,serial=root"]
