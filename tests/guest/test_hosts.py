@@ -102,7 +102,9 @@ def test_only_the_containers_are_filtered():
         "io_uring_setup": (425, 0, 0),
     }
     refused = {name for name, call in calls.items() if errno_of(*call) == "EPERM"}
-    assert refused == (set(calls) if is_like_docker else {"kcmp", "bpf"} if HOST == "podman" else set())
+    # Linux 5.10 itself refuses bpf to an ordinary user before it looks at the arguments.
+    elsewhere = {"podman": {"kcmp", "bpf"}, "oldest-kernel": {"bpf"}}.get(HOST, set())
+    assert refused == (set(calls) if is_like_docker else elsewhere)
     assert errno_of(435, 0, 0) == ("ENOSYS" if is_like_docker else "EINVAL")
 
 

@@ -15,7 +15,6 @@ if HOST == "oldest-kernel":
     @pytest.mark.parametrize("isolation", ["auto", "namespaces", "landlock"])
     def test_a_launch_is_refused_and_nothing_runs(me, isolation):
         line = refusal(me.run("--isolation", isolation, *CODING, "touch", "ran"))
-        print(line)
         assert "agent-ctl doctor" in line and not (me.workspace / "ran").exists()
 
     def test_a_python_caller_is_refused(me):
@@ -26,7 +25,6 @@ if HOST == "oldest-kernel":
 
     def test_doctor_names_the_kernel_that_each_backend_needs(me):
         done = me.ctl("doctor")
-        print(done.stdout)
         assert done.returncode == 1 and "No run can start" in done.stdout
         assert "Use Linux 5.12 or later" in done.stdout and "Use Linux 5.19 or later" in done.stdout
 
