@@ -13,6 +13,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 # Linux's numbers, which are the same on x86_64 and aarch64.
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN, _CLOSE_RANGE = 424, 434, 436
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_XATTR_SIZE_MAX = 65536
 F_OFD_GETLK, F_OFD_SETLK, F_SETPIPE_SZ, F_ADD_SEALS = 36, 37, 1031, 1033
 F_SEAL_SHRINK, F_SEAL_GROW, F_SEAL_WRITE = 2, 4, 8
 
@@ -46,6 +47,21 @@ def close_range(first: int, last: int) -> None:
 
 def memfd_create(name: str) -> int:
     return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
+
+
+# Python 3.11 has these three only with glibc, and so not on Alpine. The arguments are Linux's.
+def getxattr(path: str, name: str) -> bytes:
+    value = ctypes.create_string_buffer(_XATTR_SIZE_MAX)
+    size = _checked(_libc.getxattr(os.fsencode(path), os.fsencode(name), value, ctypes.c_size_t(len(value))))
+    return ctypes.string_at(value, size)
+
+
+def setxattr(path: str, name: bytes, value: bytes, flags: int) -> None:
+    _checked(_libc.setxattr(os.fsencode(path), name, value, ctypes.c_size_t(len(value)), flags))
+
+
+def removexattr(path: str, name: bytes) -> None:
+    _checked(_libc.removexattr(os.fsencode(path), name))
 
 
 def spawn(
