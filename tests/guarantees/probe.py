@@ -66,7 +66,7 @@ def setxattr(path):
     if sys.platform == "darwin":
         checked(libc.setxattr(path.encode(), b"user.probe", value, ctypes.c_size_t(8), 0, 0))
     else:
-        os.setxattr(path, "user.probe", value)
+        checked(libc.setxattr(path.encode(), b"user.probe", value, ctypes.c_size_t(8), 0))
 
 
 def chmod_through_proc(path):

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from agent_run._sandbox.landlock.broker.call import Call, failure, name_of
 from agent_run._sandbox.linux import libc
+from agent_run._sandbox.posix import portable
 
 _AT_SYMLINK_NOFOLLOW = 0x100
 _MAX_XATTR_BYTES = 65536
@@ -96,9 +97,9 @@ def _change(call: Call, file: int, change: str, first: int) -> None:
     elif change == "attribute":
         if (size := call.arguments[first + 2]) > _MAX_XATTR_BYTES:
             raise failure(errno.E2BIG)
-        os.setxattr(name, call.text(first), call.read(first + 1, size), call.integer(first + 3))
+        portable.setxattr(name, call.text(first), call.read(first + 1, size), call.integer(first + 3))
     elif change == "no-attribute":
-        os.removexattr(name, call.text(first))
+        portable.removexattr(name, call.text(first))
     else:
         if not stat.S_ISREG(os.fstat(file).st_mode):
             raise failure(errno.EISDIR if os.path.isdir(name) else errno.EINVAL)

@@ -8,6 +8,7 @@ import os
 import struct
 
 from agent_run._sandbox.landlock.broker.call import Call, Denied, failure, name_of
+from agent_run._sandbox.posix import portable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ _IPV4_IN_IPV6 = bytes(10) + b"\xff\xff"
 def protocol_of(call: Call) -> bytes:
     """Of the socket in its first argument."""
     try:
-        return os.getxattr(name_of(call.file(call.integer(0))), "system.sockprotoname")
+        return portable.getxattr(name_of(call.file(call.integer(0))), "system.sockprotoname")
     except OSError as error:
         raise failure(errno.EBADF if error.errno == errno.EBADF else errno.ENOTSOCK) from None
 

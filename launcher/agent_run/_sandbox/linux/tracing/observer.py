@@ -19,7 +19,7 @@ from agent_run._sandbox.linux import libc
 from agent_run._sandbox.linux.seccomp import Notification
 from agent_run._sandbox.linux.tracing import calls
 from agent_run._sandbox.linux.tracing.restarts import Restarts
-from agent_run._sandbox.posix import trace_records, wire
+from agent_run._sandbox.posix import portable, trace_records, wire
 
 assert sys.platform == "linux"
 
@@ -136,7 +136,7 @@ class Observer:
         if family == _socket.AF_UNIX and (path := address[2:].partition(b"\0")[0]):
             self._send(call, action, action == "connect", _absolute(call, libc.AT_FDCWD, path))
         elif family in _ADDRESS_BYTES and (port := int.from_bytes(address[2:4])):
-            protocol = os.getxattr(f"/proc/{call.thread}/fd/{call.integer(0)}", "system.sockprotoname")
+            protocol = portable.getxattr(f"/proc/{call.thread}/fd/{call.integer(0)}", "system.sockprotoname")
             action = "serve" if action == "bind" else "dial" if protocol.startswith(b"TCP") else "datagram"
             host = _socket.inet_ntop(family, address[_ADDRESS_BYTES[family]])
             self._send(call, action, False, host.encode(), b"%d" % port)

@@ -18,6 +18,7 @@ from agent_run._sandbox.linux.cgroups.systemd.advice import Caller, NoScope
 from agent_run._sandbox.linux.cgroups.systemd.dbus import Variant
 from agent_run._sandbox.linux.cgroups.systemd.manager import Manager, socket_path
 from agent_run._sandbox.linux.mount_table import HostMount
+from agent_run._sandbox.posix import portable
 from agent_run.errors import Unenforceable, describe
 
 
@@ -54,7 +55,7 @@ def _was_received(directory: str) -> bool:
         return True
     for mark in ("user.delegate", "trusted.delegate"):
         with contextlib.suppress(OSError):
-            return os.getxattr(directory, mark) == b"1"
+            return portable.getxattr(directory, mark) == b"1"
     return os.stat(directory).st_uid == os.geteuid() != os.stat(f"{directory}/..").st_uid
 
 
