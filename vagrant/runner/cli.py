@@ -83,7 +83,8 @@ def _parser() -> argparse.ArgumentParser:
 def _prepare(guest: catalog.Host, payload: Path | None, scratch: Path) -> tuple[Path, Path]:
     """Return the host's image and its payload, and make those that are missing."""
     host.require("mke2fs", f"qemu-system-{guest.machine}", "setpriv")
-    if payload is None and not (payload := scratch / guest.platform).exists():
+    payload = payload or scratch / guest.platform
+    if not payload.exists():
         payload.mkdir()
         subprocess.run([catalog.SOURCES / "pack.sh", payload, guest.platform], check=True)
     return image.ensure(guest), payload

@@ -60,6 +60,7 @@ def _build(guest: Host, image: Path) -> None:
     with tempfile.TemporaryDirectory(prefix="build-", dir=image.parent) as scratch, log_path.open("w") as log:
         out = Path(scratch, "image")
         out.mkdir()
+        script: list[str | Path]
         if guest.image == BASE_IMAGE:
             script = [SOURCES / "build-image.sh", out, *mirrors]
         else:
