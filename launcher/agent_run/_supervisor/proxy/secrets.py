@@ -57,6 +57,8 @@ class Call:
         """Raises a Refusal if a budget has no room for it."""
         self._config, self._scrubber = config, Scrubber(*outgoing.masked)
         self._uses_tokens = outgoing.uses_tokens
+        self.was_sent = False  # some of it may have reached the upstream
+        self.status: int | None = None
         self._meter: metering.Meter | None = None
         self.sent, self._received = int(header(request, b"content-length") or 0), 0
         self._charged: dict[str, float] = {}
@@ -100,6 +102,7 @@ class Call:
             self._book(self._charged, self._estimate())
 
     def on_head(self, response: h11.Response, headers: Headers) -> Headers:
+        self.status = response.status_code
         if header(response, b"content-encoding").lower() not in (b"", b"identity"):
             raise Refusal(
                 502, "the upstream compressed its reply unasked, so that cannot be checked for the secret"

@@ -14,6 +14,7 @@ from agent_run._policy import hosts, routes
 from agent_run._policy.github import GIT_PATH, Site
 from agent_run._sandbox.posix.polling import is_readable
 from agent_run._supervisor.proxy import credentials, github, secrets, tunnel
+from agent_run._supervisor.proxy.body import Body
 from agent_run._supervisor.proxy.config import MAX_HEAD_BYTES, USER, Config, Corporate, Secret, basic
 from agent_run._supervisor.proxy.dialer import Dialer, close_gently
 from agent_run._supervisor.proxy.http import Headers, Peer, Refusal, end_to_end, header
@@ -42,6 +43,7 @@ class Session:
         self._corporate: Corporate | None = None
         self._is_fresh = False
         self._request: h11.Request | None = None
+        self._body = Body(self._client)
 
     def serve(self) -> None:
         try:
@@ -60,6 +62,7 @@ class Session:
         except (OSError, h11.LocalProtocolError) as error:
             self._refuse(Refusal(502, f"the server cannot be reached: {printable(describe(error))}"))
         finally:
+            self._body.close()
             self._drop_upstream()
 
     def _refuse(self, refusal: Refusal) -> None:
@@ -77,7 +80,8 @@ class Session:
                     break
 
     def _serve_one(self) -> bool:
-        self._request = None
+        self._body.close()
+        self._request, self._body = None, Body(self._client)
         request = self._client.receive(self._wait_for_request)
         if not isinstance(request, h11.Request):
             return False
@@ -187,6 +191,9 @@ class Session:
             log_refusal("secret", refusal.text.removeprefix("agent-run: "))
             raise
         name, url = outgoing.name, outgoing.upstream
+        if b"websocket" in header(request, b"upgrade").lower():
+            # Only this status makes clients fall back at once.
+            raise Refusal(426, "a secret cannot be used over a WebSocket. Use plain HTTP requests")
         if not self._keeps((name, url)):
             self._upstream = Peer(self._dialer.to_upstream(url, name), h11.CLIENT)
         call = secrets.Call(self._config, outgoing, request, log_refusal)
@@ -244,13 +251,12 @@ class Session:
             self._drop_upstream()
 
     def _send_body(self, upstream: Peer, call: secrets.Call | None) -> None:
-        client, size = self._client, 0
-        if client.http.they_are_waiting_for_100_continue:
-            client.send(h11.InformationalResponse(status_code=100, headers=[]))
-            client.flush()
-        while isinstance(piece := client.receive(upstream.flush), h11.Data):
-            size += len(piece.data)
-            upstream.send(h11.Data(piece.data))
+        size = 0
+        if call:
+            call.was_sent = True
+        for piece in self._body.pieces(upstream.flush):
+            size += len(piece)
+            upstream.send(h11.Data(piece))
         if call:
             call.on_sent(size)
         upstream.send(h11.EndOfMessage())
