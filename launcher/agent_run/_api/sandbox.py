@@ -1,8 +1,9 @@
 """Sandbox and AsyncSandbox: one run that executes many commands."""
 
 import asyncio
+import functools
 import os
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Self, Unpack
 
 from msgspec.structs import replace
@@ -11,6 +12,7 @@ from agent_run._api import sandbox_calls as calls
 from agent_run._api import snapshots
 from agent_run._api.arguments import Command, launch_request, plain
 from agent_run._api.handle import AsyncHandle, Handle
+from agent_run._api.loop_calls import Check, EffectBlock, Loop
 from agent_run._api.snapshots import Snapshot
 from agent_run._policy.options import Duration, Options, Path
 from agent_run._supervisor.client.capture import DEFAULT_MAX_OUTPUT, Capture, Input, OnOutput, Result
@@ -25,6 +27,10 @@ class _Opened:
     def __init__(self, where: Reply, worker: Worker | None) -> None:
         """The sandbox lasts as long as the worker's channel is open, unless it is detached."""
         self.where, self._worker, self._opener = where, worker, os.getpid()
+
+    @functools.cached_property
+    def loop(self) -> Loop:
+        return Loop(self.where)
 
     def close(self) -> Steps[None]:
         yield from calls.close(self.where)
@@ -104,6 +110,32 @@ class Sandbox(Handle):
         """Write with the run's own rights, making any missing parents. Raises the usual OSError."""
         block(calls.write_file(self._opened.where, path, content))
 
+    def check(self) -> None:
+        """Raise SwitchedOff or SandboxClosed if the sandbox has been stopped. While it is paused, wait."""
+        self._opened.loop.check()
+
+    def report(
+        self, *, turns: int = 0, tokens: int = 0, usd: float = 0, requests: int = 0, errors: int = 0
+    ) -> None:
+        """Add to what the run has spent. If that passes a budget, the next `check` raises."""
+        amounts = {"turns": turns, "tokens": tokens, "usd": usd, "requests": requests, "errors": errors}
+        block(self._opened.loop.ask("report", **amounts))
+
+    def effect(
+        self,
+        name: str,
+        *,
+        tier: int = 2,
+        key: str | None = None,
+        compensate: Sequence[str] | None = None,
+        detail: str | None = None,
+        residue: str | None = None,
+        check: Check | None = None,
+    ) -> EffectBlock:
+        """As `guest.effect`, but a stop or a spent budget raises what `check` does."""
+        request = {"name": name, "tier": tier, "key": key, "compensate": compensate}
+        return EffectBlock(request | {"detail": detail, "residue": residue}, check, lambda: self._opened.loop)
+
     def snapshot(self) -> Snapshot:
         """Record the workspace and the `write:` trees. The sandbox is paused meanwhile."""
         return snapshots.take(self._opened.where)
@@ -148,10 +180,17 @@ class AsyncSandbox(AsyncHandle):
         """Where commands start, and relative paths."""
         return str(self._where_now()["cwd"])
 
-    def _where_now(self) -> Reply:
+    def _opened_now(self) -> _Opened:
         if self._opened is None:
             raise Error("this sandbox is not open yet. Await it first, or use `async with`")
-        return self._opened.where
+        return self._opened
+
+    def _where_now(self) -> Reply:
+        return self._opened_now().where
+
+    async def _loop(self) -> Loop:
+        await self._where()
+        return self._opened_now().loop
 
     async def _where(self) -> Reply:
         if self._opened is None:
@@ -185,6 +224,31 @@ class AsyncSandbox(AsyncHandle):
 
     async def write_file(self, path: Path, content: Input) -> None:
         await await_steps(calls.write_file(await self._where(), path, content))
+
+    async def check(self) -> None:
+        await (await self._loop()).acheck()
+
+    async def report(
+        self, *, turns: int = 0, tokens: int = 0, usd: float = 0, requests: int = 0, errors: int = 0
+    ) -> None:
+        amounts = {"turns": turns, "tokens": tokens, "usd": usd, "requests": requests, "errors": errors}
+        await await_steps((await self._loop()).ask("report", **amounts))
+
+    def effect(
+        self,
+        name: str,
+        *,
+        tier: int = 2,
+        key: str | None = None,
+        compensate: Sequence[str] | None = None,
+        detail: str | None = None,
+        residue: str | None = None,
+        check: Check | None = None,
+    ) -> EffectBlock:
+        """As `Sandbox.effect`, for `async with`. Cancelling the task withdraws a request for approval."""
+        request = {"name": name, "tier": tier, "key": key, "compensate": compensate}
+        request |= {"detail": detail, "residue": residue}
+        return EffectBlock(request, check, lambda: self._opened_now().loop, self._where)
 
     async def snapshot(self) -> Snapshot:
         return await snapshots.cancellable(snapshots.take, await self._where())

@@ -291,7 +291,7 @@ class Supervisor:
             self._run.denials[denial.kind] = denial
             self._run.log(reports.denial_report(denial))
 
-    def on_guest(self, connection: int) -> None:
+    def on_guest(self, connection: int, *, is_from_inside: bool = True) -> None:
         from agent_run._supervisor.guest_socket.service import GuestService
 
         assert self._attempt is not None

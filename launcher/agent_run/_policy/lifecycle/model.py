@@ -95,6 +95,7 @@ class GuestActivity(Struct, frozen=True):
     effects: int
     awaits_approval: bool
     is_heartbeat: bool
+    is_from_inside: bool = True  # if not, only the caller of a sandbox has spoken
 
 
 class Tick(Struct, frozen=True):
