@@ -50,11 +50,9 @@ class _Line:
 
     def __init__(self, request: dict[str, Any], descriptors: Sequence[int] = ()) -> None:
         data = json.dumps(request, allow_nan=False, default=os.fspath).encode() + b"\n"
-        self.socket, self.unread = socket.socket(socket.AF_UNIX), b""
-        self.socket.settimeout(None)
+        self.socket, self.unread = self._connect(), b""
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))]
         try:
-            self.socket.connect(os.environ[_SOCKET])
             rest = data[self.socket.sendmsg([data], rights if descriptors else []) :]
             if rest:
                 self.socket.sendall(rest)
@@ -63,6 +61,16 @@ class _Line:
         except BaseException:
             self.socket.close()
             raise
+
+    def _connect(self) -> socket.socket:
+        connection = socket.socket(socket.AF_UNIX)
+        connection.settimeout(None)
+        try:
+            connection.connect(os.environ[_SOCKET])
+        except BaseException:
+            connection.close()
+            raise
+        return connection
 
     def read(self) -> dict[str, Any]:
         while b"\n" not in self.unread:
@@ -171,25 +179,49 @@ class _EffectBlock:
 
     def __enter__(self) -> Effect:
         try:
-            return self._begin(self._send())
+            return self._begin(self._send(self._request))
         except UnknownEffect as unknown:
             if self._check is None:
                 raise
-            _resolve(unknown, self._check())
-            return self._begin(self._send())
+            self._resolve(unknown, self._check())
+            return self._begin(self._send(self._request))
 
     async def __aenter__(self) -> Effect:
         try:
-            return self._begin(await _answered(self._send()))
+            return self._begin(await _answered(self._send(self._request)))
         except UnknownEffect as unknown:
             if self._check is None:
                 raise
             has_happened = self._check()
-            _resolve(unknown, await has_happened if hasattr(has_happened, "__await__") else has_happened)
-            return self._begin(await _answered(self._send()))
+            self._resolve(unknown, await has_happened if hasattr(has_happened, "__await__") else has_happened)
+            return self._begin(await _answered(self._send(self._request)))
 
-    def _send(self) -> _Line | None:
-        return _Line(self._request) if _SOCKET in os.environ else None
+    def _send(self, request: dict[str, Any]) -> _Line | None:
+        """A Sandbox's effects go another way."""
+        return _Line(request) if _SOCKET in os.environ else None
+
+    def _send_result(self, effect_id: str | None, state: str, **more: Any) -> None:
+        line = self._send({"op": "result", "effect": effect_id, "state": state, **more})
+        if line:
+            with line.socket:
+                line.read()
+
+    def _resolve(self, unknown: UnknownEffect, has_happened: object) -> None:
+        if hasattr(has_happened, "__await__"):
+            raise TypeError("an async `check` needs `async with`")
+        self._send_result(unknown.effect_id, "done" if has_happened else "failed")
+
+    def _end(self, state: str, result: Any) -> None:
+        """If not all of it can be kept, the state and the counter-action matter most."""
+        current = self._effect
+        try:
+            self._send_result(current.id, state, result=result, compensate=current.compensate)
+        except (TypeError, ValueError, Refused):
+            try:
+                self._send_result(current.id, state, compensate=current.compensate)
+            except (TypeError, ValueError, Refused):
+                self._send_result(current.id, state)
+            raise
 
     def _begin(self, line: _Line | None) -> Effect:
         answer: dict[str, Any] = {}
@@ -207,12 +239,12 @@ class _EffectBlock:
             if self._effect.already_done:
                 return
             if error is None:
-                _end(self._effect, "done", self._effect.result)
+                self._end("done", self._effect.result)
                 return
             # If the result cannot be worked out or sent, hanging up leaves it unknown.
             with contextlib.suppress(Exception):
                 state = "unknown" if _judge(error, set()) == "unknown" else "failed"
-                _end(self._effect, state, ascii(error)[:500])
+                self._end(state, ascii(error)[:500])
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.__exit__(kind, error, traceback)  # it awaits nothing, so that a cancelled task still reports
@@ -222,14 +254,15 @@ class _EffectBlock:
 
         @functools.wraps(function)
         def recorded(*arguments: Any, **keywords: Any) -> Any:
-            with _EffectBlock(self._request, self._check) as current:
+            with copy.copy(self) as current:
                 return None if current.already_done else function(*arguments, **keywords)
 
         @functools.wraps(function)
         async def recorded_when_awaited(*arguments: Any, **keywords: Any) -> Any:
-            async with _EffectBlock(self._request, self._check) as current:
+            async with copy.copy(self) as current:
                 return None if current.already_done else await function(*arguments, **keywords)
 
+        import copy
         import inspect
 
         return recorded_when_awaited if inspect.iscoroutinefunction(function) else recorded
@@ -250,24 +283,6 @@ async def _answered(line: _Line | None) -> _Line | None:
             raise
         loop.remove_reader(line.socket)
     return line
-
-
-def _resolve(unknown: UnknownEffect, has_happened: object) -> None:
-    if hasattr(has_happened, "__await__"):
-        raise TypeError("an async `check` needs `async with`")
-    _ask("result", effect=unknown.effect_id, state="done" if has_happened else "failed")
-
-
-def _end(current: Effect, state: str, result: Any) -> None:
-    """If not all of it can be kept, the state and the counter-action matter most."""
-    try:
-        _ask("result", effect=current.id, state=state, result=result, compensate=current.compensate)
-    except (TypeError, ValueError, Refused):
-        try:
-            _ask("result", effect=current.id, state=state, compensate=current.compensate)
-        except (TypeError, ValueError, Refused):
-            _ask("result", effect=current.id, state=state)
-        raise
 
 
 _CUT_SHORT = ("timeout", "Timeout", "Reset", "Aborted", "BrokenPipe", "Disconnected", "IncompleteRead")

@@ -34,6 +34,12 @@ class Report(_Request):
     usd: Annotated[float, Meta(ge=0, le=1e9)] = 0
 
 
+class Call(_Request):
+    """Asks the budgets for one call of this tool, or else of a model, and counts it."""
+
+    tool: Name | None = None
+
+
 class Checkpoint(_Request):
     state: Raw
 
@@ -94,7 +100,7 @@ class Kill(_Request):
 
 
 ForTheLedger = Effect | Result | Claim | Unclaim | Defer
-Request = ShouldStop | Heartbeat | Report | Checkpoint | LastCheckpoint | ForTheLedger | Delegate | Kill
+Request = ShouldStop | Heartbeat | Report | Call | Checkpoint | LastCheckpoint | ForTheLedger | Delegate | Kill
 
 
 class Refusal(Exception):

@@ -38,6 +38,12 @@ class GuestService:
         self._subagents: SubAgents | None = None
         self._watchers: set[Connection] = set()
         self._rests_until = 0.0
+        self._is_used_inside = False
+
+    def adopt(self, descriptor: int, *, is_from_inside: bool) -> None:
+        """One that is not from inside is from the program that has the run open as a sandbox."""
+        self._is_used_inside |= is_from_inside
+        self.connections.adopt(descriptor)
 
     def _answer(self, line: bytes, connection: Connection) -> None:
         try:
@@ -64,7 +70,8 @@ class GuestService:
         return request
 
     def _note_activity(self, *, is_heartbeat: bool = True) -> None:
-        self._run.feed(GuestActivity(len(self._effects.under_way), bool(self._effects.waiting), is_heartbeat))
+        under_way, is_waiting = len(self._effects.under_way), bool(self._effects.waiting)
+        self._run.feed(GuestActivity(under_way, is_waiting, is_heartbeat, self._is_used_inside))
 
     def _carry_out(self, request: asked.Request, connection: Connection) -> dict[str, Any] | None:
         """None if the answer comes later, or has been given."""
@@ -81,6 +88,8 @@ class GuestService:
             if time.monotonic() < self._rests_until:
                 raise Refusal("unavailable", "the history is locked or full. Try again")
             return self._effects.answer(request, connection)
+        if isinstance(request, asked.Call):
+            return self._effects.admit_call(request.tool)
         if isinstance(request, asked.Report):
             amounts = {key: amount for key, amount in msgspec.structs.asdict(request).items() if amount}
             spending.report(run.open_quota(), amounts)
