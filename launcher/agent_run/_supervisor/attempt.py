@@ -201,7 +201,7 @@ class Attempt:
             self._main = self.fork(wire.MAIN)
             self._main.on_ready, self._main.on_started = self._observer.on_ready, frontend.on_started
 
-    def fork(self, number: int) -> Gate:
+    def fork(self, number: int, *, with_terminal: bool = False) -> Gate:
         """Have init make a process, in a cgroup of its own, that confines itself and waits."""
         assert self._init is not None
         with wire.closing(self._factory.entrances(self.tree, number)) as entrances:
@@ -212,7 +212,8 @@ class Attempt:
             with wire.closing(gate.other_ends):
                 if not wire.KEEPS_SOCKETS_IN_FLIGHT:
                     self._in_flight.append([os.dup(end) for end in gate.other_ends])
-                self._init.send(f"fork {number}", [*gate.other_ends, *entrances])
+                word = "fork-with-terminal" if with_terminal else "fork"
+                self._init.send(f"{word} {number}", [*gate.other_ends, *entrances])
         return gate
 
     def command_spec(self) -> wire.CommandSpec:

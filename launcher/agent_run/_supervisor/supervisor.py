@@ -296,7 +296,7 @@ class Supervisor:
 
         assert self._attempt is not None
         self._guest = self._guest or GuestService(self._run, self._attempt.prepared, self._start_standby)
-        self._guest.connections.adopt(connection)
+        self._guest.adopt(connection, is_from_inside=is_from_inside)
 
     def on_main_exit(self) -> None:
         """Init ends the rest by itself, unless it was told that this is a clean stop."""
