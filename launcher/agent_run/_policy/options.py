@@ -197,7 +197,7 @@ class Options(TypedDict, total=False):
         Option(v.parse_boolean, CHECKING, None, "Log each file that it is denied.", default=False),
     ]
 
-    secrets: Annotated[Mapping[str, Mapping[str, str]] | None, Option(_secrets, adds_up=True)]
+    secrets: Annotated[Mapping[str, Mapping[str, Any]] | None, Option(_secrets, adds_up=True)]
     prices: Annotated[Mapping[str, Mapping[str, float]] | None, Option(_prices, adds_up=True)]
     credentials: Annotated[Sequence[Mapping[str, Any]] | None, Option(_credentials, adds_up=True)]
     home_files: Annotated[Mapping[str, str] | None, Option(_home_files, adds_up=True)]

@@ -15,6 +15,26 @@ class Budget(Struct, frozen=True):
     window: float | None = None  # seconds
 
 
+class KeyRule(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """One rule on a secret. Each tuple holds patterns, and an empty one matches any request."""
+
+    action: str  # allow, deny or ask
+    method: tuple[str, ...] = ()
+    path: tuple[str, ...] = ()
+    model: tuple[str, ...] = ()
+    graphql: tuple[str, ...] = ()
+    push: tuple[str, ...] = ()
+    effect: str | None = None
+
+
+class RuleList(Struct, frozen=True):
+    """A request must pass every list on its secret, so a further list can only narrow."""
+
+    secret: str
+    origin: str  # launch, token or sub-agent
+    rules: tuple[KeyRule, ...]
+
+
 class Route(Struct, frozen=True):
     """Where a secret goes. None stands for "not said in this layer"."""
 
@@ -23,6 +43,7 @@ class Route(Struct, frozen=True):
     header: str | None = None
     base_url_env: str | None = None
     serves_git: bool = False  # GitHub's token may also go to the site that its upstream belongs to
+    rules: tuple[KeyRule, ...] = ()  # only as a profile says them. Those in force are the Policy's
 
 
 class Price(Struct, frozen=True):
@@ -138,6 +159,7 @@ class Policy(Struct, frozen=True):
     snapshot_max: int | None = None
     ask_timeout: float = 60.0
     private_tmp: bool = False
+    rules: tuple[RuleList, ...] = ()  # also on secrets that are not granted, since a resume may add those
 
     @property
     def agents(self) -> tuple[str, ...]:
@@ -151,6 +173,10 @@ class Policy(Struct, frozen=True):
 
     def targets(self, kind: str) -> list[str]:
         return [grant.target for grant in self.grants if grant.kind == kind and grant.target]
+
+    @property
+    def rules_in_force(self) -> tuple[RuleList, ...]:
+        return tuple(one for one in self.rules if one.secret in self.targets("secret"))
 
     @property
     def has_proxy(self) -> bool:

@@ -8,7 +8,7 @@ from msgspec import Struct, structs
 
 from agent_run._policy import hosts
 from agent_run._policy.grants import is_variable
-from agent_run._policy.policy import Price, Route
+from agent_run._policy.policy import KeyRule, Price, Route, RuleList
 from agent_run._text import quoted, suggestion
 from agent_run.errors import PolicyError
 
@@ -103,10 +103,11 @@ def _tables(value: object, what: str, keys: Sequence[str], example: str) -> Mapp
 
 def parse_routes(value: object, what: str) -> tuple[Route, ...]:
     routes = []
-    for name, table in _tables(value, what, _ROUTE_KEYS, "secrets.EXAMPLE_API_KEY").items():
-        if not all(isinstance(item, str) for item in table.values()):
+    for name, table in _tables(value, what, (*_ROUTE_KEYS, "rules"), "secrets.EXAMPLE_API_KEY").items():
+        texts = {key: item for key, item in table.items() if key != "rules"}
+        if not all(isinstance(item, str) for item in texts.values()):
             raise PolicyError(f"{what}: the values for {quoted(name)} must be text. Put them in quotes")
-        route = Route(name, **table)
+        route = Route(name, **texts)
         for variable in (name, route.base_url_env):
             if variable is not None and not is_variable(variable):
                 raise PolicyError(f"{what}: {quoted(variable)} is not a variable's name, like MY_KEY")
@@ -117,8 +118,26 @@ def parse_routes(value: object, what: str) -> tuple[Route, ...]:
             raise PolicyError(f'{what}.{name}.header will not do. Write it like "{_BEARER}"')
         if route.upstream is not None:
             route = structs.replace(route, upstream=check_upstream(route.upstream, f"{what}.{name}.upstream"))
+        if "rules" in table:
+            from agent_run._policy.rules.parsing import parse_rules
+
+            route = structs.replace(route, rules=parse_rules(table["rules"], f"{what}.{name}.rules"))
         routes.append(route)
     return tuple(routes)
+
+
+def rules_in(said: Sequence[Route], origin: str, granted: Collection[str] = ()) -> tuple[RuleList, ...]:
+    """One list for each secret that has rules. A later profile's go first, so that they can overrule."""
+    known = {*BUILT_IN, *granted, *(route.name for route in said if route.upstream)}
+    joined: dict[str, tuple[KeyRule, ...]] = {}
+    for route in (route for route in said if route.rules):
+        if route.name not in known:  # a slip in the name would leave the real secret without its rules
+            raise PolicyError(
+                f"there are rules for {route.name}, which is no known secret. Did you mean "
+                f"{suggestion(route.name, known)}? If not, give [secrets.{route.name}] an upstream"
+            )
+        joined[route.name] = route.rules + joined.get(route.name, ())
+    return tuple(RuleList(name, origin, rules) for name, rules in joined.items())
 
 
 def parse_prices(value: object, what: str) -> tuple[Price, ...]:

@@ -43,6 +43,7 @@ class Effect(Struct, frozen=True, kw_only=True):
     note: str | None = None  # why it is in this state, where that was not the agent's doing
     approved_by: str | None = None
     receipt: Receipt | None = None
+    by_rule: bool = False  # the proxy recorded it, so the agent has no say in its result
 
     @property
     def title(self) -> str:

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from agent_run._policy.policy import Policy
 from agent_run.errors import Error, PolicyError
 
-_FORMAT_VERSION = 1
+# A release that knows no rules would drop them from a resume or a follow-up. Version 2 makes it refuse.
+_FORMAT_VERSION, _WITHOUT_RULES = 2, 1
 
 
 class StoredPolicy(Struct, frozen=True):
@@ -24,7 +25,7 @@ class StoredPolicy(Struct, frozen=True):
 def encode(policy: Policy, caller: Mapping[str, str], **fields: Any) -> str:
     names = dict.fromkeys(name for name, value in policy.env if value is not None or name in caller)
     without_values = replace(policy, env=tuple((name, None) for name in names))
-    stored = StoredPolicy(_FORMAT_VERSION, without_values, **fields)
+    stored = StoredPolicy(_FORMAT_VERSION if policy.rules else _WITHOUT_RULES, without_values, **fields)
     try:
         return msgspec.json.encode(stored).decode()
     except UnicodeEncodeError:  # a path or a word that is not UTF-8
