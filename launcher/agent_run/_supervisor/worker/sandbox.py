@@ -91,6 +91,9 @@ class SandboxFrontend(RunForCaller):
                 self._drain(descriptor)
         elif request["action"] == "close":
             self._close()
+        elif request["action"] == "guest":
+            self._hang_up(channel)
+            self._serve_as_guest(descriptors)
         elif request["action"] == "attach":
             channel.send_value(self._refusal() or {"type": "started", **self._address()})
             self._after_activity()
@@ -101,6 +104,13 @@ class SandboxFrontend(RunForCaller):
             self._hold(channel, request, descriptors)
         else:
             self._start(channel, request, descriptors)
+
+    def _serve_as_guest(self, descriptors: list[int]) -> None:
+        """For the caller's reports and effects. An effect's result is still taken during a stop."""
+        with wire.closing(descriptors):
+            if self.attempt and descriptors:
+                self.attempt.serve_as_guest(descriptors.pop())
+        self._after_activity()
 
     def _hold(self, channel: wire.Channel, request: Reply, descriptors: list[int]) -> None:
         from agent_run._supervisor.worker.holds import Holds
@@ -196,7 +206,8 @@ class SandboxFrontend(RunForCaller):
     def _expire(self) -> None:
         assert self._idle_timeout is not None
         lifecycle = self.run.lifecycle
-        if not self._commands and lifecycle.paused_at is None:
+        is_busy = self._commands or lifecycle.effects or lifecycle.awaits_approval
+        if not is_busy and lifecycle.paused_at is None:
             reason = f"it had no command for {duration(self._idle_timeout)}"
             cause = Cause("limit-exceeded", "idle", reason, LIMIT_EXCEEDED)
             self.run.feed(Stop(cause, time.monotonic() + lifecycle.rules.grace, _SIGTERM))
