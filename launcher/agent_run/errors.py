@@ -45,13 +45,20 @@ class Revoked(SwitchedOff):
     code = "revoked"
 
 
+class BudgetSpent(LaunchError):
+    """A standing budget that covers this launch has nothing left."""
+
+    exit_status = LIMIT_EXCEEDED
+    code = "budget"
+
+
 class SandboxClosed(LaunchError):
     """The sandbox has ended, or is ending, so it takes no more commands."""
 
     code = "closed"
 
 
-REFUSALS = (PolicyError, Unenforceable, SwitchedOff, Revoked, SandboxClosed)
+REFUSALS = (PolicyError, Unenforceable, SwitchedOff, Revoked, BudgetSpent, SandboxClosed)
 
 
 def sandbox_ended(run_id: str, outcome: str, reason: str, fix: str = ". Open a new one") -> LaunchError:

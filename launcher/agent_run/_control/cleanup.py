@@ -75,7 +75,7 @@ def _tidy_snapshots(store: Store, report: CleanupReport, *, may_forget: bool) ->
 def _remove_strays(store: Store) -> int:
     """What a process left behind by dying between two steps."""
     removed = 0
-    directories = (store.path, store.runs.directory, store.spool, store.baselines)
+    directories = (store.path, store.runs.directory, store.spool, store.baselines, store.standing)
     for entry in (entry for directory in directories for entry in entries(directory)):
         run = store.runs[os.path.splitext(entry.name)[0]]
         is_left = entry.path in (run.fifo, run.amendments) and not (run.exists() or run.is_supervised())

@@ -23,12 +23,14 @@ from agent_run._state.switch import NO_REASON, Scope, new_flip
 from agent_run.errors import Error
 
 if TYPE_CHECKING:
+    from agent_run._control.budgeting import BudgetReport
     from agent_run._control.diffing import DiffReport
     from agent_run._control.ended_run import MayDiffer
     from agent_run._control.undoing import UndoReport
     from agent_run._control.widening import AllowReport, RefuseReport
     from agent_run._policy.learning.model import Learnt
     from agent_run._state.history.ledger import Effect
+    from agent_run._state.standing import Balance, Unreadable
 
 
 class Operator:
@@ -158,6 +160,23 @@ class Operator:
         report = switching.revoke(self.store, token, self.actor, reason or NO_REASON)
         self._add_unknown_effects(report)
         return report
+
+    def set_budgets(self, scope: Scope, budgets: Sequence[str]) -> BudgetReport:
+        """Cap what the scope's runs spend together, each as KEY=N/WINDOW."""
+        from agent_run._control import budgeting
+
+        return budgeting.set_budgets(self.store, scope, budgets, self.actor)
+
+    def remove_budgets(self, scope: Scope, names: Sequence[str] = ()) -> BudgetReport:
+        """Remove these standing budgets of the scope, or all of them."""
+        from agent_run._control import budgeting
+
+        return budgeting.remove_budgets(self.store, scope, names, self.actor)
+
+    def budgets(self, scope: Scope | None = None) -> list[Balance | Unreadable]:
+        """The standing budgets of one scope, or of all."""
+        store = self.look()  # a run that has lost its supervisor may have calls to pay for
+        return store.budgets.of(scope) if scope else store.budgets.all()
 
     def allow(self, reference: str, grants: Sequence[str]) -> AllowReport:
         """Let a live run reach more hosts."""

@@ -77,6 +77,7 @@ class StatusReport(Struct):
     breakers: list[dict[str, Any]] = []
     awaiting_approval: list[str] = []
     awaiting_hosts: list[dict[str, Any]] = []
+    budgets: list[dict[str, Any]] = []  # the standing ones
     claims_owed: list[str] = []
     outbox_owed: list[str] = []
     unknown_effects: list[Effect] = []

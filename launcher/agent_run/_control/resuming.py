@@ -20,7 +20,7 @@ from agent_run._state.store import Store
 from agent_run._state.switch import Scope
 from agent_run._supervisor.request import Relaunch
 from agent_run._text import storable
-from agent_run.errors import Error, LaunchError, PolicyError, SwitchedOff
+from agent_run.errors import BudgetSpent, Error, LaunchError, PolicyError, SwitchedOff
 
 Event = dict[str, Any]
 
@@ -122,6 +122,8 @@ def _check(ended: EndedRun) -> None:
         raise PolicyError(f"run {run_id} is a sandbox or a sub-agent. Whoever started it must start another")
     if flip := ended.blocking():
         raise SwitchedOff(flip.refusal())
+    if ended.store.has_budgets() and (reason := ended.store.budgets.why_blocked(policy.agents, policy.tenant)):
+        raise BudgetSpent(reason)
     if any(effect.kind == "effect" and effect.receipt for effect in ended.store.ledger.of_run(run_id)):
         raise PolicyError(f"run {run_id} was compensated, so its checkpoint is stale. Launch it anew")
     if budget := budgets.exceeded(policy.budgets, budgets.Tally(ended.view.spent)):

@@ -14,9 +14,10 @@ from agent_run._sandbox.host.account import actor
 from agent_run._sandbox.posix.polling import is_readable, wait_until
 from agent_run._sandbox.posix.starting import close_all_but
 from agent_run._sandbox.posix.wire import Channel
+from agent_run._state import standing  # noqa: F401  (now, while the launcher is as it was)
 from agent_run._state.actions import on_stop
 from agent_run._state.actions.finishing import reap
-from agent_run._state.live import spending  # noqa: F401  (now, while the launcher is as it was)
+from agent_run._state.live import spending  # noqa: F401  (likewise)
 from agent_run._state.live.run import LiveRun
 from agent_run._state.store import Store
 from agent_run._supervisor.terminal.writer import line_of, write_all

@@ -22,6 +22,8 @@ def read_status(store: Store) -> StatusReport:
     overall = next((name for name in ("off", "draining") if name in states), "on")
     live = finish_ended_runs(store)
     report = StatusReport(overall, flips, len(live), awaiting_hosts=awaiting_hosts(live))
+    if store.has_budgets():
+        report.budgets = [found.fields() for found in store.budgets.all()]
     if os.path.exists(store.history.path):
         with contextlib.suppress(Error, OSError):  # the switch must be readable without the history
             _add_ledger(store, report)

@@ -12,6 +12,7 @@ from agent_run.errors import PolicyError
 
 METERED = ("requests", "tokens", "usd")
 KEYS = (*METERED, "turns", "errors", "tool:NAME")
+TOKEN_KINDS = ("input", "cached", "output")  # together they are the tokens
 _SCALES = {"": 1, "k": 1e3, "m": 1e6}
 MAX_AMOUNT = 1e15
 MAX_BUDGETS = 32
@@ -27,13 +28,17 @@ class Tally(Struct, omit_defaults=True):
     pending: dict[str, float] = {}  # estimates for calls under way, which count if the proxy is killed
     reserved: dict[str, float] = {}  # what calls under way may yet cost
     own_reserved: dict[str, float] = {}  # the same, without its sub-agents'
+    unreported: dict[str, float] = {}  # metered under a standing budget, and not reported since
     error_times: list[float] = []  # those within the window
     refused: str | None = None  # the key of a budget that has turned something away
 
     def spent(self) -> dict[str, float]:
         keys = self.metered | self.reported
-        larger = {key: max(self.metered.get(key, 0), self.reported.get(key, 0)) for key in keys}
-        return {key: round(value, 9) if key == "usd" else round(value) for key, value in larger.items()}
+        return {key: rounded(key, max(self.metered.get(key, 0), self.reported.get(key, 0))) for key in keys}
+
+
+def rounded(key: str, value: float) -> float:
+    return round(value, 9) if key == "usd" else round(value)
 
 
 def add(amounts: dict[str, float], more: Mapping[str, float], sign: int = 1) -> None:
@@ -81,8 +86,53 @@ def parse_budget(text: str, what: str) -> Budget:
 
 
 def spell(budget: Budget) -> str:
-    amount = f"{budget.limit:.9f}".rstrip("0").rstrip(".")
-    return f"{budget.key}={amount}" + (f"/{duration(budget.window)}" if budget.window else "")
+    limit = f"{budget.limit:.9f}".rstrip("0").rstrip(".")
+    return f"{budget.key}={limit}" + (f"/{duration(budget.window)}" if budget.window else "")
+
+
+def amount(key: str, value: float) -> str:
+    """For a person: $1.25, or 52,000 tokens."""
+    if key == "usd":
+        dollars, _, fraction = f"{value:,.6f}".partition(".")
+        return f"${dollars}.{fraction.rstrip('0').ljust(2, '0')}"
+    noun = "calls" if key.startswith("tool:") else key
+    return f"{round(value):,} {noun.removesuffix('s') if round(value) == 1 else noun}"
+
+
+def use(key: str, spent: Mapping[str, float]) -> str:
+    """What is spent of one key. Cached input counts in full, so its share of the tokens is shown."""
+    text = amount(key, spent.get(key, 0))
+    if key not in ("tokens", "usd") or not any(spent.get(kind) for kind in TOKEN_KINDS):
+        return text
+    parts = {kind: round(spent.get(kind, 0)) for kind in TOKEN_KINDS}
+    if (other := round(spent.get("tokens", 0)) - sum(parts.values())) > 0:
+        parts["other"] = other  # reported by the agent as plain tokens
+    kinds = ", ".join(f"{kind} {count:,}" for kind, count in parts.items())
+    return f"{text} ({kinds})" if key == "tokens" else f"{text} for {use('tokens', spent)}"
+
+
+def beside_limit(spelt: str, spent: Mapping[str, float]) -> str:
+    """A budget as `spell` gave it, and what is used of it."""
+    return f"{spelt}, used {use(spelt.rpartition('=')[0], spent)}"
+
+
+def refusal(budget: Budget) -> str:
+    return f"the budget {spell(budget)} is spent"
+
+
+def ending(budget: Budget, spent: Mapping[str, float]) -> str:
+    """Why its run ends."""
+    has_figures = budget.key in ("tokens", "usd")
+    return f"{refusal(budget)}: {use(budget.key, spent)}" if has_figures else refusal(budget)
+
+
+def is_nearly_all(spent: float, limit: float) -> bool:
+    """Four fifths of it."""
+    return spent > 0 and round(spent * 5, 9) >= round(limit * 4, 9)
+
+
+def nearly_spent(budgets: Sequence[Budget], spent: Mapping[str, float]) -> list[Budget]:
+    return [b for b in budgets if not b.window and is_nearly_all(spent.get(b.key, 0), b.limit)]
 
 
 def used_up(budgets: Sequence[Budget], tally: Tally, keys: Sequence[str]) -> Budget | None:

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from agent_run._state.history.ledger import Ledger
     from agent_run._state.homes import Homes
     from agent_run._state.snapshots.snapshots import Snapshots
+    from agent_run._state.standing import StandingBudgets
 
 FORMAT = "v1"
 _KEY_BYTES = 32
@@ -35,6 +36,15 @@ _TRIES_TO_GET_THROUGH = 10_000
 def default_root() -> str | None:
     home = account_home()
     return f"{home.rstrip('/')}/.local/state/agent-run" if home else None
+
+
+def has_entries(directory: str) -> bool:
+    """One that is there but cannot be listed may have some."""
+    try:
+        with os.scandir(directory) as entries:
+            return next(entries, None) is not None
+    except OSError:
+        return os.path.lexists(directory)
 
 
 @functools.cache
@@ -90,6 +100,7 @@ class Store:
         self.logs = f"{self.path}/logs"
         self.spool = f"{self.path}/spool"
         self.revoked = f"{self.path}/revoked"
+        self.standing = f"{self.path}/budgets"
         self.baselines = f"{self.path}/baselines"  # of protected paths, while they have yet to be put back
         self.set_aside = f"{self.path}/set-aside"
         self.credential_list = f"{self.path}/credential-files"
@@ -152,6 +163,16 @@ class Store:
         from agent_run._state.history.ledger import Ledger  # it loads SQLite, which a stop must not wait for
 
         return Ledger(self.history.for_reading())
+
+    def has_budgets(self) -> bool:
+        """Whether any standing budget is set. Ask this first, and `budgets` need not be loaded."""
+        return has_entries(self.standing)
+
+    @property
+    def budgets(self) -> StandingBudgets:
+        from agent_run._state.standing import StandingBudgets
+
+        return StandingBudgets(self.standing)
 
     @property
     def homes(self) -> Homes:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from agent_run._policy.environment import credentials, looks_like_a_credential
 from agent_run._policy.options import Settings, merge, parse_options
-from agent_run._policy.policy import Policy
+from agent_run._policy.policy import Budget, Policy
 from agent_run._sandbox import backends
 from agent_run._sandbox.host import installation
 from agent_run._sandbox.host.resolve import check_secrets, resolve_policy
@@ -27,7 +27,7 @@ from agent_run._state.store import Store
 from agent_run._supervisor.request import LaunchRequest
 from agent_run._supervisor.run_state import Launch, RunState
 from agent_run._text import storable
-from agent_run.errors import Error, LaunchError, PolicyError, Revoked, SwitchedOff
+from agent_run.errors import BudgetSpent, Error, LaunchError, PolicyError, Revoked, SwitchedOff
 
 if TYPE_CHECKING:
     from socket import socket
@@ -96,7 +96,7 @@ def _policy_of(
 def admitted(
     request: LaunchRequest, policy: Policy, parent: Parent | None, store: Store, spawner: Spawner
 ) -> Iterator[RunState]:
-    """Registers the run, if the switch, its token and this host allow it."""
+    """Registers the run, if the switch, its token, the standing budgets and this host allow it."""
     identity = _identify(request, policy, parent)
     store.create()
     with contextlib.ExitStack() as stack:
@@ -107,6 +107,7 @@ def admitted(
             if flip:
                 raise SwitchedOff(flip.refusal())
             _check_token(store, policy)
+            _check_standing_budgets(store, policy)
             opening = backends.opened(policy, spawner, parent.tree if parent else None)
             backend, factory = stack.enter_context(opening)
             try:
@@ -145,6 +146,13 @@ def _check_token(store: Store, policy: Policy) -> None:
             error = Revoked(f"{cause.reason}. Ask for a new one")
             error.code = cause.code
             raise error
+
+
+def _check_standing_budgets(store: Store, policy: Policy) -> None:
+    """A follow-up may start, or a claim would stay held until the window frees."""
+    is_subject = store.has_budgets() and not policy.followup
+    if is_subject and (reason := store.budgets.why_blocked(policy.agents, policy.tenant)):
+        raise BudgetSpent(reason)
 
 
 def _published(policy: Policy, stack: contextlib.ExitStack) -> dict[int, socket]:
@@ -186,6 +194,7 @@ def _identify(request: LaunchRequest, policy: Policy, parent: Parent | None) -> 
         ancestors=parent.ancestors if parent else (),
         held_token=policy.token,
         hook=hook if policy.on_stop else None,
+        budgets=_spelt(policy.budgets),
         amendments_version=amendments.FORMAT_VERSION if policy.has_proxy else 0,
     )
     if (relaunch := request.relaunch) is None:
@@ -194,6 +203,14 @@ def _identify(request: LaunchRequest, policy: Policy, parent: Parent | None) -> 
         identity = replace(identity, for_run=relaunch.run_id, ancestors=relaunch.ancestors)
         return replace(identity, is_deferred=relaunch.is_deferred)
     return replace(identity, id=relaunch.run_id, life=new_id())
+
+
+def _spelt(budgets: tuple[Budget, ...]) -> tuple[str, ...]:
+    if not budgets:
+        return ()
+    from agent_run._policy.budgets import spell
+
+    return tuple(map(spell, budgets))
 
 
 def _log_early_refusal(store: Store, request: LaunchRequest, asked: Settings, error: Error) -> None:

@@ -104,7 +104,9 @@ def prepare(
     else:
         plan = backend.planner(policy, facts, is_sandbox=request.is_sandbox).compile()
     environment = {"HOME": plan.home, "TMPDIR": plan.tmp, "PWD": plan.cwd}
-    environment |= inherited_environment(policy, caller) | plan.variables
+    environment |= (inherited := inherited_environment(policy, caller)) | plan.variables
+    if policy.budgets or store.has_budgets():
+        plan = _with_unmetered_warning(plan, policy, store, inherited, is_sandbox=request.is_sandbox)
     if "private-tmp" in plan.missing:
         environment |= away_from_tmp(environment)
     environment["PYTHONPATH"] = ":".join(filter(None, (environment.get("PYTHONPATH"), plan.guest_modules)))
@@ -116,6 +118,18 @@ def prepare(
 
         executed |= git_steering.change_times(facts.executed)
     return Prepared(policy, backend, facts, plan, environment, executed, around)
+
+
+def _with_unmetered_warning(
+    plan: Plan, policy: Policy, store: Store, environment: dict[str, str], *, is_sandbox: bool
+) -> Plan:
+    if not any(map(policy.has, ("network", "host", "ask", "socket"))):
+        return plan  # it can call nothing but through the proxy
+    from agent_run._policy import unmetered
+
+    standing = store.budgets.limits(policy.agents, policy.tenant) if store.has_budgets() else []
+    warning = unmetered.warning(policy, standing, environment, is_sandbox=is_sandbox)
+    return replace(plan, warnings=(*plan.warnings, warning)) if warning else plan
 
 
 def preview(policy: Policy, request: LaunchRequest, store: Store, platform: str | None = None) -> Prepared:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import signal
 import time
 from collections import deque
 from collections.abc import Callable
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 
     from agent_run._state.homes import KeptHome
     from agent_run._state.live.spending import Quota
+    from agent_run._supervisor.budget_watch import BudgetWatch
     from agent_run._supervisor.subagent_policy import Parent
 
 _RECHECK_SECONDS = 1.0
@@ -78,6 +81,7 @@ class RunState:
         self.status = Status(lifecycle, usage=earlier.usage, has_ledger=earlier.has_ledger)
         self.registration = Registration(self.store, self.identity, self.status)
         self.quotas: tuple[Quota, ...] = ()  # its own, then its ancestors'
+        self._budget_watch: BudgetWatch | None = None
         if policy.routes or policy.budgets or policy.has("delegate") or earlier.spent:
             self.open_quota()
 
@@ -94,11 +98,31 @@ class RunState:
         if not self.quotas:
             from agent_run._state.live import spending
 
-            files, parent = self.store.runs[self.identity.id], self.launch.parent
-            spending.create(files.tally, self.launch.relaunch.spent)
-            own = spending.Quota(files.tally, files.fifo, self.policy.budgets)
-            self.quotas = (own, *(parent.quotas if parent else ()))
+            spending.create(self.store.runs[self.identity.id].tally, self.launch.relaunch.spent)
+            self.quotas = (self._own_quota(), *(self.launch.parent.quotas if self.launch.parent else ()))
         return self.quotas
+
+    def _own_quota(self) -> Quota:
+        from agent_run._state.live.spending import Quota
+
+        files, policy = self.store.runs[self.identity.id], self.policy
+        return Quota(files.tally, files.fifo, policy.budgets, self.store.standing, policy.agents, policy.tenant)
+
+    def _check_budgets(self) -> None:
+        if self._budget_watch is None:
+            from agent_run._supervisor.budget_watch import BudgetWatch
+
+            so_far, is_followup = self.launch.relaunch.spent, bool(self.policy.followup)
+            self._budget_watch = BudgetWatch(self._own_quota(), so_far, is_followup=is_followup)
+        watch = self._budget_watch
+        if cause := watch.look(is_running=self.lifecycle.released):
+            self.feed(m.Stop(cause, time.monotonic() + self.lifecycle.rules.grace, signal.SIGTERM))
+        elif self.lifecycle.released and not self.lifecycle.cause:
+            self.log(*watch.new_warnings())
+        if watch.is_under_standing and not self.lifecycle.cause:
+            with contextlib.suppress(OSError):  # so that its effects are counted. A report would try again
+                self.open_quota()
+        self.reactor.call_at(None if self.lifecycle.cause else watch.next_look(), self._check_budgets)
 
     def publish(self, **changes: Any) -> None:
         """Write the status, with these changes, to the record. Raises OSError."""
@@ -153,14 +177,15 @@ class RunState:
             self.feed(stop)
         if flip:
             self.feed(m.Stop(flip.cause()) if flip.state == "off" else m.Drain(flip.cause()))
-        if identity.held_token or identity.ancestors or identity.for_run or self.policy.budgets:
+        if identity.held_token or identity.ancestors or identity.for_run:
             from agent_run._supervisor import stop_conditions
 
-            quota = self.quotas[0] if self.policy.budgets else None
-            for stop in stop_conditions.stops(self.store, self.record, self.launch.relaunch, quota):
+            for stop in stop_conditions.stops(self.store, self.record, self.launch.relaunch):
                 self.feed(stop)
             self.reactor.call_at(stop_conditions.next_check(identity, self.lifecycle), self.refresh)
             is_held = not self.lifecycle.released and stop_conditions.is_held_from_above(self.store, identity)
+        if self.policy.budgets or self.store.has_budgets():
+            self._check_budgets()
         if self.registration.backup is None:  # were its files deleted, nothing could wake it
             self.reactor.call_at(time.monotonic() + _RECHECK_SECONDS, self.refresh)
         if record.is_damaged:

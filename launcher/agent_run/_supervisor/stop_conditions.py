@@ -1,4 +1,4 @@
-"""What else can end a run: its token, its budgets, its ancestors, and a stop of the run that it follows."""
+"""What else can end a run: its token, its ancestors, and a stop of the run that it follows."""
 
 import contextlib
 import signal
@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 from agent_run._policy.lifecycle.model import Cause, Lifecycle, Stop
 from agent_run._state import revocations
-from agent_run._state.live import spending
 from agent_run._state.live.record import Identity, Record
 from agent_run._state.store import Store
 from agent_run._supervisor.request import Relaunch
@@ -19,12 +18,10 @@ _EXPIRY_RECHECK_SECONDS = 10.0
 _DISMISSED = Cause("user-killed", "kill", "a person stopped its run", STOPPED_BY_OPERATOR, mode="emergency")
 
 
-def stops(store: Store, record: Record, relaunch: Relaunch, quota: spending.Quota | None) -> Iterator[Stop]:
+def stops(store: Store, record: Record, relaunch: Relaunch) -> Iterator[Stop]:
     identity, lifecycle = record.identity, record.status.lifecycle
     if identity.held_token and (cause := revocations.standing(store, identity.held_token)):
         yield Stop(cause)
-    if quota and (cause := spending.overdrawn(quota)):
-        yield Stop(cause, time.monotonic() + lifecycle.rules.grace, signal.SIGTERM)
     if relaunch.is_deferred and not lifecycle.released:
         with contextlib.suppress(Error):
             if store.history.open().is_dismissed(relaunch.run_id):

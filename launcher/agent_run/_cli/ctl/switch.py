@@ -119,6 +119,7 @@ def status(as_json: bool) -> None:
     if report.state == "on":
         output.line("the master switch is on")
     output.lines(map(_flip_line, report.switches))
+    output.lines(budget["reason"] for budget in report.budgets)
     for one in report.breakers:
         whose = f" of tenant {one['tenant']}" if one["tenant"] else ""
         until = f"until {one['retry_at'][:19]}Z" if one["state"] == "open" else "and lets one call try"

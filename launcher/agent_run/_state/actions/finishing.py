@@ -174,8 +174,10 @@ def finish_run(
         from agent_run._state.live import spending
 
         family = [run, *(store.runs[ancestor] for ancestor in record.identity.ancestors)]
-        live = [one for one in family if one is run or one.exists()]
-        spending.charge_unfinished([spending.Quota(one.tally, one.fifo, ()) for one in live])
+        agents, tenant = record.identity.agents, record.identity.tenant
+        live = [(one, agents[depth:]) for depth, one in enumerate(family) if one is run or one.exists()]
+        quotas = [spending.Quota(one.tally, one.fifo, (), store.standing, own, tenant) for one, own in live]
+        spending.charge_unfinished(quotas)
         record = replace(record, spent=spending.spent(run.tally))
     if record.status.has_ledger and logs[-1].type == "ended":
         logs = [*logs[:-1], *left_open(store, record), logs[-1]]

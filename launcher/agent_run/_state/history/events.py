@@ -15,7 +15,7 @@ EVENT_TYPES = (
     "gave-up", "parked", "protected-path-changed", "sandbox-toggled", "ended", "exec", "exec-ended",
     "connected", "on-stop", "token-revoked", "queued", "resumed", "approval-requested", "approval",
     "effect-unknown", "effect-resolved", "breaker-opened", "receipt", "undone", "granted", "used",
-    "discarded",
+    "discarded", "budget-warning", "budget-changed",
 )  # fmt: skip
 
 
@@ -56,6 +56,7 @@ class RunView(Struct, frozen=True, kw_only=True):
     parent: str | None = None
     token: str | None = None
     for_run: str | None = None
+    budgets: tuple[str, ...] = ()
 
 
 class Entry(Struct, frozen=True):

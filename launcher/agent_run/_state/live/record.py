@@ -57,6 +57,7 @@ class Identity(Struct, frozen=True, kw_only=True):
     is_deferred: bool = False  # that follow-up is from its outbox
     outer_agents: tuple[str, ...] = ()
     amendments_version: int = 0  # of the file that holds them. Only a run with a proxy has one
+    budgets: tuple[str, ...] = ()
 
     @property
     def agents(self) -> tuple[str, ...]:

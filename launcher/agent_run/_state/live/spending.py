@@ -1,18 +1,24 @@
 """What runs have spent. Each tally is a file, so a budget holds even while its supervisor is wedged."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from agent_run._policy import budgets
 from agent_run._policy.budgets import Tally
-from agent_run._policy.lifecycle.model import Cause
 from agent_run._policy.policy import Budget
 from agent_run._state import slots
-from agent_run.errors import LIMIT_EXCEEDED
+from agent_run._state.store import has_entries
+from agent_run._state.switch import Scope
+
+if TYPE_CHECKING:
+    from agent_run._state.standing import Held
 
 _SLOT_BYTES = 8192
 _LOCK_SECONDS = 2.0  # its holder may be a proxy that is paused
@@ -22,6 +28,15 @@ class Quota(Struct, frozen=True):
     tally: str
     fifo: str  # wakes its supervisor
     budgets: tuple[Budget, ...]
+    standing: str = ""  # the directory of the standing budgets
+    agents: tuple[str, ...] = ()
+    tenant: str | None = None
+
+
+class Tallies(list[Tally]):
+    """A run's own, then its ancestors'."""
+
+    standing: Held | None = None  # if any standing budget is set
 
 
 def create(path: str, so_far: dict[str, float]) -> None:
@@ -47,30 +62,92 @@ def spent(path: str) -> dict[str, float]:
         return {}
 
 
+def standing_budgets(quota: Quota) -> list[Budget]:
+    """Those that cover its run now."""
+    if not has_entries(quota.standing):
+        return []
+    from agent_run._state.standing import StandingBudgets
+
+    return StandingBudgets(quota.standing).limits(quota.agents, quota.tenant)
+
+
 @contextlib.contextmanager
-def changing(quotas: Sequence[Quota]) -> Iterator[list[Tally]]:
-    """A run's own, then its ancestors'. Always locked in that order. Raises OSError or Damaged."""
+def changing(quotas: Sequence[Quota]) -> Iterator[Tallies]:
+    """What the tallies gain is charged to the run's standing budgets too. Raises OSError or Damaged.
+
+    Locks are always taken in this order: the run's tally, its ancestors', and the standing budgets.
+    """
     with contextlib.ExitStack() as stack:
         descriptors = [stack.enter_context(slots.opened(quota.tally, os.O_RDWR)) for quota in quotas]
         for descriptor in descriptors:
             slots.try_lock(descriptor, _LOCK_SECONDS)
-        tallies = [_read(descriptor) for descriptor in descriptors]
-        yield tallies
+        tallies = Tallies(map(_read, descriptors))
+        warnings = list(map(_count_warnings, quotas, tallies))
+        with _charging_standing(quotas, tallies, stack):
+            yield tallies
         for descriptor, tally in zip(descriptors, tallies, strict=True):
             slots.write(descriptor, 0, _SLOT_BYTES, tally)
-    for quota, tally in zip(quotas, tallies, strict=True):
-        if budgets.exceeded(quota.budgets, tally):
-            with contextlib.suppress(OSError), slots.opened(quota.fifo, os.O_WRONLY) as fifo:
-                os.write(fifo, b"!")
+    if tallies.standing and tallies.standing.has_news:
+        tallies.standing.budgets.wake_runs()
+    for quota, tally, earlier in zip(quotas, tallies, warnings, strict=True):
+        if budgets.exceeded(quota.budgets, tally) or _count_warnings(quota, tally) > earlier:
+            _wake(quota)
 
 
-def refusal(quotas: Sequence[Quota], tallies: Sequence[Tally], keys: Sequence[str]) -> Budget | None:
+def _count_warnings(quota: Quota, tally: Tally) -> int:
+    return len(budgets.nearly_spent(quota.budgets, tally.spent())) if quota.budgets else 0
+
+
+def _wake(quota: Quota) -> None:
+    with contextlib.suppress(OSError), slots.opened(quota.fifo, os.O_WRONLY) as fifo:
+        os.write(fifo, b"!")
+
+
+@contextlib.contextmanager
+def _charging_standing(quotas: Sequence[Quota], tallies: Tallies, stack: contextlib.ExitStack) -> Iterator[None]:
+    """They are written before the tallies, so a kill in between can count a call twice but never lose it."""
+    if not (quotas and has_entries(quotas[0].standing)):
+        yield
+        return
+    from agent_run._policy.standing import newly_spent
+    from agent_run._state.standing import Held, StandingBudgets
+
+    own = quotas[0]
+    held = tallies.standing = Held(StandingBudgets(own.standing), own.agents, own.tenant)
+    held.lock(stack)
+    if held.is_damaged:
+        _wake(own)
+    before = [(dict(tally.metered), dict(tally.reported)) for tally in tallies]
+    yield
+    gains = [newly_spent(tally, *earlier) for tally, earlier in zip(tallies, before, strict=True)]
+    held.book({scope: gains[_outermost(quotas, scope)] for scope, _ in held.accounts()})
+
+
+def _outermost(quotas: Sequence[Quota], scope: Scope) -> int:
+    """A scope counts a family by its highest member, since one may report what was metered for another."""
+    return max(index for index, quota in enumerate(quotas) if scope.covers(quota.agents, quota.tenant))
+
+
+def refusal(quotas: Sequence[Quota], tallies: Tallies, keys: Sequence[str]) -> Budget | None:
     """The budget, if any, that has no room for one more of these. Its run then ends."""
     for quota, tally in zip(quotas, tallies, strict=True):
         if budget := budgets.exceeded(quota.budgets, tally) or budgets.used_up(quota.budgets, tally, keys):
             tally.refused = budget.key
             return budget
-    return None
+    if tallies.standing and tallies.standing.is_damaged:
+        raise slots.Damaged
+    return tallies.standing.refusal(keys) if tallies.standing else None
+
+
+def is_reserved(quotas: Sequence[Quota], tallies: Tallies) -> bool:
+    """Whether this family's calls under way could use up what is left of a budget.
+
+    Other runs' calls are left out, so that a paused run cannot hold up its whole scope.
+    """
+    for scope, account in tallies.standing.accounts() if tallies.standing else ():
+        if account.is_reserved(tallies[_outermost(quotas, scope)], time.time()):
+            return True
+    return any(map(budgets.is_reserved, (quota.budgets for quota in quotas), tallies))
 
 
 def charge(tallies: Sequence[Tally], amounts: Mapping[str, float]) -> None:
@@ -93,24 +170,19 @@ def use(quotas: Sequence[Quota], key: str) -> Budget | None:
     """One call of a tool, which is counted only where it has a budget. Returns one that refuses it."""
     with changing(quotas) as tallies:
         if not (refused := refusal(quotas, tallies, [key])):
-            budgeted = zip(quotas, tallies, strict=True)
-            charge([tally for quota, tally in budgeted if any(b.key == key for b in quota.budgets)], {key: 1})
+            accounts = tallies.standing.accounts() if tallies.standing else ()
+            counting = {_outermost(quotas, scope) for scope, account in accounts if account.key == key}
+            counting |= {at for at, quota in enumerate(quotas) if any(b.key == key for b in quota.budgets)}
+            charge([tallies[at] for at in counting], {key: 1})
     return refused
 
 
 def charge_unfinished(quotas: Sequence[Quota]) -> None:
     """For once a proxy has gone. Calls that it did not see to their end are not free."""
-    with contextlib.suppress(OSError, slots.Damaged), changing(quotas) as tallies:
-        charge(tallies, {key: amount for key, amount in tallies[0].pending.items() if amount > 1e-9})
-        reserve(tallies, dict(tallies[0].own_reserved), -1)
-        tallies[0].pending = {}
-
-
-def overdrawn(quota: Quota) -> Cause | None:
-    try:
-        budget = budgets.exceeded(quota.budgets, read(quota.tally))
-    except (OSError, slots.Damaged):
-        return Cause("limit-exceeded", "budget", "what it has spent can no longer be read", LIMIT_EXCEEDED)
-    if budget is None:
-        return None
-    return Cause("limit-exceeded", "budget", f"the budget {budgets.spell(budget)} is spent", LIMIT_EXCEEDED)
+    with contextlib.suppress(OSError, slots.Damaged):
+        own = read(quotas[0].tally)
+        if any(own.pending.values()) or any(own.own_reserved.values()):  # or a stop would wait for locks
+            with changing(quotas) as tallies:
+                charge(tallies, {key: amount for key, amount in tallies[0].pending.items() if amount > 1e-9})
+                reserve(tallies, dict(tallies[0].own_reserved), -1)
+                tallies[0].pending = {}

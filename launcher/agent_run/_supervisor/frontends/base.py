@@ -112,6 +112,7 @@ _AS_THEY_ARE = (
     "queued",
     "effect-unknown",
     "breaker-opened",
+    "budget-warning",
 )
 
 

@@ -1,0 +1,125 @@
+"""Standing budgets: what a scope may spend within a window of time that moves with the clock."""
+
+import math
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from agent_run._policy import budgets
+from agent_run._policy.budgets import Tally
+from agent_run._policy.policy import Budget
+from agent_run._policy.values import parse_duration
+from agent_run._text import duration, quoted
+from agent_run.errors import PolicyError
+
+MAX_IN_SCOPE = 12
+# Charges are kept in this many steps of a window, so that an account stays small. A step leaves the window
+# with its latest charge: nothing frees early, and nothing more than a step late.
+STEPS = 60
+_SHORTEST_WINDOW = 1.0
+
+
+class Account(Struct):
+    """One standing budget, and what has been spent against it. This is stored."""
+
+    key: str
+    limit: float
+    window: float
+    charges: list[tuple[float, float]] = []  # seconds since 1970 and an amount, oldest first
+    has_refused: bool = False  # it has turned something away since it last had room
+
+    @property
+    def budget(self) -> Budget:
+        return Budget(self.key, self.limit, self.window)
+
+    def is_named(self, key: str, window: float | None) -> bool:
+        """Windows are compared as they are shown."""
+        return self.key == key and (window is None or duration(window) == duration(self.window))
+
+    def recent(self, now: float) -> list[tuple[float, float]]:
+        return [charge for charge in self.charges if charge[0] > now - self.window]
+
+    def spent(self, now: float) -> float:
+        start = now - self.window
+        return budgets.rounded(self.key, sum(amount for time, amount in self.charges if time > start))
+
+    def is_used_up(self, now: float) -> bool:
+        """Nothing is left, so nothing new may begin."""
+        return self.spent(now) >= self.limit
+
+    def is_exceeded(self, now: float) -> bool:
+        """Its runs must end. As with a run's own budget, to spend it exactly is allowed."""
+        return self.is_used_up(now) if self.has_refused else self.spent(now) > self.limit
+
+    def is_nearly_spent(self, now: float) -> bool:
+        return budgets.is_nearly_all(self.spent(now), self.limit)
+
+    def is_reserved(self, tally: Tally, now: float) -> bool:
+        """Whether that run's calls under way could use up what is left."""
+        is_calling = self.key in ("tokens", "usd") and bool(tally.reserved.get("tokens"))
+        return is_calling and self.spent(now) + tally.reserved.get(self.key, 0) >= self.limit
+
+    def frees_at(self, now: float) -> float | None:
+        """When it has room again, if nothing more is spent. None if it has now, or if it never will."""
+        recent = self.recent(now) if self.is_used_up(now) else []
+        for index, (time, _) in enumerate(recent):
+            if budgets.rounded(self.key, sum(amount for _, amount in recent[index + 1 :])) < self.limit:
+                return time + self.window
+        return None
+
+    def charge(self, amount: float, now: float) -> None:
+        """A negative amount corrects an estimate, and so comes off the latest charges."""
+        self.has_refused = self.has_refused and self.is_used_up(now)
+        step, stamp = self.window / STEPS, math.ceil(now * 1000) / 1000
+        charges = self.recent(now)
+        # The latest step takes in those that lie ahead of it because the clock was set back.
+        while charges and (amount < 0 or charges[-1][0] // step >= stamp // step):
+            time, earlier = charges.pop()
+            stamp, amount = min(time, stamp) if amount < 0 else stamp, amount + earlier
+        amount = round(min(amount, budgets.MAX_AMOUNT), 12)
+        self.charges = [*charges, (stamp, amount)] if amount > 0 else charges
+
+
+def parse_standing(text: str) -> Budget:
+    """KEY=N/WINDOW."""
+    name, equals, rest = text.rpartition("=")
+    amount, slash, window = rest.partition("/")
+    budget = budgets.parse_budget(name + equals + amount, "the budget")
+    if not slash:
+        example = f"{budgets.spell(budget)}/1d"
+        raise PolicyError(f"the budget {quoted(text)} has no window. Write it like {example}")
+    return Budget(budget.key, budget.limit, _parse_window(window))
+
+
+def parse_name(text: str) -> tuple[str, float | None]:
+    """A key, which means all its windows, or a budget as it was set."""
+    if "=" not in text:
+        return budgets.parse_budget(f"{text}=0", "the budget").key, None
+    budget = parse_standing(text)
+    return budget.key, budget.window
+
+
+def _parse_window(text: str) -> float:
+    text = text.strip()
+    seconds = parse_duration(f"1{text}" if text.isalpha() else text, "the budget's window")
+    if seconds < _SHORTEST_WINDOW:
+        raise PolicyError(f"the budget's window {quoted(text)} is under a second. Give a longer one")
+    return seconds
+
+
+def newly_spent(tally: Tally, metered: Mapping[str, float], reported: Mapping[str, float]) -> dict[str, float]:
+    """What a tally has gained since it held these. It updates `tally.unreported`.
+
+    An agent may report the calls that the proxy has metered, and they must count once. What is metered
+    always counts, and a report counts beyond that. So no earlier report can make a later call free.
+    """
+    gained = {}
+    for key in tally.metered | tally.reported:
+        measured = tally.metered.get(key, 0) - metered.get(key, 0)
+        told = tally.reported.get(key, 0) - reported.get(key, 0)
+        unreported = max(0, tally.unreported.get(key, 0) + measured)
+        if amount := measured + max(0, told - unreported):
+            gained[key] = amount
+        if key in budgets.METERED and (measured or told):
+            tally.unreported[key] = max(0, unreported - told)
+    return gained
