@@ -30,7 +30,8 @@ NEVER_IN_A_PLAIN_LAUNCH = (
     "agent_run._control", "agent_run._remote", "agent_run._api", "agent_run._supervisor.guest_socket",
     "agent_run._supervisor.worker", "agent_run._state.history.ledger", "agent_run._state.tokens",
     "agent_run._sandbox.seatbelt", "click", "asyncio", "h11", "pymacaroons", "json", "hmac",
-    "agent_run._sandbox.host.git.git_commands", "agent_run._state.protected",
+    "agent_run._sandbox.host.git.git_commands", "agent_run._state.protected", "agent_run._state.standing",
+    "agent_run._state.live.spending", "agent_run._supervisor.budget_watch",
 )  # fmt: skip
 
 
@@ -59,6 +60,7 @@ def test_repairs_are_loaded_only_when_a_protected_path_has_changed(me):
 
 
 def test_off_loads_nothing_that_starts_or_resumes_a_run(me):
+    succeeded(me.ctl("budget", "set", "usd=1/1d"))
     me.detach("--", "sleep", "60")
     loaded = loaded_by(me, "ctl", "off")
     assert me.ps() == [] and "agent_run._control.switching" in loaded
@@ -69,6 +71,7 @@ def test_off_loads_nothing_that_starts_or_resumes_a_run(me):
         "_sandbox.backend",
         "_control.resuming",
         "_control.followups",
+        "_state.standing",
     )
     assert loaded & {"asyncio", *(f"agent_run.{name}" for name in unneeded)} == set()
 

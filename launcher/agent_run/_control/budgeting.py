@@ -85,7 +85,9 @@ def remove_budgets(store: Store, scope: Scope, texts: Sequence[str], actor: str)
         sheet.accounts = [account for account in sheet.accounts if not is_meant(account)]
 
     _change(store, scope, without)
-    return _announce(store, scope, "removed", [budgets.spell(a.budget) for a in accounts if is_meant(a)], actor)
+    return _announce(
+        store, scope, "removed", [budgets.spell(a.budget) for a in accounts if is_meant(a)], actor
+    )
 
 
 def _change(store: Store, scope: Scope, edit: Callable[[Sheet], None]) -> bool:
@@ -101,7 +103,9 @@ def _change(store: Store, scope: Scope, edit: Callable[[Sheet], None]) -> bool:
                     slots.sync(descriptor)
             return file.sheet is not None
     except (OSError, slots.Damaged) as error:
-        if isinstance(error, slots.Damaged) or any(isinstance(x, Unreadable) for x in store.budgets.of(scope)):
+        if isinstance(error, slots.Damaged) or any(
+            isinstance(x, Unreadable) for x in store.budgets.of(scope)
+        ):
             raise Error(unreadable(scope, path, error).refusal()) from None
         raise store.unwritable(error) from None
 

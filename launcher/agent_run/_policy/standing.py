@@ -107,7 +107,9 @@ def _parse_window(text: str) -> float:
     return seconds
 
 
-def newly_spent(tally: Tally, metered: Mapping[str, float], reported: Mapping[str, float]) -> dict[str, float]:
+def newly_spent(
+    tally: Tally, metered: Mapping[str, float], reported: Mapping[str, float]
+) -> dict[str, float]:
     """What a tally has gained since it held these. It updates `tally.unreported`.
 
     An agent may report the calls that the proxy has metered, and they must count once. What is metered

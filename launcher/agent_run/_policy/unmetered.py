@@ -8,7 +8,9 @@ from agent_run._policy.policy import Budget, Policy
 _KEY_ENDINGS = ("_API_KEY", "_APIKEY", "_API_TOKEN", "_AUTH_TOKEN")
 
 
-def warning(policy: Policy, standing: Sequence[Budget], environment: Mapping[str, str], *, is_sandbox: bool) -> str | None:
+def warning(
+    policy: Policy, standing: Sequence[Budget], environment: Mapping[str, str], *, is_sandbox: bool
+) -> str | None:
     """For a run with a way out. The proxy meters only the calls that use a `secret:`.
 
     `environment` is what the run is given. This is no refusal, since the agent may report what it spends.
@@ -17,14 +19,20 @@ def warning(policy: Policy, standing: Sequence[Budget], environment: Mapping[str
     if not metered or policy.followup:
         return None
     secrets = policy.targets("secret")
-    if keys := [name for name, value in environment.items() if value and name not in secrets and _is_key(name)]:
+    if keys := [
+        name for name, value in environment.items() if value and name not in secrets and _is_key(name)
+    ]:
         names = ", ".join(dict.fromkeys(map(budgets.spell, metered)))
         problem = f"the budget {names} cannot meter calls made with ${keys[0]}, which the run holds itself"
-        more = "" if keys[0] in routes.BUILT_IN else f", and describe it under [secrets.{keys[0]}] in a profile"
+        more = (
+            "" if keys[0] in routes.BUILT_IN else f", and describe it under [secrets.{keys[0]}] in a profile"
+        )
         return f"{problem}. In place of --env {keys[0]}, use: --grant secret:{keys[0]}{more}"
     # A standing budget also covers runs that call no model, and a sandbox's model is called by its caller.
     has_models = any(name != routes.GITHUB for name in secrets)
-    blind = [b for b in policy.budgets if b in metered and not (secrets if b.key == "requests" else has_models)]
+    blind = [
+        b for b in policy.budgets if b in metered and not (secrets if b.key == "requests" else has_models)
+    ]
     if not blind or is_sandbox:
         return None
     problem = f"nothing meters the budget {', '.join(map(budgets.spell, blind))}"

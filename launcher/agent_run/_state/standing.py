@@ -45,7 +45,9 @@ class Balance(Struct, frozen=True):
     @property
     def use(self) -> str:
         account = self.account
-        return f"{budgets.amount(account.key, account.spent(self.now))} in the last {duration(account.window)}"
+        return (
+            f"{budgets.amount(account.key, account.spent(self.now))} in the last {duration(account.window)}"
+        )
 
     def refusal(self, more: str = "") -> str:
         frees_at, account = self.account.frees_at(self.now), self.account
@@ -65,7 +67,9 @@ class Balance(Struct, frozen=True):
             "spent": account.spent(self.now),
             "state": "spent" if account.is_used_up(self.now) else "open",
             "frees_at": timestamp(frees_at) if frees_at else None,
-            "reason": self.refusal() if account.is_used_up(self.now) else f"{self.title} has room: {self.use}",
+            "reason": self.refusal()
+            if account.is_used_up(self.now)
+            else f"{self.title} has room: {self.use}",
         }
 
 
@@ -130,7 +134,11 @@ class StandingBudgets:
             sheet = standing_file.read(path)
         except (OSError, slots.Damaged) as error:
             is_the_directory = not os.access(f"{self.directory}/.", os.X_OK)
-            return [unreadable(None, self.directory, error) if is_the_directory else unreadable(scope, path, error)]
+            return [
+                unreadable(None, self.directory, error)
+                if is_the_directory
+                else unreadable(scope, path, error)
+            ]
         return [Balance(sheet.scope, account, time.time()) for account in sheet.accounts] if sheet else []
 
     def covering(self, agents: Sequence[str], tenant: str | None) -> list[Balance | Unreadable]:
@@ -144,8 +152,12 @@ class StandingBudgets:
             names = sorted(os.listdir(self.directory))
         except OSError as error:
             return [unreadable(None, self.directory, error)] if os.path.lexists(self.directory) else []
-        ours = (name for name in names if name.startswith(("global", "tenant-", "agent-")) and "." not in name)
-        return [found for name in ours for found in self._read(f"{self.directory}/{name}", _scope_named(name))]
+        ours = (
+            name for name in names if name.startswith(("global", "tenant-", "agent-")) and "." not in name
+        )
+        return [
+            found for name in ours for found in self._read(f"{self.directory}/{name}", _scope_named(name))
+        ]
 
     def why_blocked(self, agents: Sequence[str], tenant: str | None) -> str | None:
         """Why such a run may begin nothing now, if it may not."""

@@ -41,7 +41,7 @@ def _read(descriptor: int) -> tuple[Sheet, int]:
     """The first copy that is whole, and which one that is."""
     for copy in (0, 1):
         data = os.pread(descriptor, COPY_BYTES, copy * COPY_BYTES)
-        line = data[: data.find(b"\n") + 1]
+        line = data.partition(b"\n")[0] + b"\n"
         with contextlib.suppress(slots.Damaged):
             if (sheet := slots.decode(line, len(line), Sheet)) and sheet.version == FORMAT_VERSION:
                 return sheet, copy

@@ -106,7 +106,9 @@ class RunState:
         from agent_run._state.live.spending import Quota
 
         files, policy = self.store.runs[self.identity.id], self.policy
-        return Quota(files.tally, files.fifo, policy.budgets, self.store.standing, policy.agents, policy.tenant)
+        return Quota(
+            files.tally, files.fifo, policy.budgets, self.store.standing, policy.agents, policy.tenant
+        )
 
     def _check_budgets(self) -> None:
         if self._budget_watch is None:

@@ -17,7 +17,9 @@ from agent_run.errors import PolicyError
 
 def _scope(agent: str | None, tenant: str | None) -> Scope:
     if agent is not None and tenant is not None:
-        raise PolicyError("a standing budget has one scope. Give --agent or --tenant, or neither for all runs")
+        raise PolicyError(
+            "a standing budget has one scope. Give --agent or --tenant, or neither for all runs"
+        )
     return scope_of(agent, tenant)
 
 

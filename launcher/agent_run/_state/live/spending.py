@@ -104,7 +104,9 @@ def _wake(quota: Quota) -> None:
 
 
 @contextlib.contextmanager
-def _charging_standing(quotas: Sequence[Quota], tallies: Tallies, stack: contextlib.ExitStack) -> Iterator[None]:
+def _charging_standing(
+    quotas: Sequence[Quota], tallies: Tallies, stack: contextlib.ExitStack
+) -> Iterator[None]:
     """They are written before the tallies, so a kill in between can count a call twice but never lose it."""
     if not (quotas and has_entries(quotas[0].standing)):
         yield
