@@ -51,6 +51,11 @@ def site_of(granted: Sequence[Route]) -> Site | None:
     return Site(name, origin, {url.host: origin})
 
 
+def as_on_github_com(target: str) -> str:
+    """Without the prefix that an Enterprise server puts before its API, so that one rule fits every site."""
+    return re.sub(r"^/api(/v3|/uploads)(?=[/?]|$)|^/api(?=/graphql)", "", target)
+
+
 def storage_hosts(granted: Sequence[Route]) -> tuple[str, ...]:
     site = site_of(granted)
     return site.storage if site else ()

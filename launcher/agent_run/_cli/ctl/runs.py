@@ -59,15 +59,21 @@ def ps(everything: bool, as_json: bool) -> None:
 @common.json_option
 def show(run: str, as_json: bool) -> None:
     """Show one run, live or ended, in full."""
-    view = lookup.find(run, common.look())
+    from agent_run._control import key_rules
+    from agent_run._policy.rules import parsing
+
+    store = common.look()
+    view = lookup.find(run, store)
+    rules = key_rules.of_run(store, view)
     if as_json:
-        output.document(view)
+        output.document(asdict(view) | {"rules": None if rules is None else parsing.as_json(rules)})
         return
     fields = asdict(replace(view, usage=None)) | (asdict(view.usage) if view.usage else {})
     fields |= {"command": shlex.join(view.command), "grants": ", ".join(view.grants) or "none"}
     fields["spent"] = ", ".join(f"{key}={amount}" for key, amount in view.spent.items()) or None
     fields["detached"] = "yes" if view.detached else "no"
-    output.table((name, value) for name, value in fields.items() if value is not None)
+    rows = [(name, value) for name, value in fields.items() if value is not None]
+    output.table([*rows, *parsing.as_rows(rules or ())])
 
 
 def _print_output(chunks: Iterable[bytes]) -> None:

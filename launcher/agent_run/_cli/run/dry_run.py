@@ -14,6 +14,7 @@ from agent_run._policy.layout import GUEST_MODULE
 from agent_run._policy.mount_tree import Mount
 from agent_run._policy.plan import Plan
 from agent_run._policy.policy import Policy, Route
+from agent_run._policy.rules import parsing as rules
 from agent_run._sandbox.host.resolve import check_secrets
 from agent_run._state.store import Store
 from agent_run._supervisor.preparation import preview
@@ -49,6 +50,7 @@ def print_plan(
         | {"kept_home": label_of(policy.home) if policy.home else None}
         | {"grants": [str(grant) for grant in policy.grants]}
         | {"budgets": [*map(budgets.spell, policy.budgets)], "secrets": [*map(_as_json, policy.routes)]}
+        | {"rules": rules.as_json(policy.rules_in_force)}
         | msgspec.structs.asdict(plan)
         | {"mounts": [mount for mount in plan.mounts if mount.why not in (GUEST_MODULE, git_layout.WRAPPER)]}
         | ({plan.isolation: {"profile": profile[0], "parameters": profile[1]}} if profile else {})
@@ -104,6 +106,7 @@ def _print_text(
             ("network", "the host's, unfiltered" if plan.network else network),
             *(("published", f"127.0.0.1:{port}") for port in plan.published),
             *(("secret", f"{route.name}, only to {_destinations(route)}") for route in policy.routes),
+            *rules.as_rows(policy.rules_in_force),
             *([("on stop", shlex.join(policy.on_stop))] if policy.on_stop else []),
             ("limits", ", ".join(set_limits) or "none"),
             ("restart", restart if policy.restart else "no"),

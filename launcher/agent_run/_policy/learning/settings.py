@@ -11,6 +11,7 @@ from agent_run._policy import routes
 from agent_run._policy.learning.model import PastRun, Setting
 from agent_run._policy.options import DEFAULTS, OPTIONS, PROFILE_KEYS
 from agent_run._policy.policy import THROWAWAY, Budget, Policy, Route
+from agent_run._policy.rules import parsing as rules
 from agent_run._policy.values import MAX_LIST_LENGTH, parse_duration_or_zero
 from agent_run._text import duration, quoted, size, storable
 
@@ -57,6 +58,12 @@ def carried(
             )
         if names := [name for name in run.unset if name not in dict(run.policy.public_env)]:
             notes.append(f"Values are not stored. Set {', '.join(names)} again, in env or with --env")
+        ruled = [one.secret for one in run.policy.rules_in_force]
+        if names := [name for name in secrets if ruled.count(name) > 1]:
+            notes.append(
+                f"Run {run.id} had further rules on {', '.join(names)}, from a token or as a sub-agent. A "
+                f"profile holds only the first list. See them all: agent-ctl show {run.id}"
+            )
         if run.policy.token:
             notes.append(f"Run {run.id} had a token, whose ceiling and expiry no profile holds. Keep --token")
     return settings, notes
@@ -81,7 +88,7 @@ def _options_of(run: PastRun, secrets: Sequence[str]) -> dict[str, Any]:
         "budget": {budget.key: budget for budget in policy.budgets},
         "on_stop": shlex.join(policy.on_stop) or None,
         "restart": "on-crash" if policy.restart else "no",
-        "secrets": {r.name: table for r in policy.routes if r.name in secrets and (table := _route_table(r))},
+        "secrets": _secret_tables(policy, secrets),
         "prices": {price.model: _without("model", structs.asdict(price)) for price in policy.prices},
         "credentials": _credentials(policy),
         "home_files": dict(policy.home_files),
@@ -90,6 +97,14 @@ def _options_of(run: PastRun, secrets: Sequence[str]) -> dict[str, Any]:
 
 def _without(key: str, table: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in table.items() if name != key}
+
+
+def _secret_tables(policy: Policy, secrets: Sequence[str]) -> dict[str, dict[str, Any]]:
+    """A profile holds one list of rules for a secret, so this has the first."""
+    tables: dict[str, dict[str, Any]] = {r.name: _route_table(r) for r in policy.routes if r.name in secrets}
+    for one in (one for one in policy.rules if one.secret in tables):
+        tables[one.secret].setdefault("rules", [*map(rules.as_table, one.rules)])
+    return {name: table for name, table in tables.items() if table}
 
 
 def _route_table(route: Route) -> dict[str, str | None]:
@@ -118,6 +133,12 @@ def _merged(key: str, values: list[Any]) -> tuple[Any, str | None]:
         return highest, "the highest of each that any had"
     if key in _LIMITS and given[0] is not None:
         return max(given), "the highest that any had"
+    if key == "secrets":  # a newer run without rules must not drop those of an older one
+        newest = {name: table for tables in values for name, table in tables.items()}
+        ruled = {
+            name: {"rules": t["rules"]} for tables in values for name, t in tables.items() if "rules" in t
+        }
+        return {name: newest[name] | ruled.get(name, {}) for name in newest}, "all of them, the newest first"
     if isinstance(given[-1], dict):
         return {name: one for table in values for name, one in table.items()}, "all of them, the newest first"
     if (OPTIONS[key].adds_up and key != "credentials") or key == "allow_irreversible":

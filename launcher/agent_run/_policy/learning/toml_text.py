@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+from typing import Any
 
 from agent_run._policy.learning.model import Setting
 from agent_run._text import printable, shorten
@@ -35,12 +36,26 @@ def list_item(text: str, why: str, *, is_on: bool) -> str:
 
 def setting_lines(setting: Setting) -> list[str]:
     key, value, why = setting.key, setting.value, comment(setting.why)
+    if isinstance(value, dict) and key == "secrets" and any("rules" in table for table in value.values()):
+        return [line for name, table in value.items() for line in _secret_lines(name, table, why)]
     if isinstance(value, dict):
-        return ["", f"[{key}]  {why}", *(f"{_key(name)} = {_value(item)}" for name, item in value.items())]
+        return ["", f"[{key}]  {why}", *_assignments(value)]
     line = f"{key} = {_value(value)}"
     if isinstance(value, list | tuple) and len(line) > _WIDTH:
         return [f"{key} = [  {why}", *(f"    {_value(item)}," for item in value), "]"]
     return [f"{'' if setting.is_on else '# '}{line}  {why}"]
+
+
+def _secret_lines(name: str, table: dict[str, Any], why: str) -> list[str]:
+    head = f"secrets.{_key(name)}"
+    lines = ["", f"[{head}]  {why}", *_assignments({k: item for k, item in table.items() if k != "rules"})]
+    for rule in table.get("rules", ()):
+        lines += ["", f"[[{head}.rules]]", *_assignments(rule)]
+    return lines
+
+
+def _assignments(table: dict[str, Any]) -> list[str]:
+    return [f"{_key(name)} = {_value(item)}" for name, item in table.items()]
 
 
 def _key(name: str) -> str:
@@ -51,7 +66,7 @@ def _value(value: object) -> str:
     if isinstance(value, str):
         return string(value)
     if isinstance(value, dict):
-        return "{ " + ", ".join(f"{_key(name)} = {_value(item)}" for name, item in value.items()) + " }"
+        return "{ " + ", ".join(_assignments(value)) + " }"
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_value, value))}]"
     return str(value).lower()

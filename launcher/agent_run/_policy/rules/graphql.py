@@ -55,7 +55,9 @@ def top_fields(document: str) -> list[str]:
         kind = "query" if parser.token == "{" else parser.name()
         if kind != "fragment" and kind not in _OPERATIONS:
             raise Unclear(_NOT_PLAIN)
-        fields = fragments.setdefault(parser.name(), []) if kind == "fragment" else operations.setdefault(kind, [])
+        fields = (
+            fragments.setdefault(parser.name(), []) if kind == "fragment" else operations.setdefault(kind, [])
+        )
         fields += parser.selections(0)
     found = [f"{kind}.{name}" for kind, fields in operations.items() for name in _spread(fields, fragments)]
     if not found:

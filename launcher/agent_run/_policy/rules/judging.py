@@ -35,6 +35,13 @@ class Verdict(Struct, frozen=True):
     asking: tuple[Match, ...] = ()
     effects: tuple[Match, ...] = ()  # those that allow it, and want it in the ledger
 
+    def entries(self) -> list[Match]:
+        """One for each effect's name. A person is asked once, and before anything is recorded as started."""
+        found = {match.rule.effect: match for match in self.asking[:1]}
+        for match in (match for match in (*self.asking, *self.effects) if match.rule.effect):
+            found.setdefault(match.rule.effect, match)
+        return list(found.values())
+
 
 class _Candidate(Struct, frozen=True):
     """A rule whose method and path fit, at least under some server's way of reading them."""

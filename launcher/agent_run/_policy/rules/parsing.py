@@ -104,7 +104,9 @@ def owner(rules: RuleList) -> str:
 
 
 def as_json(lists: Sequence[RuleList]) -> list[dict[str, Any]]:
-    return [{"secret": one.secret, "origin": one.origin, "rules": [*map(as_table, one.rules)]} for one in lists]
+    return [
+        {"secret": one.secret, "origin": one.origin, "rules": [*map(as_table, one.rules)]} for one in lists
+    ]
 
 
 def as_rows(lists: Sequence[RuleList]) -> list[tuple[str, str]]:

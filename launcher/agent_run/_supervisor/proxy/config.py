@@ -12,7 +12,7 @@ from agent_run._policy import hosts, routes
 from agent_run._policy.direct import Resolver
 from agent_run._policy.github import Site
 from agent_run._policy.hosts import Rule, parse_rule
-from agent_run._policy.policy import Price, Route
+from agent_run._policy.policy import Price, Route, RuleList
 from agent_run._state.live.spending import Quota
 from agent_run.errors import Unenforceable
 
@@ -65,6 +65,7 @@ class Config(Struct, frozen=True, kw_only=True):
     live_directory: str = ""  # where the records are
     run_id: str = ""
     parent_id: str | None = None  # of a sub-agent. Its grants take the place of the token's
+    key_rules: tuple[RuleList, ...] = ()
 
     def rules(self) -> list[Rule]:
         storage = self.github.storage if self.github else ()

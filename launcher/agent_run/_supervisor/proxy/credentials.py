@@ -9,7 +9,7 @@ from urllib.parse import unquote
 import h11
 from msgspec import Struct
 
-from agent_run._policy import routes
+from agent_run._policy import github, routes
 from agent_run._supervisor.proxy.config import Secret
 from agent_run._supervisor.proxy.http import Headers, Refusal, end_to_end
 
@@ -26,6 +26,8 @@ class Outgoing(Struct, frozen=True):
     headers: Headers
     masked: list[str]  # what the reply must not show
     uses_tokens: bool
+    names: tuple[str, ...] = ()  # of every secret that it carries
+    beneath: str = ""  # its target, as rules name it
 
 
 def secrets_at(path: str, secrets: Sequence[Secret]) -> tuple[list[Secret], str]:
@@ -91,7 +93,9 @@ def outgoing(request: h11.Request, candidates: Sequence[Secret], rest: str, *, h
     is_to_site = has_site and first.route.name == routes.GITHUB
     is_model_call = request.method == b"POST" and plain_path.rstrip("/").endswith(_MODEL_CALLS)
     uses_tokens = is_model_call or not is_to_site
-    return Outgoing(first.route.name, upstream, target, headers, masked, uses_tokens)
+    carried = tuple(secret.route.name for secret in together)
+    beneath = github.as_on_github_com(target) if has_site and routes.GITHUB in carried else rest
+    return Outgoing(first.route.name, upstream, target, headers, masked, uses_tokens, carried, beneath)
 
 
 def spellings(value: str) -> list[str]:

@@ -75,6 +75,7 @@ class ProxyHandle:
         self._is_fold_due = self._is_finished = False
         self._amendments = 0  # how many the proxy has been told of
         self.tell_init: Callable[[str], None] = lambda message: None  # whoever holds the attempt sets this
+        self.on_ledger_connection: Callable[[int], None] = os.close  # the supervisor sets this
         listeners = {} if is_private else self._listen_on_host(policy.forwarded)
         taken = {*policy.forwarded, *policy.publish}
         free = (port for port in itertools.count(_FIRST_PRIVATE_PORT) if port not in taken)
@@ -147,19 +148,29 @@ class ProxyHandle:
         }
 
     def _read_message(self) -> bool:
-        report = self._channel.receive_value()[0]
+        report, descriptors = self._channel.receive_value()
         if report is None:
             self._run.reactor.forget(self._channel.fileno())
             self._on_gone()
         else:
-            self._fold(report)
+            self._take(report, descriptors)
         return report is not None
 
     def catch_up(self) -> None:
         for _ in range(1000):
-            if not (is_readable(self._channel.fileno()) and (report := self._channel.receive_value()[0])):
+            if not is_readable(self._channel.fileno()):
                 return
+            report, descriptors = self._channel.receive_value()
+            if report is None:
+                return
+            self._take(report, descriptors)
+
+    def _take(self, report: _Report, descriptors: list[int]) -> None:
+        if report[0] != "ledger":
             self._fold(report)
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+            self.on_ledger_connection(descriptor)
 
     def _fold(self, report: _Report) -> None:
         """The first of its kind is logged at once, and its repeats as a count."""
@@ -172,7 +183,8 @@ class ProxyHandle:
             where = hosts.authority(host, port) if host else "that address"
             self._on_denial(Denial("host", where, "connect", grant, reason))
         if report not in self._repeats and self._distinct[kind] >= _MAX_DISTINCT[kind]:
-            report = (kind, "", 0, None, f"{kind}, for hosts beyond the first {_MAX_DISTINCT[kind]}", code)
+            what = "hosts" if code == "host" else "requests"
+            report = (kind, "", 0, None, f"{kind}, for {what} beyond the first {_MAX_DISTINCT[kind]}", code)
         if report not in self._repeats:
             self._repeats[report], self._distinct[kind] = 0, self._distinct[kind] + 1
             self._run.log(_log(report, 1, is_repeat=False))
@@ -201,6 +213,7 @@ class ProxyHandle:
         """For when the attempt's own processes are gone. After a stop, the proxy has been killed already."""
         self._run.reactor.forget(self._channel.fileno())
         self._is_finished, self._run.on_amended = True, lambda record: None
+        self.on_ledger_connection = os.close
         self._channel.send("drain", wait=False)
         processes.wait_for_exit(self.process, _DRAIN_SECONDS)
         processes.send_signal(self.process, 9)

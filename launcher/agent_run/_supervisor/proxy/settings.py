@@ -61,6 +61,7 @@ def config_for(
         port=port,
         password=None if has_own_loopback else os.urandom(16).hex(),
         secrets=_secrets(policy, caller),
+        key_rules=policy.rules_in_force,
         prices=policy.prices,
         expected_denials=policy.expected_denials,
         quotas=quotas,
