@@ -62,11 +62,12 @@ def _for_every_path() -> list[Rule]:
 
 def _for_some_paths(machine: str, brokered: tuple[str, ...]) -> list[Rule]:
     # The C library's ways to a semaphore or to shared memory, which init keeps out of the host's /dev/shm.
+    # With O_NOCTTY, it is how musl and Go open the other end of a new terminal.
     found = [Rule("link", "broker"), Rule("linkat", "broker"), Rule("unlink", "broker")]
     if machine == "aarch64":
         found.append(Rule("unlinkat", "broker", (equals(0, _AT_FDCWD),)))
     for call, flags in _OPENINGS:
-        for flag in (_O_EXCL, _O_NOFOLLOW[machine]):
+        for flag in (_O_EXCL, _O_NOFOLLOW[machine], _O_NOCTTY):
             found.append(Rule(call, "broker", (Condition(flags, _O_ACCMODE | flag, _O_RDWR | flag),)))
         # shm_open for reading. Few other opens have just these flags and no directory to start from.
         reading = _O_NOFOLLOW[machine] | _O_CLOEXEC

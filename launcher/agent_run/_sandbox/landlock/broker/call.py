@@ -110,7 +110,11 @@ class Call:
     def field(self, file: str, key: bytes) -> bytes:
         """From the caller's `status`, or from one of its `fdinfo` files. Empty if there is none."""
         text = b"\n" + os.read(self._open(file, os.O_RDONLY), 4096)
+        os.close(self._opened.pop())  # one call may ask about thousands
         return text.partition(b"\n" + key + b":")[2].partition(b"\n")[0].strip()
+
+    def descriptors(self) -> list[int]:
+        return [int(name) for name in os.listdir(self._open("fd", os.O_RDONLY | os.O_DIRECTORY))]
 
     def umask(self) -> int:
         return int(self.field("status", b"Umask"), 8)

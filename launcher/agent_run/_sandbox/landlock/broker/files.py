@@ -23,10 +23,11 @@ def handlers(spec: wire.SandboxSpec) -> dict[str, Handler]:
         is_at = call.name == "openat"
         flags = call.integer(is_at + 1)
         is_listing = "listing" in brokered and flags & (os.O_DIRECTORY | os.O_PATH) == os.O_DIRECTORY
-        is_shared = flags & os.O_ACCMODE == os.O_RDWR and flags & (os.O_EXCL | os.O_NOFOLLOW)
+        may_be_shared = flags & (os.O_EXCL | os.O_NOFOLLOW) and not flags & (os.O_DIRECTORY | os.O_PATH)
+        may_be_terminal = flags & (os.O_ACCMODE | os.O_NOCTTY | os.O_PATH) == os.O_RDWR | os.O_NOCTTY
         if "truncation" in brokered and flags & (os.O_ACCMODE | os.O_TRUNC) == os.O_TRUNC:
             changes.open_truncating(call, call.integer(0) if is_at else AT_FDCWD, is_at)
-        elif is_listing or is_shared:
+        elif is_listing or may_be_shared or may_be_terminal:
             additions.answer(call)
         else:  # with --private-tmp, every one comes to init
             call.notification.let_through()

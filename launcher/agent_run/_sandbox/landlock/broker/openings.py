@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from agent_run._sandbox.landlock.broker.call import Call, failure, name_of
 from agent_run._sandbox.linux import libc
 
-_SHARED_MEMORY = b"/dev/shm/"
+_SHARED_MEMORY, _TERMINALS = b"/dev/shm/", b"/dev/pts/"
 
 
 class Openings:
@@ -27,6 +27,8 @@ class Openings:
         is_open = call.name.startswith("open")
         if is_open and call.integer(first + 1) & os.O_DIRECTORY:
             self._list(call, call.integer(0) if first else libc.AT_FDCWD, path, call.integer(first + 1))
+        elif is_open and path.startswith(_TERMINALS):
+            _open_terminal_by_name(call, path.removeprefix(_TERMINALS), call.integer(first + 1))
         elif not (name := _shared_name(path)):
             call.notification.let_through()
         elif is_open:
@@ -74,12 +76,31 @@ def _shared_name(path: bytes) -> bytes | None:
 
 def open_terminal(call: Call) -> None:
     """TIOCGPTPEER: the other end of a terminal that the caller has made."""
-    information = f"fdinfo/{call.integer(0)}"
-    if not (index := call.field(information, b"tty-index")).isdigit():
+    if not (index := _terminal_index(call, call.integer(0))):
         raise failure(errno.ENOTTY)
-    flags = call.integer(2)
-    terminal = call.hold(os.open(b"/dev/pts/" + index, flags & (os.O_ACCMODE | os.O_NONBLOCK) | os.O_NOCTTY))
+    _give_other_end(call, call.integer(0), index, call.integer(2))
+
+
+def _open_terminal_by_name(call: Call, index: bytes, flags: int) -> None:
+    """Only for a caller that holds the terminal's master, and so could have used TIOCGPTPEER."""
+    for descriptor in call.descriptors() if index else ():
+        if _terminal_index(call, descriptor) == index:
+            _give_other_end(call, descriptor, index, flags)
+            return
+    call.notification.let_through()
+
+
+def _terminal_index(call: Call, descriptor: int) -> bytes:
+    """Empty unless the descriptor is a terminal's master."""
+    try:
+        return call.field(f"fdinfo/{descriptor}", b"tty-index")
+    except FileNotFoundError:
+        return b""
+
+
+def _give_other_end(call: Call, master: int, index: bytes, flags: int) -> None:
+    terminal = call.hold(os.open(_TERMINALS + index, flags & (os.O_ACCMODE | os.O_NONBLOCK) | os.O_NOCTTY))
     # We now keep the number from being reused. If the caller still has it, it was not reused before.
-    if call.field(information, b"tty-index") != index:
+    if _terminal_index(call, master) != index:
         raise failure(errno.EIO)
     call.notification.give(terminal, flags)
