@@ -12,7 +12,8 @@ PRELUDE = """
 import json, os, signal, sys, time, urllib.error, urllib.request
 from agent_run import guest
 def call(path="/chat/completions", **body):
-    url, headers = os.environ["OPENAI_BASE_URL"] + path, {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"]}
+    url, key = os.environ["OPENAI_BASE_URL"] + path, os.environ["OPENAI_API_KEY"]
+    headers = {"Authorization": f"Bearer {key}"}
     body = json.dumps({"model": "small", **body}).encode()
     try:
         return urllib.request.urlopen(urllib.request.Request(url, body, headers)).status

@@ -32,14 +32,15 @@ def test_nothing_frees_early_or_more_than_a_step_late(seed):
             assert not account.is_used_up(account.frees_at(now) + 0.01)
 
 
-def test_a_correction_comes_off_the_latest_charges_and_leaves_no_credit():
-    account = Account("tokens", 100, 600)
-    for amount, later in ((50, 0), (10, 100), (-30, 200)):
+def test_a_correction_takes_back_only_a_charge_that_still_counts():
+    account = Account("tokens", 100, 600, since=NOW)
+    for amount, later in ((5, 0), (50, 100), (10, 200)):
         account.charge(amount, NOW + later)
-    assert account.charges == [(NOW, 30)]
-    account.charge(-99, NOW + 300)
-    account.charge(5, NOW + 300)
-    assert account.spent(NOW + 300) == 5
+    account.refund(30, NOW + 100, NOW + 300)
+    assert account.charges == [(NOW, 5), (NOW + 100, 20), (NOW + 200, 10)]
+    account.refund(9, NOW - 1, NOW + 300)  # from before it was set
+    account.refund(9, NOW + 100, NOW + 701)  # from a step that has left the window
+    assert account.charges == [(NOW, 5), (NOW + 100, 20), (NOW + 200, 10)]
 
 
 def test_a_clock_that_was_set_back_neither_frees_nor_holds_for_ever():
@@ -97,7 +98,7 @@ def test_bad_input_names_the_fix(text, fix):
 
 def test_the_fullest_scope_fits_its_file():
     charges = [(NOW + 0.123, 999999999999999.9)] * (standing.STEPS + 2)
-    account = Account("tool:" + '"' * 128, 999999999999999.0, 315360000.001, charges)
+    account = Account("tool:" + '"' * 128, 999999999999999.0, 315360000.001, NOW + 0.123456, charges)
     sheet = Sheet(scope=Scope("tenant", "\U0001f600" * 128), accounts=[account] * standing.MAX_IN_SCOPE)
     assert len(slots.encode(sheet, COPY_BYTES)) == COPY_BYTES
 
@@ -124,7 +125,7 @@ def path(tmp_path):
 
 def test_the_first_format_still_opens(tmp_path):
     body = b'{"version":1,"scope":{"kind":"tenant","value":"acme","origin":null},"accounts":[{"key":"usd",'
-    body += b'"limit":50.0,"window":86400.0,"charges":[[1800000000.0,7.5]],"has_refused":false}]}'
+    body += b'"limit":50.0,"window":86400.0,"since":1.0,"charges":[[1800000000.0,7.5]],"has_refused":false}]}'
     (path := tmp_path / "file").write_bytes(b"%08x %s\n" % (slots.binascii.crc32(body), body))
     assert spent(path) == 7.5
     later = body.replace(b'"version":1', b'"version":2')

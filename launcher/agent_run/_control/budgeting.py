@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Callable, Sequence
 
 from msgspec import Struct
@@ -53,7 +54,7 @@ def _with(sheet: Sheet, wanted: Sequence[Budget]) -> None:
             same.has_refused = same.has_refused and budget.limit <= same.limit
             same.limit, same.window = budget.limit, budget.window
         elif len(sheet.accounts) < standing.MAX_IN_SCOPE:
-            sheet.accounts.append(Account(budget.key, budget.limit, budget.window))
+            sheet.accounts.append(Account(budget.key, budget.limit, budget.window, time.time()))
         else:
             problem = f"a scope holds at most {standing.MAX_IN_SCOPE} standing budgets"
             raise PolicyError(f"{problem}. Remove one: {command('rm', sheet.scope)} KEY")

@@ -25,6 +25,7 @@ class Account(Struct):
     key: str
     limit: float
     window: float
+    since: float = 0.0  # when it was set
     charges: list[tuple[float, float]] = []  # seconds since 1970 and an amount, oldest first
     has_refused: bool = False  # it has turned something away since it last had room
 
@@ -68,16 +69,21 @@ class Account(Struct):
         return None
 
     def charge(self, amount: float, now: float) -> None:
-        """A negative amount corrects an estimate, and so comes off the latest charges."""
         self.has_refused = self.has_refused and self.is_used_up(now)
         step, stamp = self.window / STEPS, math.ceil(now * 1000) / 1000
-        charges = self.recent(now)
-        # The latest step takes in those that lie ahead of it because the clock was set back.
-        while charges and (amount < 0 or charges[-1][0] // step >= stamp // step):
-            time, earlier = charges.pop()
-            stamp, amount = min(time, stamp) if amount < 0 else stamp, amount + earlier
-        amount = round(min(amount, budgets.MAX_AMOUNT), 12)
-        self.charges = [*charges, (stamp, amount)] if amount > 0 else charges
+        self.charges = self.recent(now)
+        # The latest step also takes in those that lie ahead of it because the clock was set back.
+        while self.charges and self.charges[-1][0] // step >= stamp // step:
+            amount += self.charges.pop()[1]
+        self.charges.append((stamp, round(min(amount, budgets.MAX_AMOUNT), 12)))
+
+    def refund(self, amount: float, charged_at: float, now: float) -> None:
+        """Correct an estimate. If that no longer counts, or never did, others' charges must not pay for it."""
+        if charged_at < max(self.since, now - self.window):
+            return
+        for index, (time, held) in enumerate(self.charges):
+            taken = min(held, amount) if time >= charged_at else 0
+            self.charges[index], amount = (time, round(held - taken, 12)), amount - taken
 
 
 def parse_standing(text: str) -> Budget:

@@ -203,16 +203,19 @@ class Held:
                 return account.budget
         return None
 
-    def book(self, amounts: Mapping[Scope, Mapping[str, float]]) -> None:
+    def book(self, amounts: Mapping[Scope, Mapping[str, float]], charged_at: float) -> None:
+        """A negative amount corrects what was charged at that time."""
         due = (s for s, a in self.accounts() if a.key in amounts[s] or (s, a.budget) == self._refused)
         for scope in dict.fromkeys(due):
-            self._files[scope].change(functools.partial(self._charge, amounts[scope]))
+            self._files[scope].change(functools.partial(self._charge, amounts[scope], charged_at))
 
-    def _charge(self, amounts: Mapping[str, float], sheet: Sheet) -> None:
+    def _charge(self, amounts: Mapping[str, float], charged_at: float, sheet: Sheet) -> None:
         now = time.time()
         for account in sheet.accounts:
             before = (account.is_exceeded(now), account.is_nearly_spent(now))
-            if account.key in amounts:
-                account.charge(amounts[account.key], now)
+            if (amount := amounts.get(account.key, 0)) > 0:
+                account.charge(amount, now)
+            elif amount:
+                account.refund(-amount, charged_at, now)
             account.has_refused |= (sheet.scope, account.budget) == self._refused
             self.has_news |= before != (account.is_exceeded(now), account.is_nearly_spent(now))

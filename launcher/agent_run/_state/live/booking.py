@@ -11,6 +11,8 @@ from agent_run._state.live.spending import Quota
 
 _tallies = threading.Lock()
 _RECHECK_SECONDS = 0.02
+_COSTS = ("tokens", "usd")
+_UNRECORDED = "the run's spending cannot be recorded"
 
 
 class Refused(Exception):
@@ -20,14 +22,26 @@ class Refused(Exception):
 class Booking:
     def __init__(self, quotas: Sequence[Quota]) -> None:
         self._quotas = quotas
+        self._charged_at = 0.0
         self._charged: Mapping[str, float] = {}
         self._pending: Mapping[str, float] = {}
         self._reserved: Mapping[str, float] = {}
 
-    def counts_usd(self) -> bool:
-        """Whether the call needs a price. That can change during a run, when a standing budget is set."""
+    def limits(self) -> set[str]:
+        """Which of `tokens` and `usd` a budget limits. A standing one may be set at any time."""
         own = (budget for quota in self._quotas for budget in quota.budgets)
-        return any(budget.key == "usd" for budget in (*own, *spending.standing_budgets(self._quotas[0])))
+        standing = spending.standing_budgets(self._quotas[0]) if self._quotas else ()
+        return {budget.key for budget in (*own, *standing) if budget.key in _COSTS}
+
+    def room(self) -> dict[str, float]:
+        """What is left of each of those, less what is reserved. Raises Refused."""
+        try:
+            with _tallies, spending.changing(self._quotas) as tallies:
+                return {
+                    key: left for key, left in spending.room(self._quotas, tallies).items() if key in _COSTS
+                }
+        except (OSError, slots.Damaged):
+            raise Refused(_UNRECORDED) from None
 
     def admit(
         self,
@@ -44,7 +58,7 @@ class Booking:
             while not self._try_to_admit(keys, pending, reserved, on_refusal):
                 time.sleep(_RECHECK_SECONDS)
         except (OSError, slots.Damaged):
-            raise Refused("the run's spending cannot be recorded") from None
+            raise Refused(_UNRECORDED) from None
         self._pending, self._reserved = pending, reserved
 
     def _try_to_admit(
@@ -57,7 +71,7 @@ class Booking:
         """Near a budget's end, calls go one at a time."""
         with _tallies, spending.changing(self._quotas) as tallies:
             if not (budget := spending.refusal(self._quotas, tallies, keys)):
-                if "tokens" in keys and spending.is_reserved(self._quotas, tallies):
+                if reserved and spending.is_reserved(self._quotas, tallies):
                     return False
                 spending.charge(tallies, {"requests": 1})
                 spending.reserve(tallies, reserved)
@@ -71,7 +85,8 @@ class Booking:
         """The call's totals so far, in place of the last ones. With nothing pending, it is settled."""
         if (charged, pending) == (self._charged, self._pending) and (pending or not self._reserved):
             return
-        with _tallies, spending.changing(self._quotas) as tallies:
+        self._charged_at = self._charged_at if self._charged else time.time()
+        with _tallies, spending.changing(self._quotas, self._charged_at) as tallies:
             for tally in tallies:
                 budgets.add(tally.metered, self._charged, -1)
             spending.charge(tallies, charged)

@@ -72,10 +72,11 @@ def standing_budgets(quota: Quota) -> list[Budget]:
 
 
 @contextlib.contextmanager
-def changing(quotas: Sequence[Quota]) -> Iterator[Tallies]:
+def changing(quotas: Sequence[Quota], charged_at: float = 0.0) -> Iterator[Tallies]:
     """What the tallies gain is charged to the run's standing budgets too. Raises OSError or Damaged.
 
     Locks are always taken in this order: the run's tally, its ancestors', and the standing budgets.
+    `charged_at` is for a change that may lower an earlier charge.
     """
     with contextlib.ExitStack() as stack:
         descriptors = [stack.enter_context(slots.opened(quota.tally, os.O_RDWR)) for quota in quotas]
@@ -83,7 +84,7 @@ def changing(quotas: Sequence[Quota]) -> Iterator[Tallies]:
             slots.try_lock(descriptor, _LOCK_SECONDS)
         tallies = Tallies(map(_read, descriptors))
         warnings = list(map(_count_warnings, quotas, tallies))
-        with _charging_standing(quotas, tallies, stack):
+        with _charging_standing(quotas, tallies, stack, charged_at):
             yield tallies
         for descriptor, tally in zip(descriptors, tallies, strict=True):
             slots.write(descriptor, 0, _SLOT_BYTES, tally)
@@ -105,7 +106,7 @@ def _wake(quota: Quota) -> None:
 
 @contextlib.contextmanager
 def _charging_standing(
-    quotas: Sequence[Quota], tallies: Tallies, stack: contextlib.ExitStack
+    quotas: Sequence[Quota], tallies: Tallies, stack: contextlib.ExitStack, charged_at: float
 ) -> Iterator[None]:
     """They are written before the tallies, so a kill in between can count a call twice but never lose it."""
     if not (quotas and has_entries(quotas[0].standing)):
@@ -122,7 +123,7 @@ def _charging_standing(
     before = [(dict(tally.metered), dict(tally.reported)) for tally in tallies]
     yield
     gains = [newly_spent(tally, *earlier) for tally, earlier in zip(tallies, before, strict=True)]
-    held.book({scope: gains[_outermost(quotas, scope)] for scope, _ in held.accounts()})
+    held.book({scope: gains[_outermost(quotas, scope)] for scope, _ in held.accounts()}, charged_at)
 
 
 def _outermost(quotas: Sequence[Quota], scope: Scope) -> int:
@@ -150,6 +151,23 @@ def is_reserved(quotas: Sequence[Quota], tallies: Tallies) -> bool:
         if account.is_reserved(tallies[_outermost(quotas, scope)], time.time()):
             return True
     return any(map(budgets.is_reserved, (quota.budgets for quota in quotas), tallies))
+
+
+def room(quotas: Sequence[Quota], tallies: Tallies) -> dict[str, float]:
+    """For each key, the least that any budget has left once the family's calls under way are paid for."""
+    limits = [
+        (budget.key, budget.limit - tally.spent().get(budget.key, 0), tally)
+        for quota, tally in zip(quotas, tallies, strict=True)
+        for budget in quota.budgets
+    ]
+    for scope, account in tallies.standing.accounts() if tallies.standing else ():
+        limits.append(
+            (account.key, account.limit - account.spent(time.time()), tallies[_outermost(quotas, scope)])
+        )
+    least: dict[str, float] = {}
+    for key, left, tally in limits:
+        least[key] = max(0, min(left - tally.reserved.get(key, 0), least.get(key, left)))
+    return least
 
 
 def charge(tallies: Sequence[Tally], amounts: Mapping[str, float]) -> None:
