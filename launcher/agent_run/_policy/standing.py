@@ -78,7 +78,7 @@ class Account(Struct):
         self.charges.append((stamp, round(min(amount, budgets.MAX_AMOUNT), 12)))
 
     def refund(self, amount: float, charged_at: float, now: float) -> None:
-        """Correct an estimate. If that no longer counts, or never did, others' charges must not pay for it."""
+        """Correct an estimate. If it no longer counts, or never did, no other charge may shrink."""
         if charged_at < max(self.since, now - self.window):
             return
         for index, (time, held) in enumerate(self.charges):
