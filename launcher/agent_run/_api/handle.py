@@ -11,6 +11,7 @@ from agent_run._policy.options import Duration
 from agent_run._policy.values import parse_duration_or_zero
 from agent_run._sandbox.host.account import actor
 from agent_run._state.store import Store
+from agent_run._supervisor.client import inside
 from agent_run._supervisor.client.launching import Reply, warn
 from agent_run._supervisor.client.waiting import in_thread
 from agent_run.errors import Error
@@ -35,7 +36,7 @@ class Handle:
 
     def __init__(self, address: Reply) -> None:
         self.run_id: str = address["run_id"]
-        self._root: str = address["state"]
+        self._root: str = address["state"]  # none inside a run
         self._selection = Selection([self.run_id], is_exact=True)
 
     def __repr__(self) -> str:
@@ -44,20 +45,33 @@ class Handle:
     def stop(self, *, grace: Duration | None = None, reason: str | None = None) -> None:
         """SIGTERM to every process, then the kill. Returns once all are gone."""
         seconds = None if grace is None else parse_duration_or_zero(plain(grace), "grace")
+        if not self._root:
+            inside.operate(self.run_id, "stop", grace=seconds, reason=reason)
+            return
         with operating(self._root) as operator:
             check(operator.stop(self._selection, grace=seconds, reason=reason))
 
     def kill(self, *, reason: str | None = None) -> None:
         """Freeze and kill every process. Returns once all are gone."""
+        if not self._root:
+            inside.operate(self.run_id, "kill", reason=reason)
+            return
         with operating(self._root) as operator:
             check(operator.kill(self._selection, reason=reason))
 
     def pause(self) -> None:
-        with operating(self._root) as operator:
-            if operator.pause(self._selection).failed:
-                raise Error(f"run {self.run_id} could not be brought to rest. To end it, use kill()")
+        if self._root:
+            with operating(self._root) as operator:
+                has_failed = bool(operator.pause(self._selection).failed)
+        else:
+            has_failed = inside.operate(self.run_id, "pause").get("has_failed", False)
+        if has_failed:
+            raise Error(f"run {self.run_id} could not be brought to rest. To end it, use kill()")
 
     def unpause(self) -> None:
+        if not self._root:
+            inside.operate(self.run_id, "unpause")
+            return
         with operating(self._root) as operator:
             operator.unpause(self._selection)
 

@@ -13,9 +13,10 @@ from typing import Any
 
 from agent_run import guest
 from agent_run._api import sandbox_calls
-from agent_run._policy.lifecycle.model import Cause
 from agent_run._sandbox.posix import wire
+from agent_run._state.actions.standing import read_standing
 from agent_run._state.store import Store
+from agent_run._supervisor.client import inside
 from agent_run._supervisor.client.launching import Reply
 from agent_run._supervisor.client.waiting import Steps
 from agent_run.errors import LaunchError, SandboxClosed, sandbox_ended
@@ -31,8 +32,8 @@ class Loop:
 
     def __init__(self, where: Reply) -> None:
         self.where = where
-        self._store = Store(where["state"])
-        self._run = self._store.runs[where["run_id"]]
+        self._store = Store(where["state"]) if where["state"] else None  # none inside a run
+        self._run_id: str = where["run_id"]
 
     def check(self) -> None:
         while self._is_paused():
@@ -43,17 +44,13 @@ class Loop:
             await asyncio.sleep(_PAUSE_RECHECK_SECONDS)
 
     def _is_paused(self) -> bool:
-        """Raises if the sandbox has been stopped. It reads files, so a stuck supervisor cannot hide that."""
-        record = self._run.read()
-        if record is None or not self._run.is_supervised():
+        """Raises if the sandbox has been stopped."""
+        standing = read_standing(self._store, self._run_id) if self._store else inside.standing(self._run_id)
+        if standing is None:
             raise sandbox_calls.closed_error(self.where)
-        cause: Cause | None = record.stops[0].cause if record.stops else record.status.lifecycle.cause
-        if cause is None:
-            flip = self._store.switch.blocking(record.identity.agents, record.identity.tenant)
-            cause = flip.cause() if flip and flip.state == "off" else None
-        if cause:
-            raise sandbox_ended(self._run.id, cause.outcome, cause.reason)
-        return record.pause is not None
+        if cause := standing.stopped_by:
+            raise sandbox_ended(self._run_id, cause.outcome, cause.reason)
+        return standing.is_paused
 
     def why_refused(self, reason: str) -> LaunchError:
         """The error for a request that a stop has turned away or cut off."""
@@ -61,7 +58,7 @@ class Loop:
             self._is_paused()
         except LaunchError as error:
             return error
-        return SandboxClosed(f"the sandbox {self._run.id} is ending ({reason}). Open a new one")
+        return SandboxClosed(f"the sandbox {self._run_id} is ending ({reason}). Open a new one")
 
     def ask(self, op: str, **fields: Any) -> Steps[None]:
         line = _Line(self, {"op": op, **fields})
@@ -78,6 +75,8 @@ class _Line(guest._Line):
         super().__init__(request)
 
     def _connect(self) -> socket.socket:
+        if not self._loop.where["state"]:
+            return inside.guest_connection(self._loop.where["run_id"])
         channel = sandbox_calls.connect(self._loop.where)
         if channel is None:
             raise sandbox_calls.closed_error(self._loop.where)

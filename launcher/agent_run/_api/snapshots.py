@@ -61,6 +61,8 @@ async def cancellable(call: Callable[..., T], *arguments: object) -> T:
 @contextlib.contextmanager
 def _turn(where: Reply) -> Iterator[tuple[Operator, Any]]:
     """Yields once no other caller is at it, with what the sandbox's snapshots cover."""
+    if not where["state"]:  # a snapshot is written to the state directory, and restored unconfined
+        raise PolicyError("inside a run, a sandbox takes no snapshots. Start the outer run with: --snapshot")
     if (channel := calls.connect(where)) is None:
         raise calls.closed_error(where)
     with contextlib.closing(channel), operating(where["state"]) as operator:

@@ -25,6 +25,19 @@ class Relaunch(Struct, frozen=True):
     refused: tuple[str, ...] = ()  # the hosts that an operator has refused the run
 
 
+# Of what the Python API inside a run says to that run's supervisor. The two can be separate installations.
+INSIDE_VERSION = 1
+
+
+class FromInside(Struct, frozen=True):
+    """What the Python API inside a run has read there, since its supervisor reads nothing on its behalf."""
+
+    profile_files: list[
+        tuple[str, str]
+    ]  # each path, and its bytes as Latin-1; the one that was named is last
+    variables: dict[str, str]
+
+
 class LaunchRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     cwd: str
     environment: dict[str, str]
@@ -37,4 +50,5 @@ class LaunchRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     is_for_an_adapter: bool = False  # then --private-tmp is the default
     idle_timeout: Any = None
     parent: dict[str, Any] | None = None  # of a sub-agent: a `Parent`, whose code other launches never load
+    inside: FromInside | None = None  # of a sub-agent that the Python API asked for
     relaunch: Relaunch | None = None

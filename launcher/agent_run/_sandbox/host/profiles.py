@@ -26,6 +26,11 @@ def builtin_names() -> list[str]:
     return sorted(name.removesuffix(".toml") for name in names if name.endswith(".toml"))
 
 
+def profile_name(path: str) -> str:
+    name = os.path.basename(path)
+    return name[:-5] if name.lower().endswith(".toml") else name
+
+
 def load_profile(reference: str, directory: str, extended_by: tuple[str, ...] = ()) -> Loaded:
     """`directory` is where a relative file name starts from."""
     path = _locate(reference, directory)
@@ -34,8 +39,7 @@ def load_profile(reference: str, directory: str, extended_by: tuple[str, ...] = 
             f"profile {path}: extends goes in a circle, or over {MAX_EXTENDS_DEPTH} deep. Remove an extends"
         )
     profile = _read(path)
-    name = os.path.basename(path)
-    name = name[:-5] if name.lower().endswith(".toml") else name
+    name = profile_name(path)
     is_built_in = os.path.dirname(path) == data_directory("profiles")
     public = tuple(pair for pair in profile.settings.get("env", ()) if is_built_in and pair[1] is not None)
     if profile.extends is None:

@@ -19,6 +19,7 @@ _WHY = {
     "operator": "by an operator",
     "job-control": "along with its wrapper",
     "parent": "along with its parent",
+    "caller": "by the run that started it",
     "snapshot": "for a snapshot or a restore",
 }
 
@@ -36,7 +37,7 @@ def pause(store: Store, run: LiveRun, actor: str, code: str = "operator") -> boo
     """False if some process has not come to rest in time. An operator's pause outranks job control's."""
     with _in_turn(run):
         before = run.read()
-        is_news = before is not None and (before.pause is None or before.pause.code not in (code, "operator"))
+        is_news = before is not None and (before.pause is None or not _outlasts(before.pause.code, code))
         if is_news:
             run.write("pause", PauseNote(actor, code))
         record = run.read()  # after the note, so that an attempt that is just starting is held either way
@@ -52,6 +53,11 @@ def pause(store: Store, run: LiveRun, actor: str, code: str = "operator") -> boo
         below = [store.runs[child.identity.id] for child in store.runs.descendants([record])]
         is_at_rest &= all([pause(store, child, actor, "parent") for child in below])  # noqa: C419
     return is_at_rest and not tree.is_out_of_sight
+
+
+def _outlasts(earlier: str, later: str) -> bool:
+    """A run that has paused its sub-agent decides when that goes on, but takes over nobody else's pause."""
+    return earlier in (later, "operator") or later == "caller" or (earlier, later) == ("caller", "parent")
 
 
 def unpause(store: Store, run: LiveRun, actor: str, code: str = "operator") -> None:

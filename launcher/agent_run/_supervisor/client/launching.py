@@ -9,8 +9,6 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-import msgspec
-
 from agent_run import errors
 from agent_run._sandbox.posix import wire
 from agent_run._sandbox.posix.polling import is_readable, wait_until
@@ -18,7 +16,7 @@ from agent_run._sandbox.posix.wire import Channel
 from agent_run._state.actions.finishing import reap_orphans
 from agent_run._state.history import output_log
 from agent_run._state.store import Store
-from agent_run._supervisor.client import workers
+from agent_run._supervisor.client import inside, workers
 from agent_run._supervisor.client.capture import Capture, Input, Result, open_input
 from agent_run._supervisor.client.waiting import Steps
 from agent_run._supervisor.request import LaunchRequest
@@ -106,10 +104,10 @@ def launch(request: LaunchRequest, capture: Capture, input: Input | None) -> Ste
     """Returns once the command has started, or has turned out not to be executable."""
     reply: Reply | None = None
     with wire.closing([] if request.is_sandbox else [open_input(input)]) as streams:
-        worker = workers.take()
+        worker = _take_worker()
         if streams:
             capture.open_pipes(streams)
-        worker.channel.send_value(msgspec.to_builtins(request), streams)
+        worker.send(request, streams)
     try:
         with killing_if_abandoned(worker.channel):
             reply = yield from next_reply(worker.channel, is_launch=True)
@@ -125,6 +123,14 @@ def launch(request: LaunchRequest, capture: Capture, input: Input | None) -> Ste
     return Launched(worker, capture, reply)
 
 
+def _take_worker() -> workers.Worker:
+    if not inside.is_inside():
+        return workers.take()
+    from agent_run._supervisor.client.delegating import DelegatedWorker
+
+    return DelegatedWorker()
+
+
 def _release(worker: workers.Worker, reply: Reply) -> None:
     if reply.get("is_reusable"):
         workers.give_back(worker)
@@ -135,6 +141,8 @@ def _release(worker: workers.Worker, reply: Reply) -> None:
 def read_ending(root: str, run_id: str) -> Reply:
     """How a run ended, from history. For when its supervisor has gone, or is about to."""
     last = {"outcome": "lost", "code": "unknown", "reason": "its end is not in history", "exit_code": None}
+    if not root:
+        return {**(inside.read_ending(run_id) or last), "denials": [], "symptoms": []}
     with Store(root, warn) as store:
         wait_until(lambda: not store.runs[run_id].is_supervised(), time.monotonic() + 2)
         reap_orphans(store)

@@ -4,12 +4,16 @@ import contextlib
 import os
 import sys
 from collections import deque
+from collections.abc import Sequence
+
+import msgspec
 
 from agent_run._sandbox.host.installation import python_arguments
 from agent_run._sandbox.posix import wire
 from agent_run._sandbox.posix.polling import is_readable
 from agent_run._sandbox.posix.starting import start_python
 from agent_run._sandbox.system import caller
+from agent_run._supervisor.request import LaunchRequest
 from agent_run.errors import Unenforceable
 
 _MAX_IDLE = 4
@@ -25,6 +29,9 @@ class Worker:
         with wire.closing([theirs, *caller.introduction()]) as (_, *ourselves):
             self._starter: int | None = start_python(_ARGUMENTS, theirs)
             self.channel.send_value(os.getpid(), ourselves)
+
+    def send(self, request: LaunchRequest, streams: Sequence[int]) -> None:
+        self.channel.send_value(msgspec.to_builtins(request), streams)
 
     def reap_starter(self) -> None:
         """For once the worker has answered, when this no longer has to wait."""

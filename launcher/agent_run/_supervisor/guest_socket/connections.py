@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import array
 import os
 import select
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -17,7 +18,7 @@ from agent_run._supervisor.guest_socket.requests import Refusal
 MAX_CONNECTIONS = 256
 MAX_LINE_BYTES = 1 << 20
 _MAX_BUFFERED_BYTES = 16 << 20  # of all connections together
-_MAX_DESCRIPTORS = 3
+_MAX_DESCRIPTORS = 4  # three streams, and a watch on their sender
 
 
 class Connection:
@@ -28,6 +29,9 @@ class Connection:
         self._received, self._unsent = bytearray(), b""
         self._is_answering = self._has_ended = False
         self.descriptors: list[int] = []
+        self._unsent_descriptors: list[int] = []
+        self._exit_watch: int | None = None
+        self.follower: Callable[[str], None] | None = None
         self.on_close: Callable[[], object] = lambda: None
         accepted.setblocking(False)
         self._advance()
@@ -36,13 +40,41 @@ class Connection:
     def buffered(self) -> int:
         return len(self._received) + len(self._unsent)
 
-    def tell(self, message: dict[str, Any], *, is_last: bool = True) -> None:
-        if self._socket.fileno() >= 0:
+    def tell(self, message: dict[str, Any], *, is_last: bool = True, descriptors: Sequence[int] = ()) -> None:
+        """The descriptors are now the connection's. They go with the next bytes that are sent."""
+        self._unsent_descriptors += descriptors
+        if self._socket.fileno() < 0:
+            self._close_unsent_descriptors()
+        else:
             self._unsent += msgspec.json.encode(message) + b"\n"
             self._is_answering &= not is_last
             self._send()
 
+    def take_over(self, follower: Callable[[str], None]) -> None:
+        """From now on it carries one call, whose further messages go to `follower` and need no answer."""
+        self.follower, self._is_answering = follower, False
+
+    def close_when_sent(self) -> None:
+        self._received.clear()
+        self._has_ended, self._is_answering = True, False
+        self._advance()
+
+    def close_when_readable(self, exit_watch: int) -> None:
+        """A fork of the sender would keep the connection open after the sender's death."""
+        self._drop_exit_watch()
+        self._exit_watch = exit_watch
+        self._reactor.watch(exit_watch, lambda _: self.close())
+
+    def _drop_exit_watch(self) -> None:
+        if self._exit_watch is not None:
+            self._reactor.forget(self._exit_watch)
+            with without_blocking():
+                os.close(self._exit_watch)
+            self._exit_watch = None
+
     def _advance(self) -> None:
+        if self._socket.fileno() < 0:
+            return
         has_line = b"\n" in self._received or (self._has_ended and self._received)
         if self._unsent:
             self._reactor.watch(self._socket.fileno(), lambda _: self._send(), select.POLLOUT)
@@ -88,14 +120,16 @@ class Connection:
     def take_line(self) -> None:
         line, _, self._received = self._received.partition(b"\n")
         if line.strip():
-            self._is_answering = True
+            self._is_answering = self.follower is None
             self._owner.answer(bytes(line), self)
-        if self._socket.fileno() >= 0:
-            self._advance()
+        self._advance()
 
     def _send(self) -> None:
+        passed = array.array("i", self._unsent_descriptors)
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, passed)] if passed else []
         try:
-            self._unsent = self._unsent[self._socket.send(self._unsent) :]
+            self._unsent = self._unsent[self._socket.sendmsg([self._unsent], rights) :]
+            self._close_unsent_descriptors()
         except BlockingIOError:
             if self._owner.buffered() > _MAX_BUFFERED_BYTES:
                 self.close()
@@ -103,6 +137,10 @@ class Connection:
         except OSError:
             self._unsent = b""  # requests that it has already sent still count
         self._advance()
+
+    def _close_unsent_descriptors(self) -> None:
+        while self._unsent_descriptors:
+            os.close(self._unsent_descriptors.pop())
 
     def close_descriptors(self) -> None:
         while self.descriptors:
@@ -116,6 +154,8 @@ class Connection:
             with without_blocking():
                 self._socket.close()
             self.close_descriptors()
+            self._close_unsent_descriptors()
+            self._drop_exit_watch()
             self._owner.open.discard(self)
             self.on_close()
 

@@ -99,8 +99,38 @@ class Kill(_Request):
     run: Name
 
 
+# The rest are the Python API's own, and no part of the public protocol. See api_messages.py.
+
+
+class Launch(_Request):
+    version: int
+    message: str
+
+
+class Relay(_Request):
+    run: Name
+    message: str
+
+
+class Operate(_Request):
+    run: Name
+    verb: Literal["stop", "kill", "pause", "unpause"]
+    grace: Annotated[float, Meta(ge=0, le=1e9)] | None = None
+    reason: str | None = None
+
+
+class Standing(_Request):
+    run: Name
+
+
+class Ending(_Request):
+    run: Name
+
+
 ForTheLedger = Effect | Result | Claim | Unclaim | Defer
-Request = ShouldStop | Heartbeat | Report | Call | Checkpoint | LastCheckpoint | ForTheLedger | Delegate | Kill
+ForTheApi = Launch | Relay | Operate | Standing | Ending
+_AboutItself = ShouldStop | Heartbeat | Report | Call | Checkpoint | LastCheckpoint
+Request = _AboutItself | ForTheLedger | Delegate | Kill | ForTheApi
 
 
 class Refusal(Exception):

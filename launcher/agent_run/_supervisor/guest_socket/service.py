@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -18,10 +17,10 @@ from agent_run._supervisor.guest_socket.effects import Effects
 from agent_run._supervisor.guest_socket.requests import Refusal
 from agent_run._supervisor.preparation import Prepared
 from agent_run._supervisor.run_state import RunState
-from agent_run._text import storable
 from agent_run.errors import Error, describe
 
 if TYPE_CHECKING:
+    from agent_run._supervisor.guest_socket.api_service import ApiService
     from agent_run._supervisor.guest_socket.subagents import SubAgents
 
 _decode = msgspec.json.Decoder(asked.Request).decode
@@ -36,6 +35,7 @@ class GuestService:
         self.connections = Connections(run.reactor, self._answer)
         self._effects = Effects(run, self._note_activity, start_standby)
         self._subagents: SubAgents | None = None
+        self._api: ApiService | None = None
         self._watchers: set[Connection] = set()
         self._rests_until = 0.0
         self._is_used_inside = False
@@ -76,12 +76,20 @@ class GuestService:
     def _carry_out(self, request: asked.Request, connection: Connection) -> dict[str, Any] | None:
         """None if the answer comes later, or has been given."""
         run = self._run
+        if connection.follower:
+            if not isinstance(request, asked.Relay):
+                raise Refusal("bad-request", "this connection carries a call. Open another")
+            connection.follower(request.message)
+            return None
+        if isinstance(request, asked.ForTheApi):
+            self._open_api().answer(request, connection)
+            return None
         if isinstance(request, asked.Delegate):
-            self._delegate(request, connection)
+            self._open_subagents().delegate(request, connection)
             return None
         if isinstance(request, asked.Kill):
-            if self._subagents:
-                self._subagents.kill(request.run)
+            if child := self._subagents and self._subagents.find(request.run):
+                child.abandon()
             return {}
         self._note_activity(is_heartbeat=not isinstance(request, asked.ShouldStop))
         if isinstance(request, asked.ForTheLedger | asked.Checkpoint | asked.LastCheckpoint):
@@ -110,16 +118,19 @@ class GuestService:
             self._watchers.pop().tell({"ok": True, "stop": True})
         self._effects.turn_away_the_waiting()
 
-    def _delegate(self, request: asked.Delegate, connection: Connection) -> None:
-        from agent_run._supervisor.guest_socket.subagents import SubAgents
+    def _open_subagents(self) -> SubAgents:
+        if self._subagents is None:
+            from agent_run._supervisor.guest_socket.subagents import SubAgents
 
-        def tell(message: dict[str, Any]) -> None:
-            reason = {"reason": storable(message["reason"])} if "reason" in message else {}
-            connection.tell(message | reason, is_last=bool(reason))
+            self._subagents = SubAgents(self._run, self._prepared)
+        return self._subagents
 
-        self._subagents = self._subagents or SubAgents(self._run, self._prepared)
-        cwd = os.path.normpath(os.path.join(self._run.policy.cwd, request.cwd))
-        connection.on_close = self._subagents.start(request, cwd, connection.descriptors, tell)
+    def _open_api(self) -> ApiService:
+        if self._api is None:
+            from agent_run._supervisor.guest_socket.api_service import ApiService
+
+            self._api = ApiService(self._run, self._prepared, self._open_subagents())
+        return self._api
 
     def end_subagents(self) -> None:
         if self._subagents:

@@ -2,13 +2,16 @@
 
 import contextlib
 import fcntl
+import itertools
 import os
 import stat
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from agent_run._policy.lifecycle.model import Cause, Log
 from agent_run._policy.narrowing import Bound
@@ -18,38 +21,97 @@ from agent_run._sandbox.system import caller
 from agent_run._state.actions.finishing import wait_until_finished
 from agent_run._state.actions.stopping import KillReport, kill_runs
 from agent_run._state.live.record import Record
+from agent_run._supervisor.guest_socket.connections import Connection
 from agent_run._supervisor.guest_socket.requests import Delegate
 from agent_run._supervisor.preparation import Prepared
 from agent_run._supervisor.request import LaunchRequest
 from agent_run._supervisor.run_state import RunState
 from agent_run._supervisor.subagent_policy import Parent
+from agent_run._text import storable
 from agent_run.errors import STOPPED_BY_OPERATOR, LaunchError, PolicyError, SwitchedOff
 
+Reply = dict[str, Any]
+Tell = Callable[[Reply], None]
+
 MAX_CHILDREN, MAX_IN_ALL, MAX_DEPTH = 16, 64, 4
+_MAX_REMEMBERED = 1000
 _RECHECK_SECONDS = 0.02
 _PARENT_ENDED = Cause(
     "user-killed", "parent-ended", "its parent ended", STOPPED_BY_OPERATOR, mode="emergency"
 )
 _LOST = {"type": "refused", "code": "lost", "reason": "its supervisor died"}
+_LAST_REPLIES = ("result", "refused")
 _RESULT_FIELDS = ("outcome", "code", "reason", "exit_code", "exit_status")
+
+
+class SubAgent:
+    """The parent's end of the channel to one sub-agent's supervisor."""
+
+    def __init__(self, channel: wire.Channel, tell: Tell, *, is_sandbox: bool) -> None:
+        self.channel, self.is_sandbox, self._tell = channel, is_sandbox, tell
+        self.address: Reply | None = None  # once it has started
+        self.ending: Reply | None = None
+        self.waiting: dict[Connection, Tell] = {}  # for its ending
+        self._orders: deque[Tell] = deque()  # that it has yet to carry out
+
+    def abandon(self) -> None:
+        """This kills it. It counts against the limit until its supervisor has answered."""
+        with contextlib.suppress(OSError):
+            self.channel.stop_sending()
+
+    def order(self, order: Reply, when_done: Tell) -> bool:
+        """False if its supervisor is not listening."""
+        if is_sent := self.channel.send_value(order, wait=False):
+            self._orders.append(when_done)
+        return is_sent
+
+    def on_reply(self, reply: Reply) -> None:
+        if reply["type"] == "done":
+            self._orders.popleft()(reply)
+            return
+        if "run_id" in reply:
+            self.address = self.address or reply
+        self._tell(reply)
+        if reply["type"] in _LAST_REPLIES:
+            ending = {key: reply.get(key) for key in _RESULT_FIELDS}
+            self.ending = ending | {"type": "ended", "outcome": reply.get("outcome", "lost")}
+            for tell in (*self._orders, *self.waiting.values()):
+                tell(self.ending)
+            self._orders.clear()
+            self.waiting.clear()
 
 
 class SubAgents:
     def __init__(self, run: RunState, prepared: Prepared) -> None:
         self._run, self._prepared = run, prepared
-        self._channels: dict[wire.Channel, str | None] = {}  # with the run's id, once it has started
+        self._live: list[SubAgent] = []
+        self._ended: deque[SubAgent] = deque(maxlen=_MAX_REMEMBERED)
         self._has_logged_denial = False
 
-    def start(
-        self, asked: Delegate, cwd: str, streams: list[int], tell: Callable[[dict[str, Any]], None]
-    ) -> Callable[[], None]:
-        """Returns what to call if the asker hangs up, which kills the sub-agent."""
+    def delegate(self, asked: Delegate, connection: Connection) -> None:
+        """For `guest.delegate`. If the asker hangs up, the sub-agent is killed."""
+
+        def tell(reply: Reply) -> None:
+            if reply["type"] == "started":
+                connection.tell({"ok": True, "run": reply["run_id"]}, is_last=False)
+            elif reply["type"] == "result":
+                result = {key: reply[key] for key in _RESULT_FIELDS} | {"reason": storable(reply["reason"])}
+                connection.tell({"ok": True, "run": reply["run_id"], **result})
+            elif reply["type"] == "refused":
+                connection.tell({"ok": False, "code": reply["code"], "reason": storable(reply["reason"])})
+
+        cwd = os.path.normpath(os.path.join(self._run.policy.cwd, asked.cwd))
+        here = LaunchRequest(cwd=cwd, environment={}, umask=self._run.launch.request.umask)
+        request = replace(here, command=asked.command, options=asked.options)
+        connection.on_close = self.start(request, connection.descriptors, tell).abandon
+
+    def start(self, request: LaunchRequest, streams: list[int], tell: Tell) -> SubAgent:
+        """The worker runs unconfined, so its environment is always that of this run's own launch."""
         run = self._run
         self._check_allowed()
-        _check_streams(streams)
-        own, parent = run.launch.request, msgspec.to_builtins(self._parent())
-        here = LaunchRequest(cwd=cwd, environment=own.environment, umask=own.umask)
-        request = msgspec.structs.replace(here, command=asked.command, options=asked.options, parent=parent)
+        check_streams(streams)
+        parent = msgspec.to_builtins(self._parent())
+        request = replace(request, environment=run.launch.request.environment, parent=parent)
         channel, theirs = wire.channel_pair()
         quiet = [os.open(os.devnull, os.O_RDWR)]
         with wire.closing([theirs, *quiet, *caller.introduction()]) as (_, _, *ourselves):
@@ -57,9 +119,15 @@ class SubAgents:
             run.launch.factory.start_orphan(arguments, theirs)
             channel.send_value(os.getpid(), ourselves)
             channel.send_value(msgspec.to_builtins(request), streams or quiet * 3)
-        self._channels[channel] = None
-        run.reactor.watch(channel.fileno(), lambda _: self._relay(channel, tell))
-        return lambda: self._abandon(channel)
+        self._live.append(child := SubAgent(channel, tell, is_sandbox=request.is_sandbox))
+        run.reactor.watch(channel.fileno(), lambda _: self._read_reply(child))
+        return child
+
+    def find(self, run_id: str) -> SubAgent | None:
+        children = itertools.chain(self._live, self._ended)
+        return next(
+            (child for child in children if child.address and child.address["run_id"] == run_id), None
+        )
 
     def _check_allowed(self) -> None:
         run = self._run
@@ -78,7 +146,7 @@ class SubAgents:
         root = (identity.id, *identity.ancestors)[-1]
         in_all = sum(root in record.identity.ancestors for record in run.store.runs.records())
         is_too_deep = len(identity.ancestors) >= MAX_DEPTH
-        if is_too_deep or len(self._channels) >= MAX_CHILDREN or in_all >= MAX_IN_ALL:
+        if is_too_deep or len(self._live) >= MAX_CHILDREN or in_all >= MAX_IN_ALL:
             raise LaunchError(
                 f"a run has at most {MAX_CHILDREN} sub-agents at once, and {MAX_IN_ALL} with theirs, "
                 f"{MAX_DEPTH} deep. Wait for one to end"
@@ -93,35 +161,21 @@ class SubAgents:
         isolation = prepared.plan.isolation
         return Parent(run.policy, isolation, bound, ancestors, run.status.tree, run.quotas, limits)
 
-    def _relay(self, channel: wire.Channel, tell: Callable[[dict[str, Any]], None]) -> None:
-        reply = channel.receive_value()[0] or _LOST
-        if reply["type"] == "started":
-            self._channels[channel] = reply["run_id"]
-            tell({"ok": True, "run": reply["run_id"]})
-        elif reply["type"] == "alert":
+    def _read_reply(self, child: SubAgent) -> None:
+        reply = child.channel.receive_value()[0] or _LOST
+        if reply["type"] == "alert":
             self._run.alert(reply["text"])
-        elif reply["type"] != "note":
-            self._close(channel)
-            if reply["type"] == "result":
-                tell({"ok": True, "run": reply["run_id"], **{key: reply[key] for key in _RESULT_FIELDS}})
-            else:
-                tell({"ok": False, "code": reply["code"], "reason": reply["reason"]})
+            return
+        if reply["type"] in _LAST_REPLIES:
+            self._close(child)
+        child.on_reply(reply)
 
-    def kill(self, run_id: str) -> None:
-        for channel in (channel for channel, own in self._channels.items() if own == run_id):
-            self._abandon(channel)
-
-    def _abandon(self, channel: wire.Channel) -> None:
-        """It counts against the limit until its supervisor has answered."""
-        if channel in self._channels:
-            with contextlib.suppress(OSError):
-                channel.stop_sending()
-
-    def _close(self, *channels: wire.Channel) -> None:
-        for channel in channels:
-            self._run.reactor.forget(channel.fileno())
-            del self._channels[channel]
-            channel.close()
+    def _close(self, *children: SubAgent) -> None:
+        for child in children:
+            self._run.reactor.forget(child.channel.fileno())
+            self._live.remove(child)
+            self._ended.append(child)
+            child.channel.close()
 
     def _below(self) -> list[Record]:
         return self._run.store.runs.descendants([self._run.record])
@@ -134,22 +188,22 @@ class SubAgents:
         store = self._run.store
         if not self._run.policy.has("delegate"):
             return
-        for channel in self._channels:
-            self._run.reactor.forget(channel.fileno())
+        for child in self._live:
+            self._run.reactor.forget(child.channel.fileno())
         while time.monotonic() < (kill_at or 0) and self._below():
             time.sleep(_RECHECK_SECONDS)
         # Those that have yet to register find their channel closed.
         while below := self._below():
             alive = [record for record in below if not record.is_killed_and_gone()]
             kill_runs(store, alive, cause or _PARENT_ENDED, report := KillReport())
-            self._close(*self._channels)
+            self._close(*self._live)
             wait_until_finished(store, below)
             if not report.left:
                 break
-        self._close(*self._channels)
+        self._close(*self._live)
 
 
-def _check_streams(streams: list[int]) -> None:
+def check_streams(streams: list[int]) -> None:
     """A sub-agent may reopen its streams. A mere handle on a path needs no right, and so must not count."""
     if len(streams) not in (0, 3):
         raise PolicyError("pass three descriptors with the request, or none")

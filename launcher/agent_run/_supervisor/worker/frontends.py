@@ -78,16 +78,36 @@ class RunForCaller(Frontend):
             self.say(text)
 
     def on_logged(self, logs: list[Log]) -> None:
-        """The rest is in the result."""
-        super().on_logged([log for log in logs if log.type in ("protected-path-changed", "on-stop")])
+        """The rest is in the result. A sub-agent's parent may have a person watching, who can approve."""
+        told = (
+            "protected-path-changed",
+            "on-stop",
+            *(["approval-requested"] if self.run.launch.parent else []),
+        )
+        super().on_logged([log for log in logs if log.type in told])
 
     def connect(self, run: RunState) -> None:
         super().connect(run)
         for descriptor in self.caller_watches():
             run.reactor.watch(descriptor, lambda _: self._on_caller_gone())
+        if run.launch.parent:
+            run.reactor.watch(self._caller.channel.fileno(), lambda _: self._read_order())
+
+    def _read_order(self) -> None:
+        from agent_run._supervisor.worker.orders import obey
+
+        if (order := self._caller.channel.receive_value()[0]) is None:
+            self._on_caller_gone()
+        else:
+            self._caller.channel.send_value({"type": "done", "has_failed": not obey(self.run, order)})
+
+    @property
+    def _outlasts_caller(self) -> bool:
+        """The caller of a sub-agent is its parent's supervisor, which it never outlasts."""
+        return self._policy.detach and not self.run.launch.parent
 
     def caller_watches(self) -> tuple[int, ...]:
-        is_on_its_own = self._policy.detach and self.has_started
+        is_on_its_own = self.has_started and self._outlasts_caller
         return () if is_on_its_own else (self._caller.channel.fileno(), self._caller.exit_watch)
 
     def _forget_caller(self) -> None:
@@ -111,7 +131,7 @@ class RunForCaller(Frontend):
 
     def on_started(self) -> None:
         if not self.has_started:
-            if self._policy.detach:
+            if self._outlasts_caller:
                 self._forget_caller()
             self.has_started = True
             self._caller.channel.send_value({"type": "started", **self._address()})

@@ -1,0 +1,24 @@
+"""Whether a live run may go on. It is read from files, so a stuck supervisor cannot hide a stop."""
+
+from msgspec import Struct
+
+from agent_run._policy.lifecycle.model import Cause
+from agent_run._state.store import Store
+
+
+class Standing(Struct, frozen=True):
+    stopped_by: Cause | None
+    is_paused: bool
+
+
+def read_standing(store: Store, run_id: str) -> Standing | None:
+    """None once the run has ended, or has lost its supervisor."""
+    run = store.runs[run_id]
+    record = run.read()
+    if record is None or not run.is_supervised():
+        return None
+    cause = record.stops[0].cause if record.stops else record.status.lifecycle.cause
+    if cause is None:
+        flip = store.switch.blocking(record.identity.agents, record.identity.tenant)
+        cause = flip.cause() if flip and flip.state == "off" else None
+    return Standing(cause, record.pause is not None)
