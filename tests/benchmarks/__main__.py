@@ -8,11 +8,13 @@ from pathlib import Path
 
 from benchmarks import (
     against_peers,
+    budgets,
     core,
     fleet,
     loopback,
     private_tmp,
     proxy,
+    rules,
     scale,
     search,
     snapshot,
@@ -28,6 +30,8 @@ benchmarks = {
         core,
         against_peers,
         proxy,
+        budgets,
+        rules,
         loopback,
         scale,
         search,

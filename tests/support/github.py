@@ -12,12 +12,16 @@ PASSWORD = "Basic " + base64.b64encode(f"x-access-token:{TOKEN}".encode()).decod
 STORAGE = "objects.githubusercontent.com"
 SIGNED = "RemoteAuth for-one-object"
 _LFS = "application/vnd.git-lfs+json"
+_PULL_REQUEST = {
+    "id": "P", "number": 1, "title": "Title", "state": "OPEN", "mergeStateStatus": "CLEAN",
+    "baseRefName": "main", "headRefName": "topic", "headRepositoryOwner": {"login": "acme"},
+}  # fmt: skip
 
 
 class GitHub(Web):
     """The server has `root`, which holds OWNER/NAME.git; `name`; `objects`; and `lfs_host`."""
 
-    do_PUT = do_PATCH = Web.do_GET
+    do_PUT = do_PATCH = do_DELETE = Web.do_GET
 
     def reply(self):
         path, _, query = self.path.partition("?")
@@ -76,6 +80,10 @@ class GitHub(Web):
         if "createPullRequest" in asked["query"]:
             url = f"https://{self.server.name}/acme/app/pull/1"
             return {"createPullRequest": {"pullRequest": {"id": "P", "url": url}}}
+        if asked["query"].startswith("mutation"):
+            return {}
+        if "pullRequest(" in asked["query"]:
+            return {"repository": {"pullRequest": _PULL_REQUEST}}
         if "pullRequests(" in asked["query"]:
             return {"repository": {"pullRequests": {"nodes": []}}}
         if "__type" in asked["query"]:

@@ -94,9 +94,9 @@ def test_another_spelling_escapes_no_rule_and_gains_no_leave():
     "sent",
     [
         *((f"GET {path}",) for path in (
-            "/a/./b", "/a/../b", "/a/%2e%2E/b", "/a/.", "/a%2Fb", "/a%5cb", "/a\\b", "/a%252fb", "//a", "/a//b",
-            "/a;x=1/b", "/a%00", "/a%0a", "/a%ff", "/a%zz", "/a%3Fb", "/a#b", "/a%20", "/a.", "/" + "a" * 5000,
-            "/a?_method=DELETE", "/a?x=1;%5Fmethod=DELETE", "/a?$httpMethod=DELETE",
+            "/a/./b", "/a/../b", "/a/%2e%2E/b", "/a/.", "/a%2Fb", "/a%5cb", "/a\\b", "/a%252fb",
+            "//a", "/a//b", "/a;x=1/b", "/a%00", "/a%0a", "/a%ff", "/a%zz", "/a%3Fb", "/a#b",
+            "/a%20", "/a.", "/" + "a" * 5000, "/a?_method=DELETE", "/a?x=1;%5Fmethod=DELETE", "/a?$httpMethod=DELETE",
         )),
         ("delete /a",),
         ("POST /a", "", {"x-http-method-override": "DELETE"}),
@@ -201,8 +201,9 @@ def test_graphql_is_read_down_to_its_top_fields(document, fields):
 @pytest.mark.parametrize(
     "document",
     [
-        "", "{ a", "{ a(] }", "{ ...F }", "type T { a }", "# \rmutation { a }\n{ b }", "# \u2028 mutation { a }\n{ b }",
-        '{ a(b: "\n") }', '{ a(b: """ \\""" """) }', '{ a(b: """ """") }', "{ a(b: 1c) }", "{" + "... {" * 5000,
+        "", "{ a", "{ a(] }", "{ ...F }", "type T { a }", "# \rmutation { a }\n{ b }",
+        "# \u2028 mutation { a }\n{ b }", '{ a(b: "\n") }', '{ a(b: """ \\""" """) }',
+        '{ a(b: """ """") }', "{ a(b: 1c) }", "{" + "... {" * 5000,
     ],
     ids=lambda document: ascii(document[:30]),
 )  # fmt: skip
@@ -234,6 +235,7 @@ def test_every_ref_of_a_push_is_judged():
     assert answer(rules, line, push(create, f"{OLD} {NEW} refs/heads/main\n")) == "ask"
     assert answer(rules, line, push(create, f"{OLD} {NONE} refs/heads/b")) == "deny"
     assert answer(rules, line, push(f"{NONE} {NONE} refs/heads/b")) == "deny"
+    assert answer(rules, line, push(f"{NONE} {NEW} refs/heads/a/../main")) == "unclear"
     assert answer(rules, line, "0000") == "allow"
     assert answer(rules, line, "0000" + push(create)) == "deny"
     for odd in (

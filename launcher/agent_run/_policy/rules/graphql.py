@@ -39,7 +39,7 @@ def fields_in(request: Request) -> list[str]:
             raise Unclear("GraphQL goes either in the URL, or in a body of the type application/json")
         for item in bodies.items(bodies.json_of(request)):
             query = bodies.members(item, ["query"]).get("query")
-            documents.append(query is not None and bodies.text(query, "query") or "")
+            documents.append("" if query is None else bodies.text(query, "query") or "")
     if sum(map(len, documents)) > MAX_DOCUMENT_LENGTH:
         raise Unclear(f"its GraphQL is over the limit of {MAX_DOCUMENT_LENGTH >> 20} MiB", 413)
     if not documents and (request.method == "POST" or request.parameters):

@@ -70,6 +70,13 @@ def judge(lists: Sequence[RuleList], request: Request) -> Verdict:
     return Verdict(None, tuple(asking), tuple(effects))
 
 
+def prepare(lists: Sequence[RuleList]) -> None:
+    """Compile the patterns ahead, so that the first request does not wait for that."""
+    for rule in (rule for one in lists for rule in one.rules):
+        patterns.for_paths(rule.path, True)
+        patterns.for_names(rule.model or rule.graphql or rule.push, True)
+
+
 def _candidates(rules: Sequence[KeyRule], method: str, path: str) -> Iterator[_Candidate]:
     for number, rule in enumerate(rules, 1):
         is_exact = not rule.method or method in rule.method

@@ -8,9 +8,9 @@ from msgspec import Raw
 from agent_run._policy.rules import bodies
 from agent_run._policy.rules.reading import Request, Unclear
 
-# Gemini has the model in the path, and Azure its deployment. A tuned model keeps its prefix, as in Gemini.
+# Gemini and Bedrock have the model in the path, and Azure its deployment. A tuned model keeps its prefix.
 _IN_THE_PATH = re.compile(
-    r"(?i)/models/(.+?)(?::[a-z]+$|/operations/|$)|/(tunedModels/[^/:]+)|/(?:deployments|engines)/([^/]+)"
+    r"(?i)/models/(.+?)(?::[a-z]+$|/operations/|$)|/(tunedModels/[^/:]+)|/(?:deployments|engines|model)/([^/]+)"
 )
 _NAMING = ("model", "models")  # the second is OpenRouter's list of those to fall back on
 # Batches, tools and sessions name models of their own.

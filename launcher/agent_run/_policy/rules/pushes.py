@@ -7,7 +7,7 @@ from agent_run._policy.rules.reading import Request, Unclear
 MAX_COMMAND_BYTES = 256 << 10
 _FLUSH = b"0000"
 _ID = rb"([0-9a-f]{40}|[0-9a-f]{64})"
-_COMMAND = re.compile(_ID + b" " + _ID + rb" (refs/[^\0-\x20\x7f]+)(?:\0[ -~]*)?\n?")
+_COMMAND = re.compile(_ID + b" " + _ID + rb" (refs/(?![^\0]*(?:\.\.|//))[^\0-\x20\x7f]+)(?:\0[ -~]*)?\n?")
 _SHALLOW = re.compile(b"shallow " + _ID + b"\n?")
 
 
@@ -35,5 +35,5 @@ def changes_in(request: Request) -> list[str]:
             kind = "delete" if not new.strip(b"0") else "update" if old.strip(b"0") else "create"
             found.append(f"{kind}:{ref.decode(errors='backslashreplace')}")
         elif not _SHALLOW.fullmatch(line):
-            raise Unclear("it is a signed push, or no push at all")
+            raise Unclear("it is a signed push, or a malformed one")
     return found

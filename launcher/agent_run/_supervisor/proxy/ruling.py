@@ -113,6 +113,7 @@ class Permit:
 class Rulebook:
     def __init__(self, lists: Sequence[RuleList], connect_to_ledger: Callable[[], socket.socket]) -> None:
         self._lists, self._connect_to_ledger = lists, connect_to_ledger
+        judging.prepare(lists)
 
     @contextlib.contextmanager
     def permit(
