@@ -16,6 +16,7 @@ from agent_run._cli import output, streams
 from agent_run._cli.ctl import common
 from agent_run._cli.ctl.common import warn
 from agent_run._control import lookup
+from agent_run._policy import budgets
 from agent_run._policy.values import parse_duration
 from agent_run._state.actions.finishing import reap_orphans
 from agent_run._state.history import output_log
@@ -71,6 +72,7 @@ def show(run: str, as_json: bool) -> None:
     fields = asdict(replace(view, usage=None)) | (asdict(view.usage) if view.usage else {})
     fields |= {"command": shlex.join(view.command), "grants": ", ".join(view.grants) or "none"}
     fields["spent"] = ", ".join(f"{key}={amount}" for key, amount in view.spent.items()) or None
+    fields["budgets"] = "; ".join(budgets.beside_limit(one, view.spent) for one in view.budgets) or None
     fields["detached"] = "yes" if view.detached else "no"
     rows = [(name, value) for name, value in fields.items() if value is not None]
     output.table([*rows, *parsing.as_rows(rules or ())])
