@@ -213,7 +213,8 @@ class Supervisor:
             if run.policy.has_proxy:
                 from agent_run._supervisor.proxy.handle import ProxyHandle
 
-                attempt.add_proxy(ProxyHandle(run, self._on_proxy_denial, self._on_proxy_gone))
+                attempt.add_proxy(proxy := ProxyHandle(run, self._on_proxy_denial, self._on_proxy_gone))
+                proxy.on_ledger_connection = lambda one: self._guest_service().from_proxy.adopt(one)
             if run.policy.trace:
                 from agent_run._supervisor.tracing.handle import JudgeHandle, Trace
 
@@ -292,11 +293,14 @@ class Supervisor:
             self._run.log(reports.denial_report(denial))
 
     def on_guest(self, connection: int, *, is_from_inside: bool = True) -> None:
+        self._guest_service().adopt(connection, is_from_inside=is_from_inside)
+
+    def _guest_service(self) -> GuestService:
         from agent_run._supervisor.guest_socket.service import GuestService
 
         assert self._attempt is not None
         self._guest = self._guest or GuestService(self._run, self._attempt.prepared, self._start_standby)
-        self._guest.adopt(connection, is_from_inside=is_from_inside)
+        return self._guest
 
     def on_main_exit(self) -> None:
         """Init ends the rest by itself, unless it was told that this is a clean stop."""

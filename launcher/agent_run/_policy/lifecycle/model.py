@@ -96,6 +96,7 @@ class GuestActivity(Struct, frozen=True):
     awaits_approval: bool
     is_heartbeat: bool
     is_from_inside: bool = True  # if not, only the caller of a sandbox has spoken
+    by_rule: int = 0  # how many of the effects the proxy recorded, unknown to the agent
 
 
 class Tick(Struct, frozen=True):

@@ -73,7 +73,7 @@ def _on_guest_activity(state: Lifecycle, news: m.GuestActivity, now: float) -> L
     elif news.is_heartbeat or state.awaits_approval:
         state = replace(state, lease_at=_lease_from(state.paused_at or now, state))
     # A sandbox's commands heed no flag just because its caller does. Only its effects are worth waiting for.
-    is_worth_warning = state.cause is None and (news.is_from_inside or news.effects > 0)
+    is_worth_warning = state.cause is None and (news.is_from_inside or news.effects > news.by_rule)
     state = replace(state, is_cooperative=state.is_cooperative or is_worth_warning)
     return replace(state, effects=news.effects, awaits_approval=news.awaits_approval)
 

@@ -19,7 +19,7 @@ from agent_run._supervisor.guest_socket import requests as asked
 from agent_run._supervisor.guest_socket.connections import Connection
 from agent_run._supervisor.guest_socket.requests import Refusal
 from agent_run._supervisor.run_state import RunState
-from agent_run._text import duration
+from agent_run._text import duration, shorten
 from agent_run.errors import Error, describe
 
 MAX_ENTRIES = 10_000  # of each kind, in a run
@@ -49,6 +49,7 @@ class Effects:
         self._refusals_logged: set[tuple[str, str]] = set()
         self.under_way: set[str] = set()
         self.waiting: dict[str, Connection] = {}  # for approval
+        self.by_rule: set[str] = set()  # those that the proxy recorded
         self._to_watch: set[str] = set()  # once they are approved
 
     @property
@@ -80,6 +81,12 @@ class Effects:
                 if (claim := self._ledger.latest(self._run_id, "claim", name)) and claim.state == "held":
                     self._ledger.commit(replace(claim, state="dropped"))
                 return {}
+
+    def answer_proxy(self, request: asked.Effect | asked.Result, connection: Connection) -> Answer | None:
+        """For a request that a rule marks. It leaves no command behind, so a follow-up may have one too."""
+        if isinstance(request, asked.Effect):
+            return self._begin(request, connection, by_rule=True)
+        return self._end(request, by_rule=True)
 
     def admit_call(self, tool: str | None) -> Answer:
         """For a call that needs no entry in the ledger: of this tool, or else of a model."""
@@ -123,7 +130,7 @@ class Effects:
         self._ledger.commit(effect)
         return {"effect": effect.id, "state": "held"}
 
-    def _begin(self, request: asked.Effect, connection: Connection) -> Answer | None:
+    def _begin(self, request: asked.Effect, connection: Connection, by_rule: bool = False) -> Answer | None:
         earlier = None if request.key is None else self._ledger.latest(self._run_id, "effect", request.key)
         if earlier and earlier.state == "done":
             return {"effect": earlier.id, "state": "done", "result": earlier.result}
@@ -134,17 +141,26 @@ class Effects:
             reason = f"{earlier.title} may or may not have happened. {fix}"
             raise Refusal("unknown", reason, effect=earlier.id)
         self._check_not_stopping()
-        more = {"tier": request.tier, "detail": request.detail, "residue": request.residue}
+        more = {
+            "tier": request.tier,
+            "detail": request.detail,
+            "residue": request.residue,
+            "by_rule": by_rule,
+        }
         undo = tuple(request.compensate or ())
         effect = self._new("effect", request.name, request.key, "awaiting-approval", command=undo, **more)
-        if request.tier < 3 or {"*", request.name} & {*self._policy.allow_irreversible}:
+        self.by_rule |= {effect.id} if by_rule else set()
+        # A launch must not be able to waive the `ask` of its token.
+        is_waived = not by_rule and {"*", request.name} & {*self._policy.allow_irreversible}
+        if request.tier < 3 or is_waived:
             return self._start(effect, connection if request.watch else None)
         self._ledger.commit(effect)
         self.waiting[effect.id] = connection
         self._to_watch |= {effect.id} if request.watch else set()
         connection.on_close = lambda: self._withdraw(effect)
         self._on_change()
-        reason = f"{effect.title} cannot be undone, and waits for: agent-ctl approve {effect.id}"
+        what = f"is the request {shorten(effect.detail or '', 300)}" if by_rule else "cannot be undone"
+        reason = f"{effect.title} {what}, and waits for: agent-ctl approve {effect.id}"
         fields = {"effect": effect.id, "name": effect.name, "key": effect.key, "detail": effect.detail}
         self._run.log(Log("approval-requested", None, reason, fields))
         return None
@@ -197,13 +213,15 @@ class Effects:
             if self._run.lifecycle.cause is None and (effect := self._ledger.get(effect_id)):
                 self._ledger.commit(replace(effect, state=state, note=note))
 
-    def _end(self, request: asked.Result) -> Answer:
+    def _end(self, request: asked.Result, by_rule: bool = False) -> Answer:
         ledger, policy = self._ledger, self._policy
-        is_own = request.effect in self.under_way  # otherwise the agent settles an unknown one
+        # Otherwise the agent settles an unknown one.
+        is_own = request.effect in self.under_way and by_rule == (request.effect in self.by_rule)
         try:
             with ledger.database.durable_transaction():
                 effect = ledger.get(request.effect)
                 is_ours = effect and (effect.run, effect.kind) == (self._run_id, "effect")
+                is_ours = is_ours and effect and effect.by_rule == by_rule
                 if not (effect and is_ours and effect.state in ("started", "unknown")):
                     raise Refusal("bad-request", "this run has no such effect that lacks a result")
                 command = tuple(request.compensate or effect.command)
@@ -214,7 +232,7 @@ class Effects:
                     now = Breaker() if request.state == "done" else after
                     ledger.set_breaker(policy.tenant, effect.name, now)
         finally:
-            self.under_way.discard(request.effect)
+            self.under_way -= {request.effect} if is_own else set()
             self._on_change()
         if is_own and request.state != "done":
             if before.retry_at is None and after.retry_at is not None:
