@@ -82,6 +82,7 @@ class RunForCaller(Frontend):
         told = (
             "protected-path-changed",
             "on-stop",
+            "budget-warning",
             *(["approval-requested"] if self.run.launch.parent else []),
         )
         super().on_logged([log for log in logs if log.type in told])
