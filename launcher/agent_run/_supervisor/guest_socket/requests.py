@@ -40,6 +40,17 @@ class Call(_Request):
     tool: Name | None = None
 
 
+class Usage(_Request):
+    """What one call to a model used. No token is in two of the counts."""
+
+    model: Name | None = None
+    input: Count = 0
+    cache_read: Count = 0
+    cache_write: Count = 0
+    output: Count = 0
+    usd: Annotated[float, Meta(ge=0, le=1e9)] | None = None  # if the framework knows it
+
+
 class Checkpoint(_Request):
     state: Raw
 
@@ -129,7 +140,8 @@ class Ending(_Request):
 
 ForTheLedger = Effect | Result | Claim | Unclaim | Defer
 ForTheApi = Launch | Relay | Operate | Standing | Ending
-_AboutItself = ShouldStop | Heartbeat | Report | Call | Checkpoint | LastCheckpoint
+OfALoop = Call | Usage
+_AboutItself = ShouldStop | Heartbeat | Report | OfALoop | Checkpoint | LastCheckpoint
 Request = _AboutItself | ForTheLedger | Delegate | Kill | ForTheApi
 
 

@@ -11,6 +11,7 @@ import msgspec
 from agent_run._policy.lifecycle.model import GuestActivity
 from agent_run._state.history.events import HistoryUnavailable
 from agent_run._state.live import spending
+from agent_run._supervisor.guest_socket import calls
 from agent_run._supervisor.guest_socket import requests as asked
 from agent_run._supervisor.guest_socket.connections import Connection, Connections
 from agent_run._supervisor.guest_socket.effects import Effects
@@ -96,8 +97,8 @@ class GuestService:
             if time.monotonic() < self._rests_until:
                 raise Refusal("unavailable", "the history is locked or full. Try again")
             return self._effects.answer(request, connection)
-        if isinstance(request, asked.Call):
-            return self._effects.admit_call(request.tool)
+        if isinstance(request, asked.OfALoop):
+            return calls.answer(run, request)
         if isinstance(request, asked.Report):
             amounts = {key: amount for key, amount in msgspec.structs.asdict(request).items() if amount}
             spending.report(run.open_quota(), amounts)
