@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -34,7 +35,10 @@ class GuestService:
     def __init__(self, run: RunState, prepared: Prepared, start_standby: Callable[[], None]) -> None:
         self._run, self._prepared = run, prepared
         self.connections = Connections(run.reactor, self._answer)
-        self._effects = Effects(run, self._note_activity, start_standby)
+        self.from_proxy = Connections(run.reactor, functools.partial(self._answer, is_proxy=True))
+        self._effects = Effects(
+            run, functools.partial(self._note_activity, is_heartbeat=False), start_standby
+        )
         self._subagents: SubAgents | None = None
         self._api: ApiService | None = None
         self._watchers: set[Connection] = set()
@@ -46,9 +50,10 @@ class GuestService:
         self._is_used_inside |= is_from_inside
         self.connections.adopt(descriptor)
 
-    def _answer(self, line: bytes, connection: Connection) -> None:
+    def _answer(self, line: bytes, connection: Connection, *, is_proxy: bool = False) -> None:
+        carry_out = self._carry_out_for_proxy if is_proxy else self._carry_out
         try:
-            if (answer := self._carry_out(self._read(line), connection)) is not None:
+            if (answer := carry_out(self._read(line), connection)) is not None:
                 connection.tell({"ok": True, **answer})
         except Refusal as refusal:
             connection.tell(refusal.answer)
@@ -72,7 +77,17 @@ class GuestService:
 
     def _note_activity(self, *, is_heartbeat: bool = True) -> None:
         under_way, is_waiting = len(self._effects.under_way), bool(self._effects.waiting)
-        self._run.feed(GuestActivity(under_way, is_waiting, is_heartbeat, self._is_used_inside))
+        by_rule = len(self._effects.under_way & self._effects.by_rule)
+        self._run.feed(GuestActivity(under_way, is_waiting, is_heartbeat, self._is_used_inside, by_rule))
+
+    def _carry_out_for_proxy(self, request: asked.Request, connection: Connection) -> dict[str, Any] | None:
+        """It records the requests that rules mark. That is no sign of life from the agent."""
+        if not isinstance(request, asked.Effect | asked.Result):
+            self._run.refresh()
+            return {"stop": self._run.lifecycle.cause is not None}
+        if time.monotonic() < self._rests_until:
+            raise Refusal("unavailable", "the history is locked or full. Try again")
+        return self._effects.answer_proxy(request, connection)
 
     def _carry_out(self, request: asked.Request, connection: Connection) -> dict[str, Any] | None:
         """None if the answer comes later, or has been given."""
@@ -141,3 +156,4 @@ class GuestService:
         self._effects.waiting.clear()
         self._effects.under_way.clear()
         self.connections.close()
+        self.from_proxy.close()
