@@ -80,6 +80,10 @@ def _policy_of(
         from agent_run._supervisor import subagent_policy
 
         parent = msgspec.convert(request.parent, subagent_policy.Parent)
+        if request.inside:
+            from agent_run._supervisor.inside_policy import policy_inside
+
+            return policy_inside(parent, request), parent
         return subagent_policy.policy_beneath(parent, request.options, command, cwd), parent
     text, path = request.token or (request.environment.get("AGENT_RUN_TOKEN"), None)
     if text is None:
