@@ -112,7 +112,7 @@ def _change(store: Store, scope: Scope, edit: Callable[[Sheet], None]) -> bool:
 
 
 def _announce(store: Store, scope: Scope, code: str, changed: list[str], actor: str) -> BudgetReport:
-    store.budgets.wake_runs()
+    store.runs.wake_all()
     reason = f"{code} {', '.join(changed) or 'the budgets that could not be read'} for {whose(scope)}"
     store.log(event("budget-changed", None, code, reason, actor=actor, scope=str(scope), budgets=changed))
     return BudgetReport(scope, changed, store.budgets.of(scope))

@@ -122,9 +122,8 @@ def _check(ended: EndedRun) -> None:
         raise PolicyError(f"run {run_id} is a sandbox or a sub-agent. Whoever started it must start another")
     if flip := ended.blocking():
         raise SwitchedOff(flip.refusal())
-    if ended.store.has_budgets() and (
-        reason := ended.store.budgets.why_blocked(policy.agents, policy.tenant)
-    ):
+    store = ended.store
+    if store.has_budgets() and (reason := store.budgets.why_blocked(policy.agents, policy.tenant)):
         raise BudgetSpent(reason)
     if any(effect.kind == "effect" and effect.receipt for effect in ended.store.ledger.of_run(run_id)):
         raise PolicyError(f"run {run_id} was compensated, so its checkpoint is stale. Launch it anew")

@@ -82,6 +82,15 @@ def write(descriptor: int, index: int, size: int, value: object) -> None:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
+def has_entries(directory: str) -> bool:
+    """One that is there but cannot be listed may have some."""
+    try:
+        with os.scandir(directory) as entries:
+            return next(entries, None) is not None
+    except OSError:
+        return os.path.lexists(directory)
+
+
 def remove(*paths: str) -> None:
     for path in paths:
         try:

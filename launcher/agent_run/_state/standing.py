@@ -14,11 +14,9 @@ from agent_run._policy.policy import Budget
 from agent_run._policy.standing import Account
 from agent_run._state import slots, standing_file
 from agent_run._state.history.events import timestamp
-from agent_run._state.live.registry import LiveRuns
 from agent_run._state.standing_file import Locked, Sheet
 from agent_run._state.switch import GLOBAL, Scope
 from agent_run._text import duration, shell_word
-from agent_run.errors import Error
 
 _LONGEST_SPELT_OUT = 100  # bytes of a label. In hexadecimal, a longer one might not fit a file's name
 
@@ -166,19 +164,12 @@ class StandingBudgets:
                 return found.refusal()
         return None
 
-    def wake_runs(self) -> None:
-        """Each supervisor then sees for itself whether this concerns its run."""
-        state = os.path.dirname(self.directory)
-        with contextlib.suppress(Error):
-            for run in LiveRuns(f"{state}/live", state).all():
-                run.wake()
-
 
 class Held:
     """The standing budgets that cover one run, locked while its spending is checked and booked."""
 
     def __init__(self, standing: StandingBudgets, agents: Sequence[str], tenant: str | None) -> None:
-        self.budgets, self._scopes = standing, scopes_of(agents, tenant)
+        self._standing, self._scopes = standing, scopes_of(agents, tenant)
         self._files: dict[Scope, Locked] = {}
         self._refused: tuple[Scope, Budget] | None = None
         self.is_damaged = False
@@ -187,7 +178,9 @@ class Held:
     def lock(self, stack: contextlib.ExitStack) -> None:
         for scope in self._scopes:
             try:
-                self._files[scope] = stack.enter_context(contextlib.closing(Locked(self.budgets.path(scope))))
+                self._files[scope] = stack.enter_context(
+                    contextlib.closing(Locked(self._standing.path(scope)))
+                )
             except (OSError, slots.Damaged):
                 self.is_damaged = True  # what was spent is still booked everywhere else
 

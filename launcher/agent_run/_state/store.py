@@ -38,15 +38,6 @@ def default_root() -> str | None:
     return f"{home.rstrip('/')}/.local/state/agent-run" if home else None
 
 
-def has_entries(directory: str) -> bool:
-    """One that is there but cannot be listed may have some."""
-    try:
-        with os.scandir(directory) as entries:
-            return next(entries, None) is not None
-    except OSError:
-        return os.path.lexists(directory)
-
-
 @functools.cache
 def _machine() -> str:
     """Home directories can be shared between hosts; their switches and runs are not."""
@@ -166,7 +157,7 @@ class Store:
 
     def has_budgets(self) -> bool:
         """Whether any standing budget is set. Ask this first, and `budgets` need not be loaded."""
-        return has_entries(self.standing)
+        return slots.has_entries(self.standing)
 
     @property
     def budgets(self) -> StandingBudgets:

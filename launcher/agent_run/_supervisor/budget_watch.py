@@ -7,7 +7,6 @@ from agent_run._policy.lifecycle.model import Cause, Log
 from agent_run._state import slots
 from agent_run._state.live import spending
 from agent_run._state.live.spending import Quota
-from agent_run._state.store import has_entries
 from agent_run.errors import LIMIT_EXCEEDED
 
 # Whoever exceeds a standing budget wakes the other runs. This is for one that is killed before it can, and
@@ -63,7 +62,7 @@ class BudgetWatch:
     def _look_at_standing(self, is_running: bool) -> Cause | None:
         """A follow-up may go on, or a claim would stay held until the window frees. Its calls are refused."""
         quota, self.is_under_standing = self._quota, False
-        if not has_entries(quota.standing):
+        if not slots.has_entries(quota.standing):
             return None
         from agent_run._state.standing import StandingBudgets, Unreadable
 

@@ -31,6 +31,12 @@ class LiveRuns:
         ids = {run_id for run_id, suffix in names if suffix in (".run", ".wake")}
         return [self[run_id] for run_id in sorted(ids | self._recovered.keys())]
 
+    def wake_all(self) -> None:
+        """Each supervisor then sees for itself what has changed for its run."""
+        with contextlib.suppress(Error):
+            for run in self.all():
+                run.wake()
+
     def scan(self) -> tuple[list[Record], list[LiveRun]]:
         """The records, oldest first, and the runs that have none that can be read."""
         found = [(run, run.read()) for run in self.all()]

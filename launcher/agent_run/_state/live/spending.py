@@ -14,7 +14,7 @@ from agent_run._policy import budgets
 from agent_run._policy.budgets import Tally
 from agent_run._policy.policy import Budget
 from agent_run._state import slots
-from agent_run._state.store import has_entries
+from agent_run._state.live.registry import LiveRuns
 from agent_run._state.switch import Scope
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ def spent(path: str) -> dict[str, float]:
 
 def standing_budgets(quota: Quota) -> list[Budget]:
     """Those that cover its run now."""
-    if not has_entries(quota.standing):
+    if not slots.has_entries(quota.standing):
         return []
     from agent_run._state.standing import StandingBudgets
 
@@ -89,7 +89,8 @@ def changing(quotas: Sequence[Quota], charged_at: float = 0.0) -> Iterator[Talli
         for descriptor, tally in zip(descriptors, tallies, strict=True):
             slots.write(descriptor, 0, _SLOT_BYTES, tally)
     if tallies.standing and tallies.standing.has_news:
-        tallies.standing.budgets.wake_runs()
+        state = os.path.dirname(quotas[0].standing)
+        LiveRuns(f"{state}/live", state).wake_all()
     for quota, tally, earlier in zip(quotas, tallies, warnings, strict=True):
         if budgets.exceeded(quota.budgets, tally) or _count_warnings(quota, tally) > earlier:
             _wake(quota)
@@ -109,7 +110,7 @@ def _charging_standing(
     quotas: Sequence[Quota], tallies: Tallies, stack: contextlib.ExitStack, charged_at: float
 ) -> Iterator[None]:
     """They are written before the tallies, so a kill in between can count a call twice but never lose it."""
-    if not (quotas and has_entries(quotas[0].standing)):
+    if not (quotas and slots.has_entries(quotas[0].standing)):
         yield
         return
     from agent_run._policy.standing import newly_spent
