@@ -19,6 +19,10 @@ from agent_run.errors import Error
 
 @contextlib.contextmanager
 def operating(root: str | None = None) -> Iterator[Operator]:
+    if inside.is_inside():  # it would work a switch in the run's own home, which stops nothing
+        raise Error(
+            "a run cannot reach the master switch. Use it from outside, or stop() what this run started"
+        )
     with Store(root, warn) as store:
         yield Operator(store, actor())
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from agent_run._policy import paths
 from agent_run._policy.options import DEFAULTS, OPTIONS, Settings, merge, parse_options
-from agent_run._policy.policy import Policy
+from agent_run._policy.policy import Policy, Route
 from agent_run._policy.profile import parse_profile
 from agent_run._policy.values import MAX_LABEL_LENGTH
 from agent_run._sandbox.host.files import absolute
@@ -43,6 +43,7 @@ def policy_inside(parent: Parent, request: LaunchRequest) -> Policy:
         raise PolicyError(
             "allow_irreversible names more than the outer run's does. Add the names to that run's profile"
         )
+    _check_routes(settings.get("secrets", ()), outer)
     if request.is_sandbox:
         settings["entrypoint"] = ()
     policy = subagent_policy.policy_beneath(parent, built_in, request.command, request.cwd, settings)
@@ -72,6 +73,18 @@ def _settings(request: LaunchRequest, keywords: Settings) -> Settings:
     )
     settings = merge(merge(base, keywords), parse_options({"env": request.inside.variables}))
     return settings | {"workspace": workspace}
+
+
+def _check_routes(said: tuple[Route, ...], outer: Policy) -> None:
+    """A key goes where the outer run sends it. A launch may repeat that, and add rules."""
+    held = {route.name: route for route in outer.routes}
+    for route in (route for route in said if route.name in held):
+        for field in ("upstream", "header", "base_url_env"):
+            if getattr(route, field) not in (None, getattr(held[route.name], field)):
+                raise PolicyError(
+                    f"inside a run, the {field} of {route.name} is the outer run's. "
+                    "Leave it out, or set the same in that run's profile"
+                )
 
 
 def _is_its_own(key: str, value: object, parent: Parent) -> bool:

@@ -25,6 +25,7 @@ class Relaunch(Struct, frozen=True):
     refused: tuple[str, ...] = ()  # the hosts that an operator has refused the run
 
 
+MAX_CHILDREN, MAX_IN_ALL, MAX_DEPTH = 16, 64, 4  # of a run's sub-agents
 # Of what the Python API inside a run says to that run's supervisor. The two can be separate installations.
 INSIDE_VERSION = 1
 

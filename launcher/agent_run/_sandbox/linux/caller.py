@@ -33,6 +33,20 @@ def placement() -> bytes:
         return file.read(4096)
 
 
+def variable_of_ancestors(name: str) -> str | None:
+    """Its value in the nearest ancestor that was started with it, as far up as this process may look."""
+    pid, start = os.getppid(), os.fsencode(f"{name}=")
+    with contextlib.suppress(OSError, IndexError):
+        while pid > 1:
+            with open(f"/proc/{pid}/environ", "rb") as file:
+                for entry in file.read().split(b"\0"):
+                    if entry.startswith(start):
+                        return os.fsdecode(entry.removeprefix(start))
+            with open(f"/proc/{pid}/stat", "rb") as file:
+                pid = int(file.read().rpartition(b")")[2].split()[1])
+    return None
+
+
 def introduction() -> list[int]:
     """The descriptors to send, last, to a process that is to watch this one."""
     return [portable.pidfd_open(os.getpid())]

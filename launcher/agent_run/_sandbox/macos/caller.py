@@ -35,6 +35,11 @@ def placement() -> bytes:
     return b""
 
 
+def variable_of_ancestors(name: str) -> str | None:
+    """A run may not read another process's environment."""
+    return None
+
+
 def introduction() -> list[int]:
     """The pid has to do."""
     return []

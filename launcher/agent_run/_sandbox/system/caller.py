@@ -17,6 +17,7 @@ DIRECTORY_HANDLE = _own.DIRECTORY_HANDLE
 introduction, watch_caller = _own.introduction, _own.watch_caller
 machine_id, placement, umask = _own.machine_id, _own.placement, _own.umask
 reached_through, die_with_parent = _own.reached_through, _own.die_with_parent
+variable_of_ancestors = _own.variable_of_ancestors
 
 
 def check_host() -> None:

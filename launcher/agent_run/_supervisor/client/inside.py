@@ -19,6 +19,7 @@ import msgspec
 from agent_run import errors
 from agent_run._sandbox.posix import wire
 from agent_run._sandbox.posix.polling import is_readable
+from agent_run._sandbox.system import caller
 from agent_run._state.actions.standing import Standing
 
 Reply = dict[str, Any]
@@ -31,6 +32,12 @@ _HUNG_UP = "this run's supervisor has hung up, so the run is ending"
 
 def is_inside() -> bool:
     return _SOCKET in os.environ
+
+
+def recover_socket() -> None:
+    """For a server whose client passes on only a few variables, as MCP clients do."""
+    if not is_inside() and (path := caller.variable_of_ancestors(_SOCKET)):
+        os.environ[_SOCKET] = path
 
 
 class GuestChannel(wire.Channel):

@@ -24,7 +24,7 @@ from agent_run._state.live.record import Record
 from agent_run._supervisor.guest_socket.connections import Connection
 from agent_run._supervisor.guest_socket.requests import Delegate
 from agent_run._supervisor.preparation import Prepared
-from agent_run._supervisor.request import LaunchRequest
+from agent_run._supervisor.request import MAX_CHILDREN, MAX_DEPTH, MAX_IN_ALL, LaunchRequest
 from agent_run._supervisor.run_state import RunState
 from agent_run._supervisor.subagent_policy import Parent
 from agent_run._text import storable
@@ -33,7 +33,6 @@ from agent_run.errors import STOPPED_BY_OPERATOR, LaunchError, PolicyError, Swit
 Reply = dict[str, Any]
 Tell = Callable[[Reply], None]
 
-MAX_CHILDREN, MAX_IN_ALL, MAX_DEPTH = 16, 64, 4
 _MAX_REMEMBERED = 1000
 _RECHECK_SECONDS = 0.02
 _PARENT_ENDED = Cause(
@@ -192,6 +191,8 @@ class SubAgents:
             self._run.reactor.forget(child.channel.fileno())
         while time.monotonic() < (kill_at or 0) and self._below():
             time.sleep(_RECHECK_SECONDS)
+        if cause is None:  # it may have died of a stop that has not woken us yet
+            cause = next((stop.cause for stop in self._run.registration.read(self._run.record).stops), None)
         # Those that have yet to register find their channel closed.
         while below := self._below():
             alive = [record for record in below if not record.is_killed_and_gone()]
