@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from agent_run._policy.lifecycle.model import Cause
 from agent_run._state.store import Store
+from agent_run.errors import LIMIT_EXCEEDED
 
 
 class Standing(Struct, frozen=True):
@@ -21,4 +22,7 @@ def read_standing(store: Store, run_id: str) -> Standing | None:
     if cause is None:
         flip = store.switch.blocking(record.identity.agents, record.identity.tenant)
         cause = flip.cause() if flip and flip.state == "off" else None
+    if cause is None and store.has_budgets():
+        reason = store.budgets.why_blocked(record.identity.agents, record.identity.tenant)
+        cause = Cause("limit-exceeded", "budget", reason, LIMIT_EXCEEDED) if reason else None
     return Standing(cause, record.pause is not None)
