@@ -104,6 +104,10 @@ def find(reference: str, store: Store) -> RunView:
     record = record or find_live(reference, store.runs.records(), store)
     if record is None:
         return find_ended(reference, store)
+    return view_with_spending(record, store)
+
+
+def view_with_spending(record: Record, store: Store) -> RunView:
     return view_of(replace(record, spent=spending.spent(store.runs[record.identity.id].tally)))
 
 

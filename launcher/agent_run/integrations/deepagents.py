@@ -1,4 +1,4 @@
-"""A sandbox as a deepagents backend."""
+"""A sandbox as a deepagents backend, and as the guard of an agent's loop."""
 
 import asyncio
 import errno
@@ -10,12 +10,16 @@ from typing import Any, Self, TypeVar, Unpack
 from agent_run import AsyncSandbox, Options, PolicyError
 from agent_run._api.sandbox import for_an_adapter
 from agent_run.integrations import _results
+from agent_run.integrations._guard import Box, Guard, Tiers
 
 with _results.needs_extra("deepagents"):
     from deepagents.backends.protocol import ExecuteResponse, FileDownloadResponse, FileUploadResponse
     from deepagents.backends.sandbox import BaseSandbox
+    from langchain.agents.middleware import AgentMiddleware
 
-__all__ = ["AgentRunSandbox"]
+    from agent_run.integrations._deepagents_guard import AgentRunGuard
+
+__all__ = ["AgentRunSandbox", "guard"]
 
 _T = TypeVar("_T")
 _INVALID_PATH = "invalid_path"
@@ -97,6 +101,15 @@ class AgentRunSandbox(BaseSandbox):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def guard(box: AgentRunSandbox | Box, *, tiers: Tiers | None = None) -> AgentMiddleware[Any, Any, Any]:
+    """For `create_deep_agent(..., middleware=[...])`. It raises SwitchedOff or SandboxClosed after a stop.
+
+    It checks the switch and the budgets before each call to a model or a tool, and reports turns and tokens.
+    `tiers` gives tools a tier by name, or all others with "*". A tier 3 tool waits for `agent-ctl approve`.
+    """
+    return AgentRunGuard(Guard(box._sandbox if isinstance(box, AgentRunSandbox) else box, tiers))
 
 
 def _absolute(path: str) -> str:

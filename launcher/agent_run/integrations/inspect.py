@@ -1,4 +1,4 @@
-"""The Inspect sandbox type `agent-run`. Inspect finds it by an entry point, so nothing here is public."""
+"""The Inspect sandbox type `agent-run`. Inspect finds it by an entry point. Only `guard` is public."""
 
 import errno
 import os
@@ -11,9 +11,11 @@ from typing import Literal, overload
 from agent_run import AsyncSandbox, PolicyError
 from agent_run._api.sandbox import for_an_adapter
 from agent_run.integrations import _results
+from agent_run.integrations._guard import Box, Guard, Tiers, checked_tiers
 
 with _results.needs_extra("inspect"):
     import anyio
+    from inspect_ai.solver import Generate, Solver, TaskState, solver
     from inspect_ai.util import (
         ExecResult,
         OutputLimitExceededError,
@@ -26,9 +28,32 @@ with _results.needs_extra("inspect"):
         sandboxenv,
     )
 
-__all__: list[str] = []
+    from agent_run.integrations._inspect_guard import guard_tools, watch, watched
+
+__all__ = ["guard"]
 
 _PROFILE = "coding"  # where the task names none
+
+
+@solver(name="guard")
+def guard(box: Box | None = None, *, tiers: Tiers | None = None) -> Solver:
+    """For `Task(..., setup=)`. A sample ends at an operator's limit once the sandbox has been stopped.
+
+    `box` defaults to the sample's own sandbox, whose calls to models are checked and counted even without
+    this. It adds the same for tools. `tiers` gives tools a tier by name, or all others with "*". A tier 3
+    tool waits for `agent-ctl approve`.
+    """
+    checked_tiers(tiers)
+
+    async def solve(state: TaskState, generate: Generate) -> TaskState:
+        if box is not None:
+            watch(box)
+        if (sample := watched.get()) is None:
+            raise PolicyError('guard has no sandbox. Give it one, or give the task sandbox="agent-run"')
+        guard_tools(Guard(sample.box, tiers), state.uuid)
+        return state
+
+    return solve
 
 
 @sandboxenv(name="agent-run")
@@ -50,6 +75,7 @@ class _Environment(SandboxEnvironment):
         except BaseException:
             await _remove(workspace)
             raise
+        watch(sandbox)  # Inspect runs the sample in this context
         return {"default": cls(sandbox, workspace)}
 
     @classmethod
@@ -60,6 +86,7 @@ class _Environment(SandboxEnvironment):
         environments: dict[str, SandboxEnvironment],
         interrupted: bool,
     ) -> None:
+        watched.set(None)
         with anyio.CancelScope(shield=True):
             for environment in environments.values():
                 own = environment.as_type(_Environment)

@@ -1,17 +1,30 @@
-"""A sandbox as the executor of the OpenAI Agents SDK's ShellTool."""
+"""A sandbox as the executor of the OpenAI Agents SDK's ShellTool, and as the guard of its loop."""
 
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 from agent_run import AsyncSandbox, Error
 from agent_run._api.sandbox import for_an_adapter
 from agent_run.integrations import _results
+from agent_run.integrations._guard import Box, Guard, Tiers
 
 with _results.needs_extra("openai-agents"):
-    from agents import ShellCallOutcome, ShellCommandOutput, ShellCommandRequest, ShellResult
+    from agents import RunHooks, ShellCallOutcome, ShellCommandOutput, ShellCommandRequest, ShellResult
 
-__all__ = ["shell_executor"]
+    from agent_run.integrations._openai_agents_guard import Hooks
+
+__all__ = ["guard", "shell_executor"]
 
 _GAP = "\n[agent-run: middle left out]\n"
+
+
+def guard(box: Box, *, tiers: Tiers | None = None) -> RunHooks[Any]:
+    """For `Runner.run(..., hooks=)`. The run ends with SwitchedOff or SandboxClosed once the sandbox has.
+
+    It checks the switch and the budgets before each call to a model or a tool, and reports turns and tokens.
+    `tiers` gives tools a tier by name, or all others with "*". A tier 3 tool waits for `agent-ctl approve`.
+    """
+    return Hooks(Guard(box, tiers))
 
 
 def shell_executor(

@@ -1,14 +1,17 @@
-"""A sandbox as a pydantic-ai workspace."""
+"""A sandbox as a pydantic-ai workspace, and as the guard of an agent's loop."""
 
 import os
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
+from typing import Any
 
 from agent_run import AsyncSandbox, Error, PolicyError, Result, SandboxClosed
 from agent_run._api.sandbox import for_an_adapter
 from agent_run.integrations import _results
+from agent_run.integrations._guard import Box, Guard, Tiers
 
 with _results.needs_extra("pydantic-ai"):
+    from pydantic_ai.capabilities import AbstractCapability
     from pydantic_ai.workspaces import (
         CommandResult,
         FileEntry,
@@ -19,10 +22,21 @@ with _results.needs_extra("pydantic-ai"):
         WorkspaceUnavailableError,
     )
 
-__all__ = ["AgentRunWorkspace"]
+    from agent_run.integrations._pydantic_ai_guard import Capability
+
+__all__ = ["AgentRunWorkspace", "guard"]
 
 _PROVIDER = "agent-run"
 _MAX_OUTPUT = 10 << 20
+
+
+def guard(box: Box, *, tiers: Tiers | None = None) -> AbstractCapability[Any]:
+    """For `Agent(..., capabilities=[...])`. A run raises SwitchedOff or SandboxClosed after a stop.
+
+    It checks the switch and the budgets before each call to a model or a tool, and reports turns and tokens.
+    `tiers` gives tools a tier by name, or all others with "*". A tier 3 tool waits for `agent-ctl approve`.
+    """
+    return Capability(Guard(box, tiers))
 
 
 class _Commands:

@@ -37,11 +37,12 @@ def _take_turn(quotas: Sequence[spending.Quota]) -> Budget | None:
     with spending.changing(quotas) as tallies:
         if not (refused := spending.refusal(quotas, tallies, ("turns", *budgets.METERED))):
             for tally in tallies:
-                budgets.add(tally.reported, {"turns": 1, "requests": 1})
+                budgets.add(tally.reported, {"turns": 1})
     return refused
 
 
 def _amounts(run: RunState, usage: asked.Usage) -> dict[str, float]:
     kinds = {"input": usage.input + usage.cache_write, "cached": usage.cache_read, "output": usage.output}
-    amounts: dict[str, float] = {"tokens": sum(kinds.values()), **kinds, "usd": usage.usd or 0}
+    # The request counts only now, as a proxy that meters the same call must still find room for it.
+    amounts = {"requests": 1, "tokens": sum(kinds.values()), **kinds, "usd": usage.usd or 0.0}
     return {key: amount for key, amount in amounts.items() if amount}

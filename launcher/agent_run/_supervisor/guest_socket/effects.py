@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from agent_run._policy import budgets
 from agent_run._policy.lifecycle.breaker import Breaker
 from agent_run._policy.lifecycle.model import Log
-from agent_run._policy.policy import Budget
 from agent_run._state.history.events import new_id, timestamp
 from agent_run._state.history.ledger import Effect, Ledger
 from agent_run._state.live import spending
@@ -28,15 +27,6 @@ _MOST_WATCHED = 100  # so that connections are left for their results
 _MOST_REFUSALS_LOGGED = 100
 _STOPPING = "the run is being stopped, so no new effect may start"
 Answer = dict[str, Any]
-
-
-def _take_turn(quotas: Sequence[spending.Quota]) -> Budget | None:
-    """Returns a budget that has no room for another call to a model."""
-    with spending.changing(quotas) as tallies:
-        refused = spending.refusal(quotas, tallies, ("turns", *budgets.METERED))
-    if not refused:
-        spending.report(quotas, {"turns": 1, "requests": 1})
-    return refused
 
 
 class Effects:
@@ -87,18 +77,6 @@ class Effects:
         if isinstance(request, asked.Effect):
             return self._begin(request, connection, by_rule=True)
         return self._end(request, by_rule=True)
-
-    def admit_call(self, tool: str | None) -> Answer:
-        """For a call that needs no entry in the ledger: of this tool, or else of a model."""
-        self._check_not_stopping()
-        quotas = self._run.open_quota()
-        if budget := spending.use(quotas, f"tool:{tool}") if tool else _take_turn(quotas):
-            reason = f"the budget {budgets.spell(budget)} is spent"
-            what = f"the tool {tool}" if tool else "a call to the model"
-            self._run.log(Log("denied", "budget", f"{what} was refused: {reason}", {"name": tool}))
-            self._run.refresh()
-            raise Refusal("budget", reason)
-        return {}
 
     def _new(self, kind: str, name: str, key: str | None, state: str, **more: Any) -> Effect:
         if self._ledger.count(self._run_id, kind) >= MAX_ENTRIES:

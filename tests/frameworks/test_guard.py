@@ -1,0 +1,148 @@
+"""What `guard` promises, for all four frameworks, and then what is particular to each."""
+
+import contextlib
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from agent_run import PolicyError, Sandbox, SandboxClosed, SwitchedOff, switch
+from agent_run._control import lookup
+from agent_run._state.store import Store
+from agent_run.guest import Refused
+from frameworks import loops
+from frameworks.loops import USAGE, SampleEnded, Script
+from support.account import wait_until
+
+pytestmark = pytest.mark.usefixtures("project")
+
+
+@pytest.fixture(params=["openai_agents", "pydantic_ai", "deepagents", "inspect"])
+def drive(request):
+    return getattr(loops, request.param)
+
+
+@pytest.fixture(params=[{}, {"streamed": True}, {"delegated": True}], ids=["plain", "streamed", "delegated"])
+def manner(request):
+    return request.param
+
+
+@pytest.fixture
+def box(project):
+    with Sandbox() as box:
+        yield box
+
+
+def ends_with(drive, error, words):
+    return pytest.raises(SampleEnded if drive is loops.inspect else error, match=words)
+
+
+def spent(box):
+    with Store() as store:
+        return lookup.find(box.run_id, store).spent
+
+
+def ctl(*words):
+    program = "import sys; from agent_run._cli.ctl.main import main; sys.exit(main())"
+    return subprocess.run([sys.executable, "-c", program, *words], check=True, capture_output=True).stdout
+
+
+def states(box):
+    return [one["state"] for one in json.loads(ctl("effects", box.run_id, "--json"))]
+
+
+@contextlib.contextmanager
+def a_person(script, *answers):
+    """Answers each request for approval in turn. Yields what was asked, and how often the tool had run by then."""
+    asked = []
+
+    def waiting():
+        with Store() as store:
+            return store.ledger.in_state("awaiting-approval")
+
+    def answer_all():
+        try:
+            for answer in answers:
+                wait_until(waiting, 40)
+                (effect,) = waiting()
+                asked.append((effect.name, json.loads(effect.detail), script.tool_calls))
+                switch.off() if answer == "off" else ctl(answer, effect.id)
+        except BaseException:
+            switch.off()  # or the loop would wait for ever
+            raise
+
+    with ThreadPoolExecutor(1) as pool:
+        answering = pool.submit(answer_all)
+        yield asked
+        answering.result()
+
+
+def test_turns_and_tokens_are_counted_once(drive, manner, box):
+    drive(script := Script(2), box, **manner)
+    calls = 5 if "delegated" in manner else 3
+    kinds = {kind: count * calls for kind, count in USAGE.items()}
+    assert script.tool_calls == 2
+    assert spent(box) == {"turns": calls, "requests": calls, "tokens": 110 * calls, **kinds}
+
+
+@pytest.mark.parametrize(("during", "tool_calls"), [("on_model", 1), ("on_tool", 2)])
+def test_nothing_is_called_after_off(drive, manner, box, during, tool_calls):
+    script = Script(**{during: {2: switch.off}})
+    with ends_with(drive, SwitchedOff, "toggle-killed"):
+        drive(script, box, **manner)
+    assert (script.model_calls, script.tool_calls) == (2, tool_calls)
+
+
+@pytest.mark.parametrize(
+    ("budget", "calls"), [("turns=2", (2, 2)), ("tokens=200", (2, 1)), ("tool:act=1", (2, 1))]
+)
+def test_a_budget_ends_the_loop(drive, budget, calls):
+    with Sandbox(budget=[budget]) as box, ends_with(drive, SandboxClosed, f"limit-exceeded.*{budget}"):
+        drive(script := Script(), box)
+    assert (script.model_calls, script.tool_calls) == calls
+
+
+def test_a_standing_budget_spans_loops():
+    ctl("budget", "set", "--tenant", "acme", "turns=3/1d")
+    with Sandbox(tenant="acme") as box:
+        loops.pydantic_ai(Script(1), box)
+    with Sandbox(tenant="acme") as box, pytest.raises(SandboxClosed, match="turns=3"):
+        loops.pydantic_ai(script := Script(), box)
+    assert script.model_calls == 1
+
+
+def test_tier_3_waits_for_approval_and_off_parks_it(drive, manner, box):
+    script = Script()
+    with a_person(script, "approve", "off") as asked, ends_with(drive, SwitchedOff, "toggle-killed"):
+        drive(script, box, tiers={"act": 3}, **manner)
+    assert asked == [("act", {"to": "ada"}, 0), ("act", {"to": "ada"}, 1)]
+    assert (script.tool_calls, states(box)) == (1, ["done", "parked"])
+
+
+def test_a_denied_tool_is_not_called(drive, box):
+    script = Script(1)
+    ending = pytest.raises(Refused) if drive is loops.openai_agents else contextlib.nullcontext()
+    with a_person(script, "deny"), ending:
+        drive(script, box, tiers={"*": 3})
+    assert (script.tool_calls, states(box)) == (0, ["failed"])
+    assert drive is loops.openai_agents or "the tool was not called" in script.shown
+
+
+def test_a_tool_that_times_out_leaves_its_effect_unknown(drive, box):
+    def time_out():
+        raise TimeoutError
+
+    with contextlib.suppress(TimeoutError):  # some frameworks tell the model instead
+        drive(Script(1, on_tool={1: time_out}), box, tiers={"act": 2})
+    assert states(box) == ["unknown"]
+
+
+@pytest.mark.parametrize("tiers", [["act"], {"act": 4}, {"act": "3"}, {"act": True}, {3: 3}])
+def test_bad_tiers_are_refused(tiers):
+    from agent_run import AsyncSandbox
+    from agent_run.integrations.pydantic_ai import guard
+
+    with pytest.raises(PolicyError, match="tiers"):
+        guard(AsyncSandbox(), tiers=tiers)
