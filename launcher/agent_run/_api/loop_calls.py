@@ -14,7 +14,7 @@ from typing import Any
 from agent_run import guest
 from agent_run._api import sandbox_calls
 from agent_run._sandbox.posix import wire
-from agent_run._state.actions.standing import read_standing
+from agent_run._state.actions.stop_check import check_for_stop
 from agent_run._state.store import Store
 from agent_run._supervisor.client import inside
 from agent_run._supervisor.client.launching import Reply
@@ -45,12 +45,14 @@ class Loop:
 
     def _is_paused(self) -> bool:
         """Raises if the sandbox has been stopped."""
-        standing = read_standing(self._store, self._run_id) if self._store else inside.standing(self._run_id)
-        if standing is None:
+        found = (
+            check_for_stop(self._store, self._run_id) if self._store else inside.check_for_stop(self._run_id)
+        )
+        if found is None:
             raise sandbox_calls.closed_error(self.where)
-        if cause := standing.stopped_by:
+        if cause := found.stopped_by:
             raise sandbox_ended(self._run_id, cause.outcome, cause.reason)
-        return standing.is_paused
+        return found.is_paused
 
     def why_refused(self, reason: str) -> LaunchError:
         """The error for a request that a stop has turned away or cut off."""

@@ -20,7 +20,7 @@ from agent_run import errors
 from agent_run._sandbox.posix import wire
 from agent_run._sandbox.posix.polling import is_readable
 from agent_run._sandbox.system import caller
-from agent_run._state.actions.standing import Standing
+from agent_run._state.actions.stop_check import StopCheck
 
 Reply = dict[str, Any]
 
@@ -133,7 +133,7 @@ _for_checks: deque[tuple[int, GuestChannel]] = deque(maxlen=1)  # with the pid, 
 atexit.register(_for_checks.clear)
 
 
-def standing(run_id: str) -> Standing | None:
+def check_for_stop(run_id: str) -> StopCheck | None:
     """Whether a sandbox is stopped or paused. A loop asks before each call, so the connection is kept."""
     try:
         pid, channel = _for_checks.pop()
@@ -141,7 +141,7 @@ def standing(run_id: str) -> Standing | None:
         pid, channel = os.getpid(), GuestChannel()
     if pid != os.getpid():
         channel = GuestChannel()
-    channel.ask({"op": "standing", "run": run_id})
+    channel.ask({"op": "check", "run": run_id})
     reply = _answer(channel)[0]
     _for_checks.append((os.getpid(), channel))
-    return reply["standing"] and msgspec.convert(reply["standing"], Standing)
+    return reply["found"] and msgspec.convert(reply["found"], StopCheck)

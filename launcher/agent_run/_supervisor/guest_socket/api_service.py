@@ -6,7 +6,7 @@ import msgspec
 
 from agent_run._policy import git_layout
 from agent_run._policy.environment import ALLOWED
-from agent_run._state.actions.standing import Standing, read_standing
+from agent_run._state.actions.stop_check import StopCheck, check_for_stop
 from agent_run._supervisor.guest_socket import api_messages as messages
 from agent_run._supervisor.guest_socket import relay
 from agent_run._supervisor.guest_socket import requests as asked
@@ -34,9 +34,9 @@ class ApiService:
             )
         if isinstance(request, asked.Relay):
             self._relay(child, messages.read(request.message, messages.Opening), connection)
-        elif isinstance(request, asked.Standing):
-            standing = msgspec.to_builtins(self._standing(child))
-            connection.tell(messages.answer({"type": "standing", "standing": standing}))
+        elif isinstance(request, asked.Check):
+            found = msgspec.to_builtins(self._check(child))
+            connection.tell(messages.answer({"type": "checked", "found": found}))
         elif isinstance(request, asked.Operate):
             self._operate(child, request, connection)
         else:
@@ -97,12 +97,12 @@ class ApiService:
             raise PolicyError(f"the sandbox {run_id} is its opener's alone. Open it with detach=True")
         call.open(message)
 
-    def _standing(self, child: SubAgent) -> Standing | None:
+    def _check(self, child: SubAgent) -> StopCheck | None:
         """A stop of this run reaches its sub-agents' records a moment later."""
         assert child.address is not None
         if cause := self._run.lifecycle.cause:
-            return Standing(cause, False)
-        return read_standing(self._run.store, child.address["run_id"])
+            return StopCheck(cause, False)
+        return check_for_stop(self._run.store, child.address["run_id"])
 
     def _operate(self, child: SubAgent, request: asked.Operate, connection: Connection) -> None:
         """Its own supervisor does the work, which can take a while."""

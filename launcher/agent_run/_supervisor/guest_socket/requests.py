@@ -130,7 +130,7 @@ class Operate(_Request):
     reason: str | None = None
 
 
-class Standing(_Request):
+class Check(_Request):
     run: Name
 
 
@@ -139,7 +139,7 @@ class Ending(_Request):
 
 
 ForTheLedger = Effect | Result | Claim | Unclaim | Defer
-ForTheApi = Launch | Relay | Operate | Standing | Ending
+ForTheApi = Launch | Relay | Operate | Check | Ending
 OfALoop = Call | Usage
 _AboutItself = ShouldStop | Heartbeat | Report | OfALoop | Checkpoint | LastCheckpoint
 Request = _AboutItself | ForTheLedger | Delegate | Kill | ForTheApi

@@ -7,12 +7,12 @@ from agent_run._state.store import Store
 from agent_run.errors import LIMIT_EXCEEDED
 
 
-class Standing(Struct, frozen=True):
+class StopCheck(Struct, frozen=True):
     stopped_by: Cause | None
     is_paused: bool
 
 
-def read_standing(store: Store, run_id: str) -> Standing | None:
+def check_for_stop(store: Store, run_id: str) -> StopCheck | None:
     """None once the run has ended, or has lost its supervisor."""
     run = store.runs[run_id]
     record = run.read()
@@ -25,4 +25,4 @@ def read_standing(store: Store, run_id: str) -> Standing | None:
     if cause is None and store.has_budgets():
         reason = store.budgets.why_blocked(record.identity.agents, record.identity.tenant)
         cause = Cause("limit-exceeded", "budget", reason, LIMIT_EXCEEDED) if reason else None
-    return Standing(cause, record.pause is not None)
+    return StopCheck(cause, record.pause is not None)
