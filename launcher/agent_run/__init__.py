@@ -6,6 +6,7 @@ __version__ = "0.1.0"
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from agent_run import switch
+    from agent_run._api.background import AsyncBackgroundCommand, BackgroundCommand
     from agent_run._api.runs import AsyncRun, Run, arun, astart, run, start
     from agent_run._api.sandbox import AsyncSandbox, Sandbox
     from agent_run._api.snapshots import Snapshot
@@ -39,7 +40,7 @@ else:
 
 
 __all__ = [
-    "AsyncRun", "AsyncSandbox", "Chunk", "Error", "LaunchError", "Options", "PolicyError", "Result",
-    "Revoked", "Run", "Sandbox", "SandboxClosed", "Snapshot", "SwitchedOff", "Unenforceable", "arun",
-    "astart", "run", "start", "switch",
+    "AsyncBackgroundCommand", "AsyncRun", "AsyncSandbox", "BackgroundCommand", "Chunk", "Error",
+    "LaunchError", "Options", "PolicyError", "Result", "Revoked", "Run", "Sandbox", "SandboxClosed",
+    "Snapshot", "SwitchedOff", "Unenforceable", "arun", "astart", "run", "start", "switch",
 ]  # fmt: skip

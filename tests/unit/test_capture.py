@@ -1,3 +1,5 @@
+import tracemalloc
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -14,3 +16,14 @@ def test_what_is_kept_does_not_depend_on_how_it_came(chunks, limit):
     assert (kept.value(), kept.is_truncated) == (
         (head + tail, True) if len(whole) > limit else (whole, False)
     )
+
+
+def test_output_that_comes_in_tiny_pieces_takes_about_its_size():
+    kept = HeadAndTail(40_000)
+    tracemalloc.start()
+    try:
+        for _ in range(30_000):
+            kept.add(bytes(2))
+        assert tracemalloc.get_traced_memory()[0] < 60_000
+    finally:
+        tracemalloc.stop()

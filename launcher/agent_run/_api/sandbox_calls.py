@@ -4,8 +4,8 @@ import contextlib
 import errno
 import os
 import socket
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from agent_run._api.arguments import Command, check_passable, plain, words_of
 from agent_run._control import lookup
@@ -34,11 +34,74 @@ def execute(
     on_output: OnOutput | None,
     max_output: int,
 ) -> Steps[Result]:
-    request = _request("exec", words_of(command)) | {"env": _variables(env or {}), "cwd": cwd and _path(cwd)}
-    if timeout is not None:
-        request["timeout"] = parse_duration(plain(timeout), "timeout")
-    capture = Capture(max_output, on_output)
+    request, capture = _command_request("exec", command, timeout, env, cwd), Capture(max_output, on_output)
     return capture.result((yield from _call(where, request, input, capture)), where["run_id"])
+
+
+class Started(NamedTuple):
+    """A background command. Whoever holds this closes its channel and its input."""
+
+    where: Reply
+    channel: wire.Channel
+    capture: Capture
+    has_terminal: bool
+    input: int | None
+    ending: Reply | None  # if it could not be executed, or was stopped first
+
+
+def start(
+    where: Reply,
+    command: Command,
+    timeout: Duration | None,
+    env: Mapping[str, str] | None,
+    cwd: Path | None,
+    tty: bool,
+    on_output: OnOutput | None,
+    max_output: int,
+) -> Steps[Started]:
+    if not isinstance(tty, bool):
+        raise PolicyError(f"tty: {quoted(tty)} will not do. Give True or False")
+    if not where.get("can_start"):
+        raise LaunchError(
+            f"an older agent-run opened the sandbox {where['run_id']}. For start(), open a new one"
+        )
+    request = _command_request("start", command, timeout, env, cwd) | {"tty": tty}
+    capture, channel = Capture(max_output, on_output), _connect_or_raise(where)
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(channel.close)
+        _send(where, channel, request, [])
+        with launching.killing_if_abandoned(channel), _killing_on(BaseException, channel):
+            yield [channel.fileno()]
+        reply, ends = channel.receive_value()
+        if ends:
+            capture.adopt([os.dup(ends[0])] if tty else ends[1:])
+        ending = None if ends else _ending(where, reply)
+        on_failure.pop_all()
+    return Started(where, channel, capture, tty, ends[0] if ends else None, ending)
+
+
+def follow(started: Started) -> Steps[Result]:
+    """Take in a background command's output until it ends."""
+    where, channel, capture, _, _, ending = started
+    with contextlib.closing(capture):
+        if ending is None:
+            # If the event loop ends, the supervisor decides. A failure of on_output always kills.
+            abandoning = launching.killing_if_abandoned(channel, is_detached=where["detached"])
+            with abandoning, _killing_on(Exception, channel):
+                reply = yield from next_reply(channel, capture)
+            _read_the_rest(channel, capture)
+            ending = _ending(where, reply)
+    return capture.result(ending, where["run_id"])
+
+
+@contextlib.contextmanager
+def _killing_on(kind: type[BaseException], channel: wire.Channel) -> Iterator[None]:
+    """Only hanging up would leave a background command running in a detached sandbox."""
+    try:
+        yield
+    except kind:
+        channel.send_value({"action": "kill"})
+        raise
 
 
 def read_file(where: Reply, path: Path, max_bytes: int) -> Steps[bytes]:
@@ -95,6 +158,15 @@ def _request(action: str, words: list[str]) -> dict[str, Any]:
     return {"action": action, "words": words, "env": {}, "cwd": None, "timeout": None, "limit": 0}
 
 
+def _command_request(
+    action: str, command: Command, timeout: Duration | None, env: Mapping[str, str] | None, cwd: Path | None
+) -> dict[str, Any]:
+    request = _request(action, words_of(command)) | {"env": _variables(env or {}), "cwd": cwd and _path(cwd)}
+    if timeout is not None:
+        request["timeout"] = parse_duration(plain(timeout), "timeout")
+    return request
+
+
 def _path(path: Path) -> str:
     if not isinstance(path, str | os.PathLike):
         raise PolicyError(f"{quoted(path)} is not a path. Give text or a pathlib.Path")
@@ -124,22 +196,40 @@ def connect(where: Reply) -> wire.Channel | None:
         return wire.Channel(connection.detach())
 
 
-def _call(where: Reply, request: dict[str, Any], input: Input | None, capture: Capture) -> Steps[Reply]:
+def _connect_or_raise(where: Reply) -> wire.Channel:
     channel = connect(where)
     if channel is None:
         raise closed_error(where)
+    return channel
+
+
+def _send(where: Reply, channel: wire.Channel, request: dict[str, Any], streams: list[int]) -> None:
+    with wire.closing(caller.introduction()) as ourselves:
+        is_sent = channel.send_value(request | {"caller": os.getpid()}, [*streams, *ourselves])
+    if not is_sent:
+        raise closed_error(where)
+
+
+def _call(where: Reply, request: dict[str, Any], input: Input | None, capture: Capture) -> Steps[Reply]:
+    channel = _connect_or_raise(where)
     with contextlib.closing(channel), contextlib.closing(capture):
         with wire.closing([open_input(input)]) as descriptors:
             capture.open_pipes(descriptors)
-            descriptors += caller.introduction()
-            is_sent = channel.send_value(request | {"caller": os.getpid()}, descriptors)
-        if not is_sent:
-            raise closed_error(where)
+            _send(where, channel, request, descriptors)
         with launching.killing_if_abandoned(channel):
             reply = yield from next_reply(channel, capture)
-        capture.read_what_is_there()
-        if capture.pipes:
-            channel.send_value({"action": "drain"}, capture.pipes)
+        _read_the_rest(channel, capture)
+    return _ending(where, reply)
+
+
+def _read_the_rest(channel: wire.Channel, capture: Capture) -> None:
+    """What the command has left running may hold its output still. The supervisor takes that over."""
+    capture.read_what_is_there()
+    if capture.pipes:
+        channel.send_value({"action": "drain"}, capture.pipes)
+
+
+def _ending(where: Reply, reply: Reply | None) -> Reply:
     if reply is None:
         return read_ending(where["state"], where["run_id"]) | {"exit_code": None, "errno": None}
     if reply["type"] == "refused":

@@ -29,10 +29,8 @@ def inherited_environment(policy: Policy, caller: Mapping[str, str]) -> dict[str
     """The allowlist, then the run's limits, then what `--env` adds."""
     environment = {"PATH": DEFAULT_PATH} | {name: caller[name] for name in caller if name in ALLOWED}
     environment |= sized_for(policy.limits)
-    if policy.tty:  # its terminal is not the caller's, who may have none
-        environment = {name: value for name, value in environment.items() if name not in ("COLUMNS", "LINES")}
-        if environment.get("TERM", "dumb") in ("", "dumb"):
-            environment["TERM"] = "xterm-256color"
+    if policy.tty:
+        environment = for_own_terminal(environment)
     if policy.has("network"):
         for name, value in caller.items():
             if name.lower() in _PROXY_SETTINGS and "@" not in value:  # user:password@ is a secret
@@ -44,6 +42,14 @@ def inherited_environment(policy: Policy, caller: Mapping[str, str]) -> dict[str
             environment[name] = caller[name]
     for name in policy.targets("secret"):
         environment.pop(name, None)  # each attempt gets a stand-in
+    return environment
+
+
+def for_own_terminal(inherited: Mapping[str, str]) -> dict[str, str]:
+    """For a command whose terminal is not the caller's, who may have none."""
+    environment = {name: value for name, value in inherited.items() if name not in ("COLUMNS", "LINES")}
+    if environment.get("TERM", "dumb") in ("", "dumb"):
+        environment["TERM"] = "xterm-256color"
     return environment
 
 

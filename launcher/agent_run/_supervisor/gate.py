@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 
 from agent_run._policy.lifecycle.model import Cause
@@ -23,6 +24,7 @@ class Gate:
         self.is_ready = self.stays_behind = False
         self.failure: Cause | None = None
         self.errno: int | None = None
+        self.terminal: int | None = None  # the master, if the process has a terminal of its own
         self.denials: list[Denial] = []
         self.on_ready: Callable[[], object] = lambda: None
         self.on_release: Callable[[wire.CommandSpec], object] = lambda spec: None
@@ -63,12 +65,22 @@ class Gate:
     def close(self) -> None:
         self.dismiss()
         self._close_reports()
+        self.close_terminal()
+
+    def close_terminal(self) -> None:
+        if self.terminal is not None:
+            os.close(self.terminal)
+        self.terminal = None
 
     def _read_message(self) -> None:
-        word, detail, _ = self._channel.receive()
+        word, detail, descriptors = self._channel.receive()
         if word == "ready":
             self.is_ready, self.stays_behind = True, detail == "1"
             self.on_ready()
+        elif word == "terminal":
+            self.terminal = descriptors[0]
+        elif word == "started":
+            self.on_started()
         elif word == "done":
             self._read_denials()
             status, is_as_new = map(int, detail.split())

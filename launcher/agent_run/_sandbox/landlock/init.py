@@ -30,14 +30,14 @@ class LandlockInit(LinuxInit):
             abi, spec["mounts"], listed, alone=not spec["is_shared"], is_offline=not spec["network"]
         )
         self.allow_reopening(streams)
-        if self.terminal is not None:
-            self.ruleset.allow_terminal(self.terminal)
         landlock_rules.around_init(abi, spec["mounts"]).enforce()
         keep_apart(abi, spec["mounts"], self.confinement["home"])
         self._dead_man = DeadManSwitch(self._marked)
 
-    def start(self, number: int, descriptors: list[int]) -> int:
-        pid = super().start(number, descriptors)
+    def start(self, number: int, descriptors: list[int], terminal: int | None) -> int:
+        if self.ruleset and terminal is not None:
+            self.ruleset.allow_terminal(terminal)
+        pid = super().start(number, descriptors, terminal)
         try:
             self._dead_man.cover(pid)
         except OSError:

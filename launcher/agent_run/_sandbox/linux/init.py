@@ -103,21 +103,23 @@ class LinuxInit(Init):
             except OSError:
                 continue
 
-    def start(self, number: int, descriptors: list[int]) -> int:
+    def start(self, number: int, descriptors: list[int], terminal: int | None) -> int:
         gate, reports, *entrances = descriptors
         pid = libc.clone(0, entrances)
         if pid == 0:
-            self._become_command(number, Channel(gate), entrances)
+            self._become_command(number, Channel(gate), entrances, terminal)
         self._reports[number] = Channel(os.dup(reports))
         return pid
 
-    def _become_command(self, number: int, gate: Channel, entrances: list[int]) -> NoReturn:
+    def _become_command(
+        self, number: int, gate: Channel, entrances: list[int], terminal: int | None
+    ) -> NoReturn:
         spec, confinement = self.spec, self.confinement
         try:
             if confinement["marker"] or (number != wire.MAIN and not confinement["has_cgroup"]):
                 marker.take(confinement["marker"], number)
             libc.enter(entrances)
-            command.become_a_job(spec, terminal := self.terminal_for(number))
+            command.become_a_job(spec, terminal)
             for handled in HANDLED_SIGNALS:
                 libc.reset_signal(handled)
             _signal.pthread_sigmask(signal.SIG_SETMASK, ())

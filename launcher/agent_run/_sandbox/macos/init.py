@@ -66,8 +66,9 @@ def _try_profile(spec: wire.SandboxSpec) -> None:
 class _Starting:
     """A process that does not have its gate yet."""
 
-    def __init__(self, candidate: UnverifiedProcess, gate: Channel) -> None:
+    def __init__(self, candidate: UnverifiedProcess, gate: Channel, terminal: int | None) -> None:
         self.candidate, self.gate, self.has_spoken = candidate, gate, False
+        self.terminal = None if terminal is None else os.dup(terminal)
 
 
 class SeatbeltInit(Init):
@@ -76,16 +77,20 @@ class SeatbeltInit(Init):
         self._marker: str = spec["confinement"]["marker"]
         self._starting: dict[int, _Starting] = {}
 
-    def start(self, number: int, descriptors: list[int]) -> int:
+    def obey(self, word: str, argument: str, descriptors: list[int]) -> None:
+        if word.startswith("fork"):
+            self.supervisor.send("taken")
+        super().obey(word, argument, descriptors)
+
+    def start(self, number: int, descriptors: list[int], terminal: int | None) -> int:
         """Seatbelt reports its denials only to the system log, so the channel for them is not kept."""
-        self.supervisor.send("taken")
         gate = Channel(os.dup(descriptors[0]))
         try:
-            candidate = UnverifiedProcess(self.spec, number, self.terminal_for(number))
+            candidate = UnverifiedProcess(self.spec, number, terminal)
         except OSError:
             gate.close()
             raise
-        self._starting[number] = _Starting(candidate, gate)
+        self._starting[number] = _Starting(candidate, gate, terminal)
         self.reactor.watch(candidate.channel.fileno(), lambda _: self._read_message(number))
         return candidate.pid
 
@@ -102,9 +107,9 @@ class SeatbeltInit(Init):
             starting.gate.send(f"failed {problem}")
             send_signal(candidate.pid, signal.SIGKILL)
         else:
-            if (terminal := self.terminal_for(number)) is not None:
+            if number == wire.MAIN:
                 self._give_terminal(candidate.pid)
-            candidate.admit(starting.gate.fileno(), terminal)
+            candidate.admit(starting.gate.fileno(), starting.terminal)
 
     def _give_terminal(self, pid: int) -> None:
         if self.terminal is not None and self.spec["terminal"] and self.spec["terminal"]["foreground"]:
@@ -118,6 +123,8 @@ class SeatbeltInit(Init):
         self.reactor.forget(starting.candidate.channel.fileno())
         starting.candidate.close()
         starting.gate.close()
+        if starting.terminal is not None:
+            os.close(starting.terminal)
 
     def report_exit(self, number: int, status: int, *, wait: bool = True) -> None:
         if starting := self._starting.get(number):

@@ -12,6 +12,7 @@ import stat
 from agent_run._sandbox.macos.member_scan import MEMBER, OUTSIDER
 from agent_run._sandbox.macos.sweep import Sweep, command_marker
 from agent_run._sandbox.posix import wire
+from agent_run._sandbox.posix.command import has_own_terminal
 from agent_run._sandbox.posix.starting import bare_arguments, start_python
 from agent_run.errors import describe
 
@@ -73,8 +74,9 @@ class UnverifiedProcess:
                 self._errors, errors = os.pipe()
                 opened.append(errors)
                 arguments = ["-B", *bare_arguments("agent_run._sandbox.macos.confined")]
+                is_job = not has_own_terminal(spec, terminal)
                 self.pid = start_python(
-                    arguments, theirs, prefix=prefix, errors=errors, as_new=True, in_our_session=True
+                    arguments, theirs, prefix=prefix, errors=errors, as_new=True, in_our_session=is_job
                 )
         except OSError:
             self.close()

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # `signal` turns each mask into enums, slowly
 import errno
+import fcntl
 import os
 import resource
 import signal
 import stat
 import sys
+import termios
 from collections.abc import Callable, Sequence
 
 from agent_run._sandbox.posix import wire
@@ -39,7 +41,15 @@ _RESOURCE_LIMITS = 9 if sys.platform == "darwin" else 16
 _CHUNK_BYTES = 1 << 20
 
 
+def has_own_terminal(sandbox: wire.SandboxSpec, terminal: int | None) -> bool:
+    """A sandbox's command leads a session on its terminal. A run's own command is a job in init's."""
+    return terminal is not None and sandbox["is_persistent"]
+
+
 def become_a_job(sandbox: wire.SandboxSpec, terminal: int | None) -> None:
+    if has_own_terminal(sandbox, terminal):
+        os.setsid()
+        return
     os.setpgid(0, 0)
     if terminal is not None and sandbox["terminal"] and sandbox["terminal"]["foreground"]:
         os.tcsetpgrp(terminal, os.getpid())
@@ -59,15 +69,19 @@ def wait_at_gate(
         if not sandbox["is_persistent"]:
             _carry_out(spec, gate, os.execve)
             return
-        if not _serve(spec, gate, _spawn_and_wait if stays_behind else os.execve):
+        has_terminal = terminal is not None
+        spawn = _spawner(gate if spec.get("reports_start") else None, has_terminal=has_terminal)
+        if not _serve(spec, gate, spawn if stays_behind else os.execve, is_last=has_terminal):
             return
 
 
 def _take_streams(sandbox: wire.SandboxSpec, streams: list[int], terminal: int | None) -> None:
     for number, stream in enumerate(streams):
         _install(stream, number)
-    if terminal is not None and sandbox["terminal"]:
-        for number in sandbox["terminal"]["streams"]:
+    if terminal is not None:
+        if has_own_terminal(sandbox, terminal):
+            fcntl.ioctl(terminal, termios.TIOCSCTTY, 0)
+        for number in sandbox["terminal"]["streams"] if sandbox["terminal"] else (0, 1, 2):
             os.dup2(terminal, number)
 
 
@@ -90,7 +104,7 @@ def _install(descriptor: int, number: int) -> None:
     os.close(descriptor)
 
 
-def _serve(spec: wire.CommandSpec, gate: Channel, start: Start) -> bool:
+def _serve(spec: wire.CommandSpec, gate: Channel, start: Start, *, is_last: bool) -> bool:
     """Returns whether this process, and its cgroup, are as good as new."""
     inherited_state = _inherited_state()
     status = _carry_out(spec, gate, start)
@@ -99,9 +113,10 @@ def _serve(spec: wire.CommandSpec, gate: Channel, start: Start) -> bool:
         os.dup2(nowhere, number)
     os.close(nowhere)
     is_alone = not _has_children() and not _signal.sigpending() - {signal.SIGCHLD}
-    is_as_new = is_alone and _inherited_state() == inherited_state
+    is_as_new = is_alone and not is_last and _inherited_state() == inherited_state
     gate.send(f"done {status} {int(is_as_new)}")
-    _signal.pthread_sigmask(signal.SIG_SETMASK, ())  # a clean stop ends an idle process at once
+    if not is_last:  # else a Ctrl-C that was meant for the command may be pending
+        _signal.pthread_sigmask(signal.SIG_SETMASK, ())  # a clean stop ends an idle process at once
     return is_as_new
 
 
@@ -159,13 +174,23 @@ def _exists(path: str) -> bool:
         return False
 
 
-def _spawn_and_wait(program: str, words: list[str], environment: dict[str, str]) -> int:
-    """Much cheaper than forking a Python for each command. Signals wait, so that the status is reported."""
-    _signal.pthread_sigmask(signal.SIG_SETMASK, _ALL_SIGNALS)
-    leader = os.posix_spawn(program, words, environment, setpgroup=0, setsigmask=())
-    while (exited := os.waitpid(-1, 0))[0] != leader:
-        pass
-    return os.waitstatus_to_exitcode(exited[1])
+def _spawner(told: Channel | None, *, has_terminal: bool) -> Start:
+    """Spawning is much cheaper than forking a Python for each command. `told` hears when it is running."""
+
+    def spawn_and_wait(program: str, words: list[str], environment: dict[str, str]) -> int:
+        _signal.pthread_sigmask(signal.SIG_SETMASK, _ALL_SIGNALS)  # they wait, so that the status is reported
+        if has_terminal:  # our own group is the one in its foreground
+            leader = os.posix_spawn(program, words, environment, setsigmask=())
+        else:
+            leader = os.posix_spawn(program, words, environment, setpgroup=0, setsigmask=())
+        if told:
+            os.dup2(1, 0)  # or a write to a command that has closed its input would wait for ever
+            told.send("started")
+        while (exited := os.waitpid(-1, 0))[0] != leader:
+            pass
+        return os.waitstatus_to_exitcode(exited[1])
+
+    return spawn_and_wait
 
 
 def _open_regular(path: str, flags: int) -> int:

@@ -20,6 +20,8 @@ from agent_run._sandbox.posix.wire import Channel
 
 _REQUESTS = {request: number for number, request in wire.BROADCASTS.items()}
 HANDLED_SIGNALS = [signal.SIGCHLD, *_REQUESTS]
+_IUTF8 = 0x4000  # on Linux and macOS alike; Python names it only from 3.13 on
+_USUAL_SIZE = (24, 80)
 
 
 class Init:
@@ -34,7 +36,7 @@ class Init:
         self._is_stopping = self._is_paused = self._is_over = False
         self._foreground = 0
 
-    def start(self, number: int, descriptors: list[int]) -> int:
+    def start(self, number: int, descriptors: list[int], terminal: int | None) -> int:
         """Returns the pid of a child that waits at the gate. The descriptors are closed afterwards."""
         raise NotImplementedError
 
@@ -56,9 +58,6 @@ class Init:
     def is_for_the_tracer(self, pid: int, status: int) -> bool:
         """Whether this result of a wait has been dealt with, and says nothing about a command."""
         return False
-
-    def terminal_for(self, number: int) -> int | None:
-        return self.terminal if number == wire.MAIN else None
 
     def serve(self, supervisor_exit: int) -> None:
         """The descriptor becomes readable when the supervisor dies."""
@@ -117,7 +116,7 @@ class Init:
             self._is_over |= number == wire.MAIN and not self._is_stopping
         elif self.spec["stays_behind"] and not self._is_paused:
             send_signal(pid, signal.SIGCONT)  # a command has stopped its parent, which is ours
-        elif self.terminal_for(self.commands[pid]) is not None and not self._is_paused:
+        elif self.commands[pid] == wire.MAIN and self.terminal is not None and not self._is_paused:
             self.supervisor.send(f"suspended {os.WSTOPSIG(status)}", wait=False)
         return not self._is_over
 
@@ -127,9 +126,9 @@ class Init:
     def obey(self, word: str, argument: str, descriptors: list[int]) -> None:
         if word in ("", "close"):
             self._stop_serving()
-        elif word == "fork":
+        elif word in ("fork", "fork-with-terminal"):
             with wire.closing(descriptors):
-                self._fork(int(argument), descriptors)
+                self._fork(int(argument), descriptors, with_terminal=word != "fork")
         elif word == "kill":
             self.kill_command(int(argument))
         is_persistent = self.spec["is_persistent"]
@@ -139,13 +138,17 @@ class Init:
             elif word in ("foreground", "background"):
                 self._continue(pid, with_terminal=word == "foreground")
 
-    def _fork(self, number: int, descriptors: list[int]) -> None:
+    def _fork(self, number: int, descriptors: list[int], *, with_terminal: bool) -> None:
+        terminal = self.terminal if number == wire.MAIN else None
         try:
-            pid = self.start(number, descriptors)
+            with wire.closing(list(os.openpty()) if with_terminal else []) as ends:
+                if ends:
+                    master, terminal = ends
+                    _set_up_terminal(terminal)
+                    _say_at_gate(descriptors[0], "terminal", [master])
+                pid = self.start(number, descriptors, terminal)
         except OSError as error:
-            refusal = Channel(os.dup(descriptors[0]))
-            refusal.send(f"cannot fork {error.errno}")
-            refusal.close()
+            _say_at_gate(descriptors[0], f"cannot fork {error.errno}")
             self.supervisor.send(f"exited {number} 1")
             self._is_over |= number == wire.MAIN
         else:
@@ -168,6 +171,19 @@ def send_signal(pid: int, number: int) -> None:
         os.kill(pid, number)
     except ProcessLookupError:
         return
+
+
+def _say_at_gate(gate: int, text: str, descriptors: Sequence[int] = ()) -> None:
+    channel = Channel(os.dup(gate))
+    channel.send(text, descriptors)
+    channel.close()
+
+
+def _set_up_terminal(terminal: int) -> None:
+    """For one that a single command of a sandbox has to itself."""
+    input_modes, *others = termios.tcgetattr(terminal)
+    termios.tcsetattr(terminal, termios.TCSANOW, [input_modes | _IUTF8, *others])
+    termios.tcsetwinsize(terminal, _USUAL_SIZE)
 
 
 def _open_terminal(spec: wire.TerminalSpec, supervisor: Channel) -> int:

@@ -61,6 +61,7 @@ if TYPE_CHECKING:
         cwd: str
         limit: int  # of the bytes read
         descriptors: NotRequired[Sequence[int]]  # the numbers for those that follow the three streams
+        reports_start: NotRequired[bool]  # a process that stays behind says when the command is running
 
 
 MAIN = 0  # the number of a run's own command; a sandbox's count from 1

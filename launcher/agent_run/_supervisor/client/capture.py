@@ -1,12 +1,13 @@
 """What goes into a command and what comes out, which is read in bounded memory."""
 
 import contextlib
+import errno
 import fcntl
 import inspect
 import os
 import sys
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableSequence, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -56,6 +57,15 @@ DEFAULT_MAX_OUTPUT = 10 << 20
 _USUAL_PIPE_BYTES = 64 << 10
 _LARGE_PIPE_BYTES = 1 << 20
 _SEARCHED_TAIL_BYTES = 16 << 10
+_SMALL_PIECE_BYTES = 4 << 10
+
+
+def _append(pieces: MutableSequence[bytes], data: bytes) -> None:
+    """Small pieces are joined. Output that comes a byte at a time would take forty times its size."""
+    if pieces and len(pieces[-1]) + len(data) <= _SMALL_PIECE_BYTES:
+        pieces[-1] += data
+    else:
+        pieces.append(data)
 
 
 class HeadAndTail:
@@ -68,12 +78,12 @@ class HeadAndTail:
 
     def add(self, data: bytes) -> None:
         if self._head_room:
-            self._head.append(data[: self._head_room])
-            data = data[self._head_room :]
-            self._head_room -= len(self._head[-1])
+            first, data = data[: self._head_room], data[self._head_room :]
+            _append(self._head, first)
+            self._head_room -= len(first)
         if not data:
             return
-        self._tail.append(data)
+        _append(self._tail, data)
         self._tail_size += len(data)
         self.is_truncated |= self._tail_size > self._tail_room
         while self._tail and self._tail_size - len(self._tail[0]) >= self._tail_room:
@@ -109,6 +119,10 @@ class Capture:
             self._streams[reader] = stream
             os.set_blocking(reader, False)
 
+    def adopt(self, readers: Sequence[int]) -> None:
+        """Take over the far ends of standard output and error, or a terminal's. They must not block."""
+        self._streams.update({reader: stream for stream, reader in enumerate(readers)})
+
     def read(self, ready: Sequence[int]) -> None:
         for pipe in ready:
             if pipe in self._streams:
@@ -126,6 +140,10 @@ class Capture:
             data = os.read(pipe, 4 * _USUAL_PIPE_BYTES if self._is_enlarged else _USUAL_PIPE_BYTES)
         except BlockingIOError:
             return 0
+        except OSError as error:
+            if error.errno != errno.EIO:  # which is how a terminal ends
+                raise
+            data = b""
         if not data:
             del self._streams[pipe]
             os.close(pipe)
@@ -139,7 +157,7 @@ class Capture:
 
     def add(self, stream: int, data: bytes) -> None:
         self._kept[stream].add(data)
-        if self._on_output:
+        if self._on_output is not None:
             self._on_output(ErrorChunk(data) if stream else Chunk(data))
 
     def close(self) -> None:
@@ -172,12 +190,13 @@ class Capture:
 
 
 def open_input(content: Input | None) -> int:
-    if content is None:
-        return os.open(os.devnull, os.O_RDONLY)
+    return os.open(os.devnull, os.O_RDONLY) if content is None else wire.memory_file(encode_input(content))
+
+
+def encode_input(content: Input) -> bytes:
     if not isinstance(content, str | bytes | bytearray | memoryview):
         raise PolicyError(f"{quoted(content)} cannot be written. Give bytes or text")
     try:
-        data = content.encode(errors="surrogateescape") if isinstance(content, str) else content
-        return wire.memory_file(data)
+        return content.encode(errors="surrogateescape") if isinstance(content, str) else bytes(content)
     except UnicodeEncodeError as error:
         raise PolicyError(f"character {error.start} of the text is not valid Unicode. Give bytes") from None

@@ -1,24 +1,36 @@
 """Each call is written once, as steps that yield the descriptors they wait for, and is driven in two ways."""
 
 import asyncio
+import select
 from collections.abc import Callable, Coroutine, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ParamSpec, TypeVar, cast
 
-from agent_run._sandbox.posix.polling import readable
+from agent_run._sandbox.posix.polling import new_poller
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# Yields descriptors to wait for, and is sent those that are readable.
+# Yields descriptors to wait for, and is sent those that are ready.
 Steps = Generator[Sequence[int], Sequence[int], T]
+
+
+class Writable(int):
+    """A descriptor that is awaited for room to write. Any other is awaited for something to read."""
+
+
+def _ready(wanted: Sequence[int], milliseconds: int | None) -> list[int]:
+    poller = new_poller()
+    for descriptor in wanted:
+        poller.register(descriptor, select.POLLOUT if isinstance(descriptor, Writable) else select.POLLIN)
+    return [descriptor for descriptor, _ in poller.poll(milliseconds)]
 
 
 def block(steps: Steps[T]) -> T:
     try:
         wanted = next(steps)
         while True:
-            wanted = steps.send(readable(wanted))
+            wanted = steps.send(_ready(wanted, None))
     except StopIteration as done:
         return cast(T, done.value)
     finally:
@@ -33,13 +45,15 @@ async def await_steps(steps: Steps[T]) -> T:
         while True:
             woken = asyncio.Event()
             for descriptor in wanted:
-                loop.add_reader(descriptor, woken.set)
+                watch = loop.add_writer if isinstance(descriptor, Writable) else loop.add_reader
+                watch(descriptor, woken.set)
             try:
                 await woken.wait()
             finally:
                 for descriptor in wanted:
-                    loop.remove_reader(descriptor)
-            wanted = steps.send(readable(wanted, 0))
+                    forget = loop.remove_writer if isinstance(descriptor, Writable) else loop.remove_reader
+                    forget(descriptor)
+            wanted = steps.send(_ready(wanted, 0))
     except StopIteration as done:
         return cast(T, done.value)
     finally:

@@ -27,10 +27,10 @@ _CANCELLED = Cause("user-killed", "cancelled", "its caller cancelled it or died"
 class Process:
     """A confined process in a cgroup of its own, for one command at a time, and whatever that starts."""
 
-    def __init__(self, attempt: Attempt, number: int) -> None:
+    def __init__(self, attempt: Attempt, number: int, *, with_terminal: bool = False) -> None:
         self.attempt, self.number = attempt, number
-        self.gate = attempt.fork(number)
-        self.is_as_new = True  # it can take a command
+        self.gate = attempt.fork(number, with_terminal=with_terminal)
+        self.is_as_new = not with_terminal  # it can take any command
         self._tree = attempt.tree.of_command(number)
 
     def kill(self) -> None:
@@ -60,6 +60,8 @@ class Command:
         self.number, self.process, self.channel = number, process, channel
         self._run, self._request, self._on_over = run, request, on_over
         *self._streams, self._caller_exit = descriptors
+        self.has_caller = True
+        self.on_left_alone: Callable[[], object] = lambda: None  # it goes on without its caller
         self._started_at: float | None = None  # on the run's clock
         self._cause: Cause | None = None  # why we are killing it
         self._status: int | None = None
@@ -68,7 +70,7 @@ class Command:
         if process.gate.is_ready:  # otherwise it has had no command, and may have said why it cannot
             process.gate.forget_last_command()
         process.gate.on_ready, process.gate.on_done = self.advance, self._on_done
-        run.reactor.watch(self._caller_exit, lambda _: self.cancel())
+        run.reactor.watch(self._caller_exit, lambda _: self.on_caller_gone())
 
     def _clock(self) -> float:
         """Seconds since the sandbox opened, leaving out pauses."""
@@ -86,13 +88,17 @@ class Command:
             due = lifecycle.released_at + self._started_at + timeout
         self._run.reactor.call_at(due, self._time_out)
 
-    def _release(self) -> None:
-        if not self._run.launch.factory.wait_for_guards():
-            return
+    def _spec(self) -> wire.CommandSpec:
         request, spec = self._request, self.process.attempt.command_spec()
         spec["action"], spec["words"], spec["limit"] = request["action"], request["words"], request["limit"]
         spec["cwd"] = os.path.join(spec["cwd"], request["cwd"]) if request["cwd"] else spec["cwd"]
         spec["environment"] |= {"PWD": os.path.normpath(spec["cwd"]), **request["env"]}
+        return spec
+
+    def _release(self) -> None:
+        if not self._run.launch.factory.wait_for_guards():
+            return
+        spec = self._spec()
         words = _audited(spec["words"])
         fields = {"exec": self.number, "command": words, "cwd": storable(spec["cwd"])}
         code = {"exec": "command", "read": "read-file", "write": "write-file"}[spec["action"]]
@@ -109,7 +115,10 @@ class Command:
         reason = f"its timeout of {duration(self._request['timeout'])} ran out"
         self._kill(Cause("limit-exceeded", "timeout", reason, LIMIT_EXCEEDED))
 
-    def cancel(self) -> None:
+    def obey(self, action: str) -> None:
+        """Do what the caller of a background command asks."""
+
+    def on_caller_gone(self) -> None:
         self._run.reactor.forget(self._caller_exit)
         self._kill(_CANCELLED)
 

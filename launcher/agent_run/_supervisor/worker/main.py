@@ -49,7 +49,7 @@ def main() -> None:
 
 def _check_tty(request: LaunchRequest, policy: Policy, streams: list[int]) -> None:
     if request.is_sandbox:
-        raise PolicyError("a sandbox has no terminal. Leave out tty, or use start(detach=True, tty=True)")
+        raise PolicyError("a sandbox has no terminal. To give a command one, use box.start(..., tty=True)")
     if not policy.detach:
         raise PolicyError("tty is for a run in the background. Add detach=True, or leave it out")
     if stat.S_ISREG(os.fstat(streams[0]).st_mode):

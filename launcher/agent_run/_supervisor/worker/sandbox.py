@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 import resource
 import socket
 import time
@@ -17,6 +16,7 @@ from agent_run._sandbox.posix.starting import open_descriptors
 from agent_run._sandbox.system.caller import short_path, watch_caller
 from agent_run._supervisor.gate import MAX_EXPLAINED
 from agent_run._supervisor.run_state import RunState
+from agent_run._supervisor.worker.background import BackgroundCommand, drain, open_pipes
 from agent_run._supervisor.worker.commands import Command, Process
 from agent_run._supervisor.worker.frontends import Caller, Reply, RunForCaller, closed_reply, refusal_reply
 from agent_run._text import duration
@@ -65,6 +65,10 @@ class SandboxFrontend(RunForCaller):
         self.run.reactor.watch(self._listener.fileno(), lambda _: self._accept())
         self._after_activity()
 
+    def _address(self) -> Reply:
+        """A detached sandbox can outlast an upgrade, so a caller must learn which requests it knows."""
+        return super()._address() | {"can_start": True}
+
     def _accept(self) -> None:
         try:
             channel = wire.Channel(self._listener.accept()[0].detach())
@@ -84,11 +88,14 @@ class SandboxFrontend(RunForCaller):
         request, descriptors = channel.receive_value()
         if request is None:
             self._hang_up(channel)
-            for command in [command for command in self._commands.values() if command.channel is channel]:
-                command.cancel()
+            for command in self._commands_of(channel):
+                command.on_caller_gone()
+        elif request["action"] in ("kill", "close-input"):
+            for command in self._commands_of(channel):
+                command.obey(request["action"])
         elif request["action"] == "drain":
             for descriptor in descriptors:
-                self._drain(descriptor)
+                drain(self.run.reactor, descriptor)
         elif request["action"] == "close":
             self._close()
         elif request["action"] == "guest":
@@ -111,6 +118,9 @@ class SandboxFrontend(RunForCaller):
             if self.attempt and descriptors:
                 self.attempt.serve_as_guest(descriptors.pop())
         self._after_activity()
+
+    def _commands_of(self, channel: wire.Channel) -> list[Command]:
+        return [command for command in self._commands.values() if command.channel is channel]
 
     def _hold(self, channel: wire.Channel, request: Reply, descriptors: list[int]) -> None:
         from agent_run._supervisor.worker.holds import Holds
@@ -152,21 +162,27 @@ class SandboxFrontend(RunForCaller):
         return None
 
     def _start(self, channel: wire.Channel, request: Reply, descriptors: list[int]) -> None:
+        is_background = request["action"] == "start"
+        with_terminal, far_ends = is_background and request["tty"], list[int]()
         try:
             descriptors.append(watch_caller(request["caller"], descriptors))
-            process = self._idle.pop() if self._idle else self._fork()
+            if is_background and not with_terminal:
+                descriptors[:0], far_ends = open_pipes()
+            process = self._idle.pop() if self._idle and not with_terminal else self._fork(with_terminal)
         except OSError as error:
-            with wire.closing(descriptors):
+            with wire.closing(descriptors + far_ends):
                 channel.send_value(refusal_reply(error))
             return
         number = next(self._command_numbers)
-        command = Command(self.run, number, process, channel, request, descriptors, self._on_command_over)
+        given = self.run, number, process, channel, request, descriptors, self._on_command_over
+        command = BackgroundCommand(*given, far_ends) if is_background else Command(*given)
+        command.on_left_alone = self._after_activity
         self._commands[process.number] = command
         command.advance()
 
-    def _fork(self) -> Process:
+    def _fork(self, with_terminal: bool = False) -> Process:
         assert self.attempt is not None
-        return Process(self.attempt, next(self._process_numbers))
+        return Process(self.attempt, next(self._process_numbers), with_terminal=with_terminal)
 
     def on_command_exit(self, number: int, status: int) -> None:
         if command := self._commands.get(number):
@@ -206,7 +222,8 @@ class SandboxFrontend(RunForCaller):
     def _expire(self) -> None:
         assert self._idle_timeout is not None
         lifecycle = self.run.lifecycle
-        is_busy = self._commands or lifecycle.effects or lifecycle.awaits_approval
+        has_command = any(command.has_caller for command in self._commands.values())
+        is_busy = has_command or lifecycle.effects or lifecycle.awaits_approval
         if not is_busy and lifecycle.paused_at is None:
             reason = f"it had no command for {duration(self._idle_timeout)}"
             cause = Cause("limit-exceeded", "idle", reason, LIMIT_EXCEEDED)
@@ -217,20 +234,6 @@ class SandboxFrontend(RunForCaller):
             command.advance()
         if self.has_started and self.run.lifecycle.paused_at is None:
             self._after_activity()
-
-    def _drain(self, pipe: int) -> None:
-        """A background process still holds a command's output, and would die of SIGPIPE if nobody read it."""
-        reactor = self.run.reactor
-
-        def discard(_: int) -> None:
-            try:
-                if not os.read(pipe, 1 << 16):
-                    reactor.forget(pipe)
-                    os.close(pipe)
-            except BlockingIOError:
-                return
-
-        reactor.watch(pipe, discard)
 
     def on_attempt_over(self) -> float | None:
         self.run.refresh()
