@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from agent_run._policy.options import Options
     from agent_run._supervisor.client.capture import Chunk, Result
     from agent_run.errors import (
+        BudgetSpent,
         Error,
         LaunchError,
         PolicyError,
@@ -40,7 +41,7 @@ else:
 
 
 __all__ = [
-    "AsyncBackgroundCommand", "AsyncRun", "AsyncSandbox", "BackgroundCommand", "Chunk", "Error",
-    "LaunchError", "Options", "PolicyError", "Result", "Revoked", "Run", "Sandbox", "SandboxClosed",
-    "Snapshot", "SwitchedOff", "Unenforceable", "arun", "astart", "run", "start", "switch",
+    "AsyncBackgroundCommand", "AsyncRun", "AsyncSandbox", "BackgroundCommand", "BudgetSpent", "Chunk",
+    "Error", "LaunchError", "Options", "PolicyError", "Result", "Revoked", "Run", "Sandbox",
+    "SandboxClosed", "Snapshot", "SwitchedOff", "Unenforceable", "arun", "astart", "run", "start", "switch",
 ]  # fmt: skip

@@ -14,7 +14,7 @@ from agent_run._policy.values import parse_duration
 from agent_run._sandbox.posix import wire
 from agent_run._sandbox.system import caller
 from agent_run._state.store import Store
-from agent_run._supervisor.client import launching
+from agent_run._supervisor.client import inside, launching
 from agent_run._supervisor.client.capture import Capture, Input, OnOutput, Result, open_input
 from agent_run._supervisor.client.launching import Reply, error_for, next_reply, read_ending
 from agent_run._supervisor.client.waiting import Steps
@@ -119,6 +119,8 @@ def write_file(where: Reply, path: Path, content: Input) -> Steps[None]:
 
 
 def _find(reference: str) -> Reply:
+    if inside.is_inside():
+        return {"run_id": reference, "state": ""}
     (store := Store(warn=launching.warn)).create()
     with contextlib.closing(store.history):
         try:
@@ -187,6 +189,8 @@ def _variables(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def connect(where: Reply) -> wire.Channel | None:
+    if not where["state"]:
+        return inside.GuestChannel(where["run_id"])
     with socket.socket(fileno=wire.new_socket()) as connection:
         try:
             with caller.short_path(where["socket"]) as address:
