@@ -2,6 +2,8 @@
 
 import socket
 import sys
+from pathlib import Path
+from subprocess import PIPE
 
 import pytest
 
@@ -76,7 +78,8 @@ def test_the_real_clients_work_stream_and_are_metered(me, backend, models):
     keys = [(path, headers["Authorization"], headers["x-api-key"]) for path, headers, _ in models.seen]
     assert keys == [("/v1/chat/completions", f"Bearer {REAL}", None), ("/v1/messages", None, REAL)] * 2
     assert "placeholder" not in str([dict(headers) for _, headers, _ in models.seen])
-    assert spent(me) == {"requests": 4, "tokens": 4 * 42, "usd": pytest.approx(2 * 0.054 + 2 * 0.54)}
+    tokens = {"tokens": 4 * 42, "input": 4 * 30, "output": 4 * 12}
+    assert spent(me) == {"requests": 4, "usd": pytest.approx(2 * 0.054 + 2 * 0.54)} | tokens
 
 
 def test_the_value_is_nowhere_that_the_run_or_the_log_can_show(me, backend, models):
@@ -147,10 +150,8 @@ def test_a_budget_may_be_spent_exactly_and_spans_restarts(me, models):
 
 
 def test_a_reply_without_usage_or_one_that_was_never_awaited_is_not_free(me, models):
-    models.go_on.set()
-    succeeded(me.run_python(CALL + "call(stream=True)", *models.options))
+    succeeded(me.run_python(CALL + "call('/other', text='word ' * 30)", *models.options))
     assert spent(me)["estimated"] == 1 and spent(me)["tokens"] > 42 and spent(me)["usd"] > 0
-    models.go_on.clear()
     wrapper = me.spawn("agent-run", *models.options, "python", "-c", CALL + "call('/hang', text='x' * 3000)")
     wait_until(lambda: len(models.seen) == 2)
     succeeded(me.ctl("kill", "--all"))
@@ -171,7 +172,6 @@ def test_a_sub_agents_calls_count_against_its_parent(me, models):
 def test_what_cannot_work_is_refused(me, models):
     assert "not set" in refusal(me.run(*models.options, "true", env={"OPENAI_API_KEY": ""}))
     assert "[secrets.OTHER]" in refusal(me.run("--grant", "secret:OTHER", "true"))
-    assert "needs prices" in refusal(me.run(*BOTH, "--budget", "usd=1", "true"))
     own = {"OPENAI_BASE_URL": "http://gateway.invalid/v1"}
     assert "in the clear" in refusal(me.run(*BOTH, "true", env=own))
     own = {"OPENAI_BASE_URL": "https://gateway.invalid/v1"}
@@ -184,3 +184,30 @@ def test_parallel_calls_do_not_overrun_a_budget(me, models):
     )
     assert me.run_python(CALL + code, *models.options, "--budget", "tokens=100").returncode == 124
     assert len(models.seen) == 3
+
+
+def test_a_budget_in_usd_needs_no_prices_and_a_tokens_holder_cannot_set_them(me, backend, serve):
+    me.environment |= {"OPENAI_API_KEY": REAL, "OPENAI_BASE_URL": f"http://127.0.0.1:{serve(Models).port}"}
+    free = ("--profile", me.write(me.outside / "free.toml", "prices.gpt-4o = {input = 0, output = 0}"))
+    terms = ("--grant", "secret:OPENAI_API_KEY", "--budget", "usd=0.0003")
+    token = me.write(me.outside / "token", succeeded(me.ctl("token", "mint", *terms)))
+    code = CALL + "print(*(call(model='gpt-4o')[0] for _ in range(3)))"
+    assert succeeded(me.run_python(code, *backend, *free, *terms)) == "200 200 200\n"
+    done = me.run_python(code, *backend, *free, "--token", token)
+    assert (done.returncode, done.stdout) == (124, "200 200 403\n")
+    assert spent(me)["usd"] == pytest.approx(2 * (30 * 2.5 + 12 * 10) / 1e6)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_the_price_table_is_loaded_only_for_a_budget_in_usd(me, models):
+    def has_loaded_it(budget):
+        code = CALL + "print(call(model='gpt-4o')[0], flush=True); input()"
+        wrapper = me.spawn("agent-run", *models.options, "--budget", budget, "python", "-c", code, stdin=PIPE)
+        assert wrapper.stdout.readline() == "200\n"
+        children = Path(f"/proc/{wrapper.pid}/task/{wrapper.pid}/children").read_text().split()
+        (proxy,) = (pid for pid in children if b"proxy.process" in Path(f"/proc/{pid}/cmdline").read_bytes())
+        is_loaded = "pydantic_core" in Path(f"/proc/{proxy}/maps").read_text()
+        wrapper.communicate("\n", 60)
+        return is_loaded
+
+    assert (has_loaded_it("tokens=1m"), has_loaded_it("usd=9")) == (False, True)

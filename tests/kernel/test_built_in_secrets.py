@@ -198,5 +198,10 @@ def test_a_budget_counts_geminis_tokens_and_none_for_github(me, serve):
     github = "call('GITHUB_BASE_URL', Key=E['GITHUB_TOKEN'])\n"
     options = ("--grant", "secret:GEMINI_API_KEY,secret:GITHUB_TOKEN", "--budget", "tokens=100")
     succeeded(me.run_python(CALL + github + gemini + github, *options, env=env))
-    assert me.events("--type", "ended")[-1]["spent"] == {"requests": 3, "tokens": 100}
+    assert me.events("--type", "ended")[-1]["spent"] == {
+        "requests": 3,
+        "tokens": 100,
+        "input": 60,
+        "output": 40,
+    }
     assert me.run_python(CALL + gemini * 2, *options, env=env).returncode == 124

@@ -107,7 +107,6 @@ def test_the_python_api_takes_one(me):
 
 def test_a_run_cannot_swap_its_token_for_a_wider_one(me):
     prices = me.write(me.outside / "prices.toml", "[prices.m]\ninput = 1\noutput = 2\n")
-    assert "--prices" in refusal(me.ctl("token", "mint", "--budget", "usd=1"))
     wide = succeeded(me.ctl("token", "mint", *CODING, "--budget", "usd=1", "--prices", prices))
     me.write("wide.token", wide)
     own = me.write("own", succeeded(me.ctl("token", "attenuate", "wide.token", "--grant", "workspace_rw")))

@@ -1,7 +1,7 @@
 """What a token's caveats mean. Each is a JSON object, and can only narrow what came before it."""
 
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from agent_run._policy import budgets, narrowing, paths
 from agent_run._policy.grants import Grant, parse_grants
 from agent_run._policy.options import Settings
-from agent_run._policy.policy import THROWAWAY, Budget, Ceiling, Policy, Price
+from agent_run._policy.policy import THROWAWAY, Budget, Ceiling, Policy, Price, RuleList
 from agent_run._policy.values import parse_label
 from agent_run._text import quoted
 from agent_run.errors import PolicyError
@@ -35,6 +35,7 @@ class Caveat(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
     budget: tuple[str, ...] = ()
     prices: tuple[Price, ...] = ()  # only in the first
     home: str | None = None
+    rules: dict[str, Any] = {}  # by secret, each list as a profile has it
 
 
 class Terms(Struct, frozen=True):
@@ -48,6 +49,7 @@ class Terms(Struct, frozen=True):
     budgets: tuple[Budget, ...] = ()
     prices: tuple[Price, ...] = ()
     home: str = THROWAWAY  # the only kept one that it allows
+    rules: tuple[RuleList, ...] = ()  # those of every caveat, as a request must pass them all
 
 
 def read_caveats(texts: Sequence[bytes]) -> Terms:
@@ -63,6 +65,12 @@ def read_caveats(texts: Sequence[bytes]) -> Terms:
     if terms is None:
         raise PolicyError("the token has no caveat. Mint a new one")
     return terms
+
+
+def prices_for(terms: Terms, policy: Policy) -> tuple[Price, ...]:
+    """Whoever holds a token with a budget in usd must not be able to say what things cost."""
+    is_fixed = terms.prices or any(budget.key == "usd" for budget in terms.budgets)
+    return terms.prices if is_fixed else policy.prices
 
 
 def narrowed(terms: Terms | None, caveat: Caveat) -> Terms:
@@ -82,8 +90,6 @@ def narrowed(terms: Terms | None, caveat: Caveat) -> Terms:
     publish = terms.publish if caveat.publish is None else caveat.publish
     limits = {name: value for name in LIMITS if (value := getattr(caveat, name)) is not None}
     own = tuple(budgets.parse_budget(text, "the token's budget") for text in caveat.budget)
-    if not terms.prices and any(budget.key == "usd" for budget in own):
-        raise PolicyError("a token's budget in usd needs prices. Mint it with --prices PROFILE")
     if terms.ceilings:
         _refuse_more(terms, ceiling, tenant, publish, limits, own)
         _refuse_home(terms, caveat.home or THROWAWAY, tenant)
@@ -98,7 +104,19 @@ def narrowed(terms: Terms | None, caveat: Caveat) -> Terms:
         tuple({budget.key: budget for budget in (*terms.budgets, *own)}.values()),
         terms.prices,
         home,
+        tuple(dict.fromkeys([*terms.rules, *_rules(caveat)])),
     )
+
+
+def _rules(caveat: Caveat) -> list[RuleList]:
+    if not caveat.rules:
+        return []
+    from agent_run._policy.rules.parsing import parse_rules
+
+    said = caveat.rules.items()
+    return [
+        RuleList(name, "token", parse_rules(rules, f"the token's rules on {name}")) for name, rules in said
+    ]
 
 
 def _grants(texts: Sequence[str]) -> tuple[Grant, ...]:

@@ -7,21 +7,21 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from agent_run._policy import narrowing, startup
+from agent_run._policy import narrowing, routes, startup
 from agent_run._policy.budgets import METERED
 from agent_run._policy.narrowing import Bound
 from agent_run._policy.options import Settings, build_policy, merge, parse_options
-from agent_run._policy.policy import Ceiling, Limits, Policy
+from agent_run._policy.policy import Ceiling, Limits, Policy, Route, RuleList
 from agent_run._sandbox.host.files import absolute, trace
 from agent_run._sandbox.host.profiles import builtin_names, load_profile
 from agent_run._sandbox.system.processes import Tree
 from agent_run._state.live.spending import Quota
-from agent_run._text import quoted, suggestion
+from agent_run._text import quoted, shell_word, suggestion
 from agent_run.errors import PolicyError
 
 OPTIONS = (
     "grants", "profile", "workspace", "hide", "env", "agent", "timeout", "memory", "pids", "cpus", "budget",
-    "grace", "lease", "home", "entrypoint",
+    "grace", "lease", "home", "entrypoint", "secrets",
 )  # fmt: skip
 
 
@@ -44,23 +44,29 @@ def for_followups(policy: Policy, parent: Parent) -> Policy:
     return policy
 
 
-def policy_beneath(parent: Parent, options: Mapping[str, Any], command: Sequence[str], cwd: str) -> Policy:
-    outer, settings = parent.policy, _settings(options, parent.policy)
+def policy_beneath(
+    parent: Parent,
+    options: Mapping[str, Any],
+    command: Sequence[str],
+    cwd: str,
+    checked: Settings | None = None,
+) -> Policy:
+    """`checked` are further settings, which the caller has found harmless."""
+    outer, settings = parent.policy, _settings(options, parent.policy, checked or {})
+    settings["hide"] = tuple(map(os.path.expanduser, settings.get("hide", ())))
     ceiling = Ceiling(outer.workspace, outer.grants)
     workspace = os.path.normpath(absolute(settings.get("workspace", outer.workspace), cwd))
     asked = settings.get("grants", ())
     grants = tuple(replace(g, path=g.path and os.path.normpath(absolute(g.path, cwd))) for g in asked)
     # By their spelling first, so that no answer tells of a path that the parent cannot see.
     if more := narrowing.excess(ceiling, workspace, grants):
-        raise PolicyError(f"a sub-agent cannot have {more}, as its parent does not. Ask for less")
+        raise PolicyError(f"a sub-agent cannot have {more}, as its parent does not. {_fix_for(more)}")
     policy = build_policy(settings | {"workspace": workspace, "grants": grants}, tuple(command), cwd=cwd)
     for path in (*policy.readable, *policy.granted("socket"), policy.cwd):
         if not narrowing.is_seen(path, parent.bound) or trace(path)[0] != path or not os.path.exists(path):
             raise PolicyError(f"the parent sees no {path}, or only through a link. Give a real path")
     if not os.path.isdir(workspace):
         raise PolicyError(f"the workspace {workspace} is not a directory. Choose another")
-    if not outer.prices and any(budget.key == "usd" for budget in policy.budgets):
-        raise PolicyError("a budget in usd needs prices, and the parent has none. Use tokens=N")
     if policy.home and policy.home.name != (outer.home and outer.home.name):
         raise PolicyError(
             f"a sub-agent cannot have the home {policy.home.name}, as its parent does not. "
@@ -75,6 +81,7 @@ def policy_beneath(parent: Parent, options: Mapping[str, Any], command: Sequence
         tenant=outer.tenant,
         isolation=parent.isolation,
         routes=tuple(route for route in outer.routes if route.name in policy.targets("secret")),
+        rules=tuple(dict.fromkeys([*outer.rules, *_own_rules(settings, outer)])),
         prices=outer.prices,
         allow_irreversible=outer.allow_irreversible,
         breaker_failures=outer.breaker_failures,
@@ -86,10 +93,26 @@ def policy_beneath(parent: Parent, options: Mapping[str, Any], command: Sequence
     )
 
 
-def _settings(options: Mapping[str, Any], outer: Policy) -> Settings:
+def _own_rules(settings: Settings, outer: Policy) -> tuple[RuleList, ...]:
+    return routes.rules_in(settings.get("secrets", ()), "sub-agent", outer.targets("secret"))
+
+
+def _fix_for(excess: str) -> str:
+    if excess.startswith("the grant "):
+        return (
+            f"Ask for less, or start the parent with: --grant {shell_word(excess.removeprefix('the grant '))}"
+        )
+    return "Use a directory in the parent's workspace or in a path granted to it. Its own /tmp is not shared"
+
+
+def _settings(options: Mapping[str, Any], outer: Policy, checked: Settings) -> Settings:
     for key in (key for key in options if key not in OPTIONS):
         raise PolicyError(f"a sub-agent takes no {quoted(key)}. Did you mean {suggestion(key, OPTIONS)}?")
     settings = parse_options({key: value for key, value in options.items() if key != "profile"})
+    settings = merge(settings, checked)
+    for route in settings.get("secrets", ()):
+        if route != Route(route.name, rules=route.rules):
+            raise PolicyError(f"a sub-agent cannot change how {route.name} is sent. Give only its rules")
     if "profile" not in options:
         return settings
     if options["profile"] not in builtin_names():

@@ -13,7 +13,7 @@ from agent_run._policy import known_paths, paths
 from agent_run._policy.environment import inherited_environment
 from agent_run._policy.grants import Grant
 from agent_run._policy.options import Settings, build_policy, merge
-from agent_run._policy.policy import Link, Policy
+from agent_run._policy.policy import Link, Policy, RuleList
 from agent_run._sandbox.host import account
 from agent_run._sandbox.host.files import absolute, trace
 from agent_run._sandbox.posix.spelling import as_listed
@@ -58,9 +58,10 @@ def resolve_policy(
     policy = structs.replace(policy, profile_files=files, links=links, public_env=_public(policy, profile))
     if terms:
         caveats.check_launch(terms, policy)
-        policy = structs.replace(policy, ceilings=terms.ceilings, prices=terms.prices or policy.prices)
+        policy = structs.replace(policy, ceilings=terms.ceilings, prices=caveats.prices_for(terms, policy))
     if policy.has("secret"):
         policy = _with_routes(policy, settings)
+    policy = structs.replace(policy, rules=(*_rules_in(settings), *(terms.rules if terms else ())))
     if "on_stop" in settings:
         from agent_run._sandbox.host.on_stop_command import resolve_hook
 
@@ -78,9 +79,20 @@ def with_more_grants(policy: Policy, more: Sequence[Grant], cwd: str) -> Policy:
         _refuse_planted(links, [policy.workspace, cwd, *wider.granted("write")], str(grant), str(resolved))
         wider = structs.replace(wider, links=wider.links + links)
     if secrets := tuple(grant for grant in grants if grant.kind == "secret" and grant not in policy.grants):
-        routes = _with_routes(structs.replace(policy, grants=secrets), _profile_settings(policy)).routes
-        wider = structs.replace(wider, routes=policy.routes + routes)
+        settings = _profile_settings(policy)
+        routes = _with_routes(structs.replace(policy, grants=secrets), settings).routes
+        newer = (one for one in _rules_in(settings) if one.secret not in policy.targets("secret"))
+        rules = tuple(dict.fromkeys([*policy.rules, *newer]))
+        wider = structs.replace(wider, routes=policy.routes + routes, rules=rules)
     return wider
+
+
+def _rules_in(settings: Settings) -> tuple[RuleList, ...]:
+    if not settings.get("secrets"):
+        return ()
+    from agent_run._policy import routes
+
+    return routes.rules_in(settings["secrets"], "launch")
 
 
 def _profile_settings(policy: Policy) -> Settings:
@@ -110,10 +122,6 @@ def _public(policy: Policy, profile: Loaded | None) -> tuple[tuple[str, str], ..
 def _with_routes(policy: Policy, settings: Settings) -> Policy:
     from agent_run._policy import routes
 
-    if not policy.prices and any(budget.key == "usd" for budget in policy.budgets):
-        raise PolicyError(
-            'a budget in usd needs prices. In a profile, add [prices."MODEL"] with input and output'
-        )
     said = settings.get("secrets", ())
     credentials = [credential.secret for credential in settings.get("credentials", ())]
     found = (routes.route_for(name, said, os.environ, credentials) for name in policy.targets("secret"))

@@ -8,8 +8,8 @@ import h11
 from agent_run._supervisor.proxy.http import Peer, Refusal
 
 MAX_HELD_BYTES = 64 << 20
-# The proxy is outside the run's memory limit, so few of its connections may hold more than this at once.
-_SMALL_BYTES, _large_bodies = 1 << 20, threading.BoundedSemaphore(4)
+# The proxy is outside the run's memory limit. Beyond their first MiB each, its connections share these.
+_mebibytes = threading.BoundedSemaphore(256)
 _WAIT_SECONDS = 30.0
 
 
@@ -17,7 +17,8 @@ class Body:
     def __init__(self, client: Peer) -> None:
         self._client = client
         self._held = b""
-        self._has_ended = self._is_large = False
+        self._has_ended = False
+        self._borrowed = 0
 
     def start(self, size: int) -> bytes:
         """Its first bytes: as many as that, unless it is shorter."""
@@ -35,28 +36,27 @@ class Body:
         self._held = data
 
     def pieces(self, before_waiting: Callable[[], None]) -> Iterator[bytes]:
-        """All of it, once: what was read ahead, then the rest as it arrives."""
+        """What was read ahead, then the rest as it arrives. One that was read whole can be sent again."""
         if self._held:
             yield self._held
-        self.close()
         while (piece := self._next(before_waiting)) is not None:
             yield piece
 
     def close(self) -> None:
         self._held = b""
-        if self._is_large:
-            self._is_large = False
-            _large_bodies.release()
+        if self._borrowed:
+            _mebibytes.release(self._borrowed)
+        self._borrowed = 0
 
     def _read_ahead(self, wanted: int) -> None:
         pieces, size = [self._held], len(self._held)
         while size < wanted and (piece := self._next()) is not None:
             pieces.append(piece)
             size += len(piece)
-            if size > _SMALL_BYTES and not self._is_large:
-                self._is_large = _large_bodies.acquire(timeout=_WAIT_SECONDS)
-                if not self._is_large:
+            while size >> 20 > self._borrowed:
+                if not _mebibytes.acquire(timeout=_WAIT_SECONDS):
                     raise Refusal(503, "too many large requests are waiting", [(b"Retry-After", b"1")])
+                self._borrowed += 1
         self._held = b"".join(pieces)
 
     def _next(self, before_waiting: Callable[[], None] = lambda: None) -> bytes | None:

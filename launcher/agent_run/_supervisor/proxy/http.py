@@ -74,6 +74,7 @@ class Peer:
     def refuse(self, refusal: Refusal, request: h11.Request | None) -> None:
         """The status line says why too: for CONNECT, that is all that most clients show."""
         error = {"type": "error", "error": {"type": "agent_run", "message": refusal.text}}
+        error["message"] = refusal.text  # where gh, and other clients of GitHub, look for it
         kind, body = b"application/json", msgspec.json.encode(error)
         if request and header(request, b"user-agent").startswith(b"git/"):  # it shows only plain text
             kind, body = b"text/plain", refusal.text.encode()

@@ -1,171 +1,212 @@
-"""Reading what a call used from its reply, as that streams by. Pure."""
+"""Keeping one call's cost on the books, from before it is sent until the provider has finished."""
 
-import fnmatch
-import re
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Sequence
 
-import msgspec
+import h11
+from msgspec.structs import replace
 
-from agent_run._policy.policy import Price
+from agent_run._policy import budgets
+from agent_run._policy.metering import charges, replies
+from agent_run._policy.metering.replies import Reply
+from agent_run._policy.metering.requests import BATCH_TERMS, Batch, tokens_in
+from agent_run._policy.metering.usage import Usage
+from agent_run._state.live.booking import Booking
+from agent_run._supervisor.proxy import jobs
+from agent_run._supervisor.proxy.credentials import Outgoing
+from agent_run._supervisor.proxy.http import header
+from agent_run._supervisor.proxy.inspection import Inspection, Unmeterable
+from agent_run._supervisor.proxy.pricing import Pricing
 
-BYTES_PER_TOKEN = 3  # for a reply that does not say
-_MAX_VALUE_BYTES = 16 << 10
-_STRUCTURE = re.compile(rb'["{}\[\]\n]')
-_IN_STRING = re.compile(rb'[^"\\\n]*(?:\\.[^"\\\n]*)*')
-# Only where the provider writes: deeper lie a model's words, and echoes of the request.
-_HOLDERS: tuple[list[bytes], ...] = ([], [b"message"], [b"response"])
-_GEMINI_HOLDERS: tuple[list[bytes], ...] = ([], [b""], [b"response"])  # its stream may be one JSON list
-_USAGE = {b"usage": _HOLDERS, b"usageMetadata": _GEMINI_HOLDERS}
-_MODEL = {b"model": _HOLDERS, b"modelVersion": _GEMINI_HOLDERS}
-_FINISH = {b"finishReason": tuple([*keys, b"candidates", b""] for keys in _GEMINI_HOLDERS)}
-_WORTH_READING = re.compile(rb'"usage|"finishReason"')
+_RESERVED_TOKENS = 4096
+_BOOKED_EVERY_BYTES = 768  # of a stream's text
+_MAX_TOKENS_PER_SECOND = 500
 
 
 class Meter:
-    """Takes JSON, or server-sent events of it, in pieces of any size, and keeps a bounded amount."""
+    """The cost is on the books before the agent has the reply, so that its next call finds it there."""
 
-    def __init__(self, *, is_event_stream: bool) -> None:
-        self.counts: dict[str, int] = {}
-        self.model = ""
-        self.is_final = False
-        self._is_event_stream = is_event_stream
-        self._has_finished = False
-        self._reset()
+    def __init__(
+        self,
+        found: Inspection,
+        outgoing: Outgoing,
+        booking: Booking,
+        pricing: Pricing,
+        poller: jobs.Poller | None,
+    ) -> None:
+        """It gets a poller only under a budget in tokens or usd."""
+        self._found, self._outgoing, self._booking, self._pricing = found, outgoing, booking, pricing
+        self._endpoint, self._asked, self._poller = found.endpoint, found.asked, poller
+        self._batch = found.batch if found.endpoint.kind == "batch" else None
+        self._fetched = jobs.fetched_by(outgoing.upstream, found.endpoint)
+        self._reply, self._status = Reply("binary"), 0
+        self._started = time.monotonic()
+        self._booked = (0, 0)  # the reply's revision and the size of its text
+        self.is_settled = False
 
-    def _reset(self) -> None:
-        self._depth, self._keys = 0, list[bytes]()  # the keys of the first few levels
-        self._string: bytes | None = None  # the start of the one that is open
-        self._last_string = self._key = self._left_over = b""
-        self._usage: bytes | None = None
-        self._usage_depth, self._usage_key = 0, b""
+    def admit(self, on_refusal: Callable[[str], None]) -> None:
+        """Raises Unmeterable, or booking.Refused."""
+        if self._endpoint.is_free:
+            self._booking.admit(budgets.METERED, {}, {}, on_refusal)
+            return
+        pending = reserved = self._if_killed()
+        if self._batch:
+            self._check_room(pending)
+        else:
+            reserved = self._estimated(charges.estimate(self._asked, (), "", _RESERVED_TOKENS))
+        self._booking.admit(budgets.METERED, pending, reserved, on_refusal)
+        self._started = time.monotonic()
 
-    def feed(self, data: bytes) -> None:
-        data, self._left_over = self._left_over + data, b""
-        at = 0
-        if self._is_event_stream and self._is_between_events and not _WORTH_READING.search(data):
-            at = data.rfind(b"\n") + 1  # most events need no reading
-        while at < len(data):
-            start, at = at, self._in_string(data, at) if self._string is not None else self._outside(data, at)
-            if self._usage is not None:
-                self._gather(data[start:at] if self._usage else b"{")
+    def _check_room(self, most: dict[str, float]) -> None:
+        for key, left in self._booking.room().items():
+            if most.get(key, 0) > left:
+                cost, room = (
+                    f"${n:.2f}" if key == "usd" else f"{n:.0f} tokens" for n in (most[key], max(left, 0))
+                )
+                raise Unmeterable(
+                    f"this batch can cost up to {cost}, and the budget has {room} left. "
+                    "Send fewer requests, or limit the output of each"
+                )
+
+    def on_sent(self, size: int) -> None:
+        """For a body whose length was not announced."""
+        if self._found.is_text_of_unknown_size and tokens_in(size) > self._asked.counts["input_tokens"]:
+            self._asked = replace(self._asked, counts={"input_tokens": tokens_in(size)})
+            self._booking.book({}, self._if_killed())
+
+    def on_head(self, response: h11.Response) -> None:
+        self._status, content_type = response.status_code, header(response, b"content-type")
+        form = replies.form_of(content_type)
+        if self._fetched and self._fetched.requests and self._endpoint.path.endswith("/results"):
+            form = "results"
+        elif self._endpoint.is_free and form != "events":
+            is_download = self._endpoint.path.endswith(("/content", ":download", "/results"))
+            form = "binary" if is_download or b"json" not in content_type.lower() else form
+        self._reply = Reply(form)
+
+    def on_data(self, data: bytes) -> None:
+        reply = self._reply
+        reply.feed(data)
+        if reply.form != "events":
+            return
+        revision, text_bytes = self._booked
+        if reply.is_final and reply.revision != revision:
+            self._booked = reply.revision, text_bytes
+            self._book_result(is_over=False)
+        elif reply.is_final or self._endpoint.is_free:
+            return
+        elif reply.revision != revision or reply.text_bytes() - text_bytes >= _BOOKED_EVERY_BYTES:
+            self._booked = reply.revision, reply.text_bytes()
+            self._booking.book({}, self._if_killed())
+
+    def on_end(self) -> None:
+        self._reply.end()
+        self.settle(was_sent=True)
+
+    def settle(self, *, was_sent: bool) -> None:
+        if not self.is_settled:
+            self.is_settled = True
+            if was_sent:
+                self._book_result(is_over=True)
+            else:
+                self._booking.book({}, {})
+
+    def _book_result(self, *, is_over: bool) -> None:
+        reply, is_success = self._reply, 200 <= self._status < 300
+        used = reply.usage(self._asked.model)
+        if self._endpoint.is_free:
+            self._book_free_call(used if is_success else [])
+        elif self._batch and is_success:
+            self._book_batch(self._batch)
+        elif used and reply.is_final:
+            self._booking.book(self._pricing.amounts(used, is_estimate=False), {})
+        elif not is_over:
+            pass
+        elif is_success and self._is_in_background and reply.id:
+            self._follow()
+        elif used or not self._status or self._may_have_worked():
+            self._booking.book(self._so_far(), {})
+        else:
+            self._booking.book({}, {})
+
+    def _may_have_worked(self) -> bool:
+        return charges.did_work(self._status, time.monotonic() - self._started, self._reply.text_bytes())
+
+    def _book_free_call(self, used: Sequence[Usage]) -> None:
+        """One that reports tokens was not free after all, unless it only shows a stored result again."""
+        reply, upstream = self._reply, self._outgoing.upstream
+        if self._fetched and self._status == 200:
+            jobs.finish_if_over(self._fetched, reply)
+        elif any(part.tokens for part in used) and not self._endpoint.names(reply.id):
+            self._booking.book(self._pricing.amounts(used, is_estimate=False), {})
+        elif self._found.batch and reply.id:
+            jobs.note_upload(upstream, reply.id, self._found.batch)
 
     @property
-    def _is_between_events(self) -> bool:
-        return self._depth == 0 and self._string is None
+    def _is_in_background(self) -> bool:
+        reply = self._reply
+        is_left_running = reply.is_running and reply.is_whole and reply.form == "json"
+        is_asked = self._asked.is_background or reply.is_background
+        return self._endpoint.kind == "response" and (is_asked or is_left_running)
 
-    def _in_string(self, data: bytes, at: int) -> int:
-        match = _IN_STRING.match(data, at)
-        assert self._string is not None and match
-        end = match.end()
-        self._string = (self._string + data[at : min(end, at + 128)])[:128]
-        if data[end : end + 1] == b'"':
-            self._key, self._last_string, self._string = self._last_string, self._string, None
-            if self._is_at(self._key, _MODEL):
-                self.model = self._last_string.decode(errors="replace")
-            elif self._is_at(self._key, _FINISH) and self._depth == len(self._keys) + 1:
-                self._has_finished, self.is_final = True, bool(self.counts)
-        elif data[end:] == b"\\":
-            self._left_over = b"\\"
-        elif end < len(data):
-            self._reset()
-        return end + 1
+    def _estimated(self, parts: Sequence[Usage]) -> dict[str, float]:
+        return self._pricing.amounts(parts, is_estimate=True)
 
-    def _outside(self, data: bytes, at: int) -> int:
-        if not (match := _STRUCTURE.search(data, at)):
-            return len(data)
-        if match[0] == b'"':
-            self._string = b""
-            return self._in_string(data, match.end())
-        elif match[0] == b"\n":
-            if self._is_event_stream:
-                self._reset()
-        elif match[0] in b"{[":
-            if match[0] == b"{" and self._is_at(self._last_string, _USAGE):
-                self._usage, self._usage_depth, self._usage_key = b"", self._depth, self._last_string
-            self._keys += [self._last_string] if 0 < self._depth < 4 else []
-            self._depth, self._last_string = self._depth + 1, b""
+    def _if_killed(self) -> dict[str, float]:
+        """Under a budget it keeps its reserve, or an agent could exit each time just before the usage."""
+        keeps_reserve = self._poller and self._endpoint.kind in ("chat", "response", "model")
+        return self._so_far(min(self._asked.max_output, _RESERVED_TOKENS) if keeps_reserve else 0)
+
+    def _so_far(self, least_output: float = 0) -> dict[str, float]:
+        """What it is charged if nothing more is learned of it."""
+        asked, reply = self._asked, self._reply
+        if self._batch:
+            return self._estimated(self._batch.most)
+        output = (
+            asked.max_output if self._is_in_background else max(least_output, tokens_in(reply.text_bytes()))
+        )
+        return self._estimated(charges.estimate(asked, reply.usage(asked.model), reply.model, output))
+
+    def _follow(self) -> None:
+        """It stays a call under way if the proxy can wait for its result. If not, it is like a batch."""
+        most, booking, pricing, started = self._so_far(), self._booking, self._pricing, self._started
+        asked = replace(self._asked, model=self._reply.model or self._asked.model)
+
+        def finish(result: Reply | None) -> None:
+            if result is None:
+                booking.book(most, {})
+            elif used := result.usage(asked.model):
+                booking.book(pricing.amounts(used, is_estimate=False), {})
+            else:  # it was cancelled, or failed
+                output = min(asked.max_output, round((time.monotonic() - started) * _MAX_TOKENS_PER_SECOND))
+                booking.book(pricing.amounts(charges.estimate(asked, (), "", output), is_estimate=True), {})
+
+        poll = self._poller.for_job(self._reply.id) if self._poller else None
+        if poll:
+            booking.book({}, most)
         else:
-            self._depth, self._last_string = max(0, self._depth - 1), b""
-            del self._keys[max(0, self._depth - 1) :]
-        return match.end()
+            booking.book(most, {})
+        jobs.add(self._outgoing.upstream, self._endpoint, jobs.Job(self._reply.id, finish, poll=poll))
 
-    def _is_at(self, key: bytes, places: Mapping[bytes, Sequence[list[bytes]]]) -> bool:
-        return self._depth > 0 and self._keys in places.get(key, ())
+    def _book_batch(self, batch: Batch) -> None:
+        """It is charged the most that it can cost, until the agent fetches its result."""
+        booking, pricing = self._booking, self._pricing
+        model = batch.most[0].model if len(batch.most) == 1 else ""
 
-    def _gather(self, piece: bytes) -> None:
-        assert self._usage is not None
-        self._usage += piece[: len(piece) - len(self._left_over)]
-        if len(self._usage) > _MAX_VALUE_BYTES:
-            self._usage = None
-        elif self._depth == self._usage_depth:
-            text, self._usage = self._usage, None
-            self._take(_decoded(text))
+        def finish(result: Reply | None) -> None:
+            if result is None:
+                return
+            if len(result.results) == batch.requests:
+                used = [part for parts in result.results for part in parts]
+            else:
+                used = [replace(part, calls=batch.requests) for part in result.usage(model)]
+                if not used and result.status != "failed":  # then none of its requests has run
+                    return
+            used = [replace(part, model=part.model or model, terms=BATCH_TERMS) for part in used]
+            booking.book(pricing.amounts(used, is_estimate=False), {})
 
-    def _take(self, usage: object) -> None:
-        if self._usage_key == b"usage":
-            if any((counts := _counts(usage)).values()):
-                self.counts = {kind: max(count, self.counts.get(kind, 0)) for kind, count in counts.items()}
-                self.is_final = self._keys != [b"message"]  # that one opens a stream
-        elif any((counts := _gemini_counts(usage)).values()):
-            # Each piece of a stream has the figures so far.
-            is_whole_reply = not self._is_event_stream and self._keys != [b""]
-            self.counts, self.is_final = counts, self._has_finished or is_whole_reply
-
-
-def _decoded(text: bytes) -> object:
-    try:
-        return msgspec.json.decode(text)
-    except (ValueError, msgspec.DecodeError, RecursionError):
-        return None
-
-
-def _number(holder: object, *names: str) -> int:
-    found = [holder.get(name) for name in names] if isinstance(holder, dict) else []
-    return max([0, *(min(value, 10**12) for value in found if type(value) is int)])
-
-
-def _counts(usage: object) -> dict[str, int]:
-    if not isinstance(usage, dict):
-        return {}
-    # OpenAI counts cached tokens among the input, and Anthropic beside it.
-    details = (usage.get(name) for name in ("prompt_tokens_details", "input_tokens_details"))
-    given = _number(usage, "input_tokens", "prompt_tokens")
-    cached = min(given, max(_number(holder, "cached_tokens") for holder in details))
-    written = _number(usage, "output_tokens", "completion_tokens")
-    return {
-        "input": given - cached,
-        "output": max(written, _number(usage, "total_tokens") - given),
-        "cache_read": cached + _number(usage, "cache_read_input_tokens"),
-        "cache_write": _number(usage, "cache_creation_input_tokens"),
-    }
-
-
-def _gemini_counts(usage: object) -> dict[str, int]:
-    """Thoughts are paid for as output, and what its own tools fetched as input."""
-    given = _number(usage, "promptTokenCount") + _number(usage, "toolUsePromptTokenCount")
-    cached = min(given, _number(usage, "cachedContentTokenCount"))
-    written = _number(usage, "candidatesTokenCount") + _number(usage, "thoughtsTokenCount")
-    return {
-        "input": given - cached,
-        "output": max(written, _number(usage, "totalTokenCount") - given),
-        "cache_read": cached,
-        "cache_write": 0,
-    }
-
-
-def charge_for(meter: Meter | None, sent: int, received: int, prices: Sequence[Price]) -> dict[str, float]:
-    """Without final figures, the bytes that passed stand in for them."""
-    counts, amounts = dict(meter.counts if meter else {}), dict[str, float]()
-    if not (meter and meter.is_final):
-        counts["input"] = counts["input"] if counts else -(-sent // BYTES_PER_TOKEN) or 1
-        counts["output"] = max(counts.get("output", 0), -(-received // BYTES_PER_TOKEN))
-        amounts["estimated"] = 1
-    amounts["tokens"] = sum(counts.values())
-    if prices:
-        model = meter.model if meter else ""
-        own = [price for price in prices if fnmatch.fnmatchcase(model, price.model)]
-        exact = [price for price in own if price.model == model]
-        candidates = (exact or own)[-1:] or prices  # a model with no price costs as much as the dearest
-        dearest = {kind: max(getattr(price, kind) for price in candidates) for kind in counts}
-        amounts["usd"] = sum(count * dearest[kind] for kind, count in counts.items()) / 1e6
-    return amounts
+        booking.book(self._so_far(), {})
+        if self._reply.id:
+            jobs.add(
+                self._outgoing.upstream, self._endpoint, jobs.Job(self._reply.id, finish, batch.requests)
+            )

@@ -1,23 +1,29 @@
 """A call with a secret: it is charged to the run's budgets, and the value never comes back."""
 
-import threading
-import time
+from __future__ import annotations
+
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import h11
 
-from agent_run._policy import budgets, routes
-from agent_run._state import slots
-from agent_run._state.live import spending
-from agent_run._supervisor.proxy import metering
+from agent_run._policy import routes
+from agent_run._policy.metering.replies import UsageRemover, form_of
+from agent_run._state.live.booking import Booking, Refused
+from agent_run._supervisor.proxy import inspection, jobs
+from agent_run._supervisor.proxy.body import Body
 from agent_run._supervisor.proxy.config import Config
 from agent_run._supervisor.proxy.credentials import Outgoing
+from agent_run._supervisor.proxy.dialer import Dialer
 from agent_run._supervisor.proxy.http import Headers, Refusal, header
+from agent_run._supervisor.proxy.metering import Meter
+from agent_run._supervisor.proxy.pricing import Pricing
 
-_tallies = threading.Lock()
-_ASSUMED_REPLY_BYTES = 4096 * metering.BYTES_PER_TOKEN
-_RECHECK_SECONDS = 0.02
+if TYPE_CHECKING:
+    from agent_run._supervisor.proxy.ruling import Permit
+
 _NO_RETRY = [(b"x-should-retry", b"false")]
+_OF_THE_BODY = (b"content-length", b"transfer-encoding", b"content-encoding")
 
 
 class Scrubber:
@@ -45,98 +51,110 @@ class Scrubber:
 
 
 class Call:
-    """Its cost is on the books before the agent has the reply, so that the next call finds it there."""
-
     def __init__(
-        self,
-        config: Config,
-        outgoing: Outgoing,
-        request: h11.Request,
-        log_refusal: Callable[[str, str], None],
+        self, config: Config, dialer: Dialer, outgoing: Outgoing, log_refusal: Callable[[str, str], None]
     ) -> None:
-        """Raises a Refusal if a budget has no room for it."""
-        self._config, self._scrubber = config, Scrubber(*outgoing.masked)
-        self._uses_tokens = outgoing.uses_tokens
+        self._config, self._dialer, self._outgoing, self._log_refusal = config, dialer, outgoing, log_refusal
+        self._scrubber, self._booking = Scrubber(*outgoing.masked), Booking(config.quotas)
+        self._meter: Meter | None = None
+        self._remover: UsageRemover | None = None
+        self._is_limited = False
+        self._body_as_asked: bytes | None = None  # while the one that is sent asks for the usage
+        self.headers = self._headers_as_asked = outgoing.headers
         self.was_sent = False  # some of it may have reached the upstream
-        self.status: int | None = None
-        self._meter: metering.Meter | None = None
-        self.sent, self._received = int(header(request, b"content-length") or 0), 0
-        self._charged: dict[str, float] = {}
-        self._pending = self._estimate()
-        self._reserved = self._cost(None, _ASSUMED_REPLY_BYTES)
+        self.permit: Permit | None = None  # where its secret has rules
+
+    def prepare(self, request: h11.Request, body: Body) -> None:
+        """Reads as much of the body as metering needs, and may change it. Raises a Refusal."""
+        outgoing = self._outgoing
+        if not outgoing.uses_tokens:
+            return
+        limits = self._booking.limits()
         try:
-            while not self._admit(log_refusal):
-                time.sleep(_RECHECK_SECONDS)
-        except (OSError, slots.Damaged):
-            raise Refusal(403, "the run's spending cannot be recorded", _NO_RETRY) from None
+            found = inspection.inspect(request, outgoing, body, is_limited=bool(limits))
+        except inspection.Unmeterable as error:
+            raise self._refusal(str(error)) from None
+        kind, url = found.endpoint.kind, outgoing.upstream
+        upstream = f"https://{url.host}{url.path}"
+        pricing = Pricing(self._config.prices, upstream, "usd" in limits, kind == "image", kind != "unknown")
+        poller = jobs.Poller(self._config, self._dialer, outgoing) if limits else None
+        self._meter = Meter(found, outgoing, self._booking, pricing, poller)
+        self._is_limited = bool(limits) and not found.endpoint.is_free
+        if found.body:
+            self._send_instead(body, found.body)
+        if found.body_asking_usage:
+            self._body_as_asked, self._headers_as_asked = body.whole(), self.headers
+            self._send_instead(body, found.body_asking_usage)
 
-    def _admit(self, log_refusal: Callable[[str, str], None]) -> bool:
-        """Near a budget's end, calls go one at a time."""
-        quotas = self._config.quotas
-        keys = budgets.METERED if self._uses_tokens else ("requests",)
-        with _tallies, spending.changing(quotas) as tallies:
-            if not (budget := spending.refusal(quotas, tallies, keys)):
-                is_reserved = any(map(budgets.is_reserved, (quota.budgets for quota in quotas), tallies))
-                if is_reserved and self._uses_tokens:
-                    return False
-                spending.charge(tallies, {"requests": 1})
-                spending.reserve(tallies, self._reserved)
-                budgets.add(tallies[0].pending, self._pending)
-                return True
-            # Logged before the tally is written, which makes the supervisor end the run and this process.
-            log_refusal("budget", reason := f"the budget {budgets.spell(budget)} is spent")
-        raise Refusal(403, reason, _NO_RETRY)
+    def _send_instead(self, body: Body, data: bytes) -> None:
+        body.replace(data)
+        self.headers = [pair for pair in self.headers if pair[0].lower() not in _OF_THE_BODY]
+        self.headers.append((b"Content-Length", b"%d" % len(data)))
 
-    def _estimate(self) -> dict[str, float]:
-        return self._cost(self._meter, self._received)
+    def admit(self) -> None:
+        """Waits for room in the budgets, or raises a Refusal."""
 
-    def _cost(self, meter: metering.Meter | None, received: int) -> dict[str, float]:
-        if not self._uses_tokens:
-            return {}
-        return metering.charge_for(meter, self.sent, received, self._config.prices)
+        def on_refusal(reason: str) -> None:
+            self._log_refusal("budget", reason)
+
+        try:
+            if self._meter:
+                self._meter.admit(on_refusal)
+            else:
+                self._booking.admit(("requests",), {}, {}, on_refusal)
+        except inspection.Unmeterable as error:
+            raise self._refusal(str(error)) from None
+        except Refused as error:
+            raise Refusal(403, str(error), _NO_RETRY) from None
+
+    def _refusal(self, reason: str) -> Refusal:
+        self._log_refusal("budget", reason)
+        return Refusal(403, reason, _NO_RETRY)
+
+    @property
+    def needs_whole_reply(self) -> bool:
+        """Or an agent could hang up just before the usage, and be charged only for what it has seen."""
+        return self._is_limited
+
+    @property
+    def asks_for_usage(self) -> bool:
+        return self._body_as_asked is not None
+
+    def stop_asking_for_usage(self, body: Body) -> None:
+        assert self._body_as_asked is not None
+        body.replace(self._body_as_asked)
+        self.headers, self._body_as_asked = self._headers_as_asked, None
 
     def on_sent(self, size: int) -> None:
-        """For a body whose length was not announced."""
-        if size > self.sent:
-            self.sent = size
-            self._book(self._charged, self._estimate())
+        if self._meter:
+            self._meter.on_sent(size)
 
     def on_head(self, response: h11.Response, headers: Headers) -> Headers:
-        self.status = response.status_code
+        if self.permit:
+            self.permit.on_reply(response.status_code)
+        if self._meter:
+            self._meter.on_head(response)
         if header(response, b"content-encoding").lower() not in (b"", b"identity"):
             raise Refusal(
                 502, "the upstream compressed its reply unasked, so that cannot be checked for the secret"
             )
-        self._meter = metering.Meter(is_event_stream=b"event-stream" in header(response, b"content-type"))
+        if self.asks_for_usage and form_of(header(response, b"content-type")) == "events":
+            self._remover = UsageRemover()
+            headers = [pair for pair in headers if pair[0].lower() != b"content-length"]
+        self._body_as_asked = None
         return [(self._scrubber.whole(name), self._scrubber.whole(value)) for name, value in headers]
 
     def on_data(self, data: bytes) -> bytes:
-        assert self._meter is not None
-        self._received += len(data)
-        meter, before = self._meter, (self._meter.counts, self._meter.is_final)
-        if self._uses_tokens:
-            meter.feed(data)
-        if meter.is_final and meter.model and before != (meter.counts, meter.is_final):
-            self.settle()
-        return self._scrubber.piece(data)
+        if self._meter:
+            self._meter.on_data(data)
+        return self._scrubber.piece(self._remover.piece(data) if self._remover else data)
 
     def on_end(self) -> bytes:
-        self.settle()
-        return self._scrubber.held
+        if self._meter:
+            self._meter.on_end()
+        rest = self._scrubber.piece(self._remover.held) if self._remover else b""
+        return rest + self._scrubber.held
 
     def settle(self) -> None:
-        self._book(self._estimate(), {})
-
-    def _book(self, charged: dict[str, float], pending: dict[str, float]) -> None:
-        if (charged, pending) == (self._charged, self._pending):
-            return
-        with _tallies, spending.changing(self._config.quotas) as tallies:
-            for tally in tallies:
-                budgets.add(tally.metered, self._charged, -1)
-            spending.charge(tallies, charged)
-            budgets.add(tallies[0].pending, self._pending, -1)
-            budgets.add(tallies[0].pending, pending)
-            if not pending:
-                spending.reserve(tallies, self._reserved, -1)
-                self._reserved = {}
-        self._charged, self._pending = charged, pending
+        if self._meter:
+            self._meter.settle(was_sent=self.was_sent)

@@ -1,12 +1,14 @@
 """One client's connection to the proxy."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import hmac
 import socket
 import time
-from collections.abc import Callable, Sequence
-from typing import Literal
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal
 
 import h11
 
@@ -17,9 +19,13 @@ from agent_run._supervisor.proxy import credentials, github, secrets, tunnel
 from agent_run._supervisor.proxy.body import Body
 from agent_run._supervisor.proxy.config import MAX_HEAD_BYTES, USER, Config, Corporate, Secret, basic
 from agent_run._supervisor.proxy.dialer import Dialer, close_gently
+from agent_run._supervisor.proxy.exchange import Exchange, HangUp, OnHead, UsageNotOffered, check_is_there
 from agent_run._supervisor.proxy.http import Headers, Peer, Refusal, end_to_end, header
 from agent_run._text import printable
 from agent_run.errors import describe
+
+if TYPE_CHECKING:
+    from agent_run._supervisor.proxy.ruling import Rulebook
 
 _IDLE_SECONDS = 120.0
 _LINGER_SECONDS = 2.0
@@ -27,16 +33,18 @@ _TOO_LARGE = f"a request's head is limited to {MAX_HEAD_BYTES >> 10} KiB"
 
 # Who is calling: a program of the run; gh, on its socket; or anyone, who must show the password.
 Client = Literal["run", "gh", "unknown"]
-_OnHead = Callable[[h11.Response, Headers], Headers]
-
-
-class _HangUp(Exception):
-    """A kept connection was closed just as it was used. Clients know what to do if theirs is too."""
 
 
 class Session:
-    def __init__(self, connection: socket.socket, config: Config, dialer: Dialer, client: Client) -> None:
-        self._kind = client
+    def __init__(
+        self,
+        connection: socket.socket,
+        config: Config,
+        dialer: Dialer,
+        client: Client,
+        rules: Rulebook | None = None,
+    ) -> None:
+        self._kind, self._rules = client, rules
         self._client, self._config, self._dialer = Peer(connection, h11.SERVER), config, dialer
         self._upstream: Peer | None = None
         self._destination: object = None
@@ -49,7 +57,7 @@ class Session:
         try:
             while self._serve_one() and self._client.start_next():
                 pass
-        except _HangUp:
+        except HangUp:
             pass
         except Refusal as refusal:
             self._refuse(refusal)
@@ -114,7 +122,7 @@ class Session:
 
     def _wait_for_request(self) -> None:
         if not is_readable(self._client.socket.fileno(), _IDLE_SECONDS):
-            raise _HangUp
+            raise HangUp
 
     def _check_client(self, request: h11.Request) -> None:
         wanted = basic(f"{USER}:{self._config.password}".encode())
@@ -194,17 +202,33 @@ class Session:
         if b"websocket" in header(request, b"upgrade").lower():
             # Only this status makes clients fall back at once.
             raise Refusal(426, "a secret cannot be used over a WebSocket. Use plain HTTP requests")
-        if not self._keeps((name, url)):
-            self._upstream = Peer(self._dialer.to_upstream(url, name), h11.CLIENT)
-        call = secrets.Call(self._config, outgoing, request, log_refusal)
-        headers, adapt = outgoing.headers, None
-        if git_site:
-            headers = github.with_own_login(headers, request)
-            adapt = functools.partial(github.reply_for_git, git_site)
-        try:
-            self._exchange(request, outgoing.target, headers, call, adapt)
-        finally:
-            call.settle()
+        call = secrets.Call(self._config, self._dialer, outgoing, log_refusal)
+        with contextlib.ExitStack() as cleanup:
+            if self._rules:
+                check_client = functools.partial(check_is_there, self._client)
+                asked = (request.method, outgoing, self._body, log_refusal, check_client)
+                call.permit = cleanup.enter_context(self._rules.permit(*asked))
+            call.prepare(request, self._body)
+            self._connect_for(outgoing)
+            call.admit()
+            cleanup.callback(call.settle)
+            if call.permit:
+                call.permit.confirm(call)
+            headers = github.with_own_login(call.headers, request) if git_site else call.headers
+            adapt = functools.partial(github.reply_for_git, git_site) if git_site else None
+            try:
+                self._exchange(request, outgoing.target, headers, call, adapt)
+            except UsageNotOffered:
+                call.stop_asking_for_usage(self._body)
+                self._drop_upstream()
+                self._connect_for(outgoing)
+                if call.permit:
+                    call.permit.confirm(call)
+                self._exchange(request, outgoing.target, call.headers, call)
+
+    def _connect_for(self, outgoing: credentials.Outgoing) -> None:
+        if not self._keeps((outgoing.name, outgoing.upstream)):
+            self._upstream = Peer(self._dialer.to_upstream(outgoing.upstream, outgoing.name), h11.CLIENT)
 
     def _keeps(self, destination: object) -> bool:
         """Whether the last request's connection will do."""
@@ -227,58 +251,11 @@ class Session:
         target: str,
         headers: Headers,
         call: secrets.Call | None,
-        adapt: _OnHead | None = None,
+        adapt: OnHead | None = None,
     ) -> None:
-        client, upstream = self._client, self._upstream
+        upstream = self._upstream
         assert upstream is not None
-        upstream.send(h11.Request(method=request.method, target=target, headers=headers))
-        # A server may answer, and hang up, before it has the whole body.
-        with contextlib.suppress(BrokenPipeError, ConnectionResetError):
-            self._send_body(upstream, call)
-        response = self._response(upstream)
-        headers = call.on_head(response, end_to_end(response)) if call else end_to_end(response)
-        headers = adapt(response, headers) if adapt else headers
-        reason = b"" if call else response.reason
-        client.send(h11.Response(status_code=response.status_code, headers=headers, reason=reason))
-        while isinstance(piece := upstream.receive(client.flush, self._check_client_is_there), h11.Data):
-            if data := call.on_data(bytes(piece.data)) if call else piece.data:
-                client.send(h11.Data(data))
-        if call and (rest := call.on_end()):
-            client.send(h11.Data(rest))
-        client.send(h11.EndOfMessage())
-        client.flush()
+        exchange = Exchange(self._client, upstream, call, is_fresh=self._is_fresh)
+        exchange.run(h11.Request(method=request.method, target=target, headers=headers), self._body, adapt)
         if not upstream.start_next():
             self._drop_upstream()
-
-    def _send_body(self, upstream: Peer, call: secrets.Call | None) -> None:
-        size = 0
-        if call:
-            call.was_sent = True
-        for piece in self._body.pieces(upstream.flush):
-            size += len(piece)
-            upstream.send(h11.Data(piece))
-        if call:
-            call.on_sent(size)
-        upstream.send(h11.EndOfMessage())
-        upstream.flush()
-
-    def _check_client_is_there(self) -> None:
-        """Or calls that were given up on would use up the run's connections."""
-        client = self._client.socket
-        if is_readable(client.fileno()) and not client.recv(1, socket.MSG_PEEK):
-            raise _HangUp
-
-    def _response(self, upstream: Peer) -> h11.Response:
-        try:
-            while isinstance(
-                response := upstream.receive(while_waiting=self._check_client_is_there),
-                h11.InformationalResponse,
-            ):
-                pass
-        except (ConnectionResetError, h11.RemoteProtocolError):
-            if self._is_fresh:
-                raise
-            raise _HangUp from None
-        if not isinstance(response, h11.Response):
-            raise _HangUp
-        return response

@@ -1,0 +1,207 @@
+"""What a request's body says about its cost, for as long as the provider has not said."""
+
+import contextlib
+import json
+import re
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+
+import msgspec
+from msgspec import Raw, Struct
+
+from agent_run._policy.metering.documents import decoded
+from agent_run._policy.metering.endpoints import Endpoint
+from agent_run._policy.metering.usage import MAX_MODEL_NAME, Usage, items, number, table
+
+Fields = dict[str, Raw]
+
+BYTES_PER_TOKEN = 3
+MAX_OUTPUT_TOKENS = 128_000  # taken for the limit of a request that sets none
+BATCH_TERMS = {"processing": "batch"}
+_IMAGE_TOKENS = 4160  # of a square one of high quality
+_SPEECH_TOKENS_PER_CHARACTER = 1.5
+_AUDIO_BYTES_PER_SECOND, _AUDIO_TOKENS_PER_SECOND = 4000, 17
+_MIN_ATTACHMENT_TOKENS, _ATTACHMENT_BYTES_PER_TOKEN = 1000, 300
+_ATTACHMENT = re.compile(rb'"(?:data|file_data|url|image_url|b64_json)": ?$')
+_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "maxOutputTokens")
+_COPIES = ("n", "best_of", "candidateCount", "candidate_count", "sampleCount")
+_fields = msgspec.json.Decoder(Fields)
+
+
+class Asked(Struct, frozen=True):
+    model: str = ""
+    counts: Mapping[str, float] = {}  # all that can be estimated before there is a reply
+    max_output: float = MAX_OUTPUT_TOKENS
+    is_background: bool = False
+
+
+class Batch(Struct, frozen=True):
+    most: list[Usage]  # if every request runs to its limit
+    requests: int
+
+
+def tokens_in(size: int) -> int:
+    return -(-size // BYTES_PER_TOKEN)
+
+
+def inflated(body: bytes, encoding: bytes, limit: int) -> bytes | None:
+    """None if it is compressed in another way, or grows past the limit."""
+    if encoding in (b"", b"identity"):
+        return body
+    if encoding in (b"gzip", b"deflate"):
+        inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
+        with contextlib.suppress(zlib.error):
+            data = inflater.decompress(body, limit)
+            return data if inflater.eof and not inflater.unused_data else None
+    return None
+
+
+def fields_of(body: bytes) -> Fields | None:
+    """The top level of a JSON object. Its values are not decoded, as that would take long."""
+    with contextlib.suppress(ValueError, msgspec.DecodeError, RecursionError):
+        return _fields.decode(body)
+    # Many servers take more than is strictly JSON, such as half a surrogate pair.
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(body), dict) and all(name.isascii() for name in value):
+            return {name: _raw(item) for name, item in value.items()}
+    return None
+
+
+def _raw(value: object) -> Raw:
+    return Raw(json.dumps(value, separators=(",", ":")).encode())
+
+
+def value_of(fields: Fields, name: str) -> object:
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(bytes(fields[name])) if name in fields else None
+    return None
+
+
+def form_of(body: bytes, content_type: bytes) -> dict[str, bytes] | None:
+    """The parts of a multipart form, by name. Of several with one name, only the last is kept."""
+    if not (boundary := re.search(rb'(?i)^multipart/.*boundary="?([^";]+)', content_type)):
+        return None
+    parts = {}
+    for part in (b"\r\n" + body).split(b"\r\n--" + boundary[1], 1000)[1:]:
+        head, _, content = part.partition(b"\r\n\r\n")
+        if name := re.search(rb'(?i)[; ]name="?([^";\r]+)', head[:1000]):
+            parts[name[1].decode("latin-1")] = content
+    return parts
+
+
+def text_tokens(body: bytes) -> int:
+    """JSON is sampled for long strings with no space, so that an attachment does not count as text."""
+    at, size, attachments = 0, len(body), 0
+    while (at := at + 1024) < len(body):
+        if body.find(b" ", at, at + 256) >= 0:
+            continue
+        start, end = body.rfind(b'"', 0, at), body.find(b'"', at)
+        if end < 0:
+            break
+        is_named = _ATTACHMENT.search(body, max(0, start - 16), max(0, start))
+        if is_named and end - start > 1024 and body.find(b" ", start, end) < 0:
+            size -= end - start
+            attachments += max(_MIN_ATTACHMENT_TOKENS, (end - start) // _ATTACHMENT_BYTES_PER_TOKEN)
+        at = end
+    return tokens_in(size) + attachments
+
+
+def asked_in_json(endpoint: Endpoint, body: bytes, fields: Fields) -> Asked:
+    counts: dict[str, float] = {"input_tokens": text_tokens(body)}
+    model, settings = value_of(fields, "model"), _settings(fields)
+    copies = number(settings, *_COPIES) or 1
+    if endpoint.kind == "image":
+        counts["output_tokens"] = copies * _IMAGE_TOKENS
+    elif endpoint.kind == "speech":
+        characters = len(str(value_of(fields, "input") or ""))
+        speed = number({"speed": value_of(fields, "speed")}, "speed") or 1
+        spoken = round(characters * _SPEECH_TOKENS_PER_CHARACTER / min(max(speed, 0.25), 1))
+        counts |= {"input_characters": characters, "output_tokens": spoken}
+    name = endpoint.model or (model[:MAX_MODEL_NAME] if isinstance(model, str) else "")
+    is_background = value_of(fields, "background") is True
+    return Asked(name, counts, copies * (number(settings, *_LIMITS) or MAX_OUTPUT_TOKENS), is_background)
+
+
+def asked_in_form(endpoint: Endpoint, form: Mapping[str, bytes], size: int) -> Asked:
+    prompt, copies = tokens_in(len(form.get("prompt", b""))), form.get("n", b"1").strip()
+    counts: dict[str, float]
+    if endpoint.kind == "transcription":
+        seconds = -(-size // _AUDIO_BYTES_PER_SECOND)
+        heard = seconds * _AUDIO_TOKENS_PER_SECOND
+        counts = {"input_tokens": prompt + heard, "input_audio_tokens": heard}
+        counts |= {"audio_seconds": seconds, "input_audio_seconds": seconds}
+    else:
+        images = int(copies) if copies.isdigit() and len(copies) < 4 else 10
+        counts = {"input_tokens": prompt + _MIN_ATTACHMENT_TOKENS, "output_tokens": images * _IMAGE_TOKENS}
+    return Asked(form.get("model", b"")[:MAX_MODEL_NAME].decode(errors="replace"), counts)
+
+
+def _settings(fields: Fields) -> dict[str, object]:
+    """Gemini has them in a table."""
+    found = {name: value_of(fields, name) for name in (*_LIMITS, *_COPIES) if name in fields}
+    for name in ("generationConfig", "generation_config", "parameters"):
+        found |= table(value_of(fields, name))
+    return found
+
+
+def with_usage_asked(fields: Fields) -> Fields | None:
+    """For a chat stream that would not report it. Some servers ignore case, and take "true" for true."""
+    streams = (value_of(fields, name) for name in fields if name.casefold() == "stream")
+    if all(stream in (None, False, "false") for stream in streams):
+        return None
+    spellings = [name for name in fields if name.casefold() == "stream_options"]
+    options = table(value_of(fields, "stream_options"))
+    others = {name: value for name, value in options.items() if name.casefold() != "include_usage"}
+    if options.get("include_usage") is True and len(spellings) == len(options) - len(others) == 1:
+        return None
+    kept = {name: value for name, value in fields.items() if name not in spellings}
+    return kept | {"stream_options": _raw(others | {"include_usage": True})}
+
+
+def without_repeats(body: bytes, fields: Fields) -> bytes:
+    """Of two values for one key, an upstream might take the one that was not read here."""
+    if "stream_options" in fields:
+        fields = fields | {"stream_options": _raw(value_of(fields, "stream_options"))}
+    plain, blanks = msgspec.json.encode(fields), b" \t\r\n"
+    is_same = len(plain) == len(body) or len(plain.translate(None, blanks)) == len(
+        body.translate(None, blanks)
+    )
+    return body if is_same else plain
+
+
+def inline_batch(endpoint: Endpoint, fields: Fields) -> Batch | None:
+    """Anthropic and OpenRouter have the requests in a list at the top, and Gemini deep inside."""
+    listed = value_of(fields, "requests")
+    if listed is None:
+        batch = table(value_of(fields, "batch"))
+        listed = table(table(batch.get("inputConfig") or batch.get("input_config")).get("requests")).get(
+            "requests"
+        )
+    model = endpoint.model or str(value_of(fields, "model") or "")
+    return _batch(items(listed), model, "embed" in f"{endpoint.path} {value_of(fields, 'endpoint')}")
+
+
+def batch_in_file(content: bytes) -> Batch | None:
+    return _batch((decoded(line) for line in content.splitlines() if line.strip()), "", False)
+
+
+def _batch(entries: Iterable[object], model: str, is_embedding: bool) -> Batch | None:
+    """None unless every entry is understood."""
+    sums, calls = defaultdict[str, dict[str, float]](dict), Counter[str]()
+    for entry in map(table, entries):
+        request = table(entry.get("params") or entry.get("body") or entry.get("request"))
+        url = str(entry.get("url", ""))
+        if not request or "/videos" in url:
+            return None
+        body = bytes(_raw(request))
+        asked = asked_in_json(Endpoint("model", ""), body, fields_of(body) or {})
+        name = asked.model or model[:MAX_MODEL_NAME]
+        made = 0 if is_embedding or url.endswith(("/embeddings", "/moderations")) else asked.max_output
+        for unit, count in (("input_tokens", asked.counts["input_tokens"]), ("output_tokens", made)):
+            sums[name][unit] = sums[name].get(unit, 0) + count
+        calls[name] += 1
+        if len(calls) > 100:
+            return None
+    most = [Usage(name, counts, BATCH_TERMS, calls=calls[name]) for name, counts in sums.items()]
+    return Batch(most, calls.total()) if most else None

@@ -1,0 +1,129 @@
+"""Looking at a request before it is sent: what it may cost, and whether that can be known."""
+
+from dataclasses import dataclass, field
+
+import h11
+import msgspec
+from msgspec.structs import replace
+
+from agent_run._policy.metering import endpoints, requests
+from agent_run._policy.metering.endpoints import Endpoint
+from agent_run._policy.metering.requests import Asked, Batch, Fields
+from agent_run._supervisor.proxy import jobs
+from agent_run._supervisor.proxy.body import MAX_HELD_BYTES, Body
+from agent_run._supervisor.proxy.credentials import Outgoing
+from agent_run._supervisor.proxy.http import header
+
+_ESTIMATED_FROM_THE_BODY = ("chat", "image", "speech", "transcription")
+_TEXT_TYPES = (b"text/", b"application/json", b"application/x-www-form")
+_ALWAYS_REPORT_USAGE = ("openrouter.ai",)
+
+
+class Unmeterable(Exception):
+    """Under a budget in tokens or dollars, this request cannot be allowed. It says why, and what to do."""
+
+
+@dataclass
+class Inspection:
+    endpoint: Endpoint
+    asked: Asked = field(default_factory=Asked)
+    is_text_of_unknown_size: bool = False
+    batch: Batch | None = None  # what it starts, or for an upload, could start
+    body: bytes | None = None  # to be sent in the place of the agent's
+    body_asking_usage: bytes | None = None
+
+
+def _endpoint_for(request: h11.Request, outgoing: Outgoing) -> Endpoint:
+    names = {name.lower() for name, _ in outgoing.headers}
+    at_provider = endpoints.is_provider(outgoing.name, outgoing.upstream.host)
+    return endpoints.endpoint_of(
+        request.method.decode().upper(), outgoing.target, names, at_provider=at_provider
+    )
+
+
+def inspect(request: h11.Request, outgoing: Outgoing, body: Body, *, is_limited: bool) -> Inspection:
+    """Raises Unmeterable only if `is_limited`."""
+    endpoint = _endpoint_for(request, outgoing)
+    found, content_type = Inspection(endpoint), header(request, b"content-type")
+    size = int(header(request, b"content-length") or 0)
+    if (
+        endpoint.kind == "upload"
+        and size <= MAX_HELD_BYTES
+        and content_type.lower().startswith(b"multipart/")
+    ):
+        form = requests.form_of(body.whole() or b"", content_type) or {}
+        if form.get("purpose", b"batch") == b"batch":
+            found.batch = requests.batch_in_file(form.get("file", b""))
+    if endpoint.is_free:
+        return found
+    encoding = header(request, b"content-encoding").lower()
+    is_worth_holding = endpoint.kind != "unknown" or encoding or body.start(64).lstrip()[:1] in (b"{", b"")
+    held = body.whole() if is_worth_holding else None
+    data = None if held is None else requests.inflated(held, encoding, MAX_HELD_BYTES)
+    is_understood = True
+    if data is not None and (fields := requests.fields_of(data)) is not None:
+        _read_json(found, outgoing, data, fields, is_limited)
+    elif (
+        data
+        and endpoint.kind in ("image", "transcription")
+        and (parts := requests.form_of(data, content_type))
+    ):
+        found.asked = requests.asked_in_form(endpoint, parts, len(data))
+    else:
+        is_understood = False
+        is_text = (
+            endpoint.kind != "unknown" or not content_type or content_type.lower().startswith(_TEXT_TYPES)
+        )
+        size = max(size, len(data or held or b"")) if is_text else 0
+        found.asked = Asked(endpoint.model, {"input_tokens": requests.tokens_in(size)})
+        found.is_text_of_unknown_size = is_text and held is None
+    if is_limited:
+        _refuse_if_unmeterable(found, is_understood)
+    return found
+
+
+def _read_json(found: Inspection, outgoing: Outgoing, data: bytes, fields: Fields, is_limited: bool) -> None:
+    endpoint = found.endpoint
+    if endpoint.kind == "unknown" and not fields.keys().isdisjoint(("model", "input_file_id")):
+        found.endpoint = endpoint = replace(endpoint, kind=endpoint.kind_with_model)
+    found.asked = requests.asked_in_json(endpoint, data, fields)
+    if endpoint.kind == "batch":
+        file_id = requests.value_of(fields, "input_file_id")
+        is_inline = file_id is None
+        found.batch = (
+            requests.inline_batch(endpoint, fields)
+            if is_inline
+            else jobs.uploaded(outgoing.upstream, str(file_id))
+        )
+    if (
+        is_limited
+        and endpoint.kind != "unknown"
+        and (plain := requests.without_repeats(data, fields)) is not data
+    ):
+        found.body = plain
+    may_ask = endpoint.kind == "chat" and outgoing.upstream.host not in _ALWAYS_REPORT_USAGE
+    if may_ask and (asking := requests.with_usage_asked(fields)):
+        found.body_asking_usage = msgspec.json.encode(asking)
+
+
+def _refuse_if_unmeterable(found: Inspection, is_understood: bool) -> None:
+    kind = found.endpoint.kind
+    if kind == "unmeterable":
+        raise Unmeterable(
+            "the provider does not report what this call costs, so a budget in tokens or usd cannot "
+            "cover it. Make it from a run whose budget is in requests"
+        )
+    if found.endpoint.hides_usage and kind != "unknown":
+        raise Unmeterable(
+            "a budget needs the whole reply, as JSON. Leave out the field mask, alt and callback"
+        )
+    if kind == "batch" and found.batch is None:
+        raise Unmeterable(
+            "a budget must cover the most that a batch can cost, and its requests could not be read. "
+            "Put them in the call, or upload their file from this run"
+        )
+    if kind in _ESTIMATED_FROM_THE_BODY and not is_understood:
+        raise Unmeterable(
+            f"a budget needs to read this request. Send valid JSON or a form, "
+            f"of at most {MAX_HELD_BYTES >> 20} MiB, plain or with gzip"
+        )
