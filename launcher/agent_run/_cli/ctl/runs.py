@@ -21,7 +21,6 @@ from agent_run._policy.values import parse_duration
 from agent_run._state.actions.finishing import reap_orphans
 from agent_run._state.history import output_log
 from agent_run._state.history.events import EVENT_TYPES, RunView, timestamp
-from agent_run._state.live.record import view_of
 from agent_run._state.store import Store
 from agent_run.errors import LAUNCHER_FAILED, Error, PolicyError
 
@@ -35,23 +34,32 @@ def state_cell(view: RunView) -> str:
     return view.state if view.outcome is None else f"{view.outcome} ({view.exit_status})"
 
 
+def _spent_cell(view: RunView) -> str | None:
+    keys = [key for key in ("turns", "tokens", "usd") if view.spent.get(key)]
+    return ", ".join(budgets.amount(key, view.spent[key]) for key in keys) or None
+
+
 @click.command(short_help="List runs.")
 @click.option("-a", "--all", "everything", is_flag=True, help="Ended runs too.")
 @common.json_option
 def ps(everything: bool, as_json: bool) -> None:
     """List live runs, oldest first."""
     store = common.look()
-    views = {record.identity.id: view_of(record) for record in store.runs.records()}
+    views = {record.identity.id: lookup.view_with_spending(record, store) for record in store.runs.records()}
     if everything:
         views = {view.id: view for view in store.history.for_reading().ended_runs()} | views
     ordered = sorted(views.values(), key=lambda view: view.started)
     if as_json:
         output.document(ordered)
         return
-    rows: list[tuple[object, ...]] = [("ID", "NAME", "AGENT", "TENANT", "STATE", "TRY", "STARTED", "COMMAND")]
+    spent = ("SPENT",) if any(map(_spent_cell, ordered)) else ()
+    rows: list[tuple[object, ...]] = [
+        ("ID", "NAME", "AGENT", "TENANT", "STATE", "TRY", "STARTED", *spent, "COMMAND")
+    ]
     for v in ordered:
         command, started = text.shorten(shlex.join(v.command), 60), v.started[:19] + "Z"
-        rows.append((v.id, v.name, v.agent, v.tenant, state_cell(v), v.attempt, started, command))
+        cell = (_spent_cell(v),) if spent else ()
+        rows.append((v.id, v.name, v.agent, v.tenant, state_cell(v), v.attempt, started, *cell, command))
     output.table(rows)
 
 
