@@ -52,6 +52,19 @@ def commands_of(venv):
     return {"PATH": f"{venv}/bin:/usr/local/bin:/usr/bin:/bin"}
 
 
+def test_the_last_release_refuses_what_has_rules_and_never_drops_them(me, old_venv):
+    rules = me.write(me.outside / "rules.toml", '[[secrets.OPENAI_API_KEY.rules]]\naction = "deny"')
+    grant, old = ("--grant", "secret:OPENAI_API_KEY"), commands_of(old_venv)
+    me.environment["OPENAI_API_KEY"] = "dummy-value"
+    plain, ruled = (succeeded(me.ctl("token", "mint", *grant, *more)) for more in ((), ("--rules", rules)))
+    succeeded(me.run("true", env=old | {"AGENT_RUN_TOKEN": plain}))
+    assert "Upgrade" in refusal(me.run("true", env=old | {"AGENT_RUN_TOKEN": ruled}))
+    succeeded(me.run(*grant, "--name", "plain", "true"))
+    succeeded(me.run(*grant, "--name", "ruled", "--profile", rules, "true"))
+    succeeded(me.ctl("resume", "plain", env=old))
+    assert "Upgrade" in me.ctl("resume", "ruled", env=old).stderr and me.show("ruled")["attempt"] == 1
+
+
 def start_runs(account, venv, server):
     """Their ids, by name."""
     kinds = {

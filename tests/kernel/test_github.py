@@ -7,10 +7,11 @@ import base64
 import json
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
-from support.account import succeeded
+from support.account import succeeded, wait_until
 from support.github import PASSWORD, SIGNED, STORAGE, TOKEN, GitHub, make_repositories
 from support.installation import NOBODY
 from support.servers import Corporate, tls_for
@@ -279,3 +280,74 @@ def test_a_sandbox_and_a_sub_agent_have_it_too(account, backend, github):
     child = f"agent-run --grant subprocess,secret:GITHUB_TOKEN sh -c '{script}'"
     printed = succeeded(account.run_shell(child, *backend, *GRANT, "--grant", "delegate"))
     assert printed.split()[::2] == ["/user", "refs/heads/main"]
+
+
+EXAMPLE = Path(__file__).parents[2] / "docs/examples/github.toml"
+
+
+def example(account, more=""):
+    return ("--profile", str(account.write(account.outside / "example.toml", EXAMPLE.read_text() + more)))
+
+
+def mutations(github):
+    documents = (json.loads(body)["query"] for path, _, body in github.seen if path.endswith("/graphql"))
+    return [text for text in documents if "mutation" in text]
+
+
+@pytest.mark.parametrize("site", ["github.com", pytest.param(ENTERPRISE, marks=pytest.mark.thorough)])
+def test_the_example_reads_and_opens_pull_requests_and_never_deletes(account, backend, github, site):
+    github.name = site
+    more = f'[secrets.GITHUB_TOKEN]\nupstream = "https://{site}/api/v3"' * (site == ENTERPRISE)
+    script = f"""
+        gh repo clone acme/app -- -q; cd app; {PULL_REQUEST} gh api repos/acme/app >/dev/null
+        git checkout -qb agent/more; git push -qu origin agent/more
+        head -c 3000000 /dev/urandom >large; git add large; git commit -qm large; git push -q
+        refused() {{ if "$@" >/dev/null 2>../said; then exit 9; fi; grep -cm1 'HTTP 403' ../said; }}
+        refused git push origin :topic
+        refused git push origin HEAD:refs/heads/other :topic
+        refused git push origin HEAD:refs/tags/v1
+        refused gh api -X DELETE repos/acme/app/git/refs/heads/topic
+        refused gh api -X PATCH repos/acme/app/git/refs/heads/main -f sha=0
+        refused gh api -X PUT repos/acme/app/contents/app.txt -f content=
+        refused gh api graphql -f query='mutation {{ createPullRequest: deleteRef(input: {{}}) {{ a }} }}'
+        refused gh api graphql -f query='query A {{ viewer {{ a }} }} mutation B {{ updateRefs {{ a }} }}'
+        refused gh pr close 1
+        refused gh repo delete acme/app --yes
+    """
+    done = account.run_shell(script, *backend, *example(account, more), "--name", "agent")
+    assert succeeded(done).split() == [f"https://{site}/acme/app/pull/1", *["1"] * 10]
+    assert on_server(github, "for-each-ref", "--format=%(refname:short)").split() == [
+        "agent/more",
+        "main",
+        "topic",
+    ]
+    assert on_server(github, "cat-file", "-s", "agent/more:large") == "3000000\n"
+    assert len(mutations(github)) == 1 and not any("/git/refs" in path for path, _, _ in github.seen)
+    recorded = [(effect["name"], effect["state"]) for effect in account.ctl_json("effects", "agent")]
+    assert recorded == [(name, "done") for name in ("push", "open-pull-request", "push", "push")]
+
+
+def test_the_example_asks_before_each_way_of_merging(account, backend, github):
+    script = """
+        gh repo clone acme/app -- -q; cd app; git commit -qm more --allow-empty
+        gh pr merge 1 --squash || gh pr merge 1 --squash
+        gh api -X PUT repos/acme/app/pulls/1/merge || echo refused
+        git push -q origin main || git push -q origin main
+    """
+    before = on_server(github, "rev-parse", "main")
+    run = account.detach(*backend, *example(account), "--", "sh", "-ec", script)
+
+    def answer(verb, words):
+        (held,) = wait_until(lambda: account.ctl_json("effects"))
+        assert words in held["detail"] and on_server(github, "rev-parse", "main") == before
+        merges = len(mutations(github))
+        succeeded(account.ctl(verb, held["id"]))
+        return merges
+
+    assert [answer(verb, "mutation.mergePullRequest") for verb in ("deny", "approve")] == [0, 0]
+    assert answer("deny", "PUT /repos/acme/app/pulls/1/merge") == 1
+    for verb in ("deny", "approve"):
+        answer(verb, "update:refs/heads/main")
+    succeeded(account.ctl("wait", run))
+    assert on_server(github, "rev-parse", "main~") == before
+    assert not any(path.endswith("/merge") for path, _, _ in github.seen)

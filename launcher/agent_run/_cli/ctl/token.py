@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Iterable
 from typing import Any
 
 import click
@@ -11,10 +12,11 @@ from agent_run._cli import output
 from agent_run._cli.ctl import common
 from agent_run._cli.ctl.common import warn
 from agent_run._cli.run.parser import flags_named, given
-from agent_run._policy import budgets
+from agent_run._policy import budgets, routes
 from agent_run._policy.caveats import LIMITS, Caveat
 from agent_run._policy.grants import Grant
 from agent_run._policy.options import DEFAULTS, Settings, parse_options
+from agent_run._policy.rules import parsing
 from agent_run._policy.values import parse_duration
 from agent_run._sandbox.host import token_file
 from agent_run._sandbox.host.files import current_directory, real_path
@@ -23,11 +25,12 @@ from agent_run._sandbox.host.resolve import resolve_policy
 from agent_run._state import revocations, tokens
 from agent_run._state.history.events import timestamp
 from agent_run._state.store import Store
-from agent_run.errors import Error
+from agent_run.errors import Error, PolicyError
 
 _TERMS = ("grants", "workspace", "home", "tenant", "publish", "timeout", "memory", "pids", "cpus", "budget")
 _UNSAID: Settings = DEFAULTS | {"home": None}
 _file = click.argument("file", metavar="FILE|-")
+_rules = click.option("--rules", metavar="PROFILE", help="Bind its secrets by the rules in this profile.")
 
 
 @click.group(short_help="Mint, narrow, inspect and revoke capability tokens.")
@@ -56,10 +59,26 @@ def _caveat(settings: Settings, ttl: str | None, workspace: str | None, grants: 
     )
 
 
+def _with_rules(caveat: Caveat, profile: str | None, grants: Iterable[Grant]) -> Caveat:
+    """`grants` are those that the token will have."""
+    if profile is None:
+        return caveat
+    granted = [grant.target for grant in grants if grant.kind == "secret" and grant.target]
+    said = load_profile(profile, current_directory()).settings.get("secrets", ())
+    lists = [one for one in routes.rules_in(said, "token", granted) if one.secret in granted]
+    if not lists:
+        raise PolicyError(
+            f"--rules: {profile} has no rules on a secret that the token grants. "
+            "Add [[secrets.NAME.rules]] to it, and --grant secret:NAME"
+        )
+    return replace(caveat, rules={one.secret: list(map(parsing.as_table, one.rules)) for one in lists})
+
+
 @token.command(params=flags_named(*_TERMS), short_help="Print a new token.")
 @click.option("--ttl", metavar="DURATION", default="24h", help="How long it lasts. Default: 24h.")
 @click.option("--prices", metavar="PROFILE", help="Fix the prices in this profile, for a budget in usd.")
-def mint(ttl: str, prices: str | None, **options: Any) -> None:
+@_rules
+def mint(ttl: str, prices: str | None, rules: str | None, **options: Any) -> None:
     """Print a token for these grants, this workspace and these limits."""
     settings = _UNSAID | parse_options(given(options), as_flags=True)
     with_paths = tuple(grant for grant in settings["grants"] if grant.path)
@@ -68,14 +87,15 @@ def mint(ttl: str, prices: str | None, **options: Any) -> None:
     grants = [*(grant for grant in settings["grants"] if not grant.path), *resolved.grants]
     fixed = load_profile(prices, current_directory()).settings.get("prices", ()) if prices else ()
     caveat = replace(_caveat(settings, ttl, resolved.workspace, grants), prices=fixed)
-    output.line(tokens.mint(Store(), caveat))
+    output.line(tokens.mint(Store(), _with_rules(caveat, rules, grants)))
 
 
 @token.command(params=flags_named(*_TERMS), short_help="Print a narrower token.")
 @_file
 @click.option("--ttl", metavar="DURATION", help="How long it lasts, at most as long as the original.")
 @click.option("--no-grants", is_flag=True, help="Keep none of its grants.")
-def attenuate(file: str, ttl: str | None, no_grants: bool, **options: Any) -> None:
+@_rules
+def attenuate(file: str, ttl: str | None, no_grants: bool, rules: str | None, **options: Any) -> None:
     """Print a narrower token.
 
     This needs no key, and works on any machine. What you leave out stays as it is.
@@ -87,7 +107,9 @@ def attenuate(file: str, ttl: str | None, no_grants: bool, **options: Any) -> No
     settings = _UNSAID | parse_options(given(options), as_flags=True)
     grants = [Grant(grant.kind, real(grant.path), grant.target) for grant in settings["grants"]]
     caveat = _caveat(settings, ttl, real(settings["workspace"]), grants if grants or no_grants else None)
-    output.line(tokens.attenuate(token_file.read(file), caveat))
+    text = token_file.read(file)
+    held = tokens.open_token(None, text).terms.ceilings[-1].grants
+    output.line(tokens.attenuate(text, _with_rules(caveat, rules, held)))
 
 
 @token.command(short_help="Explain a token.")
@@ -108,10 +130,11 @@ def inspect(file: str, as_json: bool) -> int:
     fields |= terms.limits | {"budgets": list(map(budgets.spell, terms.budgets))}
     fields |= {"ancestors": list(found.held.lineage[:-1]) if found.held else None}
     if as_json:
-        output.document(fields)
+        output.document(fields | {"rules": parsing.as_json(terms.rules)})
     else:
         cells = {name: ", ".join(map(str, v)) if isinstance(v, list) else v for name, v in fields.items()}
-        output.table((name, value or "none") for name, value in cells.items() if value or name == "grants")
+        rows = [(name, value or "none") for name, value in cells.items() if value or name == "grants"]
+        output.table([*rows, *parsing.as_rows(terms.rules)])
     if found.held is None:
         warn(f"it was altered, or was not minted by this account on {os.uname().nodename}")
     return int(status != "valid")

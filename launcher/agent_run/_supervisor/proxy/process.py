@@ -18,7 +18,7 @@ from agent_run._sandbox.posix.starting import close_all_but, raise_file_limit
 from agent_run._sandbox.posix.wire import Channel
 from agent_run._sandbox.system.caller import die_with_parent
 from agent_run._sandbox.system.redirects import destination_of
-from agent_run._supervisor.proxy import greeting, tunnel
+from agent_run._supervisor.proxy import greeting, pricing, tunnel
 from agent_run._supervisor.proxy.config import MAX_CONNECTIONS, Config
 from agent_run._supervisor.proxy.dialer import Dialer, close_gently, prepared
 from agent_run._supervisor.proxy.http import Refusal
@@ -26,7 +26,7 @@ from agent_run._supervisor.proxy.listeners import Listeners
 from agent_run._supervisor.proxy.names import Names
 from agent_run._supervisor.proxy.permissions import Permissions
 from agent_run._supervisor.proxy.questions import Questions
-from agent_run._supervisor.proxy.session import Session
+from agent_run._supervisor.proxy.session import Client, Session
 
 _BUSY = (
     b"HTTP/1.1 503 Service Unavailable (agent-run: a run has at most %d connections)\r\n" % MAX_CONNECTIONS
@@ -69,10 +69,16 @@ class _Proxy:
         self._takers: list[Callable[[], bool]] = []  # each serves one client or packet, if one waits
         self._channels, self._reporting = [supervisor, *([init] if init else [])], threading.Lock()
         self._is_over = False
+        self._rulebook = None
+        if config.key_rules:
+            from agent_run._supervisor.proxy.ruling import Rulebook
+
+            self._rulebook = Rulebook(config.key_rules, self._connect_to_ledger)
         for channel in self._channels:
             self._reactor.watch(channel.fileno(), lambda _, channel=channel: self._read_message(channel))  # type: ignore[misc]
 
     def serve(self) -> None:
+        pricing.load_table_early(self._config)
         self._check_expiry()
         while not self._is_over:
             self._reactor.turn()
@@ -100,6 +106,12 @@ class _Proxy:
         with self._reporting:
             self._supervisor.send_value((kind, host, port, grant, reason, code))
 
+    def _connect_to_ledger(self) -> socket.socket:
+        ours, theirs = socket.socketpair()
+        with theirs, self._reporting:
+            self._supervisor.send_value(("ledger", "", 0, None, "", ""), [theirs.fileno()])
+        return ours
+
     def _announce(self, host: str, port: int) -> None:
         self._audit("asked", host, port, None, "")
 
@@ -124,7 +136,7 @@ class _Proxy:
             if role == "published":
                 self._relay(client, self._dialer.to_run(port))
             elif role == "gh":
-                Session(client, self._config, self._dialer, "gh").serve()
+                self._serve_http(client, "gh")
             elif role == "direct":
                 self._tunnel(client, self._names.host_at(listener.getsockname()[0]), port)
             elif role == "anywhere":
@@ -156,18 +168,21 @@ class _Proxy:
             problem = self._config.corporate_problem
         self._questions.confirm(count, problem)
 
+    def _serve_http(self, client: socket.socket, kind: Client) -> None:
+        Session(client, self._config, self._dialer, kind, self._rulebook).serve()
+
     def _serve_own_port(self, client: socket.socket) -> None:
         password = self._config.password
         wanted = greeting.read(client, password) if password else None
         if wanted is None:
-            Session(client, self._config, self._dialer, "unknown" if password else "run").serve()
+            self._serve_http(client, "unknown" if password else "run")
         else:
             self._serve_address(client, *wanted)
 
     def _serve_address(self, client: socket.socket, address: str, port: int) -> None:
         host = self._names.host_at(address)
         if (host, port) == (LOCALHOST, self._config.port):
-            Session(client, self._config, self._dialer, "run").serve()
+            self._serve_http(client, "run")
         elif port == DNS_PORT and address in self._config.resolver.servers:
             self._names.answer_stream(client)
         else:
