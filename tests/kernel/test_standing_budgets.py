@@ -63,8 +63,19 @@ def test_it_spans_launches_ends_idle_runs_and_refuses_launches_in_its_scope_only
     succeeded(account.run(*ACME, "true"))
 
 
+def test_whoever_spends_it_exactly_may_finish_and_a_limit_of_zero_ends_all(me):
+    put(me, "turns=2/1h")
+    idle, _ = me.start_sleeper()
+    succeeded(me.run_python(PRELUDE + "guest.report(turns=2)"))
+    assert idle.wait(60) == 124
+    put(me, "turns=3/1h")
+    idle, _ = me.start_sleeper()
+    put(me, "usd=0/1h")
+    assert idle.wait(60) == 124
+
+
 def test_launches_are_allowed_again_when_the_window_frees(me):
-    put(me, "turns=1/2s")
+    put(me, "turns=1/3s")
     assert me.run_python(PRELUDE + "guest.report(turns=2)").returncode == 124
     wait_until(lambda: me.ctl_json("budget", "ls")[0]["state"] == "open")
     succeeded(me.run("true"))
@@ -174,7 +185,7 @@ def test_set_ls_and_rm(me):
         "usd=500/30d",
         "tokens=2000000/1h",
     ]
-    assert me.ctl_json("budget", "rm", "--tenant", label, "usd=50/1d")["removed"] == ["usd=50/1d"]
+    assert me.ctl_json("budget", "rm", "--tenant", label, "usd/24h")["removed"] == ["usd=50/1d"]
     assert "Choose from: usd=500/30d" in refusal(me.ctl("budget", "rm", "--tenant", label, "turns"))
     assert "for all runs" in refusal(me.ctl("budget", "rm"))
     assert "one scope" in refusal(me.ctl("budget", "set", *ACME, "--agent", "a", "usd=1/1d"))

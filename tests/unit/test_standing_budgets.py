@@ -28,7 +28,7 @@ def test_nothing_frees_early_or_more_than_a_step_late(seed):
         least, most = (sum(n for time, n in exact if time > now - window) for window in (600, 610))
         assert least <= account.spent(now) <= most and len(account.charges) <= standing.STEPS + 2
         if account.is_used_up(now):
-            assert account.is_used_up(account.frees_at(now) - 0.01)
+            assert account.is_used_up(account.frees_at(now) - 1)
             assert not account.is_used_up(account.frees_at(now) + 0.01)
 
 
@@ -50,15 +50,17 @@ def test_a_clock_that_was_set_back_neither_frees_nor_holds_for_ever():
     assert (account.spent(NOW), account.spent(NOW + 601)) == (0.75, 0)
 
 
-def test_it_may_be_spent_exactly_until_it_refuses_something():
-    account = Account("usd", 0.3, 60)
+def test_spent_exactly_it_spares_its_last_spender_and_calls_under_way_until_it_refuses_something():
+    def ended(now):
+        return [account.ends(run, now, is_calling=run == "calling") for run in ("last", "calling", "idle")]
+
+    account = Account("usd", 0.3, 60, last_spender="last")
     for _ in range(3):
+        assert ended(NOW) == [False, False, False]
         account.charge(0.1, NOW)
-    assert account.is_used_up(NOW) and not account.is_exceeded(NOW)
-    account.has_refused = True
-    assert account.is_exceeded(NOW) and not account.is_exceeded(NOW + 61)
-    account.charge(0.3, NOW + 61)
-    assert not account.is_exceeded(NOW + 61)
+    assert ended(NOW) == [False, False, True]
+    account.last_spender = None
+    assert ended(NOW) == [True, True, True] and ended(NOW + 61) == [False, False, False]
 
 
 def test_a_report_counts_only_beyond_what_was_metered_and_never_pays_ahead():
@@ -86,8 +88,8 @@ def test_a_report_counts_only_beyond_what_was_metered_and_never_pays_ahead():
         ("usd=nan/1d", "will not do"),
         ("tokens=1.5/1d", "will not do"),
         ("usd=5/", "window"),
-        ("usd=5/0", "zero"),
-        ("usd=5/10ms", "under a second"),
+        ("usd=5/0", "between a second"),
+        ("usd=5/10ms", "like 10m, 1h"),
         ("usd=5/1d/2", "not a duration"),
     ],
 )
@@ -98,7 +100,9 @@ def test_bad_input_names_the_fix(text, fix):
 
 def test_the_fullest_scope_fits_its_file():
     charges = [(NOW + 0.123, 999999999999999.9)] * (standing.STEPS + 2)
-    account = Account("tool:" + '"' * 128, 999999999999999.0, 315360000.001, NOW + 0.123456, charges)
+    account = Account(
+        "tool:" + '"' * 128, 999999999999999.0, 315360000.001, NOW + 0.123456, charges, "0" * 12
+    )
     sheet = Sheet(scope=Scope("tenant", "\U0001f600" * 128), accounts=[account] * standing.MAX_IN_SCOPE)
     assert len(slots.encode(sheet, COPY_BYTES)) == COPY_BYTES
 
@@ -125,7 +129,7 @@ def path(tmp_path):
 
 def test_the_first_format_still_opens(tmp_path):
     body = b'{"version":1,"scope":{"kind":"tenant","value":"acme","origin":null},"accounts":[{"key":"usd",'
-    body += b'"limit":50.0,"window":86400.0,"since":1.0,"charges":[[1800000000.0,7.5]],"has_refused":false}]}'
+    body += b'"limit":50.0,"window":86400.0,"since":1.0,"charges":[[1800000000.0,7.5]],"last_spender":null}]}'
     (path := tmp_path / "file").write_bytes(b"%08x %s\n" % (slots.binascii.crc32(body), body))
     assert spent(path) == 7.5
     later = body.replace(b'"version":1', b'"version":2')

@@ -51,8 +51,7 @@ def _with(sheet: Sheet, wanted: Sequence[Budget]) -> None:
     for budget in wanted:
         assert budget.window is not None
         if same := next((one for one in sheet.accounts if one.is_named(budget.key, budget.window)), None):
-            same.has_refused = same.has_refused and budget.limit <= same.limit
-            same.limit, same.window = budget.limit, budget.window
+            same.limit, same.window, same.last_spender = budget.limit, budget.window, None
         elif len(sheet.accounts) < standing.MAX_IN_SCOPE:
             sheet.accounts.append(Account(budget.key, budget.limit, budget.window, time.time()))
         else:

@@ -1,5 +1,6 @@
 """Standing budgets: what a scope may spend within a window of time that moves with the clock."""
 
+import contextlib
 import math
 from collections.abc import Mapping
 
@@ -27,7 +28,7 @@ class Account(Struct):
     window: float
     since: float = 0.0  # when it was set
     charges: list[tuple[float, float]] = []  # seconds since 1970 and an amount, oldest first
-    has_refused: bool = False  # it has turned something away since it last had room
+    last_spender: str | None = None  # a run's id. None once something was turned away, or the limit was set
 
     @property
     def budget(self) -> Budget:
@@ -49,8 +50,13 @@ class Account(Struct):
         return self.spent(now) >= self.limit
 
     def is_exceeded(self, now: float) -> bool:
-        """Its runs must end. As with a run's own budget, to spend it exactly is allowed."""
-        return self.is_used_up(now) if self.has_refused else self.spent(now) > self.limit
+        """More was spent or asked for than it holds. To spend it exactly is allowed."""
+        return self.spent(now) > self.limit if self.last_spender else self.is_used_up(now)
+
+    def ends(self, run_id: str, now: float, *, is_calling: bool) -> bool:
+        """If it was spent exactly, the run that took the last of it may finish, as may calls under way."""
+        is_spared = is_calling or run_id == self.last_spender
+        return self.is_exceeded(now) if is_spared else self.is_used_up(now)
 
     def is_nearly_spent(self, now: float) -> bool:
         return budgets.is_nearly_all(self.spent(now), self.limit)
@@ -65,11 +71,10 @@ class Account(Struct):
         recent = self.recent(now) if self.is_used_up(now) else []
         for index, (time, _) in enumerate(recent):
             if budgets.rounded(self.key, sum(amount for _, amount in recent[index + 1 :])) < self.limit:
-                return time + self.window
+                return math.ceil(time + self.window)
         return None
 
     def charge(self, amount: float, now: float) -> None:
-        self.has_refused = self.has_refused and self.is_used_up(now)
         step, stamp = self.window / STEPS, math.ceil(now * 1000) / 1000
         self.charges = self.recent(now)
         # The latest step also takes in those that lie ahead of it because the clock was set back.
@@ -98,7 +103,9 @@ def parse_standing(text: str) -> Budget:
 
 
 def parse_name(text: str) -> tuple[str, float | None]:
-    """A key, which means all its windows, or a budget as it was set."""
+    """A key, which means all its windows; KEY/WINDOW; or a budget as it was set."""
+    if "=" not in text and "/" in text and not text.lower().startswith("tool:"):
+        text = text.replace("/", "=0/", 1)
     if "=" not in text:
         return budgets.parse_budget(f"{text}=0", "the budget").key, None
     budget = parse_standing(text)
@@ -107,10 +114,11 @@ def parse_name(text: str) -> tuple[str, float | None]:
 
 def _parse_window(text: str) -> float:
     text = text.strip()
-    seconds = parse_duration(f"1{text}" if text.isalpha() else text, "the budget's window")
-    if seconds < _SHORTEST_WINDOW:
-        raise PolicyError(f"the budget's window {quoted(text)} is under a second. Give a longer one")
-    return seconds
+    with contextlib.suppress(PolicyError):
+        if (seconds := parse_duration(f"1{text}" if text.isalpha() else text, "")) >= _SHORTEST_WINDOW:
+            return seconds
+    problem = f"the budget's window {quoted(text)} is not a duration between a second and ten years"
+    raise PolicyError(f"{problem}. Write it like 10m, 1h, 1d or 30d")
 
 
 def newly_spent(

@@ -49,7 +49,7 @@ class Balance(Struct, frozen=True):
 
     def refusal(self, more: str = "") -> str:
         frees_at, account = self.account.frees_at(self.now), self.account
-        until = f" It has room again at {timestamp(frees_at + 1)[:19]}Z." if frees_at else ""
+        until = f" It has room again at {timestamp(frees_at)[:19]}Z." if frees_at else ""
         fix = f"{command('set', self.scope)} {shell_word(f'{account.key}=N/{duration(account.window)}')}"
         return f"{self.title} is spent: {self.use}.{more}{until} To raise it: {fix}"
 
@@ -168,12 +168,16 @@ class StandingBudgets:
 class Held:
     """The standing budgets that cover one run, locked while its spending is checked and booked."""
 
-    def __init__(self, standing: StandingBudgets, agents: Sequence[str], tenant: str | None) -> None:
+    def __init__(
+        self, standing: StandingBudgets, agents: Sequence[str], tenant: str | None, family: str
+    ) -> None:
+        """`family` is the id of the run, or of its highest ancestor."""
+        self._family = family
         self._standing, self._scopes = standing, scopes_of(agents, tenant)
         self._files: dict[Scope, Locked] = {}
         self._refused: tuple[Scope, Budget] | None = None
         self.is_damaged = False
-        self.has_news = False  # for every run of a scope: a budget is exceeded now, or nearly spent
+        self.has_news = False  # for every run of a scope: a budget has come to another stage
 
     def lock(self, stack: contextlib.ExitStack) -> None:
         for scope in self._scopes:
@@ -205,10 +209,19 @@ class Held:
     def _charge(self, amounts: Mapping[str, float], charged_at: float, sheet: Sheet) -> None:
         now = time.time()
         for account in sheet.accounts:
-            before = (account.is_exceeded(now), account.is_nearly_spent(now))
+            before = _stage(account, now)
             if (amount := amounts.get(account.key, 0)) > 0:
                 account.charge(amount, now)
+                account.last_spender = self._family
             elif amount:
                 account.refund(-amount, charged_at, now)
-            account.has_refused |= (sheet.scope, account.budget) == self._refused
-            self.has_news |= before != (account.is_exceeded(now), account.is_nearly_spent(now))
+            if (sheet.scope, account.budget) == self._refused:
+                account.last_spender = None
+            self.has_news |= before != _stage(account, now)
+
+
+def _stage(account: Account, now: float) -> int:
+    """0 with room to spare, and one more each for nearly spent, used up and exceeded."""
+    if not account.is_nearly_spent(now) and account.limit:
+        return 0
+    return 1 + account.is_used_up(now) + account.is_exceeded(now)

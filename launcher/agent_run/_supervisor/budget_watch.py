@@ -1,6 +1,9 @@
 """Ends a run whose budget, or whose scope's standing budget, is spent, and warns before that."""
 
+from __future__ import annotations
+
 import time
+from typing import TYPE_CHECKING
 
 from agent_run._policy import budgets
 from agent_run._policy.lifecycle.model import Cause, Log
@@ -9,8 +12,11 @@ from agent_run._state.live import spending
 from agent_run._state.live.spending import Quota
 from agent_run.errors import LIMIT_EXCEEDED
 
-# Whoever exceeds a standing budget wakes the other runs. This is for one that is killed before it can, and
-# for a file that is damaged while no run spends.
+if TYPE_CHECKING:
+    from agent_run._policy.standing import Account
+
+# Whoever exceeds a standing budget wakes the other runs. This is for one that is killed before it can,
+# for a run that was spared during a call, and for a file that is damaged while no run spends.
 _RECHECK_SECONDS = 5.0
 
 
@@ -73,13 +79,20 @@ class BudgetWatch:
             if isinstance(found, Unreadable):
                 return _cause(found.refusal())
             account = found.account
-            if account.is_exceeded(found.now) if is_running else account.is_used_up(found.now):
+            if account.is_used_up(found.now) and not (is_running and self._is_spared(account, found.now)):
                 return _cause(found.refusal(self._share(account.key)))
             is_parents = len(quota.agents) > 1 and found.scope.covers(quota.agents[1:], quota.tenant)
             if account.is_nearly_spent(found.now) and not is_parents:
                 reason = f"{found.title} is nearly spent: {found.use}"
                 self._note(str(found.scope), budgets.spell(account.budget), account.spent(found.now), reason)
         return None
+
+    def _is_spared(self, account: Account, now: float) -> bool:
+        try:
+            is_calling = bool(spending.read(self._quota.tally).reserved.get("tokens"))
+        except (OSError, slots.Damaged):
+            is_calling = False
+        return not account.ends(self._quota.family, now, is_calling=is_calling)
 
     def _share(self, key: str) -> str:
         spent = spending.spent(self._quota.tally)

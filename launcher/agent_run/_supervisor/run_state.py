@@ -105,10 +105,9 @@ class RunState:
     def _own_quota(self) -> Quota:
         from agent_run._state.live.spending import Quota
 
-        files, policy = self.store.runs[self.identity.id], self.policy
-        return Quota(
-            files.tally, files.fifo, policy.budgets, self.store.standing, policy.agents, policy.tenant
-        )
+        files, identity = self.store.runs[self.identity.id], self.identity
+        whose = (identity.agents, identity.tenant, identity.family)
+        return Quota(files.tally, files.fifo, self.policy.budgets, self.store.standing, *whose)
 
     def _check_budgets(self) -> None:
         if self._budget_watch is None:

@@ -35,8 +35,9 @@ def _print(found: Sequence[Balance | Unreadable]) -> None:
     output.lines(one.refusal() for one in found if isinstance(one, Unreadable))
 
 
-@click.group(short_help="Cap what a tenant, an agent type or all runs spend, across launches.")
-def budget() -> None:
+@click.group(invoke_without_command=True, short_help="Cap what many runs spend, across launches.")
+@click.pass_context
+def budget(context: click.Context) -> None:
     """Standing budgets cap what many runs spend together, within a window that moves with the clock.
 
     When one is spent, its runs end as limit-exceeded, and launches exit 124 until the window frees.
@@ -48,6 +49,8 @@ def budget() -> None:
       agent-ctl budget ls
       agent-ctl budget rm --tenant acme
     """
+    if not context.invoked_subcommand:
+        context.invoke(ls)
 
 
 @budget.command("set", short_help="Set a standing budget, or change its limit.")
@@ -95,7 +98,7 @@ def ls(agent: str | None, tenant: str | None, as_json: bool) -> None:
 def rm(agent: str | None, tenant: str | None, texts: tuple[str, ...], as_json: bool) -> None:
     """Remove a scope's standing budgets, with their counts.
 
-    A KEY such as usd removes only the budgets in that key, and usd=50/1d only the one with that window.
+    A KEY such as usd removes only the budgets in that key, and usd/1d only the one with that window.
     """
     report = common.operator().remove_budgets(_scope(agent, tenant), texts)
     if as_json:

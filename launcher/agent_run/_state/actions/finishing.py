@@ -174,9 +174,9 @@ def finish_run(
         from agent_run._state.live import spending
 
         family = [run, *(store.runs[ancestor] for ancestor in record.identity.ancestors)]
-        agents, tenant = record.identity.agents, record.identity.tenant
+        agents, whose = record.identity.agents, (record.identity.tenant, record.identity.family)
         live = [(one, agents[depth:]) for depth, one in enumerate(family) if one is run or one.exists()]
-        quotas = [spending.Quota(one.tally, one.fifo, (), store.standing, own, tenant) for one, own in live]
+        quotas = [spending.Quota(one.tally, one.fifo, (), store.standing, own, *whose) for one, own in live]
         spending.charge_unfinished(quotas)
         record = replace(record, spent=spending.spent(run.tally))
     if record.status.has_ledger and logs[-1].type == "ended":

@@ -64,6 +64,11 @@ class Identity(Struct, frozen=True, kw_only=True):
         return (self.agent, *self.outer_agents)
 
     @property
+    def family(self) -> str:
+        """Its own id, or that of its highest ancestor."""
+        return self.ancestors[-1] if self.ancestors else self.id
+
+    @property
     def label(self) -> str:
         return f"{self.name} ({self.id})" if self.name else self.id
 

@@ -31,6 +31,7 @@ class Quota(Struct, frozen=True):
     standing: str = ""  # the directory of the standing budgets
     agents: tuple[str, ...] = ()
     tenant: str | None = None
+    family: str = ""  # the id of its run, or of that one's highest ancestor
 
 
 class Tallies(list[Tally]):
@@ -117,7 +118,7 @@ def _charging_standing(
     from agent_run._state.standing import Held, StandingBudgets
 
     own = quotas[0]
-    held = tallies.standing = Held(StandingBudgets(own.standing), own.agents, own.tenant)
+    held = tallies.standing = Held(StandingBudgets(own.standing), own.agents, own.tenant, own.family)
     held.lock(stack)
     if held.is_damaged:
         _wake(own)
