@@ -94,9 +94,9 @@ def test_another_spelling_escapes_no_rule_and_gains_no_leave():
     "sent",
     [
         *((f"GET {path}",) for path in (
-            "/a/./b", "/a/../b", "/a/%2e%2E/b", "/a/.", "/a%2Fb", "/a%5cb", "/a\\b", "/a%252fb",
-            "//a", "/a//b", "/a;x=1/b", "/a%00", "/a%0a", "/a%ff", "/a%zz", "/a%3Fb", "/a#b",
-            "/a%20", "/a.", "/" + "a" * 5000, "/a?_method=DELETE", "/a?x=1;%5Fmethod=DELETE", "/a?$httpMethod=DELETE",
+            "/a/./b", "/a/../b", "/a/%2e%2E/b", "/a/.", "/a%2Fb", "/a%5cb", "/a\\b", "/a%252fb", "//a",
+            "/a//b", "/a;x=1/b", "/a%00", "/a%0a", "/a%ff", "/a%zz", "/a%3Fb", "/a#b", "/a%20", "/a.",
+            "/" + "a" * 5000, "/a?_method=DELETE", "/a?x=1;%5Fmethod=DELETE", "/a?$httpMethod=DELETE",
         )),
         ("delete /a",),
         ("POST /a", "", {"x-http-method-override": "DELETE"}),
@@ -167,7 +167,7 @@ def test_a_model_is_found_wherever_it_is_named(sent):
         ('{"model": "+AGw-arge"}', {"content-type": "application/json; charset=utf-7"}),
         ('{"model": "small-1", "_method": "DELETE"}',),
         ("[" * 100_000,),
-        (gzip.compress(b'{"model": "large"}'), JSON | {"content-encoding": "gzip"}),
+        (gzip.compress(b'{"model": "large"}', mtime=0), JSON | {"content-encoding": "gzip"}),
         (form(("name=model", "small-1"), ("name=model", "large")), PARTS),
         (form(("name*=utf-8''model", "large")), PARTS),
         (form(("name=a; filename=b; name=model", "large")), PARTS),
