@@ -1,7 +1,9 @@
 """Standing budgets: what a scope may spend within a window of time that moves with the clock."""
 
+import bisect
 import contextlib
 import math
+import operator
 from collections.abc import Mapping
 
 from msgspec import Struct
@@ -18,6 +20,7 @@ MAX_IN_SCOPE = 12
 # with its latest charge: nothing frees early, and nothing more than a step late.
 STEPS = 60
 _SHORTEST_WINDOW = 1.0
+_TIME, _AMOUNT = operator.itemgetter(0), operator.itemgetter(1)  # of a charge
 
 
 class Account(Struct):
@@ -39,11 +42,10 @@ class Account(Struct):
         return self.key == key and (window is None or duration(window) == duration(self.window))
 
     def recent(self, now: float) -> list[tuple[float, float]]:
-        return [charge for charge in self.charges if charge[0] > now - self.window]
+        return self.charges[bisect.bisect_right(self.charges, now - self.window, key=_TIME) :]
 
     def spent(self, now: float) -> float:
-        start = now - self.window
-        return budgets.rounded(self.key, sum(amount for time, amount in self.charges if time > start))
+        return budgets.rounded(self.key, sum(map(_AMOUNT, self.recent(now))))
 
     def is_used_up(self, now: float) -> bool:
         """Nothing is left, so nothing new may begin."""
@@ -70,7 +72,7 @@ class Account(Struct):
         """When it has room again, if nothing more is spent. None if it has now, or if it never will."""
         recent = self.recent(now) if self.is_used_up(now) else []
         for index, (time, _) in enumerate(recent):
-            if budgets.rounded(self.key, sum(amount for _, amount in recent[index + 1 :])) < self.limit:
+            if budgets.rounded(self.key, sum(map(_AMOUNT, recent[index + 1 :]))) < self.limit:
                 return math.ceil(time + self.window)
         return None
 

@@ -45,12 +45,17 @@ def clip(reason: object) -> str:
     return text if text == whole else text[:-3] + "..."
 
 
-def encode(value: object, size: int) -> bytes:
+def unpadded(value: object, size: int) -> bytes:
+    """A slot's line, without its spaces and its newline."""
     body = b"" if value is None else msgspec.json.encode(value)
     line = body and b"%08x %s" % (binascii.crc32(body), body)
     if len(line) >= size:
         raise OSError(errno.EFBIG, "the record does not fit its slot")
-    return line.ljust(size - 1) + b"\n"
+    return line
+
+
+def encode(value: object, size: int) -> bytes:
+    return unpadded(value, size).ljust(size - 1) + b"\n"
 
 
 def decode(slot: bytes, size: int, kind: type[T]) -> T | None:

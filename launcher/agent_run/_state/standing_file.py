@@ -30,7 +30,7 @@ class Sheet(Struct, kw_only=True):
 
 def _line(sheet: Sheet) -> bytes:
     """A slot without its padding, which would cost every reader more than the content does."""
-    return slots.encode(sheet, COPY_BYTES).rstrip() + b"\n"
+    return slots.unpadded(sheet, COPY_BYTES) + b"\n"
 
 
 def _whole(sheet: Sheet) -> bytes:
@@ -41,7 +41,7 @@ def _read(descriptor: int) -> tuple[Sheet, int]:
     """The first copy that is whole, and which one that is."""
     for copy in (0, 1):
         data = os.pread(descriptor, COPY_BYTES, copy * COPY_BYTES)
-        line = data.partition(b"\n")[0] + b"\n"
+        line = data[: data.find(b"\n") + 1] or b"\n"
         with contextlib.suppress(slots.Damaged):
             if (sheet := slots.decode(line, len(line), Sheet)) and sheet.version == FORMAT_VERSION:
                 return sheet, copy
