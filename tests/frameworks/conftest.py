@@ -40,3 +40,9 @@ def project(tmp_path, monkeypatch, _own_state_directory):
         monkeypatch.setenv(name, str(tmp_path / name.lower()))
     yield path
     agent_run.switch.off()
+
+
+@pytest.fixture
+def box(project):
+    with agent_run.Sandbox() as box:
+        yield box

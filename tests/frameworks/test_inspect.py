@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -46,6 +47,11 @@ def answers(command, config, samples=1):
     return [sample.output.completion for sample in log.samples]
 
 
+def test_the_example(capsys):
+    exec(example("Inspect"), {"model": scripted("cat notes.txt")})
+    assert capsys.readouterr().out.split()[-1] == "1.0"
+
+
 def test_the_example_finds_the_sandbox_type_through_the_wheel(tmp_path):
     def python(*arguments, **options):
         return succeeded(
@@ -56,6 +62,8 @@ def test_the_example_finds_the_sandbox_type_through_the_wheel(tmp_path):
     python("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=CHECKOUT)
     python("-m", "pip", "install", "--no-deps", "--no-index", "--target", site, *tmp_path.glob("*.whl"))
     code = example("Inspect")
+    # Without the guard, nothing imports the adapter.
+    code = re.sub(r"from agent_run.*\n|setup=guard\(\), ", "", code)
     assert "agent_run" not in code
     before = (
         f"import runpy, sys\nscripted = runpy.run_path({str(Path(__file__).with_name('inspect_model.py'))!r})"

@@ -5,9 +5,10 @@ puts a callback handler in force, which LangChain tells of every such call benea
 """
 
 import contextlib
+import weakref
 from collections.abc import Awaitable, Callable, Iterator
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, cast
 from uuid import UUID
 
 from langchain.agents.middleware import AgentMiddleware, ToolCallRequest
@@ -15,6 +16,8 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import ToolMessage
 from langchain_core.outputs import LLMResult
 from langchain_core.tracers.context import register_configure_hook
+from langgraph.config import get_config
+from langgraph.runtime import get_runtime
 
 from agent_run.guest import Refused
 from agent_run.integrations._guard import Guard, ToolEffect, Usage, refusal_for_the_model
@@ -23,7 +26,7 @@ from agent_run.integrations._guard import Guard, ToolEffect, Usage, refusal_for_
 class _Handler(BaseCallbackHandler):
     """It blocks, as LangChain drops the errors of a coroutine that a blocking call leads to."""
 
-    raise_error = True
+    raise_error = ignore_chain = ignore_retriever = ignore_custom_event = True
 
     def __init__(self, guard: Guard, admitted_tool: str | None) -> None:
         self._guard, self._admitted_tool = guard, admitted_tool
@@ -76,8 +79,38 @@ class _Handler(BaseCallbackHandler):
             self._effects.popitem()[1].abandon()
 
 
-_handler: ContextVar[_Handler | None] = ContextVar("agent_run_guard", default=None)
-register_configure_hook(_handler, inheritable=False)
+class _HandlerInForce:
+    """LangChain asks this for a handler at the start of each call, as it would ask a context variable.
+
+    Middleware that stands outside the guard, as summarization does, is out of any variable's reach. So a
+    handler is also kept for each run of a guarded graph, for as long as that run's stream writer lives.
+    """
+
+    def __init__(self) -> None:
+        self.beneath: ContextVar[_Handler | None] = ContextVar("agent_run_guard", default=None)
+        self._of_graphs = weakref.WeakKeyDictionary[object, dict[str, _Handler]]()
+
+    def watch_this_graph(self, guard: Guard) -> None:
+        if place := _running_graph():
+            self._of_graphs.setdefault(place[0], {}).setdefault(place[1], _Handler(guard, None))
+
+    def get(self) -> _Handler | None:
+        if (handler := self.beneath.get()) or not (self._of_graphs and (place := _running_graph())):
+            return handler
+        return self._of_graphs.get(place[0], {}).get(place[1])
+
+
+def _running_graph() -> tuple[object, str] | None:
+    """Its run's stream writer, which subgraphs can share, and its namespace."""
+    try:
+        runtime, namespace = get_runtime(), get_config()["configurable"]["checkpoint_ns"]
+    except (RuntimeError, KeyError):
+        return None
+    return (runtime.stream_writer, namespace.rpartition("|")[0]) if runtime else None
+
+
+_in_force = _HandlerInForce()
+register_configure_hook(cast(Any, _in_force), inheritable=False)
 
 
 class _ToolFailed(Exception):
@@ -95,19 +128,21 @@ class AgentRunGuard(AgentMiddleware[Any, Any, Any]):
 
     @contextlib.contextmanager
     def _watching(self, admitted_tool: str | None = None) -> Iterator[None]:
-        token = _handler.set(handler := _Handler(self._guard, admitted_tool))
+        token = _in_force.beneath.set(handler := _Handler(self._guard, admitted_tool))
         try:
             yield
         finally:
-            _handler.reset(token)
+            _in_force.beneath.reset(token)
             handler.abandon()
 
     # These are steps of the graph, so no middleware that retries or recovers can swallow their errors.
 
     def before_model(self, state: Any, runtime: Any) -> None:
+        _in_force.watch_this_graph(self._guard)
         self._guard.check()
 
     async def abefore_model(self, state: Any, runtime: Any) -> None:
+        _in_force.watch_this_graph(self._guard)
         await self._guard.acheck()
 
     def after_model(self, state: Any, runtime: Any) -> None:

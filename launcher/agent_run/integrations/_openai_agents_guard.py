@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 from agents import Agent, AgentHooks, AgentsException, ModelResponse, RunContextWrapper, RunHooks, Tool
+from agents.models import get_default_model
 from agents.tool import default_tool_error_function
 
 from agent_run import LaunchError, Revoked, SandboxClosed, SwitchedOff
@@ -120,7 +121,7 @@ class Hooks(RunHooks[Any]):
 
 
 def _usage(agent: Agent[Any], response: ModelResponse) -> Usage:
-    usage, model = response.usage, getattr(agent.model, "model", agent.model)
+    usage, model = response.usage, getattr(agent.model, "model", agent.model) or get_default_model()
     read = usage.input_tokens_details.cached_tokens or 0
     write = getattr(usage.input_tokens_details, "cache_write_tokens", None) or 0
     output = max(usage.output_tokens, usage.total_tokens - usage.input_tokens)
