@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from agent_run._api import sandbox_calls as calls
 from agent_run._api import snapshots
 from agent_run._api.arguments import Command, launch_request, plain
+from agent_run._api.background import AsyncBackgroundCommand, BackgroundCommand
 from agent_run._api.handle import AsyncHandle, Handle
 from agent_run._api.loop_calls import Check, EffectBlock, Loop
 from agent_run._api.snapshots import Snapshot
@@ -101,6 +102,21 @@ class Sandbox(Handle):
         """Returns when the command itself exits. A timeout kills its whole tree, and nothing else."""
         where = self._opened.where
         return block(calls.execute(where, command, timeout, input, env, cwd, on_output, max_output))
+
+    def start(
+        self,
+        command: Command,
+        *,
+        timeout: Duration | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
+        tty: bool = False,
+        on_output: OnOutput | None = None,
+        max_output: int = DEFAULT_MAX_OUTPUT,
+    ) -> BackgroundCommand:
+        """Returns once the command is running. With `tty`, it gets a terminal in place of pipes."""
+        steps = calls.start(self._opened.where, command, timeout, env, cwd, tty, on_output, max_output)
+        return BackgroundCommand(block(steps))
 
     def read_file(self, path: Path, *, max_bytes: int = calls.DEFAULT_MAX_FILE) -> bytes:
         """Read with the run's own rights. Raises the usual OSError, and EFBIG past the limit."""
@@ -218,6 +234,21 @@ class AsyncSandbox(AsyncHandle):
         where = await self._where()
         steps = calls.execute(where, command, timeout, input, env, cwd, on_output, max_output)
         return await await_steps(steps)
+
+    async def start(
+        self,
+        command: Command,
+        *,
+        timeout: Duration | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
+        tty: bool = False,
+        on_output: OnOutput | None = None,
+        max_output: int = DEFAULT_MAX_OUTPUT,
+    ) -> AsyncBackgroundCommand:
+        """As `Sandbox.start`. `on_output` is called in the event loop."""
+        steps = calls.start(await self._where(), command, timeout, env, cwd, tty, on_output, max_output)
+        return AsyncBackgroundCommand(await await_steps(steps))
 
     async def read_file(self, path: Path, *, max_bytes: int = calls.DEFAULT_MAX_FILE) -> bytes:
         return await await_steps(calls.read_file(await self._where(), path, max_bytes))

@@ -10,6 +10,8 @@ from typing import Literal, overload
 
 from agent_run import AsyncSandbox, PolicyError
 from agent_run._api.sandbox import for_an_adapter
+from agent_run._supervisor.client.inside import is_inside
+from agent_run._supervisor.request import MAX_CHILDREN
 from agent_run.integrations import _results
 from agent_run.integrations._guard import Box, Guard, Tiers, checked_tiers
 
@@ -63,12 +65,16 @@ class _Environment(SandboxEnvironment):
         self._sandbox, self._workspace = sandbox, workspace
 
     @classmethod
+    def default_concurrency(cls) -> int | None:
+        return MAX_CHILDREN if is_inside() else None
+
+    @classmethod
     async def sample_init(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
         if not isinstance(config, str | None):
             raise PolicyError('the config must name a profile or its file, like ("agent-run", "coding")')
-        workspace = tempfile.mkdtemp(prefix="agent-run-sample-")
+        workspace = _make_workspace()
         try:
             sandbox = AsyncSandbox(profile=config or _PROFILE, workspace=workspace, detach=False)
             await for_an_adapter(sandbox)
@@ -166,6 +172,19 @@ def _check_user(user: str | None) -> None:
     raise SandboxUserUnsupportedError(
         f"a run has one unprivileged user, so it cannot act as {user!r}. Leave out `user`"
     )
+
+
+def _make_workspace() -> str:
+    """A run's temp directory is its own, so no sandbox that it opens could see a workspace there."""
+    if not is_inside():
+        return tempfile.mkdtemp(prefix="agent-run-sample-")
+    try:
+        return tempfile.mkdtemp(prefix="agent-run-sample-", dir=os.getcwd())
+    except OSError as error:
+        raise PolicyError(
+            f"inside a run, a sample's workspace is made in the current directory ({error.strerror}). "
+            "Start the run with: --grant workspace_rw"
+        ) from None
 
 
 async def _remove(workspace: str) -> None:
