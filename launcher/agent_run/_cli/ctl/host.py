@@ -125,7 +125,7 @@ def gc(older_than: str | None, force: bool, as_json: bool) -> None:
     short_help="Serve a sandbox to an MCP client.",
 )
 def mcp(**options: Any) -> None:
-    """Serve the tools exec, read_file and write_file over standard input and output.
+    """Serve tools for commands and files over standard input and output.
 
     They act in one sandbox, whose grants are fixed now. It shows in `ps`, and once it is stopped or switched
     off, every call fails until the server is started again.
@@ -137,7 +137,9 @@ def mcp(**options: Any) -> None:
     common.require_extra("mcp", "mcp")
     from agent_run._cli.run.launching import request_from
     from agent_run._remote.mcp_server import serve
+    from agent_run._supervisor.client import inside
 
+    inside.recover_socket()
     said = given(options)
     request = request_from(said, [])
     parse_options(request.options, as_flags=True)
