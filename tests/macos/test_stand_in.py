@@ -11,6 +11,7 @@ import pytest
 from guarantees import test_lifecycle, test_work
 from guarantees.variants import Variant
 from macos import stand_in
+from support import background
 from support.account import CODING, refusal, succeeded
 from support.servers import Web
 
@@ -36,6 +37,11 @@ def test_the_lifecycle_guarantees(me, test):
 
 def test_a_sandbox(me):
     test_work.test_a_sandbox(me, VARIANT, outside="EACCES")
+
+
+def test_background_commands(me):
+    me.check("\n".join(["ISOLATION, OPTIONS = 'auto', {}", background.PRELUDE, background.REPL]))
+    me.check("\n".join(["ISOLATION = 'auto'", background.PRELUDE, background.TERMINAL]))
 
 
 def test_a_launch_passes_streams_and_status_and_says_what_it_lacks(me):
