@@ -43,7 +43,7 @@ def policy_inside(parent: Parent, request: LaunchRequest) -> Policy:
         raise PolicyError(
             "allow_irreversible names more than the outer run's does. Add the names to that run's profile"
         )
-    _check_routes(settings.get("secrets", ()), outer)
+    settings["secrets"] = _only_rules(settings.get("secrets", ()), outer)
     if request.is_sandbox:
         settings["entrypoint"] = ()
     policy = subagent_policy.policy_beneath(parent, built_in, request.command, request.cwd, settings)
@@ -75,7 +75,7 @@ def _settings(request: LaunchRequest, keywords: Settings) -> Settings:
     return settings | {"workspace": workspace}
 
 
-def _check_routes(said: tuple[Route, ...], outer: Policy) -> None:
+def _only_rules(said: tuple[Route, ...], outer: Policy) -> tuple[Route, ...]:
     """A key goes where the outer run sends it. A launch may repeat that, and add rules."""
     held = {route.name: route for route in outer.routes}
     for route in (route for route in said if route.name in held):
@@ -85,6 +85,8 @@ def _check_routes(said: tuple[Route, ...], outer: Policy) -> None:
                     f"inside a run, the {field} of {route.name} is the outer run's. "
                     "Leave it out, or set the same in that run's profile"
                 )
+    unused = {route.name for route in said if route.upstream} - set(held)  # it cannot be granted those
+    return tuple(Route(route.name, rules=route.rules) for route in said if route.name not in unused)
 
 
 def _is_its_own(key: str, value: object, parent: Parent) -> bool:
