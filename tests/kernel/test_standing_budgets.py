@@ -100,11 +100,24 @@ while not os.path.exists("go"):
     time.sleep(0.02)
 print(*(call() for _ in range(4)))
 """
-    wrapper, _ = me.start(*KEY, *backend, "python", "-c", STUBBORN + code)
+    wrapper, _ = me.start(*KEY, *backend, "--grace=60s", "python", "-c", STUBBORN + code)
     put(me, f"tokens={2 * A_CALL}/1h")
     me.write("go")
     assert wrapper.stdout.read().split() == ["200", "200", "403", "403"] and wrapper.wait(60) == 124
     assert spent(me) == {("global", "tokens"): 2 * A_CALL}
+
+
+def test_a_budget_in_usd_prices_the_calls_of_a_run_that_was_launched_without_one(me, models):
+    code = """
+print("up", flush=True)
+while not os.path.exists("go"):
+    time.sleep(0.02)
+print(call(model="gpt-4o"), call(model="gpt-4o"))
+"""
+    wrapper, _ = me.start(*KEY, "--grace=60s", "python", "-c", STUBBORN + code)
+    put(me, "usd=0.000001/1h")
+    me.write("go")
+    assert wrapper.stdout.read().split() == ["200", "403"] and wrapper.wait(60) == 124
 
 
 def test_a_call_counts_once_in_each_scope_though_a_sub_agent_makes_it_and_its_parent_reports_it(me, models):
@@ -194,12 +207,15 @@ def test_set_ls_and_rm(me):
     assert [event["code"] for event in me.events("--type", "budget-changed")] == ["set", "removed", "removed"]
 
 
-def test_the_python_api_raises_for_a_refused_launch(me):
-    put(me, "usd=0/1d")
+def test_the_python_api_raises_for_a_check_and_for_a_launch(me):
     me.check("""
-        from agent_run.errors import BudgetSpent
+        with agent_run.Sandbox() as box:
+            box.check()
+            ctl("budget", "set", "usd=0/1d")
+            with pytest.raises(agent_run.SandboxClosed, match="usd=0/1d"):
+                box.check()
         for launch in (lambda: agent_run.run(["true"]), lambda: agent_run.Sandbox().__enter__()):
-            with pytest.raises(BudgetSpent, match="usd=0/1d for all runs is spent"):
+            with pytest.raises(agent_run.BudgetSpent, match="usd=0/1d for all runs is spent"):
                 launch()
     """)
 
@@ -207,7 +223,7 @@ def test_the_python_api_raises_for_a_refused_launch(me):
 def test_a_run_is_warned_once_at_four_fifths_and_its_ending_gives_the_figures(me, models):
     put(me, "requests=6/1h")
     code = STUBBORN + "for _ in range(5): call(); guest.heartbeat()\ncall()"
-    done = me.run_python(code, *KEY, "--budget", f"tokens={5 * A_CALL}")
+    done = me.run_python(code, *KEY, "--grace=60s", "--budget", f"tokens={5 * A_CALL}")
     warnings = me.events("--type", "budget-warning")
     assert [(one["scope"], one["spent"]) for one in warnings] == [("run", 4 * A_CALL), ("global", 5)]
     assert done.returncode == 124 and done.stderr.count("nearly spent") == 2
