@@ -14,9 +14,9 @@ DENIAL = "ask the operator for the grant `subprocess`"
 FLOOD = "head -c 11000000 /dev/zero | tr '\\0' x"
 
 
-def example(heading):
-    page = (CHECKOUT / "docs/frameworks.md").read_text()
-    return re.search(rf"^## {heading}\n.*?^```python\n(.*?)^```", page, re.M | re.S)[1]
+def example(heading, name="frameworks"):
+    page = (CHECKOUT / f"docs/{name}.md").read_text()
+    return re.search(rf"^##? {heading}\n.*?^```python\n(.*?)^```", page, re.M | re.S)[1]
 
 
 class Tree:

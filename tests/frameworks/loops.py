@@ -11,7 +11,7 @@ USAGE = {"input": 60, "cached": 40, "output": 10}
 
 
 class Script:
-    """The model asks for the tool `act` in each of `turns` turns, and then answers. No tool uses the sandbox."""
+    """The model asks for the tool `act` in `turns` turns, and then answers. No tool uses the sandbox."""
 
     def __init__(self, turns=5, *, on_model=None, on_tool=None, model_name="scripted"):
         self.turns, self.model_name = turns, model_name
@@ -84,7 +84,9 @@ def openai_model(script, tool="act", arguments=None):
             whole = responses.Response.model_construct(
                 id="r", output=output(input), usage=responses.ResponseUsage(**usage), status="completed"
             )
-            yield responses.ResponseCompletedEvent(type="response.completed", response=whole, sequence_number=0)
+            yield responses.ResponseCompletedEvent(
+                type="response.completed", response=whole, sequence_number=0
+            )
 
     return Scripted()
 
@@ -242,7 +244,10 @@ def inspect(script, box, *, tiers=None, streamed=False, delegated=False, **task_
     worker = react(name="work", description="Works.", tools=[act()], model=model, submit=False)
     solver = worker if streamed else [use_tools(act()), generate()]
     if delegated:
-        solver, model = [use_tools(as_tool(worker)), generate()], inspect_model(Script(1), "work", {"input": "go"})
+        solver, model = (
+            [use_tools(as_tool(worker)), generate()],
+            inspect_model(Script(1), "work", {"input": "go"}),
+        )
     task_options = {"setup": guard(box, tiers=tiers)} | task_options
     (log,) = inspect_ai.eval(inspect_ai.Task([Sample("go")], solver=solver, **task_options), model=model)
     assert log.status == "success", log.error.traceback
@@ -258,7 +263,9 @@ def inspect_model(script, tool="act", arguments=None):
         output = ModelOutput.from_content("mockllm", "done")
         if script.wants_tool(messages):
             output = ModelOutput.for_tool_call("mockllm", tool, arguments or {"to": "ada"})
-        output.usage = ModelUsage(input_tokens=60, input_tokens_cache_read=40, output_tokens=10, total_tokens=110)
+        output.usage = ModelUsage(
+            input_tokens=60, input_tokens_cache_read=40, output_tokens=10, total_tokens=110
+        )
         return output
 
     return get_model(f"mockllm/{script.model_name}", custom_outputs=respond, memoize=False)

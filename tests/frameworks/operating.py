@@ -28,8 +28,9 @@ def states(box):
 
 @contextlib.contextmanager
 def a_person(script, *answers):
-    """Answers each request for approval in turn. Yields what was asked, and how often the tool had run by then."""
+    """Answers each request for approval. Yields what was asked, and how often the tool had run by then."""
     asked = []
+    Store().create()
 
     def waiting():
         with Store() as store:

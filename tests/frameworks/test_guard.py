@@ -1,12 +1,14 @@
 """What `guard` promises, for all four frameworks."""
 
 import contextlib
+from types import SimpleNamespace
 
 import pytest
 
 from agent_run import PolicyError, Sandbox, SandboxClosed, SwitchedOff, switch
 from agent_run.guest import Refused
 from frameworks import loops
+from frameworks.common import example
 from frameworks.loops import USAGE, SampleEnded, Script
 from frameworks.operating import a_person, ctl, spent, states
 
@@ -18,9 +20,9 @@ def drive(request):
     return getattr(loops, request.param)
 
 
-@pytest.fixture(params=[{}, {"streamed": True}, {"delegated": True}], ids=["plain", "streamed", "delegated"])
+@pytest.fixture(params=[pytest.param("plain", marks=pytest.mark.thorough), "streamed", "delegated"])
 def manner(request):
-    return request.param
+    return {} if request.param == "plain" else {request.param: True}
 
 
 def ends_with(drive, error, words):
@@ -44,12 +46,24 @@ def test_nothing_is_called_after_off(drive, manner, box, during, tool_calls):
 
 
 @pytest.mark.parametrize(
-    ("budget", "calls"), [("turns=2", (2, 2)), ("tokens=200", (2, 1)), ("tool:act=1", (2, 1))]
+    ("budget", "calls"),
+    [
+        ("turns=2", (2, 2)),
+        ("tool:act=1", (2, 1)),
+        pytest.param("tokens=200", (2, 1), marks=pytest.mark.thorough),
+    ],
 )
 def test_a_budget_ends_the_loop(drive, budget, calls):
     with Sandbox(budget=[budget]) as box, ends_with(drive, SandboxClosed, f"limit-exceeded.*{budget}"):
         drive(script := Script(), box)
     assert (script.model_calls, script.tool_calls) == calls
+
+
+def test_a_budget_in_dollars_prices_the_tokens_by_the_models_name(drive):
+    """At this model's list prices, a call costs 60 * 2.50 + 40 * 1.25 + 10 * 10 millionths of a dollar."""
+    with Sandbox(budget={"usd": 0.0005}) as box, ends_with(drive, SandboxClosed, "usd=0.0005"):
+        drive(script := Script(model_name="gpt-4o"), box)
+    assert (script.model_calls, spent(box)["usd"]) == (2, 0.0006)
 
 
 def test_a_standing_budget_spans_loops():
@@ -94,3 +108,22 @@ def test_bad_tiers_are_refused(tiers):
 
     with pytest.raises(PolicyError, match="tiers"):
         guard(AsyncSandbox(), tiers=tiers)
+
+
+def test_the_first_example():
+    def send_email(to: str):
+        script.act(to)
+
+    names = {"model": loops.pydantic_model(script := Script(1), "send_email"), "send_email": send_email}
+    with a_person(script, "approve"):
+        exec(example("Putting a loop under the switch", "loops"), names)
+    assert script.tool_calls == 1
+
+
+def test_the_example_of_a_loop_of_your_own():
+    replies = (SimpleNamespace(tokens=9, is_final=is_final, recipient='"ada"') for is_final in (False, True))
+    script = Script()
+    names = {"ask_the_model": lambda: next(replies), "send_email": script.act}
+    with a_person(script, "approve") as asked:
+        exec(example("A loop of your own", "loops"), names)
+    assert (asked, script.tool_calls, spent(names["box"])["tokens"]) == ([("send-email", "ada", 0)], 1, 18)

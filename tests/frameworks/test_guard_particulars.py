@@ -108,7 +108,9 @@ def test_a_pydantic_workspace_that_is_stopped_raises_our_error():
 def test_deepagents_middleware_that_retries_cannot_swallow_a_stop(streamed):
     from langchain.agents.middleware import ModelRetryMiddleware, ToolRetryMiddleware
 
-    retrying = [kind(initial_delay=0, on_failure="continue") for kind in (ModelRetryMiddleware, ToolRetryMiddleware)]
+    retrying = [
+        kind(initial_delay=0, on_failure="continue") for kind in (ModelRetryMiddleware, ToolRetryMiddleware)
+    ]
     for budget in ("turns=2", "tool:act=1"):
         with Sandbox(budget=[budget]) as box, pytest.raises(SandboxClosed, match=budget):
             loops.deepagents(script := Script(), box, middleware=retrying, streamed=streamed)
@@ -141,7 +143,12 @@ def test_cancelling_a_deepagents_sub_agent_withdraws_its_request(box):
         """Acts."""
         return script.act(to)
 
-    worker = {"name": "worker", "description": "Works.", "model": loops.langchain_model(script), "tools": [act]}
+    worker = {
+        "name": "worker",
+        "description": "Works.",
+        "model": loops.langchain_model(script),
+        "tools": [act],
+    }
     boss = loops.langchain_model(Script(1), "task", {"description": "go", "subagent_type": "worker"})
     subagents = [worker | {"system_prompt": "Work."}]
     agent = create_deep_agent(boss, subagents=subagents, middleware=[deepagents.guard(box, tiers={"act": 3})])

@@ -191,4 +191,6 @@ def _message_for(error: _ToolFailed | Refused, request: ToolCallRequest) -> obje
     if isinstance(error, _ToolFailed):
         return error.args[0]
     call = request.tool_call
-    return ToolMessage(refusal_for_the_model(error), tool_call_id=call["id"], name=call["name"], status="error")
+    return ToolMessage(
+        refusal_for_the_model(error), tool_call_id=call["id"], name=call["name"], status="error"
+    )

@@ -172,7 +172,11 @@ def _name(name: str) -> str:
 def _detail(arguments: object) -> str:
     """What a person sees before approving. A cut is marked, since it may hide what matters."""
     try:
-        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False, default=str)
+        text = (
+            arguments
+            if isinstance(arguments, str)
+            else json.dumps(arguments, ensure_ascii=False, default=str)
+        )
     except (TypeError, ValueError, RecursionError):
         text = repr(arguments)
     text = storable(text)

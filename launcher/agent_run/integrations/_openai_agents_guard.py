@@ -115,7 +115,9 @@ class Hooks(RunHooks[Any]):
         with _getting_through():
             if effects := calls.effects.get(tool.name):
                 # The SDK has swallowed the exception, so nothing says whether the other side acted.
-                has_raised = isinstance(result, str) and result == default_tool_error_function(context, Exception())
+                has_raised = isinstance(result, str) and result == default_tool_error_function(
+                    context, Exception()
+                )
                 effects.pop(0).end("unknown" if has_raised else "done")
             await self._guard.acheck()  # the SDK also swallows what a stop made the tool raise
 
@@ -125,14 +127,18 @@ def _usage(agent: Agent[Any], response: ModelResponse) -> Usage:
     read = usage.input_tokens_details.cached_tokens or 0
     write = getattr(usage.input_tokens_details, "cache_write_tokens", None) or 0
     output = max(usage.output_tokens, usage.total_tokens - usage.input_tokens)
-    return Usage.from_totals(model if isinstance(model, str) else None, usage.input_tokens, read, write, output)
+    return Usage.from_totals(
+        model if isinstance(model, str) else None, usage.input_tokens, read, write, output
+    )
 
 
 def _arguments(context: Context, tool: Tool, calls: _Calls) -> object:
     """A hook is not told which call of a built-in tool it is for, so a person is shown all of the turn's."""
     if getattr(context, "tool_name", None) == tool.name:
         return getattr(context, "tool_arguments", "")
-    items = [item if isinstance(item, dict) else item.model_dump(exclude_none=True) for item in calls.asked_for]
+    items = [
+        item if isinstance(item, dict) else item.model_dump(exclude_none=True) for item in calls.asked_for
+    ]
     kind = f"{getattr(tool, 'type', None) or tool.name}_call".replace("_use_preview", "")
     fields = ("action", "actions", "operation", "operations")
     return [item[field] for item in items if item.get("type") == kind for field in fields if field in item]
