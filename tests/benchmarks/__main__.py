@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks import (
     against_peers,
+    background,
     budgets,
     core,
     fleet,
@@ -31,6 +32,7 @@ benchmarks = {
     for module in (
         core,
         against_peers,
+        background,
         proxy,
         budgets,
         rules,

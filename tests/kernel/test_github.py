@@ -302,7 +302,7 @@ def test_the_example_reads_and_opens_pull_requests_and_never_deletes(account, ba
         gh repo clone acme/app -- -q; cd app; {PULL_REQUEST} gh api repos/acme/app >/dev/null
         git checkout -qb agent/more; git push -qu origin agent/more
         head -c 3000000 /dev/urandom >large; git add large; git commit -qm large; git push -q
-        refused() {{ if "$@" >/dev/null 2>../said; then exit 9; fi; grep -cm1 'HTTP 403' ../said; }}
+        refused() {{ if "$@" >/dev/null 2>../said; then exit 9; fi; grep -Ecm1 'HTTP 403|rule 11 on' ../said; }}
         refused git push origin :topic
         refused git push origin HEAD:refs/heads/other :topic
         refused git push origin HEAD:refs/tags/v1
