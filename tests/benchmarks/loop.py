@@ -4,6 +4,7 @@ import statistics
 
 import agent_run
 from benchmarks.measure import interleave, timed, verdict
+from support.account import succeeded
 
 
 def loop(account):
@@ -21,6 +22,9 @@ def loop(account):
         agent_run.switch.off(tenant="another")
         figure = microseconds(box.check, 5000)
         print(f"  {'check(), with another tenant off':40} {figure:8.1f} microseconds{verdict(figure, 200)}")
+        succeeded(account.ctl("budget", "set", "usd=50/1d"))
+        figure = microseconds(box.check, 5000)
+        print(f"  {'the same, under a standing budget':40} {figure:8.1f} microseconds{verdict(figure, 200)}")
         print(f"  {'report()':40} {microseconds(lambda: box.report(tokens=1), 1000):8.1f} microseconds")
         print(f"  {'an effect, begun and ended':40} {microseconds(effect, 200):8.1f} microseconds")
 

@@ -1,6 +1,7 @@
 """What `guard` promises, for all four frameworks."""
 
 import contextlib
+import json
 from types import SimpleNamespace
 
 import pytest
@@ -72,7 +73,8 @@ def test_a_standing_budget_spans_loops():
         loops.pydantic_ai(Script(1), box)
     with Sandbox(tenant="acme") as box, pytest.raises(SandboxClosed, match="turns=3"):
         loops.pydantic_ai(script := Script(), box)
-    assert script.model_calls == 1
+    assert (script.model_calls, spent(box)["tokens"]) == (1, 110)
+    assert json.loads(ctl("show", box.run_id, "--json"))["outcome"] == "limit-exceeded"
 
 
 def test_tier_3_waits_for_approval_and_off_parks_it(drive, manner, box):

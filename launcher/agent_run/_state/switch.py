@@ -18,6 +18,8 @@ _SLOT_BYTES = 2048
 _SLOT_COUNT = 1 + MAX_SCOPES  # the first is the global switch's
 _BLANK = slots.encode(None, _SLOT_BYTES)
 _ALL_ON = _BLANK * _SLOT_COUNT
+_GROUP = 8  # slots, which divides their count
+_BLANK_GROUP = _BLANK * _GROUP
 # The lock only puts flips of one scope in order. The switch goes on without it.
 _LOCK_SECONDS = 0.2
 _PRIORITY_BYTE = 1  # each later byte is the lock of a scope's slot
@@ -198,14 +200,21 @@ def _salvage(descriptor: int) -> tuple[list[Flip | None], list[int]]:
     data = os.pread(descriptor, _SLOT_BYTES * _SLOT_COUNT, 0)
     held: list[Flip | None] = [None] * _SLOT_COUNT
     damaged = []
-    for index in range(0 if data == _ALL_ON else _SLOT_COUNT):
-        if not data.startswith(_BLANK, index * _SLOT_BYTES):
-            try:
-                slot = data[index * _SLOT_BYTES : (index + 1) * _SLOT_BYTES]
-                held[index] = slots.decode(slot, _SLOT_BYTES, Flip)
-            except slots.Damaged:
-                damaged.append(index)
+    for index in _not_blank(data):
+        try:
+            slot = data[index * _SLOT_BYTES : (index + 1) * _SLOT_BYTES]
+            held[index] = slots.decode(slot, _SLOT_BYTES, Flip)
+        except slots.Damaged:
+            damaged.append(index)
     return held, damaged
+
+
+def _not_blank(data: bytes) -> Iterator[int]:
+    """The indexes of such slots. A loop reads the switch before each call, so it skips groups of blanks."""
+    for first in range(0, _SLOT_COUNT, _GROUP):
+        if not data.startswith(_BLANK_GROUP, first * _SLOT_BYTES):
+            group = range(first, first + _GROUP)
+            yield from (index for index in group if not data.startswith(_BLANK, index * _SLOT_BYTES))
 
 
 def _free_slot(descriptor: int, scope: Scope, held: list[Flip | None]) -> int:
