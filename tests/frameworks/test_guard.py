@@ -73,7 +73,7 @@ def test_a_standing_budget_spans_loops():
         loops.pydantic_ai(Script(1), box)
     with Sandbox(tenant="acme") as box, pytest.raises(SandboxClosed, match="turns=3"):
         loops.pydantic_ai(script := Script(), box)
-    assert (script.model_calls, spent(box)["tokens"]) == (1, 110)
+    assert (script.model_calls, script.tool_calls, spent(box)["tokens"]) == (1, 1, 110)
     assert json.loads(ctl("show", box.run_id, "--json"))["outcome"] == "limit-exceeded"
 
 
