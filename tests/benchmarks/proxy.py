@@ -11,7 +11,7 @@ CONNECT = """
 import http.client, os, socket, statistics, sys, time, urllib.parse
 port, how = int(sys.argv[1]), sys.argv[2]
 address, path, headers = ("127.0.0.2", port), "/v1/chat/completions", {}
-if how == "secret":
+if how.startswith("secret"):
     base = urllib.parse.urlsplit(os.environ["OPENAI_BASE_URL"])
     address, path = (base.hostname, base.port), base.path + "/chat/completions"
     headers = {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"]}
@@ -24,9 +24,10 @@ if how == "tunnel":
 client.connect()
 """
 REQUESTS = """
+body = b'{"model":"gpt-4o","messages":[{"role":"user","content":"hi"}]}'
 def one():
     start = time.perf_counter()
-    client.request("GET", path, headers=headers)
+    client.request("POST", path, body, headers)
     assert b"usage" in client.getresponse().read()
     return time.perf_counter() - start
 print(statistics.median(one() for _ in range(500)))
@@ -52,7 +53,16 @@ def _measurements(account, server, code, ways):
     launcher = ("agent-run", "--grant", f"secret:OPENAI_API_KEY,network:{ELSEWHERE}:{server.port}")
 
     def measure(how):
-        words = (*launcher * (how != "direct"), "python", "-c", CONNECT + code, str(server.port), how)
+        budget = ("--budget", "usd=100") * how.endswith("usd")
+        words = (
+            *launcher * (how != "direct"),
+            *budget,
+            "python",
+            "-c",
+            CONNECT + code,
+            str(server.port),
+            how,
+        )
         return lambda: float(succeeded(account.call(*words, env=variables)))
 
     return {how: measure(how) for how in ("direct", *ways)}
@@ -60,7 +70,8 @@ def _measurements(account, server, code, ways):
 
 def proxy(account):
     with serving(Models, ELSEWHERE) as server:
-        samples = interleave(_measurements(account, server, REQUESTS, ("tunnel", "plain", "secret")), 9)
+        ways = ("tunnel", "plain", "secret", "secret, with a budget in usd")
+        samples = interleave(_measurements(account, server, REQUESTS, ways), 9)
     report("A request on a kept-alive connection", samples, {})
     for how, values in list(samples.items())[1:]:
         added = sorted(value - base for value, base in zip(values, samples["direct"], strict=True))[4] * 1e3

@@ -172,3 +172,12 @@ def test_an_attachment_is_not_counted_as_text_but_text_without_spaces_is():
     blob = "QUJD" * 250_000
     assert requests.text_tokens(json.dumps({"url": f"data:image/png;base64,{blob}"}).encode()) < 4000
     assert requests.text_tokens(json.dumps({"content": blob}).encode()) > 333_000
+
+
+def test_a_form_with_two_files_is_not_taken_for_either():
+    def form(*names):
+        parts = (b'--B\r\nContent-Disposition: form-data; name="%s"\r\n\r\nx\r\n' % name for name in names)
+        return requests.form_of(b"".join(parts) + b"--B--\r\n", b"multipart/form-data; boundary=B")
+
+    assert form(b"file", b"image[]", b"image[]") == {"file": b"x", "image[]": b"x"}
+    assert form(b"file", b"file") is None

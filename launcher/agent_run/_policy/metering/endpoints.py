@@ -3,8 +3,8 @@
 A path counts as free only in its plain spelling, and as billed in any spelling that a server might accept.
 """
 
+import functools
 import re
-from collections.abc import Collection
 from typing import Literal
 from urllib.parse import unquote
 
@@ -89,7 +89,8 @@ def is_provider(secret: str, host: str) -> bool:
     )
 
 
-def endpoint_of(method: str, target: str, header_names: Collection[bytes], *, at_provider: bool) -> Endpoint:
+@functools.lru_cache(64)
+def endpoint_of(method: str, target: str, header_names: frozenset[bytes], *, at_provider: bool) -> Endpoint:
     """The names of the headers are in lower case."""
     written, _, query = target.partition("?")
     is_plain = bool(_PLAIN.fullmatch(written))

@@ -73,20 +73,26 @@ def _raw(value: object) -> Raw:
 
 
 def value_of(fields: Fields, name: str) -> object:
+    if name not in fields:
+        return None
+    if (value := decoded(text := bytes(fields[name]))) is not None:
+        return value
     with contextlib.suppress(ValueError, RecursionError):
-        return json.loads(bytes(fields[name])) if name in fields else None
+        return json.loads(text)
     return None
 
 
 def form_of(body: bytes, content_type: bytes) -> dict[str, bytes] | None:
-    """The parts of a multipart form, by name. Of several with one name, only the last is kept."""
+    """The parts of a multipart form, by name. None if it repeats one that bears on the cost."""
     if not (boundary := re.search(rb'(?i)^multipart/.*boundary="?([^";]+)', content_type)):
         return None
-    parts = {}
-    for part in (b"\r\n" + body).split(b"\r\n--" + boundary[1], 1000)[1:]:
+    parts: dict[str, bytes] = {}
+    for part in (b"\r\n" + body).split(b"\r\n--" + boundary[1])[1:]:
         head, _, content = part.partition(b"\r\n\r\n")
         if name := re.search(rb'(?i)[; ]name="?([^";\r]+)', head[:1000]):
-            parts[name[1].decode("latin-1")] = content
+            if (key := name[1].decode("latin-1")) in parts and key in ("file", "model", "n", "purpose"):
+                return None
+            parts[key] = content
     return parts
 
 
@@ -140,8 +146,8 @@ def asked_in_form(endpoint: Endpoint, form: Mapping[str, bytes], size: int) -> A
 def _settings(fields: Fields) -> dict[str, object]:
     """Gemini has them in a table."""
     found = {name: value_of(fields, name) for name in (*_LIMITS, *_COPIES) if name in fields}
-    for name in ("generationConfig", "generation_config", "parameters"):
-        found |= table(value_of(fields, name))
+    for name in fields.keys() & ("generationConfig", "generation_config", "parameters"):
+        found = table(value_of(fields, name)) | found
     return found
 
 

@@ -8,7 +8,12 @@ from msgspec import Struct
 MAX_MODEL_NAME = 200
 _MAX_COUNT = 10**12
 _IMAGE_TOOLS_MODEL = "gpt-image-1"  # a response does not say which one drew, and this is the dearest
+_EXTRAS = frozenset((
+    "tool_usage", "svg_usage", "web_searches", "server_tool_use", "server_tool_use_details",
+    "grounding_tool_count", "iterations",
+))  # fmt: skip
 _MODALITIES = ("audio", "image", "video")
+_SHARES = tuple(f"{modality}_tokens" for modality in _MODALITIES)
 # Gemini's two APIs have the same figures under different names.
 _GEMINI_NAMES = (
     "promptTokenCount toolUsePromptTokenCount cachedContentTokenCount candidatesTokenCount "
@@ -46,20 +51,28 @@ def reported(fields: Mapping[str, Any], model: str) -> list[Usage]:
         counts = _gemini(usage, _GEMINI_NAMES["usageMetadata" not in fields])
     else:
         counts = _counts(usage | table(usage.get("deferred_tools_details")))
-    tools = table(fields.get("tool_usage"))
-    counts["web_searches"] = max(
+    found = [Usage(model, counts, terms, _cost(usage))]
+    if not (_EXTRAS.isdisjoint(usage) and _EXTRAS.isdisjoint(fields)):
+        found = _with_extras(found[0], fields, usage)
+    return [part for part in found if part.cost or any(part.counts.values())]
+
+
+def _with_extras(main: Usage, fields: Mapping[str, Any], usage: Mapping[str, Any]) -> list[Usage]:
+    """What the provider's own tools and further models did for the call."""
+    model, terms, tools = main.model, main.terms, table(fields.get("tool_usage"))
+    searches = max(
         number(tools.get("web_search"), "num_requests"),
         number(usage.get("server_tool_use") or usage.get("server_tool_use_details"), "web_search_requests"),
         sum(number(tool, "count") for tool in items(usage.get("grounding_tool_count"))),
         fields.get("web_searches", 0),
     )
-    found = [Usage(model, counts, terms, _cost(usage))]
+    found = [Usage(model, {**main.counts, "web_searches": searches}, terms, main.cost)]
     steps = [
         Usage(name_in(step) or model, _counts(table(step)), terms) for step in items(usage.get("iterations"))
     ]
     # The top level leaves out compactions, advisors and the models that declined.
     if sum(step.tokens for step in steps) >= found[0].tokens > 0:
-        found = [*steps, Usage(model, {"web_searches": counts["web_searches"]}, terms, found[0].cost)]
+        found = [*steps, Usage(model, {"web_searches": searches}, terms, found[0].cost)]
     elif steps:
         kinds = (table(step).get("type") for step in usage["iterations"])
         found += [step for step, kind in zip(steps, kinds, strict=True) if kind != "message"]
@@ -67,7 +80,7 @@ def reported(fields: Mapping[str, Any], model: str) -> list[Usage]:
         found.append(Usage(name_in(svg) or model, _counts(svg)))
     if image := table(tools.get("image_gen")):
         found.append(Usage(_IMAGE_TOOLS_MODEL, _counts(image)))
-    return [part for part in found if part.cost or any(part.counts.values())]
+    return found
 
 
 def table(value: object) -> dict[str, Any]:
@@ -93,23 +106,36 @@ def number(holder: object, *names: str) -> float:
     return largest
 
 
+def _numbers(holder: object) -> dict[str, float]:
+    found = table(holder).items()
+    return {name: min(n, _MAX_COUNT) for name, n in found if type(n) in (int, float) and n > 0}
+
+
 def _counts(usage: Mapping[str, Any]) -> dict[str, float]:
     """OpenAI counts the cache's tokens among the input, and Anthropic beside it. A gateway may do both."""
-    inputs = (
+    details = (
         usage.get("prompt_tokens_details")
         or usage.get("input_tokens_details")
         or usage.get("input_token_details")
     )
-    outputs = usage.get("completion_tokens_details") or usage.get("output_tokens_details")
-    read_beside, written_beside = (number(usage, f"cache_{use}_input_tokens") for use in ("read", "creation"))
-    read_among = number(inputs, "cached_tokens") or number(usage, "prompt_cache_hit_tokens", "cached_tokens")
-    read = max(read_beside, read_among)
-    written = max(written_beside, number(inputs, "cache_write_tokens", "cache_creation_tokens"))
-    given = number(usage, "input_tokens", "prompt_tokens")
-    made, total = number(usage, "output_tokens", "completion_tokens"), number(usage, "total_tokens")
-    is_among = "prompt_tokens" in usage or inputs or not (read_beside or written_beside)
-    if not is_among or read + written > given:
-        given += read_beside + written_beside
+    top, inputs = _numbers(usage), _numbers(details)
+    outputs = _numbers(usage.get("completion_tokens_details") or usage.get("output_tokens_details"))
+    read, written = top.get("cache_read_input_tokens", 0), top.get("cache_creation_input_tokens", 0)
+    beside = read + written
+    read = (
+        read
+        or inputs.get("cached_tokens")
+        or top.get("prompt_cache_hit_tokens")
+        or top.get("cached_tokens", 0)
+    )
+    written = written or inputs.get("cache_write_tokens", 0)
+    given = max(top.get("input_tokens", 0), top.get("prompt_tokens", 0))
+    made, total = (
+        max(top.get("output_tokens", 0), top.get("completion_tokens", 0)),
+        top.get("total_tokens", 0),
+    )
+    if not ("prompt_tokens" in usage or details) or read + written > given:
+        given += beside
     if not (given or made):
         given = total
     read = min(read, given)
@@ -119,14 +145,14 @@ def _counts(usage: Mapping[str, Any]) -> dict[str, float]:
         "cache_read_tokens": read,
         "cache_write_tokens": min(written, given - read),
         "cache_write_1h_tokens": number(usage.get("cache_creation"), "ephemeral_1h_input_tokens"),
-        "output_reasoning_tokens": number(outputs, "reasoning_tokens"),
-        "audio_seconds": number(usage, "seconds"),
-        "input_audio_seconds": number(usage, "seconds"),
-        "rerank_searches": number(usage, "search_units"),
+        "rerank_searches": top.get("search_units", 0),
     }
-    for modality in _MODALITIES if inputs or outputs else ():
-        counts[f"input_{modality}_tokens"] = number(inputs, f"{modality}_tokens")
-        counts[f"output_{modality}_tokens"] = number(outputs, f"{modality}_tokens")
+    if "seconds" in top:
+        counts["audio_seconds"] = counts["input_audio_seconds"] = top["seconds"]
+    for name in inputs.keys() & _SHARES:
+        counts[f"input_{name}"] = inputs[name]
+    for name in outputs.keys() & (*_SHARES, "reasoning_tokens"):
+        counts[f"output_{name}"] = outputs[name]
     return counts
 
 

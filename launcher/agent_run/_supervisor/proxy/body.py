@@ -3,8 +3,6 @@
 import threading
 from collections.abc import Callable, Iterator
 
-import h11
-
 from agent_run._supervisor.proxy.http import Peer, Refusal
 
 MAX_HELD_BYTES = 64 << 20
@@ -63,10 +61,9 @@ class Body:
         client = self._client
         if self._has_ended:
             return None
-        if client.http.they_are_waiting_for_100_continue:
-            client.send(h11.InformationalResponse(status_code=100, headers=[]))
+        if client.awaits_continue:
+            client.send_continue()
             client.flush()
-        if isinstance(piece := client.receive(before_waiting), h11.Data):
-            return bytes(piece.data)
-        self._has_ended = True
-        return None
+        piece = client.receive_piece(before_waiting)
+        self._has_ended = piece is None
+        return piece

@@ -18,8 +18,8 @@ from agent_run._policy import hosts
 from agent_run._policy.expected_denials import is_expected
 from agent_run._policy.routes import GITHUB, Url, is_loopback
 from agent_run._sandbox.posix import wire
-from agent_run._supervisor.proxy.config import Config, Corporate, bypasses
-from agent_run._supervisor.proxy.http import Peer, Refusal
+from agent_run._supervisor.proxy.config import MAX_HEAD_BYTES, Config, Corporate, bypasses
+from agent_run._supervisor.proxy.http import Refusal
 from agent_run._supervisor.proxy.permissions import Permissions
 from agent_run._supervisor.proxy.questions import REFUSED, Questions, Unanswered
 
@@ -226,13 +226,14 @@ def _through(corporate: Corporate, where: str) -> socket.socket:
     connection = _connect(corporate.host, corporate.port)
     try:
         connection.settimeout(_TIMEOUT_SECONDS)
-        peer, headers = Peer(connection, h11.CLIENT), [(b"Host", where.encode())]
+        http = h11.Connection(h11.CLIENT, max_incomplete_event_size=MAX_HEAD_BYTES)
+        headers = [(b"Host", where.encode())]
         headers += [(b"Proxy-Authorization", corporate.authorization)] if corporate.authorization else []
-        peer.send(h11.Request(method="CONNECT", target=where, headers=headers), h11.EndOfMessage())
-        peer.flush()
-        while not isinstance(answer := peer.http.next_event(), h11.Response):
+        connection.sendall(http.send(h11.Request(method="CONNECT", target=where, headers=headers)))
+        http.send(h11.EndOfMessage())
+        while not isinstance(answer := http.next_event(), h11.Response):
             if answer is h11.NEED_DATA:
-                peer.http.receive_data(connection.recv(1))
+                http.receive_data(connection.recv(1))
         if not 200 <= answer.status_code < 300:
             raise Refusal(502, f"the caller's own proxy answered {answer.status_code} for {where}")
         connection.settimeout(None)

@@ -14,7 +14,7 @@ from agent_run._supervisor.proxy.secrets import Call
 
 OnHead = Callable[[h11.Response, Headers], Headers]
 
-_MAX_ABANDONED_SECONDS = 1800.0
+_MAX_ABANDONED_SECONDS = 600.0
 _MAX_ERROR_BYTES = 64 << 10
 
 
@@ -38,9 +38,9 @@ class Exchange:
         self._client, self._upstream, self._call, self._is_fresh = client, upstream, call, is_fresh
         self._abandoned_at: float | None = None
 
-    def run(self, request: h11.Request, body: Body, adapt: OnHead | None) -> None:
+    def run(self, method: bytes, target: str, headers: Headers, body: Body, adapt: OnHead | None) -> None:
         client, call = self._client, self._call
-        self._upstream.send(request)
+        self._upstream.send_request(method, target, headers)
         # A server may answer, and hang up, before it has the whole body.
         with contextlib.suppress(BrokenPipeError, ConnectionResetError):
             self._send_body(body)
@@ -58,13 +58,13 @@ class Exchange:
         headers = call.on_head(response, end_to_end(response)) if call else end_to_end(response)
         headers = adapt(response, headers) if adapt else headers
         reason = b"" if call else response.reason
-        client.send(h11.Response(status_code=response.status_code, headers=headers, reason=reason))
+        client.send_response(response.status_code, headers, reason)
         for piece in self._pieces(start):
             if data := call.on_data(piece) if call else piece:
-                client.send(h11.Data(data))
+                client.send_piece(data)
         if call and (rest := call.on_end()):
-            client.send(h11.Data(rest))
-        client.send(h11.EndOfMessage())
+            client.send_piece(rest)
+        client.send_end()
         self._flush()
         if self._abandoned_at is not None:
             raise HangUp
@@ -75,19 +75,15 @@ class Exchange:
             call.was_sent = True
         for piece in body.pieces(upstream.flush):
             size += len(piece)
-            upstream.send(h11.Data(piece))
+            upstream.send_piece(piece)
         if call:
             call.on_sent(size)
-        upstream.send(h11.EndOfMessage())
+        upstream.send_end()
         upstream.flush()
 
     def _response(self) -> h11.Response:
         try:
-            while isinstance(
-                response := self._upstream.receive(while_waiting=self._check_client_is_there),
-                h11.InformationalResponse,
-            ):
-                pass
+            response = self._upstream.receive_head(while_waiting=self._check_client_is_there)
         except (ConnectionResetError, h11.RemoteProtocolError):
             if self._is_fresh:
                 raise
@@ -107,9 +103,8 @@ class Exchange:
         upstream = self._upstream
         if start:
             yield start
-        while upstream.http.their_state is h11.SEND_BODY:
-            if isinstance(piece := upstream.receive(self._flush, self._check_client_is_there), h11.Data):
-                yield bytes(piece.data)
+        while (piece := upstream.receive_piece(self._flush, self._check_client_is_there)) is not None:
+            yield piece
 
     def _flush(self) -> None:
         try:

@@ -33,9 +33,13 @@ class Inspection:
     body_asking_usage: bytes | None = None
 
 
+def _is_at_provider(outgoing: Outgoing) -> bool:
+    return endpoints.is_provider(outgoing.name, outgoing.upstream.host)
+
+
 def _endpoint_for(request: h11.Request, outgoing: Outgoing) -> Endpoint:
-    names = {name.lower() for name, _ in outgoing.headers}
-    at_provider = endpoints.is_provider(outgoing.name, outgoing.upstream.host)
+    names = frozenset([name.lower() for name, _ in outgoing.headers])
+    at_provider = _is_at_provider(outgoing)
     return endpoints.endpoint_of(
         request.method.decode().upper(), outgoing.target, names, at_provider=at_provider
     )
@@ -78,7 +82,8 @@ def inspect(request: h11.Request, outgoing: Outgoing, body: Body, *, is_limited:
         found.asked = Asked(endpoint.model, {"input_tokens": requests.tokens_in(size)})
         found.is_text_of_unknown_size = is_text and held is None
     if is_limited:
-        _refuse_if_unmeterable(found, is_understood)
+        is_for_model = _is_at_provider(outgoing) or bool(found.asked.model)
+        _refuse_if_unmeterable(found, is_understood=is_understood, is_for_model=is_for_model)
     return found
 
 
@@ -106,14 +111,14 @@ def _read_json(found: Inspection, outgoing: Outgoing, data: bytes, fields: Field
         found.body_asking_usage = msgspec.json.encode(asking)
 
 
-def _refuse_if_unmeterable(found: Inspection, is_understood: bool) -> None:
+def _refuse_if_unmeterable(found: Inspection, *, is_understood: bool, is_for_model: bool) -> None:
     kind = found.endpoint.kind
     if kind == "unmeterable":
         raise Unmeterable(
             "the provider does not report what this call costs, so a budget in tokens or usd cannot "
             "cover it. Make it from a run whose budget is in requests"
         )
-    if found.endpoint.hides_usage and kind != "unknown":
+    if found.endpoint.hides_usage and is_for_model:
         raise Unmeterable(
             "a budget needs the whole reply, as JSON. Leave out the field mask, alt and callback"
         )

@@ -131,21 +131,17 @@ class Poller:
         return not (verdict.denied or verdict.entries())
 
     def _fetch(self, fetch: Outgoing) -> tuple[int, Reply]:
-        status, reply = 0, Reply("json")
+        reply = Reply("json")
         peer = Peer(self._dialer.to_upstream(fetch.upstream, fetch.name), h11.CLIENT)
         try:
             peer.socket.settimeout(_TIMEOUT_SECONDS)
-            peer.send(
-                h11.Request(method="GET", target=fetch.target, headers=fetch.headers), h11.EndOfMessage()
-            )
+            peer.send_request(b"GET", fetch.target, fetch.headers)
             peer.flush()
-            while isinstance(event := peer.receive(), h11.InformationalResponse | h11.Response | h11.Data):
-                if isinstance(event, h11.Data):
-                    reply.feed(bytes(event.data))
-                else:
-                    status = event.status_code
+            response = peer.receive_head()
+            while (piece := peer.receive_piece()) is not None:
+                reply.feed(piece)
             reply.end()
-            return status, reply
+            return response.status_code if isinstance(response, h11.Response) else 0, reply
         finally:
             close_gently(peer.socket)
 

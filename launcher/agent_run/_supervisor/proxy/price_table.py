@@ -15,6 +15,15 @@ from agent_run._policy.metering.usage import Usage
 _Entry = tuple[types.Provider, types.ModelInfo]
 _MAKERS = ("openai", "anthropic", "google")
 _BASIC = ("input_tokens", "output_tokens")
+# Each unit comes before those that it is a part of.
+_USUAL = {
+    "cache_write_1h_tokens": ("cache_write_tokens", "input_tokens"),
+    "cache_write_tokens": ("input_tokens",),
+    "cache_read_tokens": ("input_tokens",),
+    "output_reasoning_tokens": ("output_tokens",),
+    "input_tokens": (),
+    "output_tokens": (),
+}
 _IMAGE_MODEL = "gpt-image-1"
 _snapshot = data_snapshot.get_snapshot()
 warnings.filterwarnings("ignore", module=r"genai_prices\b")
@@ -51,18 +60,34 @@ def _find(model: str, upstream: str) -> _Entry | None:
 def _cost(entry: _Entry, usage: Usage) -> float:
     provider, model = entry
     counts = {unit: n / usage.calls if usage.calls > 1 else n for unit, n in usage.counts.items() if n}
-    # Each call has two estimates, and the table's general way takes ten times as long as this.
-    if counts.keys() <= set(_BASIC) and not usage.terms:
-        prices, given = model.get_prices(datetime.now(UTC)), counts.get("input_tokens", 0)
-        if not prices.requests_kcount:
-            rates = zip((prices.input_mtok, prices.output_mtok), _BASIC, strict=True)
-            dollars = sum(types.calc_unit_price(rate, counts.get(unit), given, 10**6) for rate, unit in rates)
-            return float(dollars) * usage.calls
+    if counts.keys() <= _USUAL.keys():
+        terms = usage.terms if id(model) in _own_models(provider.id) else None
+        if (dollars := _usual_cost(model.get_prices(datetime.now(UTC), terms), counts)) is not None:
+            return dollars * usage.calls
     for attempt in _simplified(counts):
         with contextlib.suppress(ValueError):
             price = model.calc_price(types.Usage(**attempt), provider, price_context=usage.terms)
             return float(price.total_price) * usage.calls
     raise AssertionError(f"the table cannot price {model.id}")
+
+
+@functools.cache
+def _own_models(provider: str) -> set[int]:
+    """The tiers and discounts of one that it only resells do not apply."""
+    return {id(model) for model in _snapshot.find_provider(None, provider, None).models}
+
+
+def _usual_cost(prices: types.ModelPrice, counts: dict[str, float]) -> float | None:
+    """What the table's general way gives for text, in a tenth of the time. None leaves it to that."""
+    rates, left, dollars = vars(prices), dict(counts), 0.0
+    for unit, wholes in _USUAL.items():
+        if (count := left.get(unit, 0)) < 0 or rates.get("requests_kcount"):
+            return None
+        if count and (rate := rates.get(unit.replace("_tokens", "_mtok"))) is not None:
+            dollars += float(types.calc_unit_price(rate, count, counts.get("input_tokens", 0), 10**6))
+            for whole in wholes:
+                left[whole] = left.get(whole, 0) - count
+    return dollars
 
 
 def _simplified(counts: dict[str, float]) -> Iterator[dict[str, float]]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -26,6 +28,12 @@ _NO_RETRY = [(b"x-should-retry", b"false")]
 _OF_THE_BODY = (b"content-length", b"transfer-encoding", b"content-encoding")
 
 
+@functools.cache
+def _longest_first(values: tuple[str, ...]) -> list[bytes]:
+    guarded = {value.encode() for value in values if len(value) >= routes.MIN_GUARDED_LENGTH}
+    return sorted(guarded, key=len, reverse=True)
+
+
 class Scrubber:
     """Masks values in a stream, so it holds back the end of an unfinished line.
 
@@ -33,15 +41,20 @@ class Scrubber:
     """
 
     def __init__(self, *values: str) -> None:
-        guarded = {value.encode() for value in values if len(value) >= routes.MIN_GUARDED_LENGTH}
-        self._values = sorted(guarded, key=len, reverse=True)
-        self._longest = max(map(len, guarded), default=1)
+        self._values = _longest_first(values)
+        self._longest = len(self._values[0]) if self._values else 1
         self.held = b""
 
     def whole(self, data: bytes) -> bytes:
         for value in self._values:
             data = data.replace(value, b"*" * len(value))
         return data
+
+    def headers(self, headers: Headers) -> Headers:
+        together = b"\n".join(itertools.chain.from_iterable(headers))
+        if self.whole(together) == together:
+            return headers
+        return [(self.whole(name), self.whole(value)) for name, value in headers]
 
     def piece(self, data: bytes) -> bytes:
         data = self.whole(self.held + data)
@@ -142,7 +155,7 @@ class Call:
             self._remover = UsageRemover()
             headers = [pair for pair in headers if pair[0].lower() != b"content-length"]
         self._body_as_asked = None
-        return [(self._scrubber.whole(name), self._scrubber.whole(value)) for name, value in headers]
+        return self._scrubber.headers(headers)
 
     def on_data(self, data: bytes) -> bytes:
         if self._meter:

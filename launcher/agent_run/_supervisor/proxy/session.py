@@ -62,7 +62,7 @@ class Session:
         except Refusal as refusal:
             self._refuse(refusal)
         except h11.RemoteProtocolError as error:
-            if self._client.http.their_state is h11.ERROR:
+            if self._client.has_broken_protocol:
                 is_large = error.error_status_hint == 431
                 self._refuse(Refusal(431, _TOO_LARGE) if is_large else Refusal(400, "this is not HTTP/1.1"))
             else:
@@ -75,7 +75,7 @@ class Session:
 
     def _refuse(self, refusal: Refusal) -> None:
         client = self._client
-        if client.http.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
+        if client.has_sent_head:
             client.socket.close()  # with a reset, or half a reply could pass for a whole one
             return
         with contextlib.suppress(OSError):
@@ -90,7 +90,7 @@ class Session:
     def _serve_one(self) -> bool:
         self._body.close()
         self._request, self._body = None, Body(self._client)
-        request = self._client.receive(self._wait_for_request)
+        request = self._client.receive_head(self._wait_for_request)
         if not isinstance(request, h11.Request):
             return False
         self._request, target = request, request.target.decode()
@@ -134,13 +134,13 @@ class Session:
 
     def _tunnel(self, url: routes.Url) -> None:
         client = self._client
-        if not isinstance(client.receive(), h11.EndOfMessage):
+        if client.receive_piece() is not None:
             raise Refusal(400, "CONNECT takes no body")
         connection, _ = self._dialer.to_granted(url.host, url.port, client.socket, is_plain=False)
         try:
-            client.send(h11.Response(status_code=200, headers=[], reason=b"Connection established"))
+            client.open_tunnel()
             client.flush()
-            connection.sendall(client.http.trailing_data[0])
+            connection.sendall(client.unread)
             tunnel.relay(client.socket, connection)
         finally:
             close_gently(connection)
@@ -256,6 +256,6 @@ class Session:
         upstream = self._upstream
         assert upstream is not None
         exchange = Exchange(self._client, upstream, call, is_fresh=self._is_fresh)
-        exchange.run(h11.Request(method=request.method, target=target, headers=headers), self._body, adapt)
+        exchange.run(request.method, target, headers, self._body, adapt)
         if not upstream.start_next():
             self._drop_upstream()
