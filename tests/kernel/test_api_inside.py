@@ -1,5 +1,6 @@
 """The Python API in a program that is itself inside a run."""
 
+import os
 import signal
 
 import pytest
@@ -211,10 +212,9 @@ HOLDS_A_SANDBOX = """
 """
 
 
-@both_backends
 @pytest.mark.parametrize("how", ["exit", "off", "supervisor"])
-def test_even_a_detached_sandbox_dies_with_the_outer_run(me, isolation, how):
-    wrapper = start_inside(me, HOLDS_A_SANDBOX, *DELEGATE, "--isolation", isolation, stdin=-1)
+def test_even_a_detached_sandbox_dies_with_the_outer_run(me, backend, how):
+    wrapper = start_inside(me, HOLDS_A_SANDBOX, *DELEGATE, *backend, stdin=-1)
     inner = wrapper.stdout.readline().strip()
     assert inner, wrapper.stderr.read()
     wait_until(lambda: processes_with(me.marker))
@@ -275,6 +275,48 @@ def test_an_operator_can_stop_and_pause_the_sandbox_alone(me):
     # The program can lift its own pause, but not the operator's.
     assert [state_then(), state_then("pause"), state_then("off")] == ["paused", "running", "paused"]
     assert wrapper.wait(60) == 0, wrapper.stderr.read()
+
+
+def test_the_programs_own_pause_outlasts_that_of_the_outer_run(me):
+    code = """
+        (box := agent_run.Sandbox()).pause()
+        print(box.run_id, flush=True)
+        sys.stdin.readline()
+        box.unpause()
+        assert box.exec(["true"]).exit_code == 0
+    """
+    wrapper = start_inside(me, code, *DELEGATE, "--name", "outer", stdin=-1)
+    inner = wrapper.stdout.readline().strip()
+    for verb in ("pause", "unpause"):
+        succeeded(me.ctl(verb, "outer"))
+    assert me.show(inner)["state"] == "paused"
+    _, stderr = wrapper.communicate("\n", timeout=60)
+    assert wrapper.returncode == 0, stderr
+
+
+def test_calls_leave_nothing_open_in_the_outer_supervisor(me):
+    code = """
+        for count in (1, 20):
+            with agent_run.Sandbox(grants=["subprocess"]) as box:
+                for _ in range(count):
+                    box.exec(["sh", "-c", "sleep 0.05 &"])
+                    box.start(["true"]).wait()
+                    box.report(turns=1)
+                    box.check()
+            pytest.raises(agent_run.SandboxClosed, box.exec, ["true"])
+            print(flush=True)
+            sys.stdin.readline()
+    """
+    wrapper = start_inside(me, code, *DELEGATE, stdin=-1)
+
+    def count_open():
+        return len(os.listdir(f"/proc/{wrapper.pid}/fd"))
+
+    assert wrapper.stdout.readline(), wrapper.stderr.read()
+    after_one = count_open()
+    print(file=wrapper.stdin, flush=True)
+    assert wrapper.stdout.readline(), wrapper.stderr.read()
+    wait_until(lambda: count_open() <= after_one, 10)
 
 
 def test_what_a_sandbox_spends_counts_against_the_outer_budgets(me):
