@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from agent_run._policy.lifecycle.model import Cause
+from agent_run._state.live.record import Identity
 from agent_run._state.store import Store
 from agent_run.errors import LIMIT_EXCEEDED
 
@@ -23,6 +24,16 @@ def check_for_stop(store: Store, run_id: str) -> StopCheck | None:
         flip = store.switch.blocking(record.identity.agents, record.identity.tenant)
         cause = flip.cause() if flip and flip.state == "off" else None
     if cause is None and store.has_budgets():
-        reason = store.budgets.why_blocked(record.identity.agents, record.identity.tenant)
+        reason = _spent_standing_budget(store, record.identity)
         cause = Cause("limit-exceeded", "budget", reason, LIMIT_EXCEEDED) if reason else None
     return StopCheck(cause, record.pause is not None)
+
+
+def _spent_standing_budget(store: Store, identity: Identity) -> str | None:
+    """As its supervisor judges it: the run that took the very last of a budget may finish."""
+    from agent_run._state.standing import Unreadable
+
+    for found in store.budgets.covering(identity.agents, identity.tenant):
+        if isinstance(found, Unreadable) or found.account.ends(identity.family, found.now, is_calling=False):
+            return found.refusal()
+    return None
