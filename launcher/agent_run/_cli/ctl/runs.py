@@ -75,7 +75,7 @@ def show(run: str, as_json: bool) -> None:
     view = lookup.find(run, store)
     rules = key_rules.of_run(store, view)
     if as_json:
-        output.document(asdict(view) | {"rules": None if rules is None else parsing.as_json(rules)})
+        output.document(view if rules == () else asdict(view) | {"rules": rules and parsing.as_json(rules)})
         return
     fields = asdict(replace(view, usage=None)) | (asdict(view.usage) if view.usage else {})
     fields |= {"command": shlex.join(view.command), "grants": ", ".join(view.grants) or "none"}

@@ -76,7 +76,7 @@ def first_byte(raw: Raw) -> bytes:
 
 def text(raw: Raw, name: str) -> str | None:
     try:
-        return msgspec.json.decode(raw, type=str | None)  # type: ignore[no-any-return]
+        return msgspec.json.decode(raw, type=str | None)
     except (ValueError, msgspec.DecodeError):
         raise Unclear(f"its {name} is not text") from None
 

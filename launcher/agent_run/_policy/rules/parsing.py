@@ -67,7 +67,7 @@ def _parse_rule(table: Mapping[Any, object], what: str) -> KeyRule:
 
 
 def _texts(value: object, what: str) -> tuple[str, ...]:
-    items = value if isinstance(value, list | tuple) else [value]
+    items: Sequence[Any] = value if isinstance(value, list | tuple) else [value]
     if not items or not all(isinstance(item, str) for item in items):
         raise PolicyError(f"{what} takes text in quotes, or a list of that. To match any, leave it out")
     if any(len(item) > MAX_PATTERN_LENGTH for item in items):
