@@ -8,9 +8,20 @@ from support.background import PRELUDE, REPL, TERMINAL
 
 
 @pytest.fixture(params=["namespaces", "landlock"])
-def check(request, account):
+def isolation(request):
+    return request.param
+
+
+@pytest.fixture
+def account(request, isolation):
+    """Where the tests run as root, one backend gets a cgroup, and the other an ordinary user with none."""
+    return request.getfixturevalue("me" if isolation == "namespaces" else "user")
+
+
+@pytest.fixture
+def check(account, isolation):
     """Runs a snippet in which `sandbox()` opens one with this backend."""
-    return lambda code: account.check(f"ISOLATION = {request.param!r}\n{PRELUDE}\n{textwrap.dedent(code)}")
+    return lambda code: account.check(f"ISOLATION = {isolation!r}\n{PRELUDE}\n{textwrap.dedent(code)}")
 
 
 def test_a_dev_server_serves_other_commands_until_it_is_killed(check, account):
@@ -40,10 +51,15 @@ def test_a_dev_server_serves_other_commands_until_it_is_killed(check, account):
     assert [event["code"] for event in ended] == ["exit", "killed", "exit", "closed"]
 
 
-@pytest.mark.parametrize("options", ["grants=[]", "pids=20"])
-def test_a_repl_in_a_terminal(check, options):
-    """With a limit on pids, no process of ours stays behind the command."""
-    check(f"OPTIONS = dict({options})\n{REPL}")
+def test_a_repl_in_a_terminal(check):
+    check(f"OPTIONS = dict(grants=[])\n{REPL}")
+
+
+@pytest.mark.parametrize("isolation", ["namespaces"])
+def test_a_repl_where_no_process_of_ours_stays_behind(check, account):
+    if account.run("--pids", "20", "true").returncode == 125:
+        pytest.skip("this account cannot limit pids here")
+    check(f"OPTIONS = dict(pids=20)\n{REPL}")
 
 
 def test_the_terminal_is_a_real_one(check):
@@ -240,6 +256,7 @@ def test_async(me):
     """)
 
 
+@pytest.mark.thorough
 def test_in_a_detached_sandbox_it_outlives_its_caller_but_keeps_nothing_open(me):
     me.write(
         "serve.sh", "until [ -e go ]; do sleep 0.05; done; head -c 1000000 /dev/zero; : >$1; cat; : >eof"
@@ -260,6 +277,7 @@ def test_in_a_detached_sandbox_it_outlives_its_caller_but_keeps_nothing_open(me)
     assert ended == ["exit", "idle", "idle"]
 
 
+@pytest.mark.thorough
 def test_many_leak_nothing(check):
     check("""
         with sandbox() as box:
