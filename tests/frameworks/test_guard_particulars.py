@@ -1,6 +1,8 @@
 """The ways in which each framework could lose a guard, or swallow its error."""
 
 import asyncio
+import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,7 +11,7 @@ from agent_run._state.store import Store
 from agent_run.integrations import deepagents, inspect, openai_agents, pydantic_ai
 from frameworks import loops
 from frameworks.loops import SampleEnded, Script
-from frameworks.operating import a_person, spent, states
+from frameworks.operating import a_person, ctl, spent, states
 from support.account import wait_until
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -189,3 +191,16 @@ def test_inspect_asks_the_tasks_own_approvers_first(box):
     rejecting = [ApprovalPolicy(auto_approver("reject"), "*")]
     loops.inspect(script := Script(1), box, tiers={"act": 3}, approval=rejecting)
     assert (script.tool_calls, states(box)) == (0, [])
+
+
+def test_the_last_tool_of_an_inspect_sample_is_recorded_before_its_sandbox_closes():
+    import inspect_ai
+    from inspect_ai.agent import react
+    from inspect_ai.dataset import Sample
+
+    setup, samples = inspect.guard(tiers={"submit": 2}), [Sample("go"), Sample("go")]
+    task = inspect_ai.Task(samples, setup=setup, solver=react(), sandbox="agent-run")
+    inspect_ai.eval(task, model=loops.inspect_model(Script(), "submit", {"answer": "42"}))
+    runs = json.loads(ctl("ps", "-a", "--json"))
+    assert [run["spent"]["turns"] for run in runs] == [1, 1]
+    assert [states(SimpleNamespace(run_id=run["id"])) for run in runs] == [["done"], ["done"]]
