@@ -2,6 +2,7 @@
 
 import binascii
 import contextlib
+import functools
 import re
 from collections.abc import Sequence
 from urllib.parse import unquote
@@ -40,7 +41,12 @@ def secrets_at(path: str, secrets: Sequence[Secret]) -> tuple[list[Secret], str]
 
 
 def upstream_of(secret: Secret) -> routes.Url:
-    upstream = routes.parse_url(secret.route.upstream or "")
+    return _parsed(secret.route.upstream or "")
+
+
+@functools.cache
+def _parsed(text: str) -> routes.Url:
+    upstream = routes.parse_url(text)
     assert upstream is not None
     return upstream
 
@@ -48,8 +54,7 @@ def upstream_of(secret: Secret) -> routes.Url:
 def carries(request: h11.Request, secret: Secret) -> bool:
     """Whether its stand-in is in a header or in the query."""
     query = request.target.decode().partition("?")[2]
-    shown = [query, *(_readable(value) for _, value in request.headers)]
-    return any(secret.placeholder in text for text in shown)
+    return secret.placeholder in "\n".join([query, *[_readable(v) for _, v in request.headers.raw_items()]])
 
 
 def outgoing(request: h11.Request, candidates: Sequence[Secret], rest: str, *, has_site: bool) -> Outgoing:
@@ -98,6 +103,7 @@ def outgoing(request: h11.Request, candidates: Sequence[Secret], rest: str, *, h
     return Outgoing(first.route.name, upstream, target, headers, masked, uses_tokens, carried, beneath)
 
 
+@functools.cache
 def spellings(value: str) -> list[str]:
     """The value, and the letters that it alone decides in base64, at each of the three alignments."""
     if len(value) < routes.MIN_GUARDED_LENGTH:
@@ -116,13 +122,12 @@ def _credential(secret: Secret) -> tuple[bytes, bytes]:
 
 
 def _holds(text: str, stand_ins: Sequence[str]) -> bool:
-    return any(stand_in in text for stand_in in stand_ins)
+    return any(map(text.__contains__, stand_ins))
 
 
 def _readable(value: bytes) -> str:
     """A header's value, with a Basic name and password decoded."""
-    scheme, _, encoded = value.partition(b" ")
-    if scheme.lower() == b"basic":
+    if value[:6].lower() == b"basic ":
         with contextlib.suppress(binascii.Error):
-            value = binascii.a2b_base64(encoded, strict_mode=True)
+            value = binascii.a2b_base64(value[6:], strict_mode=True)
     return value.decode("latin-1")
