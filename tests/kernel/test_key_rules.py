@@ -128,6 +128,7 @@ def test_an_approval_during_the_grace_sends_nothing(me, shop):
     assert "403" in output(me, run) and not shop.seen and states(me, run) == ["failed"]
 
 
+@pytest.mark.thorough
 def test_a_client_that_gives_up_takes_its_question_with_it(me, shop):
     code = """
 import threading
@@ -159,6 +160,7 @@ call("GET /items"); call("POST /orders/hang")
     ]
 
 
+@pytest.mark.thorough
 def test_one_that_never_left_has_failed_and_budgets_for_tools_count_them(me, shop):
     nobody = profile(me, f"http://127.0.0.1:{free_port()}", RULES, "nobody")
     done = me.run_python(CALL + 'call("POST /orders/1")', *GRANT, "--profile", nobody, "--name", "unheard")
@@ -245,6 +247,7 @@ guest.defer("last", command=python('call("DELETE /late"); call("POST /orders/200
     assert paths(shop) == ["/a", "/b", "/a", "/orders/200"] and states(me, receipt["run"]) == ["done"]
 
 
+@pytest.mark.thorough
 def test_dry_run_show_and_learn_carry_the_rules(me, shop):
     rules = tomllib.loads(f"rules = [{RULES}]")["rules"]
     expected, line = (
