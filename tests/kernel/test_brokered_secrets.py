@@ -186,16 +186,22 @@ def test_parallel_calls_do_not_overrun_a_budget(me, models):
     assert len(models.seen) == 3
 
 
-def test_a_budget_in_usd_needs_no_prices_and_a_tokens_holder_cannot_set_them(me, backend, serve):
-    me.environment |= {"OPENAI_API_KEY": REAL, "OPENAI_BASE_URL": f"http://127.0.0.1:{serve(Models).port}"}
-    free = ("--profile", me.write(me.outside / "free.toml", "prices.gpt-4o = {input = 0, output = 0}"))
+def test_a_budget_in_usd_needs_no_prices_and_a_tokens_holder_cannot_set_them(account, backend, serve):
+    account.environment |= {
+        "OPENAI_API_KEY": REAL,
+        "OPENAI_BASE_URL": f"http://127.0.0.1:{serve(Models).port}",
+    }
+    free = (
+        "--profile",
+        account.write(account.outside / "free.toml", "prices.gpt-4o = {input = 0, output = 0}"),
+    )
     terms = ("--grant", "secret:OPENAI_API_KEY", "--budget", "usd=0.0003")
-    token = me.write(me.outside / "token", succeeded(me.ctl("token", "mint", *terms)))
+    token = account.write(account.outside / "token", succeeded(account.ctl("token", "mint", *terms)))
     code = CALL + "print(*(call(model='gpt-4o')[0] for _ in range(3)))"
-    assert succeeded(me.run_python(code, *backend, *free, *terms)) == "200 200 200\n"
-    done = me.run_python(code, *backend, *free, "--token", token)
+    assert succeeded(account.run_python(code, *backend, *free, *terms)) == "200 200 200\n"
+    done = account.run_python(code, *backend, *free, "--token", token)
     assert (done.returncode, done.stdout) == (124, "200 200 403\n")
-    assert spent(me)["usd"] == pytest.approx(2 * (30 * 2.5 + 12 * 10) / 1e6)
+    assert spent(account)["usd"] == pytest.approx(2 * (30 * 2.5 + 12 * 10) / 1e6)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")

@@ -85,6 +85,14 @@ def test_no_form_of_request_avoids_the_usage(proxy, body, headers):
     )
 
 
+@pytest.mark.parametrize("headers", [{}, {"Content-Type": "text/plain"}])
+def test_a_stream_is_read_whatever_it_is_labelled(proxy, headers):
+    proxy.script[CHAT] = lambda it: it.send(
+        f"data: {json.dumps(USED)}\n\ndata: [DONE]\n\n".encode(), **headers
+    )
+    assert proxy.call(CHAT, STREAM) == (200, "data: [DONE]\n\n") and proxy.spent() == EXACT
+
+
 def test_a_body_is_sent_as_it_came_unless_it_repeats_a_key(proxy):
     proxy.script[CHAT] = USED
     bodies = [b'{ "model": "m",\n "stream": false }', b'{"stream": true, "model": "m", "stream": false}']

@@ -58,6 +58,8 @@ class Reply:
         return self._text_bytes + (self._document.text_bytes() if self.form == "json" else 0)
 
     def feed(self, data: bytes) -> None:
+        if not self._size and self.form in ("json", "text") and data.startswith((b"data:", b"event:", b":")):
+            self.form = "events"  # whatever its content type says
         self._size += len(data)
         if self.form in ("json", "text"):
             self._document.feed(data)
@@ -189,6 +191,7 @@ class UsageRemover:
         if self._drops_blank and not line.strip():
             self._drops_blank = False
             return True
-        event = table(decoded(line.removeprefix(b"data:"))) if b'"usage"' in line else {}
+        has_usage = line.startswith(b"data:") and b'"usage"' in line
+        event = table(decoded(line.removeprefix(b"data:"))) if has_usage else {}
         self._drops_blank = bool(event.get("usage")) and not event.get("choices") and "error" not in event
         return self._drops_blank

@@ -42,7 +42,7 @@ class Meter:
         self._reply, self._status = Reply("binary"), 0
         self._started = time.monotonic()
         self._booked = (0, 0)  # the reply's revision and the size of its text
-        self.is_settled = False
+        self._is_settled = False
 
     def admit(self, on_refusal: Callable[[str], None]) -> None:
         """Raises Unmeterable, or booking.Refused."""
@@ -104,8 +104,8 @@ class Meter:
         self.settle(was_sent=True)
 
     def settle(self, *, was_sent: bool) -> None:
-        if not self.is_settled:
-            self.is_settled = True
+        if not self._is_settled:
+            self._is_settled = True
             if was_sent:
                 self._book_result(is_over=True)
             else:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import h11
 
 from agent_run._policy import routes
-from agent_run._policy.metering.replies import UsageRemover, form_of
+from agent_run._policy.metering.replies import UsageRemover
 from agent_run._state.live.booking import Booking, Refused
 from agent_run._supervisor.proxy import inspection, jobs
 from agent_run._supervisor.proxy.body import Body
@@ -151,7 +151,7 @@ class Call:
             raise Refusal(
                 502, "the upstream compressed its reply unasked, so that cannot be checked for the secret"
             )
-        if self.asks_for_usage and form_of(header(response, b"content-type")) == "events":
+        if self.asks_for_usage and response.status_code == 200:
             self._remover = UsageRemover()
             headers = [pair for pair in headers if pair[0].lower() != b"content-length"]
         self._body_as_asked = None
