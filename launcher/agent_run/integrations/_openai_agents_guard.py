@@ -173,7 +173,7 @@ class _SubAgentHooks(AgentHooks[Any]):
             _watch(agent)
         await self._earlier.on_handoff(context, agent=agent, source=source)
 
-    async def on_llm_start(self, context: Context, agent: Agent[Any], *more: Any) -> None:  # type: ignore[override]
+    async def on_llm_start(self, context: Context, agent: Agent[Any], *more: Any) -> None:
         await self._tell_guard("on_llm_start", context, agent)
         await self._earlier.on_llm_start(context, agent, *more)
 
