@@ -1,6 +1,10 @@
 """agent-ctl budget: limits that span launches."""
 
+import contextlib
 import json
+import os
+import signal
+import subprocess
 
 import pytest
 
@@ -134,6 +138,38 @@ def test_a_call_counts_once_in_each_scope_though_a_sub_agent_makes_it_and_its_pa
     }
 
 
+def test_a_sub_agent_cannot_end_the_runs_of_a_type_by_taking_its_name(me, models):
+    put(me, "--agent", "victim", "usd=5/1h", "tokens=1k/1h")
+    victim, _ = me.start_sleeper("--agent", "victim")
+    me.write("child.py", PRELUDE + "call(); guest.report(usd=9)")
+    child = "agent-run --agent victim --grant secret:OPENAI_API_KEY python child.py; echo $?"
+    done = me.run_shell(f"{child}; {child}", *KEY, "--grant", "delegate")
+    assert (done.stdout.split(), len(models.seen)) == (["124", "124"], 1)
+    assert "only sub-agents" in succeeded(me.ctl("budget", "ls"))
+
+    # What the provider billed the sub-agent holds back every run of the type.
+    put(me, "--agent", "victim", f"tokens={A_CALL + 1}/1h")
+    succeeded(me.run("--agent", "victim", "true"))
+    assert victim.poll() is None
+    assert me.run_python(PRELUDE + "guest.report(tokens=2)", "--agent", "victim").returncode == 124
+    assert victim.wait(60) == 124
+
+
+def test_a_launch_pays_for_the_calls_of_a_run_that_was_killed_with_all_its_helpers(me, models):
+    put(me, "tokens=1k/1h")
+    code = PRELUDE + "print('up', flush=True); call(stream=True, messages=[{'content': 'word ' * 2000}])"
+    wrapper, _ = me.start(*KEY, "python", "-c", code)
+    wait_until(lambda: models.seen)
+    wrapper.send_signal(signal.SIGSTOP)
+    for pid in subprocess.check_output(["pgrep", "-P", str(wrapper.pid)]).split():
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(int(pid), signal.SIGKILL)
+    wrapper.kill()
+    wrapper.wait(60)
+    assert "tokens=1000/1h for all runs is spent" in refusal(me.run("true"), 124)
+    assert spent(me)["global", "tokens"] == me.ps("-a")[0]["spent"]["tokens"]
+
+
 def test_a_call_is_charged_even_if_its_supervisor_is_killed(me, models):
     put(me, "tokens=1m/1h")
     code = PRELUDE + "print('up', flush=True); call(stream=True, messages=[{'content': 'word ' * 2000}])"
@@ -207,6 +243,17 @@ def test_set_ls_and_rm(me):
     assert [event["code"] for event in me.events("--type", "budget-changed")] == ["set", "removed", "removed"]
 
 
+def test_set_says_what_will_not_go_as_meant(me):
+    me.start_sleeper()
+    assert not me.ctl("budget", "set", "usd=5/1d").stderr
+    record, mark = me.state_file("live/*.run"), b',"obeys_standing_budgets":true'
+    with open(record, "r+b") as file:  # as an older release writes it
+        file.seek(record.read_bytes().index(mark))
+        file.write(b" " * len(mark))
+    assert "1 live run of an older agent-run" in me.ctl("budget", "set", "usd=6/1d").stderr
+    assert "leave out the dollar sign" in me.ctl("budget", "set", *ACME, "usd=0/1d").stderr
+
+
 def test_the_python_api_raises_for_a_check_and_for_a_launch(me):
     me.check("""
         with agent_run.Sandbox() as box:
@@ -230,6 +277,18 @@ def test_a_run_is_warned_once_at_four_fifths_and_its_ending_gives_the_figures(me
     figures = "210 tokens (input 150, cached 0, output 60)"
     assert f"ended: the budget tokens=210 is spent: {figures}" in done.stderr
     assert f"tokens=210, used {figures}" in succeeded(me.ctl("show", warnings[0]["run"]))
+
+
+def test_a_standing_budget_warns_a_run_with_no_secret_if_it_is_meant_for_that_run(me):
+    put(me, "usd=9/1d")
+    put(me, "--agent", "nightly", "usd=5/1d")
+
+    def said(*options):
+        return me.run("--grant", "network", *options, "true").stderr
+
+    assert "budget" not in said()
+    assert "nothing meters the budget usd=5/1d" in said("--agent", "nightly")
+    assert "nothing meters the budget usd=9/1d" in said("--home", "kept")
 
 
 def test_a_budget_that_nothing_can_meter_warns(me, backend):

@@ -11,6 +11,7 @@ from agent_run._policy.budgets import Tally
 from agent_run._policy.options import build_policy, parse_options
 from agent_run._policy.standing import Account
 from agent_run._state import slots, standing_file
+from agent_run._state.live import spending
 from agent_run._state.standing_file import COPY_BYTES, Locked, Sheet
 from agent_run._state.switch import GLOBAL, Scope
 from agent_run.errors import PolicyError
@@ -74,7 +75,7 @@ def test_a_report_counts_only_beyond_what_was_metered_and_never_pays_ahead():
     ):
         before = dict(tally.metered), dict(tally.reported)
         budgets.add(getattr(tally, book), {"tokens": amount})
-        charged.append(standing.newly_spent(tally, *before).get("tokens", 0))
+        charged.append(standing.newly_spent(tally, *before).get("tokens", standing.Gain()).total)
     assert charged == [40, 0, 900, 7, 2]
 
 
@@ -82,7 +83,16 @@ def test_a_report_counts_only_beyond_what_was_metered_and_never_pays_ahead():
     ("text", "fix"),
     [
         ("usd=50", "like usd=50/1d"),
-        ("usd", "has no amount"),
+        ("usd", "like usd=50/1d"),
+        ("50/day", "like usd=50/1d"),
+        ("usd=/1d", "leave out the dollar sign"),  # what a shell leaves of $5, $100 and $1,000
+        ("usd=00/1d", "leave out the dollar sign"),
+        ("usd=,000/1d", "leave out the dollar sign"),
+        ("usd=1,50/1d", "will not do"),
+        ("usd=0,500/1d", "usd=50/1d"),
+        ("usd=1,0000/1d", "will not do"),
+        ("usd=5/1M", "30d for a month"),
+        ("usd=5/month", "30d for a month"),
         ("dollars=5/1d", "Did you mean"),
         ("usd=-1/1d", "will not do"),
         ("usd=nan/1d", "will not do"),
@@ -98,10 +108,42 @@ def test_bad_input_names_the_fix(text, fix):
         standing.parse_standing(text)
 
 
+@pytest.mark.parametrize(
+    ("text", "spelt"),
+    [
+        ("usd=$1,000.50/day", "usd=1000.5/1d"),
+        ("tokens=2,000,000/1m", "tokens=2000000/1m"),
+        ("usd=0.05/hour", "usd=0.05/1h"),
+    ],
+)
+def test_input_as_people_type_it(text, spelt):
+    assert budgets.spell(standing.parse_standing(text)) == spelt
+
+
+def test_a_window_in_a_runs_own_budget_points_to_standing_ones():
+    with pytest.raises(PolicyError, match="agent-ctl budget set usd=50/1d"):
+        budgets.parse_budget("usd=50/1d", "--budget")
+
+
+def test_a_tools_budget_can_be_named_with_its_window():
+    names = [standing.parse_name(text) for text in ("tool:mail/1h", "tool:git/push", "tool:git/push/day")]
+    assert names == [("tool:mail", 3600), ("tool:git/push", None), ("tool:git/push", 86400)]
+
+
+def test_the_calls_of_a_resumed_run_count_however_much_it_once_reported(tmp_path):
+    spending.create(path := str(tmp_path / "tally"), dict.fromkeys(budgets.BILLED, budgets.MAX_AMOUNT))
+    tally, call = spending.read(path), {"tokens": 42, "usd": 0.001}
+    before = dict(tally.metered), dict(tally.reported)
+    spending.charge([tally], call)
+    gains = standing.newly_spent(tally, *before)
+    assert {key: gain.total for key, gain in gains.items()} == pytest.approx(call, rel=1e-4)
+    assert tally.spent()["usd"] == budgets.MAX_AMOUNT
+
+
 def test_the_fullest_scope_fits_its_file():
     charges = [(NOW + 0.123, 999999999999999.9)] * (standing.STEPS + 2)
     account = Account(
-        "tool:" + '"' * 128, 999999999999999.0, 315360000.001, NOW + 0.123456, charges, "0" * 12
+        "tool:" + '"' * 128, 999999999999999.0, 315360000.001, NOW + 0.123456, charges, "0" * 12, charges
     )
     sheet = Sheet(scope=Scope("tenant", "\U0001f600" * 128), accounts=[account] * standing.MAX_IN_SCOPE)
     assert len(slots.encode(sheet, COPY_BYTES)) == COPY_BYTES
@@ -181,7 +223,7 @@ def test_a_frozen_holder_delays_one_writer_and_undoes_nothing_when_it_thaws(path
 )
 def test_which_budgets_nothing_meters(grants, budget, environment, said):
     policy = build_policy(parse_options({"grants": [grants], "budget": [budget]}), ("true",), cwd="/")
-    warning = unmetered.warning(policy, (), environment, is_sandbox=False)
+    warning = unmetered.warning(policy, (), (), environment, is_sandbox=False)
     assert said in warning if said else warning is None
 
 

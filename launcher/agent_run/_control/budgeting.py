@@ -12,6 +12,7 @@ from agent_run._policy.policy import Budget
 from agent_run._policy.standing import Account
 from agent_run._state import slots, standing_file
 from agent_run._state.history.events import event
+from agent_run._state.live.record import Identity
 from agent_run._state.standing import Balance, Unreadable, command, unreadable, whose
 from agent_run._state.standing_file import Locked, Sheet
 from agent_run._state.store import Store
@@ -42,7 +43,7 @@ def set_budgets(store: Store, scope: Scope, texts: Sequence[str], actor: str) ->
             raise store.unwritable(error) from None
         if _change(store, scope, lambda sheet: _with(sheet, wanted)):
             report = _announce(store, scope, "set", [*map(budgets.spell, wanted)], actor)
-            report.notes += _unmetered_note(store, scope, wanted)
+            report.notes += _notes(store, scope, wanted)
             return report
     raise Error(f"the budgets for {whose(scope)} are being removed by someone else. Try again")
 
@@ -117,11 +118,23 @@ def _announce(store: Store, scope: Scope, code: str, changed: list[str], actor: 
     return BudgetReport(scope, changed, store.budgets.of(scope))
 
 
-def _unmetered_note(store: Store, scope: Scope, wanted: Sequence[Budget]) -> list[str]:
+def _notes(store: Store, scope: Scope, wanted: Sequence[Budget]) -> list[str]:
+    """Where the budgets may not do what was meant."""
+    runs = (record.identity for record in store.runs.records())
+    covered = [run for run in runs if scope.covers(run.agents, run.tenant)]
+    notes = _unmetered_note([run for run in covered if run.obeys_standing_budgets], wanted)
+    if older := [run.label for run in covered if not run.obeys_standing_budgets]:
+        problem = f"budgets neither count nor end {plural(len(older), 'live run')} of an older agent-run"
+        notes.append(f"{problem}: {shorten(', '.join(older), 300)}. Stop each, and resume it")
+    if any(budget.key == "usd" and not budget.limit for budget in wanted):
+        notes.append(f"a limit of 0 lets nothing run. {standing.DOLLAR_HINT}")
+    return notes
+
+
+def _unmetered_note(covered: Sequence[Identity], wanted: Sequence[Budget]) -> list[str]:
     """Runs that are live already had no warning at their launch."""
     if not any(budget.key in budgets.METERED for budget in wanted):
         return []
-    covered = (r.identity for r in store.runs.records() if scope.covers(r.identity.agents, r.identity.tenant))
     kinds = {run.label: {grant.partition(":")[0] for grant in run.grants} for run in covered}
     if not (labels := [label for label, has in kinds.items() if "network" in has and "secret" not in has]):
         return []

@@ -7,10 +7,11 @@ from msgspec import Struct
 
 from agent_run._policy.policy import Budget
 from agent_run._policy.values import parse_duration, parse_texts
-from agent_run._text import duration, quoted, suggestion
+from agent_run._text import duration, quoted, shell_word, suggestion
 from agent_run.errors import PolicyError
 
-METERED = ("requests", "tokens", "usd")
+BILLED = ("tokens", "usd")
+METERED = ("requests", *BILLED)
 KEYS = (*METERED, "turns", "errors", "tool:NAME")
 TOKEN_KINDS = ("input", "cached", "output")  # together they are the tokens
 _SCALES = {"": 1, "k": 1e3, "m": 1e6}
@@ -74,6 +75,11 @@ def parse_budget(text: str, what: str) -> Budget:
     if (key := f"tool:{tool.strip()}" if is_tool else written.lower()) not in KEYS and not is_tool:
         raise PolicyError(f"{what}: {quoted(key)} is not a budget. Did you mean {suggestion(key, KEYS)}?")
     number, slash, window = amount.partition("/") if key == "errors" else (amount, "", "")
+    if key != "errors" and "/" in amount:
+        fix = f"agent-ctl budget set {shell_word(f'{key}={amount}')}"
+        raise PolicyError(f"{what}: only errors takes a window here. For a limit across launches: {fix}")
+    if re.fullmatch(r"\$?[1-9][0-9]{0,2}(,[0-9]{3})+([^0-9,][^,]*)?", number):  # but 1,50 is not 150
+        number = number.replace(",", "")
     match = re.fullmatch(r"\$?([0-9][0-9_]{0,19}(?:\.[0-9]{1,9})?|\.[0-9]{1,9})\s*([km]?)\s*", number.lower())
     limit = float(match[1].replace("_", "")) * _SCALES[match[2]] if match else -1
     if not 0 <= limit < MAX_AMOUNT or (key != "usd" and abs(limit - round(limit)) > 1e-6):

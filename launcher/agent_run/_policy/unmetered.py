@@ -9,11 +9,17 @@ _KEY_ENDINGS = ("_API_KEY", "_APIKEY", "_API_TOKEN", "_AUTH_TOKEN")
 
 
 def warning(
-    policy: Policy, standing: Sequence[Budget], environment: Mapping[str, str], *, is_sandbox: bool
+    policy: Policy,
+    of_its_type: Sequence[Budget],
+    standing: Sequence[Budget],
+    environment: Mapping[str, str],
+    *,
+    is_sandbox: bool,
 ) -> str | None:
     """For a run with a way out. The proxy meters only the calls that use a `secret:`.
 
-    `environment` is what the run is given. This is no refusal, since the agent may report what it spends.
+    `standing` are all the standing budgets that cover it, and `environment` is what it is given.
+    This is no refusal, since the agent may report what it spends.
     """
     metered = [budget for budget in (*policy.budgets, *standing) if budget.key in budgets.METERED]
     if not metered or policy.followup:
@@ -28,11 +34,11 @@ def warning(
             "" if keys[0] in routes.BUILT_IN else f", and describe it under [secrets.{keys[0]}] in a profile"
         )
         return f"{problem}. In place of --env {keys[0]}, use: --grant secret:{keys[0]}{more}"
-    # A standing budget also covers runs that call no model, and a sandbox's model is called by its caller.
+    # A wider budget also covers runs that call no model, but one with a kept home may have a login there.
+    # A sandbox's model is called by its caller.
+    meant = metered if policy.home else (*policy.budgets, *of_its_type)
     has_models = any(name != routes.GITHUB for name in secrets)
-    blind = [
-        b for b in policy.budgets if b in metered and not (secrets if b.key == "requests" else has_models)
-    ]
+    blind = [b for b in meant if b in metered and not (secrets if b.key == "requests" else has_models)]
     if not blind or is_sandbox:
         return None
     problem = f"nothing meters the budget {', '.join(map(budgets.spell, blind))}"

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from agent_run._policy import budgets
 from agent_run._policy.policy import Budget
-from agent_run._policy.standing import Account
+from agent_run._policy.standing import Account, Gain
 from agent_run._state import slots, standing_file
 from agent_run._state.history.events import timestamp
 from agent_run._state.standing_file import Locked, Sheet
@@ -35,6 +35,7 @@ class Balance(Struct, frozen=True):
     scope: Scope
     account: Account
     now: float
+    stops_only_subagents: bool = False
 
     @property
     def title(self) -> str:
@@ -50,6 +51,7 @@ class Balance(Struct, frozen=True):
     def refusal(self, more: str = "") -> str:
         frees_at, account = self.account.frees_at(self.now), self.account
         until = f" It has room again at {timestamp(frees_at)[:19]}Z." if frees_at else ""
+        more += " This stops only sub-agents of that type." if self.stops_only_subagents else ""
         fix = f"{command('set', self.scope)} {shell_word(f'{account.key}=N/{duration(account.window)}')}"
         return f"{self.title} is spent: {self.use}.{more}{until} To raise it: {fix}"
 
@@ -99,6 +101,19 @@ def scopes_of(agents: Sequence[str], tenant: str | None) -> list[Scope]:
     return [GLOBAL, *([Scope("tenant", tenant)] if tenant else []), *of_agents]
 
 
+def is_agents_choice(scope: Scope, agents: Sequence[str]) -> bool:
+    """Whether the scope covers such a run only through a type that an agent gave to its sub-agent."""
+    return scope.kind == "agent" and scope.value != agents[-1]
+
+
+def _balance(scope: Scope, account: Account, *, has_subagents: bool) -> Balance:
+    now = time.time()
+    if not (has_subagents and account.unbilled):
+        return Balance(scope, account, now)
+    whole = account.for_subagents()
+    return Balance(scope, whole, now, whole.is_used_up(now) and not account.is_used_up(now))
+
+
 def _file_name(scope: Scope) -> str:
     """Hexadecimal, since a file system may ignore case."""
     if scope.value is None:
@@ -127,7 +142,7 @@ class StandingBudgets:
     def of(self, scope: Scope) -> list[Balance | Unreadable]:
         return self._read(self.path(scope), scope)
 
-    def _read(self, path: str, scope: Scope | None) -> list[Balance | Unreadable]:
+    def _read(self, path: str, scope: Scope | None, has_subagents: bool = True) -> list[Balance | Unreadable]:
         try:
             sheet = standing_file.read(path)
         except (OSError, slots.Damaged) as error:
@@ -137,13 +152,22 @@ class StandingBudgets:
                 if is_the_directory
                 else unreadable(scope, path, error)
             ]
-        return [Balance(sheet.scope, account, time.time()) for account in sheet.accounts] if sheet else []
+        if sheet is None:
+            return []
+        return [_balance(sheet.scope, account, has_subagents=has_subagents) for account in sheet.accounts]
 
     def covering(self, agents: Sequence[str], tenant: str | None) -> list[Balance | Unreadable]:
-        return [found for scope in scopes_of(agents, tenant) for found in self.of(scope)]
+        return [
+            found
+            for scope in scopes_of(agents, tenant)
+            for found in self._read(self.path(scope), scope, is_agents_choice(scope, agents))
+        ]
 
     def limits(self, agents: Sequence[str], tenant: str | None) -> list[Budget]:
         return [one.account.budget for one in self.covering(agents, tenant) if isinstance(one, Balance)]
+
+    def limits_of_type(self, agent: str) -> list[Budget]:
+        return [one.account.budget for one in self.of(Scope("agent", agent)) if isinstance(one, Balance)]
 
     def all(self) -> list[Balance | Unreadable]:
         try:
@@ -172,7 +196,7 @@ class Held:
         self, standing: StandingBudgets, agents: Sequence[str], tenant: str | None, family: str
     ) -> None:
         """`family` is the id of the run, or of its highest ancestor."""
-        self._family = family
+        self._family, self._agents = family, agents
         self._standing, self._scopes = standing, scopes_of(agents, tenant)
         self._files: dict[Scope, Locked] = {}
         self._refused: tuple[Scope, Budget] | None = None
@@ -189,8 +213,10 @@ class Held:
                 self.is_damaged = True  # what was spent is still booked everywhere else
 
     def accounts(self) -> Iterator[tuple[Scope, Account]]:
+        """As they stand for this run."""
         for scope, file in self._files.items():
-            yield from ((scope, account) for account in (file.sheet.accounts if file.sheet else ()))
+            for account in file.sheet.accounts if file.sheet else ():
+                yield scope, account.for_subagents() if is_agents_choice(scope, self._agents) else account
 
     def refusal(self, keys: Sequence[str]) -> Budget | None:
         """The budget, if any, that has no room for one more of these. Its scope's runs then end."""
@@ -200,24 +226,33 @@ class Held:
                 return account.budget
         return None
 
-    def book(self, amounts: Mapping[Scope, Mapping[str, float]], charged_at: float) -> None:
+    def book(self, gains: Mapping[Scope, Mapping[str, Gain]], charged_at: float) -> None:
         """A negative amount corrects what was charged at that time."""
-        due = (s for s, a in self.accounts() if a.key in amounts[s] or (s, a.budget) == self._refused)
+        due = (s for s, a in self.accounts() if a.key in gains[s] or (s, a.budget) == self._refused)
         for scope in dict.fromkeys(due):
-            self._files[scope].change(functools.partial(self._charge, amounts[scope], charged_at))
+            self._files[scope].change(functools.partial(self._charge, gains[scope], charged_at))
 
-    def _charge(self, amounts: Mapping[str, float], charged_at: float, sheet: Sheet) -> None:
+    def _charge(self, gains: Mapping[str, Gain], charged_at: float, sheet: Sheet) -> None:
         now = time.time()
         for account in sheet.accounts:
-            before = _stage(account, now)
-            if (amount := amounts.get(account.key, 0)) > 0:
+            before, gain = _stages(account, now), gains.get(account.key, Gain())
+            unbilled = gain.unbilled if is_agents_choice(sheet.scope, self._agents) else 0
+            if unbilled:
+                account.charge_unbilled(unbilled, now)
+            if (amount := gain.total - unbilled) > 0:
                 account.charge(amount, now)
-                account.last_spender = self._family
             elif amount:
                 account.refund(-amount, charged_at, now)
+            if gain.total > 0:
+                account.last_spender = self._family
             if (sheet.scope, account.budget) == self._refused:
                 account.last_spender = None
-            self.has_news |= before != _stage(account, now)
+            self.has_news |= before != _stages(account, now)
+
+
+def _stages(account: Account, now: float) -> tuple[int, int]:
+    stage = _stage(account, now)
+    return stage, _stage(account.for_subagents(), now) if account.unbilled else stage
 
 
 def _stage(account: Account, now: float) -> int:

@@ -16,7 +16,7 @@ from agent_run._state import slots
 from agent_run._state.switch import Scope
 
 FORMAT_VERSION = 1
-COPY_BYTES = 32 << 10
+COPY_BYTES = 64 << 10
 _LOCK_SECONDS = 1.0
 _REPLACING_BYTE = 1  # locked by whoever is replacing the file
 _TRIES = 5

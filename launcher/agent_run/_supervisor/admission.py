@@ -154,8 +154,12 @@ def _check_token(store: Store, policy: Policy) -> None:
 
 def _check_standing_budgets(store: Store, policy: Policy) -> None:
     """A follow-up may start, or a claim would stay held until the window frees."""
-    is_subject = store.has_budgets() and not policy.followup
-    if is_subject and (reason := store.budgets.why_blocked(policy.agents, policy.tenant)):
+    if policy.followup or not (store.has_budgets() and store.budgets.covering(policy.agents, policy.tenant)):
+        return
+    from agent_run._state.actions.finishing import charge_orphans_calls
+
+    charge_orphans_calls(store)
+    if reason := store.budgets.why_blocked(policy.agents, policy.tenant):
         raise BudgetSpent(reason)
 
 
@@ -199,6 +203,7 @@ def _identify(request: LaunchRequest, policy: Policy, parent: Parent | None) -> 
         held_token=policy.token,
         hook=hook if policy.on_stop else None,
         budgets=_spelt(policy.budgets),
+        obeys_standing_budgets=True,
         amendments_version=amendments.FORMAT_VERSION if policy.has_proxy else 0,
     )
     if (relaunch := request.relaunch) is None:

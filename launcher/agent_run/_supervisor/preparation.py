@@ -127,8 +127,11 @@ def _with_unmetered_warning(
         return plan  # it can call nothing but through the proxy
     from agent_run._policy import unmetered
 
-    standing = store.budgets.limits(policy.agents, policy.tenant) if store.has_budgets() else []
-    warning = unmetered.warning(policy, standing, environment, is_sandbox=is_sandbox)
+    of_its_type, standing = [], []
+    if store.has_budgets():
+        of_its_type = store.budgets.limits_of_type(policy.agent)
+        standing = store.budgets.limits(policy.agents, policy.tenant)
+    warning = unmetered.warning(policy, of_its_type, standing, environment, is_sandbox=is_sandbox)
     return replace(plan, warnings=(*plan.warnings, warning)) if warning else plan
 
 

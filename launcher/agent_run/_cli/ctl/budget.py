@@ -32,7 +32,7 @@ def _row(one: dict[str, Any]) -> tuple[object, ...]:
 def _print(found: Sequence[Balance | Unreadable]) -> None:
     if found:
         output.table([("SCOPE", "BUDGET", "USED", "STATE"), *(_row(one.fields()) for one in found)])
-    output.lines(one.refusal() for one in found if isinstance(one, Unreadable))
+    output.lines(one.refusal() for one in found if isinstance(one, Unreadable) or one.stops_only_subagents)
 
 
 @click.group(invoke_without_command=True, short_help="Cap what many runs spend, across launches.")

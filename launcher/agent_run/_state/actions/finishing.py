@@ -173,11 +173,7 @@ def finish_run(
     if os.path.exists(run.tally):
         from agent_run._state.live import spending
 
-        family = [run, *(store.runs[ancestor] for ancestor in record.identity.ancestors)]
-        agents, whose = record.identity.agents, (record.identity.tenant, record.identity.family)
-        live = [(one, agents[depth:]) for depth, one in enumerate(family) if one is run or one.exists()]
-        quotas = [spending.Quota(one.tally, one.fifo, (), store.standing, own, *whose) for one, own in live]
-        spending.charge_unfinished(quotas)
+        _charge_unfinished_calls(store, run, record)
         record = replace(record, spent=spending.spent(run.tally))
     if record.status.has_ledger and logs[-1].type == "ended":
         logs = [*logs[:-1], *left_open(store, record), logs[-1]]
@@ -195,6 +191,23 @@ def finish_run(
         with contextlib.suppress(OSError):  # on a read-only disk; it is finished again later, to no effect
             run.remove()
     return early + logs
+
+
+def charge_orphans_calls(store: Store) -> None:
+    """For a launch. A service manager kills a run's standby process too, so nobody else may have done it."""
+    for run in store.runs.all():
+        if os.path.exists(run.tally) and not run.is_supervised() and (record := run.read()):
+            _charge_unfinished_calls(store, run, record)
+
+
+def _charge_unfinished_calls(store: Store, run: LiveRun, record: Record) -> None:
+    from agent_run._state.live import spending
+
+    family = [run, *(store.runs[ancestor] for ancestor in record.identity.ancestors)]
+    agents, whose = record.identity.agents, (record.identity.tenant, record.identity.family)
+    live = [(one, agents[depth:]) for depth, one in enumerate(family) if one is run or one.exists()]
+    quotas = [spending.Quota(one.tally, one.fifo, (), store.standing, own, *whose) for one, own in live]
+    spending.charge_unfinished(quotas)
 
 
 def _is_in_history(store: Store, record: Record) -> bool:

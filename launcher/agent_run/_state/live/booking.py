@@ -11,7 +11,6 @@ from agent_run._state.live.spending import Quota
 
 _tallies = threading.Lock()
 _RECHECK_SECONDS = 0.02
-_COSTS = ("tokens", "usd")
 _UNRECORDED = "the run's spending cannot be recorded"
 
 
@@ -31,14 +30,16 @@ class Booking:
         """Which of `tokens` and `usd` a budget limits. A standing one may be set at any time."""
         own = (budget for quota in self._quotas for budget in quota.budgets)
         standing = spending.standing_budgets(self._quotas[0]) if self._quotas else ()
-        return {budget.key for budget in (*own, *standing) if budget.key in _COSTS}
+        return {budget.key for budget in (*own, *standing) if budget.key in budgets.BILLED}
 
     def room(self) -> dict[str, float]:
         """What is left of each of those, less what is reserved. Raises Refused."""
         try:
             with _tallies, spending.changing(self._quotas) as tallies:
                 return {
-                    key: left for key, left in spending.room(self._quotas, tallies).items() if key in _COSTS
+                    key: left
+                    for key, left in spending.room(self._quotas, tallies).items()
+                    if key in budgets.BILLED
                 }
         except (OSError, slots.Damaged):
             raise Refused(_UNRECORDED) from None

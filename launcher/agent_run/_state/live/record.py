@@ -58,6 +58,7 @@ class Identity(Struct, frozen=True, kw_only=True):
     outer_agents: tuple[str, ...] = ()
     amendments_version: int = 0  # of the file that holds them. Only a run with a proxy has one
     budgets: tuple[str, ...] = ()
+    obeys_standing_budgets: bool = False  # an older release's supervisor does not
 
     @property
     def agents(self) -> tuple[str, ...]:

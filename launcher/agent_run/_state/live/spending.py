@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _SLOT_BYTES = 8192
 _LOCK_SECONDS = 2.0  # its holder may be a proxy that is paused
+_MAX_DOLLARS, _MAX_COUNT = 1e7, budgets.MAX_AMOUNT / 10  # that a resumed run's meter starts from
 
 
 class Quota(Struct, frozen=True):
@@ -41,7 +42,9 @@ class Tallies(list[Tally]):
 
 
 def create(path: str, so_far: dict[str, float]) -> None:
-    slots.create(path, slots.encode(Tally(so_far, so_far), _SLOT_BYTES))
+    """`so_far` may be what an agent reported, and calls added to a huge float would leave no trace."""
+    metered = {key: min(n, _MAX_DOLLARS if key == "usd" else _MAX_COUNT) for key, n in so_far.items()}
+    slots.create(path, slots.encode(Tally(metered, so_far), _SLOT_BYTES))
 
 
 def _read(descriptor: int) -> Tally:
