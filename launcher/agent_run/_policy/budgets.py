@@ -33,9 +33,11 @@ class Tally(Struct, omit_defaults=True):
     error_times: list[float] = []  # those within the window
     refused: str | None = None  # the key of a budget that has turned something away
 
+    def spent_of(self, key: str) -> float:
+        return rounded(key, max(self.metered.get(key, 0), self.reported.get(key, 0)))
+
     def spent(self) -> dict[str, float]:
-        keys = self.metered | self.reported
-        return {key: rounded(key, max(self.metered.get(key, 0), self.reported.get(key, 0))) for key in keys}
+        return {key: self.spent_of(key) for key in self.metered | self.reported}
 
 
 def rounded(key: str, value: float) -> float:
@@ -44,7 +46,8 @@ def rounded(key: str, value: float) -> float:
 
 def add(amounts: dict[str, float], more: Mapping[str, float], sign: int = 1) -> None:
     for key, value in more.items():
-        amounts[key] = min(max(0, amounts.get(key, 0) + sign * value), MAX_AMOUNT)
+        total = amounts.get(key, 0) + sign * value
+        amounts[key] = total if 0 < total < MAX_AMOUNT else MAX_AMOUNT if total > 0 else 0
 
 
 def report(budgets: Sequence[Budget], tally: Tally, amounts: Mapping[str, float], now: float) -> None:
@@ -143,21 +146,20 @@ def nearly_spent(budgets: Sequence[Budget], spent: Mapping[str, float]) -> list[
 
 def used_up(budgets: Sequence[Budget], tally: Tally, keys: Sequence[str]) -> Budget | None:
     """One of these with nothing left."""
-    spent = tally.spent() if budgets else {}
-    return next((b for b in budgets if b.key in keys and spent.get(b.key, 0) >= b.limit), None)
+    return next((b for b in budgets if b.key in keys and tally.spent_of(b.key) >= b.limit), None)
 
 
 def is_reserved(budgets: Sequence[Budget], tally: Tally) -> bool:
     """Whether calls under way could use up what is left."""
     if not (budgets and tally.reserved.get("tokens")):
         return False
-    spent = tally.spent()
     costs = (budget for budget in budgets if budget.key in ("tokens", "usd"))
-    return any(spent.get(b.key, 0) + tally.reserved.get(b.key, 0) >= b.limit for b in costs)
+    return any(tally.spent_of(b.key) + tally.reserved.get(b.key, 0) >= b.limit for b in costs)
 
 
 def exceeded(budgets: Sequence[Budget], tally: Tally) -> Budget | None:
     """To spend a budget exactly is allowed. To ask for more is not."""
-    spent = tally.spent() if budgets else {}
-    over = (b for b in budgets if b.key == tally.refused or (not b.window and spent.get(b.key, 0) > b.limit))
+    over = (
+        b for b in budgets if b.key == tally.refused or (not b.window and tally.spent_of(b.key) > b.limit)
+    )
     return next(over, None)

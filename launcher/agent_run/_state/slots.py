@@ -61,7 +61,7 @@ def encode(value: object, size: int) -> bytes:
 def decode(slot: bytes, size: int, kind: type[T]) -> T | None:
     if len(slot) != size:
         raise Damaged
-    if slot == encode(None, size):
+    if slot.startswith(b" ") and slot == encode(None, size):
         return None
     checksum, _, body = slot.rstrip().partition(b" ")
     if checksum != b"%08x" % binascii.crc32(body):
@@ -89,6 +89,8 @@ def write(descriptor: int, index: int, size: int, value: object) -> None:
 
 def has_entries(directory: str) -> bool:
     """One that is there but cannot be listed may have some."""
+    if not os.path.lexists(directory):  # the usual case
+        return False
     try:
         with os.scandir(directory) as entries:
             return next(entries, None) is not None

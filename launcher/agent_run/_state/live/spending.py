@@ -83,8 +83,10 @@ def changing(quotas: Sequence[Quota], charged_at: float = 0.0) -> Iterator[Talli
     `charged_at` is for a change that may lower an earlier charge.
     """
     with contextlib.ExitStack() as stack:
-        descriptors = [stack.enter_context(slots.opened(quota.tally, os.O_RDWR)) for quota in quotas]
-        for descriptor in descriptors:
+        descriptors = []
+        for quota in quotas:
+            descriptors.append(descriptor := os.open(quota.tally, os.O_RDWR | os.O_NONBLOCK))
+            stack.callback(os.close, descriptor)
             slots.try_lock(descriptor, _LOCK_SECONDS)
         tallies = Tallies(map(_read, descriptors))
         warnings = list(map(_count_warnings, quotas, tallies))
@@ -101,7 +103,9 @@ def changing(quotas: Sequence[Quota], charged_at: float = 0.0) -> Iterator[Talli
 
 
 def _count_warnings(quota: Quota, tally: Tally) -> int:
-    return len(budgets.nearly_spent(quota.budgets, tally.spent())) if quota.budgets else 0
+    if not quota.budgets:
+        return 0
+    return len(budgets.nearly_spent(quota.budgets, {b.key: tally.spent_of(b.key) for b in quota.budgets}))
 
 
 def _wake(quota: Quota) -> None:
