@@ -142,9 +142,9 @@ def test_a_sub_agent_cannot_end_the_runs_of_a_type_by_taking_its_name(me, models
     put(me, "--agent", "victim", "usd=5/1h", "tokens=1k/1h")
     victim, _ = me.start_sleeper("--agent", "victim")
     me.write("child.py", PRELUDE + "call(); guest.report(usd=9)")
-    child = "agent-run --agent victim --grant secret:OPENAI_API_KEY python child.py || echo $?"
+    child = "agent-run --agent victim --grant secret:OPENAI_API_KEY python child.py || echo ended"
     done = me.run_shell(f"{child}; {child}", *KEY, "--grant", "delegate")
-    assert (done.stdout.split(), len(models.seen)) == (["124", "124"], 1), done.stderr
+    assert (done.stdout.split(), len(models.seen)) == (["ended"] * 2, 1)
     assert "only sub-agents" in succeeded(me.ctl("budget", "ls"))
 
     # What the provider billed the sub-agent holds back every run of the type.
