@@ -33,6 +33,7 @@ class RuleList(Struct, frozen=True):
     secret: str
     origin: str  # launch, token or sub-agent
     rules: tuple[KeyRule, ...]
+    upstream: str | None = None  # of a token's list: the only one that its paths were written for
 
 
 class Route(Struct, frozen=True):

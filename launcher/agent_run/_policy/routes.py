@@ -140,6 +140,24 @@ def rules_in(said: Sequence[Route], origin: str, granted: Collection[str] = ()) 
     return tuple(RuleList(name, origin, rules) for name, rules in joined.items())
 
 
+def check_rules(granted: Sequence[Route], lists: Sequence[RuleList]) -> None:
+    """Paths are beneath an upstream. Under any other, a rule that denies would quietly match nothing."""
+    upstreams = {route.name: route.upstream or "" for route in granted}
+    for one in (one for one in lists if one.secret in upstreams):
+        if one.upstream not in (None, upstream := upstreams[one.secret]):
+            raise PolicyError(
+                f"the token's rules on {one.secret} are for {one.upstream}, and this launch would send it to "
+                f'{upstream}. In a profile, add [secrets.{one.secret}] with upstream = "{one.upstream}"'
+            )
+        base = url.path if (url := parse_url(upstream)) else ""
+        for path in (path for rule in one.rules for path in rule.path):
+            if base and f"{path}/".startswith(f"{base}/"):
+                raise PolicyError(
+                    f"a rule on {one.secret} has the path {quoted(path)}, but paths are beneath its "
+                    f"upstream, {upstream}. Write {quoted(path.removeprefix(base) or '/')}"
+                )
+
+
 def parse_prices(value: object, what: str) -> tuple[Price, ...]:
     prices = []
     for model, table in _tables(value, what, Price.__struct_fields__[1:], 'prices."gpt-4o"').items():

@@ -73,6 +73,7 @@ class Permit:
         self._check_client = check_client
         self._entries: list[_Entry] = []
         self._call: Call | None = None
+        self.is_approved = False  # by a person
 
     def begin(self, entry: _Entry, match: Match, detail: str) -> None:
         """Returns once the effect may start, which for `ask` is when a person has approved it."""
@@ -86,6 +87,7 @@ class Permit:
             raise Refusal(status, reason, _NO_RETRY * (status == 403))
         entry.id = answer["effect"]
         self._entries.append(entry)
+        self.is_approved |= tier == 3
 
     def confirm(self, call: Call) -> None:
         """For just before the first byte. A stop may have come while it waited for a server or a budget."""
