@@ -5,7 +5,7 @@ import os
 import sys
 
 from agent_run._cli.streams import complain, run_and_exit
-from agent_run.errors import LAUNCHER_FAILED, STOPPED_BY_OPERATOR
+from agent_run.errors import LAUNCHER_FAILED, LIMIT_EXCEEDED, STOPPED_BY_OPERATOR
 
 _STARTS_NOTHING_HERE = {"--detach", "--dry-run", "--help", "-h", "--version"}
 
@@ -51,6 +51,8 @@ def _delegate(values: dict[str, object], command: list[str]) -> int:
         ending = guest.delegate(command, **values).wait()
     except guest.Refused as refusal:
         complain("agent-run", refusal.reason)
+        if refusal.code == "budget":
+            return LIMIT_EXCEEDED
         return STOPPED_BY_OPERATOR if refusal.code in ("switch", "revoked", "expired") else LAUNCHER_FAILED
     if ending["code"] != "exit":
         complain("agent-run", ending["reason"])
