@@ -73,6 +73,9 @@ class CommandStreams:
     def on_command_suspended(self, number: int) -> None:
         """The command was stopped by this signal."""
 
+    def on_swept(self, number: int) -> None:
+        """Init has killed all that this process of a sandbox had started."""
+
 
 class Attempt:
     prepared: Prepared  # set once the Plan is known to be the one that was built
@@ -296,6 +299,8 @@ class Attempt:
             self._discarded.on_opened(int(detail), descriptors[0])
         elif word == "trace-cut" and self.judge:
             self.judge.on_cut()
+        elif word == "swept":
+            self._frontend.on_swept(int(detail))
         elif word == "suspended":
             self._frontend.on_command_suspended(int(detail))
         elif word:
