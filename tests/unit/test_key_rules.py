@@ -4,11 +4,13 @@ import fnmatch
 import gzip
 import json
 import random
+import tomllib
+from pathlib import Path
 
 import pytest
 
-from agent_run._policy import caveats, routes
-from agent_run._policy.policy import RuleList
+from agent_run._policy import caveats, github, routes
+from agent_run._policy.policy import Route, RuleList
 from agent_run._policy.rules import graphql, judging, parsing, patterns, wording
 from agent_run._policy.rules.reading import Request, Unclear
 from agent_run.errors import PolicyError
@@ -104,6 +106,10 @@ def test_another_spelling_escapes_no_rule_and_gains_no_leave():
         ("GET /a", "", {"x-original-url": "/b"}),
         ("POST /a", "x=1&%5fmethod=DELETE", FORM),
         ("POST /a", "_method=DELETE", {}),
+        ("POST /a", ".method=DELETE", FORM),
+        ("POST /a?%2Emethod=DELETE",),
+        ("POST /a", {"x": 1, "_method": "DELETE"}),
+        ("POST /a", '{"_m\\u0065thod": "DELETE"}', {"content-type": "text/plain; a=/json"}),
         ("POST /a", form(('name="_method"', "DELETE")), PARTS),
         ("POST /a", "{}", [*JSON.items(), *FORM.items()]),
     ],
@@ -116,7 +122,9 @@ def test_a_request_that_servers_read_differently_is_refused(sent):
 def test_ordinary_requests_are_not():
     for target in ("", "?a=b", "/", "/.github/a%20b.txt", "/caf%C3%A9", "/a...b", "/100%25", "/a?b=../%2F;c"):
         assert answer([ANYTHING], f"GET {target}") == "allow"
-    assert answer([ANYTHING], "POST /a", "payment_method=card", FORM) == "allow"
+    assert answer([ANYTHING], "POST /a", "payment_method=card&xmethod=1", FORM) == "allow"
+    for body in ({"payment_method": 1, "a": {"_method": 1}}, '{"a_method": 1}\n{}', '["_method"]'):
+        assert answer([ANYTHING], "POST /a", body) == "allow"
     assert answer([ANYTHING], "POST /a", gzip.compress(b"{}"), JSON | {"content-encoding": "gzip"}) == "allow"
 
 
@@ -222,6 +230,74 @@ def test_every_operation_of_a_graphql_request_is_judged():
     assert answer(rules, "POST /graphql", read | {"a": "&query=mutation{a}&"}, FORM) == "unclear"
     assert answer(rules, "POST /graphql", '{"query": "{ a }", "query": "mutation { a }"}') == "unclear"
     assert answer(rules, "POST /graphql", {"id": "persisted"}) == "unclear"
+    assert answer(rules, "POST /graphql", read | {"documentId": "persisted"}) == "unclear"
+    assert answer(rules, "GET /graphql?query={a}&doc_id=1") == "unclear"
+    assert answer(rules, "POST /graphql", read | {"documentId": None, "operationName": "A"}) == "allow"
+
+
+@pytest.mark.parametrize("marked", [{"action": "ask"}, {"action": "allow", "effect": "merge"}])
+def test_one_approval_or_entry_does_not_cover_a_mutation_twice(marked):
+    rule = {"path": "/graphql", "graphql": "*"}
+    once = {"query": "mutation { a: merge(n: 1) }"}
+    for body in (once, {"query": "{ a: issue(n: 1) b: issue(n: 2) }"}):
+        assert answer([rule | marked], "POST /graphql", body) == marked["action"]
+    for body in (
+        [once, once],
+        {"query": "mutation { a: merge(n: 1) b: merge(n: 2) }"},
+        {"query": "mutation { merge(n: 1) ...F } fragment F on M { b: merge(n: 2) }"},
+    ):
+        assert answer([rule | marked], "POST /graphql", body) == "unclear"
+        assert answer([rule | ANYTHING], "POST /graphql", body) == "allow"
+
+
+def test_only_rules_for_git_take_an_empty_push_for_a_read():
+    reading, line = {"method": "GET", "action": "allow"}, "POST /notes/a/git-receive-pack"
+    assert answer([reading], line, "0000") == "deny"
+    assert answer([{"push": "delete:*", "action": "deny"}, reading], line, "0000") == "deny"
+    assert answer([{"method": "POST", "action": "ask"}, reading], line, "0000") == "ask"
+    assert answer([{"path": "/**/git-receive-pack", "action": "ask"}, reading], line, "0000") == "allow"
+    assert answer([{"push": "*", "action": "ask"}, reading], f"{line}?text=a", "0000") == "unclear"
+
+
+def test_the_examples_leave_to_push_opens_nothing_in_the_api():
+    text = (Path(__file__).parents[2] / "docs/examples/github.toml").read_text()
+    rules = tomllib.loads(text)["secrets"]["GITHUB_TOKEN"]["rules"]
+    for body in ("0000", push(f"{NONE} {NEW} refs/heads/a")):
+        assert answer(rules, "POST /acme/app.git/git-receive-pack", body) == "allow"
+        assert answer(rules, "POST /repos/acme/app/git/refs/heads/git-receive-pack", body) == "deny"
+
+
+def test_no_spelling_of_an_enterprise_servers_prefix_hides_a_path():
+    for prefix in ("/api/v3", "/API/V3", "/%61pi/v%33", "/api/uploads", ""):
+        assert github.as_on_github_com(f"{prefix}/repos/a?b") == "/repos/a?b"
+    assert github.as_on_github_com("/%61pi/graphql") == "/graphql"
+    assert github.as_on_github_com("/api/v30/a") == "/api/v30/a"
+
+
+def test_a_person_is_not_asked_about_a_body_that_they_would_misread():
+    asking = [{"action": "ask"}]
+    twice = '{"refund": {"cents": 1,' + " " * 2000 + '"cents": 99999}}'
+    assert [answer(rules, "PUT /a", twice) for rules in (asking, [ANYTHING])] == ["unclear", "allow"]
+    assert answer(asking, "PUT /a", gzip.compress(b"{}"), JSON | {"content-encoding": "gzip"}) == "unclear"
+    for body in ("", "[section]", '[{"a": 1}, {"a": 2}]', b"{\xff"):
+        assert answer(asking, "PUT /a", body) == "ask"
+    sent = request(f"PUT /a?{'b' * 300}&to=me")
+    assert wording.detail(judging.judge([listed(*asking)], sent), sent, b"").endswith("&to=me")
+
+
+def test_a_model_may_be_written_as_gemini_lists_it():
+    rules = [{"model": "models/large", "action": "deny"}, ANYTHING]
+    assert [answer(rules, f"POST /models/{name}:generate") for name in ("large", "small")] == [
+        "deny",
+        "allow",
+    ]
+
+
+def test_a_path_that_repeats_the_upstreams_own_is_refused():
+    granted = [Route("KEY", "https://api.example.com/v1")]
+    routes.check_rules(granted, [listed(ANYTHING | {"path": ["/v1beta/a", "/v1*/a", "/a/v1"]})])
+    with pytest.raises(PolicyError, match="Write '/files/\\*\\*'"):
+        routes.check_rules(granted, [listed(ANYTHING | {"path": "/v1/files/**"})])
 
 
 def test_every_ref_of_a_push_is_judged():
@@ -251,7 +327,8 @@ def test_a_person_sees_all_that_is_asked_as_plain_text():
     rules = [listed({"push": "*", "action": "ask"}, {"action": "ask"})]
     sent = request("PUT /a/%6d?b=1", b"\x1b[2J\n\xe2\x80\xae\xff" + b"x" * 2000)
     shown = wording.detail(judging.judge(rules, sent), sent, sent.body_start(1000))
-    assert shown.startswith("PUT /a/m ?b=1 \\x1b[2J\\n\\u202e\\xffxx") and len(shown) == 1000
+    assert shown.startswith("PUT /a/m [only its start is shown] ?b=1 \\x1b[2J\\n\\u202e\\xffxx")
+    assert len(shown) == 1000
     sent = request("POST /git-receive-pack", push(*(f"{OLD} {NEW} refs/heads/{n}" for n in range(100))))
     with pytest.raises(Unclear, match="more than can be shown"):
         wording.detail(judging.judge(rules, sent), sent, b"")
@@ -334,10 +411,12 @@ def test_a_later_profiles_rules_go_first_and_a_misspelt_secret_is_refused():
         ([ANYTHING | {"methods": "GET"}], "Did you mean method?"),
         ([ANYTHING | {"method": "DELTE"}], "Did you mean DELETE?"),
         ([ANYTHING | {"method": []}], "leave it out"),
+        ([ANYTHING | {"model": "one,other"}], "for several"),
+        ([ANYTHING | {"push": "update:refs/heads/v[0-9]"}], "update:refs/heads/main"),
         ([ANYTHING | {"model": 4}], "text in quotes"),
         *(
             ([ANYTHING | {"path": p}], "/files/**")
-            for p in ("a", "https://a/b", "/a?b", "/a**", "/../a", "/{a}")
+            for p in ("a", "https://a/b", "/a?b", "/a**", "/../a", "/{a}", "/:id", "/<id>", "/[0-9]+")
         ),
         ([ANYTHING | {"graphql": "query.*"}], "needs the path"),
         ([ANYTHING | {"graphql": "deleteRef", "path": "/g"}], "mutation.addComment"),

@@ -6,6 +6,7 @@ requests to a Unix socket. The host's name stays as it is, so gh still knows the
 
 import re
 from collections.abc import Mapping, Sequence
+from urllib.parse import unquote
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -53,7 +54,12 @@ def site_of(granted: Sequence[Route]) -> Site | None:
 
 def as_on_github_com(target: str) -> str:
     """Without the prefix that an Enterprise server puts before its API, so that one rule fits every site."""
-    return re.sub(r"^/api(/v3|/uploads)(?=[/?]|$)|^/api(?=/graphql)", "", target)
+    start = re.match(r"(/[^/?]*)(/[^/?]*)", target)
+    # A server may decode these and ignore their case. Left on, they would hide the path from a denial.
+    first, second = (unquote(segment).lower() for segment in start.groups()) if start else ("", "")
+    if start and first == "/api" and second in ("/v3", "/uploads"):
+        return target[start.end() :]
+    return target[start.end(1) :] if start and first == "/api" and second.startswith("/graphql") else target
 
 
 def storage_hosts(granted: Sequence[Route]) -> tuple[str, ...]:

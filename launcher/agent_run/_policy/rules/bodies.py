@@ -1,5 +1,6 @@
 """Finding fields in a body: JSON, a form, or a form with files."""
 
+import contextlib
 import functools
 import itertools
 import re
@@ -9,7 +10,7 @@ from urllib.parse import quote_plus, unquote_plus
 import msgspec
 from msgspec import Raw
 
-from agent_run._policy.rules.reading import Request, Unclear, refuse_overrides
+from agent_run._policy.rules.reading import METHOD_FIELDS, Request, Unclear, refuse_overrides
 
 _FORMS = ("application/x-www-form-urlencoded", "")  # some servers take a body with no type for one
 _MAX_ITEMS = 1_000_000  # so that reading a body takes a bounded amount of memory
@@ -42,9 +43,13 @@ def json_of(request: Request) -> Raw:
     data = request.body()
     if re.search(r"(?i)charset=(?!\"?(utf-?8|us-ascii)\"?\s*(;|$))", request.header("content-type")):
         raise Unclear("its body is not in UTF-8")
+    _check_size(data)
+    return Raw(data.strip(b" \t\r\n"))
+
+
+def _check_size(data: bytes) -> None:
     if len(data) > 2 * _MAX_ITEMS and data.count(b",") > _MAX_ITEMS:
         raise Unclear("its body has too many items to be checked", 413)
-    return Raw(data.strip(b" \t\r\n"))
 
 
 def members(raw: Raw, wanted: Collection[str]) -> dict[str, Raw]:
@@ -94,7 +99,7 @@ def form_values(request: Request, name: str) -> list[str]:
 @functools.cache
 def _field(name: str) -> re.Pattern[bytes]:
     """Any letter may be escaped, and some servers drop spaces and brackets around a name."""
-    letters = "".join(f"(?:{quote_plus(c)}|%{ord(c):02x}|%{ord(c.upper()):02x})" for c in name)
+    letters = "".join(f"(?:{re.escape(quote_plus(c))}|%{ord(c):02x}|%{ord(c.upper()):02x})" for c in name)
     padding = r"(?:[ +\[\]]|%20|%5b|%5d)*+"
     return re.compile(f"(?i)[&;]{padding}{letters}{padding}=([^&]{{0,1000}})".encode())
 
@@ -131,7 +136,39 @@ def _part_name(head: bytes, request: Request) -> str:
     return unquote_plus(match[2].decode(errors="replace")).strip(" []").casefold()
 
 
-def refuse_override_in_form(request: Request) -> None:
-    """Rails, Laravel and others let a form's `_method` turn a POST into a DELETE."""
-    if request.method == "POST" and form_values(request, "_method"):
-        refuse_overrides(["_method"])
+def refuse_override_in_body(request: Request) -> None:
+    """Rails and others let a form's `_method` turn a POST into a DELETE. Laravel reads JSON so too."""
+    if request.method != "POST":
+        return
+    refuse_overrides([name for name in METHOD_FIELDS if form_values(request, name)])
+    # Such a server does not inflate a body, and takes one that is not a JSON object for an empty one.
+    if "json" in request.header("content-type").lower() and not request.is_compressed:
+        data = request.body()
+        if b'_method"' in data or any(b"\\u00%d" % digit in data for digit in (5, 6, 7)):
+            with contextlib.suppress(msgspec.DecodeError):
+                refuse_overrides(_names_at_the_top(data))
+
+
+def _names_at_the_top(data: bytes) -> list[str]:
+    _check_size(data)
+    try:
+        return [key.name for key in _decode_object(data)]
+    except (UnicodeError, RecursionError):
+        raise Unclear("its body is not the JSON that was expected") from None
+
+
+def refuse_repeated_keys(request: Request) -> None:
+    """For a body that a person approves. They would see the first value, and most servers take the last."""
+    import json
+
+    def check(pairs: list[tuple[str, object]]) -> None:
+        if len({name for name, _ in pairs}) < len(pairs):
+            raise Unclear("it needs approval, and its body has a key twice")
+
+    if is_json(request):
+        _check_size(data := request.body())
+        try:
+            with contextlib.suppress(ValueError):  # it may be any other text
+                json.loads(data, object_pairs_hook=check, parse_int=str, strict=False)
+        except RecursionError:
+            raise Unclear("its body nests too deeply") from None

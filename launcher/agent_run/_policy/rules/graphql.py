@@ -29,17 +29,23 @@ _CLOSING = {"(": ")", "[": "]", "{": "}"}
 _OPERATIONS = ("query", "mutation", "subscription")
 _NOT_PLAIN = "its GraphQL is malformed, or could be read in two ways"
 _SPREAD = "..."
+_STORED = ("documentid", "doc_id", "queryid", "operationid")  # a server may run that in place of the text
 
 
 def fields_in(request: Request) -> list[str]:
     """Those of every operation in it, whichever one it asks to have run."""
     documents = [value for name, value in request.parameters if name == "query"]
+    names = [name for name, _ in request.parameters]
     if request.body_start(1):
         if documents or request.media_type != "application/json":
             raise Unclear("GraphQL goes either in the URL, or in a body of the type application/json")
         for item in bodies.items(bodies.json_of(request)):
-            query = bodies.members(item, ["query"]).get("query")
+            members = bodies.members(item, ["query", *_STORED])
+            query = members.pop("query", None)
+            names += [name for name, value in members.items() if bodies.first_byte(value) != b"n"]  # null
             documents.append("" if query is None else bodies.text(query, "query") or "")
+    if any(name in _STORED for name in names):
+        raise Unclear("it names a stored GraphQL query, which cannot be checked")
     if sum(map(len, documents)) > MAX_DOCUMENT_LENGTH:
         raise Unclear(f"its GraphQL is over the limit of {MAX_DOCUMENT_LENGTH >> 20} MiB", 413)
     if not documents and (request.method == "POST" or request.parameters):

@@ -4,6 +4,7 @@ One request can do several things: name two models, hold two mutations, push two
 itself, under each list of rules, and the strictest answer stands.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
@@ -54,20 +55,31 @@ class _Candidate(Struct, frozen=True):
 
 def judge(lists: Sequence[RuleList], request: Request) -> Verdict:
     """Raises Unclear. Reads only as much of the body as these rules need."""
-    bodies.refuse_override_in_form(request)
-    method, path = request.method, request.path
-    if pushes.is_probe(request):  # it changes nothing, like the request that git made just before
-        method, path = "GET", path.rpartition("/")[0] + "/info/refs"
+    bodies.refuse_override_in_body(request)
     things, matches = _Things(request), []
     for rules in lists:
-        for number, found in _matching(list(_candidates(rules.rules, method, path)), {}, things):
+        candidates = list(_candidates(rules.rules, request.method, request.path))
+        if pushes.is_probe(request) and any(_is_for_pushes(rules.rules[c.number - 1]) for c in candidates):
+            # It changes nothing, like the request that git made just before.
+            candidates = list(_candidates(rules.rules, "GET", request.path.rpartition("/")[0] + "/info/refs"))
+        for number, found in _matching(candidates, {}, things):
             match = Match(rules, number, tuple(f"{key} {name}" for key, name in found.items() if name))
             if match.rule.action == "deny":
                 return Verdict(denied=match)
+            if match.rule.action == "ask" or match.rule.effect:
+                things.refuse_repeats(found.get("graphql", ""))
             matches.append(match)
     asking = (match for match in matches if match.rule.action == "ask")
     effects = (match for match in matches if match.rule.action == "allow" and match.rule.effect)
-    return Verdict(None, tuple(asking), tuple(effects))
+    verdict = Verdict(None, tuple(asking), tuple(effects))
+    if verdict.asking:  # this also refuses a compressed body, which nobody could read
+        bodies.refuse_repeated_keys(request)
+    return verdict
+
+
+def _is_for_pushes(rule: KeyRule) -> bool:
+    """Only such a rule shows that git is at the other end. To any other server, a probe is a POST."""
+    return rule.action != "deny" and (bool(rule.push) or any(pushes.SERVICE in path for path in rule.path))
 
 
 def prepare(lists: Sequence[RuleList]) -> None:
@@ -95,9 +107,16 @@ class _Things(dict[str, list[str]]):
 
     def __init__(self, request: Request) -> None:
         self._request, self._combinations = request, 1
+        self._counts: dict[str, Counter[str]] = {}
+
+    def refuse_repeats(self, field: str) -> None:
+        """With aliases or a batch, one approval or one entry in the ledger would cover many mutations."""
+        if field.startswith("mutation.") and self._counts["graphql"][field] > 1:
+            raise Unclear("it repeats a mutation that is asked about or recorded. Send one at a time")
 
     def __missing__(self, subject: str) -> list[str]:
-        found = self[subject] = list(dict.fromkeys(_READERS[subject](self._request))) or [""]
+        self._counts[subject] = Counter(_READERS[subject](self._request))
+        found = self[subject] = list(self._counts[subject]) or [""]
         self._combinations *= len(found)
         if self._combinations > MAX_THINGS:
             raise Unclear(f"it names more than {MAX_THINGS} models, fields or refs. Send fewer at once", 413)

@@ -19,16 +19,20 @@ _METHODS = (
     "GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "QUERY", "PROPFIND", "PROPPATCH", "MKCOL",
     "COPY", "MOVE", "LOCK", "UNLOCK", "REPORT", "SEARCH", "PURGE",
 )  # fmt: skip
-_SEGMENT = r"/(?!\.\.?(/|$))(\*\*|((?!\*\*)[^/\\?#%;{}])+)"
+_SEGMENT = r"/(?!\.\.?(/|$)|:)(\*\*|((?!\*\*)[^/\\?#%;{}<>\[\]|^])+)"
 # What each kind of pattern must look like, and how to say so. One that can never match would hide a mistake.
 _SHAPES = {
     "path": (
         rf"/|({_SEGMENT})+/?",
-        '"/repos/*/*/pulls" or "/files/**", with no host, query or %-escape. ** is a whole segment',
+        '"/repos/*/*/pulls" or "/files/**", with * for an id, and no host, query, %-escape or regular '
+        "expression. ** is a whole segment",
     ),
-    "model": (r"\S+", '"example-small-*"'),
+    "model": (r"[^\s,|?{}^$\\]+", '"example-small-*", or ["one", "other"] for several'),
     "graphql": (r"\*|(query|mutation|subscription|\*)\.[A-Za-z0-9_*]+", '"query.*" or "mutation.addComment"'),
-    "push": (r"\*|(create|update|delete|\*):(\*|refs/)\S*", '"delete:*" or "update:refs/heads/main"'),
+    "push": (
+        r"\*|(create|update|delete|\*):(\*|refs/)[^\s:?\[\\^~]*",
+        '"delete:*" or "update:refs/heads/main"',
+    ),
     "effect": (r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", '"open-pull-request"'),
 }
 
@@ -56,6 +60,8 @@ def _parse_rule(table: Mapping[Any, object], what: str) -> KeyRule:
         shape, example = _SHAPES[key]
         for text in (text for text in texts if not (text.isprintable() and re.fullmatch(shape, text))):
             raise PolicyError(f"{what}: {key} = {quoted(text)} will not do. Write it like {example}")
+    if "model" in lists:  # Gemini lists its models so, and a request's are compared without it
+        lists["model"] = tuple(text.removeprefix("models/") or "*" for text in lists["model"])
     effect, *others = lists.pop("effect", (None,))
     if others or (effect and action == "deny"):
         raise PolicyError(f"{what}: effect is one name, for a request that is allowed or asked about")
@@ -105,13 +111,16 @@ def owner(rules: RuleList) -> str:
 
 def as_json(lists: Sequence[RuleList]) -> list[dict[str, Any]]:
     return [
-        {"secret": one.secret, "origin": one.origin, "rules": [*map(as_table, one.rules)]} for one in lists
+        {"secret": one.secret, "origin": one.origin, "rules": [*map(as_table, one.rules)]}
+        | ({"upstream": one.upstream} if one.upstream else {})
+        for one in lists
     ]
 
 
 def as_rows(lists: Sequence[RuleList]) -> list[tuple[str, str]]:
     rows = []
     for one in lists:
-        rows.append(("rules", f"on {owner(one)}; the first match wins, and no match is a denial"))
+        where = f", for {one.upstream}" if one.upstream else ""
+        rows.append(("rules", f"on {owner(one)}{where}; the first match wins, and no match is a denial"))
         rows += [("", f"{number}. {spell(rule)}") for number, rule in enumerate(one.rules, 1)]
     return rows

@@ -11,7 +11,8 @@ _OVERRIDING_HEADERS = (
     "x-http-method-override", "x-http-method", "x-method-override", "x-original-method", "x-original-url",
     "x-original-uri", "x-rewrite-url",
 )  # fmt: skip
-_OVERRIDING_PARAMETERS = ("_method", "$method", "$httpmethod", "$httpheaders", *_OVERRIDING_HEADERS)
+METHOD_FIELDS = ("_method", ".method")  # PHP reads the second as the first
+_OVERRIDING_PARAMETERS = (*METHOD_FIELDS, "$method", "$httpmethod", "$httpheaders", *_OVERRIDING_HEADERS)
 _ODD_IN_A_PATH = {
     r"(?i)%(2f|5c)": "an encoded slash",
     r"%(?![0-9A-Fa-f]{2})": "a % that starts no escape",
@@ -62,6 +63,10 @@ class Request:
     def media_type(self) -> str:
         return re.split("[;,]", self.header("content-type"))[0].strip().lower()
 
+    @property
+    def is_compressed(self) -> bool:
+        return self.header("content-encoding").lower() not in ("", "identity")
+
     def body_start(self, size: int) -> bytes:
         return self._plain(self._body.start(size))
 
@@ -71,7 +76,7 @@ class Request:
         return self._plain(data)
 
     def _plain(self, data: bytes) -> bytes:
-        if data and self.header("content-encoding").lower() not in ("", "identity"):
+        if data and self.is_compressed:
             raise Unclear("its body is compressed, so it cannot be checked", 415)
         return data
 

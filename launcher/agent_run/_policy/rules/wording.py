@@ -25,7 +25,12 @@ def detail(verdict: Verdict, request: Request, body_start: bytes) -> str:
         raise Unclear("it needs approval, and its path is too long to be shown", 414)
     things = (*asked, *(thing for match in verdict.effects for thing in match.things))
     query = request.target.partition("?")[2]
-    parts = [_headline(request, things), shorten(f"?{query}", 150) if query else "", _as_text(body_start)]
+    parts = [_headline(request, things), f"?{query}" if query else "", _as_text(body_start)]
+    if len(whole := " ".join(filter(None, parts))) <= MAX_DETAIL and len(body_start) < MAX_DETAIL:
+        return whole
+    # Before what the agent wrote, which could be padded to look complete.
+    note = "[only its start is shown]" * bool(verdict.asking)
+    parts[1:2] = [note, shorten(parts[1], 150 if body_start else MAX_DETAIL)]
     return shorten(" ".join(filter(None, parts)), MAX_DETAIL)
 
 
