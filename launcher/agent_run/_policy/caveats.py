@@ -36,6 +36,7 @@ class Caveat(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
     prices: tuple[Price, ...] = ()  # only in the first
     home: str | None = None
     rules: dict[str, Any] = {}  # by secret, each list as a profile has it
+    upstreams: dict[str, str] = {}  # by secret: the only one that its rules are for
 
 
 class Terms(Struct, frozen=True):
@@ -104,19 +105,16 @@ def narrowed(terms: Terms | None, caveat: Caveat) -> Terms:
         tuple({budget.key: budget for budget in (*terms.budgets, *own)}.values()),
         terms.prices,
         home,
-        tuple(dict.fromkeys([*terms.rules, *_rules(caveat)])),
+        _with_rules(terms.rules, caveat),
     )
 
 
-def _rules(caveat: Caveat) -> list[RuleList]:
-    if not caveat.rules:
-        return []
-    from agent_run._policy.rules.parsing import parse_rules
+def _with_rules(held: tuple[RuleList, ...], caveat: Caveat) -> tuple[RuleList, ...]:
+    if not (caveat.rules or caveat.upstreams):
+        return held
+    from agent_run._policy.rules import in_tokens
 
-    said = caveat.rules.items()
-    return [
-        RuleList(name, "token", parse_rules(rules, f"the token's rules on {name}")) for name, rules in said
-    ]
+    return in_tokens.narrowed(held, caveat.rules, caveat.upstreams)
 
 
 def _grants(texts: Sequence[str]) -> tuple[Grant, ...]:

@@ -94,7 +94,9 @@ def policy_beneath(
 
 
 def _own_rules(settings: Settings, outer: Policy) -> tuple[RuleList, ...]:
-    return routes.rules_in(settings.get("secrets", ()), "sub-agent", outer.targets("secret"))
+    own = routes.rules_in(settings.get("secrets", ()), "sub-agent", outer.targets("secret"))
+    routes.check_rules(outer.routes, own)
+    return own
 
 
 def _fix_for(excess: str) -> str:

@@ -62,6 +62,7 @@ def resolve_policy(
     if policy.has("secret"):
         policy = _with_routes(policy, settings)
     policy = structs.replace(policy, rules=(*_rules_in(settings), *(terms.rules if terms else ())))
+    _check_rules(policy)
     if "on_stop" in settings:
         from agent_run._sandbox.host.on_stop_command import resolve_hook
 
@@ -84,7 +85,15 @@ def with_more_grants(policy: Policy, more: Sequence[Grant], cwd: str) -> Policy:
         newer = (one for one in _rules_in(settings) if one.secret not in policy.targets("secret"))
         rules = tuple(dict.fromkeys([*policy.rules, *newer]))
         wider = structs.replace(wider, routes=policy.routes + routes, rules=rules)
+        _check_rules(wider)
     return wider
+
+
+def _check_rules(policy: Policy) -> None:
+    if policy.rules:
+        from agent_run._policy import routes
+
+        routes.check_rules(policy.routes, policy.rules)
 
 
 def _rules_in(settings: Settings) -> tuple[RuleList, ...]:

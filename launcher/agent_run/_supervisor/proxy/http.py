@@ -33,6 +33,8 @@ _HOP_BY_HOP = {
 class Refusal(Exception):
     """An answer of the proxy's own. Its text is ASCII, and holds nothing unchecked from a client."""
 
+    page: tuple[bytes, bytes] | None = None  # a type and a body, for a client that shows no other
+
     def __init__(self, status: int, text: str, headers: Iterable[tuple[bytes, bytes]] = ()) -> None:
         self.status, self.text, self.headers = status, f"agent-run: {text}", list(headers)
 
@@ -209,15 +211,16 @@ class Peer:
         """The status line says why too: for CONNECT, that is all that most clients show."""
         error = {"type": "error", "error": {"type": "agent_run", "message": refusal.text}}
         error["message"] = refusal.text  # where gh, and other clients of GitHub, look for it
-        kind, body = b"application/json", msgspec.json.encode(error)
+        kind, body = b"application/json", msgspec.json.encode(error) + b"\n"
         if request and header(request, b"user-agent").startswith(b"git/"):  # it shows only plain text
-            kind, body = b"text/plain", refusal.text.encode()
-        headers = [(b"Content-Type", kind), (b"Content-Length", b"%d" % (len(body) + 1))]
+            kind, body = b"text/plain", refusal.text.encode() + b"\n"
+        kind, body = refusal.page or (kind, body)
+        headers = [(b"Content-Type", kind), (b"Content-Length", b"%d" % len(body))]
         self._is_lasting = False
         reason = f"{HTTPStatus(refusal.status).phrase} ({refusal.text})".encode("ascii", "replace")
         self.send_response(refusal.status, [*headers, *refusal.headers], reason)
         if self._method != b"HEAD":
-            self.send_piece(body + b"\n")
+            self.send_piece(body)
         self.flush()
 
 

@@ -95,7 +95,8 @@ class Call:
         self._is_limited = bool(limits) and not found.endpoint.is_free
         if found.body:
             self._send_instead(body, found.body)
-        if found.body_asking_usage:
+        # Asking can take a second try, and what a person has approved is sent once.
+        if found.body_asking_usage and not (self.permit and self.permit.is_approved):
             self._body_as_asked, self._headers_as_asked = body.whole(), self.headers
             self._send_instead(body, found.body_asking_usage)
 
