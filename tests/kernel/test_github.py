@@ -302,10 +302,10 @@ def test_the_example_reads_and_opens_pull_requests_and_never_deletes(account, ba
         gh repo clone acme/app -- -q; cd app; {PULL_REQUEST} gh api repos/acme/app >/dev/null
         git checkout -qb agent/more; git push -qu origin agent/more
         head -c 3000000 /dev/urandom >large; git add large; git commit -qm large; git push -q
-        refused() {{ if "$@" >/dev/null 2>../said; then exit 9; fi; grep -Ecm1 'HTTP 403|rule 11 on' ../said; }}
+        refused() {{ if "$@" >/dev/null 2>../said; then exit 9; fi; grep -Ecm1 'rule [0-9 ]*on' ../said; }}
         refused git push origin :topic
         refused git push origin HEAD:refs/heads/other :topic
-        refused git push origin HEAD:refs/tags/v1
+        head -c 3000000 /dev/urandom >large; git commit -qam larger; refused git push origin HEAD:refs/tags/v1
         refused gh api -X DELETE repos/acme/app/git/refs/heads/topic
         refused gh api -X PATCH repos/acme/app/git/refs/heads/main -f sha=0
         refused gh api -X PUT repos/acme/app/contents/app.txt -f content=
@@ -332,7 +332,7 @@ def test_the_example_asks_before_each_way_of_merging(account, backend, github):
         gh repo clone acme/app -- -q; cd app; git commit -qm more --allow-empty
         gh pr merge 1 --squash || gh pr merge 1 --squash
         gh api -X PUT repos/acme/app/pulls/1/merge || echo refused
-        git push -q origin main || git push -q origin main
+        git push -q origin main 2>&1 | grep -q 'remote rejected.*under rule 6 on' && git push -q origin main
     """
     before = on_server(github, "rev-parse", "main")
     run = account.detach(*backend, *example(account), "--", "sh", "-ec", script)

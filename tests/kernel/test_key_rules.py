@@ -1,7 +1,10 @@
 """Rules on a key, for an agent that knows nothing of them."""
 
 import json
+import os
+import signal
 import tomllib
+from pathlib import Path
 
 import pytest
 
@@ -129,6 +132,29 @@ def test_an_approval_during_the_grace_sends_nothing(me, shop):
 
 
 @pytest.mark.thorough
+def test_an_approval_during_a_pause_sends_nothing_if_a_stop_follows(me, shop):
+    code = 'signal.signal(signal.SIGTERM, signal.SIG_IGN); call("POST /refunds")'
+    run = detach(me, code, *shop.options, "--grace", "10m")
+    held = effect_in(me, run, "awaiting-approval")
+    succeeded(me.ctl("pause", run))
+    succeeded(me.ctl("approve", held))
+    effect_in(me, run, "started")
+    succeeded(me.ctl("stop", run))
+    assert "403" in output(me, run) and not shop.seen and states(me, run) == ["failed"]
+
+
+def test_an_approved_request_is_sent_as_it_was_shown(me, shop):
+    body = '{"model": "small-1", "stream": true, "messages": []}'
+    asking = profile(me, shop.url, '{ path = "/a/**", action = "allow" }, { action = "ask" }', "asking")
+    code = f'call("POST /a/chat/completions", {body!r}); call("POST /chat/completions", {body!r})'
+    run = detach(me, code, *GRANT, "--profile", asking)
+    succeeded(me.ctl("approve", effect_in(me, run, "awaiting-approval")))
+    output(me, run)
+    allowed, approved = (sent for _, _, sent in shop.seen)
+    assert b"include_usage" in allowed and approved == body.encode()
+
+
+@pytest.mark.thorough
 def test_a_client_that_gives_up_takes_its_question_with_it(me, shop):
     code = """
 import threading
@@ -158,6 +184,28 @@ call("GET /items"); call("POST /orders/hang")
     assert last["state"] == "unknown" and last["id"] in [
         e["effect"] for e in me.events("--type", "effect-unknown")
     ]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("victim", ["supervisor", "proxy"])
+def test_a_death_leaves_what_was_sent_unknown_and_what_was_held_unsent(me, shop, victim):
+    code = """
+import threading
+threading.Thread(target=call, args=["POST /orders/hang"]).start()
+while not os.path.exists("next"): time.sleep(0.02)
+call("POST /refunds")
+"""
+    run = detach(me, code, *shop.options)
+    wait_until(lambda: shop.seen)
+    me.write("next")
+    held, pid = effect_in(me, run, "awaiting-approval"), me.show(run)["supervisor_pid"]
+    if victim == "proxy":
+        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+        (pid,) = (int(one) for one in children if "proxy.process" in Path(f"/proc/{one}/cmdline").read_text())
+    os.kill(pid, signal.SIGKILL)
+    me.ctl("wait", run)
+    assert states(me, run) == ["unknown", "failed"] and me.ctl("approve", held).returncode != 0
+    assert paths(shop) == ["/orders/hang"]
 
 
 @pytest.mark.thorough
@@ -225,6 +273,21 @@ def test_a_token_narrows_the_rules_also_for_a_secret_that_a_resume_adds(me, shop
     )
     succeeded(me.ctl("resume", "later", *GRANT))
     assert output(me, "later").count("Forbidden") == 2 and paths(shop) == ["/items/1"] * 2
+
+
+def test_a_tokens_rules_hold_for_one_upstream(me, shop):
+    moved = profile(me, f"{shop.url}/refunds", "", "moved")
+    token = succeeded(me.ctl("token", "mint", *GRANT, *CODING, "--rules", shop.options[-1]))
+    launch = (CALL + 'call("GET /1")', "--profile", moved)
+    assert f"are for {shop.url}," in refusal(me.run_python(*launch, env={"AGENT_RUN_TOKEN": token}))
+    succeeded(me.run("--profile", moved, *CODING, "--name", "later", "true", env={"AGENT_RUN_TOKEN": token}))
+    assert f"are for {shop.url}," in refusal(me.ctl("resume", "later", *GRANT))
+    other = profile(me, f"{shop.url}/refunds", '{ action = "allow" }', "other")
+    assert f"are for {shop.url}." in refusal(me.ctl("token", "attenuate", "-", "--rules", other, input=token))
+    bare = me.write(me.outside / "bare.toml", '[[secrets.SHOP_KEY.rules]]\naction = "deny"')
+    succeeded(me.ctl("token", "attenuate", "-", "--rules", bare, input=token))
+    doubled = profile(me, shop.url, '{ path = "/v1/refunds", action = "deny" }', "doubled")
+    assert "Write '/refunds'" in refusal(me.run(*GRANT, "--profile", doubled, "true")) and not shop.seen
 
 
 def test_sub_agents_and_follow_ups_keep_the_rules_and_can_only_add_to_them(me, shop):

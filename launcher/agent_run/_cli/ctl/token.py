@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import click
@@ -12,10 +12,11 @@ from agent_run._cli import output
 from agent_run._cli.ctl import common
 from agent_run._cli.ctl.common import warn
 from agent_run._cli.run.parser import flags_named, given
-from agent_run._policy import budgets, routes
+from agent_run._policy import budgets, routes, token_rules
 from agent_run._policy.caveats import LIMITS, Caveat
 from agent_run._policy.grants import Grant
 from agent_run._policy.options import DEFAULTS, Settings, parse_options
+from agent_run._policy.policy import Route, RuleList
 from agent_run._policy.rules import parsing
 from agent_run._policy.values import parse_duration
 from agent_run._sandbox.host import token_file
@@ -59,8 +60,10 @@ def _caveat(settings: Settings, ttl: str | None, workspace: str | None, grants: 
     )
 
 
-def _with_rules(caveat: Caveat, profile: str | None, grants: Iterable[Grant]) -> Caveat:
-    """`grants` are those that the token will have."""
+def _with_rules(
+    caveat: Caveat, profile: str | None, grants: Iterable[Grant], held: Sequence[RuleList] = ()
+) -> Caveat:
+    """`grants` are those that the token will have, and `held` the rules that it has."""
     if profile is None:
         return caveat
     granted = [grant.target for grant in grants if grant.kind == "secret" and grant.target]
@@ -71,7 +74,10 @@ def _with_rules(caveat: Caveat, profile: str | None, grants: Iterable[Grant]) ->
             f"--rules: {profile} has no rules on a secret that the token grants. "
             "Add [[secrets.NAME.rules]] to it, and --grant secret:NAME"
         )
-    return replace(caveat, rules={one.secret: list(map(parsing.as_table, one.rules)) for one in lists})
+    upstreams = {one.secret: token_rules.upstream_for(one.secret, said, held, os.environ) for one in lists}
+    routes.check_rules([Route(*pair) for pair in upstreams.items()], lists)
+    rules = {one.secret: list(map(parsing.as_table, one.rules)) for one in lists}
+    return replace(caveat, rules=rules, upstreams=upstreams)
 
 
 @token.command(params=flags_named(*_TERMS), short_help="Print a new token.")
@@ -108,8 +114,8 @@ def attenuate(file: str, ttl: str | None, no_grants: bool, rules: str | None, **
     grants = [Grant(grant.kind, real(grant.path), grant.target) for grant in settings["grants"]]
     caveat = _caveat(settings, ttl, real(settings["workspace"]), grants if grants or no_grants else None)
     text = token_file.read(file)
-    held = tokens.open_token(None, text).terms.ceilings[-1].grants
-    output.line(tokens.attenuate(text, _with_rules(caveat, rules, held)))
+    terms = tokens.open_token(None, text).terms
+    output.line(tokens.attenuate(text, _with_rules(caveat, rules, terms.ceilings[-1].grants, terms.rules)))
 
 
 @token.command(short_help="Explain a token.")

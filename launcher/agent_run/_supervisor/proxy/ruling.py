@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import msgspec
 
 from agent_run._policy.policy import RuleList
-from agent_run._policy.rules import judging, wording
+from agent_run._policy.rules import judging, pushes, wording
 from agent_run._policy.rules.judging import Match
 from agent_run._policy.rules.reading import Request, Unclear
 from agent_run._sandbox.posix.polling import is_readable
@@ -129,30 +129,60 @@ class Rulebook:
         """Raises a Refusal, or waits for a person. `check_client` raises if the client has hung up."""
         permit = Permit(check_client)
         with contextlib.ExitStack() as connections, contextlib.closing(permit):
+            request = None
             try:
-                effects, detail = self._effects_of(method, outgoing, body)
+                with _judged_by(
+                    lists := [one for one in self._lists if one.secret in outgoing.names], log_refusal
+                ):
+                    request = _request(method, outgoing, body) if lists else None
+                    effects, detail = _effects_of(lists, request, body) if request else ([], "")
+                for match in effects:
+                    permit.begin(_Entry(connections.enter_context(self._connect_to_ledger())), match, detail)
             except Refusal as refusal:
-                log_refusal("rule", refusal.text.removeprefix("agent-run: "))
+                if request and _is_from_git(outgoing):
+                    _word_for_git(refusal, request, body)
                 raise
-            for match in effects:
-                permit.begin(_Entry(connections.enter_context(self._connect_to_ledger())), match, detail)
             yield permit
 
-    def _effects_of(self, method: bytes, outgoing: Outgoing, body: Body) -> tuple[list[Match], str]:
-        """What the request needs in the ledger, and the words for it."""
-        if not (lists := [one for one in self._lists if one.secret in outgoing.names]):
-            return [], ""
-        headers = [(name.decode().lower(), value.decode("latin-1")) for name, value in outgoing.headers]
+
+@contextlib.contextmanager
+def _judged_by(lists: Sequence[RuleList], log_refusal: Callable[[str, str], None]) -> Iterator[None]:
+    """Logs whatever is refused within."""
+    try:
         try:
-            request = Request(method.decode(), outgoing.beneath, headers, body)
-            verdict = judging.judge(lists, request)
-            if verdict.denied:
-                raise Refusal(403, wording.denial(verdict.denied, request), _NO_RETRY)
-            if not (effects := verdict.entries()):
-                return [], ""
-            if verdict.asking:
-                body.whole()  # so that what is approved is settled, and a client that hangs up is noticed
-            return effects, wording.detail(verdict, request, body.start(wording.MAX_DETAIL))
+            yield
         except Unclear as unclear:
             reason = f"{lists[0].secret} has rules, which cannot judge this request: {unclear}"
             raise Refusal(unclear.status, reason, _NO_RETRY) from None
+    except Refusal as refusal:
+        log_refusal("rule", refusal.text.removeprefix("agent-run: "))
+        raise
+
+
+def _request(method: bytes, outgoing: Outgoing, body: Body) -> Request:
+    headers = [(name.decode().lower(), value.decode("latin-1")) for name, value in outgoing.headers]
+    return Request(method.decode(), outgoing.beneath, headers, body)
+
+
+def _effects_of(lists: Sequence[RuleList], request: Request, body: Body) -> tuple[list[Match], str]:
+    """What the request needs in the ledger, and the words for it."""
+    verdict = judging.judge(lists, request)
+    if verdict.denied:
+        raise Refusal(403, wording.denial(verdict.denied, request), _NO_RETRY)
+    if not (effects := verdict.entries()):
+        return [], ""
+    if verdict.asking:
+        body.whole()  # so that what is approved is settled, and a client that hangs up is noticed
+    return effects, wording.detail(verdict, request, body.start(wording.MAX_DETAIL))
+
+
+def _is_from_git(outgoing: Outgoing) -> bool:
+    return any(name.lower() == b"user-agent" and value[:4] == b"git/" for name, value in outgoing.headers)
+
+
+def _word_for_git(refusal: Refusal, request: Request, body: Body) -> None:
+    """Of an error in answer to a push, git shows only the status. It does show why a ref was rejected."""
+    if report := pushes.rejection(request, refusal.text):
+        refusal.status, refusal.page = 200, (pushes.REPORT_TYPE, report)
+        for _ in body.pieces(lambda: None):  # git reads no answer until it has sent everything
+            pass
