@@ -112,9 +112,9 @@ def narrowed(terms: Terms | None, caveat: Caveat) -> Terms:
 def _with_rules(held: tuple[RuleList, ...], caveat: Caveat) -> tuple[RuleList, ...]:
     if not (caveat.rules or caveat.upstreams):
         return held
-    from agent_run._policy.rules import in_tokens
+    from agent_run._policy import token_rules
 
-    return in_tokens.narrowed(held, caveat.rules, caveat.upstreams)
+    return token_rules.narrowed(held, caveat.rules, caveat.upstreams)
 
 
 def _grants(texts: Sequence[str]) -> tuple[Grant, ...]:
