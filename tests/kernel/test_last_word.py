@@ -143,6 +143,7 @@ BY_BEHAVIOUR = {
     "entrypoint",
     "tty",
     "trace",
+    "private_tmp",
 }
 ADD_UP = {"grants", "hide", "env", "publish", "budget", "secrets", "prices"}
 ADD_UP |= {"credentials", "home_files", "expected_denials", "snapshot_skip"}
@@ -257,6 +258,13 @@ def test_the_later_layer_says_whether_to_trace(me, launch, later):
 
 
 @pytest.mark.thorough
+@pytest.mark.parametrize("later", [True, False])
+def test_the_later_layer_says_whether_tmp_is_served(me, launch, later):
+    earlier = {"isolation": "landlock", "private_tmp": not later}
+    succeeded(launch(earlier, {"private_tmp": later}, "ls", "/tmp"))
+    assert (me.ctl("wait", last_run(me)["id"]).returncode == 0) == later
+
+
 def test_max_concurrent(me, launch):
     for _ in range(3):
         succeeded(launch({"max_concurrent": 1}, {"max_concurrent": 2}, "sleep", "100"))

@@ -61,9 +61,12 @@ class DiscardedFiles:
         """For when the run's processes are gone."""
         search = _Search(prepared.plan)
         for path, descriptor in self._opened.items():
+            if not (name := self._beneath.get(path)):
+                search.in_stand_in(descriptor, path)  # opening it again fails if the run has closed it
+                continue
             with (
                 contextlib.suppress(OSError),
-                closing([os.open(self._beneath.get(path) or ".", _FOLDER, dir_fd=descriptor)]) as (folder,),
+                closing([os.open(name, _FOLDER, dir_fd=descriptor)]) as (folder,),
             ):
                 search.in_stand_in(folder, path)
         if not search.found:

@@ -86,12 +86,21 @@ class Tree(BaseTree, frozen=True):
     def wait_until_paused(self, deadline: float) -> bool:
         if self.cgroup:
             return self.cgroup.wait_frozen(deadline)
-        while not all(_is_at_rest(pid, found.state) for pid, found in self._members().items()):
+        while not self._are_members_at_rest():
             if time.monotonic() >= deadline:
                 return False
             self.pause()
             time.sleep(0.005)
         return True
+
+    def _are_members_at_rest(self) -> bool:
+        """It looks twice, since one that forks and exits during a look leaves a child that the look lacks."""
+        looks = []
+        for _ in range(2):
+            looks.append(self._members())
+            if not all(_is_at_rest(pid, found.state) for pid, found in looks[-1].items()):
+                return False
+        return looks[0].keys() == looks[1].keys()
 
     def unpause(self) -> None:
         if self.cgroup:
