@@ -51,6 +51,8 @@ class _Line:
     def __init__(self, request: dict[str, Any], descriptors: Sequence[int] = ()) -> None:
         data = json.dumps(request, allow_nan=False, default=os.fspath).encode() + b"\n"
         self.socket, self.unread = self._connect(), b""
+        # A budget that refuses a sub-agent need not be one that ends its parent.
+        self._stop_codes = ("stopping",) if request["op"] == "delegate" else ("stopping", "budget")
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))]
         try:
             rest = data[self.socket.sendmsg([data], rights if descriptors else []) :]
@@ -82,7 +84,7 @@ class _Line:
         answer: dict[str, Any] = json.loads(line)
         if not answer["ok"]:
             self.socket.close()
-            if answer["code"] in ("stopping", "budget"):
+            if answer["code"] in self._stop_codes:
                 raise StopRequested(123)
             if answer["code"] == "unknown":
                 raise UnknownEffect(answer["code"], answer["reason"], answer["effect"])
