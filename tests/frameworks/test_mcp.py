@@ -160,6 +160,12 @@ def test_a_dev_server_and_a_repl(workspace, isolation):
             report = await call(client, "read_output", id=repl["id"])
         assert report["exit_code"] == 0
 
+        marker = f"marker-{os.urandom(6).hex()}"
+        daemon = await call(client, "start", command=f"setsid sh -c 'sleep 60; :' {marker} &", wait=50)
+        await asyncio.to_thread(wait_until, lambda: processes_with(marker))
+        assert (await call(client, "kill", id=daemon["id"]))["outcome"] == daemon["outcome"] == "exited"
+        assert not processes_with(marker)
+
         sleeper = await call(client, "start", command=["sleep", "60"], wait=0)
         await agent_run.switch.aoff(reason="enough")
         for tool, arguments in (("read_output", {"id": sleeper["id"]}), ("start", {"command": "true"})):

@@ -51,6 +51,36 @@ def test_a_dev_server_serves_other_commands_until_it_is_killed(check, account):
     assert [event["code"] for event in ended] == ["exit", "killed", "exit", "closed"]
 
 
+def test_kill_reaches_what_a_command_that_has_ended_left_running(check):
+    check("""
+        def daemon(box, line, then="", **more):
+            return box.start(["sh", "-c", f"trap '' HUP; setsid {line} & {then}"], **more)
+
+        with sandbox() as box:
+            (earlier := box.start(["true"])).wait()
+            daemon(box, f"{SLEEPER}-spared").wait()
+            box.exec(["sh", "-c", f"{SLEEPER}-spared &"])
+            until(lambda: alive(MARKER + "-spared") == 2)
+            earlier.kill()
+            for tty in (False, True):
+                assert (server := daemon(box, SLEEPER, tty=tty)).wait().outcome == "exited"
+                until(alive)
+                if tty:
+                    box.pause()
+                server.kill()
+                assert not alive() and server.wait().outcome == "exited"
+            box.unpause()
+
+            # on_output is so slow that the command has ended by itself.
+            def once_ended(pid):
+                until(lambda: alive() and box.exec(["sh", "-c", f"kill -0 {int(pid)}"]).exit_code)
+                raise ZeroDivisionError
+            pytest.raises(ZeroDivisionError, daemon(box, SLEEPER, "echo $$", on_output=once_ended).wait)
+            assert not alive() and alive(MARKER + "-spared") == 2
+        server.kill()
+    """)
+
+
 def test_a_repl_in_a_terminal(check):
     check(f"OPTIONS = dict(grants=[])\n{REPL}")
 
@@ -140,6 +170,23 @@ def test_input(check):
             twice.write("no newline")
             twice.close_input()
             assert twice.wait().exit_code == 0 and Path("first").read_text() == "no newline"
+    """)
+
+
+def test_a_write_need_not_wait_for_ever(me):
+    me.check("""
+        from agent_run._api import background
+        background._PATIENCE_IN_ON_OUTPUT = 0.05
+        with agent_run.Sandbox(profile="coding") as box:
+            deaf = box.start(["sleep", "60"])
+            deaf.write("this fits", timeout=0)
+            pytest.raises(TimeoutError, deaf.write, bytes(3 << 20), timeout="20ms").match("not reading")
+            deaf.close_input()
+
+            # cat waits for on_output, which waits for cat.
+            cat = box.start(["cat"], on_output=lambda _: cat.write(bytes(3 << 20)))
+            cat.write("go")
+            pytest.raises(TimeoutError, cat.wait).match("not reading")
     """)
 
 
@@ -248,6 +295,8 @@ def test_async(me):
                 await asyncio.to_thread(until, alive)
                 with pytest.raises(TimeoutError):
                     await asyncio.wait_for(deaf.write(b"line\\n" * 10**6), 0.05)
+                with pytest.raises(TimeoutError, match="not reading"):
+                    await deaf.write(b"line\\n" * 10**6, timeout=0.01)
                 await deaf.kill()
                 assert not alive() and b"30 100" in (await deaf.wait(0)).stdout
                 left = await box.start(["sleep", "60"])

@@ -51,6 +51,11 @@ EVERY_CALL = """
             assert b"typed" in echo.wait(60).stdout
         (sleeper := box.start(["sleep", "60"])).kill()
         assert sleeper.wait().outcome == "user-killed"
+        parent = box.start(["sh", "-c", "setsid sleep 60 & echo $!"])
+        is_running = ["sh", "-c", f"grep -q sleep /proc/{int(parent.wait().stdout)}/cmdline"]
+        until(lambda: box.exec(is_running).exit_code == 0)
+        parent.kill()
+        assert box.exec(is_running).exit_code != 0
 
         box.check()
         box.report(turns=1, tokens=5)
@@ -59,6 +64,7 @@ EVERY_CALL = """
                 assert effect.already_done == is_repeat
     for call in (box.check, lambda: box.exec(["true"]), lambda: box.report(turns=1)):
         pytest.raises(agent_run.SandboxClosed, call).match("exited")
+    parent.kill()
 
     async def main():
         async with agent_run.AsyncSandbox(grants=["subprocess"]) as box:
@@ -277,6 +283,50 @@ def test_an_operator_can_stop_and_pause_the_sandbox_alone(me):
     assert wrapper.wait(60) == 0, wrapper.stderr.read()
 
 
+def test_a_stop_with_a_long_grace_does_not_lift_an_operators_pause(me):
+    code = """
+        box = agent_run.Sandbox(grants=["subprocess", "workspace_rw"])
+        line = "trap 'touch woken; exit' TERM; touch up; sleep 60 & wait"
+        box.start(["sh", "-c", line])
+        until(Path("up").exists)
+        print(box.run_id, flush=True)
+        if sys.stdin.readline().strip() == "itself":
+            box.pause()
+        box.stop(grace=60)
+    """
+    for pauser, wakes in ("operator", False), ("itself", True):
+        wrapper = start_inside(me, code, *DELEGATE, stdin=-1)
+        inner = wrapper.stdout.readline().strip()
+        if pauser == "operator":
+            succeeded(me.ctl("pause", inner))
+        _, stderr = wrapper.communicate(pauser, timeout=100)
+        assert wrapper.returncode == 0, stderr
+        assert (me.workspace / "woken").exists() == wakes
+        (me.workspace / "up").unlink()
+
+
+def test_a_terminal_that_is_made_to_block_does_not_hold_up_the_supervisor(me):
+    code = """
+        import contextlib, threading
+        up = threading.Event()
+        with agent_run.Sandbox(grants=["subprocess"]) as box:
+            deaf = box.start(["sh", "-c", "stty raw -echo; echo up; exec sleep 600"], tty=True,
+                             on_output=lambda _: up.set())
+            up.wait()
+            for _ in range(3):  # until the terminal takes no more
+                with contextlib.suppress(TimeoutError):
+                    deaf.write(bytes(1 << 20), timeout=0.1)
+            master = os.dup(deaf._connection._input)
+            os.set_blocking(master, True)
+            deaf.close_input()
+            for _ in range(3):
+                assert box.exec(["sleep", "0.1"]).exit_code == 0
+                os.set_blocking(master, True)
+            deaf.kill()
+    """
+    check_inside(me, code, *DELEGATE)
+
+
 def test_the_programs_own_pause_outlasts_that_of_the_outer_run(me):
     code = """
         (box := agent_run.Sandbox()).pause()
@@ -378,6 +428,8 @@ def test_bad_messages_are_refused_and_harm_neither_supervisor(me):
             for streams in ([], [null], [null, null, other.fileno()]):
                 assert tried(good, streams) == "bad-request"
         assert tried(good, [os.open("program.py", os.O_PATH), null, null]) == "policy"
+        for number in (0, -1, 1 << 70, "1"):
+            assert tried(dict(action="sweep", process=number), []) == "bad-request"
         assert tried(None) == tried([good]) == "bad-request"
         assert tried(good | dict(words=["x" * (2 << 20)])) == "too-large"
         assert box.exec(["true"]).exit_code == 0

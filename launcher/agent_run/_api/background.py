@@ -7,12 +7,13 @@ import os
 import struct
 import termios
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from fcntl import ioctl
 
 from agent_run._api.arguments import plain
-from agent_run._api.sandbox_calls import Started, follow
+from agent_run._api.sandbox_calls import Started, follow, sweep
 from agent_run._policy.options import Duration
 from agent_run._policy.values import parse_duration_or_zero
 from agent_run._sandbox.posix import wire
@@ -23,6 +24,9 @@ from agent_run.errors import Error, PolicyError
 
 _MAX_SIDE = 0xFFFF
 _STILL_RUNNING = "the command is still running. Wait again, or end it with kill()"
+_NOT_READING = "the command is not reading its input, and may have got a part. To end it, use kill()"
+# Nothing takes in the command's output meanwhile, so it may be waiting for us.
+_PATIENCE_IN_ON_OUTPUT = 10.0
 
 
 class _Connection:
@@ -31,16 +35,24 @@ class _Connection:
     def __init__(self, started: Started) -> None:
         self._started, self._input = started, started.input
         self._lock = threading.Lock()
-        self._is_input_closed = self._has_ended = False
+        self._is_input_closed = self._has_ended = self.must_sweep = False
         self._ended, self._end = os.pipe()  # wakes a write that waits for room
 
     def follow(self) -> Steps[Result]:
         try:
-            return (yield from follow(self._started))
-        finally:
-            self._close()
+            with contextlib.closing(self):
+                result = yield from follow(self._started)
+        except Exception:  # from on_output, which the command itself may not have lived to see
+            yield from self.sweep()
+            raise
+        if self.must_sweep:
+            yield from self.sweep()
+        return result
 
-    def _close(self) -> None:
+    def sweep(self) -> Steps[None]:
+        return sweep(self._started)
+
+    def close(self) -> None:
         with self._lock:
             self._has_ended = True
             self._started.channel.close()
@@ -121,14 +133,32 @@ class BackgroundCommand:
         except BaseException as error:
             self._result.set_exception(error)
 
-    def write(self, content: Input) -> None:
-        """Send input, waiting while the command is behind. Raises BrokenPipeError if it takes no more."""
-        with self._writing:
-            block(self._connection.write(content))
+    @contextlib.contextmanager
+    def _in_turn(self, seconds: float | None) -> Iterator[float | None]:
+        """One write at a time. Gives the deadline."""
+        if seconds is None and threading.current_thread() is self._follower:
+            seconds = _PATIENCE_IN_ON_OUTPUT
+        deadline = None if seconds is None else time.monotonic() + seconds
+        if not self._writing.acquire(timeout=-1 if seconds is None else seconds):
+            raise TimeoutError(_NOT_READING)
+        try:
+            yield deadline
+        except TimeoutError:
+            raise TimeoutError(_NOT_READING) from None
+        finally:
+            self._writing.release()
+
+    def write(self, content: Input, *, timeout: Duration | None = None) -> None:
+        """Send input, waiting while the command is behind. Raises BrokenPipeError if it takes no more.
+
+        After a TimeoutError, a part may have been sent.
+        """
+        with self._in_turn(_seconds(timeout)) as deadline:
+            block(self._connection.write(content), deadline)
 
     def close_input(self) -> None:
         """The command reads the end of its input, after all that has been written."""
-        with self._writing:
+        with self._in_turn(None):
             self._connection.close_input()
 
     def resize(self, rows: int, columns: int) -> None:
@@ -148,8 +178,11 @@ class BackgroundCommand:
     def kill(self) -> None:
         """Kill the command and all that it started, and nothing else. Returns once they are gone."""
         self._connection.tell("kill")
-        if threading.current_thread() is not self._follower:
+        if threading.current_thread() is self._follower:
+            self._connection.must_sweep = True
+        else:
             self._result.exception()
+            block(self._connection.sweep())
 
 
 class AsyncBackgroundCommand:
@@ -160,10 +193,13 @@ class AsyncBackgroundCommand:
         self._writing = asyncio.Lock()
         self._following = start_task(await_steps(self._connection.follow()))
 
-    async def write(self, content: Input) -> None:
+    async def write(self, content: Input, *, timeout: Duration | None = None) -> None:
         """As `BackgroundCommand.write`. If the task is cancelled, a part may have been sent."""
-        async with self._writing:
-            await await_steps(self._connection.write(content))
+        try:
+            async with asyncio.timeout(_seconds(timeout)), self._writing:
+                await await_steps(self._connection.write(content))
+        except TimeoutError:
+            raise TimeoutError(_NOT_READING) from None
 
     async def close_input(self) -> None:
         async with self._writing:
@@ -183,3 +219,4 @@ class AsyncBackgroundCommand:
         """Kill the command and all that it started, and nothing else. Returns once they are gone."""
         self._connection.tell("kill")
         await asyncio.wait([self._following])
+        await await_steps(self._connection.sweep())

@@ -19,7 +19,7 @@ from agent_run._supervisor.client.capture import Capture, Input, OnOutput, Resul
 from agent_run._supervisor.client.launching import Reply, error_for, next_reply, read_ending
 from agent_run._supervisor.client.waiting import Steps
 from agent_run._text import quoted
-from agent_run.errors import Error, LaunchError, PolicyError, SandboxClosed, sandbox_ended
+from agent_run.errors import Error, LaunchError, PolicyError, SandboxClosed, SwitchedOff, sandbox_ended
 
 DEFAULT_MAX_FILE = 256 << 20
 
@@ -47,6 +47,7 @@ class Started(NamedTuple):
     has_terminal: bool
     input: int | None
     ending: Reply | None  # if it could not be executed, or was stopped first
+    process: int | None  # the supervisor's number for all that it starts
 
 
 def start(
@@ -77,12 +78,13 @@ def start(
             capture.adopt([os.dup(ends[0])] if tty else ends[1:])
         ending = None if ends else _ending(where, reply)
         on_failure.pop_all()
-    return Started(where, channel, capture, tty, ends[0] if ends else None, ending)
+    input, process = (ends[0], reply["process"]) if ends else (None, None)
+    return Started(where, channel, capture, tty, input, ending, process)
 
 
 def follow(started: Started) -> Steps[Result]:
     """Take in a background command's output until it ends."""
-    where, channel, capture, _, _, ending = started
+    where, channel, capture, _, _, ending, _ = started
     with contextlib.closing(capture):
         if ending is None:
             # If the event loop ends, the supervisor decides. A failure of on_output always kills.
@@ -92,6 +94,18 @@ def follow(started: Started) -> Steps[Result]:
             _read_the_rest(channel, capture)
             ending = _ending(where, reply)
     return capture.result(ending, where["run_id"])
+
+
+def sweep(started: Started) -> Steps[None]:
+    """Kill what a background command has left running. A sandbox that has ended has nothing left."""
+    if started.process is None or (channel := connect(started.where)) is None:
+        return
+    with contextlib.closing(channel):
+        channel.send_value({"action": "sweep", "process": started.process})
+        reply = yield from next_reply(channel)
+    if reply and reply["type"] == "refused":
+        with contextlib.suppress(SandboxClosed, SwitchedOff):
+            raise error_for(reply)
 
 
 @contextlib.contextmanager

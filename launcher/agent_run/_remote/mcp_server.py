@@ -197,9 +197,8 @@ def _add_background_tools(server: MCPServer, box: agent_run.AsyncSandbox, comman
             raise ToolError(f"command {id} has ended, so it takes no input. See how with read_output")
         with _told_to_the_model():
             try:
-                async with asyncio.timeout(_WRITE_SECONDS):
-                    if text:
-                        await command.handle.write(text)
+                if text:
+                    await command.handle.write(text, timeout=_WRITE_SECONDS)
             except TimeoutError:
                 raise ToolError(f"command {id} is not reading its input, and got only a part") from None
             if close:
@@ -209,7 +208,10 @@ def _add_background_tools(server: MCPServer, box: agent_run.AsyncSandbox, comman
 
     @server.tool(**_hints("Kill a background command", changes=True, is_repeatable=True))
     async def kill(id: int) -> Annotated[CallToolResult, Progress]:
-        """Kill a command from `start`, with all that it started, and get its next page of output."""
+        """Kill a command from `start`, and get its next page of output.
+
+        All that it started is killed too, even if the command itself has ended.
+        """
         command = await find(id)
         if command.handle:
             await command.handle.kill()

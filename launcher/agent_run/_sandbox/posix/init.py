@@ -131,6 +131,9 @@ class Init:
                 self._fork(int(argument), descriptors, with_terminal=word != "fork")
         elif word == "kill":
             self.kill_command(int(argument))
+        elif word == "sweep":
+            self.kill_command(int(argument))
+            self.supervisor.send(f"swept {argument}")
         is_persistent = self.spec["is_persistent"]
         for pid in (pid for pid, number in self.commands.items() if number == wire.MAIN or is_persistent):
             if word == "signal":

@@ -1,7 +1,9 @@
 """Each call is written once, as steps that yield the descriptors they wait for, and is driven in two ways."""
 
 import asyncio
+import math
 import select
+import time
 from collections.abc import Callable, Coroutine, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ParamSpec, TypeVar, cast
@@ -10,6 +12,8 @@ from agent_run._sandbox.posix.polling import new_poller
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_LONGEST_POLL_SECONDS = 86400  # poll takes a 32-bit count of milliseconds
 
 # Yields descriptors to wait for, and is sent those that are ready.
 Steps = Generator[Sequence[int], Sequence[int], T]
@@ -26,11 +30,19 @@ def _ready(wanted: Sequence[int], milliseconds: int | None) -> list[int]:
     return [descriptor for descriptor, _ in poller.poll(milliseconds)]
 
 
-def block(steps: Steps[T]) -> T:
+def _ready_by(wanted: Sequence[int], deadline: float) -> list[int]:
+    while (left := deadline - time.monotonic()) > 0:
+        if ready := _ready(wanted, math.ceil(min(left, _LONGEST_POLL_SECONDS) * 1000)):
+            return ready
+    raise TimeoutError
+
+
+def block(steps: Steps[T], deadline: float | None = None) -> T:
+    """Past the deadline, it closes the steps and raises TimeoutError."""
     try:
         wanted = next(steps)
         while True:
-            wanted = steps.send(_ready(wanted, None))
+            wanted = steps.send(_ready(wanted, None) if deadline is None else _ready_by(wanted, deadline))
     except StopIteration as done:
         return cast(T, done.value)
     finally:

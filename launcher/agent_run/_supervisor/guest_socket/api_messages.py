@@ -63,6 +63,10 @@ class Start(Job):
     tty: bool
 
 
+class Sweep(_Message):
+    process: Annotated[int, Meta(gt=0, lt=1 << 62)]
+
+
 class Attach(_Message):
     pass
 
@@ -87,7 +91,7 @@ class Drain(_Message):
     pass
 
 
-Opening = Exec | Read | Write | Start | Attach | Close | Guest
+Opening = Exec | Read | Write | Start | Sweep | Attach | Close | Guest
 Following = Kill | CloseInput | Drain | None  # None: the caller has given up
 
 

@@ -6,6 +6,7 @@ import msgspec
 
 from agent_run._policy import git_layout
 from agent_run._policy.environment import ALLOWED
+from agent_run._state import slots
 from agent_run._state.actions.stop_check import StopCheck, check_for_stop
 from agent_run._supervisor.guest_socket import api_messages as messages
 from agent_run._supervisor.guest_socket import relay
@@ -106,7 +107,8 @@ class ApiService:
 
     def _operate(self, child: SubAgent, request: asked.Operate, connection: Connection) -> None:
         """Its own supervisor does the work, which can take a while."""
-        order = {"verb": request.verb, "grace": request.grace, "reason": request.reason}
+        reason = request.reason and slots.clip(request.reason)  # orders can pile up
+        order = {"verb": request.verb, "grace": request.grace, "reason": reason}
 
         def tell(reply: Reply) -> None:
             connection.tell(messages.answer(reply))

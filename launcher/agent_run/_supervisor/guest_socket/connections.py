@@ -157,6 +157,7 @@ class Connection:
             self._close_unsent_descriptors()
             self._drop_exit_watch()
             self._owner.open.discard(self)
+            self._received, self._unsent = bytearray(), b""  # they no longer count against the limit
             self.on_close()
 
 

@@ -27,7 +27,7 @@ from agent_run._supervisor.preparation import Prepared
 from agent_run._supervisor.request import MAX_CHILDREN, MAX_DEPTH, MAX_IN_ALL, LaunchRequest
 from agent_run._supervisor.run_state import RunState
 from agent_run._supervisor.subagent_policy import Parent
-from agent_run._text import storable
+from agent_run._text import shorten, storable
 from agent_run.errors import STOPPED_BY_OPERATOR, LaunchError, PolicyError, SwitchedOff
 
 Reply = dict[str, Any]
@@ -40,6 +40,8 @@ _PARENT_ENDED = Cause(
 )
 _LOST = {"type": "refused", "code": "lost", "reason": "its supervisor died"}
 _LAST_REPLIES = ("result", "refused")
+_ADDRESS_FIELDS = ("run_id", "socket", "detached")
+_MAX_REASON_CHARACTERS = 1000
 _RESULT_FIELDS = ("outcome", "code", "reason", "exit_code", "exit_status")
 
 
@@ -69,15 +71,19 @@ class SubAgent:
             self._orders.popleft()(reply)
             return
         if "run_id" in reply:
-            self.address = self.address or reply
+            self.address = self.address or {key: reply[key] for key in _ADDRESS_FIELDS}
         self._tell(reply)
         if reply["type"] in _LAST_REPLIES:
             ending = {key: reply.get(key) for key in _RESULT_FIELDS}
+            ending["reason"] = shorten(
+                reply["reason"], _MAX_REASON_CHARACTERS
+            )  # it may quote a whole request
             self.ending = ending | {"type": "ended", "outcome": reply.get("outcome", "lost")}
             for tell in (*self._orders, *self.waiting.values()):
                 tell(self.ending)
             self._orders.clear()
             self.waiting.clear()
+            self._tell = lambda _: None  # what is remembered holds no connection
 
 
 class SubAgents:
@@ -111,13 +117,14 @@ class SubAgents:
         check_streams(streams)
         parent = msgspec.to_builtins(self._parent())
         request = replace(request, environment=run.launch.request.environment, parent=parent)
+        message = msgspec.to_builtins(request)  # it can fail, and no worker may start that is not counted
         channel, theirs = wire.channel_pair()
         quiet = [os.open(os.devnull, os.O_RDWR)]
         with wire.closing([theirs, *quiet, *caller.introduction()]) as (_, _, *ourselves):
             arguments = python_arguments("agent_run._supervisor.worker.main", as_orphan=True)
             run.launch.factory.start_orphan(arguments, theirs)
             channel.send_value(os.getpid(), ourselves)
-            channel.send_value(msgspec.to_builtins(request), streams or quiet * 3)
+            channel.send_value(message, streams or quiet * 3)
         self._live.append(child := SubAgent(channel, tell, is_sandbox=request.is_sandbox))
         run.reactor.watch(channel.fileno(), lambda _: self._read_reply(child))
         return child

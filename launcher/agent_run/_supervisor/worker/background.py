@@ -11,6 +11,7 @@ from collections.abc import Callable
 from agent_run._policy.environment import for_own_terminal
 from agent_run._policy.lifecycle.model import Cause
 from agent_run._sandbox.posix import wire
+from agent_run._sandbox.posix.bounded_close import try_at_once
 from agent_run._sandbox.posix.reactor import Reactor
 from agent_run._supervisor.run_state import RunState
 from agent_run._supervisor.worker.commands import Command, Process
@@ -27,7 +28,7 @@ def drain(reactor: Reactor, output: int) -> None:
 
     def discard(_: int) -> None:
         try:
-            if os.read(output, 1 << 16):
+            if try_at_once(output, lambda: os.read(output, 1 << 16)):
                 return
         except BlockingIOError:
             return
@@ -73,8 +74,10 @@ class BackgroundCommand(Command):
         self._input, *self._outputs = far_ends or [-1]
         self._has_terminal: bool = request["tty"]
         self._is_announced = False
+        self._obeyed: set[str] = set()  # each once, so that no flood keeps init busy
         self._repeat_seconds = _FIRST_REPEAT_SECONDS
         process.gate.on_started = self._announce
+        process.is_as_new = False  # its number must stand for this command alone, even after its end
 
     def _spec(self) -> wire.CommandSpec:
         spec = super()._spec()
@@ -90,9 +93,12 @@ class BackgroundCommand(Command):
         if (master := self.process.gate.terminal) is not None:
             os.set_blocking(master, False)
         ends = [self._input, *self._outputs] if master is None else [master]
-        self.channel.send_value({"type": "started"}, ends)
+        self.channel.send_value({"type": "started", "process": self.process.number}, ends)
 
     def obey(self, action: str) -> None:
+        if action in self._obeyed or not (self._is_announced or action == "kill"):
+            return
+        self._obeyed.add(action)
         if action == "kill":
             self._kill(_KILLED)
         elif self._has_terminal:
@@ -110,7 +116,7 @@ class BackgroundCommand(Command):
         if (master := self.process.gate.terminal) is not None:
             with contextlib.suppress(OSError, termios.error):
                 key = termios.tcgetattr(master)[_CONTROL_CHARACTERS][termios.VEOF]
-                os.write(master, key if isinstance(key, bytes) else bytes([key]))
+                try_at_once(master, lambda: os.write(master, key if isinstance(key, bytes) else bytes([key])))
             self._run.reactor.call_at(time.monotonic() + self._repeat_seconds, self._type_end_of_input)
             self._repeat_seconds = min(2 * self._repeat_seconds, _LAST_REPEAT_SECONDS)
 

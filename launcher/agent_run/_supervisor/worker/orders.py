@@ -16,7 +16,9 @@ def obey(run: RunState, order: dict[str, Any]) -> bool:
     actor, files, verb = f"run {run.identity.ancestors[0]}", run.registration.run, order["verb"]
     run.refresh()
     is_done = True
-    if verb == "kill":
+    pause = run.registration.read(run.record).pause
+    # A clean stop would thaw it, for as long a grace as its parent likes.
+    if verb == "kill" or (verb == "stop" and pause and pause.code != "caller"):
         run.feed(Stop(user_cause("emergency", actor, order["reason"])))
     elif verb == "stop":
         grace = run.lifecycle.rules.grace if order["grace"] is None else order["grace"]

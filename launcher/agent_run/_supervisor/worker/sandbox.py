@@ -19,6 +19,7 @@ from agent_run._supervisor.run_state import RunState
 from agent_run._supervisor.worker.background import BackgroundCommand, drain, open_pipes
 from agent_run._supervisor.worker.commands import Command, Process
 from agent_run._supervisor.worker.frontends import Caller, Reply, RunForCaller, closed_reply, refusal_reply
+from agent_run._supervisor.worker.leftovers import Sweep
 from agent_run._text import duration
 from agent_run.errors import LAUNCHER_FAILED, LIMIT_EXCEEDED, STOPPED_BY_OPERATOR, LaunchError
 
@@ -49,7 +50,8 @@ class SandboxFrontend(RunForCaller):
         self._commands: dict[int, Command] = {}  # by their processes' numbers
         self._idle: list[Process] = []
         self._lingering: list[Process] = []  # whose background processes live on
-        self._command_numbers, self._process_numbers = itertools.count(1), itertools.count(1)
+        self._command_numbers, self._last_process = itertools.count(1), 0
+        self._sweeps: dict[wire.Channel, Sweep] = {}
         self._is_closing = False
         self._holds: Holds | None = None
 
@@ -80,6 +82,8 @@ class SandboxFrontend(RunForCaller):
     def _hang_up(self, channel: wire.Channel) -> None:
         self.run.reactor.forget(channel.fileno())
         self._connections.discard(channel)
+        if sweep := self._sweeps.pop(channel, None):
+            sweep.cancel()
         if self._holds:
             self._holds.remove(channel)
         channel.close()
@@ -93,6 +97,8 @@ class SandboxFrontend(RunForCaller):
         elif request["action"] in ("kill", "close-input"):
             for command in self._commands_of(channel):
                 command.obey(request["action"])
+        elif request["action"] == "sweep":
+            self._sweep(channel, request["process"])
         elif request["action"] == "drain":
             for descriptor in descriptors:
                 drain(self.run.reactor, descriptor)
@@ -118,6 +124,17 @@ class SandboxFrontend(RunForCaller):
             if self.attempt and descriptors:
                 self.attempt.serve_as_guest(descriptors.pop())
         self._after_activity()
+
+    def _sweep(self, channel: wire.Channel, number: int) -> None:
+        """If the sandbox ends first, the hang-up is the answer."""
+        if self.attempt and 0 < number <= self._last_process:
+            self._sweeps[channel] = Sweep(self.run, self.attempt, number, channel)
+        else:
+            self._hang_up(channel)
+
+    def on_swept(self, number: int) -> None:
+        for sweep in (sweep for sweep in self._sweeps.values() if sweep.number == number):
+            sweep.on_init_done()
 
     def _commands_of(self, channel: wire.Channel) -> list[Command]:
         return [command for command in self._commands.values() if command.channel is channel]
@@ -182,7 +199,8 @@ class SandboxFrontend(RunForCaller):
 
     def _fork(self, with_terminal: bool = False) -> Process:
         assert self.attempt is not None
-        return Process(self.attempt, next(self._process_numbers), with_terminal=with_terminal)
+        self._last_process += 1
+        return Process(self.attempt, self._last_process, with_terminal=with_terminal)
 
     def on_command_exit(self, number: int, status: int) -> None:
         if command := self._commands.get(number):
@@ -237,6 +255,8 @@ class SandboxFrontend(RunForCaller):
 
     def on_attempt_over(self) -> float | None:
         self.run.refresh()
+        while self._sweeps:
+            self._sweeps.popitem()[1].cancel()
         for command in list(self._commands.values()):
             command.on_sandbox_gone(self._cause_of_end() or _BROKEN)
         return None
