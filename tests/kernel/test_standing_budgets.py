@@ -301,3 +301,9 @@ def test_a_budget_that_nothing_can_meter_warns(me, backend):
     me.start_sleeper(*options)
     assert "1 live run cannot be metered" in me.ctl("budget", "set", "usd=5/1d").stderr
     assert "the budget usd=5/1d cannot meter" in me.run(*options, "true").stderr
+
+
+def test_a_refused_sub_agent_exits_124_with_the_reason_and_its_parent_goes_on(me):
+    put(me, "--agent", "child", "turns=0/1h")
+    done = me.run_shell("agent-run --agent child true || echo $?", "--grant", "delegate")
+    assert succeeded(done) == "124\n" and "turns=0/1h for agent child is spent" in done.stderr
