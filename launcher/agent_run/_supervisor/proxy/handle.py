@@ -72,7 +72,7 @@ class ProxyHandle:
         self._cleanup = contextlib.ExitStack()
         self._repeats: Counter[_Report] = Counter()
         self._distinct: Counter[str] = Counter()
-        self._is_fold_due = self._is_finished = False
+        self._is_fold_due = self._is_finished = self._has_warned_of_price = False
         self._amendments = 0  # how many the proxy has been told of
         self.tell_init: Callable[[str], None] = lambda message: None  # whoever holds the attempt sets this
         self.on_ledger_connection: Callable[[int], None] = os.close  # the supervisor sets this
@@ -178,6 +178,9 @@ class ProxyHandle:
         if kind == "asked":
             self._ask(host, port)
             return
+        if kind == "unpriced":
+            self._warn_of_price(model=reason)
+            return
         is_host_denied = (kind, code) == ("denied", "host")
         if is_host_denied and not is_expected(self._run.policy.expected_denials, host, port):
             where = hosts.authority(host, port) if host else "that address"
@@ -202,6 +205,15 @@ class ProxyHandle:
             self._run.alert(
                 f"a connection to {shown(host, port)} waits for you. Answer with: {allow}  or: {refuse}"
             )
+
+    def _warn_of_price(self, model: str) -> None:
+        if not self._has_warned_of_price:
+            self._has_warned_of_price = True
+            reason = (
+                f"the price table does not have the model {model!r}, so its cost in usd is a guess, "
+                "which may be far too high. Give its price under [prices] in a profile"
+            )
+            self._run.log(Log("budget-warning", "price", reason, {"model": model}))
 
     def _log_repeats(self) -> None:
         self._is_fold_due = False
