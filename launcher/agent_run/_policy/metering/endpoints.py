@@ -97,11 +97,11 @@ def endpoint_of(method: str, target: str, header_names: frozenset[bytes], *, at_
     path = written.lower().rstrip("/") if is_plain else _normalised(written)
     parameters = [unquote(part).lower().lstrip("$").partition("=") for part in query.split("&") if part]
     hides_usage = b"x-goog-fieldmask" in header_names or any(
-        name in ("fields", "callback") or (name == "alt" and value not in ("json", "sse"))
+        name in ("fields", "callback", "httpheaders") or (name == "alt" and value not in ("json", "sse"))
         for name, _, value in parameters
     )
     is_overridden = not _OVERRIDES.isdisjoint(header_names) or any(
-        name in ("httpmethod", "_method") for name, _, _ in parameters
+        name in ("httpmethod", "httpheaders", "_method") for name, _, _ in parameters
     )
     if method in ("GET", "HEAD", "OPTIONS", "DELETE") and not is_overridden:
         return Endpoint("free", path, hides_usage=hides_usage, is_plain=is_plain)

@@ -43,7 +43,7 @@ class Reply:
         self._fields: dict[str, Any] = {}
         self._document = Document()  # the reply, or a line of it that has begun
         self._is_in_line = self._is_only_opened = False
-        self._size = self._text_bytes = self._events = 0
+        self.size = self._text_bytes = self._events = 0
 
     @property
     def is_running(self) -> bool:
@@ -54,13 +54,13 @@ class Reply:
 
     def text_bytes(self) -> int:
         if self.form == "text":
-            return self._size
+            return self.size
         return self._text_bytes + (self._document.text_bytes() if self.form == "json" else 0)
 
     def feed(self, data: bytes) -> None:
-        if not self._size and self.form in ("json", "text") and data.startswith((b"data:", b"event:", b":")):
+        if not self.size and self.form in ("json", "text") and data.startswith((b"data:", b"event:", b":")):
             self.form = "events"  # whatever its content type says
-        self._size += len(data)
+        self.size += len(data)
         if self.form in ("json", "text"):
             self._document.feed(data)
         elif self.form != "binary":

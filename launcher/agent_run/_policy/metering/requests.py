@@ -1,6 +1,7 @@
 """What a request's body says about its cost, for as long as the provider has not said."""
 
 import contextlib
+import io
 import json
 import re
 import zlib
@@ -24,8 +25,22 @@ _SPEECH_TOKENS_PER_CHARACTER = 1.5
 _AUDIO_BYTES_PER_SECOND, _AUDIO_TOKENS_PER_SECOND = 4000, 17
 _MIN_ATTACHMENT_TOKENS, _ATTACHMENT_BYTES_PER_TOKEN = 1000, 300
 _ATTACHMENT = re.compile(rb'"(?:data|file_data|url|image_url|b64_json)": ?$')
-_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "maxOutputTokens")
+_CHAT_LIMITS, _TABLE_LIMITS = (
+    ("max_tokens", "max_completion_tokens"),
+    ("maxOutputTokens", "max_output_tokens"),
+)
 _COPIES = ("n", "best_of", "candidateCount", "candidate_count", "sampleCount")
+_FORM_TYPE = re.compile(
+    rb'(?i)multipart/form-data(?:; ?charset=[\w-]+)?; ?boundary=("?)([^";,\\]+)\1(?:; ?charset=[\w-]+)?'
+)
+_DISPOSITION = re.compile(
+    rb'(?i)content-disposition: ?form-data; ?name=("?)([\w.\[\]-]+)\1'
+    rb'(?:; ?filename\*?=(?:"(?:[^"\\\r\n]|\\[^"\r\n])*"|[^";\\\r\n]*))*'
+)
+_HARMLESS_HEADER = re.compile(
+    rb"(?i)content-(?:type|length):[^\r\n]*|content-transfer-encoding: ?(?:binary|[78]bit)"
+)
+_MAX_PARTS, _MAX_PART_HEAD_BYTES = 1000, 4096
 _fields = msgspec.json.Decoder(Fields)
 
 
@@ -83,17 +98,31 @@ def value_of(fields: Fields, name: str) -> object:
 
 
 def form_of(body: bytes, content_type: bytes) -> dict[str, bytes] | None:
-    """The parts of a multipart form, by name. None if it repeats one that bears on the cost."""
-    if not (boundary := re.search(rb'(?i)^multipart/.*boundary="?([^";]+)', content_type)):
+    """The parts of a multipart form, by name. None if a server could read other parts from it than these."""
+    if not (match := _FORM_TYPE.fullmatch(content_type)):
+        return None
+    boundary = b"--" + match[2]
+    if not 2 <= (count := body.count(boundary)) <= _MAX_PARTS:
+        return None
+    _, *sections, end = (b"\r\n" + body).split(b"\r\n" + boundary)
+    if len(sections) + 1 != count or end.strip() != b"--":
         return None
     parts: dict[str, bytes] = {}
-    for part in (b"\r\n" + body).split(b"\r\n--" + boundary[1])[1:]:
-        head, _, content = part.partition(b"\r\n\r\n")
-        if name := re.search(rb'(?i)[; ]name="?([^";\r]+)', head[:1000]):
-            if (key := name[1].decode("latin-1")) in parts and key in ("file", "model", "n", "purpose"):
-                return None
-            parts[key] = content
+    for section in sections:
+        head, _, content = section.partition(b"\r\n\r\n")
+        name = _name_of_part(head)
+        if not name or (name in parts and name in ("file", "model", "n", "purpose")):
+            return None
+        parts[name] = content
     return parts
+
+
+def _name_of_part(head: bytes) -> str:
+    if len(head) > _MAX_PART_HEAD_BYTES or not head.startswith(b"\r\n"):
+        return ""
+    lines = [line for line in head[2:].split(b"\r\n") if not _HARMLESS_HEADER.fullmatch(line)]
+    disposition = _DISPOSITION.fullmatch(lines[0]) if len(lines) == 1 else None
+    return disposition[2].decode().lower() if disposition else ""
 
 
 def text_tokens(body: bytes) -> int:
@@ -116,7 +145,7 @@ def text_tokens(body: bytes) -> int:
 def asked_in_json(endpoint: Endpoint, body: bytes, fields: Fields) -> Asked:
     counts: dict[str, float] = {"input_tokens": text_tokens(body)}
     model, settings = value_of(fields, "model"), _settings(fields)
-    copies = number(settings, *_COPIES) or 1
+    copies = max(number(settings, *_COPIES), 1)
     if endpoint.kind == "image":
         counts["output_tokens"] = copies * _IMAGE_TOKENS
     elif endpoint.kind == "speech":
@@ -126,7 +155,7 @@ def asked_in_json(endpoint: Endpoint, body: bytes, fields: Fields) -> Asked:
         counts |= {"input_characters": characters, "output_tokens": spoken}
     name = endpoint.model or (model[:MAX_MODEL_NAME] if isinstance(model, str) else "")
     is_background = value_of(fields, "background") is True
-    return Asked(name, counts, copies * (number(settings, *_LIMITS) or MAX_OUTPUT_TOKENS), is_background)
+    return Asked(name, counts, copies * _output_limit(endpoint, fields), is_background)
 
 
 def asked_in_form(endpoint: Endpoint, form: Mapping[str, bytes], size: int) -> Asked:
@@ -145,10 +174,31 @@ def asked_in_form(endpoint: Endpoint, form: Mapping[str, bytes], size: int) -> A
 
 def _settings(fields: Fields) -> dict[str, object]:
     """Gemini has them in a table."""
-    found = {name: value_of(fields, name) for name in (*_LIMITS, *_COPIES) if name in fields}
+    found = {name: value_of(fields, name) for name in _COPIES if name in fields}
     for name in fields.keys() & ("generationConfig", "generation_config", "parameters"):
         found = table(value_of(fields, name)) | found
     return found
+
+
+def _output_limit(endpoint: Endpoint, fields: Fields) -> float:
+    """Only a limit of the API that is called counts, since a server may ignore another API's."""
+
+    def at_top(*names: str) -> float:
+        return number({name: value_of(fields, name) for name in names}, *names)
+
+    def in_table() -> float:
+        return max(
+            number(value_of(fields, name), *_TABLE_LIMITS)
+            for name in ("generationConfig", "generation_config")
+        )
+
+    if endpoint.kind == "response":
+        limits = [in_table() if endpoint.path.endswith("/interactions") else at_top("max_output_tokens")]
+    else:
+        limits = [at_top(*_CHAT_LIMITS) for name in ("messages", "prompt") if name in fields]
+        limits += [in_table()] if "contents" in fields else []
+        limits += [at_top("max_output_tokens")] if "input" in fields else []
+    return max((limit if limit >= 1 else MAX_OUTPUT_TOKENS for limit in limits), default=MAX_OUTPUT_TOKENS)
 
 
 def with_usage_asked(fields: Fields) -> Fields | None:
@@ -189,21 +239,24 @@ def inline_batch(endpoint: Endpoint, fields: Fields) -> Batch | None:
 
 
 def batch_in_file(content: bytes) -> Batch | None:
-    return _batch((decoded(line) for line in content.splitlines() if line.strip()), "", False)
+    return _batch((decoded(line) for line in io.BytesIO(content) if line.strip()), "", False)
 
 
 def _batch(entries: Iterable[object], model: str, is_embedding: bool) -> Batch | None:
     """None unless every entry is understood."""
     sums, calls = defaultdict[str, dict[str, float]](dict), Counter[str]()
     for entry in map(table, entries):
-        request = table(entry.get("params") or entry.get("body") or entry.get("request"))
+        found = [entry[name] for name in ("params", "body", "request") if name in entry]
+        request = table(found[0]) if len(found) == 1 else {}  # of two, one would be a decoy
         url = str(entry.get("url", ""))
         if not request or "/videos" in url:
             return None
         body = bytes(_raw(request))
         asked = asked_in_json(Endpoint("model", ""), body, fields_of(body) or {})
         name = asked.model or model[:MAX_MODEL_NAME]
-        made = 0 if is_embedding or url.endswith(("/embeddings", "/moderations")) else asked.max_output
+        writes_nothing = is_embedding or url.endswith(("/embeddings", "/moderations"))
+        is_prompt = not request.keys().isdisjoint(("messages", "prompt", "contents"))
+        made = 0 if writes_nothing and not is_prompt else asked.max_output
         for unit, count in (("input_tokens", asked.counts["input_tokens"]), ("output_tokens", made)):
             sums[name][unit] = sums[name].get(unit, 0) + count
         calls[name] += 1

@@ -31,6 +31,7 @@ class Body:
     def replace(self, data: bytes) -> None:
         """For one that was read whole. The caller corrects the request's length."""
         assert self._has_ended
+        self.make_room(len(data))
         self._held = data
 
     def pieces(self, before_waiting: Callable[[], None]) -> Iterator[bytes]:
@@ -39,6 +40,13 @@ class Body:
             yield self._held
         while (piece := self._next(before_waiting)) is not None:
             yield piece
+
+    def make_room(self, size: int) -> None:
+        """For as long as this is held, so many bytes may be held for it. Raises a Refusal."""
+        while size >> 20 > self._borrowed:
+            if not _mebibytes.acquire(timeout=_WAIT_SECONDS):
+                raise Refusal(503, "too many large requests are waiting", [(b"Retry-After", b"1")])
+            self._borrowed += 1
 
     def close(self) -> None:
         self._held = b""
@@ -51,10 +59,7 @@ class Body:
         while size < wanted and (piece := self._next()) is not None:
             pieces.append(piece)
             size += len(piece)
-            while size >> 20 > self._borrowed:
-                if not _mebibytes.acquire(timeout=_WAIT_SECONDS):
-                    raise Refusal(503, "too many large requests are waiting", [(b"Retry-After", b"1")])
-                self._borrowed += 1
+            self.make_room(size)
         self._held = b"".join(pieces)
 
     def _next(self, before_waiting: Callable[[], None] = lambda: None) -> bytes | None:

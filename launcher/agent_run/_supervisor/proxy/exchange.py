@@ -44,15 +44,16 @@ class Exchange:
         # A server may answer, and hang up, before it has the whole body.
         with contextlib.suppress(BrokenPipeError, ConnectionResetError):
             self._send_body(body)
-        if not (call and call.asks_for_usage):
+        if not (call and call.may_try_again):
             body.close()
         response = self._response()
         start = (
             self._start_of_error()
-            if call and call.asks_for_usage and response.status_code in (400, 422)
+            if call and call.may_try_again and response.status_code in (400, 422)
             else b""
         )
-        if b"stream_options" in start or b"include_usage" in start:
+        # An error that quotes a model's words was billed, and the agent chose them.
+        if (b"stream_options" in start or b"include_usage" in start) and b'"failed_generation"' not in start:
             raise UsageNotOffered
         body.close()
         headers = call.on_head(response, end_to_end(response)) if call else end_to_end(response)

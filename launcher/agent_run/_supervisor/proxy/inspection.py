@@ -1,5 +1,7 @@
 """Looking at a request before it is sent: what it may cost, and whether that can be known."""
 
+import contextlib
+import threading
 from dataclasses import dataclass, field
 
 import h11
@@ -17,6 +19,8 @@ from agent_run._supervisor.proxy.http import header
 _ESTIMATED_FROM_THE_BODY = ("chat", "image", "speech", "transcription")
 _TEXT_TYPES = (b"text/", b"application/json", b"application/x-www-form")
 _ALWAYS_REPORT_USAGE = ("openrouter.ai",)
+_LARGE_BYTES = 1 << 20
+_one_at_a_time = threading.Lock()  # inflating and parsing take many times a body's size
 
 
 class Unmeterable(Exception):
@@ -53,16 +57,53 @@ def inspect(request: h11.Request, outgoing: Outgoing, body: Body, *, is_limited:
     if (
         endpoint.kind == "upload"
         and size <= MAX_HELD_BYTES
+        and not header(request, b"content-encoding")
         and content_type.lower().startswith(b"multipart/")
     ):
-        form = requests.form_of(body.whole() or b"", content_type) or {}
-        if form.get("purpose", b"batch") == b"batch":
-            found.batch = requests.batch_in_file(form.get("file", b""))
+        upload = body.whole() or b""
+        with _turn_for(upload, b""):
+            found.batch = _batch_in_upload(upload, content_type)
     if endpoint.is_free:
         return found
     encoding = header(request, b"content-encoding").lower()
     is_worth_holding = endpoint.kind != "unknown" or encoding or body.start(64).lstrip()[:1] in (b"{", b"")
     held = body.whole() if is_worth_holding else None
+    with _turn_for(held or b"", encoding):
+        is_understood = _read_body(found, request, outgoing, held, is_limited)
+        # Within its turn, or hundreds of inflated bodies could wait for room at once.
+        body.make_room(len(found.body or b"") + len(found.body_asking_usage or b""))
+    if is_limited:
+        is_for_model = _is_at_provider(outgoing) or bool(found.asked.model)
+        # Other services have paths such as /completions too, and no model can be asked without JSON.
+        has_no_json = held is not None and not encoding and b"{" not in held
+        is_harmless = held == b"" or (endpoint.kind == "chat" and has_no_json and not is_for_model)
+        _refuse_if_unmeterable(found, is_understood=is_understood or is_harmless, is_for_model=is_for_model)
+    return found
+
+
+def _turn_for(held: bytes, encoding: bytes) -> contextlib.AbstractContextManager[object]:
+    is_large = len(held) > _LARGE_BYTES or (
+        encoding and requests.inflated(held, encoding, _LARGE_BYTES) is None
+    )
+    return _one_at_a_time if is_large else contextlib.nullcontext()
+
+
+def _batch_in_upload(upload: bytes, content_type: bytes) -> Batch | None:
+    form = requests.form_of(upload, content_type) or {}
+    return (
+        requests.batch_in_file(form.get("file", b"")) if form.get("purpose", b"batch") == b"batch" else None
+    )
+
+
+def _read_body(
+    found: Inspection, request: h11.Request, outgoing: Outgoing, held: bytes | None, is_limited: bool
+) -> bool:
+    """Returns whether it was understood."""
+    endpoint, content_type = found.endpoint, header(request, b"content-type")
+    size, encoding = (
+        int(header(request, b"content-length") or 0),
+        header(request, b"content-encoding").lower(),
+    )
     data = None if held is None else requests.inflated(held, encoding, MAX_HELD_BYTES)
     is_understood = True
     if data is not None and (fields := requests.fields_of(data)) is not None:
@@ -81,10 +122,7 @@ def inspect(request: h11.Request, outgoing: Outgoing, body: Body, *, is_limited:
         size = max(size, len(data or held or b"")) if is_text else 0
         found.asked = Asked(endpoint.model, {"input_tokens": requests.tokens_in(size)})
         found.is_text_of_unknown_size = is_text and held is None
-    if is_limited:
-        is_for_model = _is_at_provider(outgoing) or bool(found.asked.model)
-        _refuse_if_unmeterable(found, is_understood=is_understood, is_for_model=is_for_model)
-    return found
+    return is_understood
 
 
 def _read_json(found: Inspection, outgoing: Outgoing, data: bytes, fields: Fields, is_limited: bool) -> None:
@@ -93,13 +131,7 @@ def _read_json(found: Inspection, outgoing: Outgoing, data: bytes, fields: Field
         found.endpoint = endpoint = replace(endpoint, kind=endpoint.kind_with_model)
     found.asked = requests.asked_in_json(endpoint, data, fields)
     if endpoint.kind == "batch":
-        file_id = requests.value_of(fields, "input_file_id")
-        is_inline = file_id is None
-        found.batch = (
-            requests.inline_batch(endpoint, fields)
-            if is_inline
-            else jobs.uploaded(outgoing.upstream, str(file_id))
-        )
+        found.batch = _batch_started_by(endpoint, outgoing, fields)
     if (
         is_limited
         and endpoint.kind != "unknown"
@@ -111,6 +143,14 @@ def _read_json(found: Inspection, outgoing: Outgoing, data: bytes, fields: Field
         found.body_asking_usage = msgspec.json.encode(asking)
 
 
+def _batch_started_by(endpoint: Endpoint, outgoing: Outgoing, fields: Fields) -> Batch | None:
+    """None if its requests are in two places, as the provider may run the larger lot."""
+    places = [name for name in ("input_file_id", "requests", "batch") if name in fields]
+    if places == ["input_file_id"]:
+        return jobs.uploaded(outgoing.upstream, str(requests.value_of(fields, "input_file_id")))
+    return requests.inline_batch(endpoint, fields) if len(places) == 1 else None
+
+
 def _refuse_if_unmeterable(found: Inspection, *, is_understood: bool, is_for_model: bool) -> None:
     kind = found.endpoint.kind
     if kind == "unmeterable":
@@ -120,7 +160,7 @@ def _refuse_if_unmeterable(found: Inspection, *, is_understood: bool, is_for_mod
         )
     if found.endpoint.hides_usage and is_for_model:
         raise Unmeterable(
-            "a budget needs the whole reply, as JSON. Leave out the field mask, alt and callback"
+            "a budget needs the whole reply, as JSON. Leave out any field mask, alt, callback or $httpHeaders"
         )
     if kind == "batch" and found.batch is None:
         raise Unmeterable(

@@ -18,6 +18,7 @@ from agent_run._supervisor.proxy.http import header
 from agent_run._supervisor.proxy.inspection import Inspection, Unmeterable
 from agent_run._supervisor.proxy.pricing import Pricing
 
+_WRITING = ("chat", "response", "model")
 _RESERVED_TOKENS = 4096
 _BOOKED_EVERY_BYTES = 768  # of a stream's text
 _MAX_TOKENS_PER_SECOND = 500
@@ -35,7 +36,8 @@ class Meter:
         poller: jobs.Poller | None,
     ) -> None:
         """It gets a poller only under a budget in tokens or usd."""
-        self._found, self._outgoing, self._booking, self._pricing = found, outgoing, booking, pricing
+        self._is_text_of_unknown_size, self._upload = found.is_text_of_unknown_size, found.batch
+        self._outgoing, self._booking, self._pricing = outgoing, booking, pricing
         self._endpoint, self._asked, self._poller = found.endpoint, found.asked, poller
         self._batch = found.batch if found.endpoint.kind == "batch" else None
         self._fetched = jobs.fetched_by(outgoing.upstream, found.endpoint)
@@ -70,7 +72,7 @@ class Meter:
 
     def on_sent(self, size: int) -> None:
         """For a body whose length was not announced."""
-        if self._found.is_text_of_unknown_size and tokens_in(size) > self._asked.counts["input_tokens"]:
+        if self._is_text_of_unknown_size and tokens_in(size) > self._asked.counts["input_tokens"]:
             self._asked = replace(self._asked, counts={"input_tokens": tokens_in(size)})
             self._booking.book({}, self._if_killed())
 
@@ -111,6 +113,14 @@ class Meter:
             else:
                 self._booking.book({}, {})
 
+    def unlisted_model(self) -> str:
+        """The model that has answered, if its price is a guess."""
+        model = self._reply.model or self._asked.model
+        has_answered = 200 <= self._status < 300 and not self._endpoint.is_free
+        is_unlisted = model and has_answered and self._pricing.must_guess(model)
+        is_billed = is_unlisted and any(part.cost is not None for part in self._reply.usage(model))
+        return model if is_unlisted and not is_billed else ""
+
     def _book_result(self, *, is_over: bool) -> None:
         reply, is_success = self._reply, 200 <= self._status < 300
         used = reply.usage(self._asked.model)
@@ -139,8 +149,8 @@ class Meter:
             jobs.finish_if_over(self._fetched, reply)
         elif any(part.tokens for part in used) and not self._endpoint.names(reply.id):
             self._booking.book(self._pricing.amounts(used, is_estimate=False), {})
-        elif self._found.batch and reply.id:
-            jobs.note_upload(upstream, reply.id, self._found.batch)
+        elif self._upload and reply.id:
+            jobs.note_upload(upstream, reply.id, self._upload)
 
     @property
     def _is_in_background(self) -> bool:
@@ -154,7 +164,7 @@ class Meter:
 
     def _if_killed(self) -> dict[str, float]:
         """Under a budget it keeps its reserve, or an agent could exit each time just before the usage."""
-        keeps_reserve = self._poller and self._endpoint.kind in ("chat", "response", "model")
+        keeps_reserve = self._poller and self._endpoint.kind in _WRITING
         return self._so_far(min(self._asked.max_output, _RESERVED_TOKENS) if keeps_reserve else 0)
 
     def _so_far(self, least_output: float = 0) -> dict[str, float]:
@@ -162,10 +172,16 @@ class Meter:
         asked, reply = self._asked, self._reply
         if self._batch:
             return self._estimated(self._batch.most)
-        output = (
-            asked.max_output if self._is_in_background else max(least_output, tokens_in(reply.text_bytes()))
-        )
+        written = reply.size if self._is_unreadable else reply.text_bytes()
+        output = asked.max_output if self._is_in_background else max(least_output, tokens_in(written))
         return self._estimated(charges.estimate(asked, reply.usage(asked.model), reply.model, output))
+
+    @property
+    def _is_unreadable(self) -> bool:
+        """An agent can ask for a model's reply in a form that is not known here, such as protobuf."""
+        reply = self._reply
+        is_from_model = self._asked.model and self._endpoint.kind in _WRITING and 200 <= self._status < 300
+        return bool(is_from_model and reply.is_whole and not reply.revision and not reply.text_bytes())
 
     def _follow(self) -> None:
         """It stays a call under way if the proxy can wait for its result. If not, it is like a batch."""

@@ -29,6 +29,10 @@ _snapshot = data_snapshot.get_snapshot()
 warnings.filterwarnings("ignore", module=r"genai_prices\b")
 
 
+def has(model: str, upstream: str) -> bool:
+    return _find(model, upstream) is not None
+
+
 def listed(usage: Usage, upstream: str) -> float | None:
     """In dollars. None if the table does not have the model."""
     entry = _find(usage.model, upstream)
@@ -44,6 +48,8 @@ def guessed(usage: Usage, upstream: str, *, is_image: bool) -> float:
 @functools.lru_cache(256)
 def _find(model: str, upstream: str) -> _Entry | None:
     """A gateway's prices are not known, so its models are looked up by their makers."""
+    # A snapshot remembers each name that it was asked for, and an agent can make up any number.
+    snapshot = data_snapshot.DataSnapshot(_snapshot.providers, from_auto_update=False)
     maker, _, name = model.rpartition("/")
     ways = (
         (model, None, upstream),
@@ -53,7 +59,7 @@ def _find(model: str, upstream: str) -> _Entry | None:
     )
     for reference, provider, url in (*ways, *((name, maker, None) for maker in _MAKERS)) if model else ():
         with contextlib.suppress(LookupError):
-            return _snapshot.find_provider_model(reference, None, provider, url)
+            return snapshot.find_provider_model(reference, None, provider, url)
     return None
 
 

@@ -43,6 +43,13 @@ class Pricing(Struct, frozen=True):
             is_estimate |= is_guess
         return amounts | {"estimated": 1} if is_estimate else amounts
 
+    def must_guess(self, model: str) -> bool:
+        if self.own or not self.uses_table:
+            return False
+        from agent_run._supervisor.proxy import price_table
+
+        return not price_table.has(model, self.upstream)
+
     def _dollars(self, parts: Sequence[Usage]) -> tuple[float, bool]:
         """And whether a price had to be guessed."""
         own = [charges.own_price(self.own, part.model) for part in parts]

@@ -26,6 +26,10 @@ if TYPE_CHECKING:
 
 _NO_RETRY = [(b"x-should-retry", b"false")]
 _OF_THE_BODY = (b"content-length", b"transfer-encoding", b"content-encoding")
+_KNOWN_TO_OFFER_USAGE = ("api.openai.com",)
+_MAX_REMEMBERED = 100
+# Upstreams, paths and models that have accepted the proxy's request for the usage.
+_offering_usage: set[tuple[routes.Url, str, str]] = set()
 
 
 @functools.cache
@@ -71,7 +75,8 @@ class Call:
         self._scrubber, self._booking = Scrubber(*outgoing.masked), Booking(config.quotas)
         self._meter: Meter | None = None
         self._remover: UsageRemover | None = None
-        self._is_limited = False
+        self._is_limited = self._removes_usage = False
+        self._offer = outgoing.upstream, "", ""
         self._body_as_asked: bytes | None = None  # while the one that is sent asks for the usage
         self.headers = self._headers_as_asked = outgoing.headers
         self.was_sent = False  # some of it may have reached the upstream
@@ -95,10 +100,20 @@ class Call:
         self._is_limited = bool(limits) and not found.endpoint.is_free
         if found.body:
             self._send_instead(body, found.body)
-        # Asking can take a second try, and what a person has approved is sent once.
-        if found.body_asking_usage and not (self.permit and self.permit.is_approved):
+        if found.body_asking_usage:
+            self._offer = url, found.endpoint.path, found.asked.model
+            self._ask_for_usage(body, found.body_asking_usage)
+
+    def _ask_for_usage(self, body: Body, asking: bytes) -> None:
+        """What a person has approved gets no second try, so it asks only where that is known to work."""
+        if not (self.permit and self.permit.is_approved):
             self._body_as_asked, self._headers_as_asked = body.whole(), self.headers
-            self._send_instead(body, found.body_asking_usage)
+        elif not self._is_limited or not (
+            self._offer in _offering_usage or self._outgoing.upstream.host in _KNOWN_TO_OFFER_USAGE
+        ):
+            return
+        self._removes_usage = True
+        self._send_instead(body, asking)
 
     def _send_instead(self, body: Body, data: bytes) -> None:
         body.replace(data)
@@ -131,13 +146,15 @@ class Call:
         return self._is_limited
 
     @property
-    def asks_for_usage(self) -> bool:
+    def may_try_again(self) -> bool:
+        """Without asking for the usage."""
         return self._body_as_asked is not None
 
     def stop_asking_for_usage(self, body: Body) -> None:
         assert self._body_as_asked is not None
         body.replace(self._body_as_asked)
         self.headers, self._body_as_asked = self._headers_as_asked, None
+        self._removes_usage = False
 
     def on_sent(self, size: int) -> None:
         if self._meter:
@@ -152,7 +169,9 @@ class Call:
             raise Refusal(
                 502, "the upstream compressed its reply unasked, so that cannot be checked for the secret"
             )
-        if self.asks_for_usage and response.status_code == 200:
+        if self._removes_usage and response.status_code == 200:
+            if len(_offering_usage) < _MAX_REMEMBERED:
+                _offering_usage.add(self._offer)
             self._remover = UsageRemover()
             headers = [pair for pair in headers if pair[0].lower() != b"content-length"]
         self._body_as_asked = None
@@ -166,8 +185,15 @@ class Call:
     def on_end(self) -> bytes:
         if self._meter:
             self._meter.on_end()
+            self._warn_if_unlisted(self._meter.unlisted_model())
         rest = self._scrubber.piece(self._remover.held) if self._remover else b""
         return rest + self._scrubber.held
+
+    def _warn_if_unlisted(self, model: str) -> None:
+        if model:
+            self._dialer.audit(
+                "unpriced", "", 0, None, self._scrubber.whole(model.encode(errors="replace")).decode()
+            )
 
     def settle(self) -> None:
         if self._meter:

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 _IDLE_SECONDS = 120.0
 _LINGER_SECONDS = 2.0
+_LONG_WAIT_SECONDS = 1.0
 _TOO_LARGE = f"a request's head is limited to {MAX_HEAD_BYTES >> 10} KiB"
 
 # Who is calling: a program of the run; gh, on its socket; or anyone, who must show the password.
@@ -210,8 +211,13 @@ class Session:
                 call.permit = cleanup.enter_context(self._rules.permit(*asked))
             call.prepare(request, self._body)
             self._connect_for(outgoing)
+            connected_at = time.monotonic()
             call.admit()
             cleanup.callback(call.settle)
+            if time.monotonic() - connected_at > _LONG_WAIT_SECONDS:  # either side may have given up
+                check_is_there(self._client)
+                self._drop_upstream()
+                self._connect_for(outgoing)
             if call.permit:
                 call.permit.confirm(call)
             headers = github.with_own_login(call.headers, request) if git_site else call.headers
