@@ -204,6 +204,14 @@ def test_a_budget_in_usd_needs_no_prices_and_a_tokens_holder_cannot_set_them(acc
     assert spent(account)["usd"] == pytest.approx(2 * (30 * 2.5 + 12 * 10) / 1e6)
 
 
+def test_a_run_is_warned_once_of_a_price_that_is_a_guess(me, serve):
+    me.environment |= {"OPENAI_API_KEY": REAL, "OPENAI_BASE_URL": f"http://127.0.0.1:{serve(Models).port}"}
+    code = CALL + "[call(model=name) for name in ('gpt-4o', 'own\\x1b[2J', 'other')]"
+    done = me.run_python(code, "--grant", "secret:OPENAI_API_KEY", "--budget", "usd=99")
+    assert done.returncode == 0 and done.stderr.count("[prices]") == 1 and "\x1b" not in done.stderr
+    assert [event["model"] for event in me.events("--type", "budget-warning")] == ["own\x1b[2J"]
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_the_price_table_is_loaded_only_for_a_budget_in_usd(me, models):
     def has_loaded_it(budget):
