@@ -13,6 +13,7 @@ from agent_run._api import snapshots
 from agent_run._api.arguments import Command, launch_request, plain
 from agent_run._api.background import AsyncBackgroundCommand, BackgroundCommand
 from agent_run._api.handle import AsyncHandle, Handle
+from agent_run._api.late_spending import spend
 from agent_run._api.loop_calls import Check, EffectBlock, Loop
 from agent_run._api.snapshots import Snapshot
 from agent_run._policy.options import Duration, Options, Path
@@ -135,7 +136,7 @@ class Sandbox(Handle):
     ) -> None:
         """Add to what the run has spent. If that passes a budget, the next `check` raises."""
         amounts = {"turns": turns, "tokens": tokens, "usd": usd, "requests": requests, "errors": errors}
-        block(self._opened.loop.ask("report", **amounts))
+        block(spend(self._opened.loop, "report", amounts))
 
     def effect(
         self,
@@ -263,7 +264,7 @@ class AsyncSandbox(AsyncHandle):
         self, *, turns: int = 0, tokens: int = 0, usd: float = 0, requests: int = 0, errors: int = 0
     ) -> None:
         amounts = {"turns": turns, "tokens": tokens, "usd": usd, "requests": requests, "errors": errors}
-        await await_steps((await self._loop()).ask("report", **amounts))
+        await await_steps(spend(await self._loop(), "report", amounts))
 
     def effect(
         self,

@@ -3,23 +3,30 @@
 import functools
 import importlib
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+
+import msgspec
 
 from agent_run._policy import budgets
 from agent_run._policy.lifecycle.model import Log
-from agent_run._policy.policy import Budget
+from agent_run._policy.policy import Budget, Price
 from agent_run._state.live import spending
 from agent_run._state.live.booking import Booking
 from agent_run._supervisor.guest_socket import requests as asked
 from agent_run._supervisor.guest_socket.requests import Refusal
 from agent_run._supervisor.run_state import RunState
 
+_MEASURED = (*budgets.METERED, *budgets.TOKEN_KINDS)
 
-def answer(run: RunState, request: asked.Call | asked.Usage) -> dict[str, object]:
+
+def answer(
+    run: RunState, request: asked.Call | asked.Usage | asked.Report, *, is_from_caller: bool = False
+) -> dict[str, object]:
     if isinstance(request, asked.Call):
         _admit(run, request.tool)
     else:
-        spending.report(run.open_quota(), _amounts(run, request))
+        _count(run, request, is_from_caller)
     run.refresh()
     return {"stop": run.lifecycle.cause is not None}
 
@@ -58,18 +65,50 @@ def _take_turn(quotas: Sequence[spending.Quota]) -> Budget | None:
     return refused
 
 
-def _amounts(run: RunState, usage: asked.Usage) -> dict[str, float]:
-    kinds = {"input": usage.input + usage.cache_write, "cached": usage.cache_read, "output": usage.output}
-    # The request counts only now, as a proxy that meters the same call must still find room for it.
-    amounts = {"requests": 1, "tokens": sum(kinds.values()), **kinds, "usd": _dollars(run, usage)}
+def _count(run: RunState, request: asked.Report | asked.Usage, is_from_caller: bool) -> None:
+    """An agent may report calls that the run's proxy has metered, so the larger figure counts.
+
+    The calls of the program that has the run open as a sandbox never pass that proxy. They raise both
+    figures, and so add to what the commands spend. A parent's proxy may have metered them.
+    """
+    quotas = run.open_quota()
+    amounts = amounts_of(request, run.policy.prices, lambda: _counts_dollars(run))
+    with spending.changing(quotas) as tallies:
+        for quota, tally in zip(quotas, tallies, strict=True):
+            budgets.report(quota.budgets, tally, amounts, time.time())
+        if is_from_caller and not _is_under_chosen_type(quotas[0], tallies):
+            spending.charge(tallies[:1], {key: amounts[key] for key in _MEASURED if key in amounts})
+
+
+def _is_under_chosen_type(quota: spending.Quota, tallies: spending.Tallies) -> bool:
+    """An agent must not use up another type's standing budget by reporting for a sandbox of that type."""
+    if tallies.standing is None:
+        return False
+    from agent_run._state.standing import is_agents_choice
+
+    return any(is_agents_choice(scope, quota.agents) for scope, _ in tallies.standing.accounts())
+
+
+def amounts_of(
+    request: asked.Report | asked.Usage, prices: Sequence[Price], counts_dollars: Callable[[], bool]
+) -> dict[str, float]:
+    amounts: dict[str, float]
+    if isinstance(request, asked.Report):
+        amounts = msgspec.structs.asdict(request)
+    else:
+        fresh = request.input + request.cache_write
+        kinds = {"input": fresh, "cached": request.cache_read, "output": request.output}
+        # The request counts only now, as a proxy that meters the same call must still find room for it.
+        amounts = {"requests": 1, "tokens": sum(kinds.values()), **kinds}
+        amounts["usd"] = _dollars(request, prices, counts_dollars)
     return {key: amount for key, amount in amounts.items() if amount}
 
 
-def _dollars(run: RunState, usage: asked.Usage) -> float:
+def _dollars(usage: asked.Usage, prices: Sequence[Price], counts_dollars: Callable[[], bool]) -> float:
     """A profile's prices come first, then the framework's figure, and then the table."""
-    if not run.policy.prices and (usage.usd is not None or not _counts_dollars(run)):
+    if not prices and (usage.usd is not None or not counts_dollars()):
         return usage.usd or 0.0
     from agent_run._supervisor.proxy.pricing import dollars_for
 
     counts = {kind: getattr(usage, kind) for kind in ("input", "cache_read", "cache_write", "output")}
-    return dollars_for(run.policy.prices, usage.model or "", **counts)
+    return dollars_for(prices, usage.model or "", **counts)
