@@ -147,7 +147,9 @@ def _stop(state: Lifecycle, stop: Stop, now: float) -> Step:
         return _end_between_attempts(state, cause, logs)
     if state.phase == "killing":
         return state, logs
-    if stop.kill_at is None or not state.released:
+    # A grace would thaw it, and only whoever stops it by hand may lift a pause.
+    is_held = state.paused_at is not None and state.phase == "running" and stop.cause.code == "budget"
+    if stop.kill_at is None or not state.released or is_held:
         return replace(state, phase="killing", kill_at=None), [m.Kill(), *logs]
     if state.kill_at is not None:
         return replace(state, kill_at=min(state.kill_at, stop.kill_at)), logs
