@@ -31,7 +31,7 @@ class Script:
         return "acted"
 
 
-def openai_agents(script, box, *, tiers=None, streamed=False, delegated=False):
+def openai_agents(script, box, *, tiers=None, streamed=False, delegated=False, run_config=None):
     from agents import Agent, Runner, function_tool
 
     from agent_run.integrations.openai_agents import guard
@@ -46,9 +46,10 @@ def openai_agents(script, box, *, tiers=None, streamed=False, delegated=False):
         agent = Agent("boss", model=boss, tools=[agent.as_tool("work", "Works.")])
 
     async def main():
+        options = {"hooks": guard(box, tiers=tiers), "run_config": run_config}
         if not streamed:
-            return await Runner.run(agent, "go", hooks=guard(box, tiers=tiers))
-        async for _ in Runner.run_streamed(agent, "go", hooks=guard(box, tiers=tiers)).stream_events():
+            return await Runner.run(agent, "go", **options)
+        async for _ in Runner.run_streamed(agent, "go", **options).stream_events():
             pass
 
     asyncio.run(main())
@@ -218,7 +219,9 @@ class SampleEnded(Exception):
     """Stands for the limit at which Inspect ended a sample."""
 
 
-def inspect(script, box, *, tiers=None, streamed=False, delegated=False, **task_options):
+def inspect(
+    script, box, *, tiers=None, streamed=False, delegated=False, agents_approval=None, **task_options
+):
     """Inspect has no streamed runs, so that variant uses its `react` agent."""
     import inspect_ai
     from inspect_ai.agent import as_tool, react
@@ -241,7 +244,9 @@ def inspect(script, box, *, tiers=None, streamed=False, delegated=False, **task_
         return execute
 
     model = inspect_model(script)
-    worker = react(name="work", description="Works.", tools=[act()], model=model, submit=False)
+    worker = react(
+        name="work", description="Works.", tools=[act()], model=model, submit=False, approval=agents_approval
+    )
     solver = worker if streamed else [use_tools(act()), generate()]
     if delegated:
         solver, model = (

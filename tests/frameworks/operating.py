@@ -23,7 +23,8 @@ def ctl(*words):
 
 
 def states(box):
-    return [one["state"] for one in json.loads(ctl("effects", box.run_id, "--json"))]
+    with Store() as store:
+        return [effect.state for effect in store.ledger.of_run(box.run_id)]
 
 
 @contextlib.contextmanager

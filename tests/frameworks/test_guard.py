@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from agent_run import PolicyError, Sandbox, SandboxClosed, SwitchedOff, switch
+from agent_run._state.store import Store
 from agent_run.guest import Refused
 from frameworks import loops
 from frameworks.common import example
@@ -110,6 +111,28 @@ def test_bad_tiers_are_refused(tiers):
 
     with pytest.raises(PolicyError, match="tiers"):
         guard(AsyncSandbox(), tiers=tiers)
+
+
+def test_a_misspelt_name_in_tiers_does_not_let_its_tool_run(drive, box):
+    with pytest.raises(Exception, match=r"tiers names .Actt., but the agent called .act."):
+        drive(script := Script(1), box, tiers={"Actt": 3, "*": 1})
+    assert script.tool_calls == 0
+
+
+def test_which_names_are_slips():
+    from agent_run.integrations._guard import is_a_slip
+
+    assert all(is_a_slip(name, "send_email") for name in ("send_emial", "sendEmail", "send-mail"))
+    assert not is_a_slip("github_close_issues", "github_list_issues")
+    assert not is_a_slip("ln", "ls")
+
+
+def test_a_call_that_outlasts_the_sandbox_is_priced_for_a_standing_budget(box):
+    ctl("budget", "set", "usd=1/1d")
+    with pytest.raises(SwitchedOff):
+        loops.pydantic_ai(Script(on_model={1: switch.off}, model_name="gpt-4o"), box)
+    with Store() as store:
+        assert [found.fields()["spent"] for found in store.budgets.all()] == [0.0003]
 
 
 def test_the_first_example():

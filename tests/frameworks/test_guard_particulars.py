@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from agent_run import AsyncSandbox, Sandbox, SandboxClosed, SwitchedOff, switch
+from agent_run import AsyncSandbox, PolicyError, Sandbox, SandboxClosed, SwitchedOff, switch
 from agent_run._state.store import Store
 from agent_run.integrations import deepagents, inspect, openai_agents, pydantic_ai
 from frameworks import loops
@@ -204,3 +204,103 @@ def test_the_last_tool_of_an_inspect_sample_is_recorded_before_its_sandbox_close
     runs = json.loads(ctl("ps", "-a", "--json"))
     assert [run["spent"]["turns"] for run in runs] == [1, 1]
     assert [states(SimpleNamespace(run_id=run["id"])) for run in runs] == [["done"], ["done"]]
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_an_openai_retry_is_a_call_like_any_other(box, streamed):
+    from agents import ModelRetrySettings, ModelSettings, RunConfig
+
+    script = Script(on_model={1: lambda: 1 / 0, 2: lambda: (switch.off(), 1 / 0)})
+    backoff = {"initial_delay": 0, "jitter": False}
+    retry = ModelRetrySettings(max_retries=5, backoff=backoff, policy=lambda _: True)
+    config = RunConfig(model_settings=ModelSettings(retry=retry))
+    with pytest.raises(SwitchedOff):
+        loops.openai_agents(script, box, streamed=streamed, run_config=config)
+    assert (script.model_calls, spent(box)["turns"]) == (2, 2)
+
+
+def test_the_model_of_an_openai_run_config_sets_the_price():
+    from agents import RunConfig
+
+    config = RunConfig(model=loops.openai_model(Script(0, model_name="gpt-4o")))
+    with Sandbox(budget={"usd": 1}) as box:
+        loops.openai_agents(Script(model_name="gpt-4o-mini"), box, run_config=config)
+        assert spent(box)["usd"] == 0.0003
+
+
+def test_an_inspect_agent_with_its_own_approval_is_still_guarded(box):
+    from inspect_ai.approval import ApprovalPolicy, auto_approver
+
+    script, approving = Script(1), [ApprovalPolicy(auto_approver(), "*")]
+    with a_person(script, "deny"):
+        loops.inspect(script, box, tiers={"act": 3}, streamed=True, agents_approval=approving)
+    assert (script.tool_calls, states(box)) == (0, ["failed"])
+
+
+@pytest.mark.parametrize(
+    ("drive", "name"),
+    [
+        (loops.openai_agents, "agents.run_internal.model_retry._sleep_for_retry"),
+        (loops.openai_agents, "agents.tool.FunctionTool._agent_instance"),
+        (loops.pydantic_ai, "pydantic_ai.capabilities.AbstractCapability.get_wrapper_toolset"),
+        (loops.deepagents, "langchain.agents.middleware.AgentMiddleware.awrap_tool_call"),
+        (loops.inspect, "inspect_ai.hooks.Hooks.on_before_model_generate"),
+    ],
+)
+def test_a_guard_refuses_a_framework_that_has_changed(box, monkeypatch, drive, name):
+    monkeypatch.delattr(name)
+    with pytest.raises(AssertionError if drive is loops.inspect else PolicyError, match="cannot work with"):
+        drive(script := Script(), box)
+    assert script.model_calls == 0
+
+
+def test_a_tool_is_not_called_on_an_answer_from_before_off(box):
+    """Another tool of the same turn holds up the event loop while the supervisor lets this one through."""
+    from agent_run.integrations._guard import Guard
+
+    async def main():
+        admitted = asyncio.create_task(Guard(box, None).aadmit())
+        await asyncio.sleep(0)
+        wait_until(lambda: spent(box).get("turns"))
+        switch.off()
+        await admitted
+
+    with pytest.raises(SwitchedOff):
+        asyncio.run(main())
+
+
+def test_a_similar_name_in_tiers_is_fine_if_a_tool_has_it(box):
+    from pydantic_ai import Agent
+
+    script = Script(1)
+    agent = Agent(loops.pydantic_model(script), capabilities=[pydantic_ai.guard(box, tiers={"acts": 3})])
+    for name in ("act", "acts"):
+        agent.tool_plain(name=name)(lambda to: script.act(to))
+    asyncio.run(agent.run("go"))
+    assert (script.tool_calls, states(box)) == (1, [])
+
+
+def test_a_denial_withdraws_the_other_openai_calls_of_its_turn(box):
+    from agents import Runner
+
+    from agent_run.guest import Refused
+
+    agent = openai_worker(script := Script())
+    respond = agent.model.get_response
+
+    async def two_calls(*arguments, **keywords):
+        first, second = [await respond(*arguments, **keywords) for _ in range(2)]
+        first.output += second.output
+        return first
+
+    async def main():
+        run = asyncio.create_task(Runner.run(agent, "go", hooks=openai_agents.guard(box, tiers={"act": 3})))
+        await asyncio.to_thread(wait_until, lambda: len(waiting()) == 2, 40)
+        await asyncio.to_thread(ctl, "deny", waiting()[0].id)
+        with pytest.raises(Refused):
+            await run
+        await asyncio.to_thread(wait_until, lambda: not waiting())
+
+    agent.model.get_response = two_calls
+    asyncio.run(main())
+    assert (script.tool_calls, states(box)) == (0, ["failed", "failed"])

@@ -12,7 +12,7 @@ from typing import Any, cast
 from uuid import UUID
 
 from langchain.agents.middleware import AgentMiddleware, ToolCallRequest
-from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.callbacks import BaseCallbackHandler, CallbackManager
 from langchain_core.messages import ToolMessage
 from langchain_core.outputs import LLMResult
 from langchain_core.tracers.context import register_configure_hook
@@ -21,6 +21,7 @@ from langgraph.runtime import get_runtime
 
 from agent_run.guest import Refused
 from agent_run.integrations._guard import Guard, ToolEffect, Usage, refusal_for_the_model
+from agent_run.integrations._internals import check_overrides, unsupported
 
 
 class _Handler(BaseCallbackHandler):
@@ -91,8 +92,9 @@ class _HandlerInForce:
         self._of_graphs = weakref.WeakKeyDictionary[object, dict[str, _Handler]]()
 
     def watch_this_graph(self, guard: Guard) -> None:
-        if place := _running_graph():
-            self._of_graphs.setdefault(place[0], {}).setdefault(place[1], _Handler(guard, None))
+        if (place := _running_graph()) is None:
+            raise unsupported("langgraph", "the way to find the running graph")
+        self._of_graphs.setdefault(place[0], {}).setdefault(place[1], _Handler(guard, None))
 
     def get(self) -> _Handler | None:
         if (handler := self.beneath.get()) or not (self._of_graphs and (place := _running_graph())):
@@ -125,6 +127,11 @@ class AgentRunGuard(AgentMiddleware[Any, Any, Any]):
     def __init__(self, guard: Guard) -> None:
         super().__init__()
         self._guard = guard
+        check_overrides("langchain", AgentRunGuard)
+        check_overrides("langchain-core", _Handler, "abandon")
+        with self._watching():
+            if _in_force.get() not in CallbackManager.configure().handlers:
+                raise unsupported("langchain-core", "register_configure_hook")
 
     @contextlib.contextmanager
     def _watching(self, admitted_tool: str | None = None) -> Iterator[None]:
@@ -154,10 +161,12 @@ class AgentRunGuard(AgentMiddleware[Any, Any, Any]):
             await self._guard.acheck()
 
     def wrap_model_call(self, request: Any, handler: Callable[[Any], Any]) -> Any:
+        self._guard.note_tools(getattr(tool, "name", "") for tool in request.tools)
         with self._watching():
             return handler(request)
 
     async def awrap_model_call(self, request: Any, handler: Callable[[Any], Awaitable[Any]]) -> Any:
+        self._guard.note_tools(getattr(tool, "name", "") for tool in request.tools)
         with self._watching():
             return await handler(request)
 

@@ -1,12 +1,15 @@
 """What every adapter's `guard` does, whatever the framework calls it."""
 
 import contextlib
+import difflib
 import json
+import re
 import socket
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 
 from agent_run import AsyncSandbox, LaunchError, PolicyError, Sandbox, guest
+from agent_run._api.late_spending import spend
 from agent_run._api.loop_calls import EffectBlock, Loop, Request
 from agent_run._supervisor.client.waiting import await_steps, block
 from agent_run._text import quoted, storable
@@ -75,6 +78,7 @@ class Guard:
         if not isinstance(box, Sandbox | AsyncSandbox):
             raise TypeError(f"{box!r} will not do. Give an agent_run.AsyncSandbox or Sandbox")
         self._box, self._tiers = box, checked_tiers(tiers)
+        self._unseen = set(self._tiers) - {_ANY_OTHER}  # names that no tool is known to have
         self.has_refused = False  # a blocking call, for frameworks that may swallow the error
 
     def _loop(self) -> Loop:
@@ -94,6 +98,7 @@ class Guard:
         with self._noting_refusal():
             self.check()
             block(self._loop().ask("call", tool=tool and _name(tool)))
+            self.check()
 
     @contextlib.contextmanager
     def _noting_refusal(self) -> Iterator[None]:
@@ -106,17 +111,33 @@ class Guard:
     async def aadmit(self, tool: str | None = None) -> None:
         await self.acheck()
         await await_steps(self._loop().ask("call", tool=tool and _name(tool)))
+        await self.acheck()  # the answer is stale if another task has held up the event loop
 
     def report(self, usage: Usage) -> None:
         with self._noting_refusal():
-            block(self._loop().ask("usage", **usage.fields()))
+            block(spend(self._loop(), "usage", usage.fields()))
 
     async def areport(self, usage: Usage) -> None:
-        await await_steps((await self._open_loop()).ask("usage", **usage.fields()))
+        await await_steps(spend(await self._open_loop(), "usage", usage.fields()))
+
+    def note_tools(self, names: Iterable[str]) -> None:
+        """The agent has these tools, so their names in `tiers` are not misspelt."""
+        self._unseen = self._unseen.difference(names)
+
+    def _check_spelling(self, tool: str, tier: int | None) -> None:
+        """A slip in `tiers` must not let the tool that was meant run with a lower tier, or none."""
+        self.note_tools([tool])
+        higher = (name for name in sorted(self._unseen) if self._tiers[name] > (tier or 0))
+        if tool not in self._tiers and (slip := next((n for n in higher if is_a_slip(n, tool)), None)):
+            raise PolicyError(
+                f"tiers names {quoted(slip)}, but the agent called {quoted(tool)}. "
+                "Correct the name, or if these are two tools, give each a tier"
+            )
 
     def effect_of(self, tool: str, arguments: object) -> ToolEffect | None:
         """None for a tool without a tier. To enter an effect counts the call, so it needs no `admit`."""
         tier = self._tiers.get(tool, self._tiers.get(_ANY_OTHER))
+        self._check_spelling(_name(tool), tier)
         if tier is None:
             return None
         request = {"name": _name(tool), "tier": tier, "compensate": None, "detail": _detail(arguments)}
@@ -146,6 +167,14 @@ class Guard:
             if not isinstance(error, LaunchError):
                 await self.acheck()
             raise
+
+
+def is_a_slip(name: str, meant: str) -> bool:
+    """Whether they differ by one letter at most, or one swap, apart from case and separators."""
+    one, other = (re.sub(r"[-_. ]", "", text.lower()) for text in (name, meant))
+    matcher = difflib.SequenceMatcher(None, one, other)
+    unmatched = len(one) + len(other) - 2 * sum(part.size for part in matcher.get_matching_blocks())
+    return unmatched <= 2 and matcher.ratio() >= 0.75
 
 
 def checked_tiers(tiers: Tiers | None) -> dict[str, int]:

@@ -16,6 +16,9 @@ from inspect_ai.util import LimitExceededError
 from agent_run import Error
 from agent_run.guest import Refused
 from agent_run.integrations._guard import Box, Guard, ToolEffect, Usage, refusal_for_the_model
+from agent_run.integrations._internals import check_overrides, module_with, unsupported
+
+_PACKAGE = "inspect-ai"
 
 
 @dataclass
@@ -28,6 +31,8 @@ class Watched:
 
 
 watched: ContextVar[Watched | None] = ContextVar("agent_run_watched", default=None)
+# Each with the id of its sample.
+_tool_guards: ContextVar[tuple[tuple[Guard, str], ...]] = ContextVar("agent_run_tool_guards", default=())
 # By sample, then by call. Events arrive in a task that may not share the solver's context.
 _effects: dict[str, dict[str, ToolEffect]] = {}
 
@@ -37,7 +42,7 @@ def _ending_the_sample() -> Iterator[None]:
     """Inspect lets no other error out of a hook, and it would retry a sample that had an error."""
     try:
         yield
-    except (Error, Refused, OSError) as error:
+    except Exception as error:
         raise LimitExceededError("operator", value=1, limit=1, message=f"agent-run: {error}") from error
 
 
@@ -48,6 +53,7 @@ def _guard() -> Guard | None:
 
 def watch(box: Box) -> None:
     """Have the sample that runs in this context obey the sandbox."""
+    check_overrides(_PACKAGE, _Hooks)
     _register_hooks()
     watched.set(Watched(box, Guard(box, None)))
 
@@ -66,20 +72,13 @@ class _Hooks(Hooks):
         if guard := _guard():
             with _ending_the_sample():
                 await guard.aadmit()
+                for tool_guard, _ in _tool_guards.get():
+                    tool_guard.note_tools(tool.name for tool in data.tools)
 
     async def on_model_usage(self, data: Any) -> None:
         if guard := _guard():
-            used = data.usage
-            usage = Usage(
-                model=data.model_name,
-                input=used.input_tokens,
-                cache_read=used.input_tokens_cache_read or 0,
-                cache_write=used.input_tokens_cache_write or 0,
-                output=used.output_tokens,
-                usd=used.total_cost,
-            )
             with _ending_the_sample():
-                await guard.areport(usage)
+                await guard.areport(_usage(data.model_name, data.usage))
 
     async def on_sample_event(self, data: Any) -> None:
         event = data.event
@@ -96,6 +95,17 @@ class _Hooks(Hooks):
             effect.abandon()
 
 
+def _usage(model: str, used: Any) -> Usage:
+    return Usage(
+        model=model,
+        input=used.input_tokens,
+        cache_read=used.input_tokens_cache_read or 0,
+        cache_write=used.input_tokens_cache_write or 0,
+        output=used.output_tokens,
+        usd=used.total_cost,
+    )
+
+
 def _state_of(event: ToolEvent) -> str:
     if event.failed or (event.error and event.error.type in ("timeout", "cancelled", "sandbox_unavailable")):
         return "unknown"
@@ -103,26 +113,42 @@ def _state_of(event: ToolEvent) -> str:
 
 
 def guard_tools(guard: Guard, sample_id: str) -> None:
-    """For the rest of this sample. The task's own approval policies are asked first."""
-    # Inspect's public `approval()` can only replace those policies.
-    from inspect_ai.approval._apply import _tool_approver
+    """For the rest of this sample. Whatever approval policies are in force at a call are asked first."""
+    module = module_with(_PACKAGE, "inspect_ai.approval._apply", "_tool_approver")
+    if isinstance(module._tool_approver, ContextVar):
+        module._tool_approver = _GuardedApprover(module._tool_approver)
+    if not isinstance(module._tool_approver, _GuardedApprover):
+        raise unsupported(_PACKAGE, "the way that tools are approved")
+    _tool_guards.set((*_tool_guards.get(), (guard, sample_id)))
 
-    earlier = _tool_approver.get()
 
-    async def approve(*, call: ToolCall, **more: Any) -> Approval:
-        approval = await earlier(call=call, **more) if earlier else Approval(decision="approve")
-        if approval.decision not in ("approve", "modify"):
-            return approval
-        call = (approval.modified if approval.decision == "modify" else None) or call
-        with _ending_the_sample():
-            try:
-                if effect := guard.effect_of(call.function, call.arguments):
-                    await effect.__aenter__()
-                    _effects.setdefault(sample_id, {})[call.id] = effect
-                else:
-                    await guard.aadmit(call.function)
-            except Refused as refused:
-                return Approval(decision="reject", explanation=refusal_for_the_model(refused))
+class _GuardedApprover:
+    """Stands in for the variable that holds Inspect's approver, which an agent's `approval=` replaces."""
+
+    def __init__(self, variable: ContextVar[Any]) -> None:
+        self._variable = variable
+        self.set, self.reset = variable.set, variable.reset
+
+    def get(self, *default: Any) -> Any:
+        approver = self._variable.get(*default)
+        for guard, sample_id in _tool_guards.get():
+            approver = functools.partial(_approve, guard, sample_id, approver)
+        return approver
+
+
+async def _approve(guard: Guard, sample_id: str, earlier: Any, *, call: ToolCall, **more: Any) -> Approval:
+    approval: Approval = await earlier(call=call, **more) if earlier else Approval(decision="approve")
+    if approval.decision not in ("approve", "modify"):
         return approval
-
-    _tool_approver.set(approve)  # type: ignore[arg-type]
+    call = (approval.modified if approval.decision == "modify" else None) or call
+    effect = guard.effect_of(call.function, call.arguments)
+    with _ending_the_sample():
+        try:
+            if effect:
+                await effect.__aenter__()
+                _effects.setdefault(sample_id, {})[call.id] = effect
+            else:
+                await guard.aadmit(call.function)
+        except Refused as refused:
+            return Approval(decision="reject", explanation=refusal_for_the_model(refused))
+    return approval

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 from agents import Agent, AgentHooks, AgentsException, ModelResponse, RunContextWrapper, RunHooks, Tool
-from agents.models import get_default_model
 from agents.tool import default_tool_error_function
 
 from agent_run import LaunchError, Revoked, SandboxClosed, SwitchedOff
 from agent_run.guest import Refused
 from agent_run.integrations._guard import Guard, ToolEffect, Usage
+from agent_run.integrations._internals import check_overrides, module_with, unsupported
+from agent_run.integrations._openai_agents_turns import PACKAGE, current_turn, follow_turns
 
 Context = RunContextWrapper[Any]
 _T = TypeVar("_T")
@@ -60,6 +61,7 @@ class _Calls:
     def __init__(self, guard: Guard, source: str) -> None:
         # A sub-agent can be heard through the run's hooks and its own. Only the first of them counts.
         self.guard, self.source = guard, source
+        self.model: str | None = None
         self.asked_for: list[Any] = []
         self.effects: dict[str, list[ToolEffect]] = {}
 
@@ -73,6 +75,15 @@ _calls = _ByIdentity[_Calls](_Calls.abandon)
 _guards = _ByIdentity[Guard]()  # by a run's Usage, which its sub-agents share
 
 
+def hooks_for(guard: Guard) -> "Hooks":
+    for ours in (Hooks, _SubAgentHooks):
+        check_overrides(PACKAGE, ours)
+    if not hasattr(module_with(PACKAGE, "agents.tool", "FunctionTool").FunctionTool, "_agent_instance"):
+        raise unsupported(PACKAGE, "Agent.as_tool")
+    follow_turns()
+    return Hooks(guard)
+
+
 class Hooks(RunHooks[Any]):
     def __init__(self, guard: Guard, source: str = "run") -> None:
         self._guard, self._source = guard, source
@@ -82,15 +93,22 @@ class Hooks(RunHooks[Any]):
         return calls if calls.guard is not self._guard or calls.source == self._source else None
 
     async def on_llm_start(self, context: Context, agent: Agent[Any], *_: Any, **__: Any) -> None:
-        if self._own_calls(context):
-            with _getting_through():
-                await self._guard.aadmit()
+        if calls := self._own_calls(context):
+            turn = current_turn()
+            calls.model = turn.model
+            turn.before_retry.append(self._admit_model)
+            self._guard.note_tools(tool.name for tool in agent.tools)
+            await self._admit_model()
+
+    async def _admit_model(self) -> None:
+        with _getting_through():
+            await self._guard.aadmit()
 
     async def on_llm_end(self, context: Context, agent: Agent[Any], response: ModelResponse) -> None:
         if calls := self._own_calls(context):
             calls.asked_for = list(response.output)
             with _getting_through():
-                await self._guard.areport(_usage(agent, response))
+                await self._guard.areport(_usage(calls.model, response))
 
     async def on_handoff(self, context: Context, from_agent: Agent[Any], to_agent: Agent[Any]) -> None:
         with _getting_through():
@@ -122,14 +140,12 @@ class Hooks(RunHooks[Any]):
             await self._guard.acheck()  # the SDK also swallows what a stop made the tool raise
 
 
-def _usage(agent: Agent[Any], response: ModelResponse) -> Usage:
-    usage, model = response.usage, getattr(agent.model, "model", agent.model) or get_default_model()
+def _usage(model: str | None, response: ModelResponse) -> Usage:
+    usage = response.usage
     read = usage.input_tokens_details.cached_tokens or 0
     write = getattr(usage.input_tokens_details, "cache_write_tokens", None) or 0
     output = max(usage.output_tokens, usage.total_tokens - usage.input_tokens)
-    return Usage.from_totals(
-        model if isinstance(model, str) else None, usage.input_tokens, read, write, output
-    )
+    return Usage.from_totals(model, usage.input_tokens, read, write, output)
 
 
 def _arguments(context: Context, tool: Tool, calls: _Calls) -> object:

@@ -21,6 +21,13 @@ from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 
 from agent_run.guest import Refused
 from agent_run.integrations._guard import Guard, Usage, refusal_for_the_model
+from agent_run.integrations._internals import check_overrides
+
+
+def capability_for(guard: Guard) -> "Capability":
+    for ours in (Capability, _GuardedModel, _GuardedToolset):
+        check_overrides("pydantic-ai-slim", ours)
+    return Capability(guard)
 
 
 @dataclass
@@ -43,6 +50,8 @@ class Capability(AbstractCapability[Any]):
     async def prepare_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
+        offered = request_context.model_request_parameters.function_tools
+        self.guard.note_tools(tool.name for tool in offered)
         await self.guard.acheck()  # unlike the model's errors, this one cannot be recovered from
         return request_context
 

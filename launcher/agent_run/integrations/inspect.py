@@ -77,11 +77,11 @@ class _Environment(SandboxEnvironment):
         workspace = _make_workspace()
         try:
             sandbox = AsyncSandbox(profile=config or _PROFILE, workspace=workspace, detach=False)
+            watch(sandbox)  # Inspect runs the sample in this context
             await for_an_adapter(sandbox)
         except BaseException:
             await _remove(workspace)
             raise
-        watch(sandbox)  # Inspect runs the sample in this context
         return {"default": cls(sandbox, workspace)}
 
     @classmethod

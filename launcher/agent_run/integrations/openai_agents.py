@@ -11,7 +11,7 @@ from agent_run.integrations._guard import Box, Guard, Tiers
 with _results.needs_extra("openai-agents"):
     from agents import RunHooks, ShellCallOutcome, ShellCommandOutput, ShellCommandRequest, ShellResult
 
-    from agent_run.integrations._openai_agents_guard import Hooks
+    from agent_run.integrations._openai_agents_guard import hooks_for
 
 __all__ = ["guard", "shell_executor"]
 
@@ -24,7 +24,7 @@ def guard(box: Box, *, tiers: Tiers | None = None) -> RunHooks[Any]:
     It checks the switch and the budgets before each call to a model or a tool, and reports turns and tokens.
     `tiers` gives tools a tier by name, or all others with "*". A tier 3 tool waits for `agent-ctl approve`.
     """
-    return Hooks(Guard(box, tiers))
+    return hooks_for(Guard(box, tiers))
 
 
 def shell_executor(

@@ -22,7 +22,7 @@ with _results.needs_extra("pydantic-ai"):
         WorkspaceUnavailableError,
     )
 
-    from agent_run.integrations._pydantic_ai_guard import Capability
+    from agent_run.integrations._pydantic_ai_guard import capability_for
 
 __all__ = ["AgentRunWorkspace", "guard"]
 
@@ -36,7 +36,7 @@ def guard(box: Box, *, tiers: Tiers | None = None) -> AbstractCapability[Any]:
     It checks the switch and the budgets before each call to a model or a tool, and reports turns and tokens.
     `tiers` gives tools a tier by name, or all others with "*". A tier 3 tool waits for `agent-ctl approve`.
     """
-    return Capability(Guard(box, tiers))
+    return capability_for(Guard(box, tiers))
 
 
 class _Commands:
