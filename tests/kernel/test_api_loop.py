@@ -182,3 +182,78 @@ def test_a_sandbox_is_not_idle_during_an_effect(account):
                 time.sleep(2)
                 box.check()
     """)
+
+
+def test_an_approval_does_not_outlast_a_pause_or_a_stop(account):
+    """The event loop is held up while the approval waits in its socket."""
+    account.check("""
+        def state():
+            return [one["state"] for one in json.loads(ctl("effects", box.run_id, "--json"))][-1:]
+
+        async def send():
+            async with box.effect("send", tier=3):
+                sent.append(True)
+
+        async def approved(*, after=None):
+            task = asyncio.create_task(send())
+            await asyncio.to_thread(until, lambda: state() == ["awaiting-approval"])
+            if after:
+                await after()
+            ctl("approve", json.loads(ctl("effects", "--json"))[0]["id"])
+            until(lambda: state() == ["started"])
+            return task
+
+        async def main():
+            async with box:
+                task = await approved(after=box.pause)
+                await asyncio.wait([task], timeout=0.3)
+                assert not sent
+                await box.unpause()
+                await task
+                task = await approved()
+                agent_run.switch.off()
+                with pytest.raises(agent_run.SwitchedOff):
+                    await task
+                assert sent == [True]
+
+        import logging
+
+        logging.disable()
+        box, sent = agent_run.AsyncSandbox(), []
+        asyncio.run(main())
+    """)
+
+
+def test_the_callers_spending_adds_to_the_commands(account):
+    """Of what is metered and what a command reports, the larger counts. The caller's calls are others."""
+    account.check("""
+        from agent_run._state.live import spending
+        from agent_run._state.store import Store
+
+        ctl("budget", "set", "tokens=1000/1d")
+        with agent_run.Sandbox() as box, Store() as store:
+            box.report(tokens=5)
+            files = store.runs[box.run_id]
+            quota = spending.Quota(files.tally, files.fifo, (), store.standing, ("any",))
+            with spending.changing([quota]) as tallies:
+                spending.charge(tallies, {"tokens": 100})  # as the proxy does
+            box.report(tokens=30)
+            assert json.loads(ctl("ps", "--json"))[0]["spent"] == {"tokens": 135}
+            assert store.budgets.all()[0].fields()["spent"] == 135
+    """)
+
+
+def test_a_call_that_outlasts_its_sandbox_counts_in_a_standing_budget(account):
+    account.check("""
+        from agent_run._state.store import Store
+
+        for tenant in ("acme", "other"):
+            ctl("budget", "set", "--tenant", tenant, "tokens=100/1d")
+        with agent_run.Sandbox(tenant="acme") as box:
+            box.report(tokens=30)
+            box.kill()
+            with pytest.raises(agent_run.SandboxClosed):
+                box.report(tokens=80)
+        with Store() as store:
+            assert [found.fields()["spent"] for found in store.budgets.all()] == [110, 0]
+    """)

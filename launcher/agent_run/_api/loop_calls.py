@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import socket
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 from agent_run import guest
@@ -79,6 +79,9 @@ class _Line(guest._Line):
     def _connect(self) -> socket.socket:
         if not self._loop.where["state"]:
             return inside.guest_connection(self._loop.where["run_id"])
+        if not self._loop.where.get("can_start"):  # its supervisor would take this for a command
+            run_id = self._loop.where["run_id"]
+            raise LaunchError(f"an older agent-run opened the sandbox {run_id}. Open a new one")
         channel = sandbox_calls.connect(self._loop.where)
         if channel is None:
             raise sandbox_calls.closed_error(self._loop.where)
@@ -121,10 +124,28 @@ class EffectBlock(guest._EffectBlock):
 
     def __enter__(self) -> guest.Effect:
         self._loop().check()
-        return super().__enter__()
+        effect = super().__enter__()
+        with self._unless_stopped():
+            self._loop().check()
+        return effect
 
     async def __aenter__(self) -> guest.Effect:
         if self._open_first:
             await self._open_first()
         await self._loop().acheck()
-        return await super().__aenter__()
+        effect = await super().__aenter__()
+        with self._unless_stopped():
+            await self._loop().acheck()
+        return effect
+
+    @contextlib.contextmanager
+    def _unless_stopped(self) -> Iterator[None]:
+        """Nothing freezes or kills the caller, and a pause or a stop can come before it reads its answer."""
+        try:
+            yield
+        except BaseException:
+            with self._line.socket if self._line else contextlib.nullcontext():
+                if not self._effect.already_done:
+                    with contextlib.suppress(Exception):  # it then stays unknown
+                        self._end("failed", "it never started")
+            raise

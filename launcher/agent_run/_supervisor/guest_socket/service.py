@@ -11,7 +11,6 @@ import msgspec
 
 from agent_run._policy.lifecycle.model import GuestActivity
 from agent_run._state.history.events import HistoryUnavailable
-from agent_run._state.live import spending
 from agent_run._supervisor.guest_socket import calls
 from agent_run._supervisor.guest_socket import requests as asked
 from agent_run._supervisor.guest_socket.connections import Connection, Connections
@@ -35,6 +34,7 @@ class GuestService:
     def __init__(self, run: RunState, prepared: Prepared, start_standby: Callable[[], None]) -> None:
         self._run, self._prepared = run, prepared
         self.connections = Connections(run.reactor, self._answer)
+        self._from_caller = Connections(run.reactor, self._answer)
         self.from_proxy = Connections(run.reactor, functools.partial(self._answer, is_proxy=True))
         self._effects = Effects(
             run, functools.partial(self._note_activity, is_heartbeat=False), start_standby
@@ -48,7 +48,7 @@ class GuestService:
     def adopt(self, descriptor: int, *, is_from_inside: bool) -> None:
         """One that is not from inside is from the program that has the run open as a sandbox."""
         self._is_used_inside |= is_from_inside
-        self.connections.adopt(descriptor)
+        (self.connections if is_from_inside else self._from_caller).adopt(descriptor)
 
     def _answer(self, line: bytes, connection: Connection, *, is_proxy: bool = False) -> None:
         carry_out = self._carry_out_for_proxy if is_proxy else self._carry_out
@@ -112,11 +112,8 @@ class GuestService:
             if time.monotonic() < self._rests_until:
                 raise Refusal("unavailable", "the history is locked or full. Try again")
             return self._effects.answer(request, connection)
-        if isinstance(request, asked.OfALoop):
-            return calls.answer(run, request)
-        if isinstance(request, asked.Report):
-            amounts = {key: amount for key, amount in msgspec.structs.asdict(request).items() if amount}
-            spending.report(run.open_quota(), amounts)
+        if isinstance(request, asked.OfALoop | asked.Report):
+            return calls.answer(run, request, is_from_caller=connection in self._from_caller.open)
         run.refresh()
         answer = {"stop": run.lifecycle.cause is not None}
         if isinstance(request, asked.ShouldStop) and request.watch and not answer["stop"]:
@@ -156,4 +153,5 @@ class GuestService:
         self._effects.waiting.clear()
         self._effects.under_way.clear()
         self.connections.close()
+        self._from_caller.close()
         self.from_proxy.close()
