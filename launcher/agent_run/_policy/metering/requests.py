@@ -1,7 +1,6 @@
 """What a request's body says about its cost, for as long as the provider has not said."""
 
 import contextlib
-import io
 import json
 import re
 import zlib
@@ -239,7 +238,8 @@ def inline_batch(endpoint: Endpoint, fields: Fields) -> Batch | None:
 
 
 def batch_in_file(content: bytes) -> Batch | None:
-    return _batch((decoded(line) for line in io.BytesIO(content) if line.strip()), "", False)
+    lines = (found[0] for found in re.finditer(rb"[^\n]+", content))  # one at a time, as a file may be large
+    return _batch((decoded(line) for line in lines if line.strip()), "", False)
 
 
 def _batch(entries: Iterable[object], model: str, is_embedding: bool) -> Batch | None:
