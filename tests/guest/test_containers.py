@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from support.account import SECRET, succeeded
+from support.account import SECRET, refusal, succeeded
 
 HOST = os.environ.get("AGENT_RUN_TEST_HOST")
 pytestmark = pytest.mark.skipif(not HOST, reason="needs the guest")
@@ -48,14 +48,16 @@ if HOST in ("docker", "docker-unconfined", "podman"):
 
 if HOST == "docker":
 
-    def test_a_workspace_that_came_with_the_image(account_of):
+    def test_a_workspace_that_came_with_the_image(me):
         """As after COPY in a Dockerfile. The first write copies each file and directory up a layer."""
         work = "echo >>.profile; chmod 600 .bashrc; mv .bash_logout moved; touch new; ls -A"
-        listed = succeeded(account_of(1000).run_shell(work, cwd="/home/tester"))
+        listed = succeeded(me.run_shell(work, cwd="/etc/skel"))
         assert listed.split() == [".bashrc", ".profile", "moved", "new"]
 
     def test_root_is_told_to_be_the_owner_of_a_mounted_checkout(me, account_of):
         owner = account_of(1000)
+        assert "docker run --user" in refusal(me.run_shell("touch new", cwd=owner.workspace))
+        owner.directory.chmod(0o755)
         done = me.run_shell("touch new", cwd=owner.workspace)
         assert done.returncode == 1 and "docker run --user 1000:1000" in done.stderr
         assert "--user" not in owner.run_shell("touch new").stderr and (owner.workspace / "new").exists()

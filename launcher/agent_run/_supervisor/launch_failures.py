@@ -20,8 +20,9 @@ def launch_failure(code: str, reason: str, exit_status: int = errors.LAUNCHER_FA
 
 def build_failure(word: str, detail: str, plan: Plan) -> Cause:
     if word == "no-entry":
-        reason = f"the mode of {plan.cwd} keeps the run out, and no run has root's privileges"
-        return launch_failure("policy", f"{reason}. Launch as that directory's owner")
+        reason = f"the mode of {plan.cwd}, or of a directory above it, keeps the run out"
+        fix = "Launch as that directory's owner, in a container with: docker run --user UID:GID"
+        return launch_failure("policy", f"{reason}, and no run has root's privileges. {fix}")
     if word == "unguarded":
         reason = f"the run was ended, as its hidden and protected files could not be kept so ({detail})"
         return launch_failure("launcher-failed", f"{reason}. Launch it again")
