@@ -2,6 +2,7 @@ import contextlib
 import fcntl
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -11,6 +12,7 @@ pytest.register_assert_rewrite("support")
 
 from support.account import Account  # noqa: E402
 from support.installation import NOBODY, can_run, install  # noqa: E402
+from support.private_machine import PrivateMachine  # noqa: E402
 
 _BASE = "AGENT_RUN_TEST_BASE"
 
@@ -144,3 +146,11 @@ def needs():
             pytest.skip(f"{program} is not installed")
 
     return check
+
+
+@pytest.fixture
+def private_machine(me, _nobody_can_run_it):
+    if sys.platform != "linux" or os.geteuid() != 0 or not _nobody_can_run_it:
+        pytest.skip("it needs root on Linux, and a Python 3.11 that an ordinary user can run")
+    with contextlib.closing(PrivateMachine(me)) as machine:
+        yield machine

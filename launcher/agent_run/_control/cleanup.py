@@ -8,6 +8,7 @@ import time
 from agent_run._control import effects, resuming
 from agent_run._control.reports import CleanupReport
 from agent_run._sandbox.host.files import entries
+from agent_run._state import minted
 from agent_run._state.actions.finishing import (
     finish_ended_runs,
     finish_unreadable,
@@ -36,6 +37,7 @@ def collect_garbage(store: Store, older_than: float | None, *, force: bool) -> C
     finish_left_over(store)
     if older_than is not None:
         _forget(store, timestamp(time.time() - older_than), report, force)
+        minted.forget_expired(store, time.time() - older_than)
     _tidy_snapshots(store, report, may_forget=older_than is not None)
     report.stray_files = _remove_strays(store)
     return report

@@ -107,6 +107,20 @@ def find(reference: str, store: Store) -> RunView:
     return view_with_spending(record, store)
 
 
+def find_exactly(reference: str, store: Store) -> RunView | None:
+    """By whole id or name only: in a fleet, the start of an id could mean another run on each machine."""
+    record = find_live(reference, store.runs.records(), store, is_exact=True)
+    return view_with_spending(record, store) if record else _named_in_history(reference, store)
+
+
+def output_log_of(view: RunView, store: Store) -> str:
+    if not view.has_output_log:
+        raise Error(
+            f"run {view.id} was not detached, so its output went to its caller. Launch with --detach or --log"
+        )
+    return store.output_log(view.id)
+
+
 def view_with_spending(record: Record, store: Store) -> RunView:
     return view_of(replace(record, spent=spending.spent(store.runs[record.identity.id].tally)))
 

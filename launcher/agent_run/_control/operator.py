@@ -19,10 +19,11 @@ from agent_run._state.actions import pausing, stopping
 from agent_run._state.actions.finishing import finish_ended_runs, wait_until_finished
 from agent_run._state.history.events import event
 from agent_run._state.store import Store
-from agent_run._state.switch import NO_REASON, Scope, new_flip
+from agent_run._state.switch import MACHINE_DIRECTORY, NO_REASON, Scope, new_flip
 from agent_run.errors import Error
 
 if TYPE_CHECKING:
+    from agent_run._control.accounts.verbs import MachineReport
     from agent_run._control.budgeting import BudgetReport
     from agent_run._control.diffing import DiffReport
     from agent_run._control.ended_run import MayDiffer
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
     from agent_run._policy.learning.model import Learnt
     from agent_run._state.history.ledger import Effect
     from agent_run._state.standing import Balance, Unreadable
+
+_EVERY_RUN = Selection()
 
 
 class Operator:
@@ -68,12 +71,47 @@ class Operator:
         changes = [switching.turn_on(store, new_flip(one, "on", actor, reason)) for one in scopes]
         on_cleared(report := reports.OnReport(scopes[0], any(changes), store.switch.flips()))
         finish_ended_runs(store)
+        self._log_machine_flips()
         may_differ: MayDiffer = "all" if allow_changed_secrets else "none"
         report.followups = followups.run_all_pending(store, scope, actor, report.notes, may_differ)
         if resume and os.path.exists(store.history.path):
             resuming.resume_all(store, scope, actor, report, may_differ)
             report.unknown_effects = effects.unknown(store, [*report.resumed, *report.failed])
         return report
+
+    def off_for_all_accounts(
+        self, scope: Scope, *, drain: bool = False, reason: str | None = None
+    ) -> MachineReport:
+        """Root's `off`. The scope's origin says who is behind it."""
+        from agent_run._control.accounts import verbs
+
+        wanted = new_flip(scope.for_all_accounts(), "draining" if drain else "off", self.actor, reason)
+        return verbs.turn_off(self.store, wanted)
+
+    def on_for_all_accounts(
+        self, scope: Scope, *, reason: str | None = None, of_fleet: bool = False
+    ) -> reports.OnReport:
+        """It starts nothing: each account's own `on` runs its follow-ups, and resumes its runs."""
+        from agent_run._control.accounts import verbs
+
+        scopes = [replace(scope, origin=origin) for origin in ("fleet", "lease")] if of_fleet else [scope]
+        flips = [new_flip(one.for_all_accounts(), "on", self.actor, reason) for one in scopes]
+        changes = [verbs.turn_on(self.store, flip) for flip in flips]
+        return reports.OnReport(flips[0].scope, any(changes), self.store.switch.flips())
+
+    def runs_of_all_accounts(self, selection: Selection = _EVERY_RUN) -> MachineReport:
+        from agent_run._control.accounts import jobs, verbs
+
+        return verbs.carry_out(jobs.Job("list", selection=selection))
+
+    def end_in_all_accounts(
+        self, selection: Selection, *, is_clean: bool, grace: float | None, reason: str | None
+    ) -> MachineReport:
+        """Root's `stop` or `kill` of live runs, which it takes by whole id or name."""
+        from agent_run._control.accounts import jobs, verbs
+
+        cause = stopping.user_cause("clean" if is_clean else "emergency", self.actor, reason)
+        return verbs.carry_out(jobs.Job("stop" if is_clean else "kill", None, cause, selection, grace))
 
     def stop(
         self,
@@ -129,7 +167,7 @@ class Operator:
     def pause(self, selection: Selection) -> reports.PauseReport:
         """Freeze runs where they are."""
         found = lookup.select(selection, self.store)
-        report = reports.PauseReport(found.ended, bool(found.live))
+        report = reports.PauseReport(found.ended, bool(found.live), unmatched=found.unmatched)
         for record in found.live:
             run_id, label, tree = record.identity.id, record.identity.label, record.status.tree
             if record.is_stopping:
@@ -150,14 +188,26 @@ class Operator:
         finish_ended_runs(self.store)  # what has lost its supervisor must not be thawed
         found = lookup.select(selection, self.store)
         paused = [record for record in found.live if record.pause]
-        report = reports.PauseReport(found.ended, bool(found.live), paused)
+        report = reports.PauseReport(found.ended, bool(found.live), paused, unmatched=found.unmatched)
         for record in report.changed:
             pausing.unpause(self.store, self.store.runs[record.identity.id], self.actor)
         return report
 
     def revoke(self, token: str, *, reason: str | None = None) -> reports.RevokeReport:
         """Kill every run that holds the token or one made from it, and refuse them from now on."""
-        report = switching.revoke(self.store, token, self.actor, reason or NO_REASON)
+        from agent_run._state import tokens
+
+        return self._revoke(tokens.verify(self.store, token)[1].lineage[-1], reason)
+
+    def revoke_by_id(self, reference: str, *, reason: str | None = None) -> reports.RevokeReport:
+        """A whole id is refused from now on even if it is unknown here, as a narrowed token's can be."""
+        from agent_run._control import token_list
+
+        token_id, is_known = token_list.find(self.store, reference)
+        return replace(self._revoke(token_id, reason), is_known=is_known)
+
+    def _revoke(self, token_id: str, reason: str | None) -> reports.RevokeReport:
+        report = switching.revoke(self.store, token_id, self.actor, reason or NO_REASON)
         self._add_unknown_effects(report)
         return report
 
@@ -200,6 +250,15 @@ class Operator:
         may_differ: MayDiffer = "all" if allow_changed_secrets else "variables"
         resuming.resume(self.store, run_id, self.actor, report.notes, may_differ, grants=grants)
         report.unknown_effects = effects.unknown(self.store, [run_id])
+        return report
+
+    def resume_switched_off(self, scope: Scope) -> reports.ResumeReport:
+        """The second half of `on --resume`. It clears no switch."""
+        from agent_run._control import effects, resuming
+
+        report = reports.ResumeReport()
+        resuming.resume_all(self.look(), scope, self.actor, report, "none")
+        report.unknown_effects = effects.unknown(self.store, [*report.resumed, *report.failed])
         return report
 
     def compensate(
@@ -276,6 +335,12 @@ class Operator:
 
         return read_status(self.store)
 
+    def status_of_machine(self) -> reports.StatusReport:
+        """Root's switch, and how many runs all accounts have."""
+        from agent_run._control.status import machine_status
+
+        return machine_status(self.store, self.runs_of_all_accounts())
+
     def look(self) -> Store:
         """The store, ready to be read: a run that is over, or has lost its supervisor, is logged as that."""
         try:
@@ -284,4 +349,12 @@ class Operator:
             if not self.store.runs.scan_thoroughly()[0]:  # live runs are shown whatever became of their files
                 raise
         finish_ended_runs(self.store)
+        self._log_machine_flips()
         return self.store
+
+    def _log_machine_flips(self) -> None:
+        if os.path.exists(MACHINE_DIRECTORY) and os.path.exists(self.store.history.path):
+            from agent_run._state import machine_switch
+
+            with contextlib.suppress(Error, OSError):
+                machine_switch.log_cleared(self.store.history)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 
 from agent_run._state.actions.stopping import KillReport
+from agent_run._state.actions.stopping import Survivors as Survivors
 from agent_run._state.history.events import RunView
 from agent_run._state.live.record import Record
 from agent_run._state.switch import Flip, Scope
@@ -42,6 +43,7 @@ class OffReport(StopReport):
 class RevokeReport(StopReport):
     token: str = ""
     is_recorded: bool = False  # later launches are refused
+    is_known: bool = True  # this machine minted the token, or has seen it
 
 
 class PauseReport(Struct):
@@ -49,6 +51,7 @@ class PauseReport(Struct):
     has_found: bool
     changed: list[Record] = []
     failed: list[Record] = []
+    unmatched: list[str] = []
     notes: list[str] = []
 
 
@@ -81,6 +84,7 @@ class StatusReport(Struct):
     claims_owed: list[str] = []
     outbox_owed: list[str] = []
     unknown_effects: list[Effect] = []
+    needs_attention: list[dict[str, str]] = []  # each with a `kind` and a `reason`
 
 
 class CleanupReport(Struct):
@@ -93,6 +97,9 @@ class CleanupReport(Struct):
     snapshot_bytes: int = 0  # that are left
 
 
+# What can need a person: something that waits for a decision, or a fault.
+DECISIONS = ("approval", "host", "unknown-effect", "budget", "breaker", "follow-up")
+FAULTS = ("switch", "lease", "history", "record", "policy", "relay")
 _MOST_NAMED = 10
 
 

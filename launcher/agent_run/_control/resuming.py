@@ -1,13 +1,13 @@
 """Starting an ended run again, with its id, its policy, its checkpoint and its spent budgets."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
 from agent_run._control import followups, widening
 from agent_run._control.ended_run import EndedRun, MayDiffer, locked
-from agent_run._control.reports import OnReport
+from agent_run._control.reports import ResumeReport
 from agent_run._policy import budgets
 from agent_run._policy.grants import Grant
 from agent_run._policy.hosts import authority
@@ -62,21 +62,27 @@ def resume(
     return True
 
 
-def resume_all(store: Store, scope: Scope, actor: str, report: OnReport, may_differ: MayDiffer) -> None:
-    """Resume the detached runs that the switch killed, and that this scope's last `off` kept down."""
+def switched_off(store: Store, scope: Scope) -> Iterator[tuple[RunView, bool]]:
+    """The detached runs that the switch killed, and that this scope's last `off` kept down.
+
+    With each comes whether it was this scope that killed it.
+    """
     database = store.history.for_reading()
-    flips = list(database.events(types=["sandbox-toggled"]))
+    flips = in_order(list(database.events(types=["sandbox-toggled"])))
     own = [flip["toggle_id"] for flip in flips if flip["scope"] == str(scope) and flip["state"] != "on"]
     for view in sorted(database.runs_that_could_go_on(()), key=lambda view: view.started) if own else ():
-        if not _was_left_to_the_switch(store, view):
-            continue
-        killed_by = _last_ending(store, view.id).get("toggle_id")
-        if own[-1] not in outage(flips, view.agent, view.tenant, killed_by):
-            continue
+        if _was_left_to_the_switch(store, view):
+            killed_by = _last_ending(store, view.id).get("toggle_id")
+            if own[-1] in outage(flips, view.agent, view.tenant, killed_by):
+                yield view, killed_by in own
+
+
+def resume_all(store: Store, scope: Scope, actor: str, report: ResumeReport, may_differ: MayDiffer) -> None:
+    for view, is_scopes_own in switched_off(store, scope):
         if flip := store.switch.blocking((view.agent,), view.tenant):
             remedy = f"{replace(flip.scope, origin=None).remedy} --resume"
             report.notes.append(f"run {view.id} waits for {flip.scope.title}. Once that is clear: {remedy}")
-            report.failed += [view.id] if killed_by in own else []
+            report.failed += [view.id] if is_scopes_own else []
             continue
         try:
             if resume(store, view.id, actor, report.notes, may_differ, if_left=True):
@@ -84,6 +90,17 @@ def resume_all(store: Store, scope: Scope, actor: str, report: OnReport, may_dif
         except Error as error:
             report.notes.append(f"run {view.id} was not resumed: {error}. Then: agent-ctl resume {view.id}")
             report.failed.append(view.id)
+
+
+def in_order(flips: list[Event]) -> list[Event]:
+    """An `on` of root's is logged late, when the account next looks. Its time says where it belongs."""
+    ordered: list[Event] = []
+    for flip in flips:
+        place = len(ordered)
+        if flip["state"] == "on" and (flip.get("origin") or "").startswith("machine"):
+            place = next((index for index, one in enumerate(ordered) if one["time"] > flip["time"]), place)
+        ordered.insert(place, flip)
+    return ordered
 
 
 def outage(flips: Sequence[Event], agent: str, tenant: str | None, killed_by: str | None) -> set[str]:

@@ -31,11 +31,11 @@ def turn_off(store: Store, wanted: Flip) -> OffReport:
     records = _covered(flip, store.runs.scan_thoroughly(listed_only=True)[0])
     is_crowd = len(records) > _MOST_RUNS_TO_WAIT_FOR
     with switch.taking_priority() if is_crowd else contextlib.nullcontext():
-        _apply(store, records, flip, report)
+        apply(store, records, flip, report)
         # The slower search, for runs that have lost their files, comes once the others are dead.
         found, unreadable = store.runs.scan_thoroughly()
         done = {record.identity.id for record in (*records, *report.stopped)}
-        _apply(store, [one for one in _covered(flip, found) if one.identity.id not in done], flip, report)
+        apply(store, [one for one in _covered(flip, found) if one.identity.id not in done], flip, report)
         end_unreadable(unreadable if flip.state == "off" else [], report)
         if problems:
             report.flip = _try_again(switch, wanted, problems)
@@ -81,7 +81,7 @@ def _covered(flip: Flip, records: list[Record]) -> list[Record]:
     return [one for one in records if flip.scope.covers(one.identity.agents, one.identity.tenant)]
 
 
-def _apply(store: Store, records: list[Record], flip: Flip, report: OffReport) -> None:
+def apply(store: Store, records: list[Record], flip: Flip, report: OffReport) -> None:
     """A drain ends only runs in a queue or a backoff. Those that start later read the switch themselves."""
     if flip.state == "off":
         kill_runs(store, records, flip.cause(), report)
@@ -98,10 +98,9 @@ def _apply(store: Store, records: list[Record], flip: Flip, report: OffReport) -
         run.wake()
 
 
-def revoke(store: Store, text: str, actor: str, reason: str) -> RevokeReport:
-    from agent_run._state import revocations, tokens
+def revoke(store: Store, token_id: str, actor: str, reason: str) -> RevokeReport:
+    from agent_run._state import revocations
 
-    token_id = tokens.verify(store, text)[1].lineage[-1]
     report = RevokeReport(token=token_id)
     try:
         revocations.record(store, token_id)

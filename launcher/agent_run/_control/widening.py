@@ -11,11 +11,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from agent_run._control import lookup
-from agent_run._policy import hosts, paths, widening
+from agent_run._policy import admin_policy, hosts, paths, widening
 from agent_run._policy.grants import ASK, Grant
 from agent_run._policy.lifecycle.state_machine import WAITING
 from agent_run._policy.policy import Policy
 from agent_run._sandbox import backends
+from agent_run._sandbox.host import admin_file
 from agent_run._sandbox.host.files import current_directory, trace
 from agent_run._sandbox.host.on_stop_command import check_hook
 from agent_run._sandbox.host.resolve import check_secrets, with_more_grants
@@ -141,7 +142,9 @@ def _check_profile(store: Store, view: RunView, policy: Policy) -> None:
 
 
 def _check_ceilings(store: Store, view: RunView, policy: Policy, grants: tuple[Grant, ...]) -> None:
-    """Nothing widens a run past its token, or past what its parent holds now."""
+    """Nothing widens a run past the administrator's policy, its token, or what its parent holds now."""
+    if ceiling := admin_file.read():
+        admin_policy.check_grants(ceiling, policy.workspace, grants)
     if policy.token and (cause := revocations.standing(store, policy.token)):
         error = Revoked(f"run {view.id} cannot be widened, as {cause.reason}. Launch it anew with another")
         error.code = cause.code

@@ -143,6 +143,10 @@ class Options(TypedDict, total=False):
         bool | None,
         Option(v.parse_boolean, RUNNING, None, "With --detach: give it a terminal to join.", default=False),
     ]
+    log: Annotated[
+        bool | None,
+        Option(v.parse_boolean, RUNNING, None, "Keep a copy of its output, as --detach does.", default=False),
+    ]
     entrypoint: Annotated[
         Sequence[str] | None,
         Option(v.parse_words, RUNNING, "CMD", "Words that go before COMMAND. '' clears them.", default=()),

@@ -161,6 +161,7 @@ class Policy(Struct, frozen=True):
     ask_timeout: float = 60.0
     private_tmp: bool = False
     rules: tuple[RuleList, ...] = ()  # also on secrets that are not granted, since a resume may add those
+    log: bool = False
 
     @property
     def agents(self) -> tuple[str, ...]:

@@ -21,11 +21,12 @@ class Profile(Struct, frozen=True):
     description: str | None
 
 
-def parse_profile(data: bytes) -> Profile:
+def read_table(data: bytes) -> tuple[dict[str, object], str]:
+    """The keys and values of a file in our TOML, without its version, and its text."""
     if len(data) > MAX_PROFILE_BYTES:
         raise PolicyError(f"it is over the limit of {MAX_PROFILE_BYTES >> 10} KiB. Shorten it")
     values: dict[str, object] = {}
-    for written, value in _parse_toml(_decode(data)).items():
+    for written, value in _parse_toml(text := _decode(data)).items():
         key = written.replace("-", "_")
         if key in values:
             raise PolicyError(f"{key} is set twice. Keep one")
@@ -34,6 +35,11 @@ def parse_profile(data: bytes) -> Profile:
     version = values.pop("version", FORMAT_VERSION)
     if str(version) != str(FORMAT_VERSION):
         raise PolicyError(f"version {quoted(version)} is not known. Write version = 1, or upgrade agent-run")
+    return values, text
+
+
+def parse_profile(data: bytes) -> Profile:
+    values = read_table(data)[0]
     if values.get("description") == "":
         del values["description"]
     for key in values:

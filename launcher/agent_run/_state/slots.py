@@ -119,9 +119,12 @@ def drafting(path: str) -> Iterator[str]:
         remove(draft)
 
 
-def create(path: str, content: bytes, *, durable: bool = False) -> None:
+def create(path: str, content: bytes, *, durable: bool = False, mode: int | None = None) -> None:
+    """Only its owner can read it, unless it is given a mode."""
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
     with drafting(path) as draft, open(os.open(draft, flags, 0o600), "wb") as file:
+        if mode:
+            os.fchmod(file.fileno(), mode)
         file.write(content)
         if durable:
             file.flush()

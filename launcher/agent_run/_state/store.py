@@ -10,7 +10,8 @@ import stat
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
-from agent_run._policy.paths import ancestors, within_any
+from agent_run._policy.paths import ancestors, within, within_any
+from agent_run._sandbox.host import admin_file
 from agent_run._sandbox.host.account import account_home
 from agent_run._sandbox.host.files import trace
 from agent_run._sandbox.system import caller
@@ -18,7 +19,7 @@ from agent_run._state import slots
 from agent_run._state.history.events import Entry, new_id
 from agent_run._state.history.history import History
 from agent_run._state.live.registry import LiveRuns
-from agent_run._state.switch import Switch
+from agent_run._state.switch import MACHINE_DIRECTORY, Switch
 from agent_run.errors import Error, LaunchError
 
 if TYPE_CHECKING:
@@ -67,6 +68,14 @@ def _reopen_way_to(path: str) -> bool:
     return True
 
 
+def _shared_by_all_accounts(writable: list[str]) -> list[str]:
+    """Root's switch and the administrator's policy, if they are in use and root's run could change them."""
+    if os.geteuid() != 0 or not writable:
+        return []
+    in_use = (trace(path)[0] for path in (MACHINE_DIRECTORY, admin_file.DIRECTORY) if os.path.isdir(path))
+    return [one for one in in_use if within_any(one, writable) or any(within(w, one) for w in writable)]
+
+
 class Store:
     """Hands out the parts of the state directory: `switch`, `runs`, `history` and the rest.
 
@@ -91,6 +100,7 @@ class Store:
         self.logs = f"{self.path}/logs"
         self.spool = f"{self.path}/spool"
         self.revoked = f"{self.path}/revoked"
+        self.minted = f"{self.path}/minted"  # what each token allows, and never the token itself
         self.standing = f"{self.path}/budgets"
         self.baselines = f"{self.path}/baselines"  # of protected paths, while they have yet to be put back
         self.set_aside = f"{self.path}/set-aside"
@@ -127,7 +137,7 @@ class Store:
                     os.makedirs(root, 0o700, exist_ok=True)
         # Kept homes grow large, so people move them to another disk and leave a link.
         parts = (f"{root}/{part}" for root in roots for part in (FORMAT, f"{FORMAT}/homes"))
-        return [*roots, *filter(os.path.islink, parts)]
+        return [*roots, *filter(os.path.islink, parts), *_shared_by_all_accounts(writable)]
 
     def __enter__(self) -> Self:
         """Reach the switch and the runs by descriptor meanwhile.
@@ -187,6 +197,14 @@ class Store:
         """Yields whether it was had in time. Only those who name the same subject wait for each other."""
         with slots.opened(f"{self.path}/names.lock", os.O_RDWR | os.O_CREAT) as lock:
             yield slots.try_lock(lock, seconds, byte=binascii.crc32(subject.encode()))
+
+    def is_locked(self, subject: str) -> bool:
+        with (
+            contextlib.suppress(FileNotFoundError),
+            slots.opened(f"{self.path}/names.lock", os.O_RDONLY) as lock,
+        ):
+            return slots.is_locked(lock, binascii.crc32(subject.encode()))
+        return False
 
     def key(self, name: str, if_damaged: str, *, create: bool = False) -> bytes | None:
         """One of the secret keys, or None if it has not been made."""

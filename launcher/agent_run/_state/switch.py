@@ -24,12 +24,27 @@ _BLANK_GROUP = _BLANK * _GROUP
 _LOCK_SECONDS = 0.2
 _PRIORITY_BYTE = 1  # each later byte is the lock of a scope's slot
 _YIELD_SECONDS = 1.0
+MACHINE_DIRECTORY = "/var/lib/agent-run"
+# What each origin's switch is called, and what clears it. The last two are set by a relay of root's.
+_ORIGINS = {
+    None: ("the master switch", "agent-ctl on"),
+    "fleet": ("the fleet's switch", "agent-ctl fleet on"),
+    "lease": ("the lease's switch", "agent-ctl on --fleet"),
+    "machine": ("the machine's switch", "sudo agent-ctl on --all-accounts"),
+    "machine-fleet": ("the fleet's switch", "sudo agent-ctl fleet on"),
+    "machine-lease": ("the lease's switch", "sudo agent-ctl on --fleet --all-accounts"),
+}
 
 
 class Scope(Struct, frozen=True):
     kind: str = "global"  # or agent, or tenant
     value: str | None = None
-    origin: str | None = None  # fleet, or lease. Each has a slot of its own, so none can clear another's
+    origin: str | None = None  # each has a slot of its own, so none can clear another's
+
+    @property
+    def is_roots(self) -> bool:
+        """It was set for every account."""
+        return (self.origin or "").startswith("machine")
 
     def __str__(self) -> str:
         return self.kind if self.value is None else f"{self.kind}:{self.value}"
@@ -38,21 +53,23 @@ class Scope(Struct, frozen=True):
         """`agents` is a run's own type, and those of its ancestors."""
         return self.value is None or self.value in (agents if self.kind == "agent" else (tenant,))
 
+    def for_all_accounts(self) -> "Scope":
+        return Scope(self.kind, self.value, f"machine-{self.origin}" if self.origin else "machine")
+
     @property
     def remedy(self) -> str:
         import shlex
 
-        command = {"fleet": "fleet on", "lease": "on --fleet"}.get(self.origin or "", "on")
         selector = "" if self.value is None else f" --{self.kind} {shlex.quote(self.value)}"
-        return f"agent-ctl {command}{selector}"
+        return _ORIGINS.get(self.origin, _ORIGINS[None])[1] + selector
 
     @property
     def title(self) -> str:
-        name = f"the {self.origin}'s switch" if self.origin else "the master switch"
+        name = _ORIGINS.get(self.origin, _ORIGINS[None])[0]
         return name + ("" if self.value is None else f" for {self.kind} {self.value}")
 
 
-GLOBAL = Scope()
+GLOBAL, MACHINE = Scope(), Scope(origin="machine")
 
 
 def scope_of(agent: str | None, tenant: str | None) -> Scope:
@@ -102,13 +119,14 @@ def new_flip(scope: Scope, state: str, actor: str, reason: str | None) -> Flip:
     return Flip(scope, state, new_id(), timestamp(), actor, slots.clip(reason or NO_REASON))
 
 
-class Switch:
-    def __init__(self, path: str) -> None:
-        self.path = path
+class SwitchFile:
+    def __init__(self, path: str, whole: Scope = GLOBAL, *, mode: int | None = None) -> None:
+        """`whole` is the scope of the first slot, and the one that is off if the file cannot be read."""
+        self.path, self._whole, self._mode = path, whole, mode
 
     def create(self, *, durable: bool = True) -> None:
         if not os.path.lexists(self.path):
-            slots.create(self.path, _ALL_ON, durable=durable)
+            slots.create(self.path, _ALL_ON, durable=durable, mode=self._mode)
 
     def flips(self) -> list[Flip]:
         """Every scope that is not on."""
@@ -124,15 +142,7 @@ class Switch:
         reason, intact = slots.clip(f"the switch cannot be read ({problem})"), []
         with contextlib.suppress(OSError), slots.opened(self.path, os.O_RDONLY) as descriptor:
             intact = [flip for flip in _salvage(descriptor)[0] if flip]
-        return [*intact, Flip(GLOBAL, "off", UNREADABLE_ID, timestamp(), None, reason)]
-
-    def blocking(
-        self, agents: tuple[str, ...], tenant: str | None, despite: tuple[str, ...] = ()
-    ) -> Flip | None:
-        """The flip that keeps such a run from starting. Off wins over draining."""
-        standing = (flip for flip in self.flips() if flip.toggle_id not in despite)
-        matching = [flip for flip in standing if flip.scope.covers(agents, tenant)]
-        return min(matching, key=lambda flip: flip.state != "off", default=None)
+        return [*intact, Flip(self._whole, "off", UNREADABLE_ID, timestamp(), None, reason)]
 
     def set(self, flip: Flip) -> Flip | None:
         """Returns the flip that now stands for the scope: an earlier one if this changes nothing.
@@ -148,22 +158,40 @@ class Switch:
             own = [index for index, found in enumerate(held) if found and found.scope == flip.scope]
             earlier = held[own[0]] if own else None
             if flip.state == "on":
-                cleared = own + (damaged if flip.scope == GLOBAL else [])
+                cleared = own + (damaged if flip.scope == self._whole else [])
                 for index in sorted(cleared):
                     slots.write(descriptor, index, _SLOT_BYTES, None)
                 return flip if cleared else None
             if earlier and earlier.state in (flip.state, "off"):
                 return earlier
-            index = own[0] if own else _free_slot(descriptor, flip.scope, held)
+            index = own[0] if own else self._free_slot(descriptor, flip.scope, held)
             slots.write(descriptor, index, _SLOT_BYTES, flip)
             return flip
+
+    def _free_slot(self, descriptor: int, scope: Scope, held: list[Flip | None]) -> int:
+        if scope == self._whole:
+            return 0
+        for index in range(1, _SLOT_COUNT):
+            if held[index] is None and self._claim(descriptor, index):
+                return index
+        raise Error(
+            f"the switch has no room for a scope beyond {MAX_SCOPES}. Turn one on, or use: agent-ctl off"
+        )
+
+    def _claim(self, descriptor: int, index: int) -> bool:
+        """Whether the slot is still blank, and no other operator is about to write it. It never waits."""
+        byte = _PRIORITY_BYTE + index
+        with contextlib.suppress(OSError):  # the file system may have no locks
+            if not slots.try_lock(descriptor, 0, byte=byte) and slots.is_locked(descriptor, byte):
+                return False
+        return os.pread(descriptor, _SLOT_BYTES, index * _SLOT_BYTES) == _BLANK
 
     def _create_or_block(self) -> None:
         try:
             self.create(durable=False)
         except OSError:
             # With no block free an empty file can still be made, and it reads as off.
-            os.close(os.open(self.path, os.O_CREAT | os.O_WRONLY, 0o600))
+            os.close(os.open(self.path, os.O_CREAT | os.O_WRONLY, self._mode or 0o600))
             raise
 
     @contextlib.contextmanager
@@ -186,6 +214,23 @@ class Switch:
         for path in (self.path, os.path.dirname(self.path)):
             with slots.opened(path, os.O_RDONLY) as descriptor:
                 slots.sync(descriptor)
+
+
+class Switch(SwitchFile):
+    """An account's. It sets only its own file, and reads the machine's too."""
+
+    _of_machine = SwitchFile(f"{MACHINE_DIRECTORY}/switch", MACHINE)
+
+    def flips(self) -> list[Flip]:
+        return super().flips() + self._of_machine.flips()
+
+    def blocking(
+        self, agents: tuple[str, ...], tenant: str | None, despite: tuple[str, ...] = ()
+    ) -> Flip | None:
+        """The flip that keeps such a run from starting. Off wins over draining, and root's always counts."""
+        standing = (flip for flip in self.flips() if flip.scope.is_roots or flip.toggle_id not in despite)
+        matching = [flip for flip in standing if flip.scope.covers(agents, tenant)]
+        return min(matching, key=lambda flip: flip.state != "off", default=None)
 
 
 def _read(descriptor: int) -> list[Flip]:
@@ -215,21 +260,3 @@ def _not_blank(data: bytes) -> Iterator[int]:
         if not data.startswith(_BLANK_GROUP, first * _SLOT_BYTES):
             group = range(first, first + _GROUP)
             yield from (index for index in group if not data.startswith(_BLANK, index * _SLOT_BYTES))
-
-
-def _free_slot(descriptor: int, scope: Scope, held: list[Flip | None]) -> int:
-    if scope == GLOBAL:
-        return 0
-    for index in range(1, _SLOT_COUNT):
-        if held[index] is None and _claim(descriptor, index):
-            return index
-    raise Error(f"the switch has no room for a scope beyond {MAX_SCOPES}. Turn one on, or use: agent-ctl off")
-
-
-def _claim(descriptor: int, index: int) -> bool:
-    """Whether the slot is still blank, and no other operator is about to write it. It never waits."""
-    byte = _PRIORITY_BYTE + index
-    with contextlib.suppress(OSError):  # the file system may have no locks
-        if not slots.try_lock(descriptor, 0, byte=byte) and slots.is_locked(descriptor, byte):
-            return False
-    return os.pread(descriptor, _SLOT_BYTES, index * _SLOT_BYTES) == _BLANK

@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import os
+import time
 from collections.abc import Sequence
 
 import msgspec
@@ -12,7 +13,9 @@ from pymacaroons import MACAROON_V2, Macaroon
 from agent_run._policy.caveats import Caveat, Terms, read_caveats
 from agent_run._policy.policy import HeldToken
 from agent_run._sandbox.host.token_file import MAX_BYTES
+from agent_run._state import minted
 from agent_run._state.store import Store
+from agent_run._text import storable
 from agent_run.errors import PolicyError
 
 MAX_CAVEATS = 32
@@ -32,7 +35,23 @@ def mint(store: Store, caveat: Caveat) -> str:
     key = store.key("token", _IF_DAMAGED, create=True)
     os.makedirs(store.revoked, 0o700, exist_ok=True)
     identifier = _FORMAT + os.urandom(12).hex().encode()
-    return _extend(Macaroon(_LOCATION, identifier, key, version=MACAROON_V2), caveat)
+    text = _extend(Macaroon(_LOCATION, identifier, key, version=MACAROON_V2), caveat)
+    try:
+        note(store, text)
+    except OSError as error:
+        raise store.unwritable(error) from None
+    return text
+
+
+def note(store: Store, text: str) -> None:
+    """Put a token on the list, if it is this machine's."""
+    if (token := open_token(store, text)).held:
+        ceiling, terms = token.terms.ceilings[-1], token.terms
+        grants = tuple(storable(str(grant)) for grant in ceiling.grants)
+        about = minted.Minted(
+            token.held.lineage, time.time(), terms.expires, grants, ceiling.workspace, terms.tenant
+        )
+        minted.record(store, about)
 
 
 def attenuate(text: str, caveat: Caveat) -> str:

@@ -14,7 +14,7 @@ from agent_run._policy.environment import credentials, looks_like_a_credential
 from agent_run._policy.options import Settings, merge, parse_options
 from agent_run._policy.policy import Budget, Policy
 from agent_run._sandbox import backends
-from agent_run._sandbox.host import installation
+from agent_run._sandbox.host import admin_file, installation
 from agent_run._sandbox.host.resolve import check_secrets, resolve_policy
 from agent_run._sandbox.system import processes
 from agent_run._sandbox.system.spawning import Spawner
@@ -46,6 +46,10 @@ def resolve(
     asked = merge(profile.settings, settings) if profile else settings
     try:
         policy, parent = _policy_of(request, settings, profile, store)
+        if ceiling := admin_file.read():
+            from agent_run._policy import admin_policy
+
+            policy = admin_policy.applied(ceiling, policy, is_subagent=parent is not None)
         if not is_preview:
             check_secrets(policy)
     except LaunchError as error:
@@ -204,6 +208,7 @@ def _identify(request: LaunchRequest, policy: Policy, parent: Parent | None) -> 
         hook=hook if policy.on_stop else None,
         budgets=_spelt(policy.budgets),
         obeys_standing_budgets=True,
+        logged=policy.log and not policy.followup,
         amendments_version=amendments.FORMAT_VERSION if policy.has_proxy else 0,
     )
     if (relaunch := request.relaunch) is None:

@@ -3,14 +3,14 @@
 import contextlib
 import functools
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import click
 
 from agent_run._cli import output, streams
 from agent_run._control.operator import Operator
-from agent_run._control.reports import StopReport
+from agent_run._control.reports import StopReport, Survivors
 from agent_run._policy.lifecycle.state_machine import WAITING
 from agent_run._sandbox.host.account import actor
 from agent_run._state.store import Store
@@ -19,6 +19,9 @@ from agent_run.errors import Error
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 reason_option = click.option("--reason", metavar="TEXT", help="Why, for the log.")
+all_accounts_option = click.option(
+    "--all-accounts", is_flag=True, help="As root: every account of this machine."
+)
 changed_secrets_option = click.option(
     "--allow-changed-secrets", is_flag=True, help="Use credentials that differ from those that the run had."
 )
@@ -67,11 +70,15 @@ def print_report(store: Store, report: StopReport, verb: str, as_json: bool, **m
     for record in [] if as_json else report.stopped:
         is_parked = record.status.lifecycle.phase in WAITING and not (record.stop or record.kill)
         output.line(f"{'parked' if is_parked else verb} {record.identity.label}")
-    for note in report.notes:
+    return print_trouble(report.notes, report.left)
+
+
+def print_trouble(notes: Iterable[str], left: Sequence[Survivors]) -> int:
+    for note in notes:
         warn(note)
-    for left in report.left:
-        warn(f"run {left.run} is NOT gone. Left: {', '.join(left.processes) or 'its init'}")
-    return 1 if report.left else 0
+    for one in left:
+        warn(f"run {one.run} is NOT gone. Left: {', '.join(one.processes) or 'its init'}")
+    return 1 if left else 0
 
 
 def others_note(store: Store) -> str:

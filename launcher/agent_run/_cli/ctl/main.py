@@ -17,13 +17,14 @@ _MODULES = {
     "host": "why profiles gc mcp dashboard",
     "homes": "homes",
     "learn": "learn",
+    "metrics": "metrics",
     "token": "token",
     "doctor": "doctor drill",
     "fleet": "fleet",
 }
 _GROUPS = {
     "Stop runs": "off on stop kill pause unpause",
-    "See what is going on": "ps status logs events show attach wait",
+    "See what is going on": "ps status logs events show attach wait metrics",
     "Widen a live run": "allow refuse",
     "Cap spending": "budget",
     "See and take back changes": "diff undo",

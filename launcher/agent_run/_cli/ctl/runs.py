@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import click
+import msgspec
 from msgspec.structs import asdict, replace
 
 from agent_run import _text as text
@@ -16,13 +17,15 @@ from agent_run._cli import output, streams
 from agent_run._cli.ctl import common
 from agent_run._cli.ctl.common import warn
 from agent_run._control import lookup
+from agent_run._control.operator import Operator
 from agent_run._policy import budgets
 from agent_run._policy.values import parse_duration
+from agent_run._sandbox.host.account import actor
 from agent_run._state.actions.finishing import reap_orphans
 from agent_run._state.history import output_log
 from agent_run._state.history.events import EVENT_TYPES, RunView, timestamp
 from agent_run._state.store import Store
-from agent_run.errors import LAUNCHER_FAILED, Error, PolicyError
+from agent_run.errors import LAUNCHER_FAILED, PolicyError
 
 _follow = click.option("-f", "--follow", is_flag=True, help="Keep printing what comes.")
 _POLL_SECONDS = 0.05
@@ -41,17 +44,37 @@ def _spent_cell(view: RunView) -> str | None:
 
 @click.command(short_help="List runs.")
 @click.option("-a", "--all", "everything", is_flag=True, help="Ended runs too.")
+@common.all_accounts_option
 @common.json_option
-def ps(everything: bool, as_json: bool) -> None:
+def ps(everything: bool, all_accounts: bool, as_json: bool) -> int:
     """List live runs, oldest first."""
+    if all_accounts:
+        return _list_all_accounts(everything, as_json)
     store = common.look()
     views = {record.identity.id: lookup.view_with_spending(record, store) for record in store.runs.records()}
     if everything:
         views = {view.id: view for view in store.history.for_reading().ended_runs()} | views
     ordered = sorted(views.values(), key=lambda view: view.started)
+    output.document(ordered) if as_json else output.table(_rows(ordered))
+    return 0
+
+
+def _list_all_accounts(everything: bool, as_json: bool) -> int:
+    if everything:
+        raise PolicyError("an ended run is only in its own account's history. Leave out --all")
+    found = Operator(common.open_store(), actor()).runs_of_all_accounts()
     if as_json:
-        output.document(ordered)
-        return
+        output.document(found.runs)
+    else:
+        accounts = ["ACCOUNT", *(run["account"] for run in found.runs)]
+        rows = _rows([msgspec.convert(run, RunView) for run in found.runs])
+        output.table((account, *row) for account, row in zip(accounts, rows, strict=True))
+    for note in (*found.problems, *(f"run {one.run} is {', '.join(one.processes)}" for one in found.left)):
+        warn(note)
+    return int(bool(found.left))
+
+
+def _rows(ordered: list[RunView]) -> list[tuple[object, ...]]:
     spent = ("SPENT",) if any(map(_spent_cell, ordered)) else ()
     rows: list[tuple[object, ...]] = [
         ("ID", "NAME", "AGENT", "TENANT", "STATE", "TRY", "STARTED", *spent, "COMMAND")
@@ -60,7 +83,7 @@ def ps(everything: bool, as_json: bool) -> None:
         command, started = text.shorten(shlex.join(v.command), 60), v.started[:19] + "Z"
         cell = (_spent_cell(v),) if spent else ()
         rows.append((v.id, v.name, v.agent, v.tenant, state_cell(v), v.attempt, started, *cell, command))
-    output.table(rows)
+    return rows
 
 
 @click.command(short_help="Show one run in full.")
@@ -69,49 +92,55 @@ def ps(everything: bool, as_json: bool) -> None:
 def show(run: str, as_json: bool) -> None:
     """Show one run, live or ended, in full."""
     from agent_run._control import key_rules
-    from agent_run._policy.rules import parsing
 
     store = common.look()
-    view = lookup.find(run, store)
-    rules = key_rules.of_run(store, view)
+    print_run(key_rules.with_rules(store, lookup.find(run, store)), as_json)
+
+
+def print_run(shown: dict[str, Any], as_json: bool, **more: object) -> None:
+    """`more` comes first."""
     if as_json:
-        output.document(view if rules == () else asdict(view) | {"rules": rules and parsing.as_json(rules)})
+        output.document(more | {name: value for name, value in shown.items() if name != "rule_rows"})
         return
-    fields = asdict(replace(view, usage=None)) | (asdict(view.usage) if view.usage else {})
+    view = msgspec.convert(shown, RunView)
+    fields = more | asdict(replace(view, usage=None)) | (asdict(view.usage) if view.usage else {})
     fields |= {"command": shlex.join(view.command), "grants": ", ".join(view.grants) or "none"}
     fields["spent"] = ", ".join(f"{key}={amount}" for key, amount in view.spent.items()) or None
     fields["budgets"] = "; ".join(budgets.beside_limit(one, view.spent) for one in view.budgets) or None
-    fields["detached"] = "yes" if view.detached else "no"
+    fields |= {"detached": "yes" if view.detached else "no", "logged": "yes" if view.logged else None}
     rows = [(name, value) for name, value in fields.items() if value is not None]
-    output.table([*rows, *parsing.as_rows(rules or ())])
+    output.table([*rows, *shown["rule_rows"]])
 
 
-def _print_output(chunks: Iterable[bytes]) -> None:
+class OutputPrinter:
     """Byte for byte into a file or pipe. On a terminal, as text: only colours keep their effect."""
-    decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
-    is_terminal = os.isatty(1)
-    for chunk in chunks:
-        if is_terminal:
-            parts = re.split(r"(\r?\n|\t|\x1b\[[0-9;]*m)", decoder.decode(chunk))
+
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+        self._is_terminal = os.isatty(1)
+
+    def print(self, chunk: bytes) -> None:
+        if self._is_terminal:
+            parts = re.split(r"(\r?\n|\t|\x1b\[[0-9;]*m)", self._decoder.decode(chunk))
             parts[::2] = map(text.printable, parts[::2])
             chunk = "".join(parts).encode() + (b"\x1b[0m" if b"\x1b[" in chunk else b"")
         streams.write(chunk)
 
 
 def _show_output(store: Store, view: RunView, keep_going: Callable[[], bool]) -> None:
-    if not view.detached:
-        raise Error(f"run {view.id} was not detached, so its output went to its caller. Launch with --detach")
-    path = store.output_log(view.id)
+    path = lookup.output_log_of(view, store)
     if os.path.exists(output_log.segments(path)[0]):
         warn(f"this log is capped at {text.size(2 * output_log.SEGMENT_BYTES)}, so its start may be gone")
-    _print_output(output_log.read(path, keep_going))
+    printer = OutputPrinter()
+    for chunk in output_log.read(path, keep_going):
+        printer.print(chunk)
 
 
-@click.command(short_help="Print a detached run's output.")
+@click.command(short_help="Print the output of a run with --detach or --log.")
 @common.run_argument
 @_follow
 def logs(run: str, follow: bool) -> None:
-    """Print a detached run's output. The newest 5 to 10 MiB are kept."""
+    """Print the output of a run that was launched with --detach or --log. The newest 5 to 10 MiB are kept."""
     store = common.look()
     view = lookup.find(run, store)
     _show_output(store, view, store.runs[view.id].is_supervised if follow else lambda: False)
@@ -135,7 +164,7 @@ def _join(store: Store, view: RunView) -> int:
 
     if (status := join(store, view)) is not None:
         return status
-    was_missed = view.ended and view.detached
+    was_missed = view.ended and view.has_output_log
     hint = f". For its output: agent-ctl logs {view.id}" if was_missed else ""
     view = _wait_for_end(store, view.id)
     warn(f"run {view.id} has ended ({view.outcome}): {view.reason}{hint}")

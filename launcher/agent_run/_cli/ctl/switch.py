@@ -10,15 +10,22 @@ from agent_run._cli import output
 from agent_run._cli.ctl import common
 from agent_run._cli.ctl.common import warn
 from agent_run._control.operator import Operator
-from agent_run._control.reports import unknown_notes
+from agent_run._control.reports import FAULTS, StatusReport, unknown_notes
 from agent_run._sandbox.host.account import account_name, actor
 from agent_run._state.store import Store
-from agent_run._state.switch import GLOBAL, Flip, scope_of
+from agent_run._state.switch import GLOBAL, MACHINE_DIRECTORY, Flip, Scope, scope_of
 from agent_run._text import plural
+from agent_run.errors import PolicyError
+
+_MACHINE_REACH = "This covers every account on {host} ({directory})."
 
 
 def _reach(store: Store) -> dict[str, str]:
     return {"account": account_name(), "host": os.uname().nodename, "directory": store.root}
+
+
+def _reach_of_machine() -> dict[str, str]:
+    return {"account": "all", "host": os.uname().nodename, "directory": MACHINE_DIRECTORY}
 
 
 def _reach_line(store: Store) -> str:
@@ -44,8 +51,11 @@ def _question_lines(question: dict[str, Any]) -> list[str]:
 @common.tenant_option
 @click.option("--drain", is_flag=True, help="Let what is running finish.")
 @common.reason_option
+@common.all_accounts_option
 @common.json_option
-def off(agent: str | None, tenant: str | None, drain: bool, reason: str | None, as_json: bool) -> int:
+def off(
+    agent: str | None, tenant: str | None, drain: bool, reason: str | None, all_accounts: bool, as_json: bool
+) -> int:
     """Block launches and restarts, and kill what runs. It stays off until `on`, across reboots.
 
     Exits 0 only once every process is seen to be gone.
@@ -54,8 +64,11 @@ def off(agent: str | None, tenant: str | None, drain: bool, reason: str | None, 
     Examples:
       agent-ctl off --reason "bad prompt shipped"
       agent-ctl off --tenant acme --drain
+      sudo agent-ctl off --all-accounts
     """
     scope, operator = scope_of(agent, tenant), common.operator()
+    if all_accounts:
+        return _off_for_all_accounts(operator, scope, drain, reason, as_json)
     with common.uninterrupted():
         report = operator.off(scope, drain=drain, reason=reason)
     store, flip = operator.store, report.flip
@@ -69,15 +82,47 @@ def off(agent: str | None, tenant: str | None, drain: bool, reason: str | None, 
     return status if flip else 1
 
 
+def _off_for_all_accounts(
+    operator: Operator, scope: Scope, drain: bool, reason: str | None, as_json: bool
+) -> int:
+    with common.uninterrupted():
+        report = operator.off_for_all_accounts(scope, drain=drain, reason=reason)
+    flip, reach = report.flip, _reach_of_machine()
+    if as_json:
+        fields = flip.fields() if flip else {"scope": str(scope), "state": "on"}
+        output.document(fields | report.fields() | {"reach": reach})
+    else:
+        output.lines(
+            f"{'parked' if drain else 'killed'} {run_id} of {account}" for account, run_id in report.stopped
+        )
+    status = common.print_trouble(report.problems, report.left)
+    if flip and not as_json:
+        result = f"launches blocked, {plural(len(report.stopped), 'run')} ended"
+        output.line(f"{flip.scope.title} is {'' if report.is_new else 'already '}{flip.state}: {result}.")
+        output.line(_MACHINE_REACH.format(**reach))
+    return status if flip else 1
+
+
+def _check_broker(store: Store, scope: Scope) -> None:
+    import asyncio
+
+    from agent_run._remote.fleet import switching
+
+    asyncio.run(switching.check_may_clear(store, scope))
+
+
 @click.command(short_help="Allow launches again.")
 @common.agent_option
 @common.tenant_option
 @common.reason_option
 @click.option("--resume", is_flag=True, help="Bring back the detached runs that the switch killed.")
 @common.changed_secrets_option
-@click.option("--fleet", "of_fleet", is_flag=True, help="Clear what the fleet or its lease has set here.")
+@click.option(
+    "--fleet", "of_fleet", is_flag=True, help="With the broker gone: clear what the fleet set here."
+)
+@common.all_accounts_option
 @common.json_option
-def on(agent: str | None, tenant: str | None, as_json: bool, **options: Any) -> int:
+def on(agent: str | None, tenant: str | None, all_accounts: bool, as_json: bool, **options: Any) -> int:
     """Allow launches again, and release parked claims. Other scopes stay off.
 
     Nothing that a person stopped comes back, even with --resume.
@@ -89,7 +134,17 @@ def on(agent: str | None, tenant: str | None, as_json: bool, **options: Any) -> 
     """
     from agent_run._control.followups import summary
 
-    report = common.operator().on(scope_of(agent, tenant), **options)
+    scope, operator = scope_of(agent, tenant), common.operator()
+    if all_accounts and options["resume"]:
+        raise PolicyError(
+            "root resumes nobody's runs. Leave out --resume. Each account can run: agent-ctl on --resume"
+        )
+    if options["of_fleet"]:
+        _check_broker(operator.store, scope)
+    if all_accounts:
+        report = operator.on_for_all_accounts(scope, reason=options["reason"], of_fleet=options["of_fleet"])
+    else:
+        report = operator.on(scope, **options)
     for note in (*report.notes, *unknown_notes(report.unknown_effects)):
         warn(note)
     if as_json:
@@ -106,16 +161,30 @@ def on(agent: str | None, tenant: str | None, as_json: bool, **options: Any) -> 
 
 
 @click.command(short_help="What is off, since when, by whom, and why.")
+@click.option("--check", is_flag=True, help="Exit 1 if something needs a person.")
+@common.all_accounts_option
 @common.json_option
-def status(as_json: bool) -> None:
+def status(check: bool, all_accounts: bool, as_json: bool) -> int:
     """Show what is off, since when, by whom, and why, and what waits for a person."""
     store = common.open_store()
-    report = Operator(store, actor()).status()
+    operator = Operator(store, actor())
+    report = operator.status_of_machine() if all_accounts else operator.status()
+    reach = _reach_of_machine() if all_accounts else _reach(store)
     if as_json:
         fields = asdict(report) | {"switches": [flip.fields() for flip in report.switches]}
         fields["unknown_effects"] = [effect.id for effect in report.unknown_effects]
-        output.document(fields | {"reach": _reach(store)})
-        return
+        output.document(fields | {"reach": reach})
+    else:
+        _print_status(report)
+        reach_line = _MACHINE_REACH.format(**reach) if all_accounts else _reach_line(store)
+        output.line(f"{plural(report.live_runs, 'live run')}. {reach_line}")
+    if check and (kinds := dict.fromkeys(one["kind"] for one in report.needs_attention)):
+        warn(f"a person is needed for: {', '.join(kinds)}")
+        return 1
+    return 0
+
+
+def _print_status(report: StatusReport) -> None:
     if report.state == "on":
         output.line("the master switch is on")
     output.lines(map(_flip_line, report.switches))
@@ -133,4 +202,4 @@ def status(as_json: bool) -> None:
     if count := len(report.outbox_owed):
         output.line(f"{plural(count, 'deferred command')} of ended runs will run at: agent-ctl on")
     output.lines(unknown_notes(report.unknown_effects))
-    output.line(f"{plural(report.live_runs, 'live run')}. {_reach_line(store)}")
+    output.lines(one["reason"] for one in report.needs_attention if one["kind"] in FAULTS)

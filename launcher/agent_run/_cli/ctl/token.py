@@ -1,5 +1,6 @@
 """agent-ctl token."""
 
+import contextlib
 import os
 import time
 from collections.abc import Iterable, Sequence
@@ -12,6 +13,7 @@ from agent_run._cli import output
 from agent_run._cli.ctl import common
 from agent_run._cli.ctl.common import warn
 from agent_run._cli.run.parser import flags_named, given
+from agent_run._control import token_list
 from agent_run._policy import budgets, routes, token_rules
 from agent_run._policy.caveats import LIMITS, Caveat
 from agent_run._policy.grants import Grant
@@ -26,15 +28,17 @@ from agent_run._sandbox.host.resolve import resolve_policy
 from agent_run._state import revocations, tokens
 from agent_run._state.history.events import timestamp
 from agent_run._state.store import Store
+from agent_run._text import shorten
 from agent_run.errors import Error, PolicyError
 
 _TERMS = ("grants", "workspace", "home", "tenant", "publish", "timeout", "memory", "pids", "cpus", "budget")
+LIST_HEADINGS = ("ID", "STATUS", "MINTED", "EXPIRES", "LIVE", "TENANT", "GRANTS")
 _UNSAID: Settings = DEFAULTS | {"home": None}
 _file = click.argument("file", metavar="FILE|-")
 _rules = click.option("--rules", metavar="PROFILE", help="Bind its secrets by the rules in this profile.")
 
 
-@click.group(short_help="Mint, narrow, inspect and revoke capability tokens.")
+@click.group(short_help="Mint, narrow, list and revoke capability tokens.")
 def token() -> None:
     """A token caps the launch that presents it. The account itself can still launch without one.
 
@@ -115,7 +119,25 @@ def attenuate(file: str, ttl: str | None, no_grants: bool, rules: str | None, **
     caveat = _caveat(settings, ttl, real(settings["workspace"]), grants if grants or no_grants else None)
     text = token_file.read(file)
     terms = tokens.open_token(None, text).terms
-    output.line(tokens.attenuate(text, _with_rules(caveat, rules, terms.ceilings[-1].grants, terms.rules)))
+    narrower = tokens.attenuate(text, _with_rules(caveat, rules, terms.ceilings[-1].grants, terms.rules))
+    with contextlib.suppress(Error, OSError):  # this may be another machine, or a run
+        tokens.note(Store(), narrower)
+    output.line(narrower)
+
+
+def list_row(found: dict[str, Any]) -> tuple[object, ...]:
+    """Under LIST_HEADINGS."""
+    minted, expires = (found[name] and found[name][:19] + "Z" for name in ("minted", "expires"))
+    grants = None if found["grants"] is None else shorten(", ".join(found["grants"]), 50) or "none"
+    return found["id"], found["status"], minted, expires, found["live_runs"], found["tenant"], grants
+
+
+@token.command("list", short_help="List the tokens that this machine knows.")
+@common.json_option
+def list_tokens(as_json: bool) -> None:
+    """List the tokens that were minted, narrowed, used or revoked here, oldest first."""
+    found = token_list.known(common.look())
+    output.document(found) if as_json else output.table([LIST_HEADINGS, *map(list_row, found)])
 
 
 @token.command(short_help="Explain a token.")
@@ -147,20 +169,25 @@ def inspect(file: str, as_json: bool) -> int:
 
 
 @token.command(short_help="Kill a token's runs, and refuse it from now on.")
-@_file
+@click.argument("file", metavar="FILE|ID|-")
 @common.reason_option
 @common.json_option
 def revoke(file: str, reason: str | None, as_json: bool) -> int:
     """Kill every run that holds this token or one made from it, and refuse them all from now on.
 
-    Exits 0 only once every process is seen to be gone.
+    If its file is gone, give the id that `token list` shows. Exits 0 only once every process is seen to be
+    gone.
     """
-    text = token_file.read(file)
+    is_id = token_list.is_id(file) and not os.path.lexists(file)
+    text = file if is_id else token_file.read(file)
     operator = common.operator()
     with common.uninterrupted():
-        report = operator.revoke(text, reason=reason)
+        report = (operator.revoke_by_id if is_id else operator.revoke)(text, reason=reason)
     more = {"token": report.token, "revoked": report.is_recorded}
     status = common.print_report(operator.store, report, "killed", as_json, **more)
+    if not report.is_known:
+        warn(f"no token {report.token} is known here, but it is now refused. See: agent-ctl token list")
+        return 1
     if report.is_recorded and not as_json:
         output.line(f"the token {report.token} is revoked, with all that were made from it.")
     return status if report.is_recorded else 1

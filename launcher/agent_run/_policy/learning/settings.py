@@ -16,7 +16,7 @@ from agent_run._policy.values import MAX_LIST_LENGTH, parse_duration_or_zero
 from agent_run._text import duration, quoted, size, storable
 
 # These say how one launch was made, and not what the job needs. The first two are worked out elsewhere.
-NOT_CARRIED = ("grants", "workspace", "name", "detach", "tty", "trace")
+NOT_CARRIED = ("grants", "workspace", "name", "detach", "tty", "log", "trace")
 _LIMITS = ("timeout", "memory", "pids", "cpus", "lease", "max_concurrent", "snapshot_max")
 _SIZES = ("memory", "snapshot_max")
 _WHY = {

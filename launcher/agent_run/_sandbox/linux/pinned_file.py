@@ -35,6 +35,10 @@ def find_pinned(prefix: str, only: Iterable[int] | None) -> Iterator[tuple[int, 
             yield int(pid), name
 
 
+def _is_own_file(handle: int) -> bool:
+    return os.fstat(handle).st_uid == os.geteuid()
+
+
 def borrow_pinned(pid: int, name: str, others: Sequence[int]) -> list[int]:
     """Handles on some other descriptors of that process, and then on its pinned file.
 
@@ -51,7 +55,8 @@ def borrow_pinned(pid: int, name: str, others: Sequence[int]) -> list[int]:
         is_beside_us = os.path.samefile(f"/proc/{pid}/ns/pid", "/proc/self/ns/pid")
         # The name is read last, in case the process has gone on to another file meanwhile.
         names = {_name_at(f"/proc/self/fd/{handles[-1]}"), _name_at(f"/proc/{pid}/fd/{NUMBER}")}
-        if is_maker and is_ours and is_beside_us and names == {name}:
+        # Another account could have made the file, and then executed a setuid program.
+        if is_maker and is_ours and is_beside_us and names == {name} and _is_own_file(handles[-1]):
             return handles
     with wire.closing(handles):
         return []

@@ -44,6 +44,10 @@ class Registration:
 
     def read(self, own: Record) -> Record:
         """`own` is what the supervisor knows, which stands in for whatever is damaged."""
+        record = self._read(own)
+        return record if self.backup is None else record_file.with_kills_in(self.backup, record)
+
+    def _read(self, own: Record) -> Record:
         try:
             record = record_file.read_record(self._record)
             is_out_of_reach = self.backup is None and os.fstat(self._record).st_nlink == 0

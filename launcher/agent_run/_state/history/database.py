@@ -152,6 +152,19 @@ class Database:
     def latest_ended_runs(self, count: int) -> list[RunView]:
         return self._runs(f"ended IS NOT NULL ORDER BY rowid DESC LIMIT {count:d}")
 
+    def runs_holding(self, texts: Sequence[str]) -> Iterator[RunView]:
+        """Newest first, those whose JSON holds each text. Case counts only outside ASCII."""
+        query = "SELECT rowid, body FROM runs WHERE rowid < ?" + " AND instr(lower(body), lower(?))" * len(
+            texts
+        )
+        before = 1 << 62
+        while rows := self.execute(f"{query} ORDER BY rowid DESC LIMIT 200", before, *texts):
+            yield from (msgspec.json.decode(body, type=RunView) for _, body in rows)
+            before = rows[-1][0]
+
+    def event_counts(self) -> dict[str, int]:
+        return dict(self.execute("SELECT type, count(*) FROM events GROUP BY type"))
+
     def unended_runs(self) -> list[RunView]:
         return self._runs("ended IS NULL")
 

@@ -57,6 +57,11 @@ class RunView(Struct, frozen=True, kw_only=True):
     token: str | None = None
     for_run: str | None = None
     budgets: tuple[str, ...] = ()
+    logged: bool = False  # it was launched with --log
+
+    @property
+    def has_output_log(self) -> bool:
+        return self.detached or self.logged
 
 
 class Entry(Struct, frozen=True):

@@ -1,19 +1,32 @@
-"""A detached run's output: two files of bounded size, so that the newest is always kept."""
+"""A run's output: two files of bounded size, so that the newest is always kept."""
 
 import contextlib
 import os
 import time
 from collections.abc import Callable, Iterator
+from typing import Literal
 
+import msgspec
+
+from agent_run._sandbox.posix.wire import closing
 from agent_run._state import slots
 
 SEGMENT_BYTES = 5 << 20
 _FOLLOW_SECONDS = 0.05
+_SIZE_BYTES = 96
 
 
 def segments(path: str) -> tuple[str, str]:
     """Older first."""
     return f"{path}.1", path
+
+
+class TerminalSize(msgspec.Struct, frozen=True):
+    """It is kept beside the log of a run that has a terminal, so that the output can be drawn again."""
+
+    rows: int
+    columns: int
+    version: Literal[1] = 1
 
 
 class OutputLog:
@@ -41,20 +54,58 @@ class OutputLog:
         self._size += written
         self._dropped += len(data) - written
 
+    def note_size(self, rows: int, columns: int) -> None:
+        with (
+            contextlib.suppress(OSError),
+            slots.opened(f"{self._path}.size", os.O_WRONLY | os.O_CREAT) as file,
+        ):
+            slots.write(file, 0, _SIZE_BYTES, TerminalSize(rows, columns))
+
     def _rotate(self) -> None:
         with contextlib.suppress(FileNotFoundError):
             os.rename(self._path, segments(self._path)[0])
         full, self._descriptor, self._size = self._descriptor, self._create(), 0
         os.close(full)
 
-    def discard(self) -> None:
+    def close(self) -> None:
         os.close(self._descriptor)
+
+    def discard(self) -> None:
+        self.close()
         if not self._earlier:
             remove(self._path)
 
 
 def remove(path: str) -> None:
-    slots.remove(*segments(path))
+    slots.remove(*segments(path), f"{path}.size")
+
+
+def terminal_size(path: str) -> TerminalSize | None:
+    with contextlib.suppress(OSError, slots.Damaged), slots.opened(f"{path}.size", os.O_RDONLY) as file:
+        return slots.decode(os.read(file, _SIZE_BYTES), _SIZE_BYTES, TerminalSize)
+    return None
+
+
+def read_on(path: str, cursor: str, size: int, *, backlog: int | None = None) -> tuple[bytes, str]:
+    """For a reader that holds nothing open: the next bytes, and the cursor to give next time.
+
+    With no cursor, or one that the log has outrun, it starts at the oldest byte, or `backlog` from the end.
+    """
+    with closing(_open_segments(path)) as files:
+        places = [(str(status.st_ino), status.st_size) for status in map(os.fstat, files)]
+        total, before = sum(length for _, length in places), 0
+        start = 0 if backlog is None else max(0, total - backlog)
+        name, _, offset = cursor.partition(":")
+        for inode, length in places:
+            if inode == name and offset.isdecimal() and int(offset) <= length:
+                start = before + int(offset)
+            before += length
+        for file, (inode, length) in zip(files, places, strict=True):
+            if start < length or file == files[-1]:
+                data = os.pread(file, size, start)
+                return data, f"{inode}:{start + len(data)}"
+            start -= length
+    return b"", cursor
 
 
 def read(path: str, is_still_running: Callable[[], bool]) -> Iterator[bytes]:

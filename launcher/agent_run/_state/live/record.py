@@ -59,6 +59,7 @@ class Identity(Struct, frozen=True, kw_only=True):
     amendments_version: int = 0  # of the file that holds them. Only a run with a proxy has one
     budgets: tuple[str, ...] = ()
     obeys_standing_budgets: bool = False  # an older release's supervisor does not
+    logged: bool = False
 
     @property
     def agents(self) -> tuple[str, ...]:
@@ -189,6 +190,15 @@ def amended(record: Record, path: str) -> Record:
         amendments=found,
         note=note if note and proxy and note.pid == proxy.pid else ProxyNote(),
     )
+
+
+def with_kills_in(backup: int, record: Record) -> Record:
+    """Root writes a kill into the backup when the record's own file system hangs."""
+    for name in ("kill", "switch"):
+        if getattr(record, name) is None and os.pread(backup, 1, _SLOT_INDEXES[name] * SLOT_BYTES).strip():
+            with contextlib.suppress(slots.Damaged):
+                record = msgspec.structs.replace(record, **{name: _slot(content_of(backup), name)})
+    return record
 
 
 def salvage(data: bytes, copy: Record) -> Record:

@@ -10,6 +10,8 @@ from agent_run._state.live.record import Record
 from agent_run._state.live.run import LiveRun
 from agent_run.errors import Error
 
+BACKUP_FORMAT = "agent-run 1 "
+
 
 class LiveRuns:
     def __init__(self, directory: str, root: str) -> None:
@@ -56,7 +58,7 @@ class LiveRuns:
 
     def backup_prefix(self) -> str:
         """How the names of this state directory's backups begin. A run's id and two descriptors follow."""
-        return f"agent-run 1 {binascii.crc32(os.fsencode(os.path.realpath(self._root))):08x} "
+        return f"{BACKUP_FORMAT}{binascii.crc32(os.fsencode(os.path.realpath(self._root))):08x} "
 
     def scan_thoroughly(self, *, listed_only: bool = False) -> tuple[list[Record], list[LiveRun]]:
         """Like `scan`, but it also asks the kernel for supervisors whose files are not as they left them.
@@ -77,6 +79,10 @@ class LiveRuns:
         for pid, name in processes.find_pinned(self.backup_prefix() + run_id, [supervisor]):
             self._recover(pid, name, ())
         return self[run_id]
+
+    def reach_through(self, supervisor: int, backup: str) -> bool:
+        """From now on, use the files that the process has open. False unless it made that backup itself."""
+        return self._recover(supervisor, backup, ())
 
     def _recover(self, pid: int, name: str, readable: Container[str]) -> bool:
         with contextlib.suppress(ValueError):  # anyone can choose such a name

@@ -1,7 +1,10 @@
 """What stands between a run and whoever started it, and which events it mentions to them."""
 
+from __future__ import annotations
+
 import contextlib
 import time
+from typing import TYPE_CHECKING
 
 from agent_run._policy.lifecycle.model import Log
 from agent_run._policy.syscalls import Denial
@@ -12,6 +15,9 @@ from agent_run._supervisor.terminal.writer import line_of, write_all
 from agent_run._text import duration
 from agent_run.errors import Error
 
+if TYPE_CHECKING:
+    from agent_run._supervisor.frontends.output_copy import OutputCopy
+
 _APPROVAL_RECHECK_SECONDS = 1.0
 
 
@@ -21,9 +27,18 @@ class Frontend(CommandStreams):
     is_watched = False  # someone reads this process's standard error for as long as the run lasts
     attempt: Attempt | None = None  # the one that is under way
     prepared: Prepared | None = None  # the last attempt's
+    copy: OutputCopy | None = None  # with --log
 
     def connect(self, run: RunState) -> None:
         self.run, run.alert = run, self.alert
+
+    def copy_output(self) -> None:
+        """For a frontend whose streams lead to the caller."""
+        if self.run.identity.logged and not self.run.policy.detach:
+            from agent_run._supervisor.frontends.output_copy import OutputCopy
+
+            self.copy = OutputCopy(self.run.store.output_log(self.run.identity.id), self.streams)
+            self.streams = self.copy.streams
 
     def say(self, text: str) -> None:
         """Pass on the launcher's own words, without ever blocking for long."""
@@ -93,6 +108,8 @@ class Frontend(CommandStreams):
 
     def on_attempt_over(self) -> float | None:
         """Returns when the last Ctrl-C was passed on to it, if any was."""
+        if self.copy:
+            self.copy.catch_up()
         return None
 
     def on_signal(self, number: int) -> None:
@@ -100,6 +117,9 @@ class Frontend(CommandStreams):
 
     def close(self) -> None:
         """The run has ended, and is in history. Deliver what is left of its output."""
+        if self.copy:
+            copy, self.copy = self.copy, None
+            copy.close()
 
 
 _SIGINT, _SIGPIPE = 2, 13

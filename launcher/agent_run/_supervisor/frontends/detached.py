@@ -40,7 +40,7 @@ class OutputToLog(Frontend):
         if run.policy.tty:
             from agent_run._supervisor.frontends.shared_terminal import SharedTerminal
 
-            self._terminal = SharedTerminal(run.registration.run, self._log.write)
+            self._terminal = SharedTerminal(run.registration.run, self._log)
 
     def say(self, text: str) -> None:
         if not (self._log and self.has_started):

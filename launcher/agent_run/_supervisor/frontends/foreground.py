@@ -100,10 +100,11 @@ class Foreground(Frontend):
 
     def connect(self, run: RunState) -> None:
         super().connect(run)
+        self.copy_output()
         if streams := [stream for stream in self.streams if os.isatty(stream)]:
             from agent_run._supervisor.frontends.terminal import Terminal
 
-            self._terminal = Terminal(streams, run.reactor, run.registration.run)
+            self._terminal = Terminal(streams, run.reactor, run.registration.run, self.copy)
 
     def terminal_spec(self) -> wire.TerminalSpec | None:
         return self._terminal.spec() if self._terminal else None
@@ -118,6 +119,7 @@ class Foreground(Frontend):
             self._terminal.take()
 
     def on_attempt_over(self) -> float | None:
+        super().on_attempt_over()
         if self._terminal is None:
             return None
         self._terminal.detach()
@@ -128,6 +130,7 @@ class Foreground(Frontend):
             terminal, self._terminal = self._terminal, None
             terminal.give_back()
             terminal.close()
+        super().close()
         self._writer.wait()
 
     def on_signal(self, number: int) -> None:

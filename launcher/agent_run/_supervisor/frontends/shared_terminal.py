@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import termios
-from collections.abc import Callable
 
 from agent_run._sandbox.posix import wire
 from agent_run._sandbox.system.caller import short_path
+from agent_run._state.history.output_log import OutputLog
 from agent_run._state.live.run import LiveRun
 from agent_run._supervisor.terminal import notices, server
 
@@ -19,7 +19,7 @@ _FINISH_SECONDS = 2.0  # for the last output to be in the log before the run is 
 class SharedTerminal:
     """It only hands jobs to the server's thread, so no client can make the supervisor wait."""
 
-    def __init__(self, run: LiveRun, log: Callable[[bytes], object]) -> None:
+    def __init__(self, run: LiveRun, log: OutputLog) -> None:
         with wire.closing(list(os.openpty())) as (_, new_terminal):
             self._attributes = termios.tcgetattr(new_terminal)
         self._attributes[_INPUT] |= _IUTF8
@@ -27,7 +27,7 @@ class SharedTerminal:
             listener = server.listen(address)
         # Whoever starts it will probably join it from the same window.
         size = notices.size_of(next(filter(os.isatty, (0, 1, 2)), 0))
-        self._log = log
+        self._log = log.write
         self._server = server.Server(run, listener, size, log)
         self._loop = self._server.loop
 

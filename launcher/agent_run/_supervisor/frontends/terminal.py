@@ -8,13 +8,17 @@ import select
 import signal
 import termios
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from agent_run._sandbox.posix import wire
 from agent_run._sandbox.posix.reactor import Reactor
 from agent_run._state.live.run import LiveRun
 from agent_run._supervisor.terminal import keys as key_codes
+from agent_run._supervisor.terminal import notices
 from agent_run._supervisor.terminal.display import Display
+
+if TYPE_CHECKING:
+    from agent_run._supervisor.frontends.output_copy import OutputCopy
 
 _INPUT, _OUTPUT, _LOCAL, _KEYS = 0, 1, 3, 6
 _DISABLED = b"\0"
@@ -23,7 +27,7 @@ _SIGNAL_KEYS = {termios.VINTR: signal.SIGINT, termios.VSUSP: signal.SIGTSTP}
 
 
 class Terminal:
-    def __init__(self, streams: list[int], reactor: Reactor, run: LiveRun) -> None:
+    def __init__(self, streams: list[int], reactor: Reactor, run: LiveRun, copy: OutputCopy | None) -> None:
         """`streams` are those of 0, 1 and 2 that are terminals."""
         self._streams, self._reactor, self._run = streams, reactor, run
         self._keyboard = streams[0]
@@ -36,6 +40,8 @@ class Terminal:
         self._unsent = b""
         self._pause: list[str] | None = None
         self._display = Display(run.id, next((stream for stream in streams if stream), 0))
+        self._copy = copy
+        self._display.on_copy = copy.write if copy else None
         self._loop = self._display.loop
 
     @property
@@ -69,6 +75,7 @@ class Terminal:
     def attach(self, master: int) -> None:
         os.set_blocking(master, False)
         self._master, self.interrupted_at = master, None
+        self._note_size()
         output = os.dup(master)
         self._loop.call(lambda: self._display.start(output))
 
@@ -149,6 +156,11 @@ class Terminal:
     def on_resize(self) -> None:
         self._loop.call(self._display.on_resize)
         self._copy_size()
+        self._note_size()
+
+    def _note_size(self) -> None:
+        if self._copy and self.is_interactive:  # otherwise its newlines are logged as they are in a pipe
+            self._copy.log.note_size(*notices.size_of(self._keyboard))
 
     def _copy_size(self) -> None:
         if self._master is not None:

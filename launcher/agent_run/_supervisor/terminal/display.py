@@ -6,6 +6,7 @@ import contextlib
 import os
 import termios
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from agent_run._supervisor.terminal import notices, sequences
@@ -33,10 +34,13 @@ class Display(Relay):
         self._pause: list[str] | None = None
         self._uncover = b""
         self.last_words = b""  # the end of the last attempt's output
+        self.on_copy: Callable[[bytes], None] | None = None
         super().__init__(run_id)
 
     def on_output(self, data: bytes) -> None:
         was_alternate, begun = self.modes.is_on_alternate_screen, self.modes.unfinished
+        if self.on_copy:
+            self.on_copy(data)
         self.show(data)
         if self._put_aside:
             self._put_aside.feed(data)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from agent_run._sandbox.posix.polling import wait_until
 from agent_run._sandbox.posix.reactor import Reactor
+from agent_run._state.history.output_log import OutputLog
 from agent_run._state.live.run import LiveRun
 from agent_run._supervisor.terminal import keys, notices, protocol, queries, sequences
 from agent_run._supervisor.terminal.modes import Modes, without_reports
@@ -36,9 +37,7 @@ class _Client:
 class Server(Relay):
     """All clients see the same, and can type. The size is that of the last to join, type or resize."""
 
-    def __init__(
-        self, run: LiveRun, listener: socket.socket, size: tuple[int, int], log: Callable[[bytes], object]
-    ) -> None:
+    def __init__(self, run: LiveRun, listener: socket.socket, size: tuple[int, int], log: OutputLog) -> None:
         self.size = size
         self.interrupted_at: float | None = None
         self._run, self._listener, self._log = run, listener, log
@@ -80,7 +79,7 @@ class Server(Relay):
         return not any(client.sender.unsent for client in self._clients.values())
 
     def on_output(self, data: bytes) -> None:
-        self._log(data)
+        self._log.write(data)
         *parts, last = queries.QUERY.split(self._splitter.whole(data))
         for before, query in zip(parts[::2], parts[1::2], strict=True):
             self.show(before)
@@ -226,6 +225,7 @@ class Server(Relay):
     def _resize(self, size: tuple[int, int]) -> None:
         self.size = size
         self._screen.resize(*size)
+        self._log.note_size(*size)
         if self.master is not None:
             with contextlib.suppress(termios.error):
                 termios.tcsetwinsize(self.master, size)

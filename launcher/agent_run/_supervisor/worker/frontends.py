@@ -58,7 +58,7 @@ class Caller(Struct, frozen=True):
 
 
 class RunForCaller(Frontend):
-    """The caller holds the other ends of the streams, so output never passes through the supervisor."""
+    """The caller holds the other ends of the streams, so output passes through here only with `log`."""
 
     def __init__(self, caller: Caller, policy: Policy, streams: Sequence[int]) -> None:
         self.streams = tuple(streams)
@@ -89,6 +89,7 @@ class RunForCaller(Frontend):
 
     def connect(self, run: RunState) -> None:
         super().connect(run)
+        self.copy_output()
         for descriptor in self.caller_watches():
             run.reactor.watch(descriptor, lambda _: self._on_caller_gone())
         if run.launch.parent:

@@ -120,6 +120,8 @@ class _Worker:
         if policy.tty and not request.relaunch:
             _check_tty(request, policy, streams)
         if request.is_sandbox:
+            if policy.log:
+                raise PolicyError("each command of a sandbox gives its output to its caller. Leave out log")
             if policy.restart:
                 raise PolicyError("a sandbox has no command to restart. Leave out restart, or use start()")
             return SandboxFrontend(self._caller, policy, idle_timeout_of(request.idle_timeout, policy))

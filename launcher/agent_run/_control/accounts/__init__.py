@@ -1,0 +1,1 @@
+"""Root's verbs over the runs of every account."""

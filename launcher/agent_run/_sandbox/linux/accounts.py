@@ -1,0 +1,69 @@
+"""For root: other accounts' processes, as /proc shows them. Nothing here touches a file that they name."""
+
+import contextlib
+import os
+from collections.abc import Container, Iterator
+
+from msgspec import Struct
+
+from agent_run._sandbox.linux import marker, privileges
+
+SEES_EVERY_ACCOUNT = True
+LOADED_TO_KILL = ("agent_run._sandbox.linux.cgroups.freezer",)
+
+
+class Owner(Struct, frozen=True):
+    uid: int
+    gid: int
+    groups: tuple[int, ...]
+
+
+def is_in_container(pid: int) -> bool:
+    with contextlib.suppress(OSError):
+        return not os.path.samefile(f"/proc/{pid}/ns/pid", "/proc/self/ns/pid")
+    return False
+
+
+def owner_outside_runs(pid: int) -> Owner | None:
+    """None for a process of a run or a container, and for a setuid program."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/status", "rb") as file:
+        rows = {name: rest.split() for name, _, rest in (line.partition(b":") for line in file)}
+        (uid, *others), gid = set(map(int, rows[b"Uid"])), int(rows[b"Gid"][0])
+        if not (others or is_in_container(pid) or marker.is_marked(pid)):
+            return Owner(uid, gid, tuple(map(int, rows[b"Groups"])))
+    return None
+
+
+def name_of_descriptor(pid: int, number: str) -> str:
+    with contextlib.suppress(OSError):
+        return os.readlink(f"/proc/{pid}/fd/{number}")
+    return ""
+
+
+def files_open_in(programs: tuple[str, ...], *, but: Container[int]) -> Iterator[tuple[int, str]]:
+    """For each process whose name starts with one of these, the paths that it has open."""
+    for pid in (pid for pid in map(int, filter(str.isdigit, os.listdir("/proc"))) if pid not in but):
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/comm", errors="replace") as name:
+            if name.read().startswith(programs):
+                yield from {
+                    (pid, name_of_descriptor(pid, number)) for number in os.listdir(f"/proc/{pid}/fd")
+                }
+
+
+def become(owner: Owner, *, keep: int) -> None:
+    """For a fork of root's. It is left with nothing of root's but the descriptor to keep."""
+    os.setsid()
+    os.chdir("/")
+    os.environ.clear()
+    null = os.open(os.devnull, os.O_RDWR)
+    for stream in {0, 1, 2} - {keep}:
+        os.dup2(null, stream)
+    for number in {int(name) for name in os.listdir("/proc/self/fd")} - {0, 1, 2, keep}:
+        with contextlib.suppress(OSError):
+            os.close(number)
+    os.umask(0o077)
+    if owner.uid != 0:
+        os.setgroups(owner.groups)
+        os.setresgid(owner.gid, owner.gid, owner.gid)
+        os.setresuid(owner.uid, owner.uid, owner.uid)
+    privileges.forbid_inspection()
