@@ -1,73 +1,19 @@
-"""The dashboard, in headless Chromium. Set AGENT_RUN_SCREENSHOTS to a directory to keep its pictures."""
+"""The dashboard: who gets in, and its switches and buttons."""
 
-import os
 import re
-import shutil
 import signal
 
 import httpx
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from support.account import CODING, processes_with, succeeded
 from support.agents import agent
+from support.browser import DESKTOP, PHONE, card, picture, press, serve
 from support.servers import Web, serving
 
 pytestmark = pytest.mark.xdist_group("browser")
-expect.set_options(timeout=30_000)
-DESKTOP, PHONE = {"width": 1200, "height": 860}, {"width": 375, "height": 740}
 HOSTILE = "<img src=x onerror=alert(1)></pre><script>alert(2)</script>"
-
-
-def serve(account, *options):
-    server = account.spawn("agent-ctl", "dashboard", *options)
-    url = server.stdout.readline().strip()
-    assert url, server.stderr.read()
-    return server, url
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("chromium is not installed")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--no-proxy-server"])
-
-
-@pytest.fixture
-def visit(browser):
-    """Afterwards: the page has asked no other origin for anything, and has run no script of an agent's."""
-    pages, wrongs = [], []
-
-    def open_page(url, viewport=DESKTOP):
-        pages.append(page := browser.new_page(viewport=viewport, has_touch=viewport is PHONE))
-        page.on(
-            "request", lambda request: request.url.startswith(url.split("#")[0]) or wrongs.append(request)
-        )
-        page.on("dialog", wrongs.append)
-        page.on("pageerror", wrongs.append)
-        page.goto(url)
-        return page
-
-    yield open_page
-    for page in pages:
-        page.close()
-    assert wrongs == []
-
-
-def card(page, name):
-    return page.locator(".card").filter(has=page.locator(".name").get_by_text(name, exact=True))
-
-
-def press(within, name):
-    within.get_by_role("button", name=name, exact=True).click()
-
-
-def picture(page, name):
-    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth"), "it scrolls sideways"
-    if directory := os.environ.get("AGENT_RUN_SCREENSHOTS"):
-        page.evaluate("scrollTo(0, 0)")
-        page.screenshot(path=f"{directory}/{name}.png", full_page=True)
 
 
 def test_only_its_own_page_with_the_secret_gets_in(account):
@@ -226,3 +172,12 @@ def test_fleet_off_includes_a_machine_with_no_relay_and_a_members_name(broker, m
     press(page, "Fleet off")
     press(page.get_by_role("dialog"), "Turn off")
     assert [wrapper.wait(60) for wrapper in wrappers] == [123, 123]
+    press(page, "Fleet on")
+    press(page.get_by_role("dialog"), "Turn on")
+    expect(page.locator(".machine > h2 .badge")).to_have_text(["on", "on"])
+    broker.stop()
+    wrapper, _ = laptop.start_sleeper()
+    press(page, "Fleet off")
+    press(page.get_by_role("dialog"), "Turn off")
+    expect(page.locator("#result")).to_contain_text("the other machines: NOT confirmed")
+    assert wrapper.wait(60) == 123

@@ -44,8 +44,7 @@ def test_off_is_verified_everywhere_and_on_never_overrides_a_local_off(pair):
     assert b.ps("-a")[0]["outcome"] == "toggle-killed" and "bad prompt" in refusal(b.run("true"), 123)
     succeeded(a.ctl("on"))
     assert "agent-ctl fleet on" in refusal(a.run("true"), 123)
-    succeeded(a.ctl("on", "--fleet"))
-    wait_until(lambda: a.switches() == {FLEET_OFF})
+    assert "the broker can be reached" in refusal(a.ctl("on", "--fleet")) and a.switches() == {FLEET_OFF}
     succeeded(b.ctl("off"))
     assert "on, but local global is off" in succeeded(a.ctl("fleet", "on"))
     assert (a.run("true").returncode, b.run("true").returncode) == (0, 123)
@@ -87,7 +86,7 @@ def test_the_broker_restarts_and_nothing_is_lost_or_doubled(pair, broker, machin
     succeeded(b.run("true"))
     assert a.fleet("off", "--agent", "x") == (0, BOTH)
     broker.stop()
-    assert "cannot be reached" in refusal(a.ctl("fleet", "off"), 1)
+    assert "cannot be reached" in refusal(a.ctl("fleet", "on"), 1)
     wrapper, _ = b.start_sleeper()
     succeeded(b.ctl("off"))
     assert wrapper.wait() == 123
@@ -151,11 +150,14 @@ def test_replayed_messages_change_nothing(broker, machine):
     a.state_file("fleet-progress.json").unlink()
     assert a.join().switches() == {FLEET_OFF} and a.fleet("on")[0] == 0 and a.switches() == set()
 
+    operator = machine("operator")
+    succeeded(operator.ctl("fleet", "join", broker.url, "--no-relay"))
+
     async def replay_a_stop(client):
         tap = await client.subscribe(subject)
         await client.flush()
         a.start_sleeper()
-        a.fleet("stop", "--all")
+        operator.fleet("stop", "--all")
         _, stop = await tap.next_msg(30), await tap.next_msg(30)
         a.start_sleeper()
         return [json.loads((await client.request(subject, data, 30)).data) for data in (stop.data, b"\xff")]

@@ -21,5 +21,5 @@ def test_the_exit_status_is_the_fleets_answer(broker, machine, way):
     assert fleet("stop", first).returncode == 0 and live(here) == [second]
     assert fleet("off").returncode == 0 and live(here) == []
     assert fleet("on").returncode == 0 and here.switches() == set()
-    here.kill_relay()
+    machine("away").join(broker.url).kill_relay()
     assert fleet("off").returncode == 1

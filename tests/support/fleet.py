@@ -3,6 +3,7 @@
 import contextlib
 import json
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
@@ -35,15 +36,30 @@ class Broker:
         with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self.port)) as client:
             return client.recv(4) == b"INFO"
 
-    def stop(self):
-        self._process.kill()
+    def stop(self, number=signal.SIGKILL):
+        self._process.send_signal(number)
         self._process.wait()
+
+    @contextlib.contextmanager
+    def restored_afterwards(self):
+        """It forgets all that it was given meanwhile, and gives those sequence numbers out again."""
+        self.stop(signal.SIGTERM)
+        shutil.copytree(self.store, copy := f"{self.store}.copy")
+        self.start()
+        yield
+        self.stop()
+        shutil.rmtree(self.store)
+        shutil.move(copy, self.store)
+        self.start()
+
+    def varz(self, page="varz"):
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(f"http://127.0.0.1:{self._monitor}/{page}") as reply:
+            return json.load(reply)
 
     def messages(self):
         """How many it has taken in."""
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(f"http://127.0.0.1:{self._monitor}/varz") as reply:
-            return json.load(reply)["in_msgs"]
+        return self.varz()["in_msgs"]
 
 
 class Cable:

@@ -48,9 +48,7 @@ def install(base):
             subprocess.run([*make, venv], check=True, umask=0o022)
             build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", base]
             subprocess.run(build, cwd=CHECKOUT, check=True, capture_output=True)
-            done = pip_install(
-                venv, "--prefer-binary", f"{next(base.glob('*.whl'))}[fleet,dashboard]", "pytest"
-            )
+            done = pip_install(venv, "--prefer-binary", f"{next(base.glob('*.whl'))}[operator]", "pytest")
             assert done.returncode == 0, done.stderr
             add_older_landlock(venv)
     return venv

@@ -1,106 +1,86 @@
-"""This machine, as the fleet's relay and the dashboard reach it: JSON in, the Operator, and JSON out.
+"""Acting on this machine for the fleet and the dashboard: JSON in, the Operator, and JSON out.
 
 Every call opens what it needs, so any thread may make one.
 """
 
 import asyncio
 import re
+from collections.abc import Awaitable
 from concurrent.futures import Future
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
-from agent_run._control import effects
+from agent_run._control.accounts.verbs import MachineReport
 from agent_run._control.lookup import Selection, parse_selection
 from agent_run._control.operator import Operator
-from agent_run._control.reports import OnReport, StopReport
-from agent_run._control.status import awaiting_hosts
-from agent_run._policy import widening
-from agent_run._state.actions.finishing import finish_ended_runs
-from agent_run._state.history import output_log
-from agent_run._state.history.events import RunView
-from agent_run._state.live.record import view_of
+from agent_run._control.reports import OnReport, ResumeReport, StopReport, unknown_notes
+from agent_run._state import membership
 from agent_run._state.store import Store
-from agent_run._state.switch import Scope
+from agent_run._state.switch import Scope, scope_of
 from agent_run._supervisor.client.launching import warn
 from agent_run._supervisor.client.waiting import in_thread, start_task
-from agent_run._text import printable, shorten
+from agent_run._text import storable
 from agent_run.errors import Error, describe
 
 Answer = dict[str, Any]
-_MOST_RUNS, _ENDED_RUNS, _EVENTS, _APPROVALS, _OUTPUT_BYTES = 500, 12, 40, 50, 32 << 10
-_ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+SLOW_ACTION_SECONDS = 600.0  # a resume first runs follow-ups, and an undo copies files
 
 
 class Action(Struct, frozen=True, kw_only=True):
     """On the runs that match all that is given. `everything` is for when nothing is."""
 
-    verb: Literal["stop", "kill", "pause", "unpause", "approve", "deny", "allow", "refuse"]
+    verb: Literal[
+        "stop", "kill", "pause", "unpause", "approve", "deny", "allow", "refuse",
+        "resume", "resume-all", "undo", "revoke",
+    ]  # fmt: skip
     runs: tuple[str, ...] = ()
     agent: str | None = None
     tenant: str | None = None
     grants: tuple[str, ...] = ()  # for allow and refuse, the ones to add or to refuse
     everything: bool = False
     effect: str = ""
+    token: str = ""  # its id
     grace: Annotated[float, Meta(ge=0, le=1e9)] | None = None
     reason: str | None = None
 
 
-def snapshot(*, with_history: bool) -> Answer:
-    """Without history it still has the switch and the live runs."""
-    with Store(warn=warn) as store:
-        store.create()
-        records = finish_ended_runs(store)
-        live = list(map(view_of, records))
-        answer: Answer = {"switches": [flip.fields() for flip in store.switch.flips()]}
-        answer |= {"runs": live[:_MOST_RUNS], "omitted": len(live[_MOST_RUNS:])}
-        asked = awaiting_hosts(records)[:_APPROVALS]
-        asked = [one | {"shown": widening.shown(one["host"], one["port"])} for one in asked]
-        answer |= {"approvals": [], "events": [], "awaiting_hosts": asked}
-        try:
-            if with_history:
-                database, ids = store.history.for_reading(), {view.id for view in live}
-                ended = database.latest_ended_runs(_ENDED_RUNS)
-                answer["runs"] += [view for view in ended if view.id not in ids]
-                answer["events"] = list(map(_brief, database.events(after=database.last_seq() - _EVENTS)))
-                answer["approvals"] = [
-                    {name: getattr(effect, name) for name in ("id", "run", "name", "key", "detail", "time")}
-                    for effect in effects.awaiting_approval(store)[:_APPROVALS]
-                ]
-        except (Error, OSError) as error:
-            answer["problem"] = describe(error)
-    return answer | {"runs": list(map(_shortened, answer["runs"]))}
+def with_status(answer: Answer, host: str) -> Answer:
+    return answer | {"host": host, "status": "confirmed" if answer.get("verified") is True else "failed"}
 
 
-def _brief(event: Answer) -> Answer:
-    kept = {key: event.get(key) for key in ("seq", "time", "type", "run", "actor")}
-    return kept | {"reason": shorten(event["reason"], 300)}
+def failure(error: BaseException) -> Answer:
+    return {"verified": False, "problems": [describe(error)]}
 
 
-def _shortened(view: RunView) -> Answer:
-    """A message to the broker is limited in size."""
-
-    def cut(words: tuple[str, ...]) -> list[str]:
-        return [shorten(word, 80) for word in words[:8]] + ["..."] * (len(words) > 8)
-
-    fields: Answer = msgspec.to_builtins(view)
-    return fields | {"command": cut(view.command), "grants": cut(view.grants)}
-
-
-def output(run_id: str) -> Answer:
-    """The end of a detached run's output, as text that a terminal would not act on."""
-    if not re.fullmatch("[0-9a-f]{12}", run_id):
-        raise Error("that is not a run's id")
-    data = output_log.tail(Store().output_log(run_id), _OUTPUT_BYTES)
-    lines = _ESCAPES.sub("", data.decode(errors="replace")).split("\n")
-    shown = (line.rstrip("\r").rpartition("\r")[2].expandtabs() for line in lines)
-    return {"text": "\n".join(map(printable, shown))}
+async def answered(work: Awaitable[Answer], host: str) -> Answer:
+    """As a relay would answer for it."""
+    try:
+        return with_status(await work, host)
+    except (Error, OSError) as error:
+        return with_status(failure(error), host)
 
 
 def _outcome(report: StopReport) -> Answer:
     left = [{"run": one.run, "processes": one.processes[:20]} for one in report.left]
     return report.fields() | {"verified": not left, "left": left, "problems": report.notes}
+
+
+def _whole_outcome(report: MachineReport) -> Answer:
+    left = [{"run": one.run, "processes": one.processes[:20]} for one in report.left]
+    return report.fields() | {"verified": not left, "left": left}
+
+
+def is_for_all_accounts(store: Store, scope: Scope) -> bool:
+    """What the fleet sets holds for every account, if root has joined with --all-accounts."""
+    return bool(scope.origin) and membership.serves_all_accounts(store)
+
+
+def is_held(scope: Scope) -> bool:
+    store = Store()
+    wanted = scope.for_all_accounts() if is_for_all_accounts(store, scope) else scope
+    return any(flip.scope == wanted for flip in store.switch.flips())
 
 
 async def flip(scope: Scope, state: str, actor: str, reason: str | None) -> Answer:
@@ -116,17 +96,53 @@ async def flip(scope: Scope, state: str, actor: str, reason: str | None) -> Answ
 
 def _turn_off(scope: Scope, drain: bool, actor: str, reason: str | None) -> Answer:
     with Store(warn=warn) as store:
-        report = Operator(store, actor).off(scope, drain=drain, reason=reason)
+        operator = Operator(store, actor)
+        if is_for_all_accounts(store, scope):
+            whole = operator.off_for_all_accounts(scope, drain=drain, reason=reason)
+            return _whole_outcome(whole) | ({} if whole.flip else {"verified": False})
+        report = operator.off(scope, drain=drain, reason=reason)
     return _outcome(report) | ({} if report.flip else {"verified": False})
 
 
 def _turn_on(scope: Scope, actor: str, reason: str | None, cleared: Future[OnReport]) -> None:
     try:
         with Store(warn=warn) as store:
-            for note in Operator(store, actor).on(scope, reason=reason, on_cleared=cleared.set_result).notes:
+            operator = Operator(store, actor)
+            if is_for_all_accounts(store, scope):
+                operator.on_for_all_accounts(scope, reason=reason)
+            for note in operator.on(scope, reason=reason, on_cleared=cleared.set_result).notes:
                 warn(note)
     except Exception as error:
         warn(describe(error)) if cleared.done() else cleared.set_exception(error)
+
+
+async def act_in_thread(action: Action, actor: str) -> Answer:
+    """With --all-accounts, other accounts' runs are stopped and killed too, and are named if left alone."""
+    own = in_thread(act, action, actor)
+    if action.verb not in ("stop", "kill", "pause", "unpause") or not membership.serves_all_accounts(Store()):
+        return await own
+    answer, others = await asyncio.gather(own, in_thread(_act_on_all_accounts, action, actor))
+    for name in ("stopped", "matched", "problems", "left"):
+        known = answer.get(name, [])
+        answer[name] = [*known, *(one for one in others.get(name, ()) if one not in known)]
+    return answer | {"verified": answer["verified"] and others["verified"]}
+
+
+def _act_on_all_accounts(action: Action, actor: str) -> Answer:
+    operator, selection = Operator(Store(), actor), _selection(action)
+    if action.verb in ("stop", "kill"):
+        is_clean = action.verb == "stop"
+        report = operator.end_in_all_accounts(
+            selection, is_clean=is_clean, grace=action.grace, reason=action.reason
+        )
+        answer = _whole_outcome(report)
+    else:
+        report = operator.runs_of_all_accounts(selection)
+        others = [run for run in report.runs if not operator.store.runs[run["id"]].exists()]
+        notes = [f"only {run['account']} can {action.verb} run {run['id']}" for run in others]
+        answer = {"verified": not others, "problems": notes}
+    labels = {run[field] for run in report.runs for field in ("id", "name")}
+    return answer | {"matched": [name for name in action.runs if name in labels]}
 
 
 def act(action: Action, actor: str) -> Answer:
@@ -140,8 +156,17 @@ def act(action: Action, actor: str) -> Answer:
             case "allow" | "refuse":
                 return _answer_question(operator, action)
             case "pause" | "unpause":
-                held = (operator.pause if action.verb == "pause" else operator.unpause)(_selection(action))
-                return {"verified": not held.failed, "problems": held.notes if held.failed else []}
+                return _hold(operator, action)
+            case "resume":
+                return _resumed(operator.resume(_one_run(action)))
+            case "resume-all":
+                return _resumed(operator.resume_switched_off(scope_of(action.agent, action.tenant)))
+            case "undo":
+                return _undo(operator, action)
+            case "revoke":
+                revoked = operator.revoke_by_id(action.token, reason=action.reason)
+                outcome = _outcome(revoked) | {"known": revoked.is_known}
+                return outcome | {"verified": outcome["verified"] and revoked.is_recorded}
             case "stop":
                 report = operator.stop(_selection(action), grace=action.grace, reason=action.reason)
             case "kill":
@@ -149,13 +174,38 @@ def act(action: Action, actor: str) -> Answer:
     return _outcome(report) | {"matched": [name for name in action.runs if name not in report.unmatched]}
 
 
+def _one_run(action: Action) -> str:
+    if len(action.runs) != 1 or not re.fullmatch("[0-9a-f]{12}", action.runs[0]):
+        raise Error(f"{action.verb} takes one run's id")
+    return action.runs[0]
+
+
+def _hold(operator: Operator, action: Action) -> Answer:
+    held = (operator.pause if action.verb == "pause" else operator.unpause)(_selection(action))
+    answer = {"verified": not held.failed, "problems": held.notes if held.failed else []}
+    matched = [name for name in action.runs if name not in held.unmatched]
+    return answer | {"changed": [record.identity.id for record in held.changed], "matched": matched}
+
+
+def _resumed(report: ResumeReport) -> Answer:
+    notes = [*report.notes, *unknown_notes(report.unknown_effects)]
+    return report.fields() | {"verified": not report.failed, "problems": notes}
+
+
+def _undo(operator: Operator, action: Action) -> Answer:
+    report = operator.undo(_one_run(action))
+    refusals = [f"refused {report.found.name(one.path)}: {one.why}" for one in report.refused[:20]]
+    answer = {"verified": not report.refused, "problems": list(map(storable, [*refusals, *report.notes]))}
+    return answer | {"restored": len(report.rows), "undo": report.undo_id}
+
+
 def _answer_question(operator: Operator, action: Action) -> Answer:
-    if len(action.runs) != 1 or len(action.grants) != 1 or not re.fullmatch("[0-9a-f]{12}", action.runs[0]):
-        raise Error(f"{action.verb} takes one run's id and one grant")
+    if len(action.grants) != 1:
+        raise Error(f"{action.verb} takes one grant")
     if action.verb == "refuse":
-        operator.refuse(action.runs[0], action.grants[0])
+        operator.refuse(_one_run(action), action.grants[0])
         return {"verified": True}
-    report = operator.allow(action.runs[0], action.grants)
+    report = operator.allow(_one_run(action), action.grants)
     return {"verified": report.confirmed, "problems": [] if report.confirmed else report.notes}
 
 

@@ -1,5 +1,6 @@
 """agent-ctl fleet join and unit."""
 
+import contextlib
 import os
 import sys
 from typing import Any
@@ -28,7 +29,10 @@ _SHORTEST_LEASE_SECONDS = 1.0
 @click.option("--cert", type=_FILE, help="A client certificate.")
 @click.option("--key", type=_FILE, help="Its key.")
 @click.option("--no-relay", is_flag=True, help="Only remember the broker, to operate the fleet from here.")
-def join(url: str | None, host: str | None, lease: str | None, no_relay: bool, **files: Any) -> None:
+@click.option("--all-accounts", is_flag=True, help="As root: serve every account of this machine.")
+def join(
+    url: str | None, host: str | None, lease: str | None, no_relay: bool, all_accounts: bool, **files: Any
+) -> None:
     """Dial the broker, obey the fleet's switch, and forward events, until interrupted.
 
     With no URL it uses what it remembers. A URL of - is read from standard input, for one with a password.
@@ -51,27 +55,37 @@ def join(url: str | None, host: str | None, lease: str | None, no_relay: bool, *
     else:
         address = membership.check_url(sys.stdin.readline() if url == "-" else url)
         name, machine = (known.host, known.machine) if known else (os.uname().nodename, new_id())
-        member = membership.Membership(url=address, host=name, machine=machine)
+        member = membership.Membership(
+            url=address, host=name, machine=machine, is_percent_encoded="%" in address
+        )
     given = {name: path for name, path in files.items() if path}
+    if all_accounts:
+        from agent_run._control.accounts.verbs import require_root
+
+        require_root()
+        given["all_accounts"] = True
     if host is not None:
         given["host"] = parse_label(host, "--host")
     if lease is not None:
         given["lease"] = parse_duration(lease, "--lease")
         if given["lease"] < _SHORTEST_LEASE_SECONDS:
             raise PolicyError("--lease would lapse between two messages. Give 1s or more")
-    member = replace(member, **given)
+    member = replace(member, **given, has_relay=not no_relay)
 
     if no_relay:
-        asyncio.run(broker.join(store, member, known, has_relay=False))
+        asyncio.run(broker.join(store, member, known))
         say(f"the broker at {member.broker} is remembered")
         return
     if not member.has_credentials:
         say("no credentials were given, so any run that can reach the broker can work the fleet's switch")
-    with store.lock("\0relay", 1) as is_ours:
+    with store.lock(membership.RELAY_LOCK, 1) as is_ours:
         if not is_ours:
             raise Error(f"a relay is already running for {store.root}. Stop that one first")
-        if member != known:
-            asyncio.run(broker.join(store, member, known, has_relay=True))
+        if known and member == replace(known, has_relay=True):  # the broker may be away just now
+            with contextlib.suppress(OSError):
+                membership.save(store, member)
+        else:
+            member = asyncio.run(broker.join(store, member, known))
         if url and "@" in url:  # start again without it, or the password would stay in ps
             os.execv(sys.executable, [*sys.orig_argv[: -len(sys.argv[1:])], "fleet", "join"])
         asyncio.run(relay.Relay(store, member, say).run())
@@ -94,7 +108,7 @@ def unit(manager: str) -> None:
     program = next(filter(os.path.isfile, (os.path.abspath(sys.argv[0]), beside_python)), None)
     if program is None:
         raise Error(
-            'a unit needs an installed agent-ctl. In a clone of agent-run, run: pipx install ".[fleet]"'
+            'a unit needs an installed agent-ctl. In a clone of agent-run, run: pipx install ".[operator]"'
         )
     name = "agent-run-fleet." + ("service" if manager == "systemd" else "plist")
     text = files("agent_run._remote.fleet").joinpath(name).read_text()

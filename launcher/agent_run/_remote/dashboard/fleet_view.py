@@ -7,9 +7,9 @@ import asyncio
 import time
 
 from agent_run._remote.fleet import client, protocol
-from agent_run._remote.local import Action, Answer
+from agent_run._remote.local import SLOW_ACTION_SECONDS, Action, Answer
+from agent_run._remote.looking import Query
 from agent_run._state.membership import Membership
-from agent_run._state.switch import GLOBAL
 from agent_run.errors import Error, describe
 
 _POLL_SECONDS, _TIMEOUT_SECONDS, _WATCHED_SECONDS, _ACTION_SECONDS = 0.7, 2.0, 10.0, 60.0
@@ -56,7 +56,8 @@ class FleetView:
             if time.monotonic() >= self._roster_due:
                 hosts = [one.host for one in await fleet.members() if one.machine != self._membership.machine]
                 self._answers = {host: self._answers.get(host, (float("-inf"), {})) for host in hosts}
-                self._wanted, self._problem = await fleet.wanted(), None
+                self._wanted = [order for order in (await fleet.orders()).values() if order.state != "on"]
+                self._problem = None
                 self._roster_due = time.monotonic() + _ROSTER_SECONDS
             if time.monotonic() < self._wanted_until:
                 await asyncio.gather(*map(hear, self._answers))
@@ -67,18 +68,15 @@ class FleetView:
             raise Error(self._problem or "the broker cannot be reached")
         return self._fleet
 
-    @property
-    def includes_this_machine(self) -> bool:
-        return bool(self._fleet and self._fleet.includes_this_machine)
+    def look_again(self) -> None:
+        self._roster_due = 0
 
     async def act(self, host: str, action: Action) -> Answer:
-        return await self._connected().act(host, action, _ACTION_SECONDS)
+        is_slow = action.verb in ("resume", "resume-all", "undo")
+        return await self._connected().act(host, action, SLOW_ACTION_SECONDS if is_slow else _ACTION_SECONDS)
+
+    async def look(self, host: str, query: Query) -> Answer:
+        return await self._connected().look(host, query, _ACTION_SECONDS / 4)
 
     async def output(self, host: str, run: str) -> Answer:
         return await self._connected().ask(host, protocol.Output(run), _TIMEOUT_SECONDS)
-
-    async def flip(self, state: str, reason: str | None) -> list[Answer]:
-        try:
-            return (await self._connected().flip(GLOBAL, state, reason, _ACTION_SECONDS / 4))[1]
-        finally:
-            self._roster_due = 0

@@ -4,67 +4,72 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
+import msgspec
 from nats.js import JetStreamContext
-from nats.js.errors import KeyWrongLastSequenceError, NotFoundError
+from nats.js.errors import APIError
 
 from agent_run._remote import local
-from agent_run._remote.fleet import protocol
+from agent_run._remote.fleet import issued, order_log, protocol
 from agent_run._remote.fleet.protocol import Order, read_order
 from agent_run._remote.local import Answer
 from agent_run._state.membership import Progress
 from agent_run._state.store import Store
 
-_STREAM = f"KV_{protocol.SWITCH_BUCKET}"
-
 
 class Orders:
     def __init__(self, progress: Progress, save: Callable[[], None], say: Callable[[str], None]) -> None:
         self._progress, self._save, self._say = progress, save, say
-        self._turn = asyncio.Lock()
+        self._turn, self._reading = asyncio.Lock(), asyncio.Lock()
         self._applied: dict[str, tuple[int, Answer]] = {}
+        self._log: order_log.OrderLog | None = None
 
-    def standing(self, key: str) -> Order | None:
-        return read_order(self._progress.orders.get(key))
+    def _held(self) -> dict[str, Order]:
+        return {order.key: order for order in filter(None, map(read_order, self._progress.orders.values()))}
+
+    def _standing(self) -> list[Order]:
+        """An `off` that was given here holds, even if it never reached the broker."""
+        orders = self._held()
+        for key, own in issued.load(Store()).items():
+            known = orders.get(key)
+            if order_log.outranks(own, known) and not (known and known.state == "off"):
+                orders[key] = own
+        return list(orders.values())
+
+    def reconnected(self) -> None:
+        self._log = None
 
     async def read(self, streams: JetStreamContext) -> None:
-        """Every entry, not only each key's last, which could be an old one that was sent again."""
-        progress, info = self._progress, await streams.stream_info(_STREAM)
-        if progress.orders_stream != str(info.created) or info.state.last_seq < progress.orders_read:
-            await self._put_back(streams)
-            progress.orders_stream, progress.orders_read = str(info.created), 0
-            info = await streams.stream_info(_STREAM)
-        for seq in range(max(progress.orders_read + 1, info.state.first_seq, 1), info.state.last_seq + 1):
-            with contextlib.suppress(NotFoundError):
-                data = (await streams.get_msg(_STREAM, seq)).data
-                if data and (order := read_order(data)):
-                    earlier = self.standing(order.key)
-                    if earlier is None or order.serial > earlier.serial:
-                        progress.orders[order.key] = data.decode()
-            progress.orders_read = max(seq, progress.orders_read)
-            if seq == info.state.last_seq:
-                self._save()
+        async with self._reading:
+            progress, log = self._progress, self._log or order_log.OrderLog()
+            if not await log.read(streams) and self._log:
+                return
+            self._log = None  # so that a failure below is tried again
+            made = str((await streams.stream_info(order_log.STREAM)).created)
+            held = order_log.merged(self._held(), log.orders, is_new_bucket=made != progress.orders_stream)
+            progress.orders = {key: msgspec.json.encode(order).decode() for key, order in held.items()}
+            progress.orders_stream, self._log = made, log
+            self._save()
 
-    async def _put_back(self, streams: JetStreamContext) -> None:
-        """Into a bucket that is new to us.
-
-        Where it has an order already, no `on` of ours may outrank that.
-        """
-        bucket = await streams.key_value(protocol.SWITCH_BUCKET)
-        for key, data in list(self._progress.orders.items()):
-            with contextlib.suppress(KeyWrongLastSequenceError):
-                await bucket.create(key, data.encode())
-            if (order := self.standing(key)) and order.state == "on":
-                del self._progress.orders[key]
+    async def put_back(self, streams: JetStreamContext) -> None:
+        """Give the broker the orders that it has lost. Of the machines that try, the first one does."""
+        if not (log := self._log):
+            return
+        for key, order in self._held().items():
+            if order_log.outranks(order, log.orders.get(key)):
+                headers = {"Nats-Expected-Last-Subject-Sequence": str(log.revisions.get(key, 0))}
+                subject = f"$KV.{protocol.SWITCH_BUCKET}.{key}"
+                with contextlib.suppress(APIError, TimeoutError):  # or it may not write there
+                    await streams.publish(subject, msgspec.json.encode(order), headers=headers)
 
     async def obey(self, again: str | None = None) -> None:
         """Off before on, so that nothing starts in between. `again` names one to verify anew."""
         async with self._turn:
-            orders = filter(None, map(self.standing, list(self._progress.orders)))
-            held = {flip.scope for flip in Store().switch.flips()}
-            for order in sorted(orders, key=lambda order: order.state == "on"):
+            for order in sorted(self._standing(), key=lambda order: order.state == "on"):
                 serial, earlier = self._applied.get(order.key, (None, {}))
-                is_in_force = order.state == "on" or order.scope in held
+                is_in_force = order.state == "on" or local.is_held(order.scope)
                 if serial == order.serial and earlier["verified"] and is_in_force and order.key != again:
+                    continue
+                if order not in self._standing():  # one was given here while another was carried out
                     continue
                 answer = await local.flip(order.scope, order.state, order.actor, order.reason)
                 if serial == order.serial and "stopped" in answer:

@@ -7,7 +7,10 @@ import msgspec
 from msgspec import Meta, Struct
 
 from agent_run._remote.local import Action
+from agent_run._remote.looking import Query
+from agent_run._sandbox.host.account import actor
 from agent_run._state.switch import Scope
+from agent_run._text import shorten
 
 SWITCH_BUCKET, MACHINES_BUCKET, EVENTS_STREAM = "agent-run-switch", "agent-run-machines", "agent-run-events"
 ASK, EVENTS = "agent-run.v1.ask", "agent-run.v1.events"
@@ -43,6 +46,15 @@ class Order(Struct, frozen=True, kw_only=True):
         return key_of(self.scope)
 
 
+def new_order(serial: int, scope: Scope, state: str, actor: str, reason: str | None) -> Order:
+    fields = {"serial": serial, "kind": scope.kind, "value": scope.value, "state": state}
+    return msgspec.convert(fields | {"actor": actor, "reason": reason}, Order)
+
+
+def actor_on(host: str) -> str:
+    return shorten(f"{actor()} on {host}", 128)
+
+
 def key_of(scope: Scope) -> str:
     return "global" if scope.kind == "global" else f"{scope.kind}.{token(scope.value or '')}"
 
@@ -76,7 +88,20 @@ class Snapshot(_Question, frozen=True):
 
 
 class Output(_Question, frozen=True):
+    """As the dashboard of 759fade asks for it."""
+
     run: str
+
+
+class Look(_Question, frozen=True):
+    query: Query
+
+
+class Part(_Question, frozen=True):
+    """Of an answer that was too large for one message. The reply is its bytes."""
+
+    answer: str
+    offset: int
 
 
 class Ticket(_Question, frozen=True):
@@ -89,4 +114,5 @@ class Act(_Question, frozen=True):
     actor: Label
 
 
-Question = Confirm | Snapshot | Output | Ticket | Act
+WholeQuestion = Confirm | Snapshot | Output | Look | Ticket | Act
+Question = WholeQuestion | Part

@@ -8,11 +8,12 @@ from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn
 
 import msgspec
+import nats
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.js import JetStreamContext
 
-from agent_run._remote import local
+from agent_run._remote import local, looking
 from agent_run._remote.fleet import broker, protocol
 from agent_run._remote.fleet.forwarding import Forwarder
 from agent_run._remote.fleet.orders import Orders
@@ -29,6 +30,7 @@ _SYNC_SECONDS, _FORWARD_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 0.25, 2.0
 _ENROL_SECONDS = 10.0
 LEASE = Scope(origin="lease")
 _TICKET_SECONDS, _MOST_TICKETS = 60.0, 1000
+_MOST_LARGE_ANSWERS = 16
 
 
 class Relay:
@@ -37,6 +39,7 @@ class Relay:
         self._progress = membership.load(store, Progress) or Progress()
         self._orders = Orders(self._progress, self._save, say)
         self._tickets: dict[str, float] = {}
+        self._large_answers: dict[str, bytes] = {}
         self._last_contact = time.time()  # not the monotonic clock, which stands still while a laptop sleeps
         self._last_problem: str | None = None
 
@@ -60,22 +63,28 @@ class Relay:
     async def _serve(self) -> None:
         async with broker.connected(self._member) as client:
             streams = await broker.prepared(client)
+            self._orders.reconnected()
             if await broker.is_answering(client, self._member.host):
                 self._take_another_name()
             await self._enrol(streams)
             self._last_problem = None
             forwarder = Forwarder(self._store, self._member.host, self._progress, self._save, self._say)
-            await forwarder.begin(streams)
 
             async def on_question(message: Msg) -> None:
                 start_task(self._answer(client, streams, message))
 
             await client.subscribe(protocol.subject_of(self._member.host), cb=on_question)
             await self._sync(streams)
+            if denied := broker.denial(client.last_error):  # it still reads the switch
+                self._say(f"the broker refused a request: {denied}")
+            for name in await broker.unreplicated(streams):
+                fix = f"nats stream edit {name} --replicas 3"
+                self._say(f"the cluster keeps {name} on one server only, which it must not lose. Run: {fix}")
             self._say(f"joined {self._member.broker} as {self._member.host}")
             jobs = [
                 asyncio.create_task(_every(_SYNC_SECONDS, lambda: self._sync(streams))),
-                asyncio.create_task(_every(_FORWARD_SECONDS, lambda: forwarder.send_new(streams))),
+                asyncio.create_task(_every(_FORWARD_SECONDS, lambda: forwarder.send_new(client, streams))),
+                asyncio.create_task(_every(_SYNC_SECONDS, lambda: self._orders.put_back(streams))),
                 asyncio.create_task(_every(_ENROL_SECONDS, lambda: self._enrol(streams))),
             ]
             if lease := self._member.lease:
@@ -104,12 +113,9 @@ class Relay:
     async def _sync(self, streams: JetStreamContext) -> None:
         await self._touch(streams)
         await self._orders.obey()
-        if self._is_lapsed() and time.time() - self._last_contact < (self._member.lease or float("inf")):
+        if local.is_held(LEASE) and time.time() - self._last_contact < (self._member.lease or float("inf")):
             await local.flip(LEASE, "on", "the relay", "the broker is back")
             self._say("the broker is back, so the lease's switch is on")
-
-    def _is_lapsed(self) -> bool:
-        return any(flip.scope == LEASE for flip in self._store.switch.flips())
 
     async def _watch_lease(self, lease: float) -> None:
         acted_for = None
@@ -125,24 +131,41 @@ class Relay:
 
     async def _answer(self, client: Client, streams: JetStreamContext, message: Msg) -> None:
         try:
-            answer = await self._carry_out(msgspec.json.decode(message.data, type=protocol.Question), streams)
+            question = msgspec.json.decode(message.data, type=protocol.Question)
+            if isinstance(question, protocol.Part):
+                data = self._part(question, client.max_payload)
+            else:
+                data = self._fitted(await self._carry_out(question, streams), client.max_payload)
         except Exception as error:  # no message may end the relay
-            answer = {"verified": False, "problems": [describe(error)]}
-        data = msgspec.json.encode(answer)
-        if len(data) > client.max_payload:
-            data = msgspec.json.encode({"verified": False, "problems": ["its answer is too large to send"]})
+            failure = local.failure(error) | {"lost_broker": isinstance(error, nats.errors.Error)}
+            data = self._fitted(failure, client.max_payload)
         with contextlib.suppress(*broker.FAILURES):
             if message.reply:
                 await client.publish(message.reply, data)
 
-    async def _carry_out(self, question: protocol.Question, streams: JetStreamContext) -> Answer:
+    def _fitted(self, answer: Answer, room: int) -> bytes:
+        if len(data := msgspec.json.encode(answer)) <= room:
+            return data
+        self._large_answers = dict(list(self._large_answers.items())[-_MOST_LARGE_ANSWERS:])
+        self._large_answers[name := os.urandom(8).hex()] = data
+        problem = "its answer is too large to send"  # for an older agent-ctl
+        return msgspec.json.encode({"verified": False, "problems": [problem], "in_parts": name})
+
+    def _part(self, asked: protocol.Part, room: int) -> bytes:
+        if not (data := self._large_answers.get(asked.answer, b"")[asked.offset : asked.offset + room]):
+            self._large_answers.pop(asked.answer, None)
+        return data
+
+    async def _carry_out(self, question: protocol.WholeQuestion, streams: JetStreamContext) -> Answer:
         match question:
             case protocol.Confirm(key, serial):
                 return await self._orders.confirm(streams, key, serial)
             case protocol.Snapshot(with_history):
-                return {"verified": True, **await in_thread(local.snapshot, with_history=with_history)}
+                return {"verified": True, **await in_thread(looking.snapshot, with_history=with_history)}
             case protocol.Output(run):
-                return {"verified": True, **await in_thread(local.output, run)}
+                return {"verified": True, **await in_thread(looking.plain_output, run)}
+            case protocol.Look(query):
+                return {"verified": True, **await in_thread(looking.answer, query)}
             case protocol.Ticket():
                 self._tickets = dict(list(self._tickets.items())[-_MOST_TICKETS:])
                 self._tickets[ticket := os.urandom(16).hex()] = time.monotonic() + _TICKET_SECONDS
@@ -150,7 +173,7 @@ class Relay:
             case protocol.Act(ticket, action, actor):
                 if self._tickets.pop(ticket, 0) < time.monotonic():
                     raise Error("this request is old, or has been carried out already")
-                return await in_thread(local.act, action, printable(actor))
+                return await local.act_in_thread(action, printable(actor))
 
 
 async def _every(seconds: float, job: Callable[[], Coroutine[Any, Any, None]]) -> None:

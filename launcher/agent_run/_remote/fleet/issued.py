@@ -1,0 +1,26 @@
+"""The orders to stop that were given at this machine. Its relay lets no earlier `on` undo them."""
+
+import contextlib
+
+import msgspec
+
+from agent_run._remote.fleet.protocol import Order, read_order
+from agent_run._state import membership
+from agent_run._state.membership import Issued
+from agent_run._state.store import Store
+from agent_run.errors import Error
+
+
+def load(store: Store) -> dict[str, Order]:
+    with contextlib.suppress(Error, OSError):
+        stored = membership.load(store, Issued) or Issued()
+        return {order.key: order for order in filter(None, map(read_order, stored.orders))}
+    return {}
+
+
+def remember(store: Store, order: Order) -> None:
+    """An `on` takes its scope's order away."""
+    with contextlib.suppress(OSError), store.lock("\0issued", 0.2):  # a full disk must not hold up an `off`
+        orders = (load(store) | {order.key: order}).values()
+        texts = [msgspec.json.encode(one).decode() for one in orders if one.state != "on"]
+        membership.save(store, Issued(orders=texts))
