@@ -173,3 +173,49 @@ def test_a_damaged_switch_is_off_for_all_and_roots_agents_cannot_reach_it(privat
     )
     succeeded(root.ctl("on", ALL))
     succeeded(user.run("true"))
+
+
+@pytest.mark.thorough
+def test_a_supervisor_that_its_account_cannot_inspect_is_not_passed_over(private_machine, backend):
+    root, user = private_machine.root, private_machine.account(54321, capability="net_bind_service")
+    wrapper = user.start_sleeper(*backend)
+    assert len(root.ps(ALL)) == 1
+    assert len(root.ctl_json("off", ALL)["stopped"]) == 1 and not agents_of(user) and wrapper.wait() == 123
+    succeeded(root.ctl("on", ALL))
+    user.start_sleeper(*backend)
+    user.shell(f"rm -r {user.state}")
+    done = root.ctl("off", ALL)
+    assert "its record cannot be read" in done.stderr if done.returncode else not agents_of(user)
+
+
+@pytest.mark.thorough
+def test_roots_own_limits_and_variables_hold_nothing_up(private_machine):
+    root, user = private_machine.root, private_machine.account(54321)
+    wrappers = [user.start_sleeper() for _ in range(5)]
+    passwd = private_machine.path("/etc/passwd")
+    passwd.write_text(passwd.read_text().replace(":/root:", f":{root.home}:"))
+    root.prefix = ["prlimit", "--nofile=20:", "--nproc=3:", "env", f"AGENT_RUN_HOME={user.state}"]
+    assert len(root.ps(ALL)) == 5 and len(root.ctl_json("off", ALL)["stopped"]) == 5
+    assert not agents_of(user) and [wrapper.wait() for wrapper in wrappers] == [123] * 5
+    succeeded(root.ctl("on", ALL))
+    assert all(path.lstat().st_uid == user.uid for path in user.state.rglob("*"))
+
+
+@pytest.mark.thorough
+def test_the_directory_counts_only_if_it_is_roots_and_on_mends_its_modes(private_machine):
+    root, user = private_machine.root, private_machine.account(54321)
+    (directory := private_machine.path("/var/lib/agent-run")).mkdir(0o700)
+    secret = root.write(root.outside / "secret", "dummy secret", mode=0o600)
+    (directory / "switch").symlink_to(secret)
+    os.chown(directory, 54322, 54322)
+    wrapper = user.start_sleeper()
+    done = root.ctl("off", ALL)
+    assert done.returncode == 1 and "must be root's" in done.stderr and "NOT BLOCKED" in done.stderr
+    assert wrapper.wait() == 123 and "must be root's" in refusal(root.ctl("on", ALL))
+    assert secret.read_text() == "dummy secret"
+    (directory / "switch").unlink()
+    (directory / "switch").touch(0o600)
+    os.chown(directory, 0, 0)
+    assert "sudo agent-ctl on --all-accounts" in refusal(user.run("true"), 123)
+    succeeded(root.ctl("on", ALL))
+    succeeded(user.run("true"))

@@ -31,9 +31,9 @@ class PrivateMachine:
     def path(self, name):
         return Path(f"/proc/{self.init}/root{name}")
 
-    def account(self, uid):
+    def account(self, uid, capability=None):
         directory = self._beside.directory / f"account{len(self._accounts)}"
-        self._accounts.append(account := _Inside(self, uid, self._beside.venv, directory))
+        self._accounts.append(account := _Inside(self, uid, self._beside.venv, directory, capability))
         return account
 
     def write_policy(self, content):
@@ -55,12 +55,13 @@ class PrivateMachine:
 
 
 class _Inside(Account):
-    def __init__(self, machine, uid, venv, directory):
+    def __init__(self, machine, uid, venv, directory, capability):
         super().__init__(uid, venv, directory)
         self._enter = ["nsenter", "--target", str(machine.init), "--mount", "--pid"]
+        self._keep = [f"--{kind}-caps=+{capability}" for kind in ("inh", "ambient") if capability]
 
     def spawn(self, *command, env=None, cwd=None, **options):
-        become = ["setpriv", f"--reuid={self.uid}", f"--regid={self.uid}", "--clear-groups"]
+        become = ["setpriv", f"--reuid={self.uid}", f"--regid={self.uid}", "--clear-groups", *self._keep]
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         process = subprocess.Popen(
             [*self._enter, *become, "env", "-C", cwd or self.workspace, *self.prefix, *command],

@@ -1,6 +1,7 @@
 """Writing the switch that root sets for every account. Any account's `Switch` reads it."""
 
 import contextlib
+import errno
 import os
 from typing import Literal
 
@@ -29,12 +30,14 @@ class MachineSwitch(SwitchFile):
         super().__init__(f"{MACHINE_DIRECTORY}/switch", MACHINE, mode=0o644)
 
     def set(self, flip: Flip) -> Flip | None:
-        if flip.state == "on" and not os.path.lexists(self.path):
+        if flip.state == "on" and not os.path.isdir(MACHINE_DIRECTORY):
             return None
-        if not os.path.isdir(MACHINE_DIRECTORY):
-            os.makedirs(MACHINE_DIRECTORY, exist_ok=True)
-            os.chmod(MACHINE_DIRECTORY, 0o755)  # whatever root's umask is
+        os.makedirs(MACHINE_DIRECTORY, 0o755, exist_ok=True)
+        if owner := os.stat(MACHINE_DIRECTORY).st_uid:
+            raise OSError(errno.EPERM, f"{MACHINE_DIRECTORY} belongs to uid {owner}, and must be root's")
+        os.chmod(MACHINE_DIRECTORY, 0o755)  # to an account that cannot read it, the switch is off for good
         with contextlib.ExitStack() as stack:
+            stack.callback(self._let_all_read)
             with contextlib.suppress(OSError):  # the switch goes on without it
                 lock = stack.enter_context(slots.opened(f"{self.path}.lock", os.O_RDWR | os.O_CREAT))
                 slots.try_lock(lock, _LOCK_SECONDS)
@@ -43,6 +46,10 @@ class MachineSwitch(SwitchFile):
                 with contextlib.suppress(OSError):
                     _note_cleared({one.toggle_id: flip for one in earlier})
         return standing
+
+    def _let_all_read(self) -> None:
+        with contextlib.suppress(OSError):
+            os.chmod(self.path, 0o644)
 
     def _claim(self, descriptor: int, index: int) -> bool:
         return True

@@ -222,7 +222,8 @@ class Switch(SwitchFile):
     _of_machine = SwitchFile(f"{MACHINE_DIRECTORY}/switch", MACHINE)
 
     def flips(self) -> list[Flip]:
-        return super().flips() + self._of_machine.flips()
+        of_machine = self._of_machine.flips()
+        return super().flips() + ([] if of_machine and _is_an_accounts(MACHINE_DIRECTORY) else of_machine)
 
     def blocking(
         self, agents: tuple[str, ...], tenant: str | None, despite: tuple[str, ...] = ()
@@ -231,6 +232,13 @@ class Switch(SwitchFile):
         standing = (flip for flip in self.flips() if flip.scope.is_roots or flip.toggle_id not in despite)
         matching = [flip for flip in standing if flip.scope.covers(agents, tenant)]
         return min(matching, key=lambda flip: flip.state != "off", default=None)
+
+
+def _is_an_accounts(directory: str) -> bool:
+    """As the home of a service may be. In a user namespace, root has the uid that the parent shows."""
+    with contextlib.suppress(OSError):
+        return os.stat(directory).st_uid not in (0, os.stat(os.path.dirname(directory)).st_uid)
+    return False
 
 
 def _read(descriptor: int) -> list[Flip]:

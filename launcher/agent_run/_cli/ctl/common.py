@@ -13,7 +13,7 @@ from agent_run._control.operator import Operator
 from agent_run._control.reports import StopReport, Survivors
 from agent_run._policy.lifecycle.state_machine import WAITING
 from agent_run._sandbox.host.account import actor
-from agent_run._state.store import Store
+from agent_run._state.store import Store, default_root
 from agent_run._text import shorten
 from agent_run.errors import Error
 
@@ -36,14 +36,20 @@ def require_extra(extra: str, *modules: str) -> None:
         raise Error(f'this needs the {extra} extra. In a clone of agent-run, run: pip install ".[{extra}]"')
 
 
-def open_store() -> Store:
-    return click.get_current_context().with_resource(Store(warn=warn))
+def open_store(all_accounts: bool = False) -> Store:
+    try:
+        store = Store(warn=warn)
+    except Error:
+        if not all_accounts:
+            raise
+        store = Store(default_root(), warn)  # sudo -E passes on its caller's AGENT_RUN_HOME
+    return click.get_current_context().with_resource(store)
 
 
-def operator() -> Operator:
+def operator(all_accounts: bool = False) -> Operator:
     """For commands that act."""
     streams.output_is_only_a_receipt()
-    return Operator(open_store(), actor())
+    return Operator(open_store(all_accounts), actor())
 
 
 def look() -> Store:

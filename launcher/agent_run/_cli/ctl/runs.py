@@ -62,7 +62,7 @@ def ps(everything: bool, all_accounts: bool, as_json: bool) -> int:
 def _list_all_accounts(everything: bool, as_json: bool) -> int:
     if everything:
         raise PolicyError("an ended run is only in its own account's history. Leave out --all")
-    found = Operator(common.open_store(), actor()).runs_of_all_accounts()
+    found = Operator(common.open_store(all_accounts=True), actor()).runs_of_all_accounts()
     if as_json:
         output.document(found.runs)
     else:

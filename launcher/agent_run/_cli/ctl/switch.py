@@ -66,7 +66,7 @@ def off(
       agent-ctl off --tenant acme --drain
       sudo agent-ctl off --all-accounts
     """
-    scope, operator = scope_of(agent, tenant), common.operator()
+    scope, operator = scope_of(agent, tenant), common.operator(all_accounts)
     if all_accounts:
         return _off_for_all_accounts(operator, scope, drain, reason, as_json)
     with common.uninterrupted():
@@ -134,7 +134,7 @@ def on(agent: str | None, tenant: str | None, all_accounts: bool, as_json: bool,
     """
     from agent_run._control.followups import summary
 
-    scope, operator = scope_of(agent, tenant), common.operator()
+    scope, operator = scope_of(agent, tenant), common.operator(all_accounts)
     if all_accounts and options["resume"]:
         raise PolicyError(
             "root resumes nobody's runs. Leave out --resume. Each account can run: agent-ctl on --resume"
@@ -166,7 +166,7 @@ def on(agent: str | None, tenant: str | None, all_accounts: bool, as_json: bool,
 @common.json_option
 def status(check: bool, all_accounts: bool, as_json: bool) -> int:
     """Show what is off, since when, by whom, and why, and what waits for a person."""
-    store = common.open_store()
+    store = common.open_store(all_accounts)
     operator = Operator(store, actor())
     report = operator.status_of_machine() if all_accounts else operator.status()
     reach = _reach_of_machine() if all_accounts else _reach(store)

@@ -91,26 +91,39 @@ class _Directory(threading.Thread):
     def run(self) -> None:
         try:
             store = Store(self._root)
-            records = [one for one in self._records(store) if self._job.is_about(one.identity)]
+            found, unread = self._records(store)
+            records = [one for one in found if self._job.is_about(one.identity)]
             report = self._act(store, records)
         except (Error, OSError, ImportError) as error:
             self._trouble = f"cannot be used ({describe(error)})"
             return
         stopped = [record.identity.id for record in report.stopped]
-        self.outcome = Outcome(list(map(view_of, records)), stopped, report.left, report.problems)
+        outcome = Outcome(list(map(view_of, records)), stopped, report.left, report.problems)
+        self.outcome = self._with_unread(outcome, unread)
         deadline = time.monotonic() + _LOGGING_SECONDS
         for run_id in stopped:  # its supervisor logs its ending
             store.runs[run_id].wait_until_removed(deadline)
 
-    def _records(self, store: Store) -> list[Record]:
-        found = []
+    def _records(self, store: Store) -> tuple[list[Record], set[str]]:
+        """And the ids of the runs that may be live, but whose records cannot be read."""
+        found, unread = list[Record](), set[str]()
         for one in self.supervisors:
-            if one.backup and not store.runs.reach_through(one.pid, one.backup):
-                continue
-            record = store.runs[one.run_id].read()
-            if record and record.identity.supervisor.pid == one.pid:
-                found.append(record)
-        return found
+            if one.backup:
+                store.runs.reach_through(one.pid, one.backup)  # failing that, its files will do
+            run = store.runs[one.run_id]
+            if record := run.read():
+                found += [record] if record.identity.supervisor.pid == one.pid else []
+            elif accounts.is_out_of_reach(one.pid) if one.backup else run.exists():
+                unread.add(one.run_id)
+        return found, unread
+
+    def _with_unread(self, outcome: Outcome, run_ids: set[str]) -> Outcome:
+        for run_id in sorted(run_ids):
+            if self._job.ends_runs:
+                outcome.left.append(stopping.Survivors(run_id, ["unknown, as its record cannot be read"]))
+            else:
+                outcome.problems.append(f"the record of run {run_id} cannot be read")
+        return outcome
 
     def _act(self, store: Store, records: list[Record]) -> OffReport:
         job, report = self._job, OffReport()
@@ -128,14 +141,11 @@ class _Directory(threading.Thread):
         records = [record for record in self.copies if self._job.is_about(record.identity)]
         outcome = Outcome(list(map(view_of, records)), self.killed)
         outcome.problems.append(f"the state directory {self._root} {self._trouble}")
-        if self._job.emergency or self._job.verb == "stop":
+        if self._job.ends_runs:
             alive = (one for one in records if one.identity.id not in self.killed)
             outcome.left = [stopping.Survivors(one.identity.id, one.status.tree.survivors()) for one in alive]
-            unread = (one.run_id for one in self.supervisors if not one.backup)
-            outcome.left += [
-                stopping.Survivors(one, ["unknown, as its record cannot be read"]) for one in unread
-            ]
-        return outcome
+        unread = (one for one in self.supervisors if not one.backup or accounts.is_out_of_reach(one.pid))
+        return self._with_unread(outcome, {one.run_id for one in unread})
 
 
 def _borrow_backup(supervisor: Supervisor) -> str | None:

@@ -30,6 +30,10 @@ class Job(Struct, frozen=True):
             return self.flip.cause() if self.flip.state == "off" else None
         return self.cause if self.verb == "kill" else None
 
+    @property
+    def ends_runs(self) -> bool:
+        return self.emergency is not None or self.verb == "stop"
+
     def is_about(self, identity: Identity) -> bool:
         names = self.selection.runs
         is_named = not names or identity.id in names or identity.name in names

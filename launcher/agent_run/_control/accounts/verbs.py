@@ -67,9 +67,8 @@ def turn_off(store: Store, wanted: Flip) -> MachineReport:
     try:
         flip = switch.set(wanted)
     except (OSError, Error) as error:
-        flip = (
-            wanted if any(one.state == "off" and one.scope.value is None for one in switch.flips()) else None
-        )
+        standing = (one for one in store.switch.flips() if one.scope.is_roots)
+        flip = wanted if any(one.state == "off" and one.scope.value is None for one in standing) else None
         result = "it counts as off, for every scope" if flip else "NEW LAUNCHES ARE NOT BLOCKED"
         problems.append(f"the switch could not be written ({describe(error)}), so {result}")
     report = MachineReport(as_root.carry_out(Job("flip", flip or wanted)), flip, flip is wanted, problems)

@@ -2,11 +2,12 @@
 
 import contextlib
 import os
+import resource
 from collections.abc import Container, Iterator
 
 from msgspec import Struct
 
-from agent_run._sandbox.linux import marker, privileges
+from agent_run._sandbox.linux import marker, pinned_file, privileges
 
 SEES_EVERY_ACCOUNT = True
 LOADED_TO_KILL = ("agent_run._sandbox.linux.cgroups.freezer",)
@@ -40,6 +41,19 @@ def name_of_descriptor(pid: int, number: str) -> str:
     return ""
 
 
+def is_out_of_reach(pid: int) -> bool:
+    """Whether it lives, and we cannot open its pinned file: it may have a capability that we lack."""
+    try:
+        os.close(os.open(f"/proc/{pid}/fd/{pinned_file.NUMBER}", os.O_PATH))
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+    except PermissionError:  # which is also the answer for one that is exiting, and has no command line left
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            with open(f"/proc/{pid}/cmdline", "rb") as file:
+                return bool(file.read(1))
+    return False
+
+
 def files_open_in(programs: tuple[str, ...], *, but: Container[int]) -> Iterator[tuple[int, str]]:
     """For each process whose name starts with one of these, the paths that it has open."""
     for pid in (pid for pid in map(int, filter(str.isdigit, os.listdir("/proc"))) if pid not in but):
@@ -62,8 +76,17 @@ def become(owner: Owner, *, keep: int) -> None:
         with contextlib.suppress(OSError):
             os.close(number)
     os.umask(0o077)
+    _lift_limits()
     if owner.uid != 0:
         os.setgroups(owner.groups)
         os.setresgid(owner.gid, owner.gid, owner.gid)
         os.setresuid(owner.uid, owner.uid, owner.uid)
     privileges.forbid_inspection()
+
+
+def _lift_limits() -> None:
+    """Each run takes descriptors, and a runaway agent may have used up its account's processes."""
+    for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_NPROC):
+        resource.setrlimit(limit, (resource.getrlimit(limit)[1],) * 2)
+    with contextlib.suppress(OSError, ValueError):  # in a container, root may not
+        resource.setrlimit(resource.RLIMIT_NPROC, (resource.RLIM_INFINITY,) * 2)

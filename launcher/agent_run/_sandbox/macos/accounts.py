@@ -24,6 +24,10 @@ def name_of_descriptor(pid: int, number: str) -> str:
     return ""
 
 
+def is_out_of_reach(pid: int) -> bool:
+    return False
+
+
 def files_open_in(programs: tuple[str, ...], *, but: Container[int]) -> list[tuple[int, str]]:
     return []
 

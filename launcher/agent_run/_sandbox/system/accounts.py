@@ -11,3 +11,4 @@ SEES_EVERY_ACCOUNT, LOADED_TO_KILL = _own.SEES_EVERY_ACCOUNT, _own.LOADED_TO_KIL
 Owner = _own.Owner
 owner_outside_runs, is_in_container, become = _own.owner_outside_runs, _own.is_in_container, _own.become
 name_of_descriptor, files_open_in = _own.name_of_descriptor, _own.files_open_in
+is_out_of_reach = _own.is_out_of_reach
