@@ -1,5 +1,7 @@
 """--log keeps a copy of a foreground run's output, and changes nothing that its caller sees."""
 
+import os
+
 import pytest
 
 from support.account import refusal, succeeded
@@ -46,3 +48,8 @@ def test_the_python_api_takes_it(me):
         with pytest.raises(agent_run.PolicyError, match="Leave out log"):
             agent_run.Sandbox(log=True).exec("true")
     """)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="it needs /dev/full")
+def test_output_that_cannot_be_written_is_not_lost_in_silence(me):
+    assert "cut short" in me.call("sh", "-c", "agent-run --log echo hello >/dev/full").stderr

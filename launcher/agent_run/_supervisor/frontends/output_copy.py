@@ -1,15 +1,17 @@
 """--log: a run's output goes to its caller as usual, and a copy goes to its log."""
 
+import contextlib
 import os
 import select
 import signal
+import stat
 import threading
 import time
 from collections.abc import Sequence
 
 from agent_run._sandbox.posix.polling import is_readable, wait_until
 from agent_run._state.history.output_log import OutputLog
-from agent_run._supervisor.terminal.writer import write_all
+from agent_run._supervisor.terminal.writer import line_of, write_all
 
 _CATCH_UP_SECONDS = 0.5
 
@@ -55,7 +57,10 @@ class OutputCopy:
         while reader in dict(waiting.poll()):
             with self._lock:
                 self.write(data := os.read(reader, 1 << 16))
-            if not (data and write_all(target, data)):
+            if not data:
+                break
+            if not write_all(target, data):
+                _report_loss(target)
                 break
         with self._lock:
             self._readers.remove(reader)
@@ -81,3 +86,10 @@ class OutputCopy:
         for descriptor in (*self._writers, self._closing, self._closed):
             os.close(descriptor)
         self.log.close()
+
+
+def _report_loss(target: int) -> None:
+    """The command's own write succeeded, so it may never learn of a full disk. A reader may just leave."""
+    with contextlib.suppress(OSError):
+        if stat.S_IFMT(os.fstat(target).st_mode) not in (stat.S_IFIFO, stat.S_IFSOCK):
+            write_all(2, line_of("the run's output could not be written, and is cut short. Check the disk"))
