@@ -22,6 +22,7 @@ def test_a_token_is_listed_and_revoked_by_id_with_all_that_came_from_it(me):
     assert statuses == [123, 0, 123]
     assert "no token's id" in refusal(me.ctl("token", "revoke", "abcdef0"))
     assert "is known here" in refusal(me.ctl("token", "revoke", "0" * 24), 1)
+    succeeded(me.ctl("token", "revoke", "0" * 6))  # it is on the list now
 
 
 def test_a_token_of_an_older_release_is_known_once_it_has_been_used(me):

@@ -59,6 +59,7 @@ def find(store: Store, reference: str) -> tuple[str, bool]:
     start = reference.lower()
     live = (record.identity.held_token for record in store.runs.scan_thoroughly()[0])
     ids = {*minted.read_all(store), *(one for token in filter(None, live) for one in token.lineage)}
+    ids |= {one.name for one in entries(store.revoked)}
     matches = [one for one in (ids if start in ids else ids | _used(store)) if one.startswith(start)]
     if len(matches) == 1 or len(start) == ID_LENGTH:
         return matches[0] if matches else start, bool(matches)
