@@ -43,7 +43,22 @@ def test_it_binds_what_is_left_out_widened_or_resumed(private_machine):
     private_machine.write_policy("max_timeout = 1")
     assert user.run("sleep", "100").returncode == 124
     private_machine.write_policy("strict = true")
-    assert "strict" in refusal(user.run("--isolation", "landlock", "true"))
+    assert "policy.toml, line 1: strict" in refusal(user.run("--isolation", "landlock", "true"))
+    private_machine.write_policy('max_memory = "1G"')
+    done = user.run("true")
+    assert done.returncode == 0 or "policy.toml, line 1: max_memory" in refusal(done)
+
+
+def test_a_secret_is_no_way_to_a_denied_host(private_machine):
+    user, keys = private_machine.account(54321), {"OPENAI_API_KEY": SECRET, "GITHUB_TOKEN": SECRET}
+    for name, denied, other in (
+        ("OPENAI_API_KEY", "*.openai.com", "api.openai.com:22"),
+        ("GITHUB_TOKEN", "github.com", "@public"),
+    ):
+        private_machine.write_policy(f'deny_grants = ["network:{denied}"]')
+        assert f"secret:{name} reaches" in refusal(user.run("--grant", f"secret:{name}", "true", env=keys))
+        private_machine.write_policy(f'deny_grants = ["network", "network:{other}"]')
+        succeeded(user.run("--grant", f"secret:{name}", "true", env=keys))
 
 
 @pytest.mark.thorough

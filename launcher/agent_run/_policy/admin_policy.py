@@ -1,5 +1,6 @@
 """The administrator's ceiling on every launch."""
 
+import itertools
 import re
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,7 +11,7 @@ from msgspec.structs import asdict, replace
 from agent_run._policy import paths
 from agent_run._policy.grants import WITH_PATH, Grant, parse_grants
 from agent_run._policy.options import OPTIONS
-from agent_run._policy.policy import Limits, Policy
+from agent_run._policy.policy import Limits, Policy, Route
 from agent_run._policy.profile import read_table
 from agent_run._policy.values import parse_texts
 from agent_run._text import quoted, shorten, suggestion
@@ -30,11 +31,20 @@ class AdminPolicy(Struct, frozen=True):
     maxima: dict[str, float]
 
     def refusal(self, what: str, key: str, value: str = "", *, fix: str) -> PolicyError:
+        place = self._place_of(key, value)
+        return PolicyError(f"{what} by {place}. {fix}, or have an administrator change that line")
+
+    def explained(self, problem: str) -> str:
+        """A host's refusal starts with the option that it cannot enforce, which this file may have set."""
+        name = problem.partition(" ")[0].removeprefix("--")
+        if not (name in self.maxima or (name == "strict" and self.strict)):
+            return problem
+        key = name if name == "strict" else f"max_{name}"
+        return f"{problem}. Every launch gets --{name} from {self._place_of(key)}"
+
+    def _place_of(self, key: str, value: str = "") -> str:
         number = _line_of(self.lines, key, value)
-        line = shorten(self.lines[number - 1].strip(), 120)
-        return PolicyError(
-            f"{what} by {self.path}, line {number}: {line}. {fix}, or have an administrator change that line"
-        )
+        return f"{self.path}, line {number}: {shorten(self.lines[number - 1].strip(), 120)}"
 
 
 def _line_of(lines: list[str], key: str, value: str = "") -> int:
@@ -80,6 +90,7 @@ def _denied(text: str, real_path: Callable[[str], str]) -> list[Grant]:
 def applied(ceiling: AdminPolicy, policy: Policy, *, is_subagent: bool = False) -> Policy:
     """A limit that the launch leaves out is the highest allowed. A sub-agent is within its parent's."""
     check_grants(ceiling, policy.workspace, (*policy.grants, Grant("read", policy.workspace)))
+    _check_upstreams(ceiling, policy.routes)
     limits: dict[str, Any] = {"timeout": policy.timeout, **asdict(policy.limits)}
     for name, most in ceiling.maxima.items():
         if limits[name] is not None and limits[name] > most:
@@ -100,6 +111,25 @@ def check_grants(ceiling: AdminPolicy, workspace: str, grants: Iterable[Grant]) 
                 what = f"the workspace {workspace}" if is_workspace else f"the grant {grant}"
                 fix = "Choose another" if is_workspace else "Leave it out"
                 raise ceiling.refusal(f"{what} is denied", "deny_grants", text, fix=fix)
+
+
+def _check_upstreams(ceiling: AdminPolicy, granted: Iterable[Route]) -> None:
+    """A secret's grant opens the way to its upstream."""
+    barred = [(text, denied) for text, denied in ceiling.denied if denied.kind == "host"]
+    for route in granted if barred else ():
+        for host, (text, denied) in itertools.product(_hosts_of(route), barred):
+            if _hosts_overlap(Grant("host", target=host), denied):
+                what = f"the grant secret:{route.name} reaches {host}, which is denied"
+                raise ceiling.refusal(what, "deny_grants", text, fix="Leave it out")
+
+
+def _hosts_of(route: Route) -> list[str]:
+    from agent_run._policy import github, hosts, routes
+
+    upstreams = [route.upstream or ""]
+    if site := github.site_of([route]):
+        upstreams += [site.web, *site.apis.values(), *(f"https://{host}" for host in site.storage)]
+    return [hosts.authority(url.host, url.port) for url in map(routes.parse_url, upstreams) if url]
 
 
 def _includes(grant: Grant, denied: Grant, workspace: str) -> bool:

@@ -27,7 +27,7 @@ from agent_run._state.store import Store
 from agent_run._supervisor.request import LaunchRequest
 from agent_run._supervisor.run_state import Launch, RunState
 from agent_run._text import storable
-from agent_run.errors import BudgetSpent, Error, LaunchError, PolicyError, Revoked, SwitchedOff
+from agent_run.errors import BudgetSpent, Error, LaunchError, PolicyError, Revoked, SwitchedOff, Unenforceable
 
 if TYPE_CHECKING:
     from socket import socket
@@ -140,6 +140,8 @@ def admitted(
             )
             run = RunState(launch)
         except LaunchError as error:
+            if isinstance(error, Unenforceable) and (ceiling := admin_file.read()):
+                error.args = (ceiling.explained(str(error)),)
             toggle = {"toggle_id": flip.toggle_id} if flip else {}
             store.log(refusal(error.code, str(error), **description(identity), **toggle))
             raise
