@@ -45,6 +45,7 @@ def test_every_accounts_runs_are_listed_killed_and_blocked(private_machine, back
     assert "incident" in refusal(one.run("true", env={"AGENT_RUN_HOME": str(one.home / "fresh")}), 123)
     succeeded(other.ctl("off"))
     succeeded(root.ctl("on", ALL))
+    assert "the machine's switch is on" in succeeded(root.ctl("status", ALL))
     assert [account.run("true").returncode for account in accounts] == [0, 0, 123]
     assert [event["state"] for event in one.events("--type", "sandbox-toggled")] == ["off", "on"]
 

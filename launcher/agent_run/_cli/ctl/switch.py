@@ -13,7 +13,7 @@ from agent_run._control.operator import Operator
 from agent_run._control.reports import FAULTS, StatusReport, unknown_notes
 from agent_run._sandbox.host.account import account_name, actor
 from agent_run._state.store import Store
-from agent_run._state.switch import GLOBAL, MACHINE_DIRECTORY, Flip, Scope, scope_of
+from agent_run._state.switch import GLOBAL, MACHINE, MACHINE_DIRECTORY, Flip, Scope, scope_of
 from agent_run._text import plural
 from agent_run.errors import PolicyError
 
@@ -175,7 +175,7 @@ def status(check: bool, all_accounts: bool, as_json: bool) -> int:
         fields["unknown_effects"] = [effect.id for effect in report.unknown_effects]
         output.document(fields | {"reach": reach})
     else:
-        _print_status(report)
+        _print_status(report, MACHINE if all_accounts else GLOBAL)
         reach_line = _MACHINE_REACH.format(**reach) if all_accounts else _reach_line(store)
         output.line(f"{plural(report.live_runs, 'live run')}. {reach_line}")
     if check and (kinds := dict.fromkeys(one["kind"] for one in report.needs_attention)):
@@ -184,9 +184,9 @@ def status(check: bool, all_accounts: bool, as_json: bool) -> int:
     return 0
 
 
-def _print_status(report: StatusReport) -> None:
+def _print_status(report: StatusReport, whole: Scope) -> None:
     if report.state == "on":
-        output.line("the master switch is on")
+        output.line(f"{whole.title} is on")
     output.lines(map(_flip_line, report.switches))
     output.lines(budget["reason"] for budget in report.budgets)
     for one in report.breakers:
