@@ -48,9 +48,9 @@ def is_out_of_reach(pid: int) -> bool:
     except (FileNotFoundError, ProcessLookupError):
         return False
     except PermissionError:  # which is also the answer for one that is exiting, and has no command line left
-        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-            with open(f"/proc/{pid}/cmdline", "rb") as file:
-                return bool(file.read(1))
+        gone = contextlib.suppress(FileNotFoundError, ProcessLookupError)
+        with gone, open(f"/proc/{pid}/cmdline", "rb") as file:
+            return bool(file.read(1))
     return False
 
 
