@@ -8,6 +8,7 @@ import pytest
 from support.account import refusal, succeeded, wait_until
 
 FLEET_OFF = ("fleet", "global")
+SWITCHING = "from agent_run._remote.fleet import switching; from agent_run._state.switch import GLOBAL"
 
 
 def operator_of(broker, machine):
@@ -111,3 +112,61 @@ def test_a_stop_is_awaited_for_as_long_as_its_grace_lasts(broker, machine):
     worker.start("--grace", "9s", "--", "sh", "-c", "trap '' TERM; echo up; exec sleep 100")
     assert operator.fleet("stop", "--all", "--timeout", "3s") == (0, {"worker": "confirmed"})
     assert worker.ps() == []
+
+
+@pytest.mark.thorough
+def test_an_on_from_a_clock_that_is_ahead_does_not_undo_a_later_off_given_here(broker, machine):
+    a, operator = machine("a").join(broker.url), operator_of(broker, machine)
+    ahead = "import time; now = time.time_ns; time.time_ns = lambda: now() + 3600 * 10**9"
+    fleet_on = "asyncio.run(switching.turn_on(GLOBAL, reason=None, seconds=30))"
+    operator.check(f"{SWITCHING}; {ahead}; {fleet_on}")
+    a.kill_relay()
+    broker.stop()
+    assert a.fleet("off")[0] == 1
+    broker.start()
+    assert a.join().switches() == {FLEET_OFF}
+    assert a.fleet("on") == (0, {"a": "confirmed"}) and a.switches() == set()
+
+
+@pytest.mark.thorough
+def test_an_on_that_was_held_up_does_not_undo_an_off_given_meanwhile(broker, machine):
+    a, operator = machine("a").join(broker.url), operator_of(broker, machine)
+    operator.check(f"""
+        {SWITCHING}
+        from agent_run._remote.fleet import broker
+        prepared = broker.prepared
+
+        async def held_up(client):
+            broker.prepared = prepared
+            await switching.turn_off(GLOBAL, reason=None, seconds=30)
+            return await prepared(client)
+
+        broker.prepared = held_up
+        try: asyncio.run(switching.turn_on(GLOBAL, reason=None, seconds=30))
+        except agent_run.Error as error: assert "meanwhile" in str(error)
+    """)
+    assert a.switches() == operator.switches() == {FLEET_OFF}
+    assert operator.fleet("on")[0] == 0 and a.switches() == operator.switches() == set()
+
+
+@pytest.mark.thorough
+def test_a_drain_under_a_standing_off_is_not_reported_as_off_while_runs_go_on_here(broker, machine):
+    a, operator = machine("a").join(broker.url), operator_of(broker, machine)
+    _, run = a.start_sleeper()
+    a.kill_relay()
+    assert operator.fleet("off") == (1, {"a": "unreachable"})
+    report = json.loads(succeeded(a.ctl("fleet", "off", "--drain", "--json")))
+    assert (report["state"], a.ps(), report["machines"][0]["stopped"]) == ("off", [], [run["id"]])
+
+
+@pytest.mark.thorough
+def test_this_machine_is_not_said_to_be_off_when_its_switch_cannot_be_set(broker, machine):
+    operator = operator_of(broker, machine)
+    operator.check("""
+        from agent_run._state.store import Store
+        from agent_run._state.switch import MAX_SCOPES, Scope, new_flip
+        for number in range(MAX_SCOPES):
+            Store().switch.set(new_flip(Scope("tenant", str(number)), "off", "someone", None))
+    """)
+    broker.stop()
+    assert "this machine and the others may NOT" in refusal(operator.ctl("fleet", "off", "--agent", "x"), 1)

@@ -61,7 +61,10 @@ def _print_flip(scope: Scope, flipped: Flipped, as_json: bool) -> int:
     else:
         output.table(row(answer, confirmed) for answer in ([here] if here else []) + answers)
     if flipped.problem:
-        say(f"only this machine is {state}, and the others may NOT be: {flipped.problem}")
+        if here and here["status"] == "confirmed":
+            say(f"only this machine is {state}, and the others may NOT be: {flipped.problem}")
+        else:
+            say(f"this machine and the others may NOT be {state}: {flipped.problem}")
     elif not answers:
         say("no machine has joined. On each, run: agent-ctl fleet join URL")
     elif any(answer["status"] == "unreachable" for answer in answers):

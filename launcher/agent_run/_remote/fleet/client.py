@@ -137,14 +137,16 @@ class Fleet:
             await self.check_host(only)
         return list(await asyncio.gather(*map(job, [only] if only else await self.hosts())))
 
-    async def store_order(self, order: protocol.Order) -> protocol.Order:
-        """Returns it as it stands: above the last one, and never a drain in place of an off."""
+    async def ranked(self, order: protocol.Order) -> protocol.Order:
+        """As it must be stored: above the last one, and never a drain in place of an off."""
         if earlier := (await self.orders()).get(order.key):
             state = "off" if (order.state, earlier.state) == ("draining", "off") else order.state
             order = replace(order, state=state, serial=max(order.serial, earlier.serial + 1))
+        return order
+
+    async def store_order(self, order: protocol.Order) -> None:
         subject, data = f"$KV.{protocol.SWITCH_BUCKET}.{order.key}", msgspec.json.encode(order)
         await self._patiently(lambda: self._streams.publish(subject, data))
-        return order
 
     async def confirm(self, order: protocol.Order, seconds: float) -> list[Answer]:
         """It asks again while a relay may be between two servers of a cluster."""
@@ -230,7 +232,8 @@ def _unreachable(host: str, problem: str) -> Answer:
 def _explained(answer: Answer) -> Answer:
     """An older relay can only say that it could not decode the question."""
     if any("Invalid " in problem and " - at `$" in problem for problem in answer.get("problems", ())):
-        return answer | {"problems": ["its agent-run does not know this request. Upgrade it there"]}
+        problem = "its agent-run does not know this request. Upgrade it there"
+        return answer | {"problems": [problem], "is_outdated": True}
     return answer
 
 

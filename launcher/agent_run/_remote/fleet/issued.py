@@ -6,7 +6,7 @@ import msgspec
 
 from agent_run._remote.fleet.protocol import Order, read_order
 from agent_run._state import membership
-from agent_run._state.membership import Issued
+from agent_run._state.membership import Issued, Progress
 from agent_run._state.store import Store
 from agent_run.errors import Error
 
@@ -16,6 +16,14 @@ def load(store: Store) -> dict[str, Order]:
         stored = membership.load(store, Issued) or Issued()
         return {order.key: order for order in filter(None, map(read_order, stored.orders))}
     return {}
+
+
+def last_serial(store: Store, key: str) -> int:
+    """Of those given or heard here. One that was heard may come from a clock that is ahead."""
+    orders = [load(store).get(key)]
+    with contextlib.suppress(Error, OSError):
+        orders.append(read_order((membership.load(store, Progress) or Progress()).orders.get(key)))
+    return max((order.serial for order in orders if order), default=0)
 
 
 def remember(store: Store, order: Order) -> None:

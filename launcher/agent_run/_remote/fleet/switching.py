@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import importlib.util
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -48,8 +48,7 @@ def _order(store: Store, scope: Scope, state: str, reason: str | None) -> Order:
     name = "this machine"
     with contextlib.suppress(Error, OSError):  # a damaged file is reported once this machine is off
         name = membership.required(store).host
-    own = issued.load(store).get(protocol.key_of(scope))
-    serial = max(time.time_ns() // 1000, own.serial + 1 if own else 0)
+    serial = max(time.time_ns() // 1000, issued.last_serial(store, protocol.key_of(scope)) + 1)
     return protocol.new_order(serial, scope, state, protocol.actor_on(name), reason and slots.clip(reason))
 
 
@@ -71,7 +70,9 @@ async def turn_off(
     await asyncio.sleep(0)  # its thread starts before anything of NATS is imported
     try:
         async with _opened(store, seconds) as fleet:
-            stored = await fleet.store_order(order)
+            await fleet.store_order(stored := await fleet.ranked(order))
+            if stored.state != order.state:  # an off stands, which this machine may not have heard
+                killing = asyncio.create_task(_carry_out_after(killing, stored))
             answers = await fleet.confirm(stored, seconds)
     except (Error, OSError) as error:
         return Flipped(order.state, here=await killing, problem=describe(error))
@@ -83,8 +84,18 @@ async def turn_off(
 async def turn_on(scope: Scope, *, reason: str | None, seconds: float, resume: bool = False) -> Flipped:
     """Unlike an `off`, it changes nothing here unless the broker has taken the order."""
     store = Store()
+    order = _order(store, scope, "on", reason)
+    earlier = issued.load(store).get(order.key)
+
+    def yield_to_later_off() -> None:
+        if issued.load(store).get(order.key) not in (earlier, None):
+            raise Error(f"{order.scope.title} was turned off here meanwhile, so it stays off")
+
     async with _opened(store, seconds) as fleet:
-        order = await fleet.store_order(_order(store, scope, "on", reason))
+        order = await fleet.ranked(order)
+        yield_to_later_off()
+        await fleet.store_order(order)
+        yield_to_later_off()
         issued.remember(store, order)
         here, answers = await asyncio.gather(_carry_out(order), fleet.confirm(order, seconds))
         flipped = _with_own_answer(order, answers, fleet.own_host, here)
@@ -98,6 +109,12 @@ async def _carry_out(order: Order) -> Answer:
     return await local.answered(
         local.flip(order.scope, order.state, order.actor, order.reason), "this machine"
     )
+
+
+async def _carry_out_after(earlier: Awaitable[Answer], order: Order) -> Answer:
+    stopped = (await earlier).get("stopped", [])
+    answer = await _carry_out(order)
+    return answer | {"stopped": [*stopped, *answer.get("stopped", ())]}
 
 
 def _with_own_answer(order: Order, answers: list[Answer], own_host: str | None, here: Answer) -> Flipped:
