@@ -53,6 +53,8 @@ def _act_on_selected(verb: str, seconds: float, host: str | None, as_json: bool,
     past = {"stop": "stopped", "kill": "killed"}.get(verb, f"{verb}d")
 
     def done(answer: Answer) -> str:
+        if "matched" not in answer:  # a pause by 759fade
+            return f"{past} any that match, which its agent-run is too old to list"
         ids = answer.get("stopped", []) + answer.get("changed", [])
         return f"{past} {', '.join(ids) or 'nothing'}"
 

@@ -1,6 +1,6 @@
 // A run's output, drawn as a terminal would. The emulator is in a worker, so no output can freeze the switch.
 import { setTextNow, spelt } from "./dom.js";
-import { look, sleep } from "./server.js";
+import { call, look, sleep } from "./server.js";
 
 const POLL_MS = 500;
 const BACKLOG_BYTES = 256 << 10;
@@ -16,6 +16,12 @@ function draw(pane, pieces) {
   });
   pane.replaceChildren(...spans);
   if (isAtEnd) pane.scrollTop = pane.scrollHeight;
+}
+
+// All that a relay of 759fade can give.
+async function drawPlain(pane, host, run) {
+  const { text } = await call(`api/output?${new URLSearchParams({ host, run: run.id })}`).catch(() => ({}));
+  if (text && spelt(text) !== pane.textContent) draw(pane, [{ text }]);
 }
 
 // It goes on until the pane is hidden or removed.
@@ -45,7 +51,8 @@ export async function followOutput(pane, host, run) {
       hasOutput ||= isDrawing;
       if (answer.is_behind) cursor = ""; // it writes faster than this reads, so skip to the newest
     } catch (error) {
-      if (!hasOutput) setTextNow(pane, `Its output cannot be read: ${error.message}`);
+      if (error.isOutdated) await drawPlain(pane, host, run);
+      else if (!hasOutput) setTextNow(pane, `Its output cannot be read: ${error.message}`);
     }
   }
   worker.terminate();

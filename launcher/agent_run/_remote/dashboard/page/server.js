@@ -32,7 +32,7 @@ async function finished(path, body) {
 
 export async function look(host, query) {
   const answer = await finished("api/look", { host, query });
-  if (answer.status !== "confirmed") throw new Error(answer.problems.join("; "));
+  if (answer.status !== "confirmed") throw Object.assign(new Error(answer.problems.join("; ")), { isOutdated: answer.is_outdated });
   if (answer.found === false) throw new Error("this machine has no such run");
   return answer;
 }
