@@ -119,6 +119,18 @@ def test_a_foreground_agent_is_drawn_as_its_terminal_shows_it(me, visit):
         picture(page, "terminal")
 
 
+def test_a_pile_of_accents_or_an_endless_word_does_not_cost_the_page(me, visit):
+    code = r"print('a' + '\u0301\u0316' * 60000, 'cafe\u0301', flush=True); time.sleep(100)"
+    me.detach("--name", "piler", *agent(code))
+    me.detach("--name", "writer", *agent(r"print('\u0644' * 120000, 'end', flush=True); time.sleep(100)"))
+    page = visit(serve(me)[1], PHONE)
+    press(card(page, "piler"), "Output")
+    expect(card(page, "piler").locator(".output")).to_have_text("a\u2026 cafe\u0301")
+    press(card(page, "writer"), "Output")
+    expect(pane := card(page, "writer").locator(".output")).to_contain_text("end")
+    assert max(map(len, pane.inner_text().splitlines())) <= 2000
+
+
 @pytest.mark.parametrize("viewport", [DESKTOP, PHONE], ids=["desktop", "phone"])
 def test_a_second_tap_acts_on_nothing_else(me, visit, viewport):
     def tap_twice(target, ms):

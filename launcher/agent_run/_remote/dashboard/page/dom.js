@@ -29,9 +29,14 @@ export function gently(change) {
   }
 }
 
+// Thousands of accents on one letter crash the tab, and the switch with it.
+const PILED_MARKS = /[\p{M}\p{Grapheme_Extend}\p{Emoji_Modifier}]{16,}/gu;
+
 // Control and direction characters are spelt out, so that a name cannot pass for another.
 export const spelt = (text) =>
-  String(text ?? "").replace(/(?![\n\t])[\p{Cc}\p{Cf}]/gu, (c) => `\\u{${c.codePointAt(0).toString(16)}}`);
+  String(text ?? "")
+    .replace(/(?![\n\t])[\p{Cc}\p{Cf}]/gu, (c) => `\\u{${c.codePointAt(0).toString(16)}}`)
+    .replace(PILED_MARKS, "…");
 
 export function setTextNow(element, text) {
   if (element.textContent !== spelt(text)) element.textContent = spelt(text);

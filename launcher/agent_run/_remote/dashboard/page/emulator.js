@@ -6,6 +6,7 @@ const PIPE_SIZE = [40, 200];
 const LARGEST_SIZE = [200, 500];
 const MOST_STYLED_PIECES = 5000;
 const MOST_REPEATS = 1000;
+const MOST_JOINED_ROWS = 10; // a browser stalls on laying out one endless word of a cursive script
 const NAMED_COLOURS = "#2e3436 #ef5350 #6fd68c #e0b64f #6ea8fe #c792ea #4dd0e1 #d3d7cf #80868b #ff8d85 #8ae234 #fce94f #99c1f1 #e0a3e0 #34e2e2 #ffffff".split(" ");
 let terminal = null;
 
@@ -60,9 +61,12 @@ function picture(hasScreen) {
   const buffer = terminal.buffer.active;
   const lines = [];
   let count = 0;
+  let joinedRows = 0;
   for (let row = buffer.length - 1; row >= 0; row--) {
     const line = buffer.getLine(row);
-    const isContinued = !hasScreen && Boolean(buffer.getLine(row + 1)?.isWrapped) && row + 1 < buffer.length;
+    const isWrapped = !hasScreen && Boolean(buffer.getLine(row + 1)?.isWrapped) && row + 1 < buffer.length;
+    joinedRows = isWrapped ? (joinedRows + 1) % MOST_JOINED_ROWS : 0;
+    const isContinued = joinedRows > 0;
     const pieces = count < MOST_STYLED_PIECES ? styledPieces(line, isContinued) : [{ text: line.translateToString(!isContinued) }];
     count += pieces.length;
     if (lines.length || pieces.length) lines.push(isContinued ? pieces : [...pieces, { text: "\n" }]);
