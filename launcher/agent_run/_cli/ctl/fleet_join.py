@@ -71,6 +71,8 @@ def join(
         if given["lease"] < _SHORTEST_LEASE_SECONDS:
             raise PolicyError("--lease would lapse between two messages. Give 1s or more")
     member = replace(member, **given, has_relay=not no_relay)
+    if known and known.all_accounts and not member.all_accounts:
+        say("the fleet's switch will no longer hold for other accounts. To keep that, add: --all-accounts")
 
     if no_relay:
         asyncio.run(broker.join(store, member, known))

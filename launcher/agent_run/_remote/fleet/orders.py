@@ -69,9 +69,10 @@ class Orders:
                 is_in_force = order.state == "on" or local.is_held(order.scope)
                 if serial == order.serial and earlier["verified"] and is_in_force and order.key != again:
                     continue
-                if order not in self._standing():  # one was given here while another was carried out
-                    continue
-                answer = await local.flip(order.scope, order.state, order.actor, order.reason)
+                with issued.in_turn(Store()) if order.state == "on" else contextlib.nullcontext():
+                    if order not in self._standing():  # one was given here while another was carried out
+                        continue
+                    answer = await local.flip(order.scope, order.state, order.actor, order.reason)
                 if serial == order.serial and "stopped" in answer:
                     answer["stopped"] = earlier["stopped"] + answer["stopped"]
                 self._applied[order.key] = order.serial, answer
