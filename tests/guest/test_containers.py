@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from support.account import SECRET, refusal, succeeded
+from support.account import SECRET, succeeded
 
 HOST = os.environ.get("AGENT_RUN_TEST_HOST")
 pytestmark = pytest.mark.skipif(not HOST, reason="needs the guest")
@@ -56,7 +56,8 @@ if HOST == "docker":
 
     def test_root_is_told_to_be_the_owner_of_a_mounted_checkout(me, account_of):
         owner = account_of(1000)
-        assert "docker run --user" in refusal(me.run_shell("touch new", cwd=owner.workspace))
+        done = me.run_shell("touch new", cwd=owner.workspace)
+        assert done.returncode == 125 and "docker run --user" in done.stderr.splitlines()[-1]
         owner.directory.chmod(0o755)
         done = me.run_shell("touch new", cwd=owner.workspace)
         assert done.returncode == 1 and "docker run --user 1000:1000" in done.stderr
