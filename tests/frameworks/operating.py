@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from agent_run import switch
 from agent_run._control import lookup
+from agent_run._control import effects, lookup
 from agent_run._state.store import Store
 from support.account import wait_until
 
@@ -24,7 +25,7 @@ def ctl(*words):
 
 def states(box):
     with Store() as store:
-        return [effect.state for effect in store.ledger.of_run(box.run_id)]
+        return [effect.state for effect in effects.of_run(store, lookup.find(box.run_id, store))]
 
 
 @contextlib.contextmanager
