@@ -5,7 +5,7 @@ set -eu
 . "$(dirname "$0")/../scripts/environment.sh"
 payload=$(cd "$1" && pwd)
 case ${2:-x86_64} in
-musl) guest_python=/opt/musl/bin/python3 wheels=musllinux_1_2_x86_64 ;;
+musl) guest_python=/opt/musl/bin/python3 wheels="musllinux_1_2_x86_64 musllinux_1_1_x86_64" ;;
 *) guest_python=/usr/bin/python3 wheels="manylinux2014_${2:-x86_64} manylinux_2_28_${2:-x86_64}" ;;
 esac
 prepare .venv-dev requirements-dev.txt
