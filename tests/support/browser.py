@@ -27,7 +27,10 @@ def picture(page, name):
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth"), "it scrolls sideways"
     if directory := os.environ.get("AGENT_RUN_SCREENSHOTS"):
         page.evaluate("scrollTo(0, 0)")
-        page.screenshot(path=f"{directory}/{name}.png", full_page=True)
+        size = page.viewport_size
+        page.set_viewport_size(size | {"height": page.evaluate("document.documentElement.scrollHeight")})
+        page.screenshot(path=f"{directory}/{name}.png")
+        page.set_viewport_size(size)
 
 
 def press_key_on(page, target, key="Enter"):
