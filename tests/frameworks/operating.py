@@ -7,7 +7,6 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from agent_run import switch
-from agent_run._control import lookup
 from agent_run._control import effects, lookup
 from agent_run._state.store import Store
 from support.account import wait_until

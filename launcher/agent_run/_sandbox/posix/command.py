@@ -13,7 +13,7 @@ import sys
 import termios
 from collections.abc import Callable, Sequence
 
-from agent_run._sandbox.posix import wire
+from agent_run._sandbox.posix import portable, wire
 from agent_run._sandbox.posix.starting import close_all_but
 from agent_run._sandbox.posix.wire import Channel, closing
 
@@ -125,7 +125,7 @@ def _inherited_state() -> object:
     limits = [resource.getrlimit(limit) for limit in range(_RESOURCE_LIMITS)]
     if sys.platform == "darwin":
         return limits, os.getpriority(os.PRIO_PROCESS, 0)
-    return limits, os.getpriority(os.PRIO_PROCESS, 0), os.sched_getaffinity(0), os.sched_getscheduler(0)
+    return limits, os.getpriority(os.PRIO_PROCESS, 0), os.sched_getaffinity(0), portable.scheduling_policy()
 
 
 def _has_children() -> bool:

@@ -16,6 +16,7 @@ _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _XATTR_SIZE_MAX = 65536
 F_OFD_GETLK, F_OFD_SETLK, F_SETPIPE_SZ, F_ADD_SEALS = 36, 37, 1031, 1033
 F_SEAL_SHRINK, F_SEAL_GROW, F_SEAL_WRITE = 2, 4, 8
+_SCHED_GETSCHEDULER = 120 if os.uname().machine == "aarch64" else 145  # the one that differs
 
 _SPAWN_SETPGROUP, _SPAWN_SETSIGDEF, _SPAWN_SETSIGMASK = 2, 4, 8
 _SPAWN_SETSID = 0x400 if os.uname().sysname == "Darwin" else 0x80
@@ -47,6 +48,11 @@ def close_range(first: int, last: int) -> None:
 
 def memfd_create(name: str) -> int:
     return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
+
+
+def scheduling_policy() -> int:
+    """musl's sched_getscheduler always fails."""
+    return _syscall(_SCHED_GETSCHEDULER, 0)
 
 
 # Python 3.11 has these three only with glibc, and so not on Alpine. The arguments are Linux's.
