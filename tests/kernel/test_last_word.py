@@ -142,6 +142,7 @@ BY_BEHAVIOUR = {
     "home",
     "entrypoint",
     "tty",
+    "log",
     "trace",
     "private_tmp",
 }
@@ -317,3 +318,9 @@ def test_a_tool_is_set_up_by_the_later_layer(me, launch):
     succeeded(me.ctl("wait", last_run(me)["id"]))
     assert (me.workspace / "seen").read_text() == "later later later\n"
     assert [home["name"] for home in me.ctl_json("homes")] == ["later"]
+
+
+@pytest.mark.parametrize("later", [True, False])
+def test_log(me, launch, later):
+    succeeded(launch({"log": not later}, {"log": later}, "true"))
+    assert wait_until(lambda: me.ps("-a"))[-1]["logged"] is later
