@@ -36,6 +36,10 @@ if TYPE_CHECKING:
 _EVERY_RUN = Selection()
 
 
+def _to_clear(scope: Scope, of_fleet: bool) -> list[Scope]:
+    return [replace(scope, origin=origin) for origin in ("fleet", "lease")] if of_fleet else [scope]
+
+
 class Operator:
     """Acts on the runs of one state directory, in one person's name. It prints nothing."""
 
@@ -67,7 +71,7 @@ class Operator:
         from agent_run._control import effects, followups, resuming
 
         store, actor = self.store, self.actor
-        scopes = [replace(scope, origin=origin) for origin in ("fleet", "lease")] if of_fleet else [scope]
+        scopes = _to_clear(scope, of_fleet)
         changes = [switching.turn_on(store, new_flip(one, "on", actor, reason)) for one in scopes]
         on_cleared(report := reports.OnReport(scopes[0], any(changes), store.switch.flips()))
         finish_ended_runs(store)
@@ -94,7 +98,7 @@ class Operator:
         """It starts nothing: each account's own `on` runs its follow-ups, and resumes its runs."""
         from agent_run._control.accounts import verbs
 
-        scopes = [replace(scope, origin=origin) for origin in ("fleet", "lease")] if of_fleet else [scope]
+        scopes = _to_clear(scope, of_fleet)
         flips = [new_flip(one.for_all_accounts(), "on", self.actor, reason) for one in scopes]
         changes = [verbs.turn_on(self.store, flip) for flip in flips]
         return reports.OnReport(flips[0].scope, any(changes), self.store.switch.flips())

@@ -43,12 +43,11 @@ def read_status(store: Store) -> StatusReport:
 
 def machine_status(store: Store, found: MachineReport) -> StatusReport:
     flips = [flip for flip in store.switch.flips() if flip.scope.is_roots]
-    unseen = [*found.problems, *(f"run {one.run} is {', '.join(one.processes)}" for one in found.left)]
     faults = [
         *_switch_faults(flips),
         *_policy_fault(),
         *_relay_fault(store),
-        *(("record", one) for one in unseen),
+        *(("record", one) for one in found.unseen),
     ]
     return StatusReport(_overall(flips), flips, len(found.runs), needs_attention=_listed(faults))
 

@@ -111,7 +111,7 @@ def amount(key: str, value: float) -> str:
 def use(key: str, spent: Mapping[str, float]) -> str:
     """What is spent of one key. Cached input counts in full, so its share of the tokens is shown."""
     text = amount(key, spent.get(key, 0))
-    if key not in ("tokens", "usd") or not any(spent.get(kind) for kind in TOKEN_KINDS):
+    if key not in BILLED or not any(spent.get(kind) for kind in TOKEN_KINDS):
         return text
     parts = {kind: round(spent.get(kind, 0)) for kind in TOKEN_KINDS}
     if (other := round(spent.get("tokens", 0)) - sum(parts.values())) > 0:
@@ -131,7 +131,7 @@ def refusal(budget: Budget) -> str:
 
 def ending(budget: Budget, spent: Mapping[str, float]) -> str:
     """Why its run ends."""
-    has_figures = budget.key in ("tokens", "usd")
+    has_figures = budget.key in BILLED
     return f"{refusal(budget)}: {use(budget.key, spent)}" if has_figures else refusal(budget)
 
 
@@ -153,7 +153,7 @@ def is_reserved(budgets: Sequence[Budget], tally: Tally) -> bool:
     """Whether calls under way could use up what is left."""
     if not (budgets and tally.reserved.get("tokens")):
         return False
-    costs = (budget for budget in budgets if budget.key in ("tokens", "usd"))
+    costs = (budget for budget in budgets if budget.key in BILLED)
     return any(tally.spent_of(b.key) + tally.reserved.get(b.key, 0) >= b.limit for b in costs)
 
 

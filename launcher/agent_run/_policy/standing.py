@@ -81,7 +81,7 @@ class Account(Struct):
 
     def is_reserved(self, tally: Tally, now: float) -> bool:
         """Whether that run's calls under way could use up what is left."""
-        is_calling = self.key in ("tokens", "usd") and bool(tally.reserved.get("tokens"))
+        is_calling = self.key in budgets.BILLED and bool(tally.reserved.get("tokens"))
         return is_calling and self.spent(now) + tally.reserved.get(self.key, 0) >= self.limit
 
     def frees_at(self, now: float) -> float | None:

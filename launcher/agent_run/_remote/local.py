@@ -63,11 +63,10 @@ async def answered(work: Awaitable[Answer], host: str) -> Answer:
 
 
 def _outcome(report: StopReport) -> Answer:
-    left = [{"run": one.run, "processes": one.processes[:20]} for one in report.left]
-    return report.fields() | {"verified": not left, "left": left, "problems": report.notes}
+    return _with_verdict(report) | {"problems": report.notes}
 
 
-def _whole_outcome(report: MachineReport) -> Answer:
+def _with_verdict(report: StopReport | MachineReport) -> Answer:
     left = [{"run": one.run, "processes": one.processes[:20]} for one in report.left]
     return report.fields() | {"verified": not left, "left": left}
 
@@ -99,7 +98,7 @@ def _turn_off(scope: Scope, drain: bool, actor: str, reason: str | None) -> Answ
         operator = Operator(store, actor)
         if is_for_all_accounts(store, scope):
             whole = operator.off_for_all_accounts(scope, drain=drain, reason=reason)
-            return _whole_outcome(whole) | ({} if whole.flip else {"verified": False})
+            return _with_verdict(whole) | ({} if whole.flip else {"verified": False})
         report = operator.off(scope, drain=drain, reason=reason)
     return _outcome(report) | ({} if report.flip else {"verified": False})
 
@@ -135,7 +134,7 @@ def _act_on_all_accounts(action: Action, actor: str) -> Answer:
         report = operator.end_in_all_accounts(
             selection, is_clean=is_clean, grace=action.grace, reason=action.reason
         )
-        answer = _whole_outcome(report)
+        answer = _with_verdict(report)
     else:
         report = operator.runs_of_all_accounts(selection)
         others = [run for run in report.runs if not operator.store.runs[run["id"]].exists()]

@@ -29,13 +29,6 @@ say = functools.partial(streams.complain, "agent-ctl")
 warn = functools.lru_cache(maxsize=256)(say)  # each is said once
 
 
-def require_extra(extra: str, *modules: str) -> None:
-    import importlib.util
-
-    if not all(map(importlib.util.find_spec, modules)):
-        raise Error(f'this needs the {extra} extra. In a clone of agent-run, run: pip install ".[{extra}]"')
-
-
 def open_store(all_accounts: bool = False) -> Store:
     try:
         store = Store(warn=warn)

@@ -14,6 +14,7 @@ from agent_run._cli import output, streams
 from agent_run._cli.ctl import common, fleet_join, fleet_runs
 from agent_run._cli.ctl.common import say, warn
 from agent_run._cli.ctl.fleet_common import (
+    NONE_JOINED,
     Answer,
     is_whole,
     report,
@@ -24,6 +25,7 @@ from agent_run._cli.ctl.fleet_common import (
 )
 from agent_run._cli.ctl.runs import check_types, event_line, state_cell
 from agent_run._policy.values import parse_duration
+from agent_run._sandbox.host.extras import require_extra
 from agent_run._state.history.events import RunView
 from agent_run._state.switch import Scope, scope_of
 from agent_run._text import plural, shorten
@@ -66,7 +68,7 @@ def _print_flip(scope: Scope, flipped: Flipped, as_json: bool) -> int:
         else:
             say(f"this machine and the others may NOT be {state}: {flipped.problem}")
     elif not answers:
-        say("no machine has joined. On each, run: agent-ctl fleet join URL")
+        say(NONE_JOINED)
     elif any(answer["status"] == "unreachable" for answer in answers):
         say("the order is stored, and a machine that is away obeys it when it reconnects")
     return int(not is_done)
@@ -157,7 +159,7 @@ def events(
     host: str | None, run: str | None, types: tuple[str, ...], since: str | None, follow: bool, as_json: bool
 ) -> None:
     """Print the events that have reached the broker, in the order that they did."""
-    common.require_extra("fleet", "nats")
+    require_extra("fleet", "nats")
     from agent_run._remote.fleet import broker, client
 
     check_types(types)

@@ -9,6 +9,7 @@ import click
 
 from agent_run._cli import output
 from agent_run._cli.ctl import common
+from agent_run._sandbox.host.extras import require_extra
 from agent_run._state.store import Store
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Answer = dict[str, Any]
+NONE_JOINED = "no machine has joined. On each, run: agent-ctl fleet join URL"
 _ELECTION_SECONDS = 15.0
 timeout_option = click.option(
     "--timeout", metavar="DURATION", default="15s", help="For each machine's answer. Default: 15s."
@@ -24,7 +26,7 @@ host_option = click.option("--host", metavar="NAME", help="Only on this machine.
 
 
 def with_fleet(job: Callable[[Fleet], Awaitable[T]]) -> T:
-    common.require_extra("fleet", "nats")
+    require_extra("fleet", "nats")
     import asyncio
 
     from agent_run._remote.fleet import client
@@ -58,7 +60,7 @@ def report(answers: list[Answer], as_json: bool, confirmed: Callable[[Answer], s
     else:
         output.table(row(answer, confirmed) for answer in answers)
     if not answers:
-        common.say("no machine has joined. On each, run: agent-ctl fleet join URL")
+        common.say(NONE_JOINED)
     return int(not is_whole(answers))
 
 

@@ -9,8 +9,9 @@ import click
 from msgspec.structs import replace
 
 from agent_run._cli import streams
-from agent_run._cli.ctl.common import require_extra, say
+from agent_run._cli.ctl.common import say
 from agent_run._policy.values import parse_duration, parse_label
+from agent_run._sandbox.host.extras import require_extra
 from agent_run._state.history.events import new_id
 from agent_run._state.store import Store
 from agent_run.errors import Error, PolicyError

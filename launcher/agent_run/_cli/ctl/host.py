@@ -12,6 +12,7 @@ from agent_run._cli.flags import FLAGS
 from agent_run._cli.run.parser import GroupedOptions, flags_named, given
 from agent_run._policy.options import Options, parse_options
 from agent_run._policy.values import parse_duration, parse_text
+from agent_run._sandbox.host.extras import require_extra
 from agent_run._sandbox.host.files import current_directory, is_socket, real_path
 from agent_run._state.store import Store
 from agent_run._text import plural, size
@@ -134,7 +135,7 @@ def mcp(**options: Any) -> None:
     Example:
       agent-ctl mcp --profile coding --workspace ~/project
     """
-    common.require_extra("mcp", "mcp")
+    require_extra("mcp", "mcp")
     from agent_run._cli.run.launching import request_from
     from agent_run._remote.mcp_server import serve
     from agent_run._supervisor.client import inside
@@ -157,7 +158,7 @@ def dashboard(port: int, hosts: tuple[str, ...]) -> None:
 
     It prints its address, with a secret that is new each time. Keep that from agents.
     """
-    common.require_extra("dashboard", "starlette", "uvicorn")
+    require_extra("dashboard", "starlette", "uvicorn")
     from agent_run._remote.dashboard.server import serve
 
     serve(port, hosts, output.line)

@@ -69,7 +69,7 @@ def _list_all_accounts(everything: bool, as_json: bool) -> int:
         accounts = ["ACCOUNT", *(run["account"] for run in found.runs)]
         rows = _rows([msgspec.convert(run, RunView) for run in found.runs])
         output.table((account, *row) for account, row in zip(accounts, rows, strict=True))
-    for note in (*found.problems, *(f"run {one.run} is {', '.join(one.processes)}" for one in found.left)):
+    for note in found.unseen:
         warn(note)
     return int(bool(found.left))
 

@@ -38,6 +38,11 @@ class MachineReport(Struct):
         ]
 
     @property
+    def unseen(self) -> list[str]:
+        """Of a listing: what it may have missed."""
+        return [*self.problems, *(f"run {one.run} is {', '.join(one.processes)}" for one in self.left)]
+
+    @property
     def runs(self) -> list[dict[str, Any]]:
         """Oldest first."""
         found = (

@@ -145,7 +145,7 @@ class Fleet:
         return order
 
     async def store_order(self, order: protocol.Order) -> None:
-        subject, data = f"$KV.{protocol.SWITCH_BUCKET}.{order.key}", msgspec.json.encode(order)
+        subject, data = protocol.subject_of_order(order.key), msgspec.json.encode(order)
         await self._patiently(lambda: self._streams.publish(subject, data))
 
     async def confirm(self, order: protocol.Order, seconds: float) -> list[Answer]:

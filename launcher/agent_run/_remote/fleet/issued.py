@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from agent_run._remote.fleet.protocol import Order, read_order
+from agent_run._remote.fleet.protocol import Order, read_order, read_orders
 from agent_run._state import membership
 from agent_run._state.membership import Issued, Progress
 from agent_run._state.store import Store
@@ -17,7 +17,7 @@ _LOCK_SECONDS = 0.5
 def load(store: Store) -> dict[str, Order]:
     with contextlib.suppress(Error, OSError):
         stored = membership.load(store, Issued) or Issued()
-        return {order.key: order for order in filter(None, map(read_order, stored.orders))}
+        return read_orders(stored.orders)
     return {}
 
 

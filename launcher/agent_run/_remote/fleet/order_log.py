@@ -15,7 +15,7 @@ from agent_run._remote.fleet import protocol
 from agent_run._remote.fleet.protocol import Order
 
 STREAM = f"KV_{protocol.SWITCH_BUCKET}"
-_SUBJECTS = f"$KV.{protocol.SWITCH_BUCKET}.>"
+_SUBJECTS = protocol.subject_of_order(">")
 
 
 class OrderLog:

@@ -10,7 +10,7 @@ from nats.js.errors import APIError
 
 from agent_run._remote import local
 from agent_run._remote.fleet import issued, order_log, protocol
-from agent_run._remote.fleet.protocol import Order, read_order
+from agent_run._remote.fleet.protocol import Order
 from agent_run._remote.local import Answer
 from agent_run._state.membership import Progress
 from agent_run._state.store import Store
@@ -24,7 +24,7 @@ class Orders:
         self._log: order_log.OrderLog | None = None
 
     def _held(self) -> dict[str, Order]:
-        return {order.key: order for order in filter(None, map(read_order, self._progress.orders.values()))}
+        return protocol.read_orders(self._progress.orders.values())
 
     def _standing(self) -> list[Order]:
         """An `off` that was given here holds, even if it never reached the broker."""
@@ -57,7 +57,7 @@ class Orders:
         for key, order in self._held().items():
             if order_log.outranks(order, log.orders.get(key)):
                 headers = {"Nats-Expected-Last-Subject-Sequence": str(log.revisions.get(key, 0))}
-                subject = f"$KV.{protocol.SWITCH_BUCKET}.{key}"
+                subject = protocol.subject_of_order(key)
                 with contextlib.suppress(APIError, TimeoutError):  # or it may not write there
                     await streams.publish(subject, msgspec.json.encode(order), headers=headers)
 

@@ -1,6 +1,7 @@
 """What passes through the broker."""
 
 import base64
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
 import msgspec
@@ -65,6 +66,15 @@ def read_order(data: bytes | str | None) -> Order | None:
     except (ValueError, msgspec.DecodeError):
         return None
     return order if order.kind == "global" or order.value else None
+
+
+def read_orders(texts: Iterable[str]) -> dict[str, Order]:
+    """By key, without those that cannot be read."""
+    return {order.key: order for order in filter(None, map(read_order, texts))}
+
+
+def subject_of_order(key: str) -> str:
+    return f"$KV.{SWITCH_BUCKET}.{key}"
 
 
 class Member(Struct, frozen=True):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import importlib.util
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TYPE_CHECKING
@@ -15,6 +14,7 @@ from agent_run._remote import local
 from agent_run._remote.fleet import issued, protocol
 from agent_run._remote.fleet.protocol import Order
 from agent_run._remote.local import Action, Answer
+from agent_run._sandbox.host.extras import require_extra
 from agent_run._state import membership, slots
 from agent_run._state.store import Store
 from agent_run._state.switch import Scope
@@ -36,8 +36,7 @@ class Flipped(Struct):
 @contextlib.asynccontextmanager
 async def _opened(store: Store, patience: float) -> AsyncIterator[Fleet]:
     own = membership.required(store)
-    if not importlib.util.find_spec("nats"):
-        raise Error('this needs the fleet extra. In a clone of agent-run, run: pip install ".[fleet]"')
+    require_extra("fleet", "nats")
     from agent_run._remote.fleet import client
 
     async with client.opened(own, patience) as fleet:

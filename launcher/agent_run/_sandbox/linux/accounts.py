@@ -8,6 +8,7 @@ from collections.abc import Container, Iterator
 from msgspec import Struct
 
 from agent_run._sandbox.linux import marker, pinned_file, privileges
+from agent_run._sandbox.posix.starting import close_all_but
 
 SEES_EVERY_ACCOUNT = True
 LOADED_TO_KILL = ("agent_run._sandbox.linux.cgroups.freezer",)
@@ -72,9 +73,7 @@ def become(owner: Owner, *, keep: int) -> None:
     null = os.open(os.devnull, os.O_RDWR)
     for stream in {0, 1, 2} - {keep}:
         os.dup2(null, stream)
-    for number in {int(name) for name in os.listdir("/proc/self/fd")} - {0, 1, 2, keep}:
-        with contextlib.suppress(OSError):
-            os.close(number)
+    close_all_but(keep)
     os.umask(0o077)
     _lift_limits()
     if owner.uid != 0:

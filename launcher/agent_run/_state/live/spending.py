@@ -191,8 +191,12 @@ def reserve(tallies: Sequence[Tally], amounts: Mapping[str, float], sign: int = 
 
 def report(quotas: Sequence[Quota], amounts: Mapping[str, float]) -> None:
     with changing(quotas) as tallies:
-        for quota, tally in zip(quotas, tallies, strict=True):
-            budgets.report(quota.budgets, tally, amounts, time.time())
+        add_report(quotas, tallies, amounts)
+
+
+def add_report(quotas: Sequence[Quota], tallies: Tallies, amounts: Mapping[str, float]) -> None:
+    for quota, tally in zip(quotas, tallies, strict=True):
+        budgets.report(quota.budgets, tally, amounts, time.time())
 
 
 def use(quotas: Sequence[Quota], key: str) -> Budget | None:

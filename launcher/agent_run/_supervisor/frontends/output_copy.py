@@ -3,7 +3,6 @@
 import contextlib
 import os
 import select
-import signal
 import stat
 import threading
 import time
@@ -11,7 +10,7 @@ from collections.abc import Sequence
 
 from agent_run._sandbox.posix.polling import is_readable, wait_until
 from agent_run._state.history.output_log import OutputLog
-from agent_run._supervisor.terminal.writer import line_of, write_all
+from agent_run._supervisor.terminal.writer import line_of, start_thread, write_all
 
 _CATCH_UP_SECONDS = 0.5
 
@@ -38,15 +37,7 @@ class OutputCopy:
             return target
         reader, writer = os.pipe()
         self._readers.append(reader)
-        self._threads.append(
-            thread := threading.Thread(target=self._pass_on, args=(reader, target), daemon=True)
-        )
-        # The thread inherits this mask, which leaves every signal to the main thread.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        try:
-            thread.start()
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        self._threads.append(start_thread(self._pass_on, reader, target))
         return writer
 
     def _pass_on(self, reader: int, target: int) -> None:

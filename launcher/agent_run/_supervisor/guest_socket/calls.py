@@ -3,7 +3,6 @@
 import functools
 import importlib
 import threading
-import time
 from collections.abc import Callable, Sequence
 
 import msgspec
@@ -74,8 +73,7 @@ def _count(run: RunState, request: asked.Report | asked.Usage, is_from_caller: b
     quotas = run.open_quota()
     amounts = amounts_of(request, run.policy.prices, lambda: _counts_dollars(run))
     with spending.changing(quotas) as tallies:
-        for quota, tally in zip(quotas, tallies, strict=True):
-            budgets.report(quota.budgets, tally, amounts, time.time())
+        spending.add_report(quotas, tallies, amounts)
         if is_from_caller and not _is_under_chosen_type(quotas[0], tallies):
             spending.charge(tallies[:1], {key: amounts[key] for key in _MEASURED if key in amounts})
 

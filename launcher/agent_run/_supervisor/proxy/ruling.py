@@ -128,12 +128,11 @@ class Rulebook:
     ) -> Iterator[Permit]:
         """Raises a Refusal, or waits for a person. `check_client` raises if the client has hung up."""
         permit = Permit(check_client)
+        lists = [one for one in self._lists if one.secret in outgoing.names]
         with contextlib.ExitStack() as connections, contextlib.closing(permit):
             request = None
             try:
-                with _judged_by(
-                    lists := [one for one in self._lists if one.secret in outgoing.names], log_refusal
-                ):
+                with _judged_by(lists, log_refusal):
                     request = _request(method, outgoing, body) if lists else None
                     effects, detail = _effects_of(lists, request, body) if request else ([], "")
                 for match in effects:

@@ -2,12 +2,12 @@
 
 import contextlib
 import os
-import signal
 import threading
 from collections import deque
 from collections.abc import Callable
 
 from agent_run._sandbox.posix.reactor import Reactor
+from agent_run._supervisor.terminal.writer import start_thread
 
 _MESSAGE_SECONDS = 0.1
 
@@ -24,13 +24,7 @@ class Loop:
         self.reactor.watch(self._reader, lambda _: self._do_jobs())
         self._is_over = False
         self._last_message: threading.Event | None = None
-        self._thread = threading.Thread(target=self._serve, daemon=True)
-        # The thread inherits this mask, which leaves every signal to the main thread.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        try:
-            self._thread.start()
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        self._thread = start_thread(self._serve)
 
     def call(self, job: Callable[[], object], *, wait: float = 0.0) -> threading.Event:
         """Waits at most `wait` seconds for the job to be done. The event is set when it is."""

@@ -32,6 +32,19 @@ def write_all(descriptor: int, data: bytes) -> bool:
     return True
 
 
+def start_thread(target: Callable[..., object], *arguments: object) -> Thread:
+    """A daemon that leaves every signal to the main thread."""
+    import threading
+
+    thread = threading.Thread(target=target, args=arguments, daemon=True)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # which the thread inherits
+    try:
+        thread.start()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    return thread
+
+
 class Writer:
     """Does its jobs in order."""
 
@@ -40,8 +53,6 @@ class Writer:
 
     def submit(self, job: Callable[[], object]) -> None:
         """Waits a moment for it to be done, unless an earlier job is still stuck."""
-        import threading
-
         is_stuck = self._last is not None and self._last.is_alive()
 
         def work(before: Thread | None) -> None:
@@ -49,13 +60,7 @@ class Writer:
                 before.join()
             job()
 
-        self._last = threading.Thread(target=work, args=(self._last,), daemon=True)
-        # The thread inherits this mask, which leaves every signal to the main thread.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        try:
-            self._last.start()
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        self._last = start_thread(work, self._last)
         self._last.join(0.0 if is_stuck else _MESSAGE_SECONDS)
 
     def wait(self) -> None:
