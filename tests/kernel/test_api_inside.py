@@ -102,6 +102,29 @@ def test_the_same_source_runs_outside(me):
     me.check(EVERY_CALL)
 
 
+CANCELS = """
+    async def main():
+        async with agent_run.AsyncSandbox(grants=["subprocess"]) as box:
+            for _ in range(40):  # the next command only sometimes overtakes a kill that is under way
+                said = asyncio.Queue()
+                line = ["sh", "-c", "echo $$; exec sleep 60"]
+                task = asyncio.create_task(box.exec(line, on_output=said.put_nowait))
+                is_alive = ["sh", "-c", f"kill -0 {int(await said.get())}"]
+                assert (await box.exec(is_alive)).exit_code == 0
+                task.cancel()
+                await asyncio.wait([task])
+                assert (await box.exec(is_alive)).exit_code == 1
+    asyncio.run(main())
+"""
+
+
+@pytest.mark.thorough
+@both_backends
+def test_a_cancelled_command_is_gone_when_its_task_ends(account, isolation):
+    check_inside(account, CANCELS, *DELEGATE, "--isolation", isolation)
+    account.check(CANCELS)
+
+
 @both_backends
 def test_commands_get_what_was_asked_for_and_nothing_of_the_program(me, isolation, serve):
     port = serve(Web).port

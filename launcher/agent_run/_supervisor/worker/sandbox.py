@@ -47,6 +47,7 @@ class SandboxFrontend(RunForCaller):
         self._idle_timeout = idle_timeout
         self._listener = socket.socket(fileno=wire.new_socket())
         self._connections: set[wire.Channel] = set()
+        self._abandoned: set[wire.Channel] = set()  # whose commands are being killed
         self._commands: dict[int, Command] = {}  # by their processes' numbers
         self._idle: list[Process] = []
         self._lingering: list[Process] = []  # whose background processes live on
@@ -82,18 +83,29 @@ class SandboxFrontend(RunForCaller):
     def _hang_up(self, channel: wire.Channel) -> None:
         self.run.reactor.forget(channel.fileno())
         self._connections.discard(channel)
+        self._abandoned.discard(channel)
         if sweep := self._sweeps.pop(channel, None):
             sweep.cancel()
         if self._holds:
             self._holds.remove(channel)
         channel.close()
 
+    def _abandon(self, channel: wire.Channel) -> None:
+        """A caller that has cancelled takes the hang-up to mean that its command is gone."""
+        self.run.reactor.forget(channel.fileno())
+        self._abandoned.add(channel)
+        for command in self._commands_of(channel):
+            command.on_caller_gone()
+        self._hang_up_if_settled(channel)
+
+    def _hang_up_if_settled(self, channel: wire.Channel) -> None:
+        if channel in self._abandoned and not any(one.has_caller for one in self._commands_of(channel)):
+            self._hang_up(channel)
+
     def _read_message(self, channel: wire.Channel) -> None:
         request, descriptors = channel.receive_value()
         if request is None:
-            self._hang_up(channel)
-            for command in self._commands_of(channel):
-                command.on_caller_gone()
+            self._abandon(channel)
         elif request["action"] in ("kill", "close-input"):
             for command in self._commands_of(channel):
                 command.obey(request["action"])
@@ -217,6 +229,7 @@ class SandboxFrontend(RunForCaller):
     def _on_command_over(self, command: Command) -> None:
         process = command.process
         del self._commands[process.number]
+        self._hang_up_if_settled(command.channel)
         if process.is_as_new and len(self._idle) < _MAX_IDLE_PROCESSES and self._policy.limits.pids is None:
             self._idle.append(process)
         else:
