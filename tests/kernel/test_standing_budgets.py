@@ -25,6 +25,11 @@ def call(path="/chat/completions", **body):
         return error.status
 """
 STUBBORN = PRELUDE + "signal.signal(signal.SIGTERM, signal.SIG_IGN)\n"
+IN_A_LONG_CALL = f"""{PRELUDE}
+print("up", flush=True)
+call(stream=True, messages=[dict(content="word " * 2000)])
+time.sleep(60)
+"""
 KEY = ("--grant", "secret:OPENAI_API_KEY")
 A_CALL = 42  # tokens
 
@@ -157,8 +162,7 @@ def test_a_sub_agent_cannot_end_the_runs_of_a_type_by_taking_its_name(me, models
 
 def test_a_launch_pays_for_the_calls_of_a_run_that_was_killed_with_all_its_helpers(me, models):
     put(me, "tokens=1k/1h")
-    code = PRELUDE + "print('up', flush=True); call(stream=True, messages=[{'content': 'word ' * 2000}])"
-    wrapper, _ = me.start(*KEY, "python", "-c", code)
+    wrapper, _ = me.start(*KEY, "python", "-c", IN_A_LONG_CALL)
     wait_until(lambda: models.seen)
     wrapper.send_signal(signal.SIGSTOP)
     for pid in subprocess.check_output(["pgrep", "-P", str(wrapper.pid)]).split():
@@ -172,8 +176,7 @@ def test_a_launch_pays_for_the_calls_of_a_run_that_was_killed_with_all_its_helpe
 
 def test_a_call_is_charged_even_if_its_supervisor_is_killed(me, models):
     put(me, "tokens=1m/1h")
-    code = PRELUDE + "print('up', flush=True); call(stream=True, messages=[{'content': 'word ' * 2000}])"
-    wrapper, _ = me.start(*KEY, "python", "-c", code)
+    wrapper, _ = me.start(*KEY, "python", "-c", IN_A_LONG_CALL)
     wait_until(lambda: models.seen)
     wrapper.kill()
     wait_until(lambda: not me.ps())
