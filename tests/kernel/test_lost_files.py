@@ -14,6 +14,7 @@ from support.account import CODING, ENDINGS, Account, processes_with, succeeded,
 from support.cases import extra, usually
 from support.hostile import is_writing
 from support.ledger import live, notes, noting
+from support.startup_code import with_startup_code
 
 BEATS = """
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -288,6 +289,31 @@ def test_a_supervisor_that_dies_after_the_loss_is_cleaned_up_after(me, scene, lo
     one.wrapper.stderr.read()  # until the process that stands by for it has finished too
     succeeded(me.ctl("gc"))
     assert me.ps() == [] and one.hook_log.read_text().split() == ["lost"] and one.cgroups == []
+
+
+# Stands in for a busy machine, where the standby's Python is still starting long after the run has.
+SLOW_STANDBY = """
+import os, sys, time
+if "agent_run._control.standby" in "".join(sys.orig_argv):
+    supervisor, deadline = os.getppid(), time.monotonic() + 60
+    while os.getppid() == supervisor and time.monotonic() < deadline:
+        time.sleep(0.01)
+"""
+
+
+@pytest.mark.parametrize(
+    "loss", usually(["record-deleted", "both-deleted", "state-deleted"], "record-deleted")
+)
+def test_a_standby_that_starts_after_the_loss_and_the_death_still_cleans_up(me, scene, loss):
+    me.environment["PATH"] = (
+        f"{with_startup_code(me.venv, me.outside / 'venv', SLOW_STANDBY)}/bin:/usr/bin:/bin"
+    )
+    one = scene(me)
+    one.lose(loss)
+    one.wrapper.kill()
+    one.wrapper.stderr.read()  # until the standby has finished too
+    assert processes_with(me.marker) == [] and one.hook_log.read_text().split() == ["lost"]
+    assert one.cgroups == []
 
 
 @pytest.mark.parametrize("loss", usually(["both-deleted", "state-deleted"], "both-deleted"))

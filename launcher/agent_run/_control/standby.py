@@ -34,7 +34,10 @@ def main() -> None:
     close_all_but()
     os.chdir("/")
     supervisor = Channel(os.dup(0))
-    (root, run_id, environment, given), _ = supervisor.receive_value()
+    greeting, handles = supervisor.receive_value()
+    if greeting is None:  # the supervisor died before it could say which run this is
+        os._exit(0)
+    root, run_id, environment, given = greeting
     os.environ.update(environment)
 
     def say(text: str) -> None:
@@ -43,7 +46,7 @@ def main() -> None:
 
     store = Store(root, say)
     run, spare = store.runs[run_id], Store(root, say)
-    backed_up = spare.runs.reach_through_supervisor(run_id, os.getppid())  # in case its files get deleted
+    backed_up = spare.runs.reach_through_handles(run_id, handles)  # in case its files get deleted
     word, watch = _wait_for_end(supervisor, store, run)
     if not word:
         if watch:

@@ -44,7 +44,10 @@ class Standby:
         with wire.closing([theirs]):
             self._pid = start_python(python_arguments("agent_run._control.standby"), theirs, errors=errors)
         given = {name: value for name, value in launch.policy.env if value is not None}
-        self._channel.send_value((self._store.root, self._run_id, launch.request.environment, given))
+        greeting = (self._store.root, self._run_id, launch.request.environment, given)
+        # By the time that its Python has started, we may be dead and the run's files deleted.
+        with wire.closing(self._store.runs.handles_to_lend(self._run_id)) as handles:
+            self._channel.send_value(greeting, handles)
         self._is_recording = False
 
     def watch_for_end(self, life: str, lock: int) -> None:

@@ -80,6 +80,21 @@ class LiveRuns:
             self._recover(pid, name, ())
         return self[run_id]
 
+    def handles_to_lend(self, run_id: str) -> list[int]:
+        """For the run's supervisor: new handles on its record, FIFO and backup. Empty without a backup."""
+        for pid, name in processes.find_pinned(self.backup_prefix() + run_id, [os.getpid()]):
+            return processes.borrow_pinned(pid, name, tuple(map(int, name.split()[-2:])))
+        return []
+
+    def reach_through_handles(self, run_id: str, handles: Sequence[int]) -> LiveRun:
+        """The run with its backup, even if its supervisor has died since it lent them."""
+        run = self[run_id]
+        if handles:
+            self._handles += handles
+            run.reach_through(*handles)
+            self._recovered[run_id] = run
+        return run
+
     def reach_through(self, supervisor: int, backup: str) -> bool:
         """From now on, use the files that the process has open. False unless it made that backup itself."""
         return self._recover(supervisor, backup, ())
@@ -94,12 +109,10 @@ class LiveRuns:
                     return False
             handles = [] if run_id in self._recovered else processes.borrow_pinned(pid, name, (record, fifo))
             if handles:
-                self._handles += handles
-                run.reach_through(*handles)
+                run = self.reach_through_handles(run_id, handles)
                 for path in (run.path, run.fifo):
                     with contextlib.suppress(OSError):
                         os.chmod(path, 0o600)  # in case that is what was done to it
-                self._recovered[run_id] = run
                 return True
         return False
 
