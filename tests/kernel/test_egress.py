@@ -143,6 +143,18 @@ def test_a_host_port_is_plain_tcp_inside(account, backend, serve):
     assert wait_until(lambda: granted.seen == [10, "closed"]) and not other.seen
 
 
+@pytest.mark.parametrize("isolation", ["namespaces", "landlock"])
+@pytest.mark.parametrize("host", ["localhost", ELSEWHERE])
+def test_a_command_that_is_over_before_the_proxy_has_started_is_still_served(me, serve, isolation, host):
+    server = serve(Sink, host.replace("localhost", "127.0.0.1"))
+    line = f"printf 'last words' >/dev/tcp/{host.replace('localhost', '127.0.0.1')}/{server.port}"
+    succeeded(
+        me.run("--isolation", isolation, "--grant", f"network:{host}:{server.port}", "bash", "-c", line)
+    )
+    assert wait_until(lambda: server.seen == [10, "closed"], 10)
+    assert len(me.events("--type", "connected")) == 1
+
+
 def test_a_host_port_and_a_published_server_both_answer_whatever_no_proxy_says(
     account, backend, serve, needs
 ):

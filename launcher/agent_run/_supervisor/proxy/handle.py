@@ -24,8 +24,8 @@ from agent_run._sandbox.posix.polling import is_readable
 from agent_run._sandbox.posix.starting import start_python
 from agent_run._sandbox.system import processes
 from agent_run._sandbox.system.caller import short_path
-from agent_run._state.live import spending
 from agent_run._supervisor.proxy import variables
+from agent_run._supervisor.proxy.backlog import Backlog
 from agent_run._supervisor.proxy.settings import config_of_run
 from agent_run._supervisor.run_state import RunState
 from agent_run.errors import PolicyError
@@ -72,7 +72,7 @@ class ProxyHandle:
         self._cleanup = contextlib.ExitStack()
         self._repeats: Counter[_Report] = Counter()
         self._distinct: Counter[str] = Counter()
-        self._is_fold_due = self._is_finished = self._has_warned_of_price = False
+        self._has_started = self._is_fold_due = self._is_finished = self._has_warned_of_price = False
         self._amendments = 0  # how many the proxy has been told of
         self.tell_init: Callable[[str], None] = lambda message: None  # whoever holds the attempt sets this
         self.on_ledger_connection: Callable[[int], None] = os.close  # the supervisor sets this
@@ -96,8 +96,10 @@ class ProxyHandle:
         pair = socket.socketpair(type=socket.SOCK_SEQPACKET) if self._has_own_root or has_loopback else ()
         to_init = [end.detach() for end in pair]
         self.for_init = to_init[1:]
-        with wire.closing(to_init[:1]) as own_end:
-            self._channel.send_value(msgspec.to_builtins(settings, builtin_types=[bytes]), own_end)
+        self._backlog = Backlog(wire.Channel(to_init[0]) if to_init else None)
+        self._cleanup.callback(self._backlog.close)
+        self._backlog.listeners += listeners.values()
+        self._channel.send_value(msgspec.to_builtins(settings, builtin_types=[bytes]), to_init[:1])
         for role, some in (("listener", listeners), ("published", launch.published)):
             for port, listener in some.items():
                 self._channel.send(f"{role} {port}", [listener.fileno()])
@@ -136,6 +138,7 @@ class ProxyHandle:
                 listener.bind(address)
             listener.listen(socket.SOMAXCONN)
             self._channel.send("gh 0", [listener.fileno()])
+            self._backlog.listeners.append(listener)
         return {
             "port": self.port,
             "password": settings.password or "",
@@ -166,7 +169,10 @@ class ProxyHandle:
             self._take(report, descriptors)
 
     def _take(self, report: _Report, descriptors: list[int]) -> None:
-        if report[0] != "ledger":
+        if report[0] == "started":
+            self._has_started = True
+            self._backlog.close()
+        elif report[0] != "ledger":
             self._fold(report)
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
@@ -226,16 +232,28 @@ class ProxyHandle:
         self._run.reactor.forget(self._channel.fileno())
         self._is_finished, self._run.on_amended = True, lambda record: None
         self.on_ledger_connection = os.close
-        self._channel.send("drain", wait=False)
-        processes.wait_for_exit(self.process, _DRAIN_SECONDS)
+        while self.for_init:
+            os.close(self.for_init.pop())
+        if self._may_have_work():
+            self._channel.send("drain", wait=False)
+            processes.wait_for_exit(self.process, _DRAIN_SECONDS)
         processes.send_signal(self.process, 9)
         os.waitpid(self.process.pid, 0)
         self.catch_up()
         self._log_repeats()
         self._cleanup.close()
-        with wire.closing(self.for_init):
-            if self._run.policy.routes:
-                spending.charge_unfinished(self._run.quotas)
+        if self._run.policy.routes:
+            from agent_run._state.live import spending
+
+            spending.charge_unfinished(self._run.quotas)
+
+    def _may_have_work(self) -> bool:
+        """A short command can be over before the proxy's Python has started, and need not wait for that."""
+        self.catch_up()
+        if self._has_started or self._backlog.has_clients(self._channel):
+            return True
+        self.catch_up()  # it says so before it takes a client
+        return self._has_started
 
 
 def _log(report: _Report, count: int, *, is_repeat: bool) -> Log:

@@ -42,6 +42,7 @@ def main() -> None:
     os.chdir("/")
     threading.stack_size(1 << 19)
     supervisor = Channel(os.dup(0))
+    supervisor.send_value(("started", "", 0, None, "", ""))
     config, descriptors = supervisor.receive_value()
     if config is not None:
         init = Channel(descriptors[0]) if descriptors else None
