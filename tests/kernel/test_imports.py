@@ -29,7 +29,7 @@ FEATURES = {
 NEVER_IN_A_PLAIN_LAUNCH = (
     "agent_run._control", "agent_run._remote", "agent_run._api", "agent_run._supervisor.guest_socket",
     "agent_run._supervisor.worker", "agent_run._state.history.ledger", "agent_run._state.tokens",
-    "agent_run._sandbox.seatbelt", "click", "asyncio", "h11", "pymacaroons", "json", "hmac",
+    "agent_run._sandbox.seatbelt", "click", "asyncio", "h11", "pymacaroons", "json", "hmac", "inspect",
     "agent_run._sandbox.host.git.git_commands", "agent_run._state.protected", "agent_run._state.standing",
     "agent_run._state.live.spending", "agent_run._supervisor.budget_watch",
 )  # fmt: skip
@@ -74,6 +74,38 @@ def test_off_loads_nothing_that_starts_or_resumes_a_run(me):
         "_state.standing",
     )
     assert loaded & {"asyncio", *(f"agent_run.{name}" for name in unneeded)} == set()
+
+
+# Prints the modules that are loaded when the switch is written.
+AT_THE_SWITCH = """
+import os, sys
+from agent_run._cli.ctl.main import main
+write = os.pwrite
+def watched(descriptor, data, offset):
+    if b'"off"' in data:
+        print(*sys.modules, flush=True)
+        os.pwrite = write
+    return write(descriptor, data, offset)
+os.pwrite = watched
+main()
+"""
+
+
+def test_off_writes_the_switch_before_it_loads_what_kills_and_logs(me):
+    me.detach("--", "sleep", "60")
+    done = me.call("python", "-c", AT_THE_SWITCH, "off", "--reason", "at once")
+    loaded = set(succeeded(done).splitlines()[0].split())
+    assert me.ps() == [] and "agent_run._state.switch" in loaded
+    later = ("_control.switching", "_control.lookup", "_state.actions", "_state.live", "_sandbox.linux.tree")
+    assert loaded & {"click", "json", "sqlite3", *(f"agent_run.{name}" for name in later)} == set()
+
+
+def test_status_loads_only_what_it_reports_on(me):
+    succeeded(me.run("--", "true"))
+    loaded = loaded_by(me, "ctl", "status")
+    unneeded = ("_control.switching", "_control.lookup", "_policy.hosts", "_state.membership")
+    assert "agent_run._state.history.ledger" in loaded
+    assert loaded & {"click", "json", "inspect", *(f"agent_run.{name}" for name in unneeded)} == set()
 
 
 def test_the_spawner_and_both_inits_load_nothing_slow(me):

@@ -1,6 +1,5 @@
 """Printing reports. Nothing reaches a terminal except through `printable`, or as ASCII JSON."""
 
-import json
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -20,6 +19,8 @@ def line(text: str = "") -> None:
 
 
 def document(value: object, *, indent: int | None = 2) -> None:
+    import json
+
     streams.write(json.dumps(value, indent=indent, default=msgspec.structs.asdict).encode() + b"\n")
 
 

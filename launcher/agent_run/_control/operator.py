@@ -1,6 +1,6 @@
 """The verbs. The CLI, the Python API, the fleet and the dashboard act on runs only through these.
 
-What `off` does not need is imported by the verb that does, so that no other code can delay or break a stop.
+Each verb imports its own code, so that no other code can delay or break a stop.
 """
 
 from __future__ import annotations
@@ -12,28 +12,23 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from agent_run._control import lookup, reports, switching
-from agent_run._control.lookup import Selection
-from agent_run._policy.lifecycle.model import Cause
-from agent_run._state.actions import pausing, stopping
-from agent_run._state.actions.finishing import finish_ended_runs, wait_until_finished
-from agent_run._state.history.events import event
 from agent_run._state.store import Store
 from agent_run._state.switch import MACHINE_DIRECTORY, NO_REASON, Scope, new_flip
-from agent_run.errors import Error
+from agent_run.errors import Error, describe
 
 if TYPE_CHECKING:
+    from agent_run._control import reports
     from agent_run._control.accounts.verbs import MachineReport
     from agent_run._control.budgeting import BudgetReport
     from agent_run._control.diffing import DiffReport
     from agent_run._control.ended_run import MayDiffer
+    from agent_run._control.lookup import Selection
     from agent_run._control.undoing import UndoReport
     from agent_run._control.widening import AllowReport, RefuseReport
     from agent_run._policy.learning.model import Learnt
+    from agent_run._state.actions.stopping import Countdown
     from agent_run._state.history.ledger import Effect
     from agent_run._state.standing import Balance, Unreadable
-
-_EVERY_RUN = Selection()
 
 
 def _to_clear(scope: Scope, of_fleet: bool) -> list[Scope]:
@@ -49,9 +44,15 @@ class Operator:
     def off(self, scope: Scope, *, drain: bool = False, reason: str | None = None) -> reports.OffReport:
         """Block launches and, unless they may drain, kill what runs."""
         wanted = new_flip(scope, "draining" if drain else "off", self.actor, reason)
-        report = switching.turn_off(self.store, wanted)
-        self._add_unknown_effects(report)
-        return report
+        standing, problems = None, []
+        try:
+            self.store.create()
+            standing = self.store.switch.set(wanted)
+        except (OSError, Error) as error:
+            problems.append(f"the switch could not be written ({describe(error)})")
+        from agent_run._control import switching  # only now, with launches blocked
+
+        return switching.enforce_off(self.store, wanted, standing, problems)
 
     def on(
         self,
@@ -68,7 +69,8 @@ class Operator:
         Those can take minutes, so `on_cleared` is called as soon as launches are allowed. `of_fleet` clears
         what the fleet or its lease set for the scope, in place of the local switch.
         """
-        from agent_run._control import effects, followups, resuming
+        from agent_run._control import effects, followups, reports, resuming, switching
+        from agent_run._state.actions.finishing import finish_ended_runs
 
         store, actor = self.store, self.actor
         scopes = _to_clear(scope, of_fleet)
@@ -96,6 +98,7 @@ class Operator:
         self, scope: Scope, *, reason: str | None = None, of_fleet: bool = False
     ) -> reports.OnReport:
         """It starts nothing: each account's own `on` runs its follow-ups, and resumes its runs."""
+        from agent_run._control import reports
         from agent_run._control.accounts import verbs
 
         scopes = _to_clear(scope, of_fleet)
@@ -103,18 +106,20 @@ class Operator:
         changes = [verbs.turn_on(self.store, flip) for flip in flips]
         return reports.OnReport(flips[0].scope, any(changes), self.store.switch.flips())
 
-    def runs_of_all_accounts(self, selection: Selection = _EVERY_RUN) -> MachineReport:
+    def runs_of_all_accounts(self, selection: Selection | None = None) -> MachineReport:
         from agent_run._control.accounts import jobs, verbs
+        from agent_run._control.lookup import Selection
 
-        return verbs.carry_out(jobs.Job("list", selection=selection))
+        return verbs.carry_out(jobs.Job("list", selection=selection or Selection()))
 
     def end_in_all_accounts(
         self, selection: Selection, *, is_clean: bool, grace: float | None, reason: str | None
     ) -> MachineReport:
         """Root's `stop` or `kill` of live runs, which it takes by whole id or name."""
         from agent_run._control.accounts import jobs, verbs
+        from agent_run._state.actions.stopping import user_cause
 
-        cause = stopping.user_cause("clean" if is_clean else "emergency", self.actor, reason)
+        cause = user_cause("clean" if is_clean else "emergency", self.actor, reason)
         return verbs.carry_out(jobs.Job("stop" if is_clean else "kill", None, cause, selection, grace))
 
     def stop(
@@ -123,79 +128,29 @@ class Operator:
         *,
         grace: float | None = None,
         reason: str | None = None,
-        countdown: stopping.Countdown = lambda waiting, seconds: None,
+        countdown: Countdown = lambda waiting, seconds: None,
     ) -> reports.StopReport:
         """Ask every process to end, and kill what is left after the grace."""
-        return self._end(selection, stopping.user_cause("clean", self.actor, reason), grace, countdown)
+        from agent_run._control import halting
+
+        return halting.end(self.store, selection, self.actor, reason, grace, countdown)
 
     def kill(self, selection: Selection, *, reason: str | None = None) -> reports.StopReport:
         """Freeze and kill at once."""
-        return self._end(selection, stopping.user_cause("emergency", self.actor, reason), None, None)
+        from agent_run._control import halting
 
-    def _end(
-        self, selection: Selection, cause: Cause, grace: float | None, countdown: stopping.Countdown | None
-    ) -> reports.StopReport:
-        store, found = self.store, lookup.select(selection, self.store)
-        with contextlib.suppress(Error):  # if it was deleted, the endings need a new one
-            store.create()
-        report = reports.StopReport(already_ended=found.ended, unmatched=found.unmatched)
-        if countdown:
-            stopping.stop_runs(store, found.live, cause, grace, countdown, report)
-        else:
-            stopping.kill_runs(store, found.live, cause, report)
-        stopping.end_unreadable(found.unreadable, report)
-        report.problems += wait_until_finished(store, report.stopped)
-        # Looked for only now, since a run may have exited, and left an outbox, just as the stop came.
-        pending, count = lookup.ended_but_pending(selection, store), len(report.stopped)
-        if ended := {view.id for view in (*found.ended, *pending)}:
-            stopping.dismiss(store, ended, cause, report)
-            report.problems += wait_until_finished(store, report.stopped[count:])
-        for view in pending:
-            fields = {"for_run": view.id, "actor": cause.actor, "mode": cause.mode, "grace": 0}
-            store.log(event("stop-requested", None, cause.code, cause.reason, **fields))
-            if view.outcome == "exited":
-                with contextlib.suppress(Error, OSError):  # the mark alone keeps it from being sent
-                    store.ledger.withdraw_outbox(view.id, "a person stopped its run")
-            elif view.detached and not view.sandbox:
-                report.dismissed.append(view.id)
-        self._add_unknown_effects(report)
-        return report
-
-    def _add_unknown_effects(self, report: reports.StopReport) -> None:
-        owners = (r.identity.id if r.status.has_ledger else r.identity.for_run for r in report.stopped)
-        if with_ledger := set(filter(None, owners)):
-            from agent_run._control import effects
-
-            report.unknown_effects = effects.unknown(self.store, with_ledger, have_stopped=True)
+        return halting.end(self.store, selection, self.actor, reason, None, None)
 
     def pause(self, selection: Selection) -> reports.PauseReport:
         """Freeze runs where they are."""
-        found = lookup.select(selection, self.store)
-        report = reports.PauseReport(found.ended, bool(found.live), unmatched=found.unmatched)
-        for record in found.live:
-            run_id, label, tree = record.identity.id, record.identity.label, record.status.tree
-            if record.is_stopping:
-                report.failed.append(record)
-                report.notes.append(f"{label} is being stopped, so it was not paused")
-            elif not pausing.pause(self.store, self.store.runs[run_id], self.actor):
-                report.failed.append(record)
-                fix = f"To end it: agent-ctl kill {run_id}"
-                report.notes.append(f"{label} has not wholly come to rest. {fix}")
-            else:
-                report.changed.append(record)
-                if tree.init and not tree.cgroup_path:
-                    how = "it is held by SIGSTOP, which a hostile program can undo"
-                    report.notes.append(f"{label} has no cgroup, so {how}")
-        return report
+        from agent_run._control import halting
+
+        return halting.pause(self.store, selection, self.actor)
 
     def unpause(self, selection: Selection) -> reports.PauseReport:
-        finish_ended_runs(self.store)  # what has lost its supervisor must not be thawed
-        found = lookup.select(selection, self.store)
-        paused = [record for record in found.live if record.pause]
-        report = reports.PauseReport(found.ended, bool(found.live), paused, unmatched=found.unmatched)
-        for record in report.changed:
-            pausing.unpause(self.store, self.store.runs[record.identity.id], self.actor)
-        return report
+        from agent_run._control import halting
+
+        return halting.unpause(self.store, selection, self.actor)
 
     def revoke(self, token: str, *, reason: str | None = None) -> reports.RevokeReport:
         """Kill every run that holds the token or one made from it, and refuse them from now on."""
@@ -211,9 +166,9 @@ class Operator:
         return replace(self._revoke(token_id, reason), is_known=is_known)
 
     def _revoke(self, token_id: str, reason: str | None) -> reports.RevokeReport:
-        report = switching.revoke(self.store, token_id, self.actor, reason or NO_REASON)
-        self._add_unknown_effects(report)
-        return report
+        from agent_run._control import switching
+
+        return switching.revoke(self.store, token_id, self.actor, reason or NO_REASON)
 
     def set_budgets(self, scope: Scope, budgets: Sequence[str]) -> BudgetReport:
         """Cap what the scope's runs spend together, each as KEY=N/WINDOW."""
@@ -248,7 +203,7 @@ class Operator:
         self, reference: str, *, grants: Sequence[str] = (), allow_changed_secrets: bool = False
     ) -> reports.ResumeReport:
         """Start an ended run again in the background, with these grants too."""
-        from agent_run._control import effects, resuming
+        from agent_run._control import effects, lookup, reports, resuming
 
         report = reports.ResumeReport(resumed=[run_id := lookup.find(reference, self.look()).id])
         may_differ: MayDiffer = "all" if allow_changed_secrets else "variables"
@@ -258,7 +213,7 @@ class Operator:
 
     def resume_switched_off(self, scope: Scope) -> reports.ResumeReport:
         """The second half of `on --resume`. It clears no switch."""
-        from agent_run._control import effects, resuming
+        from agent_run._control import effects, reports, resuming
 
         report = reports.ResumeReport()
         resuming.resume_all(self.look(), scope, self.actor, report, "none")
@@ -275,7 +230,7 @@ class Operator:
         on_receipt: Callable[[Effect, bool], object] = lambda effect, is_new: None,
     ) -> list[Effect]:
         """Run an ended run's counter-actions, and release its claims. Returns all that have a receipt."""
-        from agent_run._control import followups
+        from agent_run._control import followups, lookup
         from agent_run._control.ended_run import locked
 
         run_id = lookup.find(reference, self.look()).id
@@ -347,6 +302,8 @@ class Operator:
 
     def look(self) -> Store:
         """The store, ready to be read: a run that is over, or has lost its supervisor, is logged as that."""
+        from agent_run._state.actions.finishing import finish_ended_runs
+
         try:
             self.store.create()
         except Error:

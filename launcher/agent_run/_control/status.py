@@ -8,11 +8,9 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from agent_run._control import effects, lookup
+from agent_run._control import effects
 from agent_run._control.reports import StatusReport
-from agent_run._policy import hosts, widening
 from agent_run._sandbox.host import admin_file
-from agent_run._state import membership
 from agent_run._state.actions.finishing import finish_ended_runs
 from agent_run._state.history.events import timestamp
 from agent_run._state.live.record import Record
@@ -92,6 +90,10 @@ def _policy_fault() -> Iterator[Need]:
 
 
 def _relay_fault(store: Store) -> Iterator[Need]:
+    if not store.is_in_a_fleet():
+        return
+    from agent_run._state import membership
+
     with contextlib.suppress(Error, OSError):
         own = membership.load(store, membership.Membership)
         if own and own.has_relay and not store.is_locked(membership.RELAY_LOCK):
@@ -106,6 +108,8 @@ def awaiting_hosts(records: Iterable[Record]) -> list[dict[str, Any]]:
     found: dict[tuple[str, str], dict[str, Any]] = {}
     for record in records:
         for one in record.open_questions():
+            from agent_run._policy import hosts, widening
+
             run, grant = record.identity, hosts.grant_for(one.host, one.port)
             entry = {"run": run.id, "name": run.name, "host": one.host, "port": one.port, "grant": grant}
             allow, refuse = widening.answers(run.id, one.host, one.port)
@@ -125,5 +129,8 @@ def _add_ledger(store: Store, report: StatusReport) -> None:
     for owed in (effect for effect in store.ledger.in_state("held") if not store.runs[effect.run].exists()):
         if owed.kind == "claim":
             report.claims_owed.append(owed.id)
-        elif lookup.find_ended(owed.run, store).outcome == "exited":
+            continue
+        from agent_run._control import lookup
+
+        if lookup.find_ended(owed.run, store).outcome == "exited":
             report.outbox_owed.append(owed.id)

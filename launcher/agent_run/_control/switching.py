@@ -4,7 +4,7 @@ import contextlib
 
 from msgspec.structs import replace
 
-from agent_run._control.reports import OffReport, RevokeReport
+from agent_run._control.reports import OffReport, RevokeReport, StopReport
 from agent_run._policy.lifecycle.model import Drain
 from agent_run._policy.lifecycle.state_machine import WAITING
 from agent_run._state.actions.finishing import wait_until_finished
@@ -19,14 +19,9 @@ from agent_run.errors import Error, describe
 _MOST_RUNS_TO_WAIT_FOR = 16
 
 
-def turn_off(store: Store, wanted: Flip) -> OffReport:
-    """It kills even if launches could not be blocked."""
-    switch, report, problems = store.switch, OffReport(), []
-    try:
-        store.create()
-        report.flip = switch.set(wanted)
-    except (OSError, Error) as error:
-        problems.append(f"the switch could not be written ({describe(error)})")
+def enforce_off(store: Store, wanted: Flip, standing: Flip | None, problems: list[str]) -> OffReport:
+    """For once the switch has been written, or has not, for these reasons. It kills in either case."""
+    switch, report = store.switch, OffReport(flip=standing)
     flip = report.flip or wanted
     records = _covered(flip, store.runs.scan_thoroughly(listed_only=True)[0])
     is_crowd = len(records) > _MOST_RUNS_TO_WAIT_FOR
@@ -48,6 +43,7 @@ def turn_off(store: Store, wanted: Flip) -> OffReport:
                 report.problems.append(f"the switch may not survive a power cut ({describe(error)})")
             store.history.append([wanted.entry()] if report.is_new else [])
         report.problems += wait_until_finished(store, report.stopped, wait=not is_crowd)
+    add_unknown_effects(store, report)
     return report
 
 
@@ -117,4 +113,13 @@ def revoke(store: Store, token_id: str, actor: str, reason: str) -> RevokeReport
         logged = event("token-revoked", None, "revoked", cause.reason, actor=actor, token=token_id)
         store.history.append([Entry(f"revoked:{token_id}", logged)])
     report.problems += wait_until_finished(store, report.stopped)
+    add_unknown_effects(store, report)
     return report
+
+
+def add_unknown_effects(store: Store, report: StopReport) -> None:
+    owners = (r.identity.id if r.status.has_ledger else r.identity.for_run for r in report.stopped)
+    if with_ledger := set(filter(None, owners)):
+        from agent_run._control import effects
+
+        report.unknown_effects = effects.unknown(store, with_ledger, have_stopped=True)

@@ -100,10 +100,6 @@ def serves_all_accounts(store: Store) -> bool:
     return False
 
 
-def has_joined(store: Store) -> bool:
-    return os.path.lexists(_path(store, Membership))
-
-
 def load(store: Store, kind: type[T]) -> T | None:
     path = _path(store, kind)
     try:

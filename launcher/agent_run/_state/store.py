@@ -18,13 +18,13 @@ from agent_run._sandbox.system import caller
 from agent_run._state import slots
 from agent_run._state.history.events import Entry, new_id
 from agent_run._state.history.history import History
-from agent_run._state.live.registry import LiveRuns
 from agent_run._state.switch import MACHINE_DIRECTORY, Switch
 from agent_run.errors import Error, LaunchError
 
 if TYPE_CHECKING:
     from agent_run._state.history.ledger import Ledger
     from agent_run._state.homes import Homes
+    from agent_run._state.live.registry import LiveRuns
     from agent_run._state.snapshots.snapshots import Snapshots
     from agent_run._state.standing import StandingBudgets
 
@@ -153,17 +153,31 @@ class Store:
     def __exit__(self, *_: object) -> None:
         with self._cleanup:
             self.history.close()
-            self.runs.close()
+            if self._runs:
+                self._runs.close()
             self._reach_through(self.path)
 
     def _reach_through(self, directory: str) -> None:
-        self.switch, self.runs = Switch(f"{directory}/switch"), LiveRuns(f"{directory}/live", self.root)
+        self.switch, self._live = Switch(f"{directory}/switch"), f"{directory}/live"
+        self._runs: LiveRuns | None = None
+
+    @property
+    def runs(self) -> LiveRuns:
+        if self._runs is None:
+            from agent_run._state.live.registry import LiveRuns  # `off` writes the switch without it
+
+            self._runs = LiveRuns(self._live, self.root)
+        return self._runs
 
     @property
     def ledger(self) -> Ledger:
         from agent_run._state.history.ledger import Ledger  # it loads SQLite, which a stop must not wait for
 
         return Ledger(self.history.for_reading())
+
+    def is_in_a_fleet(self) -> bool:
+        """Ask this first, and `membership` need not be loaded."""
+        return os.path.lexists(f"{self.path}/fleet.json")
 
     def has_budgets(self) -> bool:
         """Whether any standing budget is set. Ask this first, and `budgets` need not be loaded."""
@@ -230,12 +244,12 @@ class Store:
         return {name: f"{_FINGERPRINT_FORMAT}:{digest}" for name, digest in digests.items()}
 
     def create(self) -> None:
-        if os.path.isdir(self.runs.directory):
+        if os.path.isdir(self._live):
             return
         try:
             for directory in (self.root, os.path.dirname(self.path), self.path):
                 os.makedirs(directory, 0o700, exist_ok=True)
-            for directory in (self.cache, self.logs, self.spool, self.runs.directory):
+            for directory in (self.cache, self.logs, self.spool, self._live):
                 os.makedirs(directory, 0o700, exist_ok=True)
         except OSError as error:
             raise self.unwritable(error) from None

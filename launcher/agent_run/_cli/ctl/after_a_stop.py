@@ -6,8 +6,8 @@ from typing import Any
 import click
 
 from agent_run._cli import output
-from agent_run._cli.ctl import common
-from agent_run._cli.ctl.common import warn
+from agent_run._cli.ctl import acting, common
+from agent_run._cli.ctl.acting import warn
 from agent_run._control import lookup
 from agent_run._control.effects import awaiting_approval, of_run
 from agent_run._control.followups import summary
@@ -30,7 +30,7 @@ def resume(run: str, grants: tuple[str, ...], as_json: bool, allow_changed_secre
 
     Variables that it was given are taken from this command's environment. Its credentials must be the same.
     """
-    report = common.operator().resume(run, grants=grants, allow_changed_secrets=allow_changed_secrets)
+    report = acting.operator().resume(run, grants=grants, allow_changed_secrets=allow_changed_secrets)
     for note in (*report.notes, *unknown_notes(report.unknown_effects)):
         warn(note)
     output.document(report.fields()) if as_json else output.lines(report.resumed)
@@ -59,7 +59,7 @@ def effects(run: str | None, as_json: bool) -> None:
 
     With no RUN, all that await approval.
     """
-    store = common.look()
+    store = acting.look()
     found = awaiting_approval(store) if run is None else of_run(store, lookup.find(run, store))
     (output.document if as_json else _print_effects)(found)
 
@@ -74,7 +74,7 @@ def _print_decision(effect: Effect, sentence: str, as_json: bool) -> None:
 @common.json_option
 def approve(effect: str, reason: str | None, as_json: bool) -> None:
     """Let an irreversible effect go ahead. `agent-ctl effects` lists those that wait."""
-    _print_decision(common.operator().approve(effect, reason=reason), "approved EFFECT", as_json)
+    _print_decision(acting.operator().approve(effect, reason=reason), "approved EFFECT", as_json)
 
 
 @click.command(short_help="Refuse an irreversible effect.")
@@ -83,7 +83,7 @@ def approve(effect: str, reason: str | None, as_json: bool) -> None:
 @common.json_option
 def deny(effect: str, reason: str | None, as_json: bool) -> None:
     """Refuse an effect that awaits approval, or take a deferred command out of the outbox."""
-    _print_decision(common.operator().deny(effect, reason=reason), "denied EFFECT", as_json)
+    _print_decision(acting.operator().deny(effect, reason=reason), "denied EFFECT", as_json)
 
 
 @click.command(short_help="Say what became of an unknown effect.")
@@ -92,7 +92,7 @@ def deny(effect: str, reason: str | None, as_json: bool) -> None:
 @common.json_option
 def resolve(effect: str, result: str, as_json: bool) -> None:
     """Say whether an unknown effect happened. A resumed run then skips it, or tries it again."""
-    _print_decision(common.operator().resolve(effect, result), f"EFFECT is {result}", as_json)
+    _print_decision(acting.operator().resolve(effect, result), f"EFFECT is {result}", as_json)
 
 
 @click.command(short_help="Undo an ended run's effects.")
@@ -111,7 +111,7 @@ def compensate(run: str, as_json: bool, **options: Any) -> int:
         if not as_json:
             output.line(summary(effect) if is_new else f"earlier, {summary(effect)}")
 
-    settled = common.operator().compensate(run, on_receipt=print_receipt, **options)
+    settled = acting.operator().compensate(run, on_receipt=print_receipt, **options)
     if as_json:
         output.document([effect.receipt for effect in settled])
     elif not settled:

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from agent_run._cli import output
-from agent_run._cli.ctl import common
+from agent_run._cli.ctl import acting, common
 from agent_run._control.operator import Operator
 from agent_run._policy import budgets
 from agent_run._sandbox.host.account import actor
@@ -64,9 +64,9 @@ def set_(agent: str | None, tenant: str | None, texts: tuple[str, ...], as_json:
     KEY is usd, tokens, requests, turns, errors or tool:NAME. A new budget counts from now on, in live runs
     too. Setting the same key and window again changes the limit, and keeps the count.
     """
-    report = common.operator().set_budgets(_scope(agent, tenant), texts)
+    report = acting.operator().set_budgets(_scope(agent, tenant), texts)
     for note in report.notes:
-        common.warn(note)
+        acting.warn(note)
     if as_json:
         output.document([one.fields() for one in report.standing])
     else:
@@ -80,7 +80,7 @@ def set_(agent: str | None, tenant: str | None, texts: tuple[str, ...], as_json:
 def ls(agent: str | None, tenant: str | None, as_json: bool) -> None:
     """List the standing budgets, each with what was spent in its window."""
     scope = None if agent is None and tenant is None else _scope(agent, tenant)
-    found = Operator(common.open_store(), actor()).budgets(scope)
+    found = Operator(acting.open_store(), actor()).budgets(scope)
     if as_json:
         output.document([one.fields() for one in found])
     elif found:
@@ -100,7 +100,7 @@ def rm(agent: str | None, tenant: str | None, texts: tuple[str, ...], as_json: b
 
     A KEY such as usd removes only the budgets in that key, and usd/1d only the one with that window.
     """
-    report = common.operator().remove_budgets(_scope(agent, tenant), texts)
+    report = acting.operator().remove_budgets(_scope(agent, tenant), texts)
     if as_json:
         output.document({"scope": str(report.scope), "removed": report.changed})
     else:

@@ -12,7 +12,7 @@ import msgspec
 
 from agent_run._cli import output, streams
 from agent_run._cli.ctl import common, fleet_join, fleet_runs
-from agent_run._cli.ctl.common import say, warn
+from agent_run._cli.ctl.acting import say, warn
 from agent_run._cli.ctl.fleet_common import (
     NONE_JOINED,
     Answer,

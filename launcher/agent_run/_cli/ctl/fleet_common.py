@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from agent_run._cli import output
-from agent_run._cli.ctl import common
+from agent_run._cli.ctl import acting
 from agent_run._sandbox.host.extras import require_extra
 from agent_run._state.store import Store
 
@@ -60,7 +60,7 @@ def report(answers: list[Answer], as_json: bool, confirmed: Callable[[Answer], s
     else:
         output.table(row(answer, confirmed) for answer in answers)
     if not answers:
-        common.say(NONE_JOINED)
+        acting.say(NONE_JOINED)
     return int(not is_whole(answers))
 
 

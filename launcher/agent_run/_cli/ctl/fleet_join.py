@@ -9,7 +9,7 @@ import click
 from msgspec.structs import replace
 
 from agent_run._cli import streams
-from agent_run._cli.ctl.common import say
+from agent_run._cli.ctl.acting import say
 from agent_run._policy.values import parse_duration, parse_label
 from agent_run._sandbox.host.extras import require_extra
 from agent_run._state.history.events import new_id

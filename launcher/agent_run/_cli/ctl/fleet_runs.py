@@ -9,7 +9,7 @@ import click
 
 from agent_run._cli import output, streams
 from agent_run._cli.ctl import common
-from agent_run._cli.ctl.common import say
+from agent_run._cli.ctl.acting import say
 from agent_run._cli.ctl.fleet_common import (
     Answer,
     host_option,

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from agent_run._cli import output, streams
-from agent_run._cli.ctl import common
+from agent_run._cli.ctl import acting, common
 from agent_run._policy.homes import named
 from agent_run._sandbox.host.files import current_directory
 from agent_run._state.history.events import timestamp
@@ -26,7 +26,7 @@ def homes(context: click.Context, as_json: bool) -> None:
     """
     if context.invoked_subcommand:
         return
-    kept = sorted(common.open_store().homes.all(), key=lambda one: one.last_used(), reverse=True)
+    kept = sorted(acting.open_store().homes.all(), key=lambda one: one.last_used(), reverse=True)
     listed = [
         {
             "name": one.label(),
@@ -59,7 +59,7 @@ def _row(home: dict[str, Any]) -> tuple[object, ...]:
 def rm(names: tuple[str, ...], as_json: bool) -> int:
     """Delete kept homes, with their logins and history. One that is in use stays, and then this exits 1."""
     streams.output_is_only_a_receipt()
-    store = common.open_store().homes
+    store = acting.open_store().homes
     store.finish_removals()
     kept = {one.label(): one for one in store.all()}
     known = {label: about.home if (about := one.about()) else None for label, one in kept.items()}
@@ -71,5 +71,5 @@ def rm(names: tuple[str, ...], as_json: bool) -> int:
     else:
         output.lines(f"the home {label} is removed." for label in removed)
     for label in in_use:
-        common.say(f"the home {label} is in use, so it stays. Stop its runs first. See: agent-ctl ps")
+        acting.say(f"the home {label} is in use, so it stays. Stop its runs first. See: agent-ctl ps")
     return int(bool(in_use))

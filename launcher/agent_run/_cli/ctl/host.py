@@ -7,7 +7,7 @@ from typing import Any, cast
 import click
 
 from agent_run._cli import output
-from agent_run._cli.ctl import common
+from agent_run._cli.ctl import acting, common
 from agent_run._cli.flags import FLAGS
 from agent_run._cli.run.parser import GroupedOptions, flags_named, given
 from agent_run._policy.options import Options, parse_options
@@ -101,7 +101,7 @@ def gc(older_than: str | None, force: bool, as_json: bool) -> None:
     claim or an unsent outbox, or waits for `on --resume`.
     """
     seconds = None if older_than is None else parse_duration(older_than, "--older-than", allow_zero=True)
-    tidied = common.operator().gc(seconds, force=force)
+    tidied = acting.operator().gc(seconds, force=force)
     if as_json:
         output.document(tidied)
         return

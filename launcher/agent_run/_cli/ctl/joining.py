@@ -4,7 +4,7 @@ import os
 import signal
 import time
 
-from agent_run._cli.ctl.common import warn
+from agent_run._cli.ctl.acting import warn
 from agent_run._state.history.events import RunView
 from agent_run._state.store import Store
 from agent_run._supervisor.terminal import client

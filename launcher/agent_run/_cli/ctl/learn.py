@@ -5,7 +5,7 @@ import os
 import click
 
 from agent_run._cli import output, streams
-from agent_run._cli.ctl import common
+from agent_run._cli.ctl import acting, common
 from agent_run._control.operator import Operator
 from agent_run._sandbox.host.account import actor
 from agent_run._text import plural
@@ -26,14 +26,14 @@ def learn(runs: tuple[str, ...], as_json: bool) -> None:
       agent-ctl learn job > job.toml
       agent-run --trace --name job --profile job.toml -- pytest
     """
-    learnt = Operator(common.open_store(), actor()).learn(runs)
+    learnt = Operator(acting.open_store(), actor()).learn(runs)
     if as_json:
         output.document(learnt)
         return
     streams.write(learnt.profile.encode())  # TOML is UTF-8, whatever the locale
     if not os.isatty(1):  # nobody has seen the comments
         for note in learnt.notes:
-            common.say(note)
+            acting.say(note)
         for line in learnt.withheld:
-            common.say(f"commented out {line['grant']}: {line['warning']}")
-        common.say(f"the profile has {plural(len(learnt.grants), 'grant')}. Read it before you use it")
+            acting.say(f"commented out {line['grant']}: {line['warning']}")
+        acting.say(f"the profile has {plural(len(learnt.grants), 'grant')}. Read it before you use it")

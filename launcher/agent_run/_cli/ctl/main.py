@@ -1,9 +1,11 @@
 """The entry point of agent-ctl."""
 
+import gc
+import os
 import sys
-from importlib import import_module
 
-from agent_run import __version__
+from agent_run import __version__, _startup
+from agent_run._cli.ctl.quick import quick_parse
 from agent_run._cli.streams import run_and_exit
 
 _MODULES = {
@@ -56,6 +58,23 @@ def main() -> None:
 
 
 def _main() -> int:
+    gc.disable()  # imports make no garbage worth looking for
+    _startup.speed_up_imports()
+    _startup.load_msgspec()
+    from agent_run._cli.ctl import acting
+
+    with acting.opened:
+        if "_AGENT_CTL_COMPLETE" in os.environ or (options := quick_parse(sys.argv[1:])) is None:
+            return _through_click()
+        from agent_run._cli.ctl import emergency
+
+        status: int = getattr(emergency, sys.argv[1])(**options)
+        return status
+
+
+def _through_click() -> int:
+    from importlib import import_module
+
     import click
 
     from agent_run._cli.parsing import CONTEXT, invoke
@@ -73,4 +92,6 @@ def _main() -> int:
     commands = [getattr(modules[name], word) for name in wanted for word in _MODULES[name].split()]
     group = Grouped("agent-ctl", commands, help=_HELP, epilog=_EPILOG, context_settings=CONTEXT)
     click.version_option(__version__, prog_name="agent-ctl")(group)
+    gc.freeze()
+    gc.enable()
     return invoke(group, "agent-ctl", sys.argv[1:] or ["--help"]) or 0

@@ -14,8 +14,8 @@ from msgspec.structs import asdict, replace
 
 from agent_run import _text as text
 from agent_run._cli import output, streams
-from agent_run._cli.ctl import common
-from agent_run._cli.ctl.common import warn
+from agent_run._cli.ctl import acting, common
+from agent_run._cli.ctl.acting import warn
 from agent_run._control import lookup
 from agent_run._control.operator import Operator
 from agent_run._policy import budgets
@@ -50,7 +50,7 @@ def ps(everything: bool, all_accounts: bool, as_json: bool) -> int:
     """List live runs, oldest first."""
     if all_accounts:
         return _list_all_accounts(everything, as_json)
-    store = common.look()
+    store = acting.look()
     views = {record.identity.id: lookup.view_with_spending(record, store) for record in store.runs.records()}
     if everything:
         views = {view.id: view for view in store.history.for_reading().ended_runs()} | views
@@ -62,7 +62,7 @@ def ps(everything: bool, all_accounts: bool, as_json: bool) -> int:
 def _list_all_accounts(everything: bool, as_json: bool) -> int:
     if everything:
         raise PolicyError("an ended run is only in its own account's history. Leave out --all")
-    found = Operator(common.open_store(all_accounts=True), actor()).runs_of_all_accounts()
+    found = Operator(acting.open_store(all_accounts=True), actor()).runs_of_all_accounts()
     if as_json:
         output.document(found.runs)
     else:
@@ -93,7 +93,7 @@ def show(run: str, as_json: bool) -> None:
     """Show one run, live or ended, in full."""
     from agent_run._control import key_rules
 
-    store = common.look()
+    store = acting.look()
     print_run(key_rules.with_rules(store, lookup.find(run, store)), as_json)
 
 
@@ -141,7 +141,7 @@ def _show_output(store: Store, view: RunView, keep_going: Callable[[], bool]) ->
 @_follow
 def logs(run: str, follow: bool) -> None:
     """Print the output of a run that was launched with --detach or --log. The newest 5 to 10 MiB are kept."""
-    store = common.look()
+    store = acting.look()
     view = lookup.find(run, store)
     _show_output(store, view, store.runs[view.id].is_supervised if follow else lambda: False)
 
@@ -179,7 +179,7 @@ def attach(run: str, joins: bool) -> int:
 
     With --input, join a run that was launched with --detach --tty. It then gets every key, Ctrl-C too.
     """
-    store = common.look()
+    store = acting.look()
     view = lookup.find(run, store)
     if joins:
         return _join(store, view)
@@ -197,7 +197,7 @@ def attach(run: str, joins: bool) -> int:
 def wait(run: str, as_json: bool) -> int:
     """Wait for a run to end, print its outcome, and exit as agent-run did or would have."""
     streams.output_is_only_a_receipt()
-    store = common.look()
+    store = acting.look()
     view = _wait_for_end(store, lookup.find(run, store).id)
     output.document(view) if as_json else output.line(f"{view.outcome}: {view.reason}")
     return _exit_status(view)
@@ -233,7 +233,7 @@ def events(run: str | None, types: tuple[str, ...], since: str | None, follow: b
     """
     check_types(types)
     start = "" if since is None else timestamp(time.time() - parse_duration(since, "--since"))
-    store = common.look()
+    store = acting.look()
     run_id, last = None if run is None else lookup.find(run, store).id, 0
     while True:
         database = store.history.for_reading()

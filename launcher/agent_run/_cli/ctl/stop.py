@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 from agent_run._cli import output
-from agent_run._cli.ctl import common
-from agent_run._cli.ctl.common import warn
+from agent_run._cli.ctl import acting, common
+from agent_run._cli.ctl.acting import warn
 from agent_run._control.lookup import Selection, parse_selection
 from agent_run._control.reports import PauseReport, StopReport
 from agent_run._policy.values import parse_duration
@@ -29,7 +29,7 @@ def _say_what_was_not_found(store: Store, ended: list[RunView], has_found: bool)
     for view in ended:
         warn(f"run {view.id} has already ended: {view.outcome}")
     if not (ended or has_found):
-        warn(f"no live run matches{common.others_note(store)}")
+        warn(f"no live run matches{acting.others_note(store)}")
 
 
 def _print_stop(store: Store, report: StopReport, verb: str, as_json: bool) -> int:
@@ -37,7 +37,7 @@ def _print_stop(store: Store, report: StopReport, verb: str, as_json: bool) -> i
     if report.dismissed:
         count = plural(len(report.dismissed), "run")
         warn(f"`on --resume` will now pass over {count} that the switch had killed")
-    return common.print_report(store, report, verb, as_json)
+    return acting.print_report(store, report, verb, as_json)
 
 
 def _print_pause(store: Store, report: PauseReport, verb: str, as_json: bool) -> int:
@@ -72,7 +72,7 @@ def stop(grace: str | None, reason: str | None, as_json: bool, **selectors: Any)
       agent-ctl stop --agent crawler --grace 30s --reason "deploying"
     """
     seconds = None if grace is None else parse_duration(grace, "--grace", allow_zero=True)
-    selection, operator = _selection(selectors), common.operator()
+    selection, operator = _selection(selectors), acting.operator()
     report = operator.stop(selection, grace=seconds, reason=reason, countdown=_countdown)
     return _print_stop(operator.store, report, "stopped", as_json)
 
@@ -90,8 +90,8 @@ def kill(reason: str | None, as_json: bool, **selectors: Any) -> int:
       agent-ctl kill 3f9c
       agent-ctl kill --grant network --reason "leak suspected"
     """
-    selection, operator = _selection(selectors), common.operator()
-    with common.uninterrupted():
+    selection, operator = _selection(selectors), acting.operator()
+    with acting.uninterrupted():
         return _print_stop(operator.store, operator.kill(selection, reason=reason), "killed", as_json)
 
 
@@ -104,7 +104,7 @@ def pause(as_json: bool, **selectors: Any) -> int:
     Example:
       agent-ctl pause --tenant acme
     """
-    selection, operator = _selection(selectors), common.operator()
+    selection, operator = _selection(selectors), acting.operator()
     return _print_pause(operator.store, operator.pause(selection), "paused", as_json)
 
 
@@ -117,5 +117,5 @@ def unpause(as_json: bool, **selectors: Any) -> int:
     Example:
       agent-ctl unpause --all
     """
-    selection, operator = _selection(selectors), common.operator()
+    selection, operator = _selection(selectors), acting.operator()
     return _print_pause(operator.store, operator.unpause(selection), "unpaused", as_json)

@@ -1,49 +1,16 @@
 """agent-ctl off, on and status."""
 
-import os
 from typing import Any
 
 import click
-from msgspec.structs import asdict
 
 from agent_run._cli import output
-from agent_run._cli.ctl import common
-from agent_run._cli.ctl.common import warn
-from agent_run._control.operator import Operator
-from agent_run._control.reports import FAULTS, StatusReport, unknown_notes
-from agent_run._sandbox.host.account import account_name, actor
+from agent_run._cli.ctl import acting, common, emergency
+from agent_run._cli.ctl.acting import warn
+from agent_run._control.reports import unknown_notes
 from agent_run._state.store import Store
-from agent_run._state.switch import GLOBAL, MACHINE, MACHINE_DIRECTORY, Flip, Scope, scope_of
-from agent_run._text import plural
+from agent_run._state.switch import Scope, scope_of
 from agent_run.errors import PolicyError
-
-_MACHINE_REACH = "This covers every account on {host} ({directory})."
-
-
-def _reach(store: Store) -> dict[str, str]:
-    return {"account": account_name(), "host": os.uname().nodename, "directory": store.root}
-
-
-def _reach_of_machine() -> dict[str, str]:
-    return {"account": "all", "host": os.uname().nodename, "directory": MACHINE_DIRECTORY}
-
-
-def _reach_line(store: Store) -> str:
-    return "This covers the account {account} on {host} ({directory}), and no other.".format(**_reach(store))
-
-
-def _flip_line(flip: Flip) -> str:
-    by = f" since {flip.time[:19]}Z, by {flip.actor}" if flip.actor else ""
-    return f"{flip.scope.title} is {flip.state}{by}: {flip.reason}"
-
-
-def _question_lines(question: dict[str, Any]) -> list[str]:
-    from agent_run._policy.widening import shown
-
-    run = f"{question['name']} ({question['run']})" if question["name"] else question["run"]
-    host, since = shown(question["host"], question["port"]), question["since"][:19]
-    head = f"run {run} has waited since {since}Z to connect to {host}. Answer with one of:"
-    return [head, f"  {question['allow']}", f"  {question['refuse']}"]
 
 
 @click.command(short_help="The master switch: block launches, and kill what runs.")
@@ -53,9 +20,7 @@ def _question_lines(question: dict[str, Any]) -> list[str]:
 @common.reason_option
 @common.all_accounts_option
 @common.json_option
-def off(
-    agent: str | None, tenant: str | None, drain: bool, reason: str | None, all_accounts: bool, as_json: bool
-) -> int:
+def off(**options: Any) -> int:
     """Block launches and restarts, and kill what runs. It stays off until `on`, across reboots.
 
     Exits 0 only once every process is seen to be gone.
@@ -66,41 +31,7 @@ def off(
       agent-ctl off --tenant acme --drain
       sudo agent-ctl off --all-accounts
     """
-    scope, operator = scope_of(agent, tenant), common.operator(all_accounts)
-    if all_accounts:
-        return _off_for_all_accounts(operator, scope, drain, reason, as_json)
-    with common.uninterrupted():
-        report = operator.off(scope, drain=drain, reason=reason)
-    store, flip = operator.store, report.flip
-    fields = flip.fields() if flip else {"scope": str(scope), "state": "on"}
-    status = common.print_report(store, report, "killed", as_json, **fields, reach=_reach(store))
-    if flip and not as_json:
-        others = common.others_note(store) if scope != GLOBAL or drain else ""
-        result = f"launches blocked, {plural(len(report.stopped), 'run')} ended{others}"
-        already = "" if report.is_new else "already "
-        output.lines([f"{scope.title} is {already}{flip.state}: {result}.", _reach_line(store)])
-    return status if flip else 1
-
-
-def _off_for_all_accounts(
-    operator: Operator, scope: Scope, drain: bool, reason: str | None, as_json: bool
-) -> int:
-    with common.uninterrupted():
-        report = operator.off_for_all_accounts(scope, drain=drain, reason=reason)
-    flip, reach = report.flip, _reach_of_machine()
-    if as_json:
-        fields = flip.fields() if flip else {"scope": str(scope), "state": "on"}
-        output.document(fields | report.fields() | {"reach": reach})
-    else:
-        output.lines(
-            f"{'parked' if drain else 'killed'} {run_id} of {account}" for account, run_id in report.stopped
-        )
-    status = common.print_trouble(report.problems, report.left)
-    if flip and not as_json:
-        result = f"launches blocked, {plural(len(report.stopped), 'run')} ended"
-        output.line(f"{flip.scope.title} is {'' if report.is_new else 'already '}{flip.state}: {result}.")
-        output.line(_MACHINE_REACH.format(**reach))
-    return status if flip else 1
+    return emergency.off(**options)
 
 
 def _check_broker(store: Store, scope: Scope) -> None:
@@ -134,7 +65,7 @@ def on(agent: str | None, tenant: str | None, all_accounts: bool, as_json: bool,
     """
     from agent_run._control.followups import summary
 
-    scope, operator = scope_of(agent, tenant), common.operator(all_accounts)
+    scope, operator = scope_of(agent, tenant), acting.operator(all_accounts)
     if all_accounts and options["resume"]:
         raise PolicyError(
             "root resumes nobody's runs. Leave out --resume. Each account can run: agent-ctl on --resume"
@@ -153,7 +84,9 @@ def on(agent: str | None, tenant: str | None, all_accounts: bool, as_json: bool,
         output.document(fields | {"switches": [flip.fields() for flip in report.still_off]})
         return int(bool(report.failed))
     output.line(f"{report.scope.title} is {'' if report.changed else 'already '}on.")
-    output.lines(f"But {_flip_line(flip)}. To clear that: {flip.scope.remedy}" for flip in report.still_off)
+    output.lines(
+        f"But {emergency.flip_line(flip)}. To clear that: {flip.scope.remedy}" for flip in report.still_off
+    )
     output.lines([*map(summary, report.followups), *(f"resumed {run_id}" for run_id in report.resumed)])
     if options["resume"] and not (report.resumed or report.failed):
         output.line("no detached run was left to resume.")
@@ -164,42 +97,6 @@ def on(agent: str | None, tenant: str | None, all_accounts: bool, as_json: bool,
 @click.option("--check", is_flag=True, help="Exit 1 if something needs a person.")
 @common.all_accounts_option
 @common.json_option
-def status(check: bool, all_accounts: bool, as_json: bool) -> int:
+def status(**options: Any) -> int:
     """Show what is off, since when, by whom, and why, and what waits for a person."""
-    store = common.open_store(all_accounts)
-    operator = Operator(store, actor())
-    report = operator.status_of_machine() if all_accounts else operator.status()
-    reach = _reach_of_machine() if all_accounts else _reach(store)
-    if as_json:
-        fields = asdict(report) | {"switches": [flip.fields() for flip in report.switches]}
-        fields["unknown_effects"] = [effect.id for effect in report.unknown_effects]
-        output.document(fields | {"reach": reach})
-    else:
-        _print_status(report, MACHINE if all_accounts else GLOBAL)
-        reach_line = _MACHINE_REACH.format(**reach) if all_accounts else _reach_line(store)
-        output.line(f"{plural(report.live_runs, 'live run')}. {reach_line}")
-    if check and (kinds := dict.fromkeys(one["kind"] for one in report.needs_attention)):
-        warn(f"a person is needed for: {', '.join(kinds)}")
-        return 1
-    return 0
-
-
-def _print_status(report: StatusReport, whole: Scope) -> None:
-    if report.state == "on":
-        output.line(f"{whole.title} is on")
-    output.lines(map(_flip_line, report.switches))
-    output.lines(budget["reason"] for budget in report.budgets)
-    for one in report.breakers:
-        whose = f" of tenant {one['tenant']}" if one["tenant"] else ""
-        until = f"until {one['retry_at'][:19]}Z" if one["state"] == "open" else "and lets one call try"
-        failures = plural(one["failures"], "failure")
-        output.line(f"the breaker for {one['tool']}{whose} is {one['state']} {until}, after {failures}")
-    output.lines(line for one in report.awaiting_hosts for line in _question_lines(one))
-    if count := len(report.awaiting_approval):
-        output.line(f"{plural(count, 'effect')} awaiting approval. See: agent-ctl effects")
-    if count := len(report.claims_owed):
-        output.line(f"{plural(count, 'claim')} of ended runs not yet released. That is done by: agent-ctl on")
-    if count := len(report.outbox_owed):
-        output.line(f"{plural(count, 'deferred command')} of ended runs will run at: agent-ctl on")
-    output.lines(unknown_notes(report.unknown_effects))
-    output.lines(one["reason"] for one in report.needs_attention if one["kind"] in FAULTS)
+    return emergency.status(**options)

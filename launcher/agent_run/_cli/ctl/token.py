@@ -10,8 +10,8 @@ import click
 from msgspec.structs import replace
 
 from agent_run._cli import output
-from agent_run._cli.ctl import common
-from agent_run._cli.ctl.common import warn
+from agent_run._cli.ctl import acting, common
+from agent_run._cli.ctl.acting import warn
 from agent_run._cli.run.parser import flags_named, given
 from agent_run._control import token_list
 from agent_run._policy import budgets, routes, token_rules
@@ -136,7 +136,7 @@ def list_row(found: dict[str, Any]) -> tuple[object, ...]:
 @common.json_option
 def list_tokens(as_json: bool) -> None:
     """List the tokens that were minted, narrowed, used or revoked here, oldest first."""
-    found = token_list.known(common.look())
+    found = token_list.known(acting.look())
     output.document(found) if as_json else output.table([LIST_HEADINGS, *map(list_row, found)])
 
 
@@ -180,11 +180,11 @@ def revoke(file: str, reason: str | None, as_json: bool) -> int:
     """
     is_id = token_list.is_id(file) and not os.path.lexists(file)
     text = file if is_id else token_file.read(file)
-    operator = common.operator()
-    with common.uninterrupted():
+    operator = acting.operator()
+    with acting.uninterrupted():
         report = (operator.revoke_by_id if is_id else operator.revoke)(text, reason=reason)
     more = {"token": report.token, "revoked": report.is_recorded}
-    status = common.print_report(operator.store, report, "killed", as_json, **more)
+    status = acting.print_report(operator.store, report, "killed", as_json, **more)
     if not report.is_known:
         warn(f"no token {report.token} is known here, but it is now refused. See: agent-ctl token list")
         return 1

@@ -7,7 +7,7 @@ import stat
 import click
 
 from agent_run._cli import output, streams
-from agent_run._cli.ctl import common
+from agent_run._cli.ctl import acting, common
 from agent_run._control.operator import Operator
 from agent_run._sandbox.host.account import actor
 from agent_run._text import plural
@@ -39,11 +39,11 @@ def diff(run: str, paths: tuple[str, ...], as_stat: bool, as_json: bool) -> None
       agent-ctl diff nightly > changes.patch
     """
     cwd = _here()
-    report = Operator(common.open_store(), actor()).diff(run, paths, cwd=cwd)
+    report = Operator(acting.open_store(), actor()).diff(run, paths, cwd=cwd)
     if as_json:
         output.document(report.fields())
     elif not report.rows:
-        common.warn(f"{report.id} changed nothing" + (" there" if paths else ""))
+        acting.warn(f"{report.id} changed nothing" + (" there" if paths else ""))
     elif as_stat:
         output.table((row.change, row.path, patch.summary) for row, patch in report.patches(is_raw=True))
     else:
@@ -53,12 +53,12 @@ def diff(run: str, paths: tuple[str, ...], as_stat: bool, as_json: bool) -> None
             streams.write(patch.text)
             inexact += not patch.is_exact
         if inexact:
-            common.warn(
+            acting.warn(
                 f"control characters or stray bytes in {plural(inexact, 'file')} are spelled out, in lines "
                 "that start with #. For a patch that applies them, write the diff to a file"
             )
     for note in report.notes:
-        common.warn(note)
+        acting.warn(note)
 
 
 @click.command(short_help="Put back what a run changed.")
@@ -79,7 +79,7 @@ def undo(run: str, paths: tuple[str, ...], force: bool, dry_run: bool, as_json: 
       agent-ctl undo nightly src/parser.py --dry-run
     """
     cwd = _here()
-    operator = Operator(common.open_store(), actor()) if dry_run else common.operator()
+    operator = Operator(acting.open_store(), actor()) if dry_run else acting.operator()
     report = operator.undo(run, paths, cwd=cwd, force=force, dry_run=dry_run)
     if as_json:
         output.document(report.fields() | {"dry_run": dry_run})
@@ -94,9 +94,9 @@ def undo(run: str, paths: tuple[str, ...], force: bool, dry_run: bool, as_json: 
         elif not (report.rows or report.refused):
             output.line("Nothing to undo.")
     for note in report.notes:
-        common.warn(note)
+        acting.warn(note)
     for refusal in [] if as_json else report.refused:
-        common.say(f"refused {report.found.name(refusal.path)}: {refusal.why}")
+        acting.say(f"refused {report.found.name(refusal.path)}: {refusal.why}")
     if not as_json and (count := sum(refusal.can_force for refusal in report.refused)):
-        common.say(f"to put back {plural(count, 'refused path')} all the same, add: --force")
+        acting.say(f"to put back {plural(count, 'refused path')} all the same, add: --force")
     return 1 if report.refused else 0

@@ -3,8 +3,8 @@
 import click
 
 from agent_run._cli import output
-from agent_run._cli.ctl import common
-from agent_run._cli.ctl.common import warn
+from agent_run._cli.ctl import acting, common
+from agent_run._cli.ctl.acting import warn
 
 
 @click.command(short_help="Let a live run reach more hosts.")
@@ -22,7 +22,7 @@ def allow(run: str, grants: tuple[str, ...], as_json: bool) -> int:
       agent-ctl allow nightly network:files.example.com
       agent-ctl allow nightly 'network:*.example.com' network:localhost:5432
     """
-    report = common.operator().allow(run, grants)
+    report = acting.operator().allow(run, grants)
     if as_json:
         output.document(report)
     else:
@@ -42,7 +42,7 @@ def refuse(run: str, host: str, as_json: bool) -> None:
 
     With no port, it means every port. It takes no grant back, and a later `allow` overrides it.
     """
-    report = common.operator().refuse(run, host)
+    report = acting.operator().refuse(run, host)
     output.document(report) if as_json else output.line(f"run {report.run} is refused {report.host}")
     for note in report.notes:
         warn(note)

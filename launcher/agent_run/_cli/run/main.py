@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 
+from agent_run import _startup
 from agent_run._cli.streams import complain, run_and_exit
 from agent_run.errors import LAUNCHER_FAILED, LIMIT_EXCEEDED, STOPPED_BY_OPERATOR
 
@@ -16,12 +17,14 @@ def main() -> None:
 
 def _main() -> int:
     gc.disable()  # imports make no garbage worth looking for
+    _startup.speed_up_imports()
     is_completing, is_inside = "_AGENT_RUN_COMPLETE" in os.environ, "AGENT_RUN_SOCKET" in os.environ
     spawner = None
     if not (is_completing or is_inside or _STARTS_NOTHING_HERE.intersection(sys.argv)):
         from agent_run._sandbox.system.spawning import Spawner
 
         spawner = Spawner()
+    _startup.load_msgspec()
     from agent_run._cli.flags import quick_parse
 
     parsed = None if is_completing else quick_parse(sys.argv[1:])

@@ -33,6 +33,7 @@ LONGEST_STOP_SECONDS = 3600.0
 _NEEDED_LATER = (
     "agent_run._state.actions.end_marks",
     "agent_run._state.history.database",
+    "agent_run._state.live.registry",
     "agent_run._policy.widening",
     *accounts.LOADED_TO_KILL,
 )

@@ -60,7 +60,7 @@ async def turn_off(
     on_acted_here: Callable[[], object] = lambda: None,
 ) -> Flipped:
     store = Store()
-    if not membership.has_joined(store):
+    if not store.is_in_a_fleet():
         membership.required(store)
     order = _order(store, scope, "draining" if drain else "off", reason)
     issued.remember(store, order)

@@ -8,7 +8,7 @@ import msgspec
 
 from agent_run._policy import paths
 from agent_run._sandbox.host.files import trace
-from agent_run._sandbox.posix.starting import PACKAGE_DIRECTORY
+from agent_run._sandbox.posix.starting import PACKAGE_DIRECTORY, QUICK_IMPORTS
 
 _IMPORT_PATH = [paths.parent(PACKAGE_DIRECTORY), os.path.abspath(f"{msgspec.__path__[0]}/..")]
 _CHECKOUT = paths.parent(paths.parent(PACKAGE_DIRECTORY))  # if it runs from one
@@ -48,7 +48,9 @@ def python_arguments(module: str, *, as_orphan: bool = False) -> list[str]:
     For an orphan the first process exits at once, so that nobody has to reap or wait for the second.
     """
     leave = "os.fork() and os._exit(0); " if as_orphan else ""
-    code = f"import os, sys; {leave}sys.path += sys.argv[1:]; from {module} import main; main()"
+    prepare = f"sys.path += sys.argv[1:]; {QUICK_IMPORTS}; _startup.load_msgspec()"
+    load = f"gc.disable(); {prepare}; from {module} import main; gc.freeze(); gc.enable()"
+    code = f"import gc, os, sys; {leave}{load}; main()"
     return ["-c", code, *_IMPORT_PATH]
 
 

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from agent_run._sandbox.posix import portable
 
 PACKAGE_DIRECTORY = os.path.abspath(__file__).rpartition("/_sandbox/")[0]
-_BOOTSTRAP = "import sys; sys.path.append(sys.argv[1]); from {} import main; main()"
+QUICK_IMPORTS = "from agent_run import _startup; _startup.speed_up_imports()"
+_BOOTSTRAP = f"import sys; sys.path.append(sys.argv[1]); {QUICK_IMPORTS}; from {{}} import main; main()"
 _OPEN_MAX_ON_MACOS = 10240
 
 
