@@ -42,6 +42,7 @@ from support.account import Account
 
 NAMES = [
     "stops",
+    "races",
 ]
 
 
