@@ -190,13 +190,16 @@ class _EffectBlock:
 
     async def __aenter__(self) -> Effect:
         try:
-            return self._begin(await _answered(self._send(self._request)))
+            return self._begin(await self._answer_to(self._request))
         except UnknownEffect as unknown:
             if self._check is None:
                 raise
             has_happened = self._check()
             self._resolve(unknown, await has_happened if hasattr(has_happened, "__await__") else has_happened)
-            return self._begin(await _answered(self._send(self._request)))
+            return self._begin(await self._answer_to(self._request))
+
+    async def _answer_to(self, request: dict[str, Any]) -> _Line | None:
+        return await _answered(self._send(request))
 
     def _send(self, request: dict[str, Any]) -> _Line | None:
         """A Sandbox's effects go another way."""

@@ -18,7 +18,8 @@ from agent_run._state.actions.stop_check import check_for_stop
 from agent_run._state.store import Store
 from agent_run._supervisor.client import inside
 from agent_run._supervisor.client.launching import Reply
-from agent_run._supervisor.client.waiting import Steps
+from agent_run._supervisor.client.waiting import Steps, Watched, await_steps, block, until_readable
+from agent_run._supervisor.client.watchdog import watchdog_for_run
 from agent_run.errors import LaunchError, SandboxClosed, sandbox_ended
 
 Request = dict[str, Any]
@@ -65,7 +66,7 @@ class Loop:
     def ask(self, op: str, **fields: Any) -> Steps[None]:
         line = _Line(self, {"op": op, **fields})
         with line.socket:
-            yield [line.socket.fileno()]
+            yield from line.until_answered()
             line.read()
 
 
@@ -93,7 +94,12 @@ class _Line(guest._Line):
         ours.settimeout(None)
         return ours
 
+    def until_answered(self) -> Steps[None]:
+        if b"\n" not in self.unread:
+            yield from until_readable(Watched([self.socket.fileno()], watchdog_for_run(self._loop.where)))
+
     def read(self) -> dict[str, Any]:
+        block(self.until_answered())
         try:
             return super().read()
         except guest.StopRequested:
@@ -121,6 +127,15 @@ class EffectBlock(guest._EffectBlock):
 
     def _send(self, request: Request) -> guest._Line:
         return _Line(self._loop(), request)
+
+    async def _answer_to(self, request: Request) -> guest._Line:
+        line = _Line(self._loop(), request)
+        try:
+            await await_steps(line.until_answered())
+        except BaseException:  # which withdraws a request for approval
+            line.socket.close()
+            raise
+        return line
 
     def __enter__(self) -> guest.Effect:
         self._loop().check()

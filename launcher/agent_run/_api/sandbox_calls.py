@@ -17,7 +17,8 @@ from agent_run._state.store import Store
 from agent_run._supervisor.client import inside, launching
 from agent_run._supervisor.client.capture import Capture, Input, OnOutput, Result, open_input
 from agent_run._supervisor.client.launching import Reply, error_for, next_reply, read_ending
-from agent_run._supervisor.client.waiting import Steps
+from agent_run._supervisor.client.waiting import Steps, message_or, until_readable
+from agent_run._supervisor.client.watchdog import WatchedChannel, watchdog_for_run
 from agent_run._text import quoted
 from agent_run.errors import Error, LaunchError, PolicyError, SandboxClosed, SwitchedOff, sandbox_ended
 
@@ -72,7 +73,7 @@ def start(
         on_failure.callback(channel.close)
         _send(where, channel, request, [])
         with launching.killing_if_abandoned(channel), _killing_on(BaseException, channel):
-            yield [channel.fileno()]
+            yield from until_readable(message_or(channel))
         reply, ends = channel.receive_value()
         if ends:
             capture.adopt([os.dup(ends[0])] if tty else ends[1:])
@@ -211,7 +212,7 @@ def connect(where: Reply) -> wire.Channel | None:
                 connection.connect(address)
         except (FileNotFoundError, ConnectionRefusedError):
             return None
-        return wire.Channel(connection.detach())
+        return WatchedChannel(connection.detach(), watchdog_for_run(where))
 
 
 def _connect_or_raise(where: Reply) -> wire.Channel:

@@ -1,5 +1,6 @@
 """The supervisor's handles on its spawner, and on the keeper that comes with an init."""
 
+import contextlib
 import errno
 import os
 
@@ -8,7 +9,8 @@ from agent_run._sandbox.posix.polling import is_readable
 from agent_run._sandbox.posix.starting import bare_arguments, start_python
 from agent_run.errors import Unenforceable
 
-_SIGKILL = 9
+_SIGKILL, _SIGCONT = 9, 18
+_KEEPER_PATIENCE_SECONDS = 1
 _KEEPER_TIMEOUT_SECONDS = 60  # a stop ends the wait, as the keeper exits with init
 _PASSING_SHORTAGES = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
@@ -30,8 +32,13 @@ class KeeperHandle:
         if not (self.pid and self._channel):
             return True
         self._channel.send("catch-up", wait=False)
-        if is_readable(self._channel.fileno(), _KEEPER_TIMEOUT_SECONDS) and self._channel.receive()[0]:
-            return True
+        for _ in range(_KEEPER_TIMEOUT_SECONDS // _KEEPER_PATIENCE_SECONDS):
+            if not is_readable(self._channel.fileno(), _KEEPER_PATIENCE_SECONDS):
+                _continue_if_stopped(self.pid)
+            elif self._channel.receive()[0]:
+                return True
+            else:
+                break
         os.kill(self.pid, _SIGKILL)  # init then ends the run
         return False
 
@@ -55,6 +62,7 @@ class Spawner:
         self._channel.send("probe")
         self._is_probing = True
         self.keeper = KeeperHandle()
+        self._init = 0  # the latest
         self._namespace_problem: str | None = None
 
     def namespace_problem(self) -> str | None:
@@ -78,8 +86,9 @@ class Spawner:
         """The pid of the init that was asked for."""
         word, rest = self._reply()
         if word == "spawned":
-            init, self.keeper.pid = map(int, rest.split())
-            return init
+            self._init, self.keeper.pid = map(int, rest.split())
+            _continue_if_stopped(self._init)
+            return self._init
         pid, _, problem = rest.partition(" ")
         if int(pid):
             _end_child(int(pid))
@@ -89,6 +98,11 @@ class Spawner:
         """A Python in the spawner's cgroup, from which alone a process can be put in a scope's."""
         self._channel.send("python", [channel])
         self._channel.send_value(arguments)
+
+    def continue_stopped(self) -> None:
+        """For SIGCHLD. Nothing of ours stops the spawner or an init, and a caller would wait for them."""
+        for pid in filter(None, (self.pid, self._init)):
+            _continue_if_stopped(pid)
 
     def _reply(self) -> tuple[str, str]:
         word, rest, _ = self._channel.receive()
@@ -105,6 +119,12 @@ class Spawner:
         if self._channel.fileno() >= 0:
             self._channel.close()
             _end_child(self.pid)
+
+
+def _continue_if_stopped(child: int) -> None:
+    with contextlib.suppress(ChildProcessError):  # it has been reaped
+        if os.waitid(os.P_PID, child, os.WSTOPPED | os.WNOHANG):
+            os.kill(child, _SIGCONT)
 
 
 def _end_child(pid: int) -> None:

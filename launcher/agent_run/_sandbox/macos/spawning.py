@@ -22,5 +22,8 @@ class Spawner:
         arguments = bare_arguments("agent_run._sandbox.macos.init")
         return start_python(arguments, channel, blocked=blocked, as_new=True)
 
+    def continue_stopped(self) -> None:
+        """No process stands by that someone could have stopped."""
+
     def close(self) -> None:
         """It holds nothing."""

@@ -102,6 +102,9 @@ class Channel:
     def close(self) -> None:
         self._socket.close()
 
+    def detach(self) -> int:
+        return self._socket.detach()
+
     def move_up(self, lowest: int) -> None:
         """Take a descriptor number that is at least this high."""
         moved = move_up(self._socket.detach(), lowest)

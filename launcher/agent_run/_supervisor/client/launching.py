@@ -18,7 +18,8 @@ from agent_run._state.history import output_log
 from agent_run._state.store import Store
 from agent_run._supervisor.client import inside, workers
 from agent_run._supervisor.client.capture import Capture, Input, Result, open_input
-from agent_run._supervisor.client.waiting import Steps
+from agent_run._supervisor.client.waiting import Steps, message_or
+from agent_run._supervisor.client.watchdog import WatchedChannel, watchdog_for_run
 from agent_run._supervisor.request import LaunchRequest
 from agent_run._text import printable
 
@@ -33,7 +34,7 @@ def next_reply(
 ) -> Steps[Reply | None]:
     """Takes in output meanwhile. None if the supervisor has gone without a word."""
     while True:
-        ready = yield [channel.fileno(), *(capture.pipes if capture else ())]
+        ready = yield message_or(channel, capture.pipes if capture else ())
         if capture:
             capture.read(ready)
         if channel.fileno() not in ready:
@@ -68,6 +69,8 @@ def killing_if_abandoned(channel: Channel, *, is_detached: bool = False) -> Iter
         deadline = time.monotonic() + (0 if is_detached else _KILL_WAIT_SECONDS)
         with contextlib.suppress(OSError):
             channel.stop_sending()
+            if isinstance(channel, WatchedChannel):
+                channel.watchdog.look()
             while is_readable(channel.fileno(), deadline - time.monotonic()):
                 reply = channel.receive_value()[0]
                 if reply is None or reply["type"] in ("result", "refused"):
@@ -80,6 +83,7 @@ class Launched:
 
     def __init__(self, worker: workers.Worker, capture: Capture, first: Reply) -> None:
         self.worker, self.address, self._capture = worker, first, capture
+        worker.watch_with(watchdog_for_run(first))
 
     def follow(self) -> Steps[Result]:
         address, capture = self.address, self._capture
@@ -133,7 +137,7 @@ def _take_worker() -> workers.Worker:
 
 def _release(worker: workers.Worker, reply: Reply) -> None:
     if reply.get("is_reusable"):
-        workers.give_back(worker)
+        workers.give_back(worker, reply["worker"])
     else:
         worker.close()
 

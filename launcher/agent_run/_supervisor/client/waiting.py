@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ParamSpec, TypeVar, cast
 
 from agent_run._sandbox.posix.polling import new_poller
+from agent_run._sandbox.posix.wire import Channel
+from agent_run._supervisor.client.watchdog import Watchdog, WatchedChannel
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -23,7 +25,30 @@ class Writable(int):
     """A descriptor that is awaited for room to write. Any other is awaited for something to read."""
 
 
-def _ready(wanted: Sequence[int], milliseconds: int | None) -> list[int]:
+class Watched(list[int]):
+    """Descriptors that wait on a worker. The wait may end for a look at it, with none ready."""
+
+    def __init__(self, descriptors: Sequence[int], watchdog: Watchdog) -> None:
+        super().__init__(descriptors)
+        self.watchdog = watchdog
+
+
+def message_or(channel: Channel, others: Sequence[int] = ()) -> Sequence[int]:
+    """What to yield to wait for the channel's next message, or for one of the others."""
+    wanted = [channel.fileno(), *others]
+    return Watched(wanted, channel.watchdog) if isinstance(channel, WatchedChannel) else wanted
+
+
+def until_readable(wanted: Sequence[int]) -> Steps[None]:
+    while not (yield wanted):
+        pass
+
+
+def _seconds_to_wait(wanted: Sequence[int]) -> float:
+    return wanted.watchdog.look_if_due() if isinstance(wanted, Watched) else _LONGEST_POLL_SECONDS
+
+
+def _ready(wanted: Sequence[int], milliseconds: int) -> list[int]:
     poller = new_poller()
     for descriptor in wanted:
         poller.register(descriptor, select.POLLOUT if isinstance(descriptor, Writable) else select.POLLIN)
@@ -32,7 +57,7 @@ def _ready(wanted: Sequence[int], milliseconds: int | None) -> list[int]:
 
 def _ready_by(wanted: Sequence[int], deadline: float) -> list[int]:
     while (left := deadline - time.monotonic()) > 0:
-        if ready := _ready(wanted, math.ceil(min(left, _LONGEST_POLL_SECONDS) * 1000)):
+        if ready := _ready(wanted, math.ceil(min(left, _seconds_to_wait(wanted)) * 1000)):
             return ready
     raise TimeoutError
 
@@ -42,7 +67,7 @@ def block(steps: Steps[T], deadline: float | None = None) -> T:
     try:
         wanted = next(steps)
         while True:
-            wanted = steps.send(_ready(wanted, None) if deadline is None else _ready_by(wanted, deadline))
+            wanted = steps.send(_ready_by(wanted, math.inf if deadline is None else deadline))
     except StopIteration as done:
         return cast(T, done.value)
     finally:
@@ -56,12 +81,14 @@ async def await_steps(steps: Steps[T]) -> T:
         wanted = next(steps)
         while True:
             woken = asyncio.Event()
+            next_look = loop.call_later(_seconds_to_wait(wanted), woken.set)
             for descriptor in wanted:
                 watch = loop.add_writer if isinstance(descriptor, Writable) else loop.add_reader
                 watch(descriptor, woken.set)
             try:
                 await woken.wait()
             finally:
+                next_look.cancel()
                 for descriptor in wanted:
                     forget = loop.remove_writer if isinstance(descriptor, Writable) else loop.remove_reader
                     forget(descriptor)

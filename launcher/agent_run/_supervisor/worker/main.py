@@ -13,6 +13,7 @@ from agent_run._policy.policy import Policy
 from agent_run._sandbox.posix import wire
 from agent_run._sandbox.posix.polling import readable
 from agent_run._sandbox.posix.starting import close_all_but, raise_file_limit
+from agent_run._sandbox.system import processes
 from agent_run._sandbox.system.caller import watch_caller
 from agent_run._sandbox.system.spawning import Spawner
 from agent_run._state.store import Store
@@ -37,6 +38,8 @@ def main() -> None:
     os.chdir("/")
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     spawner = Spawner(is_shared=True)
+    signal.signal(signal.SIGCHLD, lambda *_: spawner.continue_stopped())
+    spawner.continue_stopped()
     # After the spawner has started, so that commands keep the caller's limit.
     raise_file_limit()
     gc.freeze()
@@ -59,6 +62,7 @@ def _check_tty(request: LaunchRequest, policy: Policy, streams: list[int]) -> No
 class _Worker:
     def __init__(self, caller: Caller, spawner: Spawner) -> None:
         self._caller, self._spawner = caller, spawner
+        self._process = msgspec.to_builtins(processes.identify(os.getpid()))
         self._store: Store | None = None
         self._last: tuple[object, Plan] | None = None
 
@@ -78,7 +82,9 @@ class _Worker:
                     frontends.refusal_reply(error),
                     isinstance(error, PolicyError | SwitchedOff),
                 )
-        channel.send_value(reply | {"is_reusable": is_reusable})
+        channel.send_value(
+            reply | {"is_reusable": is_reusable} | ({"worker": self._process} if is_reusable else {})
+        )
         return is_reusable
 
     def _serve(self, request: LaunchRequest, streams: list[int]) -> tuple[Reply, bool]:
