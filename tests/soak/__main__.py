@@ -71,6 +71,8 @@ def _parse() -> argparse.Namespace:
         parser.error("the soak needs Linux")
     if unknown := [name for name in options.names if name not in NAMES]:
         parser.error(f"there is no trial {unknown[0]}. Choose from: {' '.join(NAMES)}")
+    if options.count and options.only and len(options.only) > 1:
+        parser.error("--count repeats one trial. Give --only a single number, or leave out --count")
     options.names = list(dict.fromkeys(options.names or NAMES))
     options.configuration = list(dict.fromkeys(options.configuration or CONFIGURATIONS))
     return options
@@ -103,20 +105,27 @@ def _install(base: Path) -> Path:
 def _soak(name: str, options: argparse.Namespace, uids: dict[str, int], venv: Path, base: Path) -> Totals:
     module = importlib.import_module(f"soak.{name}")
     per_trial = getattr(module, "PER_TRIAL", 1)
-    if options.only:
+    if options.only and options.count:
+        repeated = [options.only[0]] * math.ceil(options.count / per_trial / len(uids) / (options.lanes or 1))
+        shares = [(configuration, repeated) for configuration in [*uids] * (options.lanes or 1)]
+    elif options.only:
         shares = [(configuration, options.only) for configuration in uids]
     else:
         # More lanes than cores, since a trial spends much of its time waiting.
         lanes = [*uids] * (options.lanes or math.ceil(2 * len(os.sched_getaffinity(0)) / len(uids)))
         trials = math.ceil((options.count or module.COUNT) / per_trial)
         shares = [(one, range(index, trials, len(lanes))) for index, one in enumerate(lanes)]
-    jobs = [Job(name, one, uids[one], options.seed, numbers, venv, base) for one, numbers in shares]
+    jobs = [
+        Job(name, one, uids[one], options.seed, numbers, per_trial, venv, base)
+        for one, numbers in shares
+        if numbers
+    ]
     totals = Totals(per_trial * sum(len(job.numbers) for job in jobs))
-    _collect(name, jobs, per_trial, totals)
+    _collect(name, jobs, totals)
     return totals
 
 
-def _collect(name: str, jobs: list[Job], per_trial: int, totals: Totals) -> None:
+def _collect(name: str, jobs: list[Job], totals: Totals) -> None:
     started, cpu_before = time.monotonic(), _cpu_seconds_of_children()
     running, next_progress = dict[Connection, tuple[Job, multiprocessing.Process]](), _PROGRESS_SECONDS
     try:
@@ -133,12 +142,12 @@ def _collect(name: str, jobs: list[Job], per_trial: int, totals: Totals) -> None
             for connection in wait(running, timeout=0.2):
                 job, process = running[connection]
                 try:
-                    totals.add(job, per_trial, connection.recv())
+                    totals.add(job, connection.recv())
                 except EOFError:
                     process.join()
                     del running[connection]
                     if process.exitcode:
-                        totals.add(job, 0, {"failure": f"a monitor ended with status {process.exitcode}"})
+                        totals.add(job, {"failure": f"a monitor ended with status {process.exitcode}"})
             totals.seconds = round(time.monotonic() - started, 1)
             if _interrupted_by or len(totals.failures) >= _MOST_FAILURES:
                 for _, process in running.values():

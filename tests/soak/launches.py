@@ -1,6 +1,7 @@
-"""Launching a tree in the background, through either front, and waiting for how it ends."""
+"""Launching a tree in the background, through any front, and waiting for how it ends."""
 
 import concurrent.futures
+import json
 import subprocess
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -10,6 +11,17 @@ from soak.tree import Tree
 REFUSED = "refused"
 STOPPED = "stopped"  # from a front that does not say whether by the switch
 _threads = ThreadPoolExecutor(8)
+_SANDBOX_CALLER = f"""
+import json, sys, agent_run
+command, options = json.loads(sys.argv[1])
+try:
+    with agent_run.Sandbox(**options) as box:
+        print(box.exec(command).outcome)
+except agent_run.SwitchedOff:
+    print({REFUSED!r})
+except agent_run.SandboxClosed:
+    print({STOPPED!r})
+"""
 
 
 def launch(lane: Lane, tree: Tree, front: str, options: dict) -> Future[str]:
@@ -43,15 +55,10 @@ def _by_run(lane: Lane, tree: Tree, options: dict) -> str:
 
 
 def _in_sandbox(lane: Lane, tree: Tree, options: dict) -> str:
-    import agent_run
-
-    try:
-        with agent_run.Sandbox(grants=tree.grants, **options) as box:
-            return box.exec(tree.command).outcome
-    except agent_run.SwitchedOff:
-        return REFUSED
-    except agent_run.SandboxClosed:
-        return STOPPED
+    """From a caller of its own. A sandbox uses up a worker, and the lane's must last, to show any growth."""
+    arguments = json.dumps([tree.command, options | {"grants": tree.grants}])
+    done = lane.account.call(lane.account.python, "-I", "-c", _SANDBOX_CALLER, arguments)
+    return done.stdout.strip() or done.stderr
 
 
 def _by_command(lane: Lane, tree: Tree, options: dict) -> str:

@@ -8,7 +8,7 @@ import select
 import signal
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,7 +27,8 @@ class Job:
     configuration: str
     uid: int
     seed: int
-    numbers: range
+    numbers: Sequence[int]  # a range, or one number many times
+    per_trial: int
     venv: Path
     base: Path  # it holds a copy of the trials' code, in `code`
 
@@ -46,7 +47,7 @@ class Monitor:
         while numbers and not self._is_interrupted:
             numbers = numbers[self._run_lane(numbers) :]
 
-    def _run_lane(self, numbers: range) -> int:
+    def _run_lane(self, numbers: Sequence[int]) -> int:
         """Returns how many trials it tried."""
         job = self._job
         prepare = getattr(self._module, "prepare", lambda directory, uid: contextlib.nullcontext())
@@ -68,11 +69,12 @@ class Monitor:
                     tried, growth = self._run_trials(numbers)
                 if growth:
                     found = growth.leaks() + enclosure.leftovers()
-                    span = range(numbers.start, numbers[tried - 1] + 1, numbers.step) if tried else range(0)
-                    self._report({"leftovers": found, "numbers": span, "growth": growth.of_workers()})
+                    self._report(
+                        {"leftovers": found, "numbers": numbers[: tried or 1], "growth": growth.of_workers()}
+                    )
         return tried
 
-    def _run_trials(self, numbers: range) -> tuple[int, Growth | None]:
+    def _run_trials(self, numbers: Sequence[int]) -> tuple[int, Growth | None]:
         """There is no growth to judge after a failure."""
         if "failure" in (answer := self._answer(_START_SECONDS)):
             raise RuntimeError(f"a lane could not start: {answer['failure']}")

@@ -1,6 +1,5 @@
 """Launches and restarts race `off`. Once that has returned, none of them may run."""
 
-import math
 import time
 from random import Random
 from typing import NamedTuple
@@ -13,15 +12,15 @@ __all__ = ["COUNT", "PER_TRIAL", "prepare", "trial"]
 COUNT = 100_000
 PER_TRIAL = 4  # launches against one `off`. A caller keeps this many workers warm
 _SHARE_BY_COMMAND = 0.01
-_KINDS = {"launch": 55, "restarting launch": 35, "queueing launch": 5, "Sandbox": 5}
+_KINDS = {"launch": 55, "restarting launch": 35, "queueing launch": 10}
 _OPTIONS = {
     "restarting launch": {"restart": "on-crash", "backoff": "1ms", "max_restarts": 100},
     "queueing launch": {"max_concurrent": 1},
 }
 _LABELS = {"agent": "racer", "tenant": "racers"}
-# How long before `off` a launch begins, in seconds. The range is wide, to suit fast and slow machines.
-_HEAD_START = (0.0005, 0.15)
-_HEAD_START_TO_RESTART = (0.02, 0.25)
+# How long before `off` a launch begins, in units of the time that a launch takes.
+_HEAD_START, _HEAD_START_TO_RESTART = 1.5, 3.0
+_SHARE_AT_LAST_MOMENT = 0.25  # these meet the flip as they first read the switch, and register
 
 
 class Racer(NamedTuple):
@@ -68,18 +67,31 @@ def trial(lane: Lane, random: Random) -> list[str]:
             f"kind: {racer.kind} by {racer.front}",
         ]
     switch.on(**scope)
+    _learn_pace(lane, racers)
     watch_until_next_trial(lane, trees)
     return moments
 
 
 def _choose(lane: Lane, random: Random, *, is_by_command: bool) -> Racer:
     (kind,) = random.choices([*_KINDS], [*_KINDS.values()])
-    kind, front = ("launch", kind) if kind == "Sandbox" else (kind, "run()")
+    front = random.choice(["agent-run", "agent-run", "Sandbox"]) if is_by_command else "run()"
+    kind = "launch" if front == "Sandbox" else kind
     does_crash = kind == "restarting launch"
     tree = Tree(lane, random, random.choice(CHILDREN) + CRASH * does_crash)
-    shortest, longest = _HEAD_START_TO_RESTART if does_crash else _HEAD_START
-    head_start = math.exp(random.uniform(math.log(shortest), math.log(longest)))
-    return Racer(head_start, kind, "agent-run" if is_by_command else front, tree)
+    if does_crash:
+        head_start = random.uniform(1, _HEAD_START_TO_RESTART)
+    else:
+        head_start = random.uniform(0, 0.1 if random.random() < _SHARE_AT_LAST_MOMENT else _HEAD_START)
+    head_start *= lane.kept.setdefault("launch seconds", 0.03)
+    return Racer(head_start, kind, front, tree)
+
+
+def _learn_pace(lane: Lane, racers: list[Racer]) -> None:
+    """Keeps the races close, whatever the machine's speed and load."""
+    for racer in racers:
+        seconds = lane.kept["launch seconds"]
+        if racer.tree.has_started() != (racer.head_start > seconds):
+            lane.kept["launch seconds"] = min(seconds * (0.95 if racer.tree.has_started() else 1.05), 1)
 
 
 def _moment(journal: str, outcome: str) -> str:

@@ -12,9 +12,9 @@ from soak.tree import CHILDREN, CRASH, Tree, prepare, watch_until_next_trial
 __all__ = ["COUNT", "prepare", "trial"]
 
 COUNT = 100_000
-_FRONTS = {"run()": 95, "Sandbox": 4, "agent-run": 1}
+_FRONTS = {"run()": 98.5, "Sandbox": 0.5, "agent-run": 1}
 _WAYS = {"kill": 50, "stop": 22, "off": 22, "pause, then kill": 6}
-_SHARE_BY_COMMAND = 0.01
+_SHARE_BY_COMMAND = 0.005
 _SHARE_WHILE_LAUNCHING = 0.2
 _SHARE_THAT_CRASH = 0.05
 _LONGEST_DELAY = 0.015

@@ -2,6 +2,7 @@
 
 import sys
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from soak.monitor import Job
@@ -21,13 +22,13 @@ class Totals:
     leftovers: list[dict] = field(default_factory=list)
     worker_growth_kib: list[int] = field(default_factory=list)
 
-    def add(self, job: Job, per_trial: int, message: dict) -> None:
+    def add(self, job: Job, message: dict) -> None:
         if "number" in message:
-            self.count += per_trial
-            self.configurations[job.configuration] += per_trial
+            self.count += job.per_trial
+            self.configurations[job.configuration] += job.per_trial
             self.moments.update(message.get("moments", ()))
         if "failure" in message:
-            numbers = range(message["number"], message["number"] + 1) if "number" in message else job.numbers
+            numbers = [message["number"]] if "number" in message else job.numbers
             self.failures.append(_announce(job, numbers, message["failure"]))
         if message.get("leftovers"):
             self.leftovers.append(_announce(job, message["numbers"], "\n".join(message["leftovers"])))
@@ -47,8 +48,11 @@ class Totals:
         return lines + [f"Replay: {one['replay']}" for one in self.failures + self.leftovers]
 
 
-def _announce(job: Job, numbers: range, what: str) -> dict:
-    only = numbers.start if len(numbers) == 1 else f"{numbers.start}:{numbers.stop}:{numbers.step}"
+def _announce(job: Job, numbers: Sequence[int], what: str) -> dict:
+    only = f"{numbers[0]}"
+    if len(numbers) > 1:
+        step = numbers[1] - numbers[0]
+        only += f":{numbers[-1] + 1}:{step}" if step else f" --count {len(numbers) * job.per_trial}"
     replay = f"scripts/soak --seed {job.seed} --configuration {job.configuration} --only {only} {job.name}"
     print(f"FAILED {job.name} under {job.configuration}: {what}\nReplay: {replay}", file=sys.stderr)
     return {"configuration": job.configuration, "what": what, "replay": replay}
