@@ -22,6 +22,7 @@ from benchmarks import (
     search,
     snapshot,
     stages,
+    startup,
     tracing,
 )
 from support.account import Account
@@ -30,6 +31,7 @@ from support.installation import install
 benchmarks = {
     benchmark.__name__: benchmark
     for module in (
+        startup,
         core,
         against_peers,
         background,

@@ -2,8 +2,7 @@
 
 import agent_run
 from benchmarks import peers
-from benchmarks.measure import interleave, report, timed
-from support.account import CODING, succeeded
+from benchmarks.measure import report, timed
 
 GRANTS = ["workspace_rw", "subprocess"]
 
@@ -30,7 +29,7 @@ def sandbox_exec(account):
             "Sandbox.exec, without subprocess": lambda: peers.checked(strict.exec(["/bin/true"]).exit_code),
             "subprocess.run, unconfined": peers.command("/bin/true"),
         }
-        targets = {"Sandbox.exec": 1, "Sandbox.exec, without subprocess": 1}
+        targets = {"Sandbox.exec": 0.6}
         report("A command in an open sandbox", in_bursts(actions, 25, 20), targets)
 
 
@@ -46,16 +45,4 @@ def warm_run(account):
     report("A new sandbox from Python", in_bursts(actions, 10, 15), {"agent_run.run": 1.5})
 
 
-def cold_run(account):
-    commands = {
-        "srt": peers.srt_words(account),
-        "agent-run": ("agent-run", *CODING, "--", "/bin/true"),
-        "codex sandbox": peers.codex_words(),
-    }
-    measurements = {
-        name: timed(lambda words=words: succeeded(account.call(*words))) for name, words in commands.items()
-    }
-    report("A new sandbox from a shell", interleave(measurements, 30), {"agent-run": 0.3})
-
-
-BENCHMARKS = (sandbox_exec, warm_run, cold_run)
+BENCHMARKS = (sandbox_exec, warm_run)

@@ -1,4 +1,4 @@
-"""Launching, working inside a run, killing, and memory."""
+"""Working inside a run, killing, and memory."""
 
 import os
 import select
@@ -25,20 +25,6 @@ WORK = {
     "opening and reading 20,000 small files": "[open(f'src/{i % 500}', 'rb').read() for i in range(20_000)]",
     "setting the times of 500 files": "[os.utime(f'src/{i}') for i in range(500)]",
 }
-
-
-def launch(account):
-    def command(*words):
-        return timed(lambda: succeeded(account.call(*words)))
-
-    measurements = {
-        'python -c "import click, msgspec, sqlite3"': command(
-            "python", "-c", "import click, msgspec, sqlite3"
-        ),
-        "agent-run -- /bin/true": command("agent-run", "--", "/bin/true"),
-        "the same, with landlock": command("agent-run", *LANDLOCK, "--", "/bin/true"),
-    }
-    report("Launch", interleave(measurements, 60), {"agent-run -- /bin/true": 1.4})
 
 
 def work(account):
@@ -125,4 +111,4 @@ def memory(account):
     wait_until(lambda: wrapper.poll() is not None)
 
 
-BENCHMARKS = (launch, guest, work, kill, memory)
+BENCHMARKS = (guest, work, kill, memory)

@@ -74,5 +74,7 @@ def srt_words(account):
 
 
 def codex_words():
+    """Its native program. The npm launcher in front of it would add Node's start."""
     install()
-    return DIRECTORY / "node_modules/.bin/codex", "sandbox", "-P", ":workspace", "--", "/bin/true"
+    (native,) = DIRECTORY.glob("node_modules/@openai/codex-*/vendor/*/bin/codex")
+    return native, "sandbox", "-P", ":workspace", "--", "/bin/true"
