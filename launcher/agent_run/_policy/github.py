@@ -6,7 +6,6 @@ requests to a Unix socket. The host's name stays as it is, so gh still knows the
 
 import re
 from collections.abc import Mapping, Sequence
-from urllib.parse import unquote
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -54,6 +53,8 @@ def site_of(granted: Sequence[Route]) -> Site | None:
 
 def as_on_github_com(target: str) -> str:
     """Without the prefix that an Enterprise server puts before its API, so that one rule fits every site."""
+    from urllib.parse import unquote  # only the proxy needs it
+
     start = re.match(r"(/[^/?]*)(/[^/?]*)", target)
     # A server may decode these and ignore their case. Left on, they would hide the path from a denial.
     first, second = (unquote(segment).lower() for segment in start.groups()) if start else ("", "")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import ipaddress
 import re
 from collections.abc import Iterable
@@ -17,16 +18,17 @@ _USUAL_PORTS = (80, 443)
 _NAME = re.compile(r"(?:[a-z0-9_][a-z0-9_-]{0,62}\.)*[a-z0-9_][a-z0-9_-]{0,62}")
 _NUMERIC_END = re.compile(r"(?:^|\.)(?:[0-9]+|0x[0-9a-f]*)$")
 # Listed here, as Python's own idea of "global" differs between its versions.
-_NOT_PUBLIC = tuple(map(ipaddress.ip_network, (
+_NOT_PUBLIC = (
     "0.0.0.0/8", "10.0.0.0/8", "100.64.0.0/10", "127.0.0.0/8", "169.254.0.0/16", "172.16.0.0/12",
     "192.0.0.0/24", "192.0.2.0/24", "192.88.99.0/24", "192.168.0.0/16", "198.18.0.0/15", "198.51.100.0/24",
     "203.0.113.0/24", "224.0.0.0/3",
     "168.63.129.16/32",  # Azure's host agent
     "2001::/23", "2001:db8::/32", "2002::/16", "3fff::/20",
-)))  # fmt: skip
+)  # fmt: skip
 # Where clouds hand out a machine's credentials: link-local addresses, and those of AWS, Azure and Alibaba.
 _METADATA = ("169.254.0.0/16", "fe80::/10", "fd00:ec2::/32", "168.63.129.16/32", "100.100.100.200/32")
-_GLOBAL_UNICAST, _NAT64 = ipaddress.ip_network("2000::/3"), ipaddress.ip_network("64:ff9b::/96")
+_GLOBAL_UNICAST, _NAT64 = "2000::/3", "64:ff9b::/96"
+_network = functools.cache(ipaddress.ip_network)  # a launch needs none of these, so each is parsed on use
 
 
 class Rule(Struct, frozen=True):
@@ -59,15 +61,15 @@ def is_address(host: str) -> bool:
 
 def is_public(address: str) -> bool:
     found = ipaddress.ip_address(address)
-    if found in _NAT64:
+    if found in _network(_NAT64):
         found = ipaddress.IPv4Address(int(found) & 0xFFFFFFFF)
-    is_routed = found.version == 4 or found in _GLOBAL_UNICAST
-    return is_routed and not any(found in network for network in _NOT_PUBLIC)
+    is_routed = found.version == 4 or found in _network(_GLOBAL_UNICAST)
+    return is_routed and not any(found in _network(one) for one in _NOT_PUBLIC)
 
 
 def is_metadata(host: str) -> bool:
     """`host` is normalised."""
-    networks = map(ipaddress.ip_network, _METADATA)
+    networks = map(_network, _METADATA)
     return is_address(host) and any(ipaddress.ip_address(host) in network for network in networks)
 
 

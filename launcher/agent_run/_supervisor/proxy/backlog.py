@@ -1,6 +1,6 @@
 """The clients that wait for a proxy which is still starting."""
 
-from socket import socket
+from _socket import socket
 
 from agent_run._sandbox.posix import wire
 from agent_run._sandbox.posix.polling import is_readable, readable

@@ -4,7 +4,6 @@ import binascii
 import contextlib
 import ipaddress
 from collections.abc import Mapping
-from urllib.parse import unquote_to_bytes
 
 from msgspec import Struct
 
@@ -94,6 +93,8 @@ def corporate_proxies(caller: Mapping[str, str]) -> dict[str, Corporate]:
                 f"the run's proxy can chain only to an http:// proxy, and ${name.upper()} is not one. "
                 "Set it like http://proxy.example.com:3128, or unset it"
             )
+        from urllib.parse import unquote_to_bytes
+
         authorization = basic(unquote_to_bytes(credentials)) if credentials else None
         found[scheme] = Corporate(parts[0], parts[1] or 80, authorization)
     return found

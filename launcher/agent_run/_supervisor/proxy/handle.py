@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import _socket
 import contextlib
 import itertools
 import os
-import socket
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -31,6 +31,8 @@ from agent_run._supervisor.run_state import RunState
 from agent_run.errors import PolicyError
 
 if TYPE_CHECKING:
+    import socket
+
     from agent_run._sandbox.posix.direct import DirectSpec
     from agent_run._state.live.record import Record
 
@@ -56,6 +58,8 @@ def publishing(ports: Sequence[int]) -> Iterator[dict[int, socket.socket]]:
 
 
 def _listener(port: int) -> socket.socket:
+    import socket  # slow, and a run with a network namespace does without
+
     return socket.create_server(("127.0.0.1", port), backlog=socket.SOMAXCONN)
 
 
@@ -93,7 +97,8 @@ class ProxyHandle:
             arguments = python_arguments("agent_run._supervisor.proxy.process")
             pid = start_python(arguments, theirs, as_new=True, in_our_session=True)
             self.process = processes.identify(pid)
-        pair = socket.socketpair(type=socket.SOCK_SEQPACKET) if self._has_own_root or has_loopback else ()
+        talks_to_init = self._has_own_root or has_loopback
+        pair = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET) if talks_to_init else ()
         to_init = [end.detach() for end in pair]
         self.for_init = to_init[1:]
         self._backlog = Backlog(wire.Channel(to_init[0]) if to_init else None)
@@ -133,10 +138,10 @@ class ProxyHandle:
         settings, gh_directory = self._settings, plan.variables.get(github.CONFIG_VARIABLE)
         gh_socket = github.socket_in(gh_directory) if gh_directory else ""
         if gh_socket and not self._has_own_root:
-            listener = self._cleanup.enter_context(socket.socket(socket.AF_UNIX))
+            listener = self._cleanup.enter_context(contextlib.closing(_socket.socket(_socket.AF_UNIX)))
             with short_path(gh_socket) as address:
                 listener.bind(address)
-            listener.listen(socket.SOMAXCONN)
+            listener.listen(_socket.SOMAXCONN)
             self._channel.send("gh 0", [listener.fileno()])
             self._backlog.listeners.append(listener)
         return {

@@ -1,7 +1,6 @@
 """Working out a proxy's Config from a run's policy and its caller's environment."""
 
 import os
-import socket
 from collections.abc import Mapping
 
 from msgspec.structs import replace
@@ -99,4 +98,4 @@ def _resolver() -> direct.Resolver:
             settings = file.read()
     except OSError:
         settings = ""
-    return direct.parse_resolver(settings, socket.gethostname())
+    return direct.parse_resolver(settings, os.uname().nodename)
