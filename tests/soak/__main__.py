@@ -24,7 +24,6 @@ from soak.monitor import Job, Monitor
 from soak.totals import Totals
 from support.installation import install
 
-_MOST_FAILURES = 20
 _PROGRESS_SECONDS = 15
 _INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _interrupted_by: list[int] = []
@@ -66,6 +65,7 @@ def _parse() -> argparse.Namespace:
     add("--configuration", action="append", choices=CONFIGURATIONS, help="only this one. It can be repeated")
     add("--only", type=_numbers, metavar="NUMBER", help="replay one trial, or START:STOP:STEP in one lane")
     add("--lanes", type=_positive, metavar="N", help="how many trials run at once in each configuration")
+    add("--max-failures", type=_positive, default=20, metavar="N", help="give up on a NAME after this many")
     options = parser.parse_args()
     if sys.platform != "linux":
         parser.error("the soak needs Linux")
@@ -121,11 +121,11 @@ def _soak(name: str, options: argparse.Namespace, uids: dict[str, int], venv: Pa
         if numbers
     ]
     totals = Totals(per_trial * sum(len(job.numbers) for job in jobs))
-    _collect(name, jobs, totals)
+    _collect(name, jobs, totals, options.max_failures)
     return totals
 
 
-def _collect(name: str, jobs: list[Job], totals: Totals) -> None:
+def _collect(name: str, jobs: list[Job], totals: Totals, most_failures: int) -> None:
     started, cpu_before = time.monotonic(), _cpu_seconds_of_children()
     running, next_progress = dict[Connection, tuple[Job, multiprocessing.Process]](), _PROGRESS_SECONDS
     try:
@@ -149,7 +149,7 @@ def _collect(name: str, jobs: list[Job], totals: Totals) -> None:
                     if process.exitcode:
                         totals.add(job, {"failure": f"a monitor ended with status {process.exitcode}"})
             totals.seconds = round(time.monotonic() - started, 1)
-            if _interrupted_by or len(totals.failures) >= _MOST_FAILURES:
+            if _interrupted_by or len(totals.failures) >= most_failures:
                 for _, process in running.values():
                     process.terminate()
             if totals.seconds >= next_progress:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import re
 import signal
 import subprocess
 import tempfile
@@ -14,7 +15,7 @@ from soak import proc
 
 _PR_SET_CHILD_SUBREAPER = 36
 _CLONE_NEWNS = 0x20000
-_EXIT_SECONDS = 10
+_EXIT_SECONDS = 5
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -34,7 +35,7 @@ class Enclosure:
             self.directory = top / "own"
             self.directory.mkdir()
             os.chown(self.directory, self._uid, -1)
-            self._has_own_mounts = _libc.unshare(_CLONE_NEWNS) == 0
+            self._has_own_mounts = not top.is_relative_to("/var/tmp") and _libc.unshare(_CLONE_NEWNS) == 0
             if self._has_own_mounts:
                 cleanup.enter_context(_private_var_tmp(top / "var-tmp"))
             self._cgroup = cleanup.enter_context(_own_cgroup(f"soak-{top.name}"))
@@ -57,8 +58,7 @@ class Enclosure:
                     proc.send_signal(process, signal.SIGKILL)
                 time.sleep(0.01)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            for mount in sorted(self._mounts() - self._mounts_before, reverse=True):
-                subprocess.run(["umount", "--lazy", mount], capture_output=True)
+            self._remove_leftovers()
 
     def leftovers(self) -> list[str]:
         """For once the lane has been told to exit."""
@@ -68,23 +68,49 @@ class Enclosure:
         found = [f"process: {one.pid} {one.command()}" for one in proc.descendants(os.getpid())]
         found += [f"cgroup: {path}" for path in self._cgroups()]
         found += [f"mount: {path}" for path in self._mounts() - self._mounts_before]
-        found += [f"temp: {path}" for path in self._temp_entries() - self._temp_before]
+        found += [f"temp: {path}" for path in self._left_temp_entries()]
         return found + [f"live record: {path}" for path in self.directory.glob("account/state/v1/*/live/*")]
 
-    def _cgroups(self) -> list[Path]:
-        return [path for path in self._cgroup.iterdir() if path.is_dir()] if self._cgroup else []
+    def _cgroups(self) -> set[Path]:
+        """Those beneath our own, and those elsewhere, as in a scope, that are named after one of our runs."""
+        found = {path for path in self._cgroup.iterdir() if path.is_dir()} if self._cgroup else set()
+        names = {path.name for path in found}  # each hierarchy of v1 has a namesake
+        for directory, _, _ in os.walk("/sys/fs/cgroup"):
+            run = re.search(r"/agent-run-([0-9a-f]{12})-\d+$", directory)
+            if run and (os.path.basename(directory) in names or self._state_mentions(run[1])):
+                found.add(Path(directory))
+        return found
 
     def _mounts(self) -> set[str]:
         points = {line.split()[4] for line in Path("/proc/self/mountinfo").read_text().splitlines()}
-        ours = (f"{self.directory}/", f"{self._scratch}/")
-        return {point for point in points if self._has_own_mounts or point.startswith(ours)}
+        return {point for point in points if self._has_own_mounts or point.startswith(f"{self.directory}/")}
 
     def _temp_entries(self) -> set[Path]:
-        entries = set(self._scratch.glob("*"))
-        if self._has_own_mounts:
-            return entries | set(Path("/var/tmp").iterdir()) - {self._scratch}
-        # Other lanes, and the account's other runs, use this directory too. The last check is the frame's.
-        return set()
+        others = set(Path("/var/tmp").iterdir()) - {self._scratch} if self._has_own_mounts else set()
+        return set(self._scratch.glob("*")) | others
+
+    def _left_temp_entries(self) -> set[Path]:
+        """In a /var/tmp that is shared, an entry is left if it stays, and no process has its home there."""
+        left, deadline = self._temp_entries() - self._temp_before, time.monotonic() + _EXIT_SECONDS
+        while left and not self._has_own_mounts and time.monotonic() < deadline:
+            time.sleep(0.1)
+            environments = b"".join(map(proc.environment, proc.pids()))
+            left = {path for path in left if path.exists() and bytes(path) not in environments}
+        return left
+
+    def _state_mentions(self, text: str) -> bool:
+        states = self.directory.glob("*/state")
+        search = ["grep", "-rlsF", "--devices=skip", "-e", text, os.devnull, *states]
+        return bool(subprocess.run(search, capture_output=True).stdout)
+
+    def _remove_leftovers(self) -> None:
+        for mount in sorted(self._mounts() - self._mounts_before, reverse=True):
+            subprocess.run(["umount", "--lazy", mount], capture_output=True)
+        for cgroup in self._cgroups():
+            _remove_cgroup(cgroup)
+        for path in self._temp_entries() - self._temp_before:
+            if self._state_mentions(str(path)):
+                remove_tree(path)
 
 
 def remove_tree(path: Path) -> None:
@@ -128,8 +154,12 @@ def _own_cgroup(name: str) -> Iterator[Path | None]:
         yield cgroup
     finally:
         (parent / "cgroup.procs").write_text(str(os.getpid()))
-        for directory, _, _ in os.walk(cgroup, topdown=False):
-            os.rmdir(directory)
+        _remove_cgroup(cgroup)
+
+
+def _remove_cgroup(cgroup: Path) -> None:
+    for directory, _, _ in os.walk(cgroup, topdown=False):
+        os.rmdir(directory)
 
 
 def _current_cgroup() -> Path | None:

@@ -28,6 +28,12 @@ def stat(pid: int) -> list[bytes] | None:
     return None
 
 
+def environment(pid: int) -> bytes:
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/environ").read_bytes()
+    return b""
+
+
 def descendants(ancestor: int) -> list[Process]:
     children: dict[int, list[Process]] = {}
     for pid in pids():

@@ -1,0 +1,167 @@
+"""A small seeded share of the soak, and proof that each of its checks can fail."""
+
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from soak.broken import broken_copy
+from soak.configurations import CONFIGURATIONS
+from support.account import wait_until
+from support.installation import CHECKOUT
+
+pytestmark = [pytest.mark.thorough, pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux")]
+IS_ROOT = os.geteuid() == 0
+
+
+@pytest.fixture
+def start_soak(me):
+    """Its temp directory must be empty afterwards, however it ended."""
+    started = []
+    (temp := me.directory / "temp").mkdir()
+    me.directory.chmod(0o755)
+
+    def start(venv, *arguments):
+        environment = os.environ | {"AGENT_RUN_TEST_VENV": str(venv), "TMPDIR": str(temp)}
+        command = [sys.executable, "-m", "soak", "--json", *arguments]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        started.append(subprocess.Popen(command, cwd=CHECKOUT / "tests", env=environment, text=True, **pipes))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.terminate()
+        process.wait()
+    assert list(temp.iterdir()) == []
+
+
+@pytest.fixture
+def soak(start_soak):
+    def run(venv, *arguments, status):
+        process = start_soak(venv, "--seed=1", "--lanes=1", "--max-failures=1", *arguments)
+        stdout, stderr = process.communicate()
+        assert process.returncode == status, stdout + stderr
+        return json.loads(stdout)
+
+    return run
+
+
+def test_a_share_of_stops_and_races(soak, venv):
+    report = soak(venv, "--count=64", "stops", "races", status=0)
+    assert not (IS_ROOT and report["not_run"])
+    for totals in report["trials"].values():
+        assert totals["count"] == 64
+        assert {*totals["configurations"], *report["not_run"]} == {*CONFIGURATIONS}
+    moments = report["trials"]["stops"]["moments"]
+    assert sum(count for moment, count in moments.items() if moment.startswith("died")) == 64
+    assert moments.get("died before its first instruction", 0) < 64
+
+
+def one_configuration(backend):
+    return [f"--configuration={backend}{suffix}" for suffix in (("",) if IS_ROOT else ("", "+cgroup"))]
+
+
+NO_WAIT = {
+    "_state/actions/stopping.py": """
+        def _verify(store, records, report):
+            report.stopped += records
+    """,
+    "_state/actions/finishing.py": """
+        def wait_until_finished(*_, **__):
+            return []
+    """,
+}
+NO_KILL = {"_sandbox/linux/tree.py": "Tree.kill_held = lambda tree: None"}
+BLIND_TO_THE_SWITCH = {
+    "_supervisor/worker/main.py": """
+        from agent_run._state.switch import Switch
+        Switch.blocking = lambda *_: None
+    """
+}
+# A first attempt obeys the switch. A restart does not, and nothing tells it that its run was stopped.
+RESTART_AFTER_OFF = {
+    "_supervisor/run_state.py": """
+        _refresh = RunState.refresh
+        RunState.refresh = lambda run: None if run.policy.restart and run.lifecycle.attempt else _refresh(run)
+    """,
+    "_state/actions/finishing.py": NO_WAIT["_state/actions/finishing.py"],
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "backend", "breaks", "seen"),
+    [
+        pytest.param("stops", "namespaces", NO_WAIT, "survived the stop", id="a stop does not wait"),
+        pytest.param("races", "landlock", BLIND_TO_THE_SWITCH, "the stop", id="a launch ignores off"),
+        pytest.param("races", "namespaces", RESTART_AFTER_OFF, "after the stop", id="a restart ignores off"),
+    ],
+)
+def test_a_broken_promise_is_seen(soak, me, name, backend, breaks, seen):
+    report = soak(broken_copy(me, breaks), *one_configuration(backend), "--count=2000", name, status=1)
+    failure = report["trials"][name]["failures"][0]
+    assert failure["what"].startswith("a process ") and seen in failure["what"]
+
+
+def test_a_failure_is_replayed_from_its_seed(soak, me):
+    venv = broken_copy(me, NO_WAIT | NO_KILL)
+    (first, *_) = soak(venv, *one_configuration("namespaces"), "stops", status=1)["trials"]["stops"][
+        "failures"
+    ]
+    replayed = soak(venv, *shlex.split(first["replay"])[1:], status=1)["trials"]["stops"]
+    assert replayed["count"] == 1
+    (again,) = replayed["failures"]
+    assert "The tree was" in again["what"]
+    assert again["what"].partition("Still in")[0] == first["what"].partition("Still in")[0]
+
+
+LEAKS = {
+    "_sandbox/posix/scratch.py": "remove = lambda root: None",
+    "_sandbox/linux/tree.py": "Tree.remove = lambda tree: None",
+    "_supervisor/worker/main.py": """
+        import subprocess
+        _serve_one, _kept = _Worker.serve_one, []
+
+        def _leak(worker):
+            if not _kept:
+                subprocess.Popen(["sleep", "60"])
+            if len(_kept) == 1 and os.geteuid() == 0:
+                os.mkdir(point := os.environ["HOME"] + "/mounted")
+                subprocess.run(["mount", "-t", "tmpfs", "none", point])
+            _kept.append((os.open("/", os.O_RDONLY), b"x" * 2**21))
+            return _serve_one(worker)
+
+        _Worker.serve_one = _leak
+    """,
+}
+
+
+@pytest.mark.skipif(not IS_ROOT, reason="only root can leave a mount")
+def test_each_kind_of_leftover_is_seen_and_removed(soak, me):
+    report = soak(broken_copy(me, LEAKS), "--configuration=landlock+cgroup", "--count=16", "stops", status=1)
+    assert report["trials"]["stops"]["failures"] == []
+    (lane,) = report["trials"]["stops"]["leftovers"]
+    left = [line.split()[:2] for line in lane["what"].splitlines()]
+    assert {kind for kind, _ in left} == {"memory:", "descriptors:", "process:", "cgroup:", "mount:", "temp:"}
+    paths = [Path("/proc", what) for kind, what in left if kind not in ("memory:", "descriptors:")]
+    assert [path for path in paths if path.exists()] == []
+
+
+def test_an_interrupted_soak_gives_its_totals(start_soak, venv, me):
+    process = start_soak(venv, *one_configuration("namespaces"), "--lanes=1", "stops", "races")
+    journals = set()
+
+    def has_done_a_trial():
+        journals.update(me.directory.glob("temp/*/lane-*/own/account/home/project/journal-*"))
+        return len(journals) > 2
+
+    wait_until(has_done_a_trial)
+    process.send_signal(signal.SIGTERM)
+    report = json.loads(process.communicate()[0])
+    assert (process.returncode, report["interrupted"]) == (128 + signal.SIGTERM, True)
+    assert list(report["trials"]) == ["stops"]
+    assert 0 < report["trials"]["stops"]["count"] < report["trials"]["stops"]["wanted"]
