@@ -38,10 +38,13 @@ def quoted(value: object) -> str:
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """The nearest of the known words."""
+    """The nearest of the known words, whatever its case."""
     import difflib
+    import unicodedata
 
-    return difflib.get_close_matches(word[:80], list(known), n=1, cutoff=0)[0]
+    spellings = {one.lower(): one for one in known}
+    plain = unicodedata.normalize("NFKC", word[:80]).lower()
+    return spellings[difflib.get_close_matches(plain, list(spellings), n=1, cutoff=0)[0]]
 
 
 def duration(seconds: float) -> str:

@@ -12,7 +12,7 @@ from agent_run._policy import paths
 from agent_run._policy.grants import WITH_PATH, Grant, parse_grants
 from agent_run._policy.options import OPTIONS
 from agent_run._policy.policy import Limits, Policy, Route
-from agent_run._policy.profile import read_table
+from agent_run._policy.profile import read_table, refuse_slips
 from agent_run._policy.values import parse_texts
 from agent_run._text import quoted, shorten, suggestion
 from agent_run.errors import PolicyError
@@ -49,7 +49,7 @@ class AdminPolicy(Struct, frozen=True):
 
 def _line_of(lines: list[str], key: str, value: str = "") -> int:
     """Where the key is set, or where its list has the value."""
-    setting = re.compile(rf"""\s*["']?{re.escape(key).replace("_", "[_-]")}["']?\s*=""")
+    setting = re.compile(rf"""\s*["']?{re.escape(key).replace("_", "[_-]")}["']?\s*=""", re.I)
     start = next((index for index, line in enumerate(lines) if setting.match(line)), 0)
     is_listed = re.compile(rf"""[^#]*["']{re.escape(value)}["']""").match
     return 1 + next((index for index in range(start, len(lines)) if value and is_listed(lines[index])), start)
@@ -72,6 +72,9 @@ def parse(path: str, data: bytes, real_path: Callable[[str], str]) -> AdminPolic
 def _parse_value(key: str, value: object, real_path: Callable[[str], str]) -> Any:
     if key not in _KEYS:
         raise PolicyError(f"unknown key {quoted(key)}. Did you mean {suggestion(key, _KEYS)}?")
+    if key == "hide":
+        for pattern in parse_texts(value, key):
+            refuse_slips(pattern, key)
     if key != "deny_grants":
         return OPTIONS[key.removeprefix("max_")].parse(value, key)
     return tuple((text, grant) for text in parse_texts(value, key) for grant in _denied(text, real_path))
@@ -84,6 +87,8 @@ def _denied(text: str, real_path: Callable[[str], str]) -> list[Grant]:
     grants = parse_grants(text)
     for grant in (grant for grant in grants if grant.path and not grant.path.startswith(("/", "~"))):
         raise PolicyError(f"the path in {grant} is relative. Start it with / or ~")
+    for path in (grant.path for grant in grants if grant.path):
+        refuse_slips(path, "deny_grants")
     return [replace(grant, path=grant.path and real_path(grant.path)) for grant in grants]
 
 

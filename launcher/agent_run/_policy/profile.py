@@ -1,6 +1,7 @@
 """A profile's bytes, read as the person who saved them meant."""
 
-import codecs
+import json
+import re
 import tomllib
 
 from msgspec import Struct
@@ -13,6 +14,10 @@ from agent_run.errors import PolicyError
 FORMAT_VERSION = 1
 MAX_PROFILE_BYTES = 64 << 10
 _OWN_KEYS = ("version", "description", "extends")
+# tomllib takes quadratic time and memory for a key such as a.b.c, so 64 KiB could take 4 GiB.
+_MAX_KEY_PARTS = 200
+_DOT_AND_PART = r"""\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+_TOO_DEEP = "it nests too deeply. A profile needs only flat lists"
 
 
 class Profile(Struct, frozen=True):
@@ -27,7 +32,7 @@ def read_table(data: bytes) -> tuple[dict[str, object], str]:
         raise PolicyError(f"it is over the limit of {MAX_PROFILE_BYTES >> 10} KiB. Shorten it")
     values: dict[str, object] = {}
     for written, value in _parse_toml(text := _decode(data)).items():
-        key = written.replace("-", "_")
+        key = written.lower().replace("-", "_")
         if key in values:
             raise PolicyError(f"{key} is set twice. Keep one")
         values[key] = value
@@ -48,13 +53,24 @@ def parse_profile(data: bytes) -> Profile:
     extends, description = (
         parse_text(values.pop(key), key) if key in values else None for key in ("extends", "description")
     )
-    return Profile(parse_options(values), extends, description)
+    settings = parse_options(values)
+    for pattern in settings.get("hide", ()):
+        refuse_slips(pattern, "hide")
+    return Profile(settings, extends, description)
+
+
+def refuse_slips(path: str, what: str) -> None:
+    """For a path or pattern that protects something. With a slip, it would quietly match nothing."""
+    if not (path.isascii() and path.isprintable()) or any(sign in path for sign in " ,;$"):
+        from agent_run._policy.slips import in_path
+
+        if slip := in_path(path):
+            raise PolicyError(f"{what}: {quoted(path)} {slip}")
 
 
 def _decode(data: bytes) -> str:
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise PolicyError(f"line {line} is not UTF-8 text. Save the file as UTF-8") from None
@@ -62,9 +78,17 @@ def _decode(data: bytes) -> str:
 
 
 def _parse_toml(text: str) -> dict[str, object]:
+    if text.count(".") >= _MAX_KEY_PARTS and re.search(f"(?:{_DOT_AND_PART}){{{_MAX_KEY_PARTS}}}", text):
+        raise PolicyError(_TOO_DEEP)
     try:
-        return tomllib.loads(text)
+        table = tomllib.loads(text)
+        repr(table)  # a message may have to quote any part of it
     except RecursionError:
-        raise PolicyError("it nests too deeply. A profile needs only flat lists") from None
-    except ValueError as error:
-        raise PolicyError(f'it is not valid TOML: {error}. A line looks like: timeout = "10m"') from None
+        raise PolicyError(_TOO_DEEP) from None
+    except tomllib.TOMLDecodeError as error:
+        from agent_run._policy.slips import in_toml
+
+        raise PolicyError(f"it is not valid TOML: {error}. {in_toml(text, str(error))}") from None
+    except ValueError:
+        raise PolicyError("it has a number of thousands of digits. Shorten it") from None
+    return table

@@ -94,6 +94,8 @@ def verify(store: Store, text: str) -> tuple[Terms, HeldToken]:
 
 def _parse(text: str) -> Macaroon:
     text = "".join(text.split()).rstrip("=")  # mail and terminals wrap long lines
+    if not text:
+        raise PolicyError("the token is empty. Make one with: agent-ctl token mint")
     if len(text) > MAX_BYTES:
         raise PolicyError(f"the token is over the limit of {MAX_BYTES >> 10} KiB. Mint one with fewer grants")
     try:

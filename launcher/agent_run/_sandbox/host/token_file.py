@@ -19,7 +19,9 @@ def read(path: str) -> str:
             data = file.read(2 * MAX_BYTES + 4)
     except OSError as error:
         raise PolicyError(f"the token's file cannot be read ({describe(error)}). Check the path") from None
-    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+    from json import detect_encoding
+
+    return data.decode(detect_encoding(data), "replace")
 
 
 def presented(path: str) -> tuple[str, str | None]:
