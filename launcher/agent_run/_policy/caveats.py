@@ -58,7 +58,7 @@ def read_caveats(texts: Sequence[bytes]) -> Terms:
     for text in texts:
         try:
             caveat = msgspec.json.decode(text, type=Caveat)
-        except (ValueError, msgspec.DecodeError):
+        except (ValueError, msgspec.DecodeError, RecursionError):
             raise PolicyError(
                 f"the token has a caveat that this version does not know: {quoted(text)}. Upgrade agent-run"
             ) from None

@@ -20,6 +20,7 @@ GRANTS = {
 }
 PLAIN = tuple(form for form in GRANTS if ":" not in form)
 ASK = "network:@ask"
+MAX_PATH_LENGTH = 4096  # Linux's own. Following a path, or compiling a pattern, takes quadratic time
 WITH_PATH = tuple(form.removesuffix(":PATH") for form in GRANTS if form.endswith(":PATH"))
 
 
@@ -57,6 +58,8 @@ def _grant(name: str, argument: str | None) -> Grant:
     if kind in WITH_PATH:
         if not argument or not argument.strip():
             raise PolicyError(f"the grant {kind} needs a path. Write: {kind}:PATH")
+        if len(argument) > MAX_PATH_LENGTH:
+            raise PolicyError(f"the grant {kind} has a path of over {MAX_PATH_LENGTH} characters. Shorten it")
         return Grant(kind, argument.lstrip())
     if kind == "secret":
         variable = (argument or "").strip()

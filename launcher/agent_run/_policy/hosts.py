@@ -15,6 +15,7 @@ from agent_run.errors import PolicyError
 PUBLIC, LOCALHOST = "@public", "localhost"
 LOOPBACK = ("127.0.0.1", "::1")
 _USUAL_PORTS = (80, 443)
+_MAX_NAME_LENGTH = 253
 _NAME = re.compile(r"(?:[a-z0-9_][a-z0-9_-]{0,62}\.)*[a-z0-9_][a-z0-9_-]{0,62}")
 _NUMERIC_END = re.compile(r"(?:^|\.)(?:[0-9]+|0x[0-9a-f]*)$")
 # Listed here, as Python's own idea of "global" differs between its versions.
@@ -79,7 +80,7 @@ def normalise(host: str) -> str | None:
         return None
     host = host.lower().removesuffix(".")
     if not is_address(host):
-        return host if len(host) <= 253 and _NAME.fullmatch(host) else None
+        return host if len(host) <= _MAX_NAME_LENGTH and _NAME.fullmatch(host) else None
     try:
         address = ipaddress.ip_address(host)
     except ValueError:
@@ -117,6 +118,8 @@ def parse_rule(text: str) -> Rule:
 
 
 def _in_ascii(name: str) -> str:
+    if len(name) > _MAX_NAME_LENGTH + 1:  # it may end in a dot. Encoding takes quadratic time
+        return ""
     try:
         return name if name.isascii() else name.encode("idna").decode()
     except UnicodeError:

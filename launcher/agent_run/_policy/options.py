@@ -80,7 +80,7 @@ class Options(TypedDict, total=False):
     ]
     workspace: Annotated[
         Path | None,
-        Option(v.parse_text, POWERS, "DIR", "The directory to work on. Default: the current one."),
+        Option(v.parse_path, POWERS, "DIR", "The directory to work on. Default: the current one."),
     ]
     home: Annotated[
         str | None,
@@ -91,7 +91,7 @@ class Options(TypedDict, total=False):
         Option(v.parse_env, POWERS, "NAME[=VALUE]", "Pass on or set a variable.", adds_up=True),
     ]
     hide: Annotated[
-        Sequence[str] | None, Option(v.parse_texts, POWERS, "GLOB", "Make matches unreadable.", adds_up=True)
+        Sequence[str] | None, Option(v.parse_paths, POWERS, "GLOB", "Make matches unreadable.", adds_up=True)
     ]
     private_tmp: Annotated[
         bool | None,
@@ -183,7 +183,7 @@ class Options(TypedDict, total=False):
         Option(v.parse_boolean_or_auto, UNDOING, None, "Record its files, for diff and undo.", default=False),
     ]
     snapshot_skip: Annotated[
-        Sequence[str] | None, Option(v.parse_texts, UNDOING, "GLOB", "Leave matches out.", adds_up=True)
+        Sequence[str] | None, Option(v.parse_paths, UNDOING, "GLOB", "Leave matches out.", adds_up=True)
     ]
     snapshot_max: Annotated[
         int | str | None, Option(v.parse_size, UNDOING, "SIZE", "Refuse a larger tree than this.")

@@ -3,6 +3,7 @@
 Their text may hold `${NAME}`, which is filled in when an attempt starts.
 """
 
+import bisect
 import json
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -59,12 +60,14 @@ def parse_home_files(value: object, what: str) -> tuple[tuple[str, str], ...]:
     if not isinstance(value, Mapping) or not all(isinstance(text, str) for text in value.values()):
         raise PolicyError(f'{what} must give text for each file. Write it like ".config/tool.json" = "{{}}"')
     files = tuple((str(name).removeprefix("~/"), text) for name, text in value.items())
+    names = sorted(name for name, _ in files)
     for name, text in files:
         if not name or "\0" in name or not paths.is_normal(f"/{name}"):
             raise PolicyError(f"{what}: {quoted(name)} is not a path inside the home, like .config/tool.json")
         if name == ".gitconfig":
             raise PolicyError(f"{what}: agent-run writes .gitconfig itself. Name it .config/git/config")
-        for inner in (other for other, _ in files if other.startswith(f"{name}/")):
+        at = bisect.bisect_left(names, f"{name}/")
+        for inner in (other for other in names[at : at + 1] if other.startswith(f"{name}/")):
             raise PolicyError(f"{what}: {name} is a file, so it cannot hold {inner}. Leave one of them out")
         for is_escaped, variable, _ in _VARIABLE.findall(text):
             if not is_escaped and variable not in _IN_HOME_FILES:

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Callable, Mapping
 
-from agent_run._policy.grants import Grant, parse_grants
+from agent_run._policy.grants import MAX_PATH_LENGTH, Grant, parse_grants
 from agent_run._text import quoted
 from agent_run.errors import PolicyError
 
 MAX_LABEL_LENGTH = 128
 MAX_LIST_LENGTH = 1000
+MAX_LINE_LENGTH = 64 << 10  # of a command that is to be split, which takes quadratic time
 MAX_PUBLISHED = 32
 MAX_SECONDS = 10 * 365 * 86400
 MIN_MEMORY = 4 << 20
@@ -117,11 +118,24 @@ def parse_texts(value: object, what: str) -> tuple[str, ...]:
     return tuple(parse_text(item, what) for item in items)
 
 
+def parse_path(value: object, what: str) -> str:
+    """Or a pattern for paths."""
+    if len(path := parse_text(value, what)) > MAX_PATH_LENGTH:
+        raise PolicyError(f"{what} is over the limit of {MAX_PATH_LENGTH} characters. Shorten it")
+    return path
+
+
+def parse_paths(value: object, what: str) -> tuple[str, ...]:
+    return tuple(parse_path(text, what) for text in parse_texts(value, what))
+
+
 def parse_words(value: object, what: str) -> tuple[str, ...]:
     """A command, as a list or as a line that is split as a shell would. It may be empty."""
     if isinstance(value, str):
         import shlex
 
+        if len(value) > MAX_LINE_LENGTH:
+            raise PolicyError(f"{what} is over the limit of {MAX_LINE_LENGTH} characters. Give it as a list")
         try:
             value = shlex.split(value)
         except ValueError as error:

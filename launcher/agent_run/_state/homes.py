@@ -66,7 +66,7 @@ class KeptHome:
     def _read_about(self, shape: type[_Shape]) -> _Shape | None:
         try:
             return msgspec.convert(json.loads(read_bytes(self._about, 16 << 20)), shape)
-        except (ValueError, msgspec.ValidationError):
+        except (ValueError, msgspec.ValidationError, RecursionError):
             return None
 
     def _write_about(self, about: About) -> None:

@@ -110,7 +110,7 @@ def load(store: Store, kind: type[T]) -> T | None:
         return msgspec.convert(stored, kind)
     except FileNotFoundError:
         return None
-    except msgspec.DecodeError:
+    except (ValueError, msgspec.DecodeError, RecursionError):
         if kind is not Membership:  # what matters can be had from the broker again
             return None
         raise Error(f"{path} is damaged. Delete it, and run: agent-ctl fleet join URL") from None

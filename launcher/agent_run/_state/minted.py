@@ -33,7 +33,8 @@ def read_all(store: Store) -> dict[str, Minted | None]:
 
 
 def _read(path: str) -> Minted | None:
-    with contextlib.suppress(OSError, ValueError, msgspec.DecodeError), open(path, "rb") as file:
+    unreadable = (OSError, ValueError, msgspec.DecodeError, RecursionError)
+    with contextlib.suppress(*unreadable), open(path, "rb") as file:
         return msgspec.json.decode(file.read(), type=Minted)
     return None
 

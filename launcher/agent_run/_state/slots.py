@@ -68,7 +68,7 @@ def decode(slot: bytes, size: int, kind: type[T]) -> T | None:
         raise Damaged
     try:
         return msgspec.json.decode(body, type=kind)
-    except msgspec.DecodeError:
+    except (ValueError, msgspec.DecodeError, RecursionError):
         raise Damaged from None
 
 

@@ -19,6 +19,7 @@ _WORTH_READING = re.compile(rb'"(?:(?:usage|usageMetadata|response|interaction)"
 _FIRST_EVENTS = 8  # one of these names the model
 _REPEATED = re.compile(rb'(?m)^data:[^\n]{0,80}?\.done"[^\n]*')
 _NULL_USAGE = re.compile(rb', ?"usage": ?null|"usage": ?null, ?')
+_MAX_FIGURES = 1000  # in one table, so that an endless stream cannot fill the memory
 _MAX_HELD_BYTES = 64 << 10
 
 
@@ -108,7 +109,7 @@ class Reply:
 
     def _take_line(self, line: Document) -> None:
         if event := table(line.value()):
-            self._text_bytes += 0 if str(event.get("type")).endswith(".done") else line.text_bytes()
+            self._text_bytes += 0 if _text(event, "type").endswith(".done") else line.text_bytes()
             self._take_event(event)
 
     def _take_event(self, event: dict[str, Any]) -> None:
@@ -143,8 +144,10 @@ class Reply:
         figures = {name: found for name in _FIGURES if (found := table(holder.get(name)))}
         for name, found in figures.items():
             # A later event has the figures so far, but may leave out those that have not changed.
-            known = self._fields.get(name, {})
-            self._fields[name] = known | {key: n for key, n in found.items() if n or key not in known}
+            known = self._fields.setdefault(name, {})
+            for key, n in found.items():
+                if n if key in known else len(known) < _MAX_FIGURES:
+                    known[key] = n
         if figures:
             self.revision += 1
             self._is_only_opened = place == "message"

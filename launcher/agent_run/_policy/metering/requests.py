@@ -13,6 +13,7 @@ from msgspec import Raw, Struct
 from agent_run._policy.metering.documents import decoded
 from agent_run._policy.metering.endpoints import Endpoint
 from agent_run._policy.metering.usage import MAX_MODEL_NAME, Usage, items, number, table
+from agent_run._text import storable
 
 Fields = dict[str, Raw]
 
@@ -103,11 +104,11 @@ def form_of(body: bytes, content_type: bytes) -> dict[str, bytes] | None:
     boundary = b"--" + match[2]
     if not 2 <= (count := body.count(boundary)) <= _MAX_PARTS:
         return None
-    _, *sections, end = (b"\r\n" + body).split(b"\r\n" + boundary)
-    if len(sections) + 1 != count or end.strip() != b"--":
+    sections = (b"\r\n" + body).split(b"\r\n" + boundary)[1:]
+    if len(sections) != count or sections[-1].strip() != b"--":
         return None
     parts: dict[str, bytes] = {}
-    for section in sections:
+    for section in sections[:-1]:
         head, _, content = section.partition(b"\r\n\r\n")
         name = _name_of_part(head)
         if not name or (name in parts and name in ("file", "model", "n", "purpose")):
@@ -152,9 +153,14 @@ def asked_in_json(endpoint: Endpoint, body: bytes, fields: Fields) -> Asked:
         speed = number({"speed": value_of(fields, "speed")}, "speed") or 1
         spoken = round(characters * _SPEECH_TOKENS_PER_CHARACTER / min(max(speed, 0.25), 1))
         counts |= {"input_characters": characters, "output_tokens": spoken}
-    name = endpoint.model or (model[:MAX_MODEL_NAME] if isinstance(model, str) else "")
+    name = endpoint.model or _model_name(model)
     is_background = value_of(fields, "background") is True
     return Asked(name, counts, copies * _output_limit(endpoint, fields), is_background)
+
+
+def _model_name(value: object) -> str:
+    """It goes into the log, which cannot hold half a surrogate pair."""
+    return storable(value[:MAX_MODEL_NAME]) if isinstance(value, str) else ""
 
 
 def asked_in_form(endpoint: Endpoint, form: Mapping[str, bytes], size: int) -> Asked:
@@ -233,13 +239,15 @@ def inline_batch(endpoint: Endpoint, fields: Fields) -> Batch | None:
         listed = table(table(batch.get("inputConfig") or batch.get("input_config")).get("requests")).get(
             "requests"
         )
-    model = endpoint.model or str(value_of(fields, "model") or "")
+    model = endpoint.model or _model_name(value_of(fields, "model"))
     return _batch(items(listed), model, "embed" in f"{endpoint.path} {value_of(fields, 'endpoint')}")
 
 
 def batch_in_file(content: bytes) -> Batch | None:
     lines = (found[0] for found in re.finditer(rb"[^\n]+", content))  # one at a time, as a file may be large
-    return _batch((decoded(line) for line in lines if line.strip()), "", False)
+    with contextlib.suppress(RecursionError):
+        return _batch((decoded(line) for line in lines if line.strip()), "", False)
+    return None
 
 
 def _batch(entries: Iterable[object], model: str, is_embedding: bool) -> Batch | None:

@@ -172,8 +172,9 @@ def _gemini(usage: Mapping[str, Any], names: str) -> dict[str, float]:
         by_modality, ("input_{}_tokens", "cache_{}_read_tokens", "output_{}_tokens"), strict=True
     ):
         for share in items(usage.get(name)):
-            if (modality := str(table(share).get("modality")).lower()) in _MODALITIES:
-                counts[unit.format(modality)] = number(share, count)
+            modality = table(share).get("modality")
+            if isinstance(modality, str) and modality.lower() in _MODALITIES:
+                counts[unit.format(modality.lower())] = number(share, count)
     return counts
 
 

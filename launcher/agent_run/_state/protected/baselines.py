@@ -52,7 +52,7 @@ def load(path: str) -> Baseline:
         content = file.read()
     try:
         baseline = msgspec.convert(_with_text(msgspec.msgpack.decode(content), _from_stored), Baseline)
-    except msgspec.DecodeError:
+    except (ValueError, TypeError, msgspec.DecodeError, RecursionError):
         raise ValueError("it is damaged") from None
     if baseline.format != FORMAT:
         raise ValueError("another release of agent-run wrote it")
@@ -80,5 +80,5 @@ def _with_text(value: Any, convert: Callable[[str], str]) -> Any:
     if isinstance(value, str):
         return convert(value)
     if isinstance(value, dict):
-        return {convert(key): _with_text(inner, convert) for key, inner in value.items()}
+        return {_with_text(key, convert): _with_text(inner, convert) for key, inner in value.items()}
     return [_with_text(inner, convert) for inner in value] if isinstance(value, list | tuple) else value

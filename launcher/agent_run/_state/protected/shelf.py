@@ -41,9 +41,9 @@ class Shelf:
     def __init__(self, directory: str) -> None:
         self.directory, self._steps = directory, list[Step]()
         self.count = 0  # of the steps that this process has begun
-        with contextlib.suppress(OSError), open(f"{directory}/{_LIST}") as file:
+        with contextlib.suppress(OSError), open(f"{directory}/{_LIST}", "rb") as file:
             for line in file:
-                with contextlib.suppress(ValueError, msgspec.ValidationError):
+                with contextlib.suppress(ValueError, msgspec.ValidationError, RecursionError):
                     self._steps.append(msgspec.convert(json.loads(line), Step))
 
     @property

@@ -52,6 +52,15 @@ class Listing(Struct, array_like=True, gc=False):
     def names(self) -> list[str]:
         return os.fsdecode(self.joined_names).split("/")[:-1]
 
+    def is_consistent(self) -> bool:
+        """Each row has a name and a ref, each position a row, and no name leads out of the directory."""
+        count, names = len(self.rows), b"/" + self.joined_names
+        return (
+            names.count(b"/") - 1 == count == len(self.refs)
+            and all(0 <= at < count for at in (*self.marks, *self.directories))
+            and not (b"/../" in names or b"/./" in names or b"\0" in names)
+        )
+
     def find_directories(self) -> list[int]:
         return [at for at, row in enumerate(self.rows) if stat.S_ISDIR(row[MODE])]
 
@@ -79,9 +88,12 @@ _decoder = msgspec.msgpack.Decoder(Listing)
 
 def decode(content: bytes) -> Listing:
     try:
-        return _decoder.decode(content)
-    except msgspec.DecodeError:
-        raise Damaged("a snapshot is damaged, so it cannot be used") from None
+        listing = _decoder.decode(content)
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        listing = None
+    if listing is None or not listing.is_consistent():
+        raise Damaged("a snapshot is damaged, so it cannot be used")
+    return listing
 
 
 def join_names(names: list[str]) -> bytes:

@@ -11,6 +11,8 @@ from agent_run._sandbox.host.files import entries
 from agent_run._sandbox.host.no_follow import write_new
 from agent_run._state import slots
 
+_UNREADABLE = (OSError, ValueError, msgspec.ValidationError, RecursionError)
+
 
 class Note(Struct, frozen=True):
     """A mode to put back or, with none, a draft to remove."""
@@ -41,6 +43,6 @@ class Notes:
         """The latest first, which puts what a directory holds before the directory."""
         found = {}
         for one in entries(self._directory):
-            with contextlib.suppress(OSError, ValueError, msgspec.ValidationError), open(one.path) as file:
+            with contextlib.suppress(*_UNREADABLE), open(one.path) as file:
                 found[int(one.name)] = msgspec.convert(json.load(file), Note)
         return sorted(found.items(), reverse=True)

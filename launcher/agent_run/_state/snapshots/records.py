@@ -25,16 +25,17 @@ from agent_run._text import quoted
 VERSION = 1
 RECORD_BYTES = 8192  # about what one takes on disk, with its share of the directory
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}")
+_Time = Annotated[float, Meta(ge=0, lt=1e11)]  # seconds since 1970
 
 
 class Snapshot(Struct, frozen=True):
     version: int
     owner: str  # snapshots with one owner are dropped together
     label: str
-    taken_at: float
+    taken_at: _Time
     scope: Scope
     hex_tops: dict[str, Annotated[str, Meta(pattern="^[0-9a-f]{64}$")]]
-    ended_at: float | None = None  # whatever changed later is not known to be the run's
+    ended_at: _Time | None = None  # whatever changed later is not known to be the run's
     count: int = 0  # of entries
 
     @property
@@ -67,10 +68,14 @@ class Records:
                 fields = json.load(file)  # unlike msgspec, it takes paths that are not UTF-8
             if fields["version"] > VERSION:
                 raise TooNew(f"the snapshot {path} was taken by a newer agent-run. Upgrade this one")
-            return msgspec.convert(fields, Snapshot)
+            snapshot = msgspec.convert(fields, Snapshot)
+            # An undo goes by the names inside. Case does not count, as a file system may ignore it.
+            if f"{snapshot.owner}/{snapshot.label}".lower() != f"{owner}/{label}".lower():
+                raise ValueError("it names another snapshot")
+            return snapshot
         except (FileNotFoundError, NotADirectoryError):
             return None
-        except (ValueError, TypeError, KeyError, msgspec.ValidationError):
+        except (ValueError, TypeError, KeyError, msgspec.ValidationError, RecursionError):
             raise Damaged(f"the snapshot {path} is damaged, so it cannot be used") from None
 
     def add(self, snapshot: Snapshot, *, replace: bool = False) -> Snapshot:

@@ -12,14 +12,14 @@ from msgspec import Meta, Struct
 
 from agent_run._policy.values import MAX_SECONDS
 from agent_run._sandbox.host.profiles import MAX_EXTENDS_DEPTH
-from agent_run._supervisor.guest_socket.requests import Command, Refusal, Word
+from agent_run._supervisor.guest_socket.requests import Command, Path, Refusal, Word, check_depth
 
 _VariableName = Annotated[str, Meta(pattern="^[^\\x00=]+$")]
 
 
 class Launch(Struct, forbid_unknown_fields=True):
     command: list[Word]
-    cwd: Word
+    cwd: Path
     umask: Annotated[int, Meta(ge=0, le=0o777)]
     is_sandbox: bool
     is_for_an_adapter: bool
@@ -27,6 +27,9 @@ class Launch(Struct, forbid_unknown_fields=True):
     options: dict[str, Any]
     profile_files: Annotated[list[tuple[Word, str]], Meta(max_length=MAX_EXTENDS_DEPTH)]
     variables: dict[_VariableName, Word]
+
+    def __post_init__(self) -> None:
+        check_depth([self.options, self.idle_timeout], "an option")
 
 
 class _Message(Struct, tag_field="action", tag=str.lower, forbid_unknown_fields=True):

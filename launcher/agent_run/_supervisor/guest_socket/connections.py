@@ -118,7 +118,9 @@ class Connection:
             self._advance()
 
     def take_line(self) -> None:
-        line, _, self._received = self._received.partition(b"\n")
+        end = self._received.find(b"\n")
+        line = self._received[: end if end >= 0 else None]
+        del self._received[: len(line) + 1]  # unlike a slice, this does not copy the lines that wait
         if line.strip():
             self._is_answering = self.follower is None
             self._owner.answer(bytes(line), self)

@@ -4,14 +4,26 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Raw, Struct
 
+from agent_run._policy.grants import MAX_PATH_LENGTH
 from agent_run._text import shorten, storable
 
 Word = Annotated[str, Meta(pattern="^[^\\x00]*$")]
+Path = Annotated[Word, Meta(max_length=MAX_PATH_LENGTH)]
 Command = Annotated[list[Word], Meta(min_length=1)]
 Name = Annotated[str, Meta(min_length=1, max_length=128)]
 Text = Annotated[str, Meta(max_length=1000)]
 Count = Annotated[int, Meta(ge=0, le=10**12)]
 _MAX_DEPTH = 50
+
+
+def check_depth(value: object, what: str) -> None:
+    """What is barely shallow enough to be read here could not be read from deeper in a stack."""
+    level = [value]
+    for _ in range(_MAX_DEPTH + 1):
+        inner = (v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list))
+        level = [value for values in inner for value in values]
+    if level:
+        raise ValueError(f"{what} nests at most {_MAX_DEPTH} deep")
 
 
 class _Request(Struct, tag_field="op", tag=str.lower, forbid_unknown_fields=True):
@@ -76,13 +88,7 @@ class Result(_Request):
     compensate: Command | None = None
 
     def __post_init__(self) -> None:
-        """What is barely shallow enough to be read here could not be read from deeper in a stack."""
-        level = [self.result]
-        for _ in range(_MAX_DEPTH + 1):
-            inner = (v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list))
-            level = [value for values in inner for value in values]
-        if level:
-            raise ValueError(f"a result nests at most {_MAX_DEPTH} deep")
+        check_depth(self.result, "a result")
 
 
 class Claim(_Request):
@@ -103,7 +109,10 @@ class Defer(_Request):
 class Delegate(_Request):
     command: list[Word]  # none, if there is an entrypoint
     options: dict[str, Any] = {}
-    cwd: Word = ""
+    cwd: Path = ""
+
+    def __post_init__(self) -> None:
+        check_depth(self.options, "an option")
 
 
 class Kill(_Request):

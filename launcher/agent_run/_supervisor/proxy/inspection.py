@@ -107,7 +107,11 @@ def _read_body(
     data = None if held is None else requests.inflated(held, encoding, MAX_HELD_BYTES)
     is_understood = True
     if data is not None and (fields := requests.fields_of(data)) is not None:
-        _read_json(found, outgoing, data, fields, is_limited)
+        try:
+            _read_json(found, outgoing, data, fields, is_limited)
+        except RecursionError:  # what was barely shallow enough to be read cannot be written again
+            found.asked = Asked(endpoint.model, {"input_tokens": requests.tokens_in(len(data))})
+            is_understood = False
     elif (
         data
         and endpoint.kind in ("image", "transcription")

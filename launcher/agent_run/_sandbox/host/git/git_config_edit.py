@@ -41,8 +41,10 @@ def edited(text: str, changes: Values) -> str:
 
 
 def _lines(text: str) -> Iterator[_Line]:
-    section = ""
-    for line in re.findall(r"(?:[^\n\\]|\\\r?\n|\\.?)*+\n", text if text.endswith("\n") else text + "\n"):
+    section, text = "", text.removesuffix("\n") + "\n"
+    if re.search(r"(?<!\\)(?:\\\\)*+\\\r?\n\Z", text):  # a backslash joins the last line to one more
+        text += "\n"
+    for line in re.findall(r"(?:[^\n\\]|\\\r?\n|\\.?)*+\n", text):
         # A name that is put after the line shows which section the line has begun, if any.
         *pairs, (probe, _) = git_config.parse(line + "\nprobe")
         is_header = probe != "probe"

@@ -101,7 +101,7 @@ def merge_back(root: str) -> list[Log]:
     """For once the run is gone. Returns what a person should be told. To do it twice changes nothing."""
     try:
         manifest = msgspec.msgpack.decode(read_file(f"{root}/{_MANIFEST}", limit=1 << 30), type=Manifest)
-    except (OSError, msgspec.DecodeError):
+    except (OSError, ValueError, msgspec.DecodeError, RecursionError):
         return []  # the attempt had no copies, or never started
     changed = [copy for copy in manifest.copies if not _is_unchanged(root, copy)]
     times = manifest.unprotected
