@@ -1,0 +1,112 @@
+"""What reaches the supervisor over a socket or a pipe."""
+
+import contextlib
+import json
+import socket
+import struct
+
+from agent_run._sandbox.linux.cgroups.systemd import dbus
+from agent_run._sandbox.posix import frames, trace_records
+from agent_run._sandbox.posix.reactor import Reactor
+from agent_run._supervisor.guest_socket import api_messages
+from agent_run._supervisor.guest_socket.connections import Connections
+from agent_run._supervisor.guest_socket.requests import Refusal
+from agent_run._supervisor.guest_socket.service import GuestService
+from unit.fuzz.target import pieces, target
+
+REQUESTS = (
+    b'{"op":"report","turns":1,"usd":0.5}\n{"op":"heartbeat"}\n{"op":"should_stop","watch":false}\n',
+    b'{"op":"usage","model":"m","input":9,"output":4,"usd":null}\n{"op":"call","tool":"search"}',
+    b'{"op":"checkpoint","state":{"step":[1,"a"]}}\n{"op":"last_checkpoint"}\n',
+    b'{"op":"effect","name":"send","tier":1,"key":"k","detail":"d"}\n',
+    b'{"op":"result","effect":"e","state":"done","result":{"id":[1]}}\n',
+    b'{"op":"claim","name":"lock","release":["true"]}\n{"op":"unclaim","name":"lock"}\n',
+    b'{"op":"delegate","command":["true"],"options":{"timeout":5},"cwd":"a"}\n{"op":"kill","run":"r"}\n',
+)
+
+
+class _Service(GuestService):
+    """It reads requests as the real one does, and carries none out."""
+
+    def __init__(self, reactor):
+        self.connections = Connections(reactor, self._answer)
+
+    def _carry_out(self, request, connection):
+        return {}
+
+
+@target(*REQUESTS, words=(b'"op":', b'"launch"', b'"relay"', b'"defer"', b"\n\n"))
+def guest_socket(data, folder):
+    """Each line gets one answer, whatever was before it."""
+    reactor, (ours, theirs), received = Reactor(), socket.socketpair(), bytearray()
+    service = _Service(reactor)
+    service.connections.adopt(theirs.detach())
+    unsent = pieces(data)[::-1]
+    with ours, contextlib.closing(service.connections):
+        ours.setblocking(False)
+        while service.connections.open:
+            with contextlib.suppress(BlockingIOError):
+                if not unsent:
+                    ours.shutdown(socket.SHUT_WR)
+                elif rest := unsent[-1][ours.send(unsent[-1]) :]:
+                    unsent[-1] = rest
+                else:
+                    unsent.pop()
+            reactor.turn()
+            with contextlib.suppress(BlockingIOError):
+                received += ours.recv(1 << 20)
+    answers = [json.loads(line) for line in received.split(b"\n")[:-1]]
+    assert len(answers) == sum(bool(line.strip()) for line in data.split(b"\n"))
+    assert all(answer["ok"] or answer["code"] in ("bad-request", "too-large") for answer in answers), answers
+    return all(answer["ok"] for answer in answers)
+
+
+@target(
+    b'{"action":"start","words":["a"],"env":{"A":"b"},"cwd":null,"timeout":1.5,"limit":9,"caller":1,"tty":true}',
+    b'{"command":["a"],"cwd":"/","umask":18,"is_sandbox":true,"is_for_an_adapter":false,"idle_timeout":null,'
+    b'"options":{"a":1},"profile_files":[["/a","b"]],"variables":{"A":"b"}}',
+    b'{"action":"close-input"}',
+    words=(b'"sweep"', b'"process":', b'"exec"', b"=", b"\\n"),
+)
+def api_calls(data, folder):
+    found = []
+    for kind in (api_messages.Launch, api_messages.Opening, api_messages.Following):
+        with contextlib.suppress(Refusal):
+            found.append(api_messages.read(data.decode(errors="replace"), kind))
+    return found
+
+
+@target(dbus.start_transient_unit("a.scope", {"PIDs": ("au", [7]), "Delegate": ("b", True)}) * 2)
+def dbus_replies(data, folder):
+    received, messages = bytearray(), []
+    for piece in pieces(data):
+        received += piece
+        while message := dbus.take_message(received):
+            dbus.first_string(message[2])
+            messages.append(message)
+    assert sum(16 + len(fields) + len(body) for _, fields, body in messages) + len(received) == len(data)
+    return messages
+
+
+@target(
+    trace_records.encode("read", True, b"/a\xff", b"cat") + trace_records.encode("dial", False, b"", b"a")
+)
+def traced_attempts(data, folder):
+    records, rest = [], b""
+    for piece in pieces(data):
+        more, rest = trace_records.decode(rest + piece)
+        records += more
+    assert (records, rest) == trace_records.decode(data)
+    return records
+
+
+@target(struct.pack("I", 5) + b"ready" + struct.pack("I", 10) + b"exited 0 0")
+def stream_frames(data, folder):
+    """This is how messages travel on macOS."""
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        theirs.sendall(data := data[:8000])
+        theirs.shutdown(socket.SHUT_WR)
+        messages = list(iter(lambda: frames.receive(ours, 2048, 0)[0], b""))
+    assert data.startswith(b"".join(struct.pack("I", len(one)) + one for one in messages))
+    return messages
