@@ -90,6 +90,11 @@ def test_odd_names_that_are_meant_stay():
     assert parse_profile(data).settings["hide"] == ceiling(data)[1] == tuple(names)
 
 
+def test_an_escape_shows_that_a_slip_is_meant():
+    assert parse_profile(rb'hide = ["a\u0020", "a\u0009b"]').settings["hide"] == ("a ", "a\tb")
+    assert ceiling(rb'deny_grants = ["write:/a\u0020"]')[0][0][1].path == "/a "
+
+
 def test_a_name_in_wide_letters_gets_the_right_suggestion():
     with pytest.raises(PolicyError, match=r"Did you mean coding\?"):
         load_profile("".join(chr(ord(letter) + 0xFEE0) for letter in "coding"), "/")

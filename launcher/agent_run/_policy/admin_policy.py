@@ -62,6 +62,8 @@ def parse(path: str, data: bytes, real_path: Callable[[str], str]) -> AdminPolic
     for key, value in values.items():
         try:
             settings[key] = _parse_value(key, value, real_path)
+            for written in _paths_in(key, value):
+                refuse_slips(written, key, text)
         except PolicyError as error:
             raise PolicyError(f"line {_line_of(lines, key)}: {error}") from None
     maxima = {name: settings[f"max_{name}"] for name in _LIMITS if f"max_{name}" in settings}
@@ -72,12 +74,16 @@ def parse(path: str, data: bytes, real_path: Callable[[str], str]) -> AdminPolic
 def _parse_value(key: str, value: object, real_path: Callable[[str], str]) -> Any:
     if key not in _KEYS:
         raise PolicyError(f"unknown key {quoted(key)}. Did you mean {suggestion(key, _KEYS)}?")
-    if key == "hide":
-        for pattern in parse_texts(value, key):
-            refuse_slips(pattern, key)
     if key != "deny_grants":
         return OPTIONS[key.removeprefix("max_")].parse(value, key)
     return tuple((text, grant) for text in parse_texts(value, key) for grant in _denied(text, real_path))
+
+
+def _paths_in(key: str, value: object) -> Iterable[str]:
+    if key != "deny_grants":
+        return parse_texts(value, key) if key == "hide" else ()
+    grants = (grant for text in parse_texts(value, key) for grant in _denied(text, str))
+    return [grant.path for grant in grants if grant.path]
 
 
 def _denied(text: str, real_path: Callable[[str], str]) -> list[Grant]:
@@ -87,8 +93,6 @@ def _denied(text: str, real_path: Callable[[str], str]) -> list[Grant]:
     grants = parse_grants(text)
     for grant in (grant for grant in grants if grant.path and not grant.path.startswith(("/", "~"))):
         raise PolicyError(f"the path in {grant} is relative. Start it with / or ~")
-    for path in (grant.path for grant in grants if grant.path):
-        refuse_slips(path, "deny_grants")
     return [replace(grant, path=grant.path and real_path(grant.path)) for grant in grants]
 
 

@@ -44,7 +44,7 @@ def read_table(data: bytes) -> tuple[dict[str, object], str]:
 
 
 def parse_profile(data: bytes) -> Profile:
-    values = read_table(data)[0]
+    values, text = read_table(data)
     if values.get("description") == "":
         del values["description"]
     for key in values:
@@ -55,17 +55,22 @@ def parse_profile(data: bytes) -> Profile:
     )
     settings = parse_options(values)
     for pattern in settings.get("hide", ()):
-        refuse_slips(pattern, "hide")
+        refuse_slips(pattern, "hide", text)
     return Profile(settings, extends, description)
 
 
-def refuse_slips(path: str, what: str) -> None:
-    """For a path or pattern that protects something. With a slip, it would quietly match nothing."""
+def refuse_slips(path: str, what: str, text: str) -> None:
+    """For a path or pattern that protects something. With a slip, it would quietly match nothing.
+
+    One that the file's text spells with a numbered escape is meant as it is.
+    """
     if not (path.isascii() and path.isprintable()) or any(sign in path for sign in " ,;$"):
         from agent_run._policy.slips import in_path
 
-        if slip := in_path(path):
-            raise PolicyError(f"{what}: {quoted(path)} {slip}")
+        endings = (f"{path}'", f'{path}"', json.dumps(path, ensure_ascii=False)[1:])
+        if (slip := in_path(path)) and any(ending in text for ending in endings):
+            escape = "If it is meant, write one of its characters as an escape, like \\u0020"
+            raise PolicyError(f"{what}: {quoted(path)} {slip}. {escape}")
 
 
 def _decode(data: bytes) -> str:

@@ -39,7 +39,7 @@ def in_path(path: str) -> str | None:
     """Why this is probably not the path or pattern that was meant, and what to do."""
     for character in (path[0], path[-1]):
         if character.isspace() or not character.isprintable() or character in _CURLY_QUOTES:
-            return f"starts or ends with {_name_of(character)}. Remove it, or write a pattern with ? for it"
+            return f"starts or ends with {_name_of(character)}. Remove it"
     for character in (character for character in path if character < " "):
         return f"holds {_name_of(character)}, which a backslash may have made. Write the path with /"
     if re.search(r"[,;] *+(\*|~/|(read|write|socket|network|secret)\b|/)", path):

@@ -4,6 +4,7 @@ import re
 import textwrap
 from typing import Any
 
+from agent_run._policy import slips
 from agent_run._policy.learning.model import Setting
 from agent_run._text import printable, shorten
 
@@ -40,10 +41,18 @@ def setting_lines(setting: Setting) -> list[str]:
         return [line for name, table in value.items() for line in _secret_lines(name, table, why)]
     if isinstance(value, dict):
         return ["", f"[{key}]  {why}", *_assignments(value)]
-    line = f"{key} = {_value(value)}"
+    write = _patterns if key == "hide" else _value
+    line = f"{key} = {write(value)}"
     if isinstance(value, list | tuple) and len(line) > _WIDTH:
-        return [f"{key} = [  {why}", *(f"    {_value(item)}," for item in value), "]"]
+        return [f"{key} = [  {why}", *(f"    {write(item)}," for item in value), "]"]
     return [f"{'' if setting.is_on else '# '}{line}  {why}"]
+
+
+def _patterns(value: Any) -> str:
+    """An escape shows that a pattern which looks like a slip is meant."""
+    if not isinstance(value, str):
+        return f"[{', '.join(map(_patterns, value))}]"
+    return f'"{_code_point(value[0])}{string(value[1:])[1:]}' if slips.in_path(value) else string(value)
 
 
 def _secret_lines(name: str, table: dict[str, Any], why: str) -> list[str]:
