@@ -14,7 +14,7 @@ from agent_run._policy import paths
 from agent_run._sandbox.host.tree_index import RULES, Index
 
 _PREFIX = "search-v1-"
-_FEWEST_DIRECTORIES = 50  # a smaller tree is read about as fast as its index
+_FEWEST_DIRECTORIES, _FEWEST_ENTRIES = 50, 2000  # a smaller tree is read about as fast as its index
 _MOST_FILES = 64
 _CHECKSUM_BYTES = 4
 # On others, such as FAT, FUSE and network shares, a directory can change and keep its change time.
@@ -44,8 +44,8 @@ class IndexCache:
                     index.change_times[position] = 0
         return index
 
-    def save(self, index: Index) -> None:
-        if len(index.directories) < _FEWEST_DIRECTORIES:
+    def save(self, index: Index, entries_read: int = 0) -> None:
+        if len(index.directories) < _FEWEST_DIRECTORIES and entries_read < _FEWEST_ENTRIES:
             return
         content = msgspec.msgpack.encode((self._key, index))
         draft = f"{self._path}.{os.urandom(6).hex()}"

@@ -26,6 +26,7 @@ _OF_INTEREST = _NAMES | {b"head"}
 RULES = b"/".join([*sorted(_NAMES), _PREFIX, _SUFFIX, b"in any spelling"])
 
 _DEPTH_ALWAYS_READ = 3
+_BATCH = 4096
 _UNREAD = 0  # in place of a change time: the next search must read the directory
 _SECOND = 10**9
 # Two changes in one tick of the file system's clock get the same time.
@@ -56,7 +57,7 @@ class Refresh:
         """Once the budget `for_depths` is spent, only the directories near the top are still read."""
         self.index, self._skipped = index, skipped
         self.closed: list[bytes] = []  # directories that could hold anything
-        self.has_changed = False
+        self.has_changed, self.entries_read = False, 0
         self._gone: set[bytes] = set()
         self._pending = collections.deque(self._stale())
         self._known = set(index.directories) if self._pending else set()
@@ -115,20 +116,28 @@ class Refresh:
             if len(directory) > _LONGEST_PATH or not os.access(directory, os.R_OK | os.X_OK):
                 os.lstat(directory)  # it may have just been removed
                 raise PermissionError
-            with os.scandir(directory) as listing:
-                entries = list(listing)
-            children = [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
+            children, names = self._list(directory)
         except (FileNotFoundError, NotADirectoryError):
             self._gone.add(directory)
         except OSError:
             self.closed.append(directory)
         else:
-            if names := _notable(directory, [entry.name for entry in entries]):
+            if names:
                 index.notable[directory] = names
             self._add(children)
             index.inodes[position] = status.st_ino
             index.change_times[position] = _settled(status.st_ctime_ns, now)
         self.has_changed |= index.change_times[position] != time_before
+
+    def _list(self, directory: bytes) -> tuple[list[bytes], list[bytes]]:
+        """The directories and the notable names in it. It is read in batches, as it may hold millions."""
+        children, notable = list[bytes](), set[bytes]()
+        with os.scandir(directory) as listing:
+            while entries := list(itertools.islice(listing, _BATCH)):
+                self.entries_read += len(entries)
+                children += [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
+                notable.update(_notable(directory, [entry.name for entry in entries]))
+        return children, sorted(notable)
 
     def _add(self, children: list[bytes]) -> None:
         index = self.index

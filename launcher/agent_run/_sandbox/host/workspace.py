@@ -93,7 +93,7 @@ class Search:
         index = earlier or tree_index.new_index(tree)
         refresh = tree_index.Refresh(index, left_out, self._budget, self._for_depths)
         if cache and refresh.has_changed:
-            cache.save(refresh.index)
+            cache.save(refresh.index, refresh.entries_read)
         if refresh.unread:
             self._give_up(os.fsdecode(refresh.unread[0]), len(refresh.unread))
         self.closed += sorted(map(os.fsdecode, refresh.closed))

@@ -7,7 +7,7 @@ import fcntl
 import os
 import stat
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from agent_run._sandbox.linux import libc
 from agent_run._sandbox.linux.rule_targets import RuleTargets, check_still_readable
@@ -39,7 +39,6 @@ _SCOPE_ABSTRACT_SOCKETS, _SCOPE_SIGNALS = 1, 2
 ABI_WITH_UDP = 10
 _PORT_RIGHTS_KNOWN_SINCE_ABI = ((ABI_WITH_UDP, 4), (4, 2), (0, 0))  # to bind and to connect: TCP, then UDP
 _EVERYTHING = -1
-_RULE_PATH_BENEATH = 1
 
 
 def abi() -> int:
@@ -79,9 +78,9 @@ def without_mounts(
     """Each command's own layer. One that is `alone` has no other command to signal."""
     ruleset = Ruleset(abi, ~_RESOLVE_UNIX, _SCOPE_SIGNALS if alone else 0, denies_ports=is_offline)
     ruleset.toolchains = _toolchains(mounts)
-    closed = [mount["path"] for mount in mounts if mount["kind"] in ("hidden", "empty")]
+    holes = _Holes([mount["path"] for mount in mounts if mount["kind"] in ("hidden", "empty")], listed)
     for mount in mounts:
-        _allow_all_but(ruleset, mount["path"], _RIGHTS.get(mount["kind"], 0), closed, listed)
+        _allow_all_but(ruleset, mount["path"], _RIGHTS.get(mount["kind"], 0), holes)
     # A new terminal's other end comes from init, since /dev/pts also holds the account's own terminals.
     ruleset.allow_path(os.path.realpath("/dev/ptmx"), _USE_DEVICE)
     return ruleset
@@ -91,24 +90,31 @@ def _toolchains(mounts: Sequence[wire.MountSpec]) -> tuple[str, ...]:
     return tuple(f"{mount['path']}/" for mount in mounts if mount.get("why") == "a toolchain")
 
 
-def _allow_all_but(
-    ruleset: Ruleset, path: str, rights: int, closed: list[str], listed: Sequence[str], is_entry: bool = False
-) -> None:
-    closed = [hole for hole in closed if hole.startswith(path + "/")]
-    if not closed or not rights:
+class _Holes:
+    """The closed paths, by the directories on the way to them."""
+
+    def __init__(self, closed: Sequence[str], listed: Sequence[str]) -> None:
+        self.closed, self.listed = set(closed), set(listed)
+        self.ways: dict[str, set[str]] = {}  # the names in each directory that are closed, or lead to a hole
+        for path in closed:
+            while path:
+                path, _, name = path.rpartition("/")
+                self.ways.setdefault(path or "/", set()).add(name)
+
+
+def _allow_all_but(ruleset: Ruleset, path: str, rights: int, holes: _Holes, is_entry: bool = False) -> None:
+    if path not in holes.ways or not rights:
         ruleset.allow_path(path, rights, is_entry=is_entry)
         return
+    prefix = path.rstrip("/") + "/"
     if rights != _READ:
-        raise RuntimeError(f"{closed[0]} cannot be closed inside the writable {path}")
-    if path not in listed:
+        hole = min(hole for hole in holes.closed if hole.startswith(prefix))
+        raise RuntimeError(f"{hole} cannot be closed inside the writable {path}")
+    if path not in holes.listed:
         ruleset.allow_path(path, _READ_DIR, is_entry=is_entry)
-    try:
-        names = os.listdir(path)
-    except (FileNotFoundError, PermissionError):
-        return
-    for entry in (f"{path}/{name}" for name in names):
-        if entry not in closed:
-            _allow_all_but(ruleset, entry, rights, closed, listed, is_entry=True)
+    for name in sorted(ruleset.allow_reading_entries(path, left_out=holes.ways[path])):
+        if prefix + name not in holes.closed:
+            _allow_all_but(ruleset, prefix + name, rights, holes, is_entry=True)
 
 
 class Ruleset:
@@ -118,6 +124,7 @@ class Ruleset:
         ports = next((1 << bits) - 1 for since, bits in _PORT_RIGHTS_KNOWN_SINCE_ABI if abi >= since)
         attributes = struct.pack("3Q", self._handled, ports if denies_ports else 0, scopes if abi >= 6 else 0)
         self.descriptor = libc.syscall("landlock_create_ruleset", attributes, len(attributes), 0)
+        self._add_rule = libc.landlock_rule_adder(self.descriptor)
         self._targets = RuleTargets()
         self.toolchains: tuple[str, ...] = ()  # nobody asked for these, so they need not be listable
 
@@ -154,10 +161,47 @@ class Ruleset:
         with closing(descriptors):
             for descriptor in descriptors:
                 self._allow(descriptor, rights)
-                self._keep_in_force(path, descriptor, rights & self._handled, is_entry)
+                self._keep_in_force(path, descriptor, os.fstat(descriptor), rights & self._handled, is_entry)
 
-    def _keep_in_force(self, path: str, descriptor: int, rights: int, is_entry: bool) -> None:
-        status = os.fstat(descriptor)
+    def allow_reading_entries(self, directory: str, *, left_out: set[str]) -> list[str]:
+        """Returns the names that it found and left out."""
+        try:
+            opened = libc.open_directory(directory)
+        except (FileNotFoundError, PermissionError):
+            return []
+        with closing([opened]):
+            names = os.listdir(opened)
+            wanted = (name for name in names if name not in left_out)
+            self._allow_reading_each(directory.rstrip("/"), opened, wanted)
+        return list(left_out.intersection(names))
+
+    def _allow_reading_each(self, directory: str, opened: int, names: Iterable[str]) -> None:
+        """This loop is most of a launch beside a large directory, so it makes no call that it can spare."""
+        for_directories = _READ & self._handled
+        for_files = for_directories & _FOR_FILES
+        needing_nothing: set[tuple[int, int, bool]] = set()
+        for name in names:
+            try:
+                descriptor = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=opened)
+            except (FileNotFoundError, PermissionError):
+                continue
+            try:
+                status = os.fstat(descriptor)
+                kind = stat.S_IFMT(status.st_mode)
+                if kind == stat.S_IFLNK:
+                    continue
+                self._add_rule(for_directories if kind == stat.S_IFDIR else for_files, descriptor)
+                # One of these stands for all, unless each must be held or tried.
+                if (alike := (status.st_dev, kind, status.st_nlink > 1)) not in needing_nothing:
+                    self._keep_in_force(f"{directory}/{name}", descriptor, status, for_directories, True)
+                    if self._targets.keeps_rule(status):
+                        needing_nothing.add(alike)
+            finally:
+                os.close(descriptor)
+
+    def _keep_in_force(
+        self, path: str, descriptor: int, status: os.stat_result, rights: int, is_entry: bool
+    ) -> None:
         if stat.S_ISLNK(status.st_mode):
             return
         is_held = self._targets.hold(path, descriptor, status)
@@ -174,5 +218,4 @@ class Ruleset:
         if not stat.S_ISDIR(os.fstat(descriptor).st_mode):
             rights &= _FOR_FILES
         if rights & self._handled:
-            rule = struct.pack("=Qi", rights & self._handled, descriptor)
-            libc.syscall("landlock_add_rule", self.descriptor, _RULE_PATH_BENEATH, rule, 0)
+            self._add_rule(rights & self._handled, descriptor)

@@ -5,6 +5,7 @@ import errno
 import os
 import stat
 import struct
+from collections.abc import Callable
 
 # PyDLL keeps the interpreter lock across a call, so the child of clone3 wakes up holding it.
 _libc = ctypes.PyDLL(None, use_errno=True)
@@ -55,6 +56,7 @@ AT_EMPTY_PATH = 0x1000
 AT_RECURSIVE = 0x8000
 CLONE_PARENT = 0x8000
 _CLONE_INTO_CGROUP = 1 << 33
+_LANDLOCK_RULE_PATH_BENEATH = 1
 _PR_SET_NAME = 15
 _SIGCHLD = 17
 _RESOLVE_NO_MAGICLINKS, _RESOLVE_NO_SYMLINKS = 0x02, 0x04
@@ -73,6 +75,20 @@ def syscall(name: str, *arguments: int | bytes | Buffer | None) -> int:
         number = ctypes.get_errno()
         raise OSError(number, os.strerror(number), name)
     return result
+
+
+def landlock_rule_adder(ruleset: int) -> Callable[[int, int], None]:
+    """landlock_add_rule for rights beneath a descriptor. The arguments are converted once, for many calls."""
+    call, pack = _libc.syscall, struct.Struct("=Qi").pack
+    words = (_NUMBERS["landlock_add_rule"], ruleset, _LANDLOCK_RULE_PATH_BENEATH, 0)
+    number, target, kind, flags = map(ctypes.c_long.from_param, words)
+
+    def add(rights: int, descriptor: int) -> None:
+        if call(number, target, kind, pack(rights, descriptor), flags) < 0:
+            error = ctypes.get_errno()
+            raise OSError(error, os.strerror(error), "landlock_add_rule")
+
+    return add
 
 
 def buffer(content: bytes) -> Buffer:

@@ -41,11 +41,16 @@ class RuleTargets:
         self._ruled: dict[str, tuple[str, int]] = {}  # for each of those, the path and inode with the rule
         self._kinds_sampled: set[object] = set()
 
+    def keeps_rule(self, status: os.stat_result) -> bool:
+        """Whether a rule on this file lasts though nothing holds the file open."""
+        file_system = self._file_system(status.st_dev)
+        is_hard_link = status.st_nlink > 1 and not stat.S_ISDIR(status.st_mode)
+        return file_system in _PLAIN or (file_system == "overlay" and not is_hard_link)
+
     def hold(self, path: str, descriptor: int, status: os.stat_result) -> bool:
         """Keep a copy of the descriptor if its rule needs that. False if there is no room for one."""
-        file_system, key = self._file_system(status.st_dev), (path, status.st_dev, status.st_ino)
-        is_hard_link = status.st_nlink > 1 and not stat.S_ISDIR(status.st_mode)
-        if file_system in _PLAIN or (file_system == "overlay" and not is_hard_link) or key in _held:
+        key = (path, status.st_dev, status.st_ino)
+        if self.keeps_rule(status) or key in _held:
             return True
         if len(_held) >= _file_limit() // 2:  # init needs the rest for the run's calls
             return False
