@@ -17,13 +17,14 @@ from agent_run._state.actions.finishing import (
 )
 from agent_run._state.actions.recording import live_run_ids
 from agent_run._state.history import output_log
-from agent_run._state.history.events import timestamp
+from agent_run._state.history.events import HistoryUnavailable, timestamp
 from agent_run._state.history.ledger import Ledger
 from agent_run._state.protected.putting_back import finish_left_over
 from agent_run._state.store import Store
 
 # Younger drafts may belong to a launch that is under way.
 _DRAFT_SECONDS = 60
+RUNS_AT_A_TIME = 500
 
 
 def collect_garbage(store: Store, older_than: float | None, *, force: bool) -> CleanupReport:
@@ -38,21 +39,36 @@ def collect_garbage(store: Store, older_than: float | None, *, force: bool) -> C
     if older_than is not None:
         _forget(store, timestamp(time.time() - older_than), report, force)
         minted.forget_expired(store, time.time() - older_than)
+    with contextlib.suppress(HistoryUnavailable):  # a full disk must not keep the rest from being tidied
+        store.history.for_reading().add_missing_indexes()
     _tidy_snapshots(store, report, may_forget=older_than is not None)
     report.stray_files = _remove_strays(store)
     return report
 
 
 def _forget(store: Store, before: str, report: CleanupReport, force: bool) -> None:
-    database, forgotten = store.history.for_reading(), list[str]()
-    with database.transaction():
-        for view in database.ended_runs(before):
-            is_open = effects.has_open_items(Ledger(database), view) or resuming.awaits_on(store, view)
-            (report.kept if is_open and not force else forgotten).append(view.id)
-        database.forget(forgotten, before)
-    for run_id in forgotten:
-        output_log.remove(store.output_log(run_id))
-    report.forgotten = len(forgotten)
+    """In short transactions with pauses between them, since live runs must get to write meanwhile."""
+    database, last, kept = store.history.for_reading(), "", dict[str, str]()
+    while True:
+        began, forgotten = time.monotonic(), list[str]()
+        with database.transaction():
+            for view in (views := database.next_ended_runs(before, last, RUNS_AT_A_TIME)):
+                is_open = effects.has_open_items(Ledger(database), view) or resuming.awaits_on(store, view)
+                if is_open and not force:
+                    kept[view.id] = view.started
+                else:
+                    forgotten.append(view.id)
+            database.forget(forgotten)
+        pause = (time.monotonic() - began) / 4
+        for run_id in forgotten:
+            output_log.remove(store.output_log(run_id))
+        report.forgotten += len(forgotten)
+        if len(views) < RUNS_AT_A_TIME:
+            break
+        last = views[-1].id
+        time.sleep(pause)
+    database.forget_other_events(before)
+    report.kept = sorted(kept, key=kept.__getitem__)
 
 
 def _tidy_snapshots(store: Store, report: CleanupReport, *, may_forget: bool) -> None:

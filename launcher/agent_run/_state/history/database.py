@@ -46,6 +46,14 @@ _MIGRATIONS = (
     ),
 )
 SCHEMA_VERSION = len(_MIGRATIONS)
+# Not json_extract, which SQLite can be built without. Inside a JSON string, quotes are escaped.
+_WAS_SWITCHED_OFF = """instr(body, '"outcome":"toggle-killed"')"""
+# These only save time, and every release keeps them up. So they need no new version, which would shut out
+# the live runs of an older one.
+_INDEXES = (
+    f"CREATE INDEX IF NOT EXISTS runs_switched_off ON runs (id) WHERE {_WAS_SWITCHED_OFF}",
+    "CREATE INDEX IF NOT EXISTS flips ON events (seq) WHERE type = 'sandbox-toggled'",
+)
 # A process that finds no other one connected reads the whole write-ahead log, so that is kept short.
 _CHECKPOINT_PAGES = 256
 
@@ -140,6 +148,9 @@ class Database:
         query = "SELECT seq, body FROM events WHERE seq > ? AND time >= ?"
         query += " AND run = ?" if run else ""
         query += f" AND type IN ({', '.join('?' * len(types))})" if types else ""
+        query += (
+            " AND type = 'sandbox-toggled'" if list(types) == ["sandbox-toggled"] else ""
+        )  # for its index
         values = (since, *([run] if run else []), *types)
         while rows := self.execute(f"{query} ORDER BY seq LIMIT 500", after, *values):
             for seq, body in rows:
@@ -148,6 +159,10 @@ class Database:
 
     def ended_runs(self, before: str = "~") -> list[RunView]:
         return self._runs("ended < ? ORDER BY started", before)
+
+    def next_ended_runs(self, before: str, after_id: str, count: int) -> list[RunView]:
+        """A page of them, by id."""
+        return self._runs(f"id > ? AND ended < ? ORDER BY id LIMIT {count:d}", after_id, before)
 
     def latest_ended_runs(self, count: int) -> list[RunView]:
         return self._runs(f"ended IS NOT NULL ORDER BY rowid DESC LIMIT {count:d}")
@@ -174,11 +189,11 @@ class Database:
         is_named = f"(id IN ({marks}) OR name IN ({marks}))" if references else "1"
         is_dismissed = "EXISTS (SELECT 1 FROM recipes WHERE run = runs.id AND dismissed)"
         has_outbox = "id IN (SELECT run FROM effects WHERE state = 'held' AND kind = 'deferred')"
-        # Not json_extract, which SQLite can be built without. Inside a JSON string, quotes are escaped.
-        is_pending = f"(instr(body, ?) OR (instr(body, ?) AND {has_outbox}))"
-        outcomes = ('"outcome":"toggle-killed"', '"outcome":"exited"')
-        condition = f"{is_named} AND {is_pending} AND NOT {is_dismissed}"
-        return self._runs(condition, *references, *references, *outcomes)
+        # Asked one at a time, each has an index.
+        kinds = (_WAS_SWITCHED_OFF, f"""instr(body, '"outcome":"exited"') AND {has_outbox}""")
+        conditions = (f"{is_named} AND {kind} AND NOT {is_dismissed}" for kind in kinds)
+        found = [view for one in conditions for view in self._runs(one, *references, *references)]
+        return sorted(found, key=lambda view: view.started)
 
     def last_seq(self) -> int:
         return int(self.execute("SELECT coalesce(max(seq), 0) FROM events")[0][0])
@@ -194,14 +209,21 @@ class Database:
         rows = self.execute(f"SELECT body FROM runs WHERE {condition}", *values)
         return [msgspec.json.decode(body, type=RunView) for (body,) in rows]
 
-    def forget(self, run_ids: Sequence[str], time: str) -> None:
-        """Delete these runs, and the events about no run from before then. For inside a transaction."""
+    def forget(self, run_ids: Sequence[str]) -> None:
+        """For inside a transaction."""
         for table in ("events", "recipes", "checkpoints", "effects", "runs"):
             for run_id in run_ids:
                 self.execute(f"DELETE FROM {table} WHERE {'id' if table == 'runs' else 'run'} = ?", run_id)
+
+    def forget_other_events(self, time: str) -> None:
+        """Delete the events about no run from before then."""
         # To resume a run takes the flips of the switch since it started.
         is_needed = "type = 'sandbox-toggled' AND time >= (SELECT coalesce(min(started), '~') FROM runs)"
         self.execute(f"DELETE FROM events WHERE run IS NULL AND time < ? AND NOT ({is_needed})", time)
+
+    def add_missing_indexes(self) -> None:
+        for statement in _INDEXES:
+            self.execute(statement)
 
     def check(self) -> None:
         ((verdict,),) = self.execute("PRAGMA quick_check(1)")
@@ -221,5 +243,5 @@ def _encode(value: object) -> str:
 def _create(path: str) -> None:
     """Built aside and linked into place, so that racing launches all find it whole."""
     with slots.drafting(path) as draft, contextlib.closing(sqlite3.connect(draft)) as connection:
-        schema = ";".join(_statements_from(0))
+        schema = ";".join([*_statements_from(0), *_INDEXES])
         connection.executescript(f"BEGIN; {schema}; COMMIT; PRAGMA journal_mode = WAL;")
