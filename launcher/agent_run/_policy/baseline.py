@@ -1,5 +1,6 @@
 """A baseline: the protected paths as they were when an attempt began. Its paths lead through no link."""
 
+import functools
 from collections.abc import Collection, Iterable
 from typing import Literal
 
@@ -38,7 +39,7 @@ class SearchScope(Struct, frozen=True):
     variables: dict[str, str]  # those that say where the caller's git finds its settings
 
 
-class Baseline(Struct, frozen=True, kw_only=True):
+class Baseline(Struct, frozen=True, kw_only=True, dict=True):
     format: int = FORMAT
     taken: float
     trees: list[str]  # what the run can write
@@ -63,12 +64,20 @@ class Baseline(Struct, frozen=True, kw_only=True):
         above = next((self.items[step] for step in paths.ancestors(path) if step in self.items), None)
         return path in self.items or (above is not None and above.kind != "unwatched")
 
+    @functools.cached_property
+    def _writable(self) -> paths.Trees:
+        return paths.Trees(self.trees)
+
+    @functools.cached_property
+    def _opened(self) -> paths.Trees:
+        return paths.Trees(self.granted)
+
     def is_writable(self, path: str) -> bool:
-        return paths.within_any(path, self.trees)
+        return self._writable.hold(path)
 
     def is_guarded(self, path: str) -> bool:
         """Whether the run could write here, and no grant lets that last."""
-        return self.is_writable(path) and path not in self.trees and not paths.within_any(path, self.granted)
+        return self.is_writable(path) and path not in self._writable and not self._opened.hold(path)
 
 
 def inheriting(own: Baseline, others: Iterable[Baseline], profiles: Collection[str]) -> Baseline:

@@ -100,7 +100,7 @@ def add_settings(
         return path
 
     hidden = [guarded.path for guarded in kept_out]
-    covered = git_hidden.cover(view, git, [path for path in hidden if paths.within_any(path, tops)])
+    covered = git_hidden.cover(view, git, list(filter(paths.Trees(tops).hold, hidden)))
     hidden_filter = git_hidden.filter_settings(covered)
     additions = {
         _IGNORE: git_hidden.ignore_text(hidden, tops),

@@ -97,8 +97,9 @@ def keep_worktree_records(view: MountTree, facts: Facts) -> None:
 
 def add_private_copies(view: MountTree, policy: Policy, facts: Facts) -> None:
     """Git takes its lock beside the file that a link leads to, and so works on what we put there."""
+    named = set(policy.readable)
     for number, config in enumerate(facts.git.configs):
-        if not view.shows(config.path) or config.path in policy.readable:
+        if not view.shows(config.path) or config.path in named:
             continue
         if (
             config.may_change
@@ -141,8 +142,8 @@ def settings(view: MountTree, facts: Facts) -> list[tuple[str, str]]:
 
 def as_if_protected(view: MountTree, policy: Policy, facts: Facts) -> MountTree:
     """Where protected files are put back afterwards, that too would leave a checkout half done."""
-    in_git = [*facts.git.directories, *(f"{top}/.git" for top in facts.repositories)]
-    trackable = tuple(one for one in facts.protected if not paths.within_any(one.path, in_git))
+    in_git = paths.Trees([*facts.git.directories, *(f"{top}/.git" for top in facts.repositories)])
+    trackable = tuple(one for one in facts.protected if not in_git.hold(one.path))
     guarded = MountTree([view.covering("/"), *view.beneath("/")])
     layout.protect(guarded, policy, replace(facts, launcher=(), protected=trackable))
     return guarded

@@ -71,32 +71,33 @@ def route(guarded: Guarded) -> list[str]:
 
 def protect(view: MountTree, policy: Policy, facts: Facts) -> list[str]:
     """Returns the paths that must stay where they are."""
-    opened = policy.writable  # naming a protected path itself opens it
+    opened = paths.Trees(policy.writable)  # naming a protected path itself opens it
     guards = [*facts.launcher, *(g for g in facts.protected if g.path not in opened)]
     modules = {f"{directory}/modules" for directory in facts.git.directories}
+    submodules = paths.Trees(facts.git.submodules)
     for guarded in sorted(guards, key=lambda guarded: guarded.path):
         if view.covering(guarded.path).kind == "write":
             view.put(guarded.path, "read", guarded.why)
-            for path in opened:
-                if paths.within(path, guarded.path):
-                    view.put(path, "write", "granted")
+            for path in opened.inside(guarded.path):
+                view.put(path, "write", "granted")
             if guarded.path in modules:  # the guards on their hooks and configuration come later
-                for path in (path for path in facts.git.submodules if paths.within(path, guarded.path)):
+                for path in submodules.inside(guarded.path):
                     view.put(path, "write", "a submodule's repository")
     return [path for guarded in guards for path in route(guarded)]
 
 
 def hide(view: MountTree, policy: Policy, facts: Facts, can_hide: Callable[[Guarded], bool]) -> list[Guarded]:
     """Returns what had to be hidden; the rest was out of sight anyway."""
-    named = [*policy.readable, *policy.granted("socket")]
+    named = paths.Trees([*policy.readable, *policy.granted("socket")])
     hidden = []
 
     for secret in facts.secrets:
         if secret.path not in named and view.shows(secret.path) and can_hide(secret):
-            opened = [path for path in named if paths.within(path, secret.path)]
+            opened = named.inside(secret.path)
             for path in opened:
                 view.put(path, view.covering(path).kind, "granted")
-            view.remove(m for m in view.beneath(secret.path) if not paths.within_any(m.path, opened))
+            kept = paths.Trees(opened)
+            view.remove(mount for mount in view.beneath(secret.path) if not kept.hold(mount.path))
             view.put(secret.path, "empty" if opened or secret.as_empty else "hidden", secret.why)
             hidden.append(secret)
     for guarded in (*facts.hidden, *facts.state):

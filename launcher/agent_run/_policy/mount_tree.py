@@ -53,8 +53,11 @@ def as_served(mounts: Iterable[Mount]) -> list[Mount]:
 class MountTree:
     def __init__(self, mounts: Iterable[Mount] = ()) -> None:
         self._mounts = {mount.path: mount for mount in mounts}
+        self._below: dict[str, dict[str, None]] | None = None  # the paths beneath each one, once asked for
 
     def put(self, path: str, kind: Kind, why: str, content: str = "", *, source: str = "") -> None:
+        if self._below is not None:
+            _add_below(self._below, path)
         self._mounts[path] = Mount(path, kind, why, content, source=source)
 
     def covering(self, path: str) -> Mount:
@@ -67,12 +70,18 @@ class MountTree:
         return self.covering(path).kind in FROM_HOST
 
     def beneath(self, tree: str) -> list[Mount]:
-        prefix = paths.join(tree, "")
-        return [mount for path, mount in self._mounts.items() if path.startswith(prefix) and path != tree]
+        if self._below is None:
+            self._below = {}
+            for path in self._mounts:
+                _add_below(self._below, path)
+        return [self._mounts[path] for path in self._below.get(tree, ())]
 
     def remove(self, mounts: Iterable[Mount]) -> None:
         for mount in mounts:
             del self._mounts[mount.path]
+            if self._below is not None:
+                for step in paths.ancestors(mount.path):
+                    del self._below[step][mount.path]
 
     def put_new(self, path: str, kind: Kind, why: str, content: str) -> None:
         """Add a link or a file, if that takes no change to the host and displaces nothing."""
@@ -94,3 +103,8 @@ class MountTree:
             )
             for path, mount in sorted(self._mounts.items(), key=lambda item: item[0].split("/"))
         )
+
+
+def _add_below(below: dict[str, dict[str, None]], path: str) -> None:
+    for step in paths.ancestors(path):
+        below.setdefault(step, {})[path] = None

@@ -49,7 +49,8 @@ class Planner:
         home, tmp, ignore_file = self.add_private_directories()
         # A secret that the backend cannot hide should at least stay out of commits.
         exposed = [g for g in facts.secrets if g.is_secondary and view.shows(g.path)]
-        ignored = hidden + [g for g in exposed if g.path not in policy.readable]
+        named = set(policy.readable)
+        ignored = hidden + [g for g in exposed if g.path not in named]
         layout.furnish_home(view, home, facts)
         self.variables |= git_files.variables(facts)
         own_settings = git_layout.settings(view, facts)

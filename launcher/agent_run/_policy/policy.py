@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from msgspec import Struct, field
 
 from agent_run._policy.grants import Grant
@@ -106,7 +108,7 @@ class Templates(Struct, frozen=True):
     env: tuple[tuple[str, str], ...]
 
 
-class Policy(Struct, frozen=True):
+class Policy(Struct, frozen=True, dict=True):
     """History stores this. A new field needs a default, and no field may change its stored name."""
 
     command: tuple[str, ...]
@@ -167,11 +169,22 @@ class Policy(Struct, frozen=True):
     def agents(self) -> tuple[str, ...]:
         return (self.agent, *self.outer_agents)
 
+    # These are asked for each guard and each repository, and there can be 1,000 grants.
+    @functools.cached_property
+    def _kinds(self) -> frozenset[str]:
+        return frozenset(grant.kind for grant in self.grants)
+
+    @functools.cached_property
+    def _paths_by_kinds(self) -> dict[tuple[str, ...], list[str]]:
+        return {}
+
     def has(self, kind: str) -> bool:
-        return any(grant.kind == kind for grant in self.grants)
+        return kind in self._kinds
 
     def granted(self, *kinds: str) -> list[str]:
-        return [grant.path for grant in self.grants if grant.kind in kinds and grant.path]
+        if kinds not in (known := self._paths_by_kinds):
+            known[kinds] = [grant.path for grant in self.grants if grant.kind in kinds and grant.path]
+        return known[kinds].copy()
 
     def targets(self, kind: str) -> list[str]:
         return [grant.target for grant in self.grants if grant.kind == kind and grant.target]

@@ -17,7 +17,8 @@ def scope_of(policy: Policy, plan: Plan, facts: Facts, *, is_live: bool = False)
     """
     mounts = (*plan.mounts, *(plan.upkeep.mounts if plan.upkeep else ()))
     # No rule keeps a run from changing a masked file, so an undo must be able to put it back.
-    inside = [m for m in mounts if m.kind != "masked" and paths.within_any(m.path, policy.writable)]
+    trees = paths.Trees(policy.writable)
+    inside = [m for m in mounts if m.kind != "masked" and trees.hold(m.path)]
     state = [guarded.path for guarded in facts.state]
     writable = {m.path for m in inside if m.kind == "write" and not paths.within_any(m.path, state)}
     guarded = {m.path for m in inside if m.kind != "write" and (is_live or m.kind != "link")}
@@ -39,8 +40,8 @@ def repositories_outside(scope: Scope, policy: Policy, facts: Facts) -> list[str
 
 def going_on_from(earlier: Scope, scope: Scope) -> Scope:
     """For a resume. A hook that the run itself made is guarded now, but must still be undone."""
-    was_covered = (path for path in scope.leave_out if paths.within_any(path, earlier.roots))
-    own = {path for path in was_covered if not paths.within_any(path, earlier.leave_out)}
+    covered, left_out = paths.Trees(earlier.roots), paths.Trees(earlier.leave_out)
+    own = {path for path in scope.leave_out if covered.hold(path) and not left_out.hold(path)}
     return replace(scope, leave_out=tuple(path for path in scope.leave_out if path not in own))
 
 

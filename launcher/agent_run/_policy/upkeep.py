@@ -46,7 +46,8 @@ def _with_ancestors(path: str) -> Iterable[str]:
 def _in_place_of_links(view: MountTree, policy: Policy, facts: Facts) -> Iterator[Mount]:
     """A link's target is what is guarded. Some editors save by putting a file where the link was."""
     guards = (*facts.hidden, *facts.secrets, *facts.protected)
-    routes = (guard.links for guard in guards if guard.path not in policy.readable)
+    named = set(policy.readable)
+    routes = (guard.links for guard in guards if guard.path not in named)
     for path in sorted({link.path for route in routes for link in route}):
         name, tree = paths.basename(path), view.covering(path)
         if is_secret_name(name) and view.shows(path) and tree.path != path:

@@ -45,10 +45,11 @@ def resolve_policy(
     grants = [resolved for _, resolved, _ in routes]
     written = [grant.path for grant in grants if grant.kind == "write" and grant.path]
     # From a repository's top, its own packages are fair workspaces; its dot directories are not.
-    if not paths.within(workspace, cwd) or "/." in "/" + paths.relative(workspace, cwd):
-        _refuse_planted(links, [cwd, *written], "the workspace", f"--workspace {workspace}")
+    if links and (not paths.within(workspace, cwd) or "/." in "/" + paths.relative(workspace, cwd)):
+        _refuse_planted(links, _plantable([cwd, *written]), "the workspace", f"--workspace {workspace}")
+    plantable = _plantable([workspace, cwd, *written] if any(route for _, _, route in routes) else [])
     for grant, resolved, route in routes:
-        _refuse_planted(route, [workspace, cwd, *written], str(grant), str(resolved))
+        _refuse_planted(route, plantable, str(grant), str(resolved))
         links += route
     hide = tuple(os.path.expanduser(pattern) for pattern in settings.get("hide", ()))
     settings |= {"workspace": workspace, "grants": tuple(grants), "hide": hide}
@@ -76,8 +77,9 @@ def with_more_grants(policy: Policy, more: Sequence[Grant], cwd: str) -> Policy:
     found = [(grant, *_resolve_grant(grant, cwd)) for grant in more]
     grants = tuple(dict.fromkeys([*policy.grants, *(resolved for _, resolved, _ in found)]))
     wider = structs.replace(policy, grants=grants)
+    plantable = _plantable([policy.workspace, cwd, *wider.granted("write")])
     for grant, resolved, links in found:
-        _refuse_planted(links, [policy.workspace, cwd, *wider.granted("write")], str(grant), str(resolved))
+        _refuse_planted(links, plantable, str(grant), str(resolved))
         wider = structs.replace(wider, links=wider.links + links)
     if secrets := tuple(grant for grant in grants if grant.kind == "secret" and grant not in policy.grants):
         settings = _profile_settings(policy)
@@ -147,14 +149,17 @@ def check_secrets(policy: Policy) -> None:
         routes.check_value(name, os.environ.get(name), [*shown, *labels])
 
 
-def _refuse_planted(links: tuple[Link, ...], trees: list[str], what: str, real: str) -> None:
-    """An earlier run could have made a link in these trees, to steer this launch."""
-    if not links:
-        return
-    shared = [*(trace(home)[0] for home in account.homes(os.environ)), *known_paths.SCRATCH]
-    plantable = [tree for tree in trees if not any(paths.within(path, tree) for path in shared)]
+def _plantable(trees: list[str]) -> paths.Trees:
+    """Those in which an earlier run could have made a link, to steer this launch."""
+    if not trees:
+        return paths.Trees()
+    shared = paths.Trees([*(trace(home)[0] for home in account.homes(os.environ)), *known_paths.SCRATCH])
+    return paths.Trees(tree for tree in trees if not shared.inside(tree))
+
+
+def _refuse_planted(links: tuple[Link, ...], plantable: paths.Trees, what: str, real: str) -> None:
     for link in links:
-        if paths.within_any(link.path, plantable):
+        if plantable.hold(link.path):
             raise PolicyError(
                 f"{what} leads through the link {link.path}, which an agent could have made. "
                 f"If you mean its target, write: {real}"

@@ -29,7 +29,8 @@ _NOT_HOMES = ("/usr", "/bin", "/sbin", "/etc", "/dev", "/proc")
 def executed_paths(policy: Policy, homes: Sequence[str], search: Search, known: PlatformPaths) -> list[str]:
     """What the host may execute, or launch the next run from."""
     in_homes = [paths.join(home, name) for home in homes for name in known.home_protected]
-    in_homes = [path for path in in_homes if paths.within_any(fold(path), map(fold, policy.writable))]
+    writable = paths.Trees(map(fold, policy.writable))
+    in_homes = [path for path in in_homes if writable.hold(fold(path))]
     return [*search.executed, *filter(os.path.lexists, in_homes), *policy.profile_files]
 
 
@@ -91,7 +92,7 @@ def survey(
     # Before the search, which takes longest in just such trees.
     refuse_dangerous_grants(policy, Facts(homes=tuple(homes), state=state, launcher=launcher))
     search = search_trees(policy, around)
-    if path := next((path for path in policy.readable if path in search.closed), None):
+    if path := next(filter(set(search.closed).__contains__, policy.readable), None):
         raise PolicyError(f"{path} cannot be searched for secrets. Make it readable: chmod u+rx {path}")
     executed = executed_paths(policy, homes, search, known)
     secrets = _secrets(homes, search, toolchains, known) + _system_secrets(known)

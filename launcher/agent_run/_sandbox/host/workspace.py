@@ -51,17 +51,26 @@ class Search:
         self._for_depths = None if must_finish else Budget(_FIX, _PATIENCE_SECONDS)
         self._secret_files: list[str] = []
         self._above: dict[str, Repository] = {}
-        skipped, searched = list(skipped), list[str]()
-        for tree in sorted(set(trees)):
-            if not paths.within_any(tree, searched) or paths.within_any(tree, [*skipped, *self.closed]):
-                self._search(tree, [path for path in skipped if paths.within(path, tree)])
-                searched.append(tree)
+        searched = self._search_all(trees, paths.Trees(skipped))
         self._by_top = {repository.top: repository for repository in self.repositories}
         if reads_settings:
             self._read_settings(searched, with_programs=with_programs)
         for path in (*self.executed, *self._secret_files):
             if not os.access(path, os.F_OK):  # a link, perhaps through a directory that was closed
                 self.closed += filter(is_closed, paths.ancestors(trace(path)[0]))
+
+    def _search_all(self, trees: Iterable[str], skipped: paths.Trees) -> list[str]:
+        """Returns the trees that needed a search of their own."""
+        searched, covered, closed = list[str](), paths.Trees(), paths.Trees()
+        for tree in sorted(set(trees)):
+            if not covered.hold(tree) or skipped.hold(tree) or closed.hold(tree):
+                count = len(self.closed)
+                self._search(tree, skipped.inside(tree))
+                searched.append(tree)
+                covered.add(tree)
+                for path in self.closed[count:]:
+                    closed.add(path)
+        return searched
 
     def _read_settings(self, trees: list[str], *, with_programs: bool) -> None:
         for repository in (*self.repositories, *self.bare):
@@ -84,7 +93,8 @@ class Search:
         for top in sorted(top for top in above if os.path.lexists(paths.join(top, ".git"))):
             self._above[top] = Repository(top, self.user)
         named = (path for repository in self._above.values() for path in repository.executed_paths())
-        return [path for path in named if paths.within_any(trace(path)[0], trees)]
+        searched = paths.Trees(trees)
+        return [path for path in named if searched.hold(trace(path)[0])]
 
     def _search(self, tree: str, skipped: list[str]) -> None:
         left_out = frozenset(map(os.fsencode, skipped))

@@ -32,7 +32,7 @@ def record(
     containers = {f"{directory}/modules" for directory in directories}
     roots = {real for real, _ in routes} - containers
     roots |= {link.path for _, links in routes for link in links}
-    granted = [path for path in named if paths.within_any(path, roots)]
+    granted = list(filter(paths.Trees(roots).hold, named))
     baseline = Baseline(
         taken=time.time(), trees=trees, granted=granted, items={}, git_directories={}, search=search
     )

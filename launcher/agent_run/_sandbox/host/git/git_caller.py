@@ -41,10 +41,10 @@ def gather(policy: Policy, facts: Facts, caller: Mapping[str, str], by_a_run: Wr
     notes = [*carrier.notes, *_signing_notes(main.config if main else Config(user.settings), user)]
     if not facts.scratch and facts.repositories:  # only a mount can put one file in another's place
         hidden = (guarded.path for guarded in (*facts.secrets, *facts.hidden) if not guarded.as_empty)
-        files = [
-            path for path in hidden if paths.within_any(path, facts.repositories) and os.path.isfile(path)
-        ]
-        if files := [path for path in files if path not in policy.readable]:
+        tops, named = paths.Trees(facts.repositories), set(policy.readable)
+        if files := [
+            path for path in hidden if tops.hold(path) and path not in named and os.path.isfile(path)
+        ]:
             from agent_run._sandbox.host.git import git_stand_ins
 
             stand_ins, without = git_stand_ins.for_tracked(files, facts.repositories, user, policy)
