@@ -23,6 +23,7 @@ from benchmarks import (
     snapshot,
     stages,
     startup,
+    tenfold,
     tracing,
 )
 from support.account import Account
@@ -41,6 +42,7 @@ benchmarks = {
         loop,
         loopback,
         scale,
+        tenfold,
         search,
         snapshot,
         fleet,

@@ -6,7 +6,7 @@ import shutil
 
 from benchmarks.measure import interleave, report, timed
 from compatibility import releases
-from support.account import CODING, succeeded
+from support.account import CODING, Account, succeeded
 
 FILES = 100_000
 # How many directories lie at each depth.
@@ -81,4 +81,19 @@ def search(account):
         account.workspace.mkdir()
 
 
-BENCHMARKS = (search,)
+def repository(account):
+    """Whole launches, each with the search at its end."""
+    empty = Account(account.uid, account.venv, account.directory / "empty")
+    empty.shell("git init -q")
+    make_repository(account, SHAPES["a monorepo"])
+    places = {"an empty repository": empty, f"{FILES:,} files in 8,000 directories": account}
+    for backend in ("namespaces", "landlock"):
+        words = ("--isolation", backend, *CODING, "--", "true")
+        launches = {
+            name: timed(lambda one=one, words=words: succeeded(one.run(*words)))
+            for name, one in places.items()
+        }
+        report(f"A launch in a git repository, with {backend}", interleave(launches, 20), {})
+
+
+BENCHMARKS = (search, repository)
