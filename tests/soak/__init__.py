@@ -43,6 +43,9 @@ from support.account import Account
 NAMES = [
     "stops",
     "races",
+    "resumes",
+    "crashes",
+    "undos",
 ]
 
 

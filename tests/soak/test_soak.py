@@ -107,6 +107,69 @@ def test_a_broken_promise_is_seen(soak, me, name, backend, breaks, seen):
     assert failure["what"].startswith("a process ") and seen in failure["what"]
 
 
+@pytest.mark.parametrize(
+    ("name", "count", "wanted"),
+    [
+        ("resumes", 20, ["killed in an effect", "an unknown effect"]),
+        ("crashes", 12, ["SIGKILL to", "SIGSTOP to", "damage to"]),
+        ("undos", 12, ["an undo was killed halfway", "a launch was killed"]),
+    ],
+)
+def test_a_share_of_the_kills_at_random_points(soak, venv, name, count, wanted):
+    totals = soak(venv, f"--count={count}", name, status=0)["trials"][name]
+    assert totals["count"] == count
+    assert [start for start in wanted if not any(one.startswith(start) for one in totals["moments"])] == []
+
+
+FORGETS_KEYS = {"_state/history/ledger.py": "Ledger.latest = lambda *_: None"}
+TAKES_UNKNOWN_FOR_DONE = {
+    "_supervisor/guest_socket/effects.py": """
+        _begin = Effects._begin
+
+        def _hope(effects, request, *more):
+            if earlier := effects._ledger.latest(effects._run_id, "effect", request.key):
+                effects._ledger.commit(replace(earlier, state="done"))
+            return _begin(effects, request, *more)
+
+        Effects._begin = _hope
+    """
+}
+LEAVES_THE_KILL_TO_THE_SUPERVISOR = {
+    "_control/switching.py": """
+        def kill_runs(store, records, cause, report):
+            store.runs.wake_all()
+            report.stopped += records
+    """
+}
+RECORDS_NO_INTENT = {"_state/live/run.py": "LiveRun.write = lambda *_: None"}
+FINISHES_NO_ORPHAN = {"_state/actions/finishing.py": "_finish_for_supervisor = lambda *_, **__: None"}
+LEAVES_DRAFTS = {"_state/snapshots/jobs.py": "clear_abandoned = lambda *_: None"}
+FORGETS_THE_FIRST_HALF = {"_state/snapshots/undo_log.py": "UndoLog.unfinished = lambda log: None"}
+
+
+@pytest.mark.parametrize(
+    ("name", "breaks", "seen"),
+    [
+        pytest.param("resumes", FORGETS_KEYS, "happened 2 times", id="an effect is repeated"),
+        pytest.param(
+            "resumes", TAKES_UNKNOWN_FOR_DONE, "happened 0 times, and is done", id="an effect is lost"
+        ),
+        pytest.param(
+            "crashes", LEAVES_THE_KILL_TO_THE_SUPERVISOR, "still alive", id="off needs the supervisor"
+        ),
+        pytest.param("crashes", RECORDS_NO_INTENT, "revived", id="a stop is taken for a crash"),
+        pytest.param("crashes", FINISHES_NO_ORPHAN, "still listed as live", id="a lost run stays listed"),
+        pytest.param("undos", LEAVES_DRAFTS, "did not finish the job", id="a killed undo leaves a draft"),
+        pytest.param(
+            "undos", FORGETS_THE_FIRST_HALF, "did not all come back", id="a repeated undo loses files"
+        ),
+    ],
+)
+def test_a_protection_against_kills_that_is_broken_is_seen(soak, me, name, breaks, seen):
+    report = soak(broken_copy(me, breaks), *one_configuration("namespaces"), "--count=400", name, status=1)
+    assert seen in report["trials"][name]["failures"][0]["what"]
+
+
 def test_a_failure_is_replayed_from_its_seed(soak, me):
     venv = broken_copy(me, NO_WAIT | NO_KILL)
     (first, *_) = soak(venv, *one_configuration("namespaces"), "stops", status=1)["trials"]["stops"][
