@@ -12,7 +12,7 @@ from support.account import CODING, Account, succeeded, wait_until
 from support.long_history import lengthen
 
 BACKENDS = ("namespaces", "landlock")
-MOST_MEMORY_FOR_RUNS = 13_500e6
+MOST_MEMORY_FOR_RUNS = 13_000e6
 _LINKS_TO_A_FILE = 50_000
 
 
@@ -193,4 +193,45 @@ def much_output(account):
     at_both_sizes(account, "GiB of output: {}", 1, measure)
 
 
-BENCHMARKS = (live_runs, many_events, many_files, crowded_secret, many_grants, much_output)
+def refusals(account):
+    """Input far past each stated limit, with 512 MiB of address space."""
+    with open(huge := account.outside / "huge.toml", "wb") as file:
+        file.truncate(20 << 30)
+    os.link(huge, account.workspace / "huge")
+    crowded = account.home / "crowded"
+    crowded.mkdir()
+    original = account.write(account.outside / "original")
+    for number in range(int(Path("/proc/sys/fs/mount-max").read_text()) + 1):
+        original = account.write(f"{original}+") if number % _LINKS_TO_A_FILE == 0 else original
+        os.link(original, crowded / f".env.{number}")
+
+    def launch(*words):
+        return ("agent-run", *words, "true")
+
+    def repeated(word):
+        return launch(*(word.format(number) for number in range(50_000)))
+
+    def call(code):
+        caught = f"try: agent_run.{code}\nexcept Exception as error: print(error, file=sys.stderr)"
+        return ("python", "-c", f"import agent_run, sys\n{caught}\nsys.exit(125)")
+
+    cases = {
+        "a profile of 20 GiB": (launch("--profile", huge), "64 KiB"),
+        "a token of 20 GiB": (launch("--token", huge), "token"),
+        "50,000 grants": (repeated("--grant=read:{}"), "limit of 1000"),
+        "50,000 published ports": (repeated("--publish={}"), "limit of 32"),
+        "a name of 100 kB": (launch("--name", "n" * 100_000), "limit of 128"),
+        "a pattern of 100 kB": (launch("--hide", "*" * 100_000), "limit of 4096"),
+        "a snapshot of 20 GiB": (launch(*CODING, "--snapshot"), "its limit is 2"),
+        "more secrets than mounts": (launch("--isolation=namespaces", "--workspace", crowded), "mount-max"),
+        "learning from 50,000 runs": (("agent-ctl", "learn", *map(str, range(50_000))), "to 100 runs"),
+        "API: a million grants": (call("run(['true'], grants=['subprocess'] * 10**6)"), "limit of 1000"),
+        "API: a command of 60 MB": (call("run(['true', 'a' * 60_000_000])"), "limit of 6 MiB"),
+        "API: reading 20 GiB": (call("Sandbox().read_file('huge')"), "too large"),
+    }
+    print("\nRefusals")
+    for name, (words, reason) in cases.items():
+        print(f"  {name:40} {cost_of(account, *words, status=125, says=reason, memory_cap=512 << 20)}")
+
+
+BENCHMARKS = (refusals, live_runs, many_events, many_files, crowded_secret, many_grants, much_output)

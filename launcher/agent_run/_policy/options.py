@@ -247,6 +247,11 @@ def build_policy(
     command = (*entrypoint, *arguments, *command)
     if not command or not command[0]:
         raise PolicyError("there is no command to run. Write: agent-run [OPTIONS] -- COMMAND...")
+    if sum(map(len, (*command, *(text for _, text in values["env"] if text)))) > v.MAX_COMMAND_LENGTH:
+        raise PolicyError(
+            f"the command and its variables are over the limit of {v.MAX_COMMAND_LENGTH >> 20} MiB. "
+            "Pass long text as input, or in a file"
+        )
     if any("\0" in word for word in command):
         raise PolicyError("the command holds a NUL character. Remove it")
     workspace = values["workspace"] or cwd

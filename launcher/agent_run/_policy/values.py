@@ -10,6 +10,7 @@ from agent_run.errors import PolicyError
 MAX_LABEL_LENGTH = 128
 MAX_LIST_LENGTH = 1000
 MAX_LINE_LENGTH = 64 << 10  # of a command that is to be split, which takes quadratic time
+MAX_COMMAND_LENGTH = 6 << 20  # with its variables. No kernel starts a longer one
 MAX_PUBLISHED = 32
 MAX_SECONDS = 10 * 365 * 86400
 MIN_MEMORY = 4 << 20

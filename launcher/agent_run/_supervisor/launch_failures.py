@@ -27,6 +27,10 @@ def build_failure(word: str, detail: str, plan: Plan) -> Cause:
         reason = f"the run was ended, as its hidden and protected files could not be kept so ({detail})"
         return launch_failure("launcher-failed", f"{reason}. Launch it again")
     fix = "See the plan with --dry-run, and what this host allows with: agent-ctl doctor"
+    if detail.endswith((os.strerror(errno.EMFILE), os.strerror(errno.ETOOMANYREFS))):
+        fix = "Raise `ulimit -n`, or grant fewer ports of localhost"
+    elif detail.endswith(os.strerror(errno.ENOSPC)):  # which is also what one mount too many gets
+        fix = f"If the disk has room, hide and protect fewer paths, or raise the sysctl fs.mount-max. {fix}"
     return launch_failure("unenforceable", f"the sandbox could not be built ({detail}). {fix}")
 
 

@@ -23,6 +23,7 @@ from agent_run._sandbox.host.workspace import Search, came_with_a_package
 from agent_run.errors import PolicyError
 
 _EXECUTED = "the host may execute it later"
+_SURELY_FEW_MOUNTS = 1000
 _NOT_HOMES = ("/usr", "/bin", "/sbin", "/etc", "/dev", "/proc")
 
 
@@ -95,17 +96,22 @@ def survey(
     if path := next(filter(set(search.closed).__contains__, policy.readable), None):
         raise PolicyError(f"{path} cannot be searched for secrets. Make it readable: chmod u+rx {path}")
     executed = executed_paths(policy, homes, search, known)
-    secrets = _secrets(homes, search, toolchains, known) + _system_secrets(known)
+    found, matched = search.secrets(), list[str]()
+    if policy.hide:
+        from agent_run._sandbox.host.hide_patterns import match_hide_patterns
+
+        matched = match_hide_patterns(policy.hide, policy.workspace)
+    if not around.scratch and len(found) + len(matched) > _SURELY_FEW_MOUNTS:
+        from agent_run._sandbox.host.mount_limit import refuse_too_many
+
+        refuse_too_many(found, matched, policy)
+    secrets = _secrets(found, homes, search, toolchains, known) + _system_secrets(known)
     named = {policy.token_file: "the run's token"}
     named |= dict.fromkeys(around.credentials, "the fleet's credentials")
     for path, what in named.items():
         if path and os.path.isfile(path):
             secrets.append(structs.replace(guard(path, what), is_secondary=True))
-    hidden = []
-    if policy.hide:
-        from agent_run._sandbox.host.hide_patterns import match_hide_patterns
-
-        hidden = [_hidden(path, search) for path in match_hide_patterns(policy.hide, policy.workspace)]
+    hidden = [_hidden(path, search) for path in matched]
     if can_show_empty_files:
         secrets = [_shown_empty(secret, search) for secret in secrets]
         hidden = [_shown_empty(guarded, search) for guarded in hidden]
@@ -201,8 +207,10 @@ def _shown_empty(guarded: Guarded, search: Search) -> Guarded:
     return guarded
 
 
-def _secrets(homes: list[str], search: Search, toolchains: Toolchains, known: PlatformPaths) -> list[Guarded]:
-    found = [guard(path, "a secret in the workspace") for path in search.secrets()]
+def _secrets(
+    files: list[str], homes: list[str], search: Search, toolchains: Toolchains, known: PlatformPaths
+) -> list[Guarded]:
+    found = [guard(path, "a secret in the workspace") for path in files]
     closed = (guard(path, "it cannot be searched for secrets") for path in search.closed)
     found += [structs.replace(guarded, as_empty=False) for guarded in closed]
     found += [guard(path, "a credential beside a toolchain") for path in toolchains.credentials()]
