@@ -22,6 +22,7 @@ from agent_run._sandbox.posix.reactor import Reactor
 from agent_run._sandbox.system import left_ipc
 from agent_run._sandbox.system.caller import short_path
 from agent_run._sandbox.system.processes import Tree
+from agent_run._supervisor import messages
 from agent_run._supervisor.discarded import DiscardedFiles
 from agent_run._supervisor.gate import Gate
 from agent_run._supervisor.git_attempt import GitCopies
@@ -281,7 +282,7 @@ class Attempt:
 
     def _read_from_init(self) -> bool:
         assert self._init is not None
-        word, detail, descriptors = self._init.receive()
+        word, detail, descriptors = messages.receive(self._init)
         if word == "exited":
             number, status = map(int, detail.split())
             if number == wire.MAIN:

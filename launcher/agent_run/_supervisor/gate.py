@@ -10,6 +10,7 @@ from agent_run._policy.syscalls import Denial, explain_denial
 from agent_run._sandbox.posix import wire
 from agent_run._sandbox.posix.polling import is_readable
 from agent_run._sandbox.posix.reactor import Reactor
+from agent_run._supervisor import messages
 from agent_run._supervisor.launch_failures import command_failure, launch_failure
 
 # A program chooses its own name, so it could otherwise fill the log.
@@ -73,7 +74,7 @@ class Gate:
         self.terminal = None
 
     def _read_message(self) -> None:
-        word, detail, descriptors = self._channel.receive()
+        word, detail, descriptors = messages.receive(self._channel)
         if word == "ready":
             self.is_ready, self.stays_behind = True, detail == "1"
             self.on_ready()
@@ -100,10 +101,12 @@ class Gate:
         for _ in range(_MAX_REPORTS_AT_ONCE):
             if self._reports.fileno() < 0 or not is_readable(self._reports.fileno()):
                 return
-            word, detail, _descriptors = self._reports.receive()
+            word, detail, _descriptors = messages.receive(self._reports)
             if not word:
                 self._close_reports()
                 return
+            if word != "denied":
+                continue
             syscall, first_argument, program = detail.split(" ", 2)
             denial = explain_denial(program, syscall, int(first_argument), has_proxy=self._has_proxy)
             if len(self.denials) < MAX_EXPLAINED and all(denial.kind != known.kind for known in self.denials):

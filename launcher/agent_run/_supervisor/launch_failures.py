@@ -35,7 +35,7 @@ def build_failure(word: str, detail: str, plan: Plan) -> Cause:
 
 
 def command_failure(step: str, number: int, spec: wire.CommandSpec | None) -> Cause:
-    problem = os.strerror(number)
+    problem = os.strerror(number) if number in errno.errorcode else f"error {number}"
     if spec is None:
         fix = "End some of the run's processes, or raise --pids and --memory"
         return launch_failure("launcher-failed", f"no process could be started: {problem}. {fix}")

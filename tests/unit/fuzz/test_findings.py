@@ -38,6 +38,9 @@ def listing(names, count=1, marks=None):
 REFUSED = {
     "a form whose lines end in LF": ("usage-in-requests", FORM + b"x--B\nx\n--B--\n"),
     "a long name to encode": ("host-names", "".join(map(chr, range(0x4E00, 0x9000))).encode() * 20),
+    "an exit with no status": ("messages-from-init", b"exited 0"),
+    "a terminal that did not arrive": ("messages-from-a-gate", b"terminal"),
+    "a denial with no program": ("reports-of-denials", b"denied socket 2"),
     "a deep caveat": ("token-caveats", b'{"rules":{"KEY":%s}}' % DEEP),
     "a deep option": (
         "guest-socket",
