@@ -10,7 +10,7 @@ import _socket
 import os
 from collections.abc import Callable
 
-from agent_run._sandbox.linux import libc
+from agent_run._sandbox.linux import libc, privileges
 from agent_run._sandbox.linux.init import reset_inherited_signals
 from agent_run._sandbox.namespaces import init, mounts, setup  # noqa: F401  (init is loaded ahead of need)
 from agent_run._sandbox.namespaces.keeper.process import keep
@@ -29,6 +29,11 @@ _PROBE_MOUNTS: list[wire.MountSpec] = [
 ]
 
 
+_SIGKILL = 9
+# A spare makes these only when it is used, as each begins as a copy of the host's.
+_COPIED = setup.CLONE_FLAGS["mount"] | setup.CLONE_FLAGS["uts"]
+
+
 def main() -> None:
     """Serves the supervisor on standard input, until it goes."""
     close_all_but()
@@ -44,7 +49,7 @@ def main() -> None:
             if word == "python":
                 os.waitpid(start_python(supervisor.receive_value()[0], descriptors[0]), 0)
                 continue
-            reply = _probe() if word == "probe" else _spawn(wanted.split(), *descriptors)
+            reply = _probe() if word == "probe" else _spawn([word, *wanted.split()], *descriptors)
         supervisor.send(reply)
 
 
@@ -71,17 +76,18 @@ def _probe() -> str:
 
 
 def _spawn(request: list[str], channel: int, supervisor_pidfd: int, for_keeper: int, *entrances: int) -> str:
-    backend, *wanted = request
+    word, backend, *wanted = request
     kind = __import__(f"agent_run._sandbox.{backend}.init", fromlist=["INIT"]).INIT
     # As the supervisor's own child, init can be waited for there, and its pid cannot be reused early.
     flags = libc.CLONE_PARENT | sum(setup.CLONE_FLAGS[name] for name in wanted)
+    later = flags & _COPIED if word == "spare" else 0
     with wire.closing(_socket_pair() if "mount" in wanted else []) as pair:
         to_keeper = pair[:1]
 
         def be_init() -> None:
-            _be_init(kind, Channel(channel), supervisor_pidfd, to_keeper)
+            _be_init(kind, Channel(channel), supervisor_pidfd, to_keeper, flags, later)
 
-        pid, error = _clone(flags, [*entrances], [channel, supervisor_pidfd, *to_keeper], be_init)
+        pid, error = _clone(flags & ~later, [*entrances], [channel, supervisor_pidfd, *to_keeper], be_init)
         keeper = 0
         if pair and not error:
             keeper, error = _start_keeper(pid, pair[1], for_keeper)
@@ -130,14 +136,32 @@ def _clone(
 
 
 def _be_init(
-    kind: Callable[..., Init], supervisor: Channel, supervisor_pidfd: int, keeper: list[int]
+    kind: Callable[..., Init],
+    supervisor: Channel,
+    supervisor_pidfd: int,
+    keeper: list[int],
+    flags: int,
+    later: int,
 ) -> None:
+    """`flags` are its namespaces. It makes those of `later` itself, once it knows what to build."""
     os.setsid()
     libc.set_name(b"agent-run")  # or `pkill python` inside would hit our processes
+    try:
+        if flags & setup.CLONE_FLAGS["pid"]:
+            privileges.on_death_of_parent(_SIGKILL)  # for an init that someone has stopped
+        if flags & setup.CLONE_FLAGS["network"]:
+            setup.bring_up_loopback()
+        if later:
+            libc.syscall("unshare", 0)  # an outer filter may allow only clone. This spare then goes unused
+    except OSError as error:
+        supervisor.send(f"failed {describe(error)}")
+        return
     spec, streams = supervisor.receive_value()
     if spec is None:
         return
     try:
+        if later:
+            libc.syscall("unshare", later)
         if spec["confinement"]["traced"]:  # while the launcher's files are still in sight
             __import__("agent_run._sandbox.linux.restarts.tracer")
             __import__("agent_run._sandbox.linux.tracing.observer")

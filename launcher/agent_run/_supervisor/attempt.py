@@ -156,12 +156,10 @@ class Attempt:
 
     @contextlib.contextmanager
     def _creating_init(self) -> Iterator[None]:
-        self._init, inits_end = wire.channel_pair()
+        self._init = self._factory.request_init(self.tree, is_sandbox=self._is_sandbox)
         self._cleanup.callback(self._init.close)
         self._cleanup.callback(self._reactor.forget, self._init.fileno())
         self._reactor.watch(self._init.fileno(), lambda _: self._read_from_init())
-        with wire.closing([inits_end]):
-            self._factory.request_init(self.tree, inits_end, is_sandbox=self._is_sandbox)
         try:
             yield
         finally:

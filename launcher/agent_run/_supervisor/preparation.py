@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar, TypeVarTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -15,6 +15,7 @@ from agent_run._policy.environment import away_from_tmp, inherited_environment
 from agent_run._policy.facts import SCRATCHES, Facts, Guarded, Kernel
 from agent_run._policy.mount_tree import MountTree
 from agent_run._policy.plan import Plan
+from agent_run._policy.planner import Planner
 from agent_run._policy.policy import Policy
 from agent_run._sandbox import backends
 from agent_run._sandbox.backend import Backend
@@ -22,13 +23,29 @@ from agent_run._sandbox.host.files import trace
 from agent_run._sandbox.host.git import git_caller
 from agent_run._sandbox.host.survey import Surroundings, executed_paths, search_trees
 from agent_run._sandbox.host.workspace import Search, identities
-from agent_run._sandbox.posix import scratch
+from agent_run._sandbox.posix import scratch, spelling
 from agent_run._sandbox.system.spawning import Spawner
 from agent_run._state.store import Store
 from agent_run._supervisor.request import LaunchRequest
 
 if TYPE_CHECKING:
     from agent_run._policy.narrowing import Bound
+
+
+Arguments = TypeVarTuple("Arguments")
+Result = TypeVar("Result")
+
+
+def remembering_the_last(function: Callable[[*Arguments], Result]) -> Callable[[*Arguments], Result]:
+    """For a pure function that a worker calls with equal arguments, run after run. They need no hash."""
+    last: list[tuple[tuple[*Arguments], Result]] = []
+
+    def remembering(*arguments: *Arguments) -> Result:
+        if not last or last[0][0] != arguments:
+            last[:] = [(arguments, function(*arguments))]
+        return last[0][1]
+
+    return remembering
 
 
 class Prepared(Struct, frozen=True):
@@ -96,13 +113,17 @@ def prepare(
         facts = replace(facts, state=facts.state + others, kept_home=kept_home)
         return replace(facts, callers_git=git_caller.gather(policy, facts, caller, by_a_run))
 
-    facts = survey(policy)
+    with spelling.asking_once():
+        facts = survey(policy)
     if policy.ceilings:
         from agent_run._supervisor import ceilings
 
         facts, plan = ceilings.plan_within(policy, facts, parent, survey, backend.planner, request.is_sandbox)
     else:
-        plan = backend.planner(policy, facts, is_sandbox=request.is_sandbox).compile()
+        # A Plan depends on the program, but not on its arguments.
+        plan = _compile(
+            backend.planner, replace(policy, command=policy.command[:1]), facts, request.is_sandbox
+        )
     environment = {"HOME": plan.home, "TMPDIR": plan.tmp, "PWD": plan.cwd}
     environment |= (inherited := inherited_environment(policy, caller)) | plan.variables
     if policy.budgets or store.has_budgets():
@@ -118,6 +139,11 @@ def prepare(
 
         executed |= git_steering.change_times(facts.executed)
     return Prepared(policy, backend, facts, plan, environment, executed, around)
+
+
+@remembering_the_last
+def _compile(planner: type[Planner], policy: Policy, facts: Facts, is_sandbox: bool) -> Plan:
+    return planner(policy, facts, is_sandbox=is_sandbox).compile()
 
 
 def _with_unmetered_warning(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -48,6 +49,7 @@ class Supervisor:
         self._dormant: DormantStandby | None = None
         self._trace: Trace | None = None
         self._recorder: Recorder | None = None
+        self.after_release: Callable[[], object] = lambda: None
 
     def run(self, guess: Plan | None = None) -> m.Cause:
         """Returns why the run ended, once it is empty and in history."""
@@ -183,6 +185,7 @@ class Supervisor:
             if self._recorder:
                 self._recorder.on_release()
             attempt.release()
+            self.after_release()
             if self._run.policy.health_cmd:
                 from agent_run._supervisor.health import HealthChecks
 

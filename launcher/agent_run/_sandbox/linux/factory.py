@@ -15,6 +15,7 @@ from agent_run._policy.policy import Policy
 from agent_run._policy.upkeep import Upkeep
 from agent_run._sandbox.linux import landlock_rules, libc, marker, processes
 from agent_run._sandbox.linux.cgroups import creation, files
+from agent_run._sandbox.linux.cgroups.cgroup import Cgroup
 from agent_run._sandbox.linux.cgroups.placement import Placement, place_beneath, place_for
 from agent_run._sandbox.linux.mount_table import aliases, read_mount_table
 from agent_run._sandbox.linux.seccomp_compiler import compiled_filter
@@ -46,6 +47,10 @@ class SandboxFactory:
         self.notes, self.cgroup_problem = place.notes, place.problem
         self._policy, self._spawner, self._place = policy, spawner, place
         self._backend, self._namespaces = backend, namespaces
+        self._purpose = (backend, namespaces, place)  # all that a spare init depends on
+        self._takes_spare = False
+        self._spare_pid = 0
+        self._uncreated: Cgroup | None = None
 
     def kernel(self, state_directories: Sequence[str]) -> Kernel:
         table = read_mount_table()
@@ -63,17 +68,34 @@ class SandboxFactory:
         """Named before it is made, so that the run's record can point at it whenever its supervisor dies."""
         place, limits = self._place, self._policy.limits
         cgroup = None if place.problem else creation.name_cgroup(place.hierarchy, limits, run_id, attempt)
+        self._takes_spare = self._spawner.is_shared and self._spawner.has_spare_for(self._purpose)
+        if cgroup and self._takes_spare:
+            cgroup = replace(cgroup, holds_init=False)
         return Tree(cgroup, marker=None if "pid" in self._namespaces else marker.new())
 
-    def request_init(self, tree: Tree, channel: int, *, is_sandbox: bool) -> None:
+    def request_init(self, tree: Tree, *, is_sandbox: bool) -> wire.Channel:
+        """Init will wait on the channel for its specification."""
+        if self._takes_spare:
+            self._spare_pid, channel = self._spawner.take_spare()
+            self._uncreated = tree.cgroup  # only its command needs that, so init can start building first
+            return channel
         if tree.cgroup:
             creation.create(tree.cgroup, self._policy.limits, kill_all_on_oom=not is_sandbox)
         with wire.closing(creation.entrances_for_init(tree.cgroup) if tree.cgroup else []) as entrances:
-            self._spawner.request(self._backend, self._namespaces, channel, entrances)
+            return self._spawner.request(self._backend, self._namespaces, entrances)
+
+    def make_spare(self) -> None:
+        """Have an init made for the next launch, if that is like this one."""
+        place = self._place
+        if "pid" not in self._namespaces or place.needs_spawner or not self._spawner.is_shared:
+            return
+        if place.problem or creation.can_be_entered_from_outside(place.hierarchy):
+            with contextlib.suppress(OSError):  # the next launch does without
+                self._spawner.request_spare(self._backend, self._namespaces, self._purpose)
 
     def collect_init(self, tree: Tree) -> tuple[Tree, int]:
         """Also returns a descriptor that becomes readable when init, a child of this process, exits."""
-        pid = self._spawner.collect()
+        pid = self._spare_pid if self._takes_spare else self._spawner.collect()
         return replace(tree, init=processes.identify(pid)), portable.pidfd_open(pid)
 
     def confinement(self, plan: Plan, tree: Tree, cache_directory: str, proxy_port: int) -> Confinement:
@@ -115,6 +137,9 @@ class SandboxFactory:
 
     def entrances(self, tree: Tree, number: int) -> list[int]:
         """What init needs to put a new command's process in its place."""
+        if cgroup := self._uncreated:
+            self._uncreated = None
+            creation.create(cgroup, self._policy.limits, kill_all_on_oom=True)
         return creation.create_for_command(tree.cgroup, number) if tree.cgroup else []
 
     def start_orphan(self, arguments: list[str], channel: int) -> None:

@@ -10,6 +10,10 @@ from collections.abc import Callable
 # PyDLL keeps the interpreter lock across a call, so the child of clone3 wakes up holding it.
 _libc = ctypes.PyDLL(None, use_errno=True)
 _libc.syscall.restype = ctypes.c_long
+_syscall = _libc["syscall"]  # a function object of its own
+# As pointers, ctypes itself turns numbers, bytes, buffers and None into whole words.
+_syscall.restype, _syscall.argtypes = ctypes.c_long, [ctypes.c_void_p] * 7
+_UNUSED = (None,) * 6
 
 # From 424 up, numbers are the same on every architecture.
 _NUMBERS = {
@@ -40,6 +44,7 @@ _NUMBERS_BY_MACHINE = {
     "seccomp": (317, 277),
     "sched_setattr": (314, 274),
     "setns": (308, 268),
+    "unshare": (272, 97),
     "signalfd4": (289, 74),
     "statx": (332, 291),
     "newfstatat": (262, 79),
@@ -69,8 +74,7 @@ Buffer = ctypes.Array[ctypes.c_char]
 def syscall(name: str, *arguments: int | bytes | Buffer | None) -> int:
     if not _NUMBERS:
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS), name)
-    words = [ctypes.c_long(value) if isinstance(value, int) else value for value in arguments]
-    result: int = _libc.syscall(ctypes.c_long(_NUMBERS[name]), *words)
+    result: int = _syscall(_NUMBERS[name], *arguments, *_UNUSED[len(arguments) :])
     if result < 0:
         number = ctypes.get_errno()
         raise OSError(number, os.strerror(number), name)

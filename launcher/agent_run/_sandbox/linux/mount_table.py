@@ -1,5 +1,6 @@
 """The host's mount table."""
 
+import functools
 import os
 
 from msgspec import Struct
@@ -17,7 +18,12 @@ class HostMount(Struct, frozen=True):
 
 def read_mount_table() -> list[HostMount]:
     with open("/proc/self/mountinfo", "rb") as file:
-        return parse_mount_table(os.fsdecode(file.read()))
+        return list(_parsed(file.read()))
+
+
+@functools.lru_cache(maxsize=1)  # a launch reads it several times, and it seldom changes
+def _parsed(content: bytes) -> list[HostMount]:
+    return parse_mount_table(os.fsdecode(content))
 
 
 def parse_mount_table(text: str) -> list[HostMount]:

@@ -1,6 +1,5 @@
 """The supervisor's handles on its spawner, and on the keeper that comes with an init."""
 
-import contextlib
 import errno
 import os
 
@@ -42,12 +41,24 @@ class KeeperHandle:
         os.kill(self.pid, _SIGKILL)  # init then ends the run
         return False
 
+    def has_died(self) -> bool:
+        """For one that has been asked nothing yet."""
+        return self._channel is None or is_readable(self._channel.fileno())
+
     def end(self) -> None:
         if self.pid:
             _end_child(self.pid)
         if self._channel:
             self._channel.close()
         self.pid, self._channel = 0, None
+
+
+class _Spare:
+    """An init and its keeper, made ahead of need. It has been told nothing of any run."""
+
+    def __init__(self, purpose: object, channel: wire.Channel, keeper: KeeperHandle) -> None:
+        self.purpose, self.channel, self.keeper = purpose, channel, keeper
+        self.pid: int | None = None  # until the spawner has answered. 0 if it could not be made
 
 
 class Spawner:
@@ -63,6 +74,7 @@ class Spawner:
         self._is_probing = True
         self.keeper = KeeperHandle()
         self._init = 0  # the latest
+        self._spare: _Spare | None = None
         self._namespace_problem: str | None = None
 
     def namespace_problem(self) -> str | None:
@@ -76,23 +88,79 @@ class Spawner:
             self._is_probing, self._namespace_problem = False, problem or None
         return self._namespace_problem
 
-    def request(self, backend: str, namespaces: tuple[str, ...], channel: int, entrances: list[int]) -> None:
-        """Ask for an init, as a child of this process. It will wait on `channel` for its specification."""
+    def request(self, backend: str, namespaces: tuple[str, ...], entrances: list[int]) -> wire.Channel:
+        """Ask for an init, as a child of this process. It will wait on the channel for its specification."""
         self.namespace_problem()
-        with wire.closing([portable.pidfd_open(os.getpid()), self.keeper.open_channel()]) as ours:
-            self._channel.send(" ".join(["spawn", backend, *namespaces]), [channel, *ours, *entrances])
+        self.drop_spare()
+        return self._ask(["spawn", backend, *namespaces], self.keeper, entrances)
+
+    def _ask(self, words: list[str], keeper: KeeperHandle, entrances: list[int]) -> wire.Channel:
+        channel, inits_end = wire.channel_pair()
+        with wire.closing([inits_end]) as ours:
+            ours.append(portable.pidfd_open(os.getpid()))
+            ours.append(keeper.open_channel())
+            self._channel.send(" ".join(words), [*ours, *entrances])
+        return channel
 
     def collect(self) -> int:
         """The pid of the init that was asked for."""
+        self._init = self._collect(self.keeper)
+        _continue_if_stopped(self._init)
+        return self._init
+
+    def _collect(self, keeper: KeeperHandle) -> int:
         word, rest = self._reply()
         if word == "spawned":
-            self._init, self.keeper.pid = map(int, rest.split())
-            _continue_if_stopped(self._init)
-            return self._init
+            init, keeper.pid = map(int, rest.split())
+            return init
         pid, _, problem = rest.partition(" ")
         if int(pid):
             _end_child(int(pid))
         raise Unenforceable(f"the run's first process could not be made ({problem}). See: agent-ctl doctor")
+
+    @property
+    def holds_spare(self) -> bool:
+        return self._spare is not None
+
+    def request_spare(self, backend: str, namespaces: tuple[str, ...], purpose: object) -> None:
+        """It is in the spawner's cgroup, and serves only a launch with an equal `purpose`."""
+        self.drop_spare()
+        keeper = KeeperHandle()
+        self._spare = _Spare(purpose, self._ask(["spare", backend, *namespaces], keeper, []), keeper)
+
+    def has_spare_for(self, purpose: object) -> bool:
+        if (spare := self._spare) is None or spare.purpose != purpose:
+            return False
+        # Neither speaks first, unless it has failed.
+        return bool(self._pid_of(spare)) and not (
+            is_readable(spare.channel.fileno()) or spare.keeper.has_died()
+        )
+
+    def take_spare(self) -> tuple[int, wire.Channel]:
+        """For after `has_spare_for`. It is then the attempt's init, and no longer a spare."""
+        spare, self._spare = self._spare, None
+        assert spare is not None and spare.pid
+        self.keeper.end()
+        self._init, self.keeper = spare.pid, spare.keeper
+        for pid in (self._init, self.keeper.pid):
+            _continue_if_stopped(pid)
+        return self._init, spare.channel
+
+    def drop_spare(self) -> None:
+        spare, self._spare = self._spare, None
+        if spare:
+            if pid := self._pid_of(spare):
+                _end_child(pid)
+            spare.keeper.end()
+            spare.channel.close()
+
+    def _pid_of(self, spare: _Spare) -> int:
+        if spare.pid is None:
+            try:
+                spare.pid = self._collect(spare.keeper)
+            except Unenforceable:  # the launch that wanted it will try for itself, and report that
+                spare.pid = 0
+        return spare.pid
 
     def start_orphan(self, arguments: list[str], channel: int) -> None:
         """A Python in the spawner's cgroup, from which alone a process can be put in a scope's."""
@@ -117,14 +185,17 @@ class Spawner:
 
     def close(self) -> None:
         if self._channel.fileno() >= 0:
+            self.drop_spare()
             self._channel.close()
             _end_child(self.pid)
 
 
 def _continue_if_stopped(child: int) -> None:
-    with contextlib.suppress(ChildProcessError):  # it has been reaped
+    try:
         if os.waitid(os.P_PID, child, os.WSTOPPED | os.WNOHANG):
             os.kill(child, _SIGCONT)
+    except ChildProcessError:
+        return  # it has been reaped
 
 
 def _end_child(pid: int) -> None:

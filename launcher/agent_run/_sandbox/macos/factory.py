@@ -66,8 +66,15 @@ class SandboxFactory:
         """Named before it is made, so that the run's record can point at it whenever its supervisor dies."""
         return Tree(marker=new_marker())
 
-    def request_init(self, tree: Tree, channel: int, *, is_sandbox: bool) -> None:
-        self._init = self._spawner.spawn(channel)
+    def request_init(self, tree: Tree, *, is_sandbox: bool) -> wire.Channel:
+        """Init will wait on the channel for its specification."""
+        channel, inits_end = wire.channel_pair()
+        with wire.closing([inits_end]):
+            self._init = self._spawner.spawn(inits_end)
+        return channel
+
+    def make_spare(self) -> None:
+        """Each init is started when it is needed."""
 
     def collect_init(self, tree: Tree) -> tuple[Tree, int]:
         """Also returns a descriptor that becomes readable when init, a child of this process, exits."""

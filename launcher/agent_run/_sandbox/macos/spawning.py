@@ -8,6 +8,8 @@ from agent_run._sandbox.posix.wire import BROADCASTS
 
 
 class Spawner:
+    holds_spare = False
+
     def __init__(self, *, is_shared: bool = False) -> None:
         """A shared one serves run after run."""
         self.is_shared = is_shared
@@ -21,6 +23,9 @@ class Spawner:
         blocked = [BROADCASTS[signal.SIGSTOP], BROADCASTS[signal.SIGCONT]]
         arguments = bare_arguments("agent_run._sandbox.macos.init")
         return start_python(arguments, channel, blocked=blocked, as_new=True)
+
+    def drop_spare(self) -> None:
+        """It makes none."""
 
     def continue_stopped(self) -> None:
         """No process stands by that someone could have stopped."""

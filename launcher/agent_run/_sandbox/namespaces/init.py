@@ -20,9 +20,6 @@ class NamespaceInit(LinuxInit):
         # Anywhere else, the kill(-1) below would reach every process of the account.
         if os.getpid() != 1:
             raise RuntimeError("init must be PID 1 of its own namespace")
-        privileges.on_death_of_parent(signal.SIGKILL)  # for an init that someone has stopped
-        if not spec["network"]:
-            setup.bring_up_loopback()
         guest, *to_proxy = supervisor.receive()[2]
         proxy = Channel(to_proxy[0]) if to_proxy else None
         if proxy and spec["direct"]:

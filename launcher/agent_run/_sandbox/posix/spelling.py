@@ -7,12 +7,24 @@ Plan compares paths as text, so it could open a tree under one name and guard a 
 import contextlib
 import functools
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from agent_run._policy import paths
 from agent_run._policy.names import fold
 
 _MOST_LISTINGS = 256
+_MOST_REMEMBERED = 4096
+_with_one_spelling: list[set[tuple[str, str]]] = []  # directories and names, while `asking_once` lasts
+
+
+@contextlib.contextmanager
+def asking_once() -> Iterator[None]:
+    """For one survey, whose paths mostly pass through the same few directories."""
+    _with_one_spelling.append(set())
+    try:
+        yield
+    finally:
+        _with_one_spelling.pop()
 
 
 def exists(path: str | bytes) -> bool:
@@ -49,8 +61,13 @@ def in_other_case(name: str) -> str:
 def listed_name(directory: str, name: str) -> str:
     """How the directory lists the entry that this name finds. Unchanged if it finds none."""
     if name.isascii():
+        known = _with_one_spelling[-1] if _with_one_spelling else set()
+        if (directory, name) in known:
+            return name
         other = name.swapcase()
         if other == name or not exists(paths.join(directory, other)):
+            if len(known) < _MOST_REMEMBERED:
+                known.add((directory, name))
             return name
     try:
         wanted, status = os.lstat(paths.join(directory, name)), os.stat(directory)

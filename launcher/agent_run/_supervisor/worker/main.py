@@ -5,6 +5,7 @@ import gc
 import os
 import signal
 import stat
+import time
 
 import msgspec
 
@@ -19,6 +20,7 @@ from agent_run._sandbox.system.spawning import Spawner
 from agent_run._state.store import Store
 from agent_run._supervisor.admission import admitted, resolve
 from agent_run._supervisor.request import LaunchRequest
+from agent_run._supervisor.run_state import RunState
 from agent_run._supervisor.signals import WrapperSignals
 from agent_run._supervisor.supervisor import Supervisor
 from agent_run._supervisor.worker import frontends
@@ -27,6 +29,7 @@ from agent_run._supervisor.worker.sandbox import SandboxFrontend, idle_timeout_o
 from agent_run.errors import PolicyError, SwitchedOff
 
 _SHAPES_THE_PLAN = ("workspace", "cwd", "grants", "hide", "limits", "publish", "home")
+_SPARE_SECONDS = 2.0
 _MAY_BE_OUR_FAULT = ("wrapper-signal", "launcher-failed", "unenforceable", "caller-gone")
 
 
@@ -65,11 +68,16 @@ class _Worker:
         self._process = msgspec.to_builtins(processes.identify(os.getpid()))
         self._store: Store | None = None
         self._last: tuple[object, Plan] | None = None
+        self._environment = dict(os.environ)
+        self._spare_expires = 0.0
 
     def serve_one(self) -> bool:
         """False when there will be no more runs."""
         channel = self._caller.channel
-        if self._caller.exit_watch in readable([channel.fileno(), self._caller.exit_watch]):
+        awaited = [channel.fileno(), self._caller.exit_watch]
+        if self._spawner.holds_spare and not readable(awaited, self._spare_expires - time.monotonic()):
+            self._spawner.drop_spare()
+        if self._caller.exit_watch in readable(awaited):
             return False
         request, streams = channel.receive_value()
         if request is None:
@@ -88,9 +96,10 @@ class _Worker:
         return is_reusable
 
     def _serve(self, request: LaunchRequest, streams: list[int]) -> tuple[Reply, bool]:
-        if os.environ != request.environment:
+        if self._environment != request.environment:
             os.environ.clear()
             os.environ.update(request.environment)
+            self._environment = request.environment
         store = self._open_store()
         policy, parent = resolve(request, store)
         frontend = self._frontend(request, policy, streams, store)
@@ -105,11 +114,23 @@ class _Worker:
             run = stack.enter_context(admitted(request, policy, parent, store, self._spawner))
             signals.connect(run, frontend)
             supervisor = Supervisor(run, frontend)
+            self._expire_spare_during(run)
+            if guess and is_reusable:  # a caller that has repeated a launch is likely to do so again
+                supervisor.after_release = lambda: self._make_spare(run)
             cause = supervisor.run(guess)
             supervisor.wait_for_followups()
         prepared = frontend.prepared
         self._last = (shape, prepared.plan) if prepared and prepared.backend.has_own_root else None
         return frontend.reply(cause), is_reusable and cause.code not in _MAY_BE_OUR_FAULT
+
+    def _make_spare(self, run: RunState) -> None:
+        run.launch.factory.make_spare()
+        self._spare_expires = time.monotonic() + _SPARE_SECONDS
+        self._expire_spare_during(run)
+
+    def _expire_spare_during(self, run: RunState) -> None:
+        if self._spawner.holds_spare:
+            run.reactor.call_at(self._spare_expires, self._spawner.drop_spare)
 
     def _open_store(self) -> Store:
         """The last run's, with its history still open, unless the caller has moved to another directory."""

@@ -26,6 +26,7 @@ class Cgroup(Struct, frozen=True, omit_defaults=True):
     legacy: dict[str, str]  # v1 directories that limit and count `work`, by controller
     is_v1: bool = False  # `path` is in the v1 freezer
     outlet: str | None = None  # of a command in the v1 freezer: a cgroup of the run's that is never frozen
+    holds_init: bool = True  # a worker's spare init was born before the cgroup, and stays outside it
 
     @property
     def init(self) -> str:
@@ -57,9 +58,9 @@ class Cgroup(Struct, frozen=True, omit_defaults=True):
         return wait_until(self._is_at_rest, deadline, _RECHECK_SECONDS)
 
     def kill(self) -> bool:
-        """False if there is no such cgroup, or the kernel is older than cgroup.kill."""
+        """False if init may still live: it is not in here, or there is no such cgroup or no cgroup.kill."""
         if not self.is_v1:
-            return files.write_if_there(f"{self.path}/cgroup.kill", 1)
+            return files.write_if_there(f"{self.path}/cgroup.kill", 1) and self.holds_init
         from agent_run._sandbox.linux.cgroups import freezer
 
         if self.outlet:

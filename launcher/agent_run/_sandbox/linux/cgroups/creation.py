@@ -30,7 +30,8 @@ def create(cgroup: Cgroup, limits: Limits, *, kill_all_on_oom: bool) -> None:
     if cgroup.is_v1:
         import agent_run._sandbox.linux.cgroups.freezer  # noqa: F401  (now, so that a kill need load nothing)
     try:
-        for directory in (cgroup.path, cgroup.init, cgroup.work, *set(cgroup.legacy.values())):
+        for_init = [cgroup.init] if cgroup.holds_init else []
+        for directory in (cgroup.path, *for_init, cgroup.work, *set(cgroup.legacy.values())):
             os.mkdir(directory)
         lent = set(enabled_controllers(os.path.dirname(cgroup.path))) & set(CONTROLLERS.values())
         if limits.cpus is None:
@@ -79,6 +80,15 @@ def _set(path: str, value: object) -> None:
     files.write(path, value)
     if (held := files.read(path).strip()) != str(value):
         raise Unenforceable(f"the kernel set {path} to {held}, not {value}. Choose another limit")
+
+
+def can_be_entered_from_outside(hierarchy: Hierarchy) -> bool:
+    """Whether an init that is left in our own cgroup, with no capabilities, can put a command in a run's."""
+    try:
+        status = os.stat(f"{hierarchy.base}/cgroup.procs")
+    except OSError:
+        return False
+    return hierarchy.unified is not None and status.st_uid == os.geteuid() and bool(status.st_mode & 0o200)
 
 
 def entrances_for_init(cgroup: Cgroup) -> list[int]:
