@@ -47,6 +47,7 @@ def test_an_idle_worker_and_its_spawner(me):
     )
 
 
+@pytest.mark.thorough
 def test_in_the_middle_of_a_run(me):
     check(
         me,

@@ -206,7 +206,7 @@ def _variables(env: Mapping[str, str]) -> dict[str, str]:
 def connect(where: Reply) -> wire.Channel | None:
     if not where["state"]:
         return inside.GuestChannel(where["run_id"])
-    with socket.socket(fileno=wire.new_socket()) as connection:
+    with socket.socket(socket.AF_UNIX, wire.KIND, 0, wire.new_socket()) as connection:
         try:
             with caller.short_path(where["socket"]) as address:
                 connection.connect(address)

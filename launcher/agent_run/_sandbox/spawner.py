@@ -7,6 +7,7 @@ imported all that init will need before any root directory changes.
 from __future__ import annotations
 
 import _socket
+import gc
 import os
 from collections.abc import Callable
 
@@ -41,6 +42,7 @@ def main() -> None:
     os.chdir("/")
     supervisor = Channel(os.dup(0))
     os.dup2(1, 0)
+    gc.freeze()  # a collection in a clone would otherwise copy every page that holds an object
     while True:
         word, wanted, descriptors = supervisor.receive()
         if not word:

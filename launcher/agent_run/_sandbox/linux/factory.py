@@ -131,6 +131,15 @@ class SandboxFactory:
             if thaw_files:
                 init.send("thaw", thaw_files)
 
+    @contextlib.contextmanager
+    def asking_for_guards(self) -> Iterator[None]:
+        """The first `wait_for_guards` in the block counts from its start, and so has less to wait."""
+        self._spawner.keeper.ask()
+        try:
+            yield
+        finally:
+            self._spawner.keeper.take_unused_answer()
+
     def wait_for_guards(self) -> bool:
         """True once all that the host has replaced so far is guarded again. Otherwise the run is ending."""
         return self._spawner.keeper.catch_up()

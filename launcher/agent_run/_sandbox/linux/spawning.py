@@ -18,7 +18,7 @@ class KeeperHandle:
     """An init with a mount namespace has a keeper, also a child of this process. It exits when init does."""
 
     def __init__(self) -> None:
-        self.pid = 0
+        self.pid, self._is_asked = 0, False
         self._channel: wire.Channel | None = None
 
     def open_channel(self) -> int:
@@ -27,10 +27,22 @@ class KeeperHandle:
         self._channel, theirs = wire.channel_pair()
         return theirs
 
+    def ask(self) -> None:
+        if self.pid and self._channel:
+            self._channel.send("catch-up", wait=False)
+            self._is_asked = True
+
+    def take_unused_answer(self) -> None:
+        """A later `catch_up` must not go by it."""
+        if self._is_asked:
+            self.catch_up()
+
     def catch_up(self) -> bool:
         if not (self.pid and self._channel):
             return True
-        self._channel.send("catch-up", wait=False)
+        if not self._is_asked:
+            self.ask()
+        self._is_asked = False
         for _ in range(_KEEPER_TIMEOUT_SECONDS // _KEEPER_PATIENCE_SECONDS):
             if not is_readable(self._channel.fileno(), _KEEPER_PATIENCE_SECONDS):
                 _continue_if_stopped(self.pid)
@@ -50,7 +62,7 @@ class KeeperHandle:
             _end_child(self.pid)
         if self._channel:
             self._channel.close()
-        self.pid, self._channel = 0, None
+        self.pid, self._channel, self._is_asked = 0, None, False
 
 
 class _Spare:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
@@ -96,6 +97,9 @@ class SandboxFactory:
 
     def equip_init(self, tree: Tree, init: wire.Channel) -> None:
         """It needs nothing more."""
+
+    def asking_for_guards(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
     def wait_for_guards(self) -> bool:
         """Seatbelt's rules go by path, so they hold whatever the host replaces."""

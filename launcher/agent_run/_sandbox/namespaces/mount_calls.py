@@ -11,7 +11,7 @@ from agent_run._sandbox.linux import libc
 from agent_run._sandbox.posix import wire
 
 RDONLY, NOSUID, NODEV, NOEXEC = 1, 2, 4, 8
-_OPEN_TREE_CLONE = 1
+_OPEN_TREE_CLONE, _AT_SYMLINK_NOFOLLOW = 1, 0x100
 _MOVE_BY_DESCRIPTORS = 0x04 | 0x40
 _FSCONFIG_SET_STRING, _FSCONFIG_CMD_CREATE = 1, 6
 
@@ -26,11 +26,12 @@ BIND_ATTRIBUTES = {
 
 def attach(root: int, mount: wire.MountSpec, tree: int) -> int:
     inside = mount["path"][1:]
-    if mount.get("create") and not exists(root, inside):
-        if stat.S_ISDIR(os.fstat(tree).st_mode):
-            os.mkdir(inside, dir_fd=root)
-        else:
-            os.mknod(inside, dir_fd=root)
+    if mount.get("create"):
+        try:
+            (os.mkdir if stat.S_ISDIR(os.fstat(tree).st_mode) else os.mknod)(inside, dir_fd=root)
+        except OSError:
+            if not exists(root, inside):
+                raise
     target = libc.open_path(inside, root)
     move(tree, target)
     os.close(target)
@@ -55,8 +56,12 @@ def exists(root: int, inside: str) -> bool:
 
 
 def write_file(directory: int, name: str, content: str, mode: int) -> None:
-    with open(os.open(name, os.O_CREAT | os.O_EXCL | os.O_WRONLY, mode, dir_fd=directory), "wb") as file:
-        file.write(os.fsencode(content))
+    with wire.closing([os.open(name, os.O_CREAT | os.O_EXCL | os.O_WRONLY, mode, dir_fd=directory)]) as (
+        file,
+    ):
+        data = os.fsencode(content)
+        while data:
+            data = data[os.write(file, data) :]
 
 
 def bind(path: str, attributes: int) -> int:
@@ -66,9 +71,10 @@ def bind(path: str, attributes: int) -> int:
     return tree
 
 
-def clone_tree(source: int) -> int:
-    flags = _OPEN_TREE_CLONE | os.O_CLOEXEC | libc.AT_EMPTY_PATH | libc.AT_RECURSIVE
-    return libc.syscall("open_tree", source, b"", flags)
+def clone_tree(source: int, entry: str = "") -> int:
+    """Of the source itself, or of an entry in it, even if that is a link."""
+    flags = _OPEN_TREE_CLONE | os.O_CLOEXEC | libc.AT_EMPTY_PATH | libc.AT_RECURSIVE | _AT_SYMLINK_NOFOLLOW
+    return libc.syscall("open_tree", source, entry.encode(), flags)
 
 
 def new_filesystem(kind: str, attributes: int, **options: str) -> int:

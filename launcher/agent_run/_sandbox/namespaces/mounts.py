@@ -84,7 +84,8 @@ def _place(
         if kind == "empty" and any(path.startswith(mount["path"] + "/") for path in created):
             to_seal.append(tree)
         else:
-            calls.set_attributes(tree, RDONLY, 0)
+            if kind == "empty":  # any other is born so
+                calls.set_attributes(tree, RDONLY, 0)
             os.close(tree)
     else:
         os.close(calls.attach(root, mount, _private_tree(mount)))

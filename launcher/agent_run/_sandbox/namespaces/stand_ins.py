@@ -34,8 +34,7 @@ class Backstage:
         return self._clone(self._names[key])
 
     def _clone(self, name: str) -> int:
-        with wire.closing([libc.open_path(name, self.descriptor)]) as (source,):
-            tree = calls.clone_tree(source)
+        tree = calls.clone_tree(self.descriptor, name)
         calls.set_attributes(tree, RDONLY, 0)
         return tree
 

@@ -61,6 +61,7 @@ def wait_at_gate(
     """No code of the agent's runs until the supervisor, having read the switch, sends the command."""
     gate.send(f"ready {int(stays_behind)}")
     close_all_but(gate.fileno(), *([] if terminal is None else [terminal]))
+    as_new = _inherited_state() if sandbox["is_persistent"] else None
     while (received := gate.receive_value())[0] is not None:
         spec, streams = received
         _take_streams(sandbox, streams[:3], terminal)
@@ -71,7 +72,7 @@ def wait_at_gate(
             return
         has_terminal = terminal is not None
         spawn = _spawner(gate if spec.get("reports_start") else None, has_terminal=has_terminal)
-        if not _serve(spec, gate, spawn if stays_behind else os.execve, is_last=has_terminal):
+        if not _serve(spec, gate, spawn if stays_behind else os.execve, as_new, is_last=has_terminal):
             return
 
 
@@ -104,16 +105,15 @@ def _install(descriptor: int, number: int) -> None:
     os.close(descriptor)
 
 
-def _serve(spec: wire.CommandSpec, gate: Channel, start: Start, *, is_last: bool) -> bool:
+def _serve(spec: wire.CommandSpec, gate: Channel, start: Start, as_new: object, *, is_last: bool) -> bool:
     """Returns whether this process, and its cgroup, are as good as new."""
-    inherited_state = _inherited_state()
     status = _carry_out(spec, gate, start)
     nowhere = os.open(os.devnull, os.O_RDWR)
     for number in (0, 1, 2):
         os.dup2(nowhere, number)
     os.close(nowhere)
     is_alone = not _has_children() and not _signal.sigpending() - {signal.SIGCHLD}
-    is_as_new = is_alone and not is_last and _inherited_state() == inherited_state
+    is_as_new = is_alone and not is_last and _inherited_state() == as_new
     gate.send(f"done {status} {int(is_as_new)}")
     if not is_last:  # else a Ctrl-C that was meant for the command may be pending
         _signal.pthread_sigmask(signal.SIG_SETMASK, ())  # a clean stop ends an idle process at once

@@ -70,7 +70,7 @@ MAX_PASSED = 64  # the caller's descriptors that a command can get, beside its s
 _MAX_DESCRIPTORS = 16 + MAX_PASSED
 
 KEEPS_SOCKETS_IN_FLIGHT = _transport.KEEPS_SOCKETS_IN_FLIGHT  # if not, keep one open until it has arrived
-memory_file = _transport.memory_file
+KIND, memory_file = _transport.KIND, _transport.memory_file
 
 # The signal that asks init to pass each of these on to every process of the run.
 if sys.platform == "darwin":

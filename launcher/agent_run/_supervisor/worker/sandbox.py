@@ -122,7 +122,12 @@ class SandboxFrontend(RunForCaller):
         elif request["action"] == "attach":
             channel.send_value(self._refusal() or {"type": "started", **self._address()})
             self._after_activity()
-        elif refusal := self._refusal() or self._overload():
+        else:
+            with self.run.launch.factory.asking_for_guards():  # the keeper answers while we read the switch
+                self._admit(channel, request, descriptors)
+
+    def _admit(self, channel: wire.Channel, request: Reply, descriptors: list[int]) -> None:
+        if refusal := self._refusal() or self._overload():
             with wire.closing(descriptors):
                 channel.send_value(refusal)
         elif request["action"] == "hold":

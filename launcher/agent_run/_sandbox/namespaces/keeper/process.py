@@ -24,6 +24,7 @@ from agent_run.errors import describe
 _IGNORED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _SLICE_NANOSECONDS = 600_000
 _RECHECK_SECONDS = 0.1
+_REHEARSAL_SECONDS = 0.02
 _INIT_TIMEOUT_SECONDS = 5
 
 
@@ -40,7 +41,6 @@ def keep(init: wire.Channel, supervisor: wire.Channel, init_exit: int) -> None:
             *namespaces, mount_table, backstage = descriptors
             _join(namespaces)
             guards = Guards(upkeep, Backstage(backstage), notices)
-            guards.rehearse()
             _Service(guards, notices, supervisor, mount_table).run(init_exit)
     except Exception as error:
         init.send(f"failed {describe(error)}", wait=False)
@@ -77,6 +77,8 @@ class _Service:
         # A change made on another machine, as over NFS, gives no notice. But the loss of the mount shows.
         self._reactor.watch(mount_table, lambda _: self._check_soon(), select.POLLPRI)
         self._is_check_due = self._is_poll_due = False
+        # Not at once: the launch waits for the keeper, and many runs are over by then.
+        self._reactor.call_at(time.monotonic() + _REHEARSAL_SECONDS, guards.rehearse)
         if not notices.are_supported:
             self._check_soon()
 
