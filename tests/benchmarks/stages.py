@@ -18,9 +18,9 @@ from agent_run._supervisor.worker.main import _Worker
 # Each stage ends where this method of the supervisor begins.
 STAGES = {
     "run": "check the options and the switch, and register",
-    "on_ready": "cgroups, namespaces, mounts, Landlock, seccomp",
+    "on_ready": "survey the host, while a spare init builds the sandbox",
     "on_main_exit": "log the launch, and run /bin/true",
-    "on_gone": "init exits, and its namespaces go",
+    "on_gone": "init exits, and the next spare is asked for",
     "end": "remove the cgroups, search the workspace, log the end",
 }
 

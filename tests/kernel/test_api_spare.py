@@ -109,17 +109,19 @@ def test_one_that_is_stopped_or_dead_holds_up_nothing(account):
 
 
 @pytest.mark.thorough
-def test_it_goes_when_idle_even_during_a_run(account):
+def test_it_goes_when_idle_even_between_attempts(account):
     check(
         account,
         """
         new_spare()
         until(lambda: len(children(WORKER)) == 1)
         new_spare()
-        agent_run.start(["sh", "-c", f"exec {SLEEPER}"], grants=["subprocess"], isolation="namespaces")
-        until(lambda: len(children(WORKER)) == 5)
-        until(lambda: len(children(WORKER)) == 3)
-        assert alive()
+        options = {"grants": ["subprocess"], "isolation": "namespaces", "restart": "on-crash", "backoff": 60}
+        started = agent_run.start(["sh", "-c", "false"], **options)
+        until(lambda: json.loads(ctl("show", started.run_id, "--json"))["state"] == "backoff")
+        until(lambda: all(map(is_gone, children(WORKER)[1:])))
+        with pytest.raises(TimeoutError):
+            started.wait(0)
         """,
     )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -56,8 +57,13 @@ def resolve(
         if not is_preview:
             _log_early_refusal(store, request, asked, error)
         raise
-    installation.forget_importing_from(policy.writable)
+    _forget_importing_from(tuple(policy.writable))
     return policy, parent
+
+
+@functools.lru_cache(maxsize=1)  # what a worker has forgotten stays so
+def _forget_importing_from(writable: tuple[str, ...]) -> None:
+    installation.forget_importing_from(list(writable))
 
 
 def _parse(request: LaunchRequest) -> tuple[Settings, Loaded | None]:

@@ -49,7 +49,7 @@ class Supervisor:
         self._dormant: DormantStandby | None = None
         self._trace: Trace | None = None
         self._recorder: Recorder | None = None
-        self.after_release: Callable[[], object] = lambda: None
+        self.after_main_exit: Callable[[], object] = lambda: None
 
     def run(self, guess: Plan | None = None) -> m.Cause:
         """Returns why the run ended, once it is empty and in history."""
@@ -185,7 +185,6 @@ class Supervisor:
             if self._recorder:
                 self._recorder.on_release()
             attempt.release()
-            self.after_release()
             if self._run.policy.health_cmd:
                 from agent_run._supervisor.health import HealthChecks
 
@@ -313,6 +312,7 @@ class Supervisor:
             if self._run.lifecycle.phase != "grace":
                 self._end_subagents()
                 replace(self._run.status.tree, proxy=None).kill()  # the proxy first passes on what it holds
+            self.after_main_exit()
 
     def on_other_exit(self, number: int, status: int) -> None:
         if not (self._health and self._health.on_exit(number, status)):

@@ -116,7 +116,7 @@ class _Worker:
             supervisor = Supervisor(run, frontend)
             self._expire_spare_during(run)
             if guess and is_reusable:  # a caller that has repeated a launch is likely to do so again
-                supervisor.after_release = lambda: self._make_spare(run)
+                supervisor.after_main_exit = lambda: self._make_spare(run)
             cause = supervisor.run(guess)
             supervisor.wait_for_followups()
         prepared = frontend.prepared
