@@ -96,7 +96,7 @@ def _learn_pace(lane: Lane, racers: list[Racer]) -> None:
 
 def _moment(journal: str, outcome: str) -> str:
     if not journal:
-        return "refused" if outcome == launches.REFUSED else "killed before its first instruction"
+        return "refused" if outcome == launches.REFUSED else "killed before its first write"
     if "X" in journal.rpartition("S")[2]:
         return "stopped between a crash and the restart"
     return "killed running, after a restart" if journal.count("S") > 1 else "killed running"

@@ -93,7 +93,7 @@ def _stop_by_command(lane: Lane, run_id: str, way: str, grace_ms: int) -> None:
 
 def _moment(journal: str) -> str:
     if not journal:
-        return "before its first instruction"
+        return "before its first write"
     last_attempt = journal.rpartition("S")[2]
     if "X" in journal:
         return "after a crash, or in a restart"

@@ -2,14 +2,17 @@
 
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
 import sys
 from pathlib import Path
+from random import Random
 
 import pytest
 
+from soak import Failure, Lane, proc, tree
 from soak.broken import broken_copy
 from soak.configurations import CONFIGURATIONS
 from support.account import wait_until
@@ -59,7 +62,33 @@ def test_a_share_of_stops_and_races(soak, venv):
         assert {*totals["configurations"], *report["not_run"]} == {*CONFIGURATIONS}
     moments = report["trials"]["stops"]["moments"]
     assert sum(count for moment, count in moments.items() if moment.startswith("died")) == 64
-    assert moments.get("died before its first instruction", 0) < 64
+    assert moments.get("died before its first write", 0) < 64
+
+
+def test_the_observer_sees_a_daemon_and_a_late_start(me):
+    with tree.prepare(me.directory, me.uid):
+        observed = tree.Tree(Lane("none", False, me.directory, me), Random(1), "dx")
+    observed.must_be_gone()
+    observed.must_be_silent()
+
+    def running():
+        found = [proc.Process(pid, int(fields[19])) for pid in proc.pids() if (fields := proc.stat(pid))]
+        return [process for process in found if process.command() == " ".join(observed.command)]
+
+    assert subprocess.run(observed.command).returncode == 1
+    with pytest.raises(Failure, match="wrote 'S"):
+        observed.must_be_silent()
+    wait_until(lambda: "." in observed.journal() and len(running()) == 1)
+    (daemon,) = running()
+    proc.send_signal(daemon, signal.SIGTERM)
+    written = len(observed.journal())
+    wait_until(lambda: len(observed.journal()) > written + 2)
+    with pytest.raises(Failure, match=f"survived.* {daemon.pid} "):
+        observed.must_be_gone()
+    proc.send_signal(daemon, signal.SIGKILL)
+    wait_until(lambda: (proc.stat(daemon.pid) or [b"Z"])[0] == b"Z")
+    observed.must_be_gone()
+    observed.close()
 
 
 def one_configuration(backend):
@@ -94,17 +123,17 @@ RESTART_AFTER_OFF = {
 
 
 @pytest.mark.parametrize(
-    ("name", "backend", "breaks", "seen"),
+    ("name", "backend", "breaks"),
     [
-        pytest.param("stops", "namespaces", NO_WAIT, "survived the stop", id="a stop does not wait"),
-        pytest.param("races", "landlock", BLIND_TO_THE_SWITCH, "the stop", id="a launch ignores off"),
-        pytest.param("races", "namespaces", RESTART_AFTER_OFF, "after the stop", id="a restart ignores off"),
+        pytest.param("stops", "namespaces", NO_WAIT, id="a stop does not wait"),
+        pytest.param("races", "landlock", BLIND_TO_THE_SWITCH, id="a launch ignores off"),
+        pytest.param("races", "namespaces", RESTART_AFTER_OFF, id="a restart ignores off"),
     ],
 )
-def test_a_broken_promise_is_seen(soak, me, name, backend, breaks, seen):
+def test_a_broken_promise_is_seen(soak, me, name, backend, breaks):
     report = soak(broken_copy(me, breaks), *one_configuration(backend), "--count=2000", name, status=1)
     failure = report["trials"][name]["failures"][0]
-    assert failure["what"].startswith("a process ") and seen in failure["what"]
+    assert re.match("a process (survived|wrote .* after) the stop", failure["what"]), failure["what"]
 
 
 @pytest.mark.parametrize(
