@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from soak import proc
 from soak.growth import Growth
 from soak.leftovers import Enclosure
 from support.installation import as_account
@@ -103,8 +104,11 @@ class Monitor:
         else:
             answer = {"failure": "the lane died"}
         if "failure" in answer:
+            processes = [process.describe() for process in proc.descendants(os.getpid())[:40]]
+            heading = f"The lane's processes, at a load of {os.getloadavg()[0]:.0f}:"
             self._log.seek(0)
-            answer["failure"] = f"{answer['failure']}\n{self._log.read()[-4000:]}".strip()
+            parts = [answer["failure"], self._log.read()[-4000:], heading, *processes]
+            answer["failure"] = "\n".join(filter(None, map(str.strip, parts)))
         return answer
 
     def _read_line(self) -> bytes:

@@ -16,6 +16,13 @@ class Process(NamedTuple):
             return Path(f"/proc/{self.pid}/cmdline").read_text(errors="replace").replace("\0", " ").strip()
         return ""
 
+    def describe(self) -> str:
+        """With its state, and where it waits in the kernel."""
+        state, place = (stat(self.pid) or [b"gone"])[0].decode(), ""
+        with contextlib.suppress(OSError):
+            place = Path(f"/proc/{self.pid}/wchan").read_text()
+        return f"{self.pid} {state} {place} {self.command()[-100:]}"
+
 
 def pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]
