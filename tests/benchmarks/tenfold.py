@@ -198,6 +198,7 @@ def refusals(account):
     with open(huge := account.outside / "huge.toml", "wb") as file:
         file.truncate(20 << 30)
     os.link(huge, account.workspace / "huge")
+    account.write("solid", b"x" * (200 << 20))  # a hole in a file takes no room in a snapshot
     crowded = account.home / "crowded"
     crowded.mkdir()
     original = account.write(account.outside / "original")
@@ -222,7 +223,10 @@ def refusals(account):
         "50,000 published ports": (repeated("--publish={}"), "limit of 32"),
         "a name of 100 kB": (launch("--name", "n" * 100_000), "limit of 128"),
         "a pattern of 100 kB": (launch("--hide", "*" * 100_000), "limit of 4096"),
-        "a snapshot of 20 GiB": (launch(*CODING, "--snapshot"), "its limit is 2"),
+        "a snapshot 50 times too large": (
+            launch(*CODING, "--snapshot", "--snapshot-max=4M"),
+            "its limit is 4",
+        ),
         "more secrets than mounts": (launch("--isolation=namespaces", "--workspace", crowded), "mount-max"),
         "learning from 50,000 runs": (("agent-ctl", "learn", *map(str, range(50_000))), "to 100 runs"),
         "API: a million grants": (call("run(['true'], grants=['subprocess'] * 10**6)"), "limit of 1000"),

@@ -10,9 +10,11 @@ from msgspec.structs import replace
 
 from agent_run._policy import paths
 from agent_run._policy.facts import Facts, Guarded
-from agent_run._policy.grants import Grant
+from agent_run._policy.grants import Grant, parse_grants
 from agent_run._policy.mount_tree import MountTree
+from agent_run._policy.narrowing import excess
 from agent_run._policy.options import build_policy
+from agent_run._policy.policy import Ceiling
 from agent_run._policy.snapshot_scope import scope_of
 from agent_run._sandbox.host.hide_patterns import match_hide_patterns
 from agent_run._sandbox.host.workspace import Search
@@ -62,6 +64,18 @@ def test_a_plan_grows_with_its_grants_and_guards(planner, kind):
         assert sum(mount.why == "a secret" for mount in plan.mounts) == count * can_hide
 
     assert lines_run(lambda: plan_for(300)) < 11 * lines_run(lambda: plan_for(30))
+
+
+@pytest.mark.parametrize("spelling", ["write:/data/{}", "network:host{}.example", "network:*.site{}.example"])
+def test_the_check_against_a_token_grows_with_the_grants(spelling):
+    def steps(count):
+        *held, other = (parse_grants(spelling.format(number))[0] for number in range(count))
+        ceiling, found = Ceiling("/work", tuple(held)), []
+        lines = lines_run(lambda: found.append(excess(ceiling, "/work", [*held, other])))
+        assert found == [f"the grant {other}"]
+        return lines
+
+    assert steps(300) < 11 * steps(30)
 
 
 def test_a_changed_policy_forgets_what_was_worked_out_for_the_old_one():

@@ -4,6 +4,7 @@ Comparing grants is not enough: to name a secret or a protected path opens it, e
 the run also takes on the ceiling's guards, and what it would then see is compared too.
 """
 
+import functools
 from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
@@ -24,40 +25,59 @@ _ACCESS = {
 }
 
 
-class Bound(Struct, frozen=True):
+class Bound(Struct, frozen=True, dict=True):
     """A ceiling, as it looks on this host."""
 
     facts: Facts
     mounts: tuple[Mount, ...]
     whose: str
 
+    @functools.cached_property
+    def view(self) -> MountTree:
+        return MountTree(self.mounts)
+
 
 def excess(ceiling: Ceiling, workspace: str, grants: Iterable[Grant]) -> str | None:
     """The first thing that the ceiling does not allow. Paths are real ones."""
-    if not _covers(ceiling, Grant("read", workspace)):
+    allowed = _Allowed(ceiling)
+    if not allowed.covers(Grant("read", workspace)):
         return f"the workspace {workspace}"
     for grant in grants:
-        if not _covers(ceiling, Grant("write", workspace) if grant.kind == "workspace_rw" else grant):
+        if not allowed.covers(Grant("write", workspace) if grant.kind == "workspace_rw" else grant):
             return f"the grant {grant}"
     return None
 
 
-def _covers(ceiling: Ceiling, wanted: Grant) -> bool:
-    held = ceiling.grants
-    if wanted.kind in ("read", "write") and wanted.path:
-        kinds = ("write", wanted.kind)
-        trees = [grant.path for grant in held if grant.kind in kinds and grant.path]
-        trees += [ceiling.workspace] if wanted.kind == "read" or Grant("workspace_rw") in held else []
-        return paths.is_normal(wanted.path) and paths.within_any(wanted.path, trees)
-    if wanted.kind == "host" and wanted.target:
-        rule = hosts.parse_rule(wanted.target)
-        rules = (hosts.parse_rule(grant.target) for grant in held if grant.kind == "host" and grant.target)
-        return Grant("network") in held or any(own.covers(rule) for own in rules)
-    return wanted in held or (wanted.kind == "ask" and Grant("network") in held)
+class _Allowed:
+    """A ceiling's grants, arranged so that no answer has to go through them all."""
+
+    def __init__(self, ceiling: Ceiling) -> None:
+        self._held = held = set(ceiling.grants)
+        written = [grant.path for grant in held if grant.kind == "write" and grant.path]
+        read = [grant.path for grant in held if grant.kind == "read" and grant.path]
+        self._trees = {
+            "read": paths.Trees([ceiling.workspace, *read, *written]),
+            "write": paths.Trees([*written, *([ceiling.workspace] if Grant("workspace_rw") in held else [])]),
+        }
+        self._rules: dict[str, list[hosts.Rule]] = {}  # by pattern
+        for rule in (
+            hosts.parse_rule(grant.target) for grant in held if grant.kind == "host" and grant.target
+        ):
+            self._rules.setdefault(rule.pattern, []).append(rule)
+
+    def covers(self, wanted: Grant) -> bool:
+        if wanted.kind in self._trees and wanted.path:
+            return paths.is_normal(wanted.path) and self._trees[wanted.kind].hold(wanted.path)
+        if wanted.kind == "host" and wanted.target:
+            name = (rule := hosts.parse_rule(wanted.target)).pattern
+            wider = ("*" + name[at:] for at, character in enumerate(name) if character == ".")
+            rules = (own for pattern in (name, hosts.PUBLIC, *wider) for own in self._rules.get(pattern, ()))
+            return Grant("network") in self._held or any(own.covers(rule) for own in rules)
+        return wanted in self._held or (wanted.kind == "ask" and Grant("network") in self._held)
 
 
 def is_seen(path: str, bound: Bound) -> bool:
-    return path in bound.facts.entries or bool(_access(MountTree(bound.mounts), path))
+    return path in bound.facts.entries or bool(_access(bound.view, path))
 
 
 def _access(view: MountTree, path: str) -> set[str]:
@@ -82,7 +102,7 @@ def within(facts: Facts, bound: Bound) -> Facts:
 
 def _git_within(git: GitFacts, bound: Bound) -> GitFacts:
     """A copy of a configuration file shows no more than the ceiling's does, and changes no more."""
-    outer, configs = MountTree(bound.mounts), []
+    outer, configs = bound.view, []
     present = {guarded.path for guarded in bound.facts.protected}
     inherited = (config for config in bound.facts.git.configs if config.path in present)
     for config in {one.path: one for one in (*inherited, *git.configs)}.values():
@@ -105,7 +125,7 @@ def _git_within(git: GitFacts, bound: Bound) -> GitFacts:
 
 def _worktree_within(tree: Worktree, bound: Bound) -> Worktree | None:
     """A pointer in the workspace opens only what the ceiling has open."""
-    outer = MountTree(bound.mounts)
+    outer = bound.view
     if not all(is_seen(path, bound) for path in tree.changed):
         return None
     read_only = tuple(path for path in tree.changed if outer.covering(path).kind != "write")
@@ -115,7 +135,7 @@ def _worktree_within(tree: Worktree, bound: Bound) -> Worktree | None:
 
 def check_view(mounts: Sequence[Mount], bound: Bound, scratch: str) -> None:
     """Access changes only at a mount, so to compare there is to compare everywhere."""
-    inner, outer = MountTree(mounts), MountTree(bound.mounts)
+    inner, outer = MountTree(mounts), bound.view
     # The ceiling's copy of such a file shows all that the file holds.
     shown_whole = {config.path for config in bound.facts.git.configs if not config.has_credentials}
     for path in sorted({mount.path for mount in (*mounts, *bound.mounts)}):

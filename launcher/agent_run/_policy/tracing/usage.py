@@ -17,6 +17,9 @@ class Usage:
     def __init__(self, policy: Policy, facts: Facts, host: Host) -> None:
         self._policy, self._facts, self._host = policy, facts, host
         self._roots = policy.granted("read", "write")
+        self._readable, self._writable = paths.Trees(self._roots), paths.Trees(policy.granted("write"))
+        self._read_grants = set(policy.granted("read"))
+        self._secrets = paths.Trees(secret.path for secret in facts.secrets)
         self._always_readable = (policy.workspace, *facts.system, *facts.toolchains)
         self._used: set[str] = set()
         self._read, self._passed, self._written = set[str](), set[str](), set[str]()
@@ -28,12 +31,11 @@ class Usage:
 
     def depends_on_a_grant(self, path: str) -> bool:
         """Whether it can be read only thanks to a `read:` or `write:` grant."""
-        if not paths.within_any(path, self._roots):
+        if not self._readable.hold(path):
             return False
         if paths.within(path, self._policy.workspace) and self._policy.workspace in self._facts.entries:
             return True
-        secrets = (secret.path for secret in self._facts.secrets)
-        return not paths.within_any(path, self._always_readable) or paths.within_any(path, secrets)
+        return not paths.within_any(path, self._always_readable) or self._secrets.hold(path)
 
     def note_link(self, path: str) -> None:
         """The other paths are real ones. A narrower grant must still show the links that led to them."""
@@ -41,16 +43,16 @@ class Usage:
             self._links.add(path)
 
     def note_read(self, path: str, *, is_passed_through: bool) -> None:
-        root = _nearest(path, self._roots)
-        self._used.add(f"read:{root}" if root in self._policy.granted("read") else f"write:{root}")
+        root = _nearest(path, self._readable)
+        self._used.add(f"read:{root}" if root in self._read_grants else f"write:{root}")
         self._add(self._passed if is_passed_through else self._read, path)
 
     def note_write(self, path: str, mount: Mount, action: str) -> None:
-        granted, workspace = self._policy.granted("write"), self._policy.workspace
+        granted, workspace = self._writable, self._policy.workspace
         # In a writable workspace, a grant adds something only where it opens a protected path.
         is_opened = mount.path in granted and not paths.within(workspace, mount.path)
         is_open_anyway = self._policy.has("workspace_rw") and paths.within(path, workspace) and not is_opened
-        if paths.within_any(path, granted) and not is_open_anyway:
+        if granted.hold(path) and not is_open_anyway:
             root = _nearest(path, granted)
             self._used.add(f"write:{root}")
             is_on_folder = action in (*ADDING, "remove") and path != root
@@ -94,8 +96,8 @@ class Usage:
         }
 
 
-def _nearest(path: str, trees: Collection[str]) -> str:
-    return max((tree for tree in trees if paths.within(path, tree)), key=len)
+def _nearest(path: str, trees: paths.Trees) -> str:
+    return next(step for step in (path, *paths.ancestors(path)) if step in trees)
 
 
 def _folded(found: set[str], roots: Collection[str], limit: int) -> set[str]:
