@@ -34,8 +34,9 @@ def cost_of(account, *words, status=0, says="", rounds=1, memory_cap=0, **option
     for _ in range(rounds):
         with open(os.memfd_create("report"), "r+") as report, open(os.devnull, "w") as nothing:
             watcher = (account.python, "-ISc", _WATCHER, str(report.fileno()), str(memory_cap))
-            done = account.call(*watcher, *words, pass_fds=[report.fileno()], stdout=nothing, **options)
-            assert done.returncode == status and says in done.stderr, (done.returncode, done.stderr[-999:])
+            process = account.spawn(*watcher, *words, pass_fds=[report.fileno()], stdout=nothing, **options)
+            said = process.stderr.read()
+            assert process.wait() == status and says in said, (process.returncode, said[-999:])
             report.seek(0)
             costs.append(map(float, report.read().split()))
     return Cost(*map(statistics.median, zip(*costs, strict=True)))

@@ -1,11 +1,13 @@
-"""What operators do often takes no more steps in a long history. SQLite counts them."""
+"""What operators do often takes no more work for a long history or a long log."""
 
 import contextlib
+import os
 
 import pytest
 from msgspec.structs import replace
 
 from agent_run._control import cleanup
+from agent_run._state.history import output_log
 from agent_run._state.history.database import Database
 from agent_run._state.history.events import Entry, RunView, closing_key, event
 from agent_run._state.history.ledger import Effect
@@ -76,3 +78,19 @@ def test_others_can_write_while_gc_forgets_many_runs(store, monkeypatch):
     report = cleanup.collect_garbage(store, 60, force=False)
     assert (left, report.forgotten, report.kept) == ([27, 17, 7], 36, ["sending"])
     assert [view.id for view in store.history.open().ended_runs()] == ["sending"]
+
+
+def test_a_long_log_keeps_its_end_and_renames_over_no_file(tmp_path, monkeypatch):
+    """On ext4 that would send every byte to the disk, only for it to be deleted."""
+    rename, replaced = os.rename, []
+
+    def noting(source, target):
+        replaced.append(os.path.exists(target))
+        rename(source, target)
+
+    monkeypatch.setattr(os, "rename", noting)
+    monkeypatch.setattr(output_log, "SEGMENT_BYTES", 4)
+    with contextlib.closing(output_log.OutputLog(path := str(tmp_path / "log"))) as log:
+        for letter in "abcdefg":
+            log.write(2 * letter.encode())
+    assert (b"".join(output_log.read(path, lambda: False)), replaced) == (b"eeffgg", [False] * 3)

@@ -62,8 +62,11 @@ class OutputLog:
             slots.write(file, 0, _SIZE_BYTES, TerminalSize(rows, columns))
 
     def _rotate(self) -> None:
+        older = segments(self._path)[0]
+        if os.path.exists(self._path):
+            slots.remove(older)  # renaming over it would make ext4 write every segment to the disk
         with contextlib.suppress(FileNotFoundError):
-            os.rename(self._path, segments(self._path)[0])
+            os.rename(self._path, older)
         full, self._descriptor, self._size = self._descriptor, self._create(), 0
         os.close(full)
 
