@@ -108,7 +108,7 @@ class _Attempt:
         self._switch_off(powers)
         self._check_nothing_comes_back()
         if launch.has_crashed:
-            self.moments.append("XX " + str(self.moments[0]) + self._point.module + launch.stderr[-200:])
+            raise Failure(f"the launch ended with an error that it did not foresee: {launch}")
         self._check_the_state_opens()
 
     def _notes(self) -> list[str]:

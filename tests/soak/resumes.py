@@ -73,7 +73,8 @@ class _Run:
         else:
             commands.signal_all(signal.SIGKILL, *_VICTIMS[way])
             commands.wait_until_all_ended()
-        place = self._rings.read_text().strip() if self._waits else "while it worked at full speed"
+        rings = self._rings.read_text().splitlines()
+        place = rings[-1] if self._waits or rings[1:] else "while it worked at full speed"
         how = f"agent-ctl {way}" if way in _VERBS else f"SIGKILL to {way}"
         self.moments += [f"killed {place}", f"ended by {how}"]
         return way

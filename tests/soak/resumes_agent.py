@@ -9,7 +9,7 @@ import time
 
 from agent_run import guest
 
-_MOST_STEPS = 500
+_MOST_STEPS = 40
 
 
 def main() -> None:
@@ -37,7 +37,9 @@ def main() -> None:
         tick("after an effect")
         if step % 3 == 2:  # so that a later life goes over some steps again
             guest.checkpoint(step + 1)
-    time.sleep(0 if orders["steps"] else 120)
+    if not orders["steps"]:
+        add("rings", "too late, after its last step")
+        time.sleep(120)
 
 
 def add(name: str, line: object) -> None:
