@@ -163,15 +163,28 @@ TAKES_UNKNOWN_FOR_DONE = {
         Effects._begin = _hope
     """
 }
-LEAVES_THE_KILL_TO_THE_SUPERVISOR = {
-    "_control/switching.py": """
-        def kill_runs(store, records, cause, report):
-            store.runs.wake_all()
-            report.stopped += records
-    """
+OFF_KILLS_NOTHING = {"_control/switching.py": "apply = lambda *_: None"}
+# It takes the kill for a crash, and restarts the agent once `off` has returned.
+RESTARTS_LATE = {
+    "_supervisor/supervisor.py": """
+        _refresh, _spawn = RunState.refresh, Supervisor._spawn
+        RunState.refresh = lambda run: None if run.lifecycle.attempt > 1 else _refresh(run)
+
+        def _spawn_late(supervisor, number, *more):
+            time.sleep(3 * (number > 2))
+            _spawn(supervisor, number, *more)
+
+        Supervisor._spawn = _spawn_late
+    """,
+    "_state/actions/finishing.py": NO_WAIT["_state/actions/finishing.py"],
 }
-RECORDS_NO_INTENT = {"_state/live/run.py": "LiveRun.write = lambda *_: None"}
-FINISHES_NO_ORPHAN = {"_state/actions/finishing.py": "_finish_for_supervisor = lambda *_, **__: None"}
+FINISHES_NO_ORPHAN = {
+    "_supervisor/supervisor.py": """
+        _finish = Supervisor._finish
+        Supervisor._finish = lambda one, logs: os._exit(1) if one._run.policy.restart else _finish(one, logs)
+    """,
+    "_state/actions/finishing.py": "_finish_for_supervisor = lambda *_, **__: None",
+}
 LEAVES_DRAFTS = {"_state/snapshots/jobs.py": "clear_abandoned = lambda *_: None"}
 FORGETS_THE_FIRST_HALF = {"_state/snapshots/undo_log.py": "UndoLog.unfinished = lambda log: None"}
 
@@ -183,10 +196,8 @@ FORGETS_THE_FIRST_HALF = {"_state/snapshots/undo_log.py": "UndoLog.unfinished = 
         pytest.param(
             "resumes", TAKES_UNKNOWN_FOR_DONE, "happened 0 times, and is done", id="an effect is lost"
         ),
-        pytest.param(
-            "crashes", LEAVES_THE_KILL_TO_THE_SUPERVISOR, "still alive", id="off needs the supervisor"
-        ),
-        pytest.param("crashes", RECORDS_NO_INTENT, "revived", id="a stop is taken for a crash"),
+        pytest.param("crashes", OFF_KILLS_NOTHING, "still alive", id="off kills nothing"),
+        pytest.param("crashes", RESTARTS_LATE, "revived", id="a stop is taken for a crash"),
         pytest.param("crashes", FINISHES_NO_ORPHAN, "still listed as live", id="a lost run stays listed"),
         pytest.param("undos", LEAVES_DRAFTS, "did not finish the job", id="a killed undo leaves a draft"),
         pytest.param(

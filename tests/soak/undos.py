@@ -18,6 +18,7 @@ TIME_LIMIT = 180
 
 _DRAFT = ".agent-run-undo-"
 _SNAPSHOTS = "agent_run._state.snapshots."
+_NOT_ALL_BACK = "what the undo replaced did not all come back"
 _OURS = ("supervisor", "standby", "spawner", "keeper", "init", "agent")
 
 
@@ -68,11 +69,13 @@ class _Job:
         self.commands.stop_timing()
         return command
 
-    def undo_the_undos(self) -> None:
+    def undo_the_undos(self, wanted: Tree) -> None:
         """One that was cut short and its repeat are mostly one undo, and at worst one each."""
         newest = self.commands.call("agent-ctl", "undo", "job.undo2")
         self.moments += ["the repeat was an undo of its own"] * (newest.status == 0)
-        self.commands.succeed("agent-ctl", "undo", "job.undo1")
+        if (oldest := self.commands.call("agent-ctl", "undo", "job.undo1")).status != 0:
+            raise Failure(f"{_NOT_ALL_BACK}: {oldest}")
+        self.expect(wanted, _NOT_ALL_BACK)
 
 
 def _kill_an_undo(job: _Job, random: Random, point: Point) -> None:
@@ -104,10 +107,10 @@ def _kill_an_undo(job: _Job, random: Random, point: Point) -> None:
         job.moments += ["its repeat was killed too"] * again.is_reached
         _check_each_file_is_whole(job.read(), after, wanted)
 
-    commands.succeed(*undo)
+    if (repeat := commands.call(*undo)).status != 0:
+        raise Failure(f"the repeated undo did not finish the job: {repeat}")
     job.expect(wanted, "the repeated undo did not finish the job")
-    job.undo_the_undos()
-    job.expect(after, "what the undo replaced did not all come back")
+    job.undo_the_undos(after)
 
 
 def _check_each_file_is_whole(found: Tree, *versions: Tree) -> None:
@@ -149,8 +152,7 @@ def _kill_a_snapshot(job: _Job, random: Random, point: Point) -> None:
         job.moments.append("the undo doubted whose a change was, and had to be forced")
         commands.succeed("agent-ctl", "undo", "job", "--force")
     job.expect(job.before, "the undo did not bring the tree back")
-    job.undo_the_undos()
-    job.expect(after, "what the undo replaced did not all come back")
+    job.undo_the_undos(after)
 
 
 # The share of each kind: what is killed, and in which modules. Most of an undo's calls only read.
