@@ -75,7 +75,8 @@ def trial(lane: Lane, random: Random) -> list[str]:
 def _choose(lane: Lane, random: Random, *, is_by_command: bool) -> Racer:
     (kind,) = random.choices([*_KINDS], [*_KINDS.values()])
     front = random.choice(["agent-run", "agent-run", "Sandbox"]) if is_by_command else "run()"
-    kind = "launch" if front == "Sandbox" else kind
+    if front == "Sandbox" or (front == "agent-run" and kind == "queueing launch"):  # they lack the option
+        kind = "launch"
     does_crash = kind == "restarting launch"
     tree = Tree(lane, random, random.choice(CHILDREN) + CRASH * does_crash)
     if does_crash:
