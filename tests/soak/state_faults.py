@@ -116,12 +116,10 @@ def _overwrite(path: Path, offset: int, content: bytes) -> None:
 
 def _flip_bits(path: Path, random: Random) -> None:
     """Padding is passed over, since most of a slot is that."""
-    content = path.read_bytes()[: 1 << 17]
-    if places := [
-        found.start() + random.randrange(len(found[0])) for found in re.finditer(rb"[^ \0]+", content)
-    ]:
-        for place in random.choices(places, k=1 + len(places) // 300):
-            _overwrite(path, place, bytes([content[place] ^ 1 << random.randrange(8)]))
+    content = path.read_bytes()[: 1 << 18]
+    places = [found.start() for found in re.finditer(rb"[^ \0]", content)]
+    for place in random.sample(places, min(len(places), random.choice([1, 4, 16]))):
+        _overwrite(path, place, bytes([content[place] ^ 1 << random.randrange(8)]))
 
 
 _HARMS = {
