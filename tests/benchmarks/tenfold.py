@@ -231,7 +231,7 @@ def refusals(account):
         "learning from 50,000 runs": (("agent-ctl", "learn", *map(str, range(50_000))), "to 100 runs"),
         "API: a million grants": (call("run(['true'], grants=['subprocess'] * 10**6)"), "limit of 1000"),
         "API: a command of 60 MB": (call("run(['true', 'a' * 60_000_000])"), "limit of 6 MiB"),
-        "API: reading 20 GiB": (call("Sandbox().read_file('huge')"), "too large"),
+        "API: reading 20 GiB": (call("Sandbox().read_file('huge')"), "over the limit"),
     }
     print("\nRefusals")
     for name, (words, reason) in cases.items():
