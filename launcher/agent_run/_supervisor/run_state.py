@@ -20,7 +20,6 @@ from agent_run._sandbox.backend import Backend, SandboxFactory
 from agent_run._sandbox.posix.reactor import Reactor
 from agent_run._state.actions.entries import entries_for
 from agent_run._state.actions.registration import Registration
-from agent_run._state.history.events import Entry
 from agent_run._state.live.record import Identity, Record, Status
 from agent_run._state.store import Store
 from agent_run._supervisor.request import LaunchRequest, Relaunch
@@ -35,7 +34,6 @@ if TYPE_CHECKING:
     from agent_run._supervisor.subagent_policy import Parent
 
 _RECHECK_SECONDS = 1.0
-_SOON_SECONDS = 0.001
 
 
 class Launch(Struct, frozen=True, kw_only=True):
@@ -77,7 +75,6 @@ class RunState:
         self.take_signals: Callable[[], None] = lambda: None
         self._inputs: deque[m.Input] = deque()
         self._is_stepping = False
-        self._unwritten: list[Entry] = []
         self._newly_granted = earlier.granted
         rules = m.Rules(**{name: getattr(policy, name) for name in m.Rules.__struct_fields__})
         lifecycle = m.Lifecycle(rules, "queued" if policy.max_concurrent else "starting", earlier.attempts)
@@ -139,21 +136,8 @@ class RunState:
             if stored_policy and (grants := self._newly_granted):  # only now does a later resume have them
                 self._newly_granted, fields = (), {"grants": grants, "actor": self.launch.relaunch.actor}
                 logs = (m.Log("granted", "resume", f"resumed with {', '.join(grants)}", fields), *logs)
-            self._unwritten += entries_for(logs, self.record, self.store.switch, stored_policy)
-            self.write_log()
+            self.store.history.append(entries_for(logs, self.record, self.store.switch, stored_policy))
             self.on_logged(list(logs))
-
-    def log_soon(self, log: m.Log) -> None:
-        """For what nobody waits for. If another event follows at once, they share a transaction."""
-        if not self._unwritten:
-            self.reactor.call_at(time.monotonic() + _SOON_SECONDS, self.write_log)
-        self._unwritten += entries_for([log], self.record, self.store.switch)
-        self.on_logged([log])
-
-    def write_log(self) -> None:
-        entries, self._unwritten = self._unwritten, []
-        self.reactor.call_at(None, self.write_log)
-        self.store.history.append(entries)
 
     def feed(self, happened: m.Input) -> None:
         """Step the state machine. An input that an action gives rise to waits until that step is complete."""

@@ -192,7 +192,6 @@ class Supervisor:
 
     def _finish(self, logs: list[m.Log]) -> None:
         run = self._run
-        run.write_log()
         if run.identity.hook:  # should we die during it, the ending is still known
             with contextlib.suppress(OSError):
                 run.publish()

@@ -185,7 +185,7 @@ class Command:
             self.channel.send_value(reply | {"errno": gate.errno})
         if self._started_at is not None:
             fields = {"exec": self.number, "outcome": cause.outcome, "exit_code": exit_code}
-            run.log_soon(Log("exec-ended", cause.code, cause.reason, fields))
+            run.log(Log("exec-ended", cause.code, cause.reason, fields))
         self._on_over(self)
 
 
