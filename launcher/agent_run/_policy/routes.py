@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 from agent_run._policy import hosts
 from agent_run._policy.grants import is_variable
 from agent_run._policy.policy import KeyRule, Price, Route, RuleList
-from agent_run._text import quoted, suggestion
+from agent_run._text import quoted, shorten, suggestion
 from agent_run.errors import PolicyError
 
 _BEARER = "Authorization: Bearer {}"
@@ -111,17 +111,18 @@ def parse_routes(value: object, what: str) -> tuple[Route, ...]:
         for variable in (name, route.base_url_env):
             if variable is not None and not is_variable(variable):
                 raise PolicyError(f"{what}: {quoted(variable)} is not a variable's name, like MY_KEY")
+        place = f"{what}.{shorten(name, 80)}"
         if route.header is not None and (
             not re.fullmatch(r"[A-Za-z0-9_-]+:[ -z|~]*\{\}[ -z|~]*", route.header)
             or route.header.partition(":")[0].lower() in _NOT_FOR_A_SECRET
         ):
-            raise PolicyError(f'{what}.{name}.header will not do. Write it like "{_BEARER}"')
+            raise PolicyError(f'{place}.header will not do. Write it like "{_BEARER}"')
         if route.upstream is not None:
-            route = structs.replace(route, upstream=check_upstream(route.upstream, f"{what}.{name}.upstream"))
+            route = structs.replace(route, upstream=check_upstream(route.upstream, f"{place}.upstream"))
         if "rules" in table:
             from agent_run._policy.rules.parsing import parse_rules
 
-            route = structs.replace(route, rules=parse_rules(table["rules"], f"{what}.{name}.rules"))
+            route = structs.replace(route, rules=parse_rules(table["rules"], f"{place}.rules"))
         routes.append(route)
     return tuple(routes)
 

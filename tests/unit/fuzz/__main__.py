@@ -86,9 +86,12 @@ def _guided(campaign, seed, seconds):
             os._exit(campaign.report())
 
     def mutate(data, most, seed):
-        if seed % 2 or not data:
+        source = random.Random(seed)
+        if source.random() < 0.3 or not data:
             return atheris.Mutate(data, most)
-        return mutated(dataclasses.replace(target, samples=[data]), random.Random(seed))[:most]
+        # Decoders in C show no coverage, so what libFuzzer keeps drifts away from what is valid.
+        start = source.choice((target, dataclasses.replace(target, samples=[data])))
+        return mutated(start, source)[:most]
 
     (corpus := campaign.folder / "corpus").mkdir()
     for number, sample in enumerate(target.samples):
