@@ -92,7 +92,7 @@ def normalise(host: str) -> str | None:
 
 
 def split_authority(text: str) -> tuple[str, int | None] | None:
-    match = re.fullmatch(r"(?:\[([^\[\]]*:[^\[\]]*)\]|([^\[\]:]+))(?::([0-9]{1,5}))?", text)
+    match = re.fullmatch(r"(?:\[([^\[\]:]*+:[^\[\]]*+)\]|([^\[\]:]+))(?::([0-9]{1,5}))?", text)
     if not match or (match[3] and not 0 < int(match[3]) < 65536):
         return None
     return match[1] or match[2], int(match[3]) if match[3] else None
