@@ -26,14 +26,15 @@ else:
     _PUBLIC_MODULES = ("errors", "_supervisor.client.capture", "_policy.options", "_api.runs", "_api.sandbox")
 
     def __getattr__(name: str) -> object:
-        from importlib import import_module
+        if name in __all__:
+            from importlib import import_module
 
-        if name == "switch":
-            return import_module("agent_run.switch")
-        for module in _PUBLIC_MODULES:
-            if name in __all__ and (value := getattr(import_module(f"agent_run.{module}"), name, None)):
-                globals()[name] = value
-                return value
+            if name == "switch":
+                return import_module("agent_run.switch")
+            for module in _PUBLIC_MODULES:
+                if value := getattr(import_module(f"agent_run.{module}"), name, None):
+                    globals()[name] = value
+                    return value
         raise AttributeError(f"module 'agent_run' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -63,6 +63,15 @@ class _Loader(SourceFileLoader):
         return marshal.loads(memoryview(data)[_HEADER_BYTES:]) if data.startswith(self._header) else None
 
 
+def use_plain_modules() -> None:
+    """For the spawner and init, which are cloned often and should be small.
+
+    These stand in for two modules that only add enums and containers to them, and load much else to do so.
+    """
+    for name, plain in (("signal", "_signal"), ("collections.abc", "_collections_abc")):
+        sys.modules.setdefault(name, __import__(plain))
+
+
 def load_msgspec() -> None:
     """Import it without the modules that it asks for and we never use, which are most of its time."""
     if sys.version_info < (3, 12):  # its datetime.py first defines, in Python, all that it then takes from C

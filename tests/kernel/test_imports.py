@@ -109,9 +109,14 @@ def test_status_loads_only_what_it_reports_on(me):
 
 
 def test_the_spawner_and_both_inits_load_nothing_slow(me):
-    code = "import sys; sys.path.append(sys.argv[1]); import agent_run._sandbox.spawner"
+    code = "import sys; sys.path.append(sys.argv[1]); from agent_run import _startup"
+    code += "; _startup.use_plain_modules(); import agent_run._sandbox.spawner"
     code += ", agent_run._sandbox.landlock.init; print(*sys.modules)"
     (packages,) = me.venv.glob("lib/python3.??/site-packages")
     loaded = set(succeeded(me.call("python", "-ISc", code, packages)).split())
     assert "agent_run._sandbox.namespaces.init" in loaded
-    assert loaded & {"typing", "re", "socket", "msgspec", "threading", "contextlib", "array"} == set()
+    assert (
+        loaded
+        & {"typing", "re", "socket", "msgspec", "threading", "contextlib", "array", "enum", "functools"}
+        == set()
+    )

@@ -1,6 +1,8 @@
 """The shortcuts that the launcher's processes take through their imports change no result."""
 
+import _signal
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -49,6 +51,12 @@ print(row.when, len(str(uuid.uuid4())), platform.__name__)
 """
     spared, schema, rest = output_of(code, Path(agent_run.__file__).parents[1]).splitlines()
     assert spared == "set()" and schema.startswith("Its title. IntType(") and rest == "2020-01-02 36 platform"
+
+
+def test_the_sandboxs_code_uses_only_what_the_plain_signal_module_has():
+    sources = Path(agent_run.__file__).parent.glob("_sandbox/**/*.py")
+    used = {name for path in sources for name in re.findall(r"\bsignal\.(\w+)", path.read_text())}
+    assert "SIGKILL" in used and used <= set(dir(_signal))
 
 
 COMMANDS = {"off": switch.off, "status": switch.status}

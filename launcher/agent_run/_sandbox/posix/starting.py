@@ -9,7 +9,7 @@ from agent_run._sandbox.posix import portable
 
 PACKAGE_DIRECTORY = os.path.abspath(__file__).rpartition("/_sandbox/")[0]
 QUICK_IMPORTS = "from agent_run import _startup; _startup.speed_up_imports()"
-_BOOTSTRAP = f"import sys; sys.path.append(sys.argv[1]); {QUICK_IMPORTS}; from {{}} import main; main()"
+_BOOTSTRAP = f"import sys; sys.path.append(sys.argv[1]); {QUICK_IMPORTS}; _startup.use_plain_modules()"
 _OPEN_MAX_ON_MACOS = 10240
 
 
@@ -39,7 +39,8 @@ def start_python(
 
 def bare_arguments(module: str) -> list[str]:
     """They run the `main` of one of our modules, with only the standard library beside it."""
-    return ["-S", "-c", _BOOTSTRAP.format(module), os.path.dirname(PACKAGE_DIRECTORY)]
+    code = f"{_BOOTSTRAP}; from {module} import main; main()"
+    return ["-S", "-c", code, os.path.dirname(PACKAGE_DIRECTORY)]
 
 
 def open_descriptors() -> list[int]:
