@@ -172,8 +172,8 @@ def _kill_without_files(job: Job, cause: Cause, directories: Sequence[_Directory
                 record.status.tree.kill()
         elif not record:  # it has ended meanwhile
             directory.copies = [one for one in map(_read, directory.backups.values()) if one]
-    deadline = time.monotonic() + KILL_TIMEOUT_SECONDS
+    killed_at = time.monotonic()
     for directory, record in doomed:
         with contextlib.suppress(OSError):
-            if record.status.tree.kill_until_gone(deadline):
+            if record.status.tree.kill_until_gone(killed_at + KILL_TIMEOUT_SECONDS, killed_at=killed_at):
                 directory.killed.append(record.identity.id)

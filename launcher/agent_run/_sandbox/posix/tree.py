@@ -33,9 +33,14 @@ class BaseTree(Struct, frozen=True):
         self.hold()
         self.kill_held()
 
-    def kill_until_gone(self, deadline: float) -> bool:
-        """For after `kill`, which it repeats: cgroup.kill could miss a fork before Linux 6.14."""
-        spares_init_until = time.monotonic() + (_INIT_TIMEOUT_SECONDS if self._needs_init() else 0)
+    def kill_until_gone(self, deadline: float, *, killed_at: float | None = None) -> bool:
+        """For after `kill`, which it repeats: cgroup.kill could miss a fork before Linux 6.14.
+
+        Trees that were killed together give `killed_at`, so that their inits are spared for the same seconds.
+        """
+        spares_init_until = (killed_at or time.monotonic()) + (
+            _INIT_TIMEOUT_SECONDS if self._needs_init() else 0
+        )
         while not self.is_gone(wait=_RECHECK_SECONDS):
             if time.monotonic() >= deadline:
                 return False

@@ -147,14 +147,15 @@ def _record_intent(store: Store, record: Record, slot: str, stop: Stop, report: 
 
 
 def _verify(store: Store, records: Sequence[Record], report: KillReport) -> None:
-    deadline, count = time.monotonic() + KILL_TIMEOUT_SECONDS, len(report.stopped)
+    killed_at, count = time.monotonic(), len(report.stopped)
+    deadline = killed_at + KILL_TIMEOUT_SECONDS
     for record in records:
         tree, run = record.status.tree, store.runs[record.identity.id]
         if tree.is_out_of_sight:
             run.wake()
             is_gone = run.wait_until_removed(deadline)  # only its supervisor can see it empty
         else:
-            is_gone = tree.kill_until_gone(deadline)
+            is_gone = tree.kill_until_gone(deadline, killed_at=killed_at)
         if is_gone:
             report.stopped.append(record)
         else:
