@@ -155,6 +155,13 @@ def test_a_command_that_is_over_before_the_proxy_has_started_is_still_served(me,
     assert len(me.events("--type", "connected")) == 1
 
 
+@pytest.mark.thorough
+def test_a_thousand_host_ports_fit_the_usual_limit_on_files_which_the_command_keeps(me):
+    me.prefix = ["prlimit", "--nofile=1024:4096"]
+    grants = [f"--grant=network:localhost:{port}" for port in range(20000, 20999)]
+    assert succeeded(me.run("--isolation", "landlock", *grants, "sh", "-c", "ulimit -Sn")) == "1024\n"
+
+
 def test_a_host_port_and_a_published_server_both_answer_whatever_no_proxy_says(
     account, backend, serve, needs
 ):

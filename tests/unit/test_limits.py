@@ -1,10 +1,12 @@
 """Limits that the kernel would otherwise report late, and in its own words."""
 
 import errno
+import json
 import os
 
 import pytest
 
+from agent_run._cli import output
 from agent_run._policy.facts import Kernel
 from agent_run._policy.known_paths import LINUX
 from agent_run._policy.options import build_policy
@@ -49,3 +51,12 @@ def test_more_hidden_paths_than_mounts_are_refused_with_a_fix_that_works(tmp_pat
 )
 def test_a_sandbox_that_ran_out_of_something_says_what_to_raise(number, fix):
     assert fix in build_failure("failed", f"/some/path: {os.strerror(number)}", None).reason
+
+
+@pytest.mark.parametrize("count", [0, 1, 500, 1001])
+def test_a_long_list_is_printed_in_pieces_as_it_would_be_whole(count, capfd):
+    rows = [{"id": number, "grants": ["a"]} for number in range(count)]
+    output.document(rows)
+    whole = capfd.readouterr().out
+    output.long_list(rows)
+    assert capfd.readouterr().out == whole and len(json.loads(whole)) == count

@@ -25,9 +25,9 @@ Values = dict[str, Any]  # as typed, by the option's name
 def quick_parse(words: list[str]) -> tuple[Values, list[str]] | None:
     """The options that were given, and the command. None leaves the line to click."""
     values: Values = {}
-    rest = list(words)
-    while rest and rest[0].startswith("-"):
-        flag, equals, value = rest.pop(0).partition("=")
+    rest, repeated = words[::-1], dict[str, list[str]]()
+    while rest and rest[-1].startswith("-"):
+        flag, equals, value = rest.pop().partition("=")
         if flag == "--" and not equals:
             break
         option = _BY_FLAG.get(flag)
@@ -37,9 +37,11 @@ def quick_parse(words: list[str]) -> tuple[Values, list[str]] | None:
             values[option.name] = True
             continue
         if not equals:
-            if not rest or rest[0].startswith("-"):
+            if not rest or rest[-1].startswith("-"):
                 return None
-            value = rest.pop(0)
-        earlier = values.get(option.name, ())
-        values[option.name] = (*earlier, value) if option.adds_up else value
-    return (values, rest) if rest or "profile" in values else None
+            value = rest.pop()
+        values[option.name] = value
+        if option.adds_up:
+            repeated.setdefault(option.name, []).append(value)
+    values |= {name: tuple(given) for name, given in repeated.items()}
+    return (values, rest[::-1]) if rest or "profile" in values else None

@@ -55,7 +55,7 @@ def ps(everything: bool, all_accounts: bool, as_json: bool) -> int:
     if everything:
         views = {view.id: view for view in store.history.for_reading().ended_runs()} | views
     ordered = sorted(views.values(), key=lambda view: view.started)
-    output.document(ordered) if as_json else output.table(_rows(ordered))
+    output.long_list(ordered) if as_json else output.table(_rows(ordered))
     return 0
 
 

@@ -5,6 +5,7 @@ latest/HASH          which snapshot last recorded a root, and so serves as its s
 """
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -92,13 +93,15 @@ class Records:
     def _latest_of(self, root: str) -> str:
         return f"{self._latest}/{digest_of(os.fsencode(root)).hex()}"
 
-    def latest_top(self, root: str) -> bytes:
+    def latest_tops(self, roots: list[str]) -> dict[str, bytes]:
         """Empty if there is none since the machine started: a power cut may have damaged older copies."""
-        with contextlib.suppress(OSError, ValueError, SnapshotError), open(self._latest_of(root)) as file:
-            owner, label = file.read().split("/")
-            if (snapshot := self.get(owner, label)) and snapshot.taken_at > _booted_at():
-                return snapshot.tops.get(root, b"")
-        return b""
+        tops, get = dict.fromkeys(roots, b""), functools.cache(self.get)  # many roots share a snapshot
+        for root in roots:
+            with contextlib.suppress(OSError, ValueError, SnapshotError), open(self._latest_of(root)) as file:
+                owner, label = file.read().split("/")
+                if (snapshot := get(owner, label)) and snapshot.taken_at > _booted_at():
+                    tops[root] = bytes.fromhex(snapshot.hex_tops.get(root, ""))
+        return tops
 
     def set_latest(self, snapshot: Snapshot) -> None:
         with contextlib.suppress(OSError):  # it only saves time

@@ -56,7 +56,7 @@ def room_in(store: str) -> int:
 
 def record(job: Job, scope: Scope, base: Tree | None, *, is_wary: bool) -> dict[str, bytes]:
     """Stores the tree, and returns its tops."""
-    cached = {root: job.records.latest_top(root) for root in _tops_of(scope)}
+    cached = job.records.latest_tops(_tops_of(scope))
     with Cursor(cached, job.notes) as cursor:
         tops = _Reader(job, cursor, scope, base).take(cached, is_wary)
     job.batch.commit()

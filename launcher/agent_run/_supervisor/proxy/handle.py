@@ -21,7 +21,7 @@ from agent_run._policy.syscalls import Denial
 from agent_run._sandbox.host.installation import python_arguments
 from agent_run._sandbox.posix import wire
 from agent_run._sandbox.posix.polling import is_readable
-from agent_run._sandbox.posix.starting import start_python
+from agent_run._sandbox.posix.starting import raise_file_limit, start_python
 from agent_run._sandbox.system import processes
 from agent_run._sandbox.system.caller import short_path
 from agent_run._supervisor.proxy import variables
@@ -127,6 +127,8 @@ class ProxyHandle:
 
     def _listen_on_host(self, forwarded: Sequence[int]) -> dict[int, socket.socket]:
         """By the port that the run asks for, the proxy's own first."""
+        if forwarded:  # up to 1,000. The command gets its limit from the spawner, which has started already
+            raise_file_limit()
         own, *others = (self._cleanup.enter_context(_listener(0)) for _ in (0, *forwarded))
         return {own.getsockname()[1]: own, **dict(zip(forwarded, others, strict=True))}
 
