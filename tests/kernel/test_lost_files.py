@@ -1,11 +1,13 @@
 """An operator reaches a run whatever has become of its files."""
 
 import contextlib
+import fcntl
 import json
 import os
 import shutil
 import signal
 import stat
+import time
 from pathlib import Path
 
 import pytest
@@ -401,3 +403,16 @@ def test_a_run_with_no_backup_ends_itself_when_its_files_go(me):
     for path in me.state.glob("v1/*/live/*"):
         path.unlink()
     assert wrapper.wait(30) == 125 and me.ps("-a")[0]["outcome"] == "lost"
+
+
+def test_a_launch_that_is_stuck_before_it_has_a_record_does_not_fail_off(me):
+    succeeded(me.run("--name=job", "true"))
+    with me.state_file("names.lock").open("w") as names:
+        fcntl.lockf(names, fcntl.LOCK_EX)
+        wrapper = me.spawn("agent-run", "--name=job", *CODING, "touch", "ran")
+        wait_until(lambda: list(me.state.glob("v1/*/live/*.wake")))
+        time.sleep(0.05)  # for it to open the FIFO
+        wrapper.send_signal(signal.SIGSTOP)
+        succeeded(me.ctl("off"))
+    wrapper.send_signal(signal.SIGCONT)
+    assert wrapper.wait(60) == 123 and not (me.workspace / "ran").exists()

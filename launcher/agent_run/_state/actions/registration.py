@@ -9,6 +9,7 @@ from agent_run._state import slots
 from agent_run._state.live import amendments
 from agent_run._state.live import record as record_file
 from agent_run._state.live.record import Identity, Record, Status
+from agent_run._state.live.run import REGISTERING_MODE
 from agent_run._state.store import Store
 from agent_run.errors import Error, PolicyError
 
@@ -25,13 +26,14 @@ class Registration:
         with contextlib.ExitStack() as undo:
             undo.callback(run.remove)
             try:
-                os.mkfifo(run.fifo, 0o600)
+                os.mkfifo(run.fifo, REGISTERING_MODE)
                 self.wakeups = os.open(run.fifo, os.O_RDWR | os.O_NONBLOCK)
                 undo.callback(os.close, self.wakeups)
                 if identity.amendments_version:
                     amendments.create(run.amendments)
                 with _name_claimed(store, identity.name):
                     slots.create(run.path, content)
+                os.fchmod(self.wakeups, 0o600)
                 self._record = os.open(run.path, os.O_RDWR)
             except OSError as error:
                 raise store.unwritable(error) from None

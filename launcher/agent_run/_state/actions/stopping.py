@@ -189,8 +189,8 @@ def dismiss(store: Store, run_ids: Collection[str], cause: Cause, report: KillRe
 
 def end_unreadable(runs: Sequence[LiveRun], report: KillReport) -> None:
     """For runs with no record and no backup. Each one's supervisor, once woken, finds that and ends it."""
-    runs = [run for run in runs if run.is_supervised()]
-    damaged = [run for run in runs if run.exists()]  # the others may just be registering
+    runs = [run for run in runs if run.is_supervised() and not run.is_registering()]
+    damaged = [run for run in runs if run.exists()]  # the others may be an older release's, registering
     for run in runs:
         if run in damaged and (supervisor := run.supervisor()):
             processes.send_signal(supervisor, signal.SIGCONT)

@@ -22,6 +22,9 @@ from agent_run._state.live.record import (
     write_slot,
 )
 
+# The FIFO has this mode from its making until the record is in place.
+REGISTERING_MODE = 0o700
+
 
 class LiveRun:
     """A handle that holds nothing open, so that there can be any number of them."""
@@ -90,6 +93,12 @@ class LiveRun:
                 return True
         supervisor = None if self._backup else self.supervisor()
         return supervisor is not None and not processes.wait_for_exit(supervisor, 0)
+
+    def is_registering(self) -> bool:
+        """Its supervisor has then started nothing, and has yet to read the switch at the gate."""
+        with contextlib.suppress(OSError):
+            return os.stat(self.fifo).st_mode == stat.S_IFIFO | REGISTERING_MODE
+        return False
 
     def wake(self) -> None:
         with contextlib.suppress(OSError), slots.opened(self.fifo, os.O_WRONLY) as descriptor:
