@@ -15,7 +15,8 @@ CREATE TABLE events (
     run TEXT, body TEXT NOT NULL
 );
 CREATE TABLE runs (id TEXT PRIMARY KEY, name TEXT, started TEXT NOT NULL, ended TEXT, body TEXT NOT NULL);
-INSERT INTO events VALUES (7, 'a:end', 't', 'ended', 'a', '{"type": "ended"}');
+INSERT INTO events VALUES (7, 'a:end', 't', 'ended', 'a',
+    '{"time": "t", "type": "ended", "run": "a", "code": "exit", "reason": ""}');
 INSERT INTO runs VALUES ('a', NULL, 't', 't', '{"id": "a", "name": null, "agent": "x", "tenant": null,
     "command": ["x"], "grants": [], "workspace": "/", "isolation": "namespaces", "detached": false,
     "sandbox": false, "started": "t", "state": "ended", "attempt": 1, "supervisor_pid": 2}');
@@ -27,7 +28,9 @@ def test_a_version_1_history_opens_whole_and_gains_a_ledger(tmp_path):
     with contextlib.closing(sqlite3.connect(tmp_path / "db")) as connection:
         connection.executescript(VERSION_1)
     with contextlib.closing(Database(str(tmp_path / "db"), 1)) as database:
-        assert list(database.events()) == [{"seq": 7, "type": "ended"}]
+        assert list(database.events()) == [
+            {"seq": 7, "time": "t", "type": "ended", "run": "a", "code": "exit", "reason": ""}
+        ]
         assert [run.id for run in database.ended_runs()] == ["a"] and database.stored_policy("a") is None
         Ledger(database).save_checkpoint("a", b"1")
         assert Ledger(database).checkpoint("a") == b"1"

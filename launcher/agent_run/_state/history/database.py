@@ -1,16 +1,19 @@
 """The SQLite file: its schema, events, and the runs that they are about."""
 
 import contextlib
+import itertools
 import os
 import sqlite3
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from agent_run._state import slots
 from agent_run._state.history.events import Entry, HistoryDamaged, HistoryUnavailable, RunView, closing_key
 from agent_run.errors import Error
+
+T = TypeVar("T")
 
 # The statements that lead to each version from the one before.
 _MIGRATIONS = (
@@ -56,6 +59,9 @@ _INDEXES = (
 )
 # A process that finds no other one connected reads the whole write-ahead log, so that is kept short.
 _CHECKPOINT_PAGES = 256
+_EVENT_KEYS = {"time", "type", "run", "code", "reason"}
+# SQLite checks its pages, but not the text in them. Damage to a row or to the schema begins like this.
+_SIGNS_OF_DAMAGE = ("Could not decode", "no such ", "unsupported file format")
 
 
 class Database:
@@ -87,10 +93,21 @@ class Database:
             return self._connection.execute(statement, values).fetchall()
         except sqlite3.Error as error:
             raise self._failure(error) from None
+        except UnicodeDecodeError:  # SQLite's own message quotes the damage
+            raise self._failure(sqlite3.DatabaseError("its schema is not text")) from None
+
+    def decode(self, body: str, kind: type[T]) -> T:
+        """A row's JSON."""
+        try:
+            return msgspec.json.decode(body, type=kind)
+        except (msgspec.DecodeError, TypeError, UnicodeDecodeError) as error:
+            raise self._failure(sqlite3.DatabaseError(f"a row cannot be read: {error}")) from None
 
     def _failure(self, error: Exception) -> Error:
-        if type(error) is sqlite3.DatabaseError:  # its subclasses are locks, full disks and the like
-            return HistoryDamaged(f"the history in {self._path} is damaged ({error}). Run: agent-ctl gc")
+        # The subclasses of DatabaseError are otherwise locks, full disks and the like.
+        if type(error) is sqlite3.DatabaseError or str(error).startswith(_SIGNS_OF_DAMAGE):
+            problem = str(error).partition(" with text ")[0]
+            return HistoryDamaged(f"the history in {self._path} is damaged ({problem}). Run: agent-ctl gc")
         return HistoryUnavailable(f"the history in {self._path} is unavailable ({error})")
 
     @contextlib.contextmanager
@@ -154,7 +171,9 @@ class Database:
         values = (since, *([run] if run else []), *types)
         while rows := self.execute(f"{query} ORDER BY seq LIMIT 500", after, *values):
             for seq, body in rows:
-                yield {"seq": seq, **msgspec.json.decode(body)}
+                if not (event := self.decode(body, dict)).keys() >= _EVENT_KEYS:
+                    raise self._failure(sqlite3.DatabaseError(f"event {seq} is not whole"))
+                yield {"seq": seq, **event}
             after = rows[-1][0]
 
     def ended_runs(self, before: str = "~") -> list[RunView]:
@@ -174,7 +193,7 @@ class Database:
         )
         before = 1 << 62
         while rows := self.execute(f"{query} ORDER BY rowid DESC LIMIT 200", before, *texts):
-            yield from (msgspec.json.decode(body, type=RunView) for _, body in rows)
+            yield from (self.decode(body, RunView) for _, body in rows)
             before = rows[-1][0]
 
     def event_counts(self) -> dict[str, int]:
@@ -207,7 +226,7 @@ class Database:
 
     def _runs(self, condition: str, *values: str) -> list[RunView]:
         rows = self.execute(f"SELECT body FROM runs WHERE {condition}", *values)
-        return [msgspec.json.decode(body, type=RunView) for (body,) in rows]
+        return [self.decode(body, RunView) for (body,) in rows]
 
     def forget(self, run_ids: Sequence[str]) -> None:
         """For inside a transaction."""
@@ -229,6 +248,8 @@ class Database:
         ((verdict,),) = self.execute("PRAGMA quick_check(1)")
         if verdict != "ok":
             raise self._failure(sqlite3.DatabaseError(verdict))
+        for _ in itertools.chain(self.events(), self.runs_holding(())):
+            pass
 
 
 def _statements_from(version: int) -> list[str]:

@@ -91,8 +91,11 @@ class History:
 
     def set_aside_if_damaged(self) -> str | None:
         """Returns where the damaged file now is. The next write starts a new one."""
+        from agent_run._state.history.ledger import Ledger
+
         with contextlib.suppress(HistoryDamaged):
             self.open().check()
+            Ledger(self.open()).check()
             return None
         kept = f"{self.path}.damaged-{new_id()}"
         for suffix in ("-wal", "-shm", ""):

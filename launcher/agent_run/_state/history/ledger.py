@@ -83,7 +83,7 @@ class Ledger:
 
     def _where(self, condition: str, *values: object) -> list[Effect]:
         rows = self.database.execute(f"SELECT body FROM effects WHERE {condition} ORDER BY seq", *values)
-        return [msgspec.json.decode(body, type=Effect) for (body,) in rows]
+        return [self.database.decode(body, Effect) for (body,) in rows]
 
     def get(self, effect_id: str) -> Effect | None:
         return next(iter(self._where("id = ?", effect_id)), None)
@@ -118,7 +118,7 @@ class Ledger:
     def breaker(self, tenant: str | None, name: str) -> Breaker:
         query = "SELECT body FROM breakers WHERE tenant = ? AND name = ?"
         rows = self.database.execute(query, tenant or "", name)
-        return msgspec.json.decode(rows[0][0], type=Breaker) if rows else Breaker()
+        return self.database.decode(rows[0][0], Breaker) if rows else Breaker()
 
     def set_breaker(self, tenant: str | None, name: str, breaker: Breaker) -> None:
         self.database.execute("DELETE FROM breakers WHERE tenant = ? AND name = ?", tenant or "", name)
@@ -126,7 +126,13 @@ class Ledger:
             body = msgspec.json.encode(breaker).decode()
             self.database.execute("INSERT INTO breakers VALUES (?, ?, ?)", tenant or "", name, body)
 
+    def check(self) -> None:
+        """Raises HistoryDamaged unless every row can be read."""
+        for (run_id,) in self.database.execute("SELECT DISTINCT run FROM effects"):
+            self.of_run(run_id)
+        self.tripped_breakers()
+
     def tripped_breakers(self) -> list[tuple[str | None, str, Breaker]]:
         rows = self.database.execute("SELECT tenant, name, body FROM breakers")
-        found = [(who or None, name, msgspec.json.decode(body, type=Breaker)) for who, name, body in rows]
+        found = [(who or None, name, self.database.decode(body, Breaker)) for who, name, body in rows]
         return [row for row in found if row[2].retry_at is not None]

@@ -37,9 +37,12 @@ def encode(policy: Policy, caller: Mapping[str, str], **fields: Any) -> str:
 def decode(text: str) -> StoredPolicy:
     import json
 
-    if (stored := json.loads(text))["version"] > _FORMAT_VERSION:
-        raise Error("this run was launched by a newer agent-run. Upgrade this one")
-    return msgspec.convert(stored, StoredPolicy)
+    try:
+        if (stored := json.loads(text))["version"] > _FORMAT_VERSION:
+            raise Error("this run was launched by a newer agent-run. Upgrade this one")
+        return msgspec.convert(stored, StoredPolicy)
+    except (ValueError, TypeError, KeyError, msgspec.ValidationError):
+        raise Error("the policy that was kept for this run is damaged. Launch it anew") from None
 
 
 def missing_values(policy: Policy, values: Mapping[str, str]) -> list[str]:

@@ -2,8 +2,6 @@
 
 import os
 
-import msgspec
-
 from agent_run._policy import paths
 from agent_run._sandbox.host.files import entries
 from agent_run._sandbox.host.git.repository import Repository
@@ -28,7 +26,7 @@ def written_by_a_run(history: History, path: str) -> bool | None:
         changed = os.lstat(path).st_ctime
         database = history.for_reading()
         rows = database.execute(_LIVE_THEN, timestamp(changed), timestamp(changed + _CLOCK_TICK))
-        trees = [tree for (body,) in rows for tree in _writable(msgspec.json.decode(body, type=RunView))]
+        trees = [tree for (body,) in rows for tree in _writable(database.decode(body, RunView))]
         if paths.within_any(storable(path), trees):
             return True
         if not all(map(os.path.lexists, trees)):  # the file may have moved here with one of them

@@ -1,0 +1,28 @@
+"""Damage that leaves SQLite's pages sound is named as damage too, and `gc` mends it."""
+
+import contextlib
+import sqlite3
+
+import pytest
+
+from support.account import refusal, succeeded
+from support.cases import usually
+
+HARMS = {
+    "not JSON": "UPDATE {} SET body = replace(body, ':', ';')",
+    "not UTF-8": "UPDATE {} SET body = CAST(x'ff' AS TEXT) || body",
+    "a field is lost": "UPDATE {} SET body = replace(replace(body, '\"grants', '\"x'), '\"type', '\"y')",
+    "a column is lost": "ALTER TABLE {} RENAME body TO bodx",
+}
+
+
+@pytest.mark.parametrize(("table", "reader"), [("runs", ("ps", "--all")), ("events", ("events",))])
+@pytest.mark.parametrize("harm", usually(list(HARMS), "not JSON"))
+def test_a_damaged_row_is_named_and_set_aside(me, table, reader, harm):
+    succeeded(me.run("true"))
+    with contextlib.closing(sqlite3.connect(me.state_file("history.db"), isolation_level=None)) as history:
+        history.execute(HARMS[harm].format(table))
+    assert "Run: agent-ctl gc" in refusal(me.ctl(*reader))
+    succeeded(me.ctl("gc"))
+    succeeded(me.ctl(*reader))
+    assert list(me.state.glob("v1/*/history.db.damaged-*"))
