@@ -73,19 +73,23 @@ class Marked:
         return {pid: self._signal(pid, number) for pid in reversed(self.pids()) if pid != sparing}
 
     def is_empty(self) -> bool:
-        """A process that dies during a pass may have left a child that the listing lacks."""
-        dead, quiet_passes = set[int](), 0
+        """A process that dies during a pass may have left a child that the listing lacks.
+
+        Each is examined once. Otherwise, on a busy host, some stranger would exit during every pass.
+        """
+        examined, quiet_passes = set[int](), 0
         for _ in range(_MAX_PASSES):
             quiet_passes += 1
-            for pid in sorted(map(int, filter(str.isdigit, os.listdir("/proc"))), reverse=True):
+            listed = set(map(int, filter(str.isdigit, os.listdir("/proc"))))
+            for pid in sorted(listed - examined, reverse=True):
                 is_marked = self.includes(pid)
                 if is_marked and self._signal(pid, 0):
                     return False
-                if pid not in dead and (is_marked or not os.path.exists(f"/proc/{pid}")):
-                    dead.add(pid)
+                if is_marked or not os.path.exists(f"/proc/{pid}"):
                     quiet_passes = 0
             if quiet_passes == 2:
                 return True
+            examined = listed
         return False
 
     def hold(self) -> None:
