@@ -16,7 +16,7 @@ from agent_run._policy import values as v
 from agent_run._policy.grants import Grant, is_variable
 from agent_run._policy.options import Settings, merge
 from agent_run._policy.policy import Templates
-from agent_run._text import quoted, suggestion
+from agent_run._text import quoted, shorten, suggestion
 from agent_run.errors import PolicyError
 
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)(:quoted)?\}")
@@ -92,7 +92,7 @@ def _parse_credential(table: Mapping[str, object], what: str) -> Credential:
     if secret is not None and not is_variable(secret):
         raise PolicyError(f"{what}.secret: {quoted(secret)} is not a variable's name, like MY_KEY")
     env = v.parse_env(table.get("env", ()), f"{what}.env")
-    for name in (name for name, template in env if template is None):
+    for name in (shorten(name, 80) for name, template in env if template is None):
         raise PolicyError(f"{what}.env: {name} has no value. Write {name}=VALUE, or move it to the top env")
     own = [f"secret:{secret}"] if secret else []
     grants = v.parse_grant_list(own, what) + v.parse_grant_list(table.get("grants", ()), f"{what}.grants")

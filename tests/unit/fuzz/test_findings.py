@@ -43,6 +43,7 @@ REFUSED = {
     "a denial with no program": ("reports-of-denials", b"denied socket 2"),
     "a long secret's name": ("sub-agent-options", b'{"secrets":{"%s":{"rules":1}}}' % (b"x" * 5000)),
     "a host of many colons": ("host-names", b"[" + b":" * 300_000),
+    "a long variable's name": ("profiles", b'[[credentials]]\nenv = "%s"' % (b"x" * 5000)),
     "a deep caveat": ("token-caveats", b'{"rules":{"KEY":%s}}' % DEEP),
     "a deep option": (
         "guest-socket",
