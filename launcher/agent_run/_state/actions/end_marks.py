@@ -60,7 +60,7 @@ class EndMarks:
         try:
             with open(self.path, "rb") as file:
                 header = msgspec.json.decode(file.read()[len(_MARKS) * _SLOT_BYTES :], type=_Header)
-        except (FileNotFoundError, msgspec.DecodeError):  # a power cut can take the file
+        except (FileNotFoundError, ValueError, msgspec.DecodeError, RecursionError):  # as after a power cut
             return _Header(_FORMAT)
         if header.format > _FORMAT:
             raise Error("this run was recorded by a newer agent-run. Upgrade this one")

@@ -121,7 +121,7 @@ class History:
                 return msgspec.json.decode(file.read(), type=list[Entry])
         except FileNotFoundError:
             return []  # someone else has just moved it in
-        except msgspec.DecodeError:
+        except (ValueError, msgspec.DecodeError, RecursionError):
             os.rename(path, f"{path}.damaged")
             self.report(f"spooled events are damaged, and were set aside as {path}.damaged")
             return []

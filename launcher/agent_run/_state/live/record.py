@@ -167,7 +167,7 @@ def _slot(data: bytes, name: str) -> Any:
 def identity_in(data: bytes) -> Identity:
     try:
         return msgspec.json.decode(data[_IDENTITY_OFFSET:], type=Identity)
-    except (msgspec.DecodeError, UnicodeDecodeError):
+    except (ValueError, msgspec.DecodeError, RecursionError):
         raise slots.Damaged from None
 
 

@@ -9,6 +9,8 @@ import re
 import time
 from collections.abc import Iterator, Mapping
 
+import msgspec
+
 from agent_run._state import slots
 from agent_run._state.snapshots.records import VERSION, Records, Snapshot, overwrite
 
@@ -32,8 +34,9 @@ class UndoLog:
         self._path = f"{records.directory_of(before.owner)}/.undoing-{before.label}"
         self._number, self._half_done = 0, list[str]()
         self._open_changes = 0
-        with contextlib.suppress(OSError, ValueError, TypeError), open(self._path) as file:
-            self._number, self._half_done = json.load(file)
+        unreadable = (OSError, ValueError, msgspec.ValidationError, RecursionError)
+        with contextlib.suppress(*unreadable), open(self._path) as file:
+            self._number, self._half_done = msgspec.convert(json.load(file), tuple[int, list[str]])
         if self._number != max(numbers_of(records, before.owner), default=0):
             self._number = 0  # another has been done since, so a new one starts
 
