@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 _PACKAGES = __file__.rpartition("/agent_run/")[0]
 _COMPILED = f".{sys.implementation.cache_tag}.pyc"
 _HEADER_BYTES = 16
+_UNUSED_WITH_MSGSPEC = ("textwrap", "msgspec.inspect", "msgspec.msgpack", "msgspec.toml", "msgspec.yaml")
 
 
 def speed_up_imports() -> None:
@@ -78,8 +79,7 @@ def load_msgspec() -> None:
         sys.modules.setdefault("datetime", __import__("_datetime"))
     unused = {
         "typing_extensions": None,  # msgspec does without, if the import fails
-        "textwrap": _loaded_on_use("textwrap"),
-        "msgspec.inspect": _loaded_on_use("msgspec.inspect"),
+        **{name: _loaded_on_use(name) for name in _UNUSED_WITH_MSGSPEC},
         "platform": _loaded_on_use("platform", system=lambda: posix.uname().sysname),  # for 3.11's uuid
     }
     stand_ins = {name: stand_in for name, stand_in in unused.items() if name not in sys.modules}

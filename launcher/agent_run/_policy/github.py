@@ -37,7 +37,7 @@ class Site(Struct, frozen=True):
 def site_of(granted: Sequence[Route]) -> Site | None:
     """None also if the upstream is a part of the API, or serves models. The token is for that alone."""
     upstream = next((route.upstream or "" for route in granted if route.serves_git), "")
-    url = routes.parse_url(upstream)
+    url = routes.parse_url(upstream) if upstream else None
     if url is None or url.path not in ("", ENTERPRISE_API) or url.host in _MODEL_HOSTS:
         return None
     origin = upstream.removesuffix(url.path)

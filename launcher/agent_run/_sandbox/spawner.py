@@ -48,6 +48,9 @@ def main() -> None:
         if not word:
             os._exit(0)
         with wire.closing(descriptors):
+            if word == "load-proxy-support":
+                __import__("agent_run._sandbox.namespaces.listeners")
+                continue
             if word == "python":
                 os.waitpid(start_python(supervisor.receive_value()[0], descriptors[0]), 0)
                 continue

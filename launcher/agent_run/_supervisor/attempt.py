@@ -234,6 +234,8 @@ class Attempt:
 
     def release(self) -> None:
         self._released_at = time.monotonic()
+        if self.proxy:
+            self.proxy.wake()
         self._guest.setblocking(False)
         self._reactor.watch(self._guest.fileno(), lambda _: self._accept_guest())
         for note in self._notes():

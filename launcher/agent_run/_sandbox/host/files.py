@@ -1,18 +1,22 @@
 """Looking at files that an agent may have prepared: links are recorded, and reads are bounded."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import os
 import stat
 import time
 from collections.abc import Callable, Iterator
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from agent_run._policy import paths
-from agent_run._policy.facts import Guarded
 from agent_run._policy.policy import Link
 from agent_run._sandbox.posix.spelling import listed_name
 from agent_run.errors import PolicyError
+
+if TYPE_CHECKING:
+    from agent_run._policy.facts import Guarded
 
 _MAX_LINKS = 40
 MAX_SEARCH_SECONDS = 10
@@ -76,6 +80,8 @@ def trace(path: str) -> tuple[str, tuple[Link, ...]]:
 
 
 def guard(path: str, why: str) -> Guarded:
+    from agent_run._policy.facts import Guarded  # agent-ctl uses this file too, and does without
+
     real, links = trace(path)
     return Guarded(real, why, links, as_empty=os.path.isdir(real) and not is_closed(real))
 

@@ -42,15 +42,17 @@ def data_directory(name: str) -> str:
     return in_wheel if os.path.isdir(in_wheel) else f"{_CHECKOUT}/{name}"
 
 
-def python_arguments(module: str, *, as_orphan: bool = False) -> list[str]:
+def python_arguments(module: str, *, as_orphan: bool = False, awaits_input: bool = False) -> list[str]:
     """They run the `main` of one of our modules, from wherever this process found it and its dependencies.
 
     For an orphan the first process exits at once, so that nobody has to reap or wait for the second.
+    One that awaits input imports nothing until its standard input is readable.
     """
     leave = "os.fork() and os._exit(0); " if as_orphan else ""
+    wait = "import select; select.select([0], [], []); " if awaits_input else ""
     prepare = f"sys.path += sys.argv[1:]; {QUICK_IMPORTS}; _startup.load_msgspec()"
     load = f"gc.disable(); {prepare}; from {module} import main; gc.freeze(); gc.enable()"
-    code = f"import gc, os, sys; {leave}{load}; main()"
+    code = f"import gc, os, sys; {leave}{wait}{load}; main()"
     return ["-c", code, *_IMPORT_PATH]
 
 

@@ -79,6 +79,8 @@ class SandboxFactory:
             self._spare_pid, channel = self._spawner.take_spare()
             self._uncreated = tree.cgroup  # only its command needs that, so init can start building first
             return channel
+        if self._policy.has_proxy and "mount" in self._namespaces:
+            self._spawner.load_proxy_support()
         if tree.cgroup:
             creation.create(tree.cgroup, self._policy.limits, kill_all_on_oom=not is_sandbox)
         with wire.closing(creation.entrances_for_init(tree.cgroup) if tree.cgroup else []) as entrances:

@@ -106,6 +106,10 @@ class Spawner:
         self.drop_spare()
         return self._ask(["spawn", backend, *namespaces], self.keeper, entrances)
 
+    def load_proxy_support(self) -> None:
+        """Init would otherwise import that while the launch waits for it."""
+        self._channel.send("load-proxy-support")
+
     def _ask(self, words: list[str], keeper: KeeperHandle, entrances: list[int]) -> wire.Channel:
         channel, inits_end = wire.channel_pair()
         with wire.closing([inits_end]) as ours:

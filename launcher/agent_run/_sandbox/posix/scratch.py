@@ -1,5 +1,7 @@
 """The directory that holds an attempt's private home and temp directory, where no mount can."""
 
+from __future__ import annotations
+
 import contextlib
 import itertools
 import os
@@ -7,10 +9,13 @@ import stat
 from collections.abc import Iterator, Mapping, Sequence
 
 from agent_run._policy import paths
-from agent_run._policy.mount_tree import Mount
 from agent_run._sandbox.posix.spelling import as_listed
 from agent_run._sandbox.posix.wire import closing
 from agent_run.errors import Unenforceable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from agent_run._policy.mount_tree import Mount
 
 _PREFIX = "agent-run-"
 _O_PATH = 0o10000000  # Linux's

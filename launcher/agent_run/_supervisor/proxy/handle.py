@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 
 _FIRST_PRIVATE_PORT = 18731
 _DRAIN_SECONDS = 0.5
+_LATEST_WAKING_SECONDS = 0.03  # init may have more listeners to hand over than their channel holds
 _FOLD_SECONDS = 60.0
 _MAX_DISTINCT = {"connected": 1000, "denied": 100}
 _Report = tuple[str, str, int, str | None, str, str]  # type, host, port, grant, reason, code
@@ -67,7 +68,7 @@ class ProxyHandle:
     def __init__(
         self, run: RunState, on_denial: Callable[[Denial], None], on_gone: Callable[[], None]
     ) -> None:
-        """Starts the proxy. Clients that come before it is ready wait in its listeners' queues."""
+        """Starts the proxy's Python, which loads its code once it is woken."""
         launch, policy = run.launch, run.policy
         self._run, self._on_denial, self._on_gone = run, on_denial, on_gone
         self._has_own_root = launch.backend.has_own_root
@@ -94,7 +95,7 @@ class ProxyHandle:
         self._channel, theirs = wire.channel_pair()
         self._cleanup.callback(self._channel.close)
         with wire.closing([theirs]):
-            arguments = python_arguments("agent_run._supervisor.proxy.process")
+            arguments = python_arguments("agent_run._supervisor.proxy.process", awaits_input=True)
             pid = start_python(arguments, theirs, as_new=True, in_our_session=True)
             self.process = processes.identify(pid)
         talks_to_init = self._has_own_root or has_loopback
@@ -104,12 +105,28 @@ class ProxyHandle:
         self._backlog = Backlog(wire.Channel(to_init[0]) if to_init else None)
         self._cleanup.callback(self._backlog.close)
         self._backlog.listeners += listeners.values()
-        self._channel.send_value(msgspec.to_builtins(settings, builtin_types=[bytes]), to_init[:1])
-        for role, some in (("listener", listeners), ("published", launch.published)):
-            for port, listener in some.items():
-                self._channel.send(f"{role} {port}", [listener.fileno()])
+        roles = (("listener", listeners), ("published", launch.published))
+        self._unsent = [
+            (f"{role} {port}", one.fileno()) for role, some in roles for port, one in some.items()
+        ]
+        self._to_init, self._is_awake = to_init[:1], False
+        run.reactor.call_at(time.monotonic() + _LATEST_WAKING_SECONDS, self.wake)
         run.reactor.watch(self._channel.fileno(), lambda _: self._read_message())
         run.on_amended = self._on_amended
+
+    def wake(self) -> None:
+        """For when the sandbox is built, which its imports would slow. Early clients wait in the backlog."""
+        if self._is_awake:
+            return
+        self._is_awake = True
+        self._run.reactor.call_at(None, self.wake)
+        self._channel.send_value(msgspec.to_builtins(self._settings, builtin_types=[bytes]), self._to_init)
+        self._send_listeners()
+
+    def _send_listeners(self) -> None:
+        for message, listener in self._unsent:
+            self._channel.send(message, [listener])
+        self._unsent.clear()
 
     def _on_amended(self, record: Record) -> None:
         """The proxy reads them by itself. This is for the clients that connect to an address."""
@@ -123,6 +140,7 @@ class ProxyHandle:
                 self.tell_init(f"reach {address} {port}")
             if self._run.policy.has("ask"):
                 self.tell_init("ask")
+        self.wake()
         self._channel.send("amended 0", wait=False)
 
     def _listen_on_host(self, forwarded: Sequence[int]) -> dict[int, socket.socket]:
@@ -144,7 +162,9 @@ class ProxyHandle:
             with short_path(gh_socket) as address:
                 listener.bind(address)
             listener.listen(_socket.SOMAXCONN)
-            self._channel.send("gh 0", [listener.fileno()])
+            self._unsent.append(("gh 0", listener.fileno()))
+            if self._is_awake:
+                self._send_listeners()
             self._backlog.listeners.append(listener)
         return {
             "port": self.port,
@@ -256,6 +276,9 @@ class ProxyHandle:
 
     def _may_have_work(self) -> bool:
         """A short command can be over before the proxy's Python has started, and need not wait for that."""
+        self._run.reactor.call_at(None, self.wake)
+        if not self._is_awake:
+            return False
         self.catch_up()
         if self._has_started or self._backlog.has_clients(self._channel):
             return True
