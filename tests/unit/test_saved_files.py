@@ -78,7 +78,13 @@ def test_a_slip_is_named(read, data, message):
         read(b"# first\n" + (data if isinstance(data, bytes) else data.encode()))
 
 
-@pytest.mark.parametrize("entry", ["write:/srv ", "write:/srv\u00a0", "write:/srv, network", "read:/a,/b"])
+@pytest.mark.parametrize(
+    "entry",
+    [
+        "write:/srv ", "write:/srv\u00a0", "write:/srv, network", "read:/a,/b", "write:/srv, subprocess",
+        "read:/a,workspace_rw", "read:/a; secret:KEY",
+    ],
+)  # fmt: skip
 def test_a_denied_path_with_a_slip_does_not_pass_for_another_path(entry):
     with pytest.raises(PolicyError, match=r"line 1: deny_grants: .*(ends with|several in one)"):
         ceiling(f'deny_grants = ["{entry}"]'.encode())
@@ -86,6 +92,7 @@ def test_a_denied_path_with_a_slip_does_not_pass_for_another_path(entry):
 
 def test_odd_names_that_are_meant_stay():
     names = ["My Keys/*", "a, b.txt", "données/*", "Shot at 1\u202fPM.png", "$RECYCLE.BIN", "*[,;]*"]
+    names += ["Budget, read only.xlsx", "Q3, network diagrams/**", "plans; secret.md"]
     data = "hide = [{}]".format(",".join(f'"{name}"' for name in names)).encode()
     assert parse_profile(data).settings["hide"] == ceiling(data)[1] == tuple(names)
 

@@ -3,9 +3,13 @@
 import re
 import unicodedata
 
+from agent_run._policy.grants import GRANTS
 from agent_run._text import printable, shorten
 
 _CURLY_QUOTES = "\u2018\u2019\u201a\u201c\u201d\u201e\u00ab\u00bb"
+_KINDS = "|".join(form.partition(":")[0].replace("_", "[_-]") for form in GRANTS)
+# After a comma: a pattern, a path or a whole grant. A name such as "Budget, read only" has none of them.
+_ANOTHER = rf"[,;] *+(\*|~/|/|({_KINDS}) *+([:,;]|$))"
 # A pattern for a line, and what to say if it matches. The first match wins.
 _HABITS = {
     r"\0": "It has NUL characters, as when UTF-16 is appended to UTF-8. Save the whole file as UTF-8",
@@ -42,7 +46,7 @@ def in_path(path: str) -> str | None:
             return f"starts or ends with {_name_of(character)}. Remove it"
     for character in (character for character in path if character < " "):
         return f"holds {_name_of(character)}, which a backslash may have made. Write the path with /"
-    if re.search(r"[,;] *+(\*|~/|(read|write|socket|network|secret)\b|/)", path):
+    if re.search(_ANOTHER, path):
         return 'looks like several in one. Write them like ["a", "b"]'
     if path.startswith(("$HOME", "${HOME}")):
         return "starts with a variable, which is not filled in. Write ~ for the home"
