@@ -29,7 +29,7 @@ RUNS_AT_A_TIME = 500
 
 def collect_garbage(store: Store, older_than: float | None, *, force: bool) -> CleanupReport:
     store.create()
-    damaged = store.history.set_aside_if_damaged()
+    damaged = store.history.set_aside_if_damaged(lambda: any(run.is_supervised() for run in store.runs.all()))
     report = CleanupReport(reap_orphans(store), damaged)
     finish_ended_runs(store)
     for view in store.history.for_reading().unended_runs():

@@ -244,10 +244,12 @@ class Database:
         for statement in _INDEXES:
             self.execute(statement)
 
-    def check(self) -> None:
+    def check_pages(self) -> None:
         ((verdict,),) = self.execute("PRAGMA quick_check(1)")
         if verdict != "ok":
             raise self._failure(sqlite3.DatabaseError(verdict))
+
+    def check_rows(self) -> None:
         for _ in itertools.chain(self.events(), self.runs_holding(())):
             pass
 

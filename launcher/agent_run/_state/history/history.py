@@ -89,13 +89,22 @@ class History:
                 self.report(f"some events still wait in {self._spool}, as {error}")
         return database
 
-    def set_aside_if_damaged(self) -> str | None:
-        """Returns where the damaged file now is. The next write starts a new one."""
+    def set_aside_if_damaged(self, is_in_use: Callable[[], bool] = lambda: False) -> str | None:
+        """Returns where the damaged file now is. The next write starts a new one.
+
+        One with sound pages stays while it is in use: a run that lost its ledger would repeat its effects.
+        """
         from agent_run._state.history.ledger import Ledger
 
         with contextlib.suppress(HistoryDamaged):
-            self.open().check()
-            Ledger(self.open()).check()
+            (database := self.open()).check_pages()
+            try:
+                database.check_rows()
+                Ledger(database).check()
+            except HistoryDamaged:
+                if not is_in_use():
+                    raise
+                self.report(f"{self.path} has a damaged row. Run agent-ctl gc again once no run is live")
             return None
         kept = f"{self.path}.damaged-{new_id()}"
         for suffix in ("-wal", "-shm", ""):
