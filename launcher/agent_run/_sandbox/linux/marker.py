@@ -75,13 +75,14 @@ class Marked:
     def is_empty(self) -> bool:
         """A process that dies during a pass may have left a child that the listing lacks.
 
-        Each is examined once. Otherwise, on a busy host, some stranger would exit during every pass.
+        Each is examined once. Otherwise, on a busy host, some stranger would exit during every pass. A pid's
+        next holder has another inode in /proc, and so is examined in its turn.
         """
-        examined, quiet_passes = set[int](), 0
+        examined, quiet_passes = set[tuple[int, int]](), 0
         for _ in range(_MAX_PASSES):
             quiet_passes += 1
-            listed = set(map(int, filter(str.isdigit, os.listdir("/proc"))))
-            for pid in sorted(listed - examined, reverse=True):
+            listed = {(int(one.name), one.inode()) for one in os.scandir("/proc") if one.name.isdigit()}
+            for pid, _ in sorted(listed - examined, reverse=True):
                 is_marked = self.includes(pid)
                 if is_marked and self._signal(pid, 0):
                     return False
