@@ -416,3 +416,19 @@ def test_a_launch_that_is_stuck_before_it_has_a_record_does_not_fail_off(me):
         succeeded(me.ctl("off"))
     wrapper.send_signal(signal.SIGCONT)
     assert wrapper.wait(60) == 123 and not (me.workspace / "ran").exists()
+
+
+@pytest.mark.thorough
+def test_a_change_of_mode_does_not_pass_a_damaged_run_off_as_a_launch(me):
+    me.prefix = ["prlimit", "--nofile=200"]  # so it has no backup
+    wrapper, _ = me.start_sleeper()
+    wrapper.send_signal(signal.SIGSTOP)
+    os.truncate(me.state_file("live/*.run"), 0)
+    me.state_file("live/*.wake").chmod(0o700)  # as chmod -R 700 does
+    try:
+        done = me.ctl("off")
+    finally:
+        wrapper.send_signal(signal.SIGCONT)
+    assert done.returncode == 1 and "is NOT gone" in done.stderr  # nothing names the supervisor any more
+    wrapper.wait(30)
+    assert processes_with(me.marker) == []

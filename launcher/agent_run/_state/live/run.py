@@ -97,7 +97,7 @@ class LiveRun:
     def is_registering(self) -> bool:
         """Its supervisor has then started nothing, and has yet to read the switch at the gate."""
         with contextlib.suppress(OSError):
-            return os.stat(self.fifo).st_mode == stat.S_IFIFO | REGISTERING_MODE
+            return os.stat(self.fifo).st_mode == stat.S_IFIFO | REGISTERING_MODE and not self.exists()
         return False
 
     def wake(self) -> None:
