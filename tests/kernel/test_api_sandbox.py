@@ -288,3 +288,16 @@ def test_modules_that_the_agent_plants_are_never_imported(me):
         agent_run.switch.off()
         assert [name for name in set(sys.modules) - loaded if not name.startswith("agent_run")] == []
     """)
+
+
+def test_a_stop_loads_no_code_once_a_run_could_have_changed_it(me):
+    """Under `landlock` a run can write a launcher that lies in its workspace, until it has been stopped."""
+    me.check("""
+        switch = agent_run.switch
+        runs = [agent_run.start(["sleep", "60"]) for _ in range(3)]
+        loaded = set(sys.modules)
+        runs[0].kill()
+        runs[1].stop()
+        assert switch.off() == [runs[2].run_id]
+        assert set(sys.modules) - loaded == set(), set(sys.modules) - loaded
+    """)

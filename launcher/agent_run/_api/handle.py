@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from agent_run._api.arguments import plain
 from agent_run._control.lookup import Selection
-from agent_run._control.operator import Operator
+from agent_run._control.operator import Operator, load_stops
 from agent_run._control.reports import StopReport
 from agent_run._policy.options import Duration
 from agent_run._policy.values import parse_duration_or_zero
@@ -15,6 +15,8 @@ from agent_run._supervisor.client import inside
 from agent_run._supervisor.client.launching import Reply, warn
 from agent_run._supervisor.client.waiting import in_thread
 from agent_run.errors import Error
+
+load_stops()
 
 
 @contextlib.contextmanager

@@ -35,6 +35,11 @@ def _to_clear(scope: Scope, of_fleet: bool) -> list[Scope]:
     return [replace(scope, origin=origin) for origin in ("fleet", "lease")] if of_fleet else [scope]
 
 
+def load_stops() -> None:
+    """For whoever will start runs. Under `landlock`, one can change a launcher that lies in its workspace."""
+    from agent_run._control import halting, switching  # noqa: F401
+
+
 class Operator:
     """Acts on the runs of one state directory, in one person's name. It prints nothing."""
 
