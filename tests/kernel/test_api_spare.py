@@ -126,6 +126,19 @@ def test_it_goes_when_idle_even_between_attempts(account):
     )
 
 
+@pytest.mark.thorough
+def test_none_is_kept_by_a_run_whose_work_can_go_on_after_its_end(account):
+    check(
+        account,
+        """
+        new_spare(grants=["workspace_rw", "subprocess"])
+        for _ in range(3):
+            run(grants=["workspace_rw", "subprocess"], snapshot=True)
+        assert all(map(is_gone, children(WORKER)[1:]))
+        """,
+    )
+
+
 def test_it_dies_with_its_worker_even_while_stopped(account):
     check(
         account,

@@ -77,6 +77,10 @@ class Supervisor:
         assert run.lifecycle.cause is not None
         return run.lifecycle.cause
 
+    @property
+    def may_wait_long(self) -> bool:
+        return self._standby is not None
+
     def wait_for_followups(self) -> None:
         """For after `run`. It can take minutes, so signals should have their usual effect by then."""
         if self._standby:

@@ -118,6 +118,8 @@ class _Worker:
             if guess and is_reusable:  # a caller that has repeated a launch is likely to do so again
                 supervisor.after_main_exit = lambda: self._make_spare(run)
             cause = supervisor.run(guess)
+            if supervisor.may_wait_long:  # nothing would expire the spare meanwhile
+                self._spawner.drop_spare()
             supervisor.wait_for_followups()
         prepared = frontend.prepared
         self._last = (shape, prepared.plan) if prepared and prepared.backend.has_own_root else None
