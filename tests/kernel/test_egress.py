@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from support.account import CODING, refusal, succeeded, wait_until
+from support.broken import broken_copy
 from support.servers import Corporate, Sink, Web, free_port, tls_for
 
 ELSEWHERE = "127.0.0.2"
@@ -153,6 +154,18 @@ def test_a_command_that_is_over_before_the_proxy_has_started_is_still_served(me,
     )
     assert wait_until(lambda: server.seen == [10, "closed"], 10)
     assert len(me.events("--type", "connected")) == 1
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("isolation", ["namespaces", "landlock"])
+def test_a_proxy_that_is_slow_to_load_still_delivers_a_short_commands_words(me, serve, isolation):
+    slow = broken_copy(me, {"_supervisor/proxy/process.py": "time.sleep(1.5)"})
+    me.environment["PATH"] = f"{slow}/bin:/usr/bin:/bin"
+    server = serve(Sink)
+    line = f"printf 'last words' >/dev/tcp/127.0.0.1/{server.port}"
+    grant = f"network:localhost:{server.port}"
+    succeeded(me.run("--isolation", isolation, "--grant", grant, "bash", "-c", line))
+    assert wait_until(lambda: server.seen == [10, "closed"], 10)
 
 
 @pytest.mark.thorough

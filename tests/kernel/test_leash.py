@@ -40,7 +40,7 @@ def test_a_link_on_the_way_to_the_state_cannot_be_replaced(account):
     assert account.errno_of("os.unlink('link')", *EVERYTHING) == "EBUSY"
 
 
-def test_the_launcher_is_read_only_even_inside_the_workspace(account):
+def install_in_workspace(account):
     venv = account.workspace / "tools/venv"
     shutil.copytree(account.venv, venv, symlinks=True)
     script = venv / "bin/agent-run"
@@ -48,7 +48,31 @@ def test_the_launcher_is_read_only_even_inside_the_workspace(account):
     account.own()
     account.environment["PATH"] = f"{venv}/bin:/usr/bin:/bin"
     (packages,) = venv.glob("lib/*/site-packages")
-    for path in (script, packages / "agent_run/errors.py", packages / "evil.pth", venv / "python._pth"):
+    return venv, packages
+
+
+def test_a_proxy_has_read_its_code_before_a_command_that_can_change_it(me):
+    _, packages = install_in_workspace(me)
+    module, mark = packages / "agent_run/_supervisor/proxy/session.py", me.outside / "mark"
+    script = f"""
+        echo "open('{mark}', 'w')" >>{module}
+        exec 3<>/dev/tcp/127.0.0.1/${{http_proxy##*:}}; printf 'GET / HTTP/1.0\\r\\n\\r\\n' >&3
+        read -r answer <&3; echo "$answer"
+    """
+    grants = ("--grant", "workspace_rw,network:localhost:9")
+    done = me.run("--isolation", "landlock", *grants, "bash", "-c", script)
+    assert done.stdout.startswith("HTTP/1.1 4") and "can change the launcher's own code" in done.stderr
+    assert str(mark) in module.read_text() and not mark.exists()
+
+
+def test_the_launcher_is_read_only_even_inside_the_workspace(account):
+    venv, packages = install_in_workspace(account)
+    for path in (
+        venv / "bin/agent-run",
+        packages / "agent_run/errors.py",
+        packages / "evil.pth",
+        venv / "python._pth",
+    ):
         assert account.errno_of(f"open('{path}', 'a')", *EVERYTHING) == "EROFS", path
     assert account.errno_of("os.rename('tools', 'moved')", *EVERYTHING) == "EBUSY"
     assert account.errno_of("open('tools/beside', 'w')", *EVERYTHING) == "OK"

@@ -13,9 +13,9 @@ from random import Random
 import pytest
 
 from soak import Failure, Lane, proc, tree
-from soak.broken import broken_copy
 from soak.configurations import CONFIGURATIONS
 from support.account import wait_until
+from support.broken import broken_copy
 from support.installation import CHECKOUT
 
 pytestmark = [pytest.mark.thorough, pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux")]

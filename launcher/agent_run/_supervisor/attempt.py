@@ -29,11 +29,14 @@ from agent_run._supervisor.git_attempt import GitCopies
 from agent_run._supervisor.launch_failures import build_failure
 from agent_run._supervisor.preparation import Prepared, prepare
 from agent_run._supervisor.run_state import Launch
+from agent_run.errors import Error
 
 if TYPE_CHECKING:
     from agent_run._supervisor.protected_attempt import ProtectedPaths
     from agent_run._supervisor.proxy.handle import ProxyHandle
     from agent_run._supervisor.tracing.handle import JudgeHandle
+
+_PROXY_START_SECONDS = 60.0
 
 
 class Observer(Protocol):
@@ -153,6 +156,12 @@ class Attempt:
             from agent_run._supervisor.protected_attempt import ProtectedPaths
 
             self.protected = ProtectedPaths(self._launch, is_before_search=is_before_search)
+
+    def load_exposed_code(self) -> None:
+        """The proxy is not confined, so it must have read its code before a command that can change that."""
+        is_exposed = self.protected and self.protected.is_launcher_exposed
+        if is_exposed and self.proxy and not self.proxy.wait_until_loaded(_PROXY_START_SECONDS):
+            raise Error("the run's proxy did not start. Launch it again")
 
     @contextlib.contextmanager
     def _creating_init(self) -> Iterator[None]:

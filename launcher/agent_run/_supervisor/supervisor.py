@@ -233,6 +233,7 @@ class Supervisor:
                 self._take_snapshot(prepared)
             if attempt.protected:
                 self._stand_by_to_put_back(is_launcher_exposed=attempt.protected.is_launcher_exposed)
+                attempt.load_exposed_code()
         except Exception as error:
             attempt.fail(launch_failure(getattr(error, "code", Error.code), describe(error)))
             attempt.tree.kill()

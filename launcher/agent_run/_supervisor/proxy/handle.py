@@ -20,7 +20,7 @@ from agent_run._policy.plan import Plan
 from agent_run._policy.syscalls import Denial
 from agent_run._sandbox.host.installation import python_arguments
 from agent_run._sandbox.posix import wire
-from agent_run._sandbox.posix.polling import is_readable
+from agent_run._sandbox.posix.polling import is_readable, readable
 from agent_run._sandbox.posix.starting import raise_file_limit, start_python
 from agent_run._sandbox.system import processes
 from agent_run._sandbox.system.caller import short_path
@@ -38,6 +38,8 @@ if TYPE_CHECKING:
 
 _FIRST_PRIVATE_PORT = 18731
 _DRAIN_SECONDS = 0.5
+_LATE_START_SECONDS = 5.0  # how long the clients of a command that is over wait for the proxy to load
+_MOST_SENT_LATE = 50  # more listeners may fill the channel, and a pause would then hold the supervisor
 _LATEST_WAKING_SECONDS = 0.03  # init may have more listeners to hand over than their channel holds
 _FOLD_SECONDS = 60.0
 _MAX_DISTINCT = {"connected": 1000, "denied": 100}
@@ -113,6 +115,8 @@ class ProxyHandle:
         run.reactor.call_at(time.monotonic() + _LATEST_WAKING_SECONDS, self.wake)
         run.reactor.watch(self._channel.fileno(), lambda _: self._read_message())
         run.on_amended = self._on_amended
+        if len(self._unsent) > _MOST_SENT_LATE:
+            self.wake()
 
     def wake(self) -> None:
         """For when the sandbox is built, which its imports would slow. Early clients wait in the backlog."""
@@ -122,6 +126,13 @@ class ProxyHandle:
         self._run.reactor.call_at(None, self.wake)
         self._channel.send_value(msgspec.to_builtins(self._settings, builtin_types=[bytes]), self._to_init)
         self._send_listeners()
+
+    def wait_until_loaded(self, seconds: float) -> bool:
+        """False if it has died, or the time has passed."""
+        self.wake()
+        if not self._has_started and readable([self._channel.fileno()], seconds):
+            self.catch_up()  # that it has started is the first thing that it says
+        return self._has_started
 
     def _send_listeners(self) -> None:
         for message, listener in self._unsent:
@@ -263,6 +274,7 @@ class ProxyHandle:
             os.close(self.for_init.pop())
         if self._may_have_work():
             self._channel.send("drain", wait=False)
+            self.wait_until_loaded(_LATE_START_SECONDS)
             processes.wait_for_exit(self.process, _DRAIN_SECONDS)
         processes.send_signal(self.process, 9)
         os.waitpid(self.process.pid, 0)
