@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from agent_run._cli import output, streams
+from agent_run._cli.ctl.closing import opened
 from agent_run._control.operator import Operator
 from agent_run._sandbox.host.account import actor
 from agent_run._state.store import Store, default_root
@@ -18,7 +19,6 @@ from agent_run.errors import Error
 if TYPE_CHECKING:
     from agent_run._control.reports import StopReport, Survivors
 
-opened = contextlib.ExitStack()  # until the command is over
 say = functools.partial(streams.complain, "agent-ctl")
 warn = functools.lru_cache(maxsize=256)(say)  # each is said once
 

@@ -5,6 +5,7 @@ import os
 import sys
 
 from agent_run import __version__, _startup
+from agent_run._cli.ctl.closing import opened
 from agent_run._cli.ctl.quick import quick_parse
 from agent_run._cli.streams import run_and_exit
 
@@ -61,9 +62,7 @@ def _main() -> int:
     gc.disable()  # imports make no garbage worth looking for
     _startup.speed_up_imports()
     _startup.load_msgspec()
-    from agent_run._cli.ctl import acting
-
-    with acting.opened:
+    with opened:
         if "_AGENT_CTL_COMPLETE" in os.environ or (options := quick_parse(sys.argv[1:])) is None:
             return _through_click()
         from agent_run._cli.ctl import emergency
