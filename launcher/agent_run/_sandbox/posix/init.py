@@ -133,6 +133,7 @@ class Init:
             self.kill_command(int(argument))
         elif word == "sweep":
             self.kill_command(int(argument))
+            self._reap()
             self.supervisor.send(f"swept {argument}")
         is_persistent = self.spec["is_persistent"]
         for pid in (pid for pid, number in self.commands.items() if number == wire.MAIN or is_persistent):

@@ -15,6 +15,7 @@ from agent_run._sandbox.posix import wire
 from agent_run._supervisor.attempt import Attempt, exit_of
 from agent_run._supervisor.run_state import RunState
 from agent_run._supervisor.worker.frontends import result_reply
+from agent_run._supervisor.worker.leftovers import Sweep
 from agent_run._text import duration, shorten, storable
 from agent_run.errors import LIMIT_EXCEEDED, STOPPED_BY_OPERATOR
 
@@ -66,6 +67,7 @@ class Command:
         self._cause: Cause | None = None  # why we are killing it
         self._status: int | None = None
         self._must_be_empty = False
+        self.sweep: Sweep | None = None  # after a kill, until init has reaped the dead
         self._memory_kills = self._count_memory_kills()
         if process.gate.is_ready:  # otherwise it has had no command, and may have said why it cannot
             process.gate.forget_last_command()
@@ -148,12 +150,18 @@ class Command:
             self._finish_once_gone()
 
     def _finish_once_gone(self) -> None:
+        run, process = self._run, self.process
+        if (self._cause or self._must_be_empty) and not process.is_empty():
+            process.kill()
+            run.reactor.call_at(time.monotonic() + _RECHECK_SECONDS, self._finish_once_gone)
+        elif self._cause and not run.lifecycle.cause:
+            self.sweep = Sweep(run.reactor, process.attempt, process.number, self._finish_with_status)
+        else:
+            self._finish_with_status()
+
+    def _finish_with_status(self) -> None:
         assert self._status is not None
         run, gate = self._run, self.process.gate
-        if (self._cause or self._must_be_empty) and not self.process.is_empty():
-            self.process.kill()
-            run.reactor.call_at(time.monotonic() + _RECHECK_SECONDS, self._finish_once_gone)
-            return
         if proxy := self.process.attempt.proxy:
             proxy.catch_up()
         if self._status:
@@ -174,6 +182,8 @@ class Command:
         run, gate = self._run, self.process.gate
         for timer in (self._time_out, self._finish_once_gone):
             run.reactor.call_at(None, timer)
+        if self.sweep:
+            self.sweep.cancel()
         run.reactor.forget(self._caller_exit)
         os.close(self._caller_exit)
         self._close_streams()

@@ -145,13 +145,17 @@ class SandboxFrontend(RunForCaller):
     def _sweep(self, channel: wire.Channel, number: int) -> None:
         """If the sandbox ends first, the hang-up is the answer."""
         if self.attempt and 0 < number <= self._last_process:
-            self._sweeps[channel] = Sweep(self.run, self.attempt, number, channel)
+            self._sweeps[channel] = Sweep(
+                self.run.reactor, self.attempt, number, lambda: channel.send_value({"type": "swept"})
+            )
         else:
             self._hang_up(channel)
 
     def on_swept(self, number: int) -> None:
         for sweep in (sweep for sweep in self._sweeps.values() if sweep.number == number):
             sweep.on_init_done()
+        if (command := self._commands.get(number)) and command.sweep:
+            command.sweep.on_init_done()
 
     def _commands_of(self, channel: wire.Channel) -> list[Command]:
         return [command for command in self._commands.values() if command.channel is channel]
