@@ -4,6 +4,7 @@ import os
 import time
 
 from agent_run._sandbox.host.git import git_write_back
+from support.clocks import replace_time
 
 AT_START = b"[core]\n"
 
@@ -18,14 +19,12 @@ def write_back(directory):
 def test_a_lock_that_was_left_behind_is_not_waited_for(tmp_path, monkeypatch):
     (tmp_path / "config.lock").touch()
     later, waits = time.time() + 1, []
-    monkeypatch.setattr(time, "time", lambda: later)
-    monkeypatch.setattr(time, "sleep", waits.append)
+    replace_time(monkeypatch, git_write_back, time=lambda: later, sleep=waits.append)
     assert "it is locked" in write_back(tmp_path)[0] and not waits
 
 
 def test_a_lock_that_git_holds_is_waited_for(tmp_path, monkeypatch):
     (lock := tmp_path / "config.lock").touch()
     now = lock.stat().st_ctime
-    monkeypatch.setattr(time, "time", lambda: now)
-    monkeypatch.setattr(time, "sleep", lambda _: os.unlink(lock))
+    replace_time(monkeypatch, git_write_back, time=lambda: now, sleep=lambda _: os.unlink(lock))
     assert write_back(tmp_path) == [] and b"only" in (tmp_path / "config").read_bytes()

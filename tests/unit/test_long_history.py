@@ -12,6 +12,7 @@ from agent_run._state.history.database import Database
 from agent_run._state.history.events import Entry, RunView, closing_key, event
 from agent_run._state.history.ledger import Effect
 from agent_run._state.store import Store
+from support.clocks import replace_time
 
 LONG_AGO = "2001-01-01T00:00:00.000000Z"
 VIEW = RunView(
@@ -74,7 +75,7 @@ def test_others_can_write_while_gc_forgets_many_runs(store, monkeypatch):
             left.append(len(other.ended_runs()))
 
     monkeypatch.setattr(cleanup, "RUNS_AT_A_TIME", 10)
-    monkeypatch.setattr(cleanup.time, "sleep", write_meanwhile)
+    replace_time(monkeypatch, cleanup, sleep=write_meanwhile)
     report = cleanup.collect_garbage(store, 60, force=False)
     assert (left, report.forgotten, report.kept) == ([27, 17, 7], 36, ["sending"])
     assert [view.id for view in store.history.open().ended_runs()] == ["sending"]
