@@ -68,33 +68,6 @@ def test_it_behaves_as_programs_expect(account, abi, options):
     ]
 
 
-@pytest.mark.parametrize("isolation", ["namespaces", "landlock"])
-def test_a_client_that_waits_for_a_full_queue_connects_only_if_it_is_still_open(account, isolation):
-    code = """
-        def waiting():
-            server, first, second = server_at(backlog=0), new(), new()
-            first.connect(server.getsockname())
-            second.setblocking(False)
-            assert fails(second.connect, server.getsockname()) == "EINPROGRESS"
-            return server, second
-
-        (closed, one), (moved, other), (inherited, last) = waiting(), waiting(), waiting()
-        one.close()
-        copy = other.dup()
-        other.close()
-        child = subprocess.Popen(["cat"], stdin=subprocess.PIPE, pass_fds=[last.fileno()])
-        last.close()
-        time.sleep(1.5)  # the next SYN is half a second away, or more
-        servers = closed, moved, inherited
-        for server in servers:
-            server.accept()
-        assert moved.accept()[1] == copy.getsockname() and inherited.accept()
-        print(bool(select.select([closed], [], [], 0.3)[0]))
-    """
-    done = account.run_python(PRELUDE + textwrap.dedent(code), "--isolation", isolation, *CODING)
-    assert succeeded(done) == "False\n"
-
-
 def test_two_runs_and_the_host_each_have_their_own_server_on_one_port(user, serve):
     host = serve(Sink)
     code = f"""

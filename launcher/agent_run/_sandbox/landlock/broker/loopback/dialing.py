@@ -25,7 +25,6 @@ class Dial:
     def __init__(self, server: Endpoint | None = None, greeting: bytes = b"") -> None:
         self.server, self.greeting = server, greeting
         self.errno = 0
-        self.caller = 0  # the process that waits for a place in a server's queue
 
 
 class Dialer:
@@ -79,7 +78,7 @@ class Dialer:
             self._finish(client, dial)
             return dial
         if not self.pending:
-            self._reactor.call_at(time.monotonic() + _CHECK_SECONDS, self._check)
+            self._reactor.call_at(time.monotonic() + _CHECK_SECONDS, self._give_up_on_closed_servers)
         self.pending[client] = dial
         self._endpoints.keep(client)
         self._reactor.watch(client.socket.fileno(), lambda _: self._on_ready(client), select.POLLOUT)
@@ -98,23 +97,6 @@ class Dialer:
         except OSError:
             self._endpoints.forget(client)
 
-    def _check(self) -> None:
-        self._drop_closed_clients()
-        self._give_up_on_closed_servers()
-        if self.pending:
-            self._reactor.call_at(time.monotonic() + _CHECK_SECONDS, self._check)
-
-    def _drop_closed_clients(self) -> None:
-        """Init's copy would go on connecting. If another process has the socket now, it still does."""
-        callers = {dial.caller for dial in self.pending.values() if dial.caller}
-        held = {caller: kernel.sockets_of(caller) for caller in callers}
-        for client, dial in list(self.pending.items()):
-            if (inodes := held.get(dial.caller)) is not None and client.inode not in inodes:
-                assert client.socket
-                self._reactor.forget(client.socket.fileno())
-                del self.pending[client]
-                self._endpoints.forget(client)
-
     def _give_up_on_closed_servers(self) -> None:
         """The kernel does not refuse a signed SYN to a closed port. It ignores it."""
         for client, dial in self.pending.items():
@@ -124,6 +106,8 @@ class Dialer:
                 continue
             if is_hopeless and client.socket:
                 kernel.abort(client.socket)
+        if self.pending:
+            self._reactor.call_at(time.monotonic() + _CHECK_SECONDS, self._give_up_on_closed_servers)
 
     def _finish(self, client: Endpoint, dial: Dial) -> None:
         assert client.socket

@@ -75,25 +75,6 @@ def share_of_descriptors() -> int:
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 6
 
 
-def sockets_of(process: int) -> set[int] | None:
-    """Their inodes. None if init may not look."""
-    try:
-        targets = [_target_of(f"/proc/{process}/fd/{number}") for number in os.listdir(f"/proc/{process}/fd")]
-    except (FileNotFoundError, ProcessLookupError):
-        return set()
-    except OSError:
-        return None
-    return {int(target[len("socket:[") : -1]) for target in targets if target.startswith("socket:[")}
-
-
-def _target_of(descriptor: str) -> str:
-    """Not `stat`, which would wait for the file system of each open file."""
-    try:
-        return os.readlink(descriptor)
-    except FileNotFoundError:
-        return ""  # it was closed meanwhile
-
-
 def free_port() -> int:
     probe = _socket.socket(_socket.AF_INET)
     probe.bind(("", 0))

@@ -106,8 +106,6 @@ class Tcp:
             raise
         if dial.errno:
             raise failure(dial.errno)
-        if endpoint in self._dialer.pending and dial.server:
-            dial.caller = int(call.field("status", b"Tgid"))
         if endpoint in self._dialer.pending and (is_blocking or dial.greeting):
             raise Later
         if not is_blocking:
