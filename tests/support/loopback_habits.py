@@ -187,12 +187,19 @@ def habit_clients_wait_while_the_queue_is_full():
     assert fails(clients[1].connect, server.getsockname()) == "EALREADY"
     abandoned.close()
     clients[1].close()
-    waiting = threading.Thread(target=clients[2].connect, args=[server.getsockname()])
+
+    def connect_and_speak():
+        clients[2].connect(server.getsockname())
+        # If two clients race for the last place, the kernel forgets the loser until it sends something.
+        clients[2].sendall(b"x")
+
+    waiting = threading.Thread(target=connect_and_speak)
     waiting.start()
     time.sleep(0.05)
     while (accepted := server.accept())[1] != clients[2].getsockname():
         pass
     waiting.join()
+    assert accepted[0].recv(1) == b"x"
     assert accepted[0].getsockname() == server.getsockname() == clients[2].getpeername()
     assert select.select([], doomed[1:], [], 60)[1] and doomed[1].getsockopt(SOL_SOCKET, socket.SO_ERROR)
 
