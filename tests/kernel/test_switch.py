@@ -182,6 +182,32 @@ def test_the_first_ever_off_works_on_a_full_disk(small_disk):
     refusal(small_disk.run("true"), 123)
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "options",
+    [
+        ("--budget=turns=5", "--name=job"),
+        ("--home=kept", "--log"),
+        ("--grant=network:example.invalid", "--on-stop=/bin/true"),
+        ("--grant=workspace_rw", "--isolation=landlock", "--snapshot"),
+    ],
+    ids=["budget", "home", "proxy", "snapshot"],
+)
+def test_a_launch_with_a_few_blocks_left_runs_or_says_why_not(small_disk, options):
+    succeeded(small_disk.run(*options, "true"))
+    statuses = set()
+    for blocks in range(40):
+        fill(small_disk)
+        small_disk.shell(f"truncate -s -{4096 * blocks} {small_disk.state}/filler")
+        done = small_disk.run(*options, "true")
+        assert "AGENT_RUN_DEBUG" not in done.stderr and "Traceback" not in done.stderr, blocks
+        assert done.returncode == 0 or "No space" in done.stderr, (blocks, done.stderr)
+        assert small_disk.shell(f"ls {small_disk.state}/v1/*/live") == "", blocks
+        statuses.add(done.returncode)
+        small_disk.shell(f"rm {small_disk.state}/filler")
+    assert statuses == {0, 125}
+
+
 def test_if_no_intent_can_be_written_the_supervisor_is_killed_first(small_disk):
     wrapper, _ = start_stubborn(small_disk, "--restart", "on-crash", "--backoff", "0")
     state = small_disk.state

@@ -233,6 +233,8 @@ class Commands:
         role = next((role for module, role in _ROLES_BY_MODULE.items() if module in line), None)
         if role == "spawner":
             return _ROLES_BY_NAME.get(name, role)
+        if any(line == " ".join(command.words) for command in self._all.values()):
+            return "caller"  # its child, which has yet to execute the worker
         return role or ("supervisor" if "bin/agent-" in line else "agent")
 
     def signal_all(self, number: signal.Signals, *roles: str) -> None:

@@ -83,7 +83,12 @@ class RunState:
         self.quotas: tuple[Quota, ...] = ()  # its own, then its ancestors'
         self._budget_watch: BudgetWatch | None = None
         if policy.routes or policy.budgets or policy.has("delegate") or earlier.spent:
-            self.open_quota()
+            try:
+                self.open_quota()
+            except OSError as error:
+                self.registration.run.remove()
+                self.registration.close()
+                raise self.store.unwritable(error) from None
 
     @property
     def lifecycle(self) -> m.Lifecycle:
