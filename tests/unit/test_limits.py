@@ -58,5 +58,16 @@ def test_a_long_list_is_printed_in_pieces_as_it_would_be_whole(count, capfd):
     rows = [{"id": number, "grants": ["a"]} for number in range(count)]
     output.document(rows)
     whole = capfd.readouterr().out
-    output.long_list(rows)
+    output.long_list(iter(rows))
     assert capfd.readouterr().out == whole and len(json.loads(whole)) == count
+
+
+@pytest.mark.parametrize("last", [None, "5"])
+def test_an_optional_column_is_shown_only_if_some_row_fills_it(last, capfd):
+    rows = [("ID", "SPENT", "COMMAND"), *[("a", None, "x\ty")] * 600, ("long", last, "z")]
+    output.table(iter(rows), optional="SPENT")
+    lines = capfd.readouterr().out.splitlines()
+    assert len(lines) == 602 and len(lines[1].split()) == len(lines[0].split())
+    assert (lines[0], lines[-1]) == (
+        ("ID    SPENT  COMMAND", "long  5      z") if last else ("ID    COMMAND", "long  z")
+    )

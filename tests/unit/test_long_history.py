@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 
 import pytest
 from msgspec.structs import replace
@@ -72,7 +73,7 @@ def test_others_can_write_while_gc_forgets_many_runs(store, monkeypatch):
 
     def write_meanwhile(seconds):
         with contextlib.closing(Database(store.history.path, 0)) as other, other.transaction():
-            left.append(len(other.ended_runs()))
+            left.append(len(list(other.ended_runs())))
 
     monkeypatch.setattr(cleanup, "RUNS_AT_A_TIME", 10)
     replace_time(monkeypatch, cleanup, sleep=write_meanwhile)
@@ -95,3 +96,12 @@ def test_a_long_log_keeps_its_end_and_renames_over_no_file(tmp_path, monkeypatch
         for letter in "abcdefg":
             log.write(2 * letter.encode())
     assert (b"".join(output_log.read(path, lambda: False)), replaced) == (b"eeffgg", [False] * 3)
+
+
+def test_ended_runs_come_oldest_first_across_pages(store):
+    order = list(range(1200))
+    random.Random(1).shuffle(order)
+    for second in order:
+        add_runs(store, [f"r{second}"], started=f"2002-01-01T00:00:00.{second:06}Z")
+    found = [view.id for view in store.history.open().ended_runs()]
+    assert found[2:] == [f"r{second}" for second in range(1200)]

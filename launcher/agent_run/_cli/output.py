@@ -1,12 +1,16 @@
 """Printing reports. Nothing reaches a terminal except through `printable`, or as ASCII JSON."""
 
+import itertools
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import msgspec
 
 from agent_run._cli import streams
 from agent_run._text import printable
+
+T = TypeVar("T")
 
 
 def lines(texts: Iterable[str]) -> None:
@@ -24,18 +28,33 @@ def document(value: object, *, indent: int | None = 2) -> None:
     streams.write(json.dumps(value, indent=indent, default=msgspec.structs.asdict).encode() + b"\n")
 
 
-def long_list(values: Sequence[object]) -> None:
+def long_list(values: Iterable[object]) -> None:
     """The same text as `document` gives, without holding it all."""
     import json
 
-    for start in range(0, len(values), 500):
-        text = json.dumps(values[start : start + 500], indent=2, default=msgspec.structs.asdict)
-        streams.write(("," if start else "[").encode() + text[1:-2].encode())
-    streams.write(b"\n]\n" if values else b"[]\n")
+    opening = "["
+    for piece in _in_pieces(values):
+        text = json.dumps(piece, indent=2, default=msgspec.structs.asdict)
+        streams.write((opening + text[1:-2]).encode())
+        opening = ","
+    streams.write(b"[]\n" if opening == "[" else b"\n]\n")
 
 
-def table(rows: Iterable[Sequence[object]], indent: str = "") -> None:
-    cells = [[printable("-" if cell is None else str(cell)) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    padded = (map(str.ljust, row, widths) for row in cells)
-    lines(indent + "  ".join(row).rstrip() for row in padded)
+def table(rows: Iterable[Sequence[object]], indent: str = "", *, optional: str = "") -> None:
+    """The column that has `optional` at its head is left out if it has nothing else."""
+    packed, widths, filled = list[str](), list[int](), set[int]()
+    for row in rows:
+        cells = [printable("-" if cell is None else str(cell)) for cell in row]
+        widths = [max(pair) for pair in zip(map(len, cells), widths or [0] * len(cells), strict=True)]
+        filled.update(index for index, cell in enumerate(row) if cell not in (None, optional or None))
+        packed.append("\t".join(cells))  # far smaller than a list, and no printable cell has a tab
+    heads = packed[0].split("\t") if packed else []
+    shown = [not optional or head != optional or index in filled for index, head in enumerate(heads)]
+    for piece in _in_pieces(packed):
+        padded = (itertools.compress(map(str.ljust, row.split("\t"), widths), shown) for row in piece)
+        lines(indent + "  ".join(row).rstrip() for row in padded)
+
+
+def _in_pieces(values: Iterable[T]) -> Iterator[list[T]]:
+    rest = iter(values)
+    return iter(lambda: list(itertools.islice(rest, 500)), [])

@@ -1,11 +1,13 @@
 """agent-ctl ps, show, logs, attach, wait and events."""
 
 import codecs
+import heapq
+import operator
 import os
 import re
 import shlex
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import click
@@ -52,10 +54,11 @@ def ps(everything: bool, all_accounts: bool, as_json: bool) -> int:
         return _list_all_accounts(everything, as_json)
     store = acting.look()
     views = {record.identity.id: lookup.view_with_spending(record, store) for record in store.runs.records()}
-    if everything:
-        views = {view.id: view for view in store.history.for_reading().ended_runs()} | views
-    ordered = sorted(views.values(), key=lambda view: view.started)
-    output.long_list(ordered) if as_json else output.table(_rows(ordered))
+    ended = store.history.for_reading().ended_runs() if everything else ()
+    by_start = operator.attrgetter("started")
+    live = sorted(views.values(), key=by_start)
+    ordered = heapq.merge((view for view in ended if view.id not in views), live, key=by_start)
+    output.long_list(ordered) if as_json else output.table(_rows(ordered), optional="SPENT")
     return 0
 
 
@@ -68,22 +71,17 @@ def _list_all_accounts(everything: bool, as_json: bool) -> int:
     else:
         accounts = ["ACCOUNT", *(run["account"] for run in found.runs)]
         rows = _rows([msgspec.convert(run, RunView) for run in found.runs])
-        output.table((account, *row) for account, row in zip(accounts, rows, strict=True))
+        output.table(((one, *row) for one, row in zip(accounts, rows, strict=True)), optional="SPENT")
     for note in found.unseen:
         warn(note)
     return int(bool(found.left))
 
 
-def _rows(ordered: list[RunView]) -> list[tuple[object, ...]]:
-    spent = ("SPENT",) if any(map(_spent_cell, ordered)) else ()
-    rows: list[tuple[object, ...]] = [
-        ("ID", "NAME", "AGENT", "TENANT", "STATE", "TRY", "STARTED", *spent, "COMMAND")
-    ]
+def _rows(ordered: Iterable[RunView]) -> Iterator[tuple[object, ...]]:
+    yield "ID", "NAME", "AGENT", "TENANT", "STATE", "TRY", "STARTED", "SPENT", "COMMAND"
     for v in ordered:
         command, started = text.shorten(shlex.join(v.command), 60), v.started[:19] + "Z"
-        cell = (_spent_cell(v),) if spent else ()
-        rows.append((v.id, v.name, v.agent, v.tenant, state_cell(v), v.attempt, started, *cell, command))
-    return rows
+        yield v.id, v.name, v.agent, v.tenant, state_cell(v), v.attempt, started, _spent_cell(v), command
 
 
 @click.command(short_help="Show one run in full.")

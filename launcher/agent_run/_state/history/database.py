@@ -176,8 +176,13 @@ class Database:
                 yield {"seq": seq, **event}
             after = rows[-1][0]
 
-    def ended_runs(self, before: str = "~") -> list[RunView]:
-        return self._runs("ended < ? ORDER BY started", before)
+    def ended_runs(self) -> Iterator[RunView]:
+        """Oldest first. Only their ids are held in memory, and a slow reader holds no transaction open."""
+        order = self.execute("SELECT id FROM runs WHERE ended IS NOT NULL ORDER BY started")
+        for start in range(0, len(order), 500):
+            ids = [run_id for (run_id,) in order[start : start + 500]]
+            is_listed = f"id IN ({', '.join('?' * len(ids))})"
+            yield from self._runs(f"{is_listed} AND ended IS NOT NULL ORDER BY started", *ids)
 
     def next_ended_runs(self, before: str, after_id: str, count: int) -> list[RunView]:
         """A page of them, by id."""
