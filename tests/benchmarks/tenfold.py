@@ -12,7 +12,6 @@ from support.account import CODING, Account, succeeded, wait_until
 from support.long_history import lengthen
 
 BACKENDS = ("namespaces", "landlock")
-MOST_MEMORY_FOR_RUNS = 13_000e6
 _LINKS_TO_A_FILE = 50_000
 
 
@@ -57,7 +56,7 @@ def live_runs(account):
         wrapper.stdout = None
         return wrapper
 
-    room, count = min(MOST_MEMORY_FOR_RUNS, 0.7 * 1024 * _kilobytes("/proc/meminfo", "MemAvailable")), 100
+    room, count = 0.8 * 1024 * _kilobytes("/proc/meminfo", "MemAvailable"), 100
     for _ in range(2):
         began = time.perf_counter()
         with ThreadPoolExecutor(os.cpu_count()) as pool:

@@ -25,7 +25,8 @@ def enforce_off(store: Store, wanted: Flip, standing: Flip | None, problems: lis
     flip = report.flip or wanted
     records = _covered(flip, store.runs.scan_thoroughly(listed_only=True)[0])
     is_crowd = len(records) > _MOST_RUNS_TO_WAIT_FOR
-    with switch.taking_priority() if is_crowd else contextlib.nullcontext():
+    needs_supervisors = any(record.status.tree.is_out_of_sight for record in records)
+    with switch.taking_priority() if is_crowd and not needs_supervisors else contextlib.nullcontext():
         apply(store, records, flip, report)
         # The slower search, for runs that have lost their files, comes once the others are dead.
         found, unreadable = store.runs.scan_thoroughly()

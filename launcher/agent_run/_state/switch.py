@@ -23,7 +23,8 @@ _BLANK_GROUP = _BLANK * _GROUP
 # The lock only puts flips of one scope in order. The switch goes on without it.
 _LOCK_SECONDS = 0.2
 _PRIORITY_BYTE = 1  # each later byte is the lock of a scope's slot
-_YIELD_SECONDS = 1.0
+# Longer than `off` takes for a thousand runs. It is bounded, since that process may have been stopped.
+_YIELD_SECONDS = 5.0
 MACHINE_DIRECTORY = "/var/lib/agent-run"
 # What each origin's switch is called, and what clears it. The last two are set by a relay of root's.
 _ORIGINS = {
@@ -204,10 +205,13 @@ class SwitchFile:
             yield
 
     def yield_to_off(self) -> None:
-        deadline = time.monotonic() + _YIELD_SECONDS
+        """It looks ever less often, since the looks of a thousand supervisors would compete too."""
+        start = time.monotonic()
         with contextlib.suppress(OSError), slots.opened(self.path, os.O_RDONLY) as descriptor:
-            while slots.is_locked(descriptor, _PRIORITY_BYTE) and time.monotonic() < deadline:
-                time.sleep(0.1)
+            while slots.is_locked(descriptor, _PRIORITY_BYTE):
+                if (waited := time.monotonic() - start) >= _YIELD_SECONDS:
+                    return
+                time.sleep(0.1 + waited / 4)
 
     def sync(self) -> None:
         """Make the last flip survive a power cut. Slow, so it comes after the killing."""
