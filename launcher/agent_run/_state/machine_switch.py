@@ -56,7 +56,8 @@ class MachineSwitch(SwitchFile):
 
 
 def _cleared() -> dict[str, Flip]:
-    with contextlib.suppress(OSError, ValueError, msgspec.DecodeError), open(_CLEARED, "rb") as file:
+    unreadable = (OSError, ValueError, msgspec.DecodeError, RecursionError)
+    with contextlib.suppress(*unreadable), open(_CLEARED, "rb") as file:
         return msgspec.json.decode(file.read(), type=_Cleared).flips
     return {}
 

@@ -74,7 +74,7 @@ class Fleet:
         entries = await self._patiently(lambda: self._values(protocol.MACHINES_BUCKET))
         try:
             members = [msgspec.json.decode(entry, type=protocol.Member) for entry in entries]
-        except msgspec.DecodeError:
+        except protocol.UNREADABLE:
             raise Error(
                 f"the bucket {protocol.MACHINES_BUCKET} holds an entry that is no machine's. Delete it"
             ) from None
@@ -110,7 +110,7 @@ class Fleet:
                 problem = _silence(seconds)
                 if denied := broker.denial(self.client.last_error):
                     problem = f"the broker did not pass the question on: {denied}"
-            except msgspec.DecodeError:
+            except protocol.UNREADABLE:
                 problem = "its answer is not understood"
             return _unreachable(host, problem)
 
@@ -215,7 +215,7 @@ class Fleet:
                     raise
                 continue
             place = message.metadata.sequence.stream
-            with contextlib.suppress(msgspec.DecodeError):
+            with contextlib.suppress(*protocol.UNREADABLE):
                 msgspec.json.decode(message.data, type=_Event)
                 if (event := msgspec.json.decode(message.data))["time"] >= start:
                     yield message.metadata.timestamp, event

@@ -90,7 +90,7 @@ class Forwarder:
         except NotFoundError:
             have_expired = first_place > max(progress.events_place, 1)
             return progress.events_sent if have_expired else 0
-        except msgspec.DecodeError:  # someone else wrote it
+        except protocol.UNREADABLE:  # someone else wrote it
             return progress.events_sent
         own = await in_thread(self._read, last.seq - 1, 1)
         is_of_this_history = not own or own[0]["seq"] > last.seq or own[0]["time"] == last.time

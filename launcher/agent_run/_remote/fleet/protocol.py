@@ -16,6 +16,7 @@ from agent_run._text import shorten
 SWITCH_BUCKET, MACHINES_BUCKET, EVENTS_STREAM = "agent-run-switch", "agent-run-machines", "agent-run-events"
 ASK, EVENTS = "agent-run.v1.ask", "agent-run.v1.events"
 Label = Annotated[str, Meta(min_length=1, max_length=128)]
+UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)  # what decoding a message can raise
 
 
 def token(text: str) -> str:
@@ -63,7 +64,7 @@ def key_of(scope: Scope) -> str:
 def read_order(data: bytes | str | None) -> Order | None:
     try:
         order = msgspec.json.decode(data or b"", type=Order)
-    except (ValueError, msgspec.DecodeError):
+    except UNREADABLE:
         return None
     return order if order.kind == "global" or order.value else None
 

@@ -100,7 +100,7 @@ class Database:
         """A row's JSON."""
         try:
             return msgspec.json.decode(body, type=kind)
-        except (msgspec.DecodeError, TypeError, UnicodeDecodeError) as error:
+        except (msgspec.DecodeError, TypeError, UnicodeDecodeError, RecursionError) as error:
             raise self._failure(sqlite3.DatabaseError(f"a row cannot be read: {error}")) from None
 
     def _failure(self, error: Exception) -> Error:

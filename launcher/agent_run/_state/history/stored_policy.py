@@ -41,7 +41,7 @@ def decode(text: str) -> StoredPolicy:
         if (stored := json.loads(text))["version"] > _FORMAT_VERSION:
             raise Error("this run was launched by a newer agent-run. Upgrade this one")
         return msgspec.convert(stored, StoredPolicy)
-    except (ValueError, TypeError, KeyError, msgspec.ValidationError):
+    except (ValueError, TypeError, KeyError, msgspec.ValidationError, RecursionError):
         raise Error("the policy that was kept for this run is damaged. Launch it anew") from None
 
 

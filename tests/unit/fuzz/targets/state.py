@@ -1,18 +1,23 @@
 """The files of the state directory, as a damaged disk or a power cut could leave them."""
 
 import binascii
+import contextlib
 import gzip
 import json
 import os
+import sqlite3
 import stat
 
 import msgspec
 
 from agent_run._policy.baseline import Baseline, Item, SearchScope
 from agent_run._policy.snapshots.model import Entry, Scope
+from agent_run._remote.fleet import protocol
 from agent_run._sandbox.host.git import git_copies
 from agent_run._state import homes, membership, minted, slots
 from agent_run._state.actions.end_marks import EndMarks
+from agent_run._state.history import stored_policy
+from agent_run._state.history.database import Database
 from agent_run._state.history.history import History
 from agent_run._state.live import amendments, record, spending
 from agent_run._state.protected import baselines
@@ -190,3 +195,35 @@ def fleet_membership(data, folder):
     store = Store(str(folder))
     written(folder / os.path.relpath(membership._path(store, membership.Membership), folder), data)
     return membership.load(store, membership.Membership)
+
+
+_ORDER = b'{"version":1,"serial":7,"kind":"tenant","value":"acme","state":"off","actor":"root","reason":null}'
+
+
+@target(_ORDER)
+def fleet_orders(data, folder):
+    order = protocol.read_order(data)
+    return order and order.key and order.scope
+
+
+def _released_row(table):
+    with contextlib.closing(sqlite3.connect(":memory:")) as database:
+        database.executescript((RELEASED / "runs/state/history.sql").read_text())
+        return database.execute(f"SELECT body FROM {table} LIMIT 1").fetchone()[0].encode()
+
+
+@target(_released_row("events"), _released_row("runs"), refusals=(Error,))
+def history_rows(data, folder):
+    """SQLite checks its pages, but not the text in them."""
+    with contextlib.closing(Database(str(folder / "history.db"), 0)) as database:
+        database.execute("INSERT OR REPLACE INTO events VALUES (1, '', '', '', '', CAST(? AS TEXT))", data)
+        database.execute("INSERT OR REPLACE INTO runs VALUES ('', '', '', '', CAST(? AS TEXT))", data)
+        try:
+            return list(database.ended_runs())
+        except Error:
+            return list(database.events())
+
+
+@target(_released_row("recipes"), refusals=(Error,))
+def stored_policies(data, folder):
+    return stored_policy.decode(data.decode(errors="replace"))
