@@ -76,6 +76,23 @@ def test_any_index_lists_what_git_lists(git, object_format, is_linked, steps):
     assert found.problems == []
 
 
+def test_many_questions_do_not_each_search_the_whole_index(git):
+    git.shell("git init -q; mkdir -p a/b; touch a/b/c; git add .")
+    found = repository(git, git.home)
+    searches = []
+
+    class Counted(bytes):
+        def __contains__(self, text):
+            searches.append(text)
+            return super().__contains__(text)
+
+    index = Index(found.directory, 20, found.user.count_read)
+    index._data = Counted(index._data)
+    assert not any(index.covers(b"a/%d/.env" % number) for number in range(1000))
+    assert all(map(index.covers, (b"", b"a", b"a/b", b"a/b/c"))) and not index.covers(b"b")
+    assert 0 < len(searches) < 200
+
+
 def test_what_a_sparse_index_folds_up_counts_as_tracked(git):
     git.shell("git init -q; mkdir -p in out/deep; touch in/a out/deep/b; git add .; git commit -qm x")
     git.shell("git sparse-checkout set --sparse-index in; git ls-files --sparse | grep -qx out/")

@@ -36,6 +36,7 @@ class RuleTargets:
 
     def __init__(self) -> None:
         self._table: str | None = None
+        self._stacked: list[tuple[str, str]] | None = None
         self._file_systems: dict[int, str] = {}  # by device
         self._samples: dict[str, str] = {}  # the paths to try, and what to say if each fails
         self._ruled: dict[str, tuple[str, int]] = {}  # for each of those, the path and inode with the rule
@@ -78,12 +79,23 @@ class RuleTargets:
 
     def expect_mounts_beneath(self, tree: str, left_out: tuple[str, ...]) -> None:
         """Only of the kinds that are known to fail: any other may be one that hangs when it is opened."""
-        for file_system in (name for name in _FIXES_FOR_STACKED if f" - {name} " in self._mount_table()):
-            for line in self._mount_table().split("\n"):
-                point = _mount_point(line) if f" - {file_system} " in line else ""
-                if point.startswith(f"{tree}/") and not f"{point}/".startswith(left_out):
-                    for path in filter(None, (point, _a_file_in(point))):
-                        self._samples[path] = _cause(file_system)
+        for point, file_system in self._stacked_mounts():
+            if point.startswith(f"{tree}/") and not f"{point}/".startswith(left_out):
+                for path in filter(None, (point, _a_file_in(point))):
+                    self._samples[path] = _cause(file_system)
+
+    def _stacked_mounts(self) -> list[tuple[str, str]]:
+        """Found once, since the table grows with the number of trees that are asked about."""
+        if self._stacked is None:
+            table = self._mount_table()
+            self._stacked = [
+                (_mount_point(line), name)
+                for name in _FIXES_FOR_STACKED
+                if f" - {name} " in table
+                for line in table.split("\n")
+                if f" - {name} " in line
+            ]
+        return self._stacked
 
     def readable_now(self) -> list[tuple[str, str]]:
         """The control, for just before confinement: a mode or a server may keep a path closed anyway."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import _socket
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from agent_run._sandbox.linux import libc
 from agent_run._sandbox.namespaces import mount_calls as calls
@@ -35,14 +35,14 @@ def enter_new_root(mounts: Sequence[wire.MountSpec], guest_socket: int = -1) -> 
         calls.attach(root, place, calls.new_filesystem("tmpfs", NOSUID | NODEV, mode="700"))
     )
     to_seal = [root]
-    created = [mount["path"] for mount in mounts if mount.get("create")]
+    to_fill = _directories_above(mount["path"] for mount in mounts if mount.get("create"))
     umask = os.umask(0o022)
     for mount in mounts[1:]:
         try:
             if mount["kind"] == "guest":
                 _listen(root, mount["path"][1:], guest_socket)
             else:
-                _place(root, mount, backstage, created, to_seal)
+                _place(root, mount, backstage, to_fill, to_seal)
         except OSError as error:
             raise OSError(error.errno, error.strerror, f"mounting {mount['path']}") from None
     os.umask(umask)
@@ -56,8 +56,16 @@ def enter_new_root(mounts: Sequence[wire.MountSpec], guest_socket: int = -1) -> 
     return backstage
 
 
+def _directories_above(paths: Iterable[str]) -> set[str]:
+    found = set[str]()
+    for path in paths:
+        while (path := path.rpartition("/")[0]) and path not in found:
+            found.add(path)
+    return found
+
+
 def _place(
-    root: int, mount: wire.MountSpec, backstage: Backstage, created: list[str], to_seal: list[int]
+    root: int, mount: wire.MountSpec, backstage: Backstage, to_fill: set[str], to_seal: list[int]
 ) -> None:
     kind, inside = mount["kind"], mount["path"][1:]
     if mount.get("create"):
@@ -81,7 +89,7 @@ def _place(
         mode = stat.S_IFDIR if mount.get("create") and kind == "empty" else _mode_of(mount["path"])
         tree = calls.attach(root, mount, stand_in(mount, mode, backstage))
         # There can be more of these than open files, so only one that has yet to be filled stays open.
-        if kind == "empty" and any(path.startswith(mount["path"] + "/") for path in created):
+        if kind == "empty" and mount["path"] in to_fill:
             to_seal.append(tree)
         else:
             if kind == "empty":  # any other is born so

@@ -1,5 +1,6 @@
 """Which files a repository tracks, read from its index (gitformat-index 2 to 4, split and sparse)."""
 
+import bisect
 import contextlib
 import functools
 import os
@@ -13,6 +14,7 @@ MAX_INDEX_BYTES = 256 << 20
 _MAX_ENTRIES = 2_000_000
 _MAX_NAME_BYTES = 1 << 16
 _MAX_HASHED_BYTES = 1 << 20
+_MOST_SEARCHES = 100  # of the whole file, which together take about as long as parsing it
 _ASSUME_UNCHANGED, _EXTENDED, _STAGE = 0x8000, 0x4000, 0x3000
 _SKIP_WORKTREE, _INTENT_TO_ADD = 0x4000 << 16, 0x2000 << 16  # the extended flags, above the others
 
@@ -43,6 +45,7 @@ class Index:
 
     def __init__(self, git_directory: str, id_bytes: int, count_read: Callable[[int, str], None]) -> None:
         self._directory, self._id_bytes, self._count_read = git_directory, id_bytes, count_read
+        self._searches = 0
 
     def _read(self, name: str) -> bytes:
         path = f"{self._directory}/{name}"
@@ -80,11 +83,19 @@ class Index:
         if self.entry(name) or any(map(self.entry, folded)):
             return True
         prefix = name + b"/" if name else b""
-        return self._may_mention(prefix) and any(other.startswith(prefix) for other in self.entries)
+        if not self._may_mention(prefix):
+            return False
+        after = bisect.bisect_left(self._names, prefix)
+        return after < len(self._names) and self._names[after].startswith(prefix)
+
+    @functools.cached_property
+    def _names(self) -> list[bytes]:
+        return sorted(self.entries)
 
     def _may_mention(self, text: bytes) -> bool:
         """Most launches ask only about untracked files, and this spares them the parsing of a large index."""
-        return not self._has_names_in_full or text in self._data
+        self._searches += 1
+        return self._searches > _MOST_SEARCHES or not self._has_names_in_full or text in self._data
 
     @functools.cached_property
     def _has_names_in_full(self) -> bool:
