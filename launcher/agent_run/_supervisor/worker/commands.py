@@ -172,6 +172,7 @@ class Command:
         self._finish(cause, None if gate.failure else gone.exit_code)
 
     def on_sandbox_gone(self, cause: Cause) -> None:
+        cause = self._run.lifecycle.cause or self._cause or cause
         self._finish(cause, None if self._started_at is None else _KILLED)
 
     def _count_memory_kills(self) -> int:
