@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import os
-import socket
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -206,13 +205,10 @@ def _variables(env: Mapping[str, str]) -> dict[str, str]:
 def connect(where: Reply) -> wire.Channel | None:
     if not where["state"]:
         return inside.GuestChannel(where["run_id"])
-    with socket.socket(socket.AF_UNIX, wire.KIND, 0, wire.new_socket()) as connection:
-        try:
-            with caller.short_path(where["socket"]) as address:
-                connection.connect(address)
-        except (FileNotFoundError, ConnectionRefusedError):
-            return None
-        return WatchedChannel(connection.detach(), watchdog_for_run(where))
+    try:
+        return WatchedChannel(caller.connect(where["socket"]), watchdog_for_run(where))
+    except (FileNotFoundError, ConnectionRefusedError):
+        return None
 
 
 def _connect_or_raise(where: Reply) -> wire.Channel:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeVar, TypeVarTuple
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -17,6 +17,7 @@ from agent_run._policy.mount_tree import MountTree
 from agent_run._policy.plan import Plan
 from agent_run._policy.planner import Planner
 from agent_run._policy.policy import Policy
+from agent_run._policy.remembering import remembering_the_last
 from agent_run._sandbox import backends
 from agent_run._sandbox.backend import Backend
 from agent_run._sandbox.host.files import trace
@@ -30,22 +31,6 @@ from agent_run._supervisor.request import LaunchRequest
 
 if TYPE_CHECKING:
     from agent_run._policy.narrowing import Bound
-
-
-Arguments = TypeVarTuple("Arguments")
-Result = TypeVar("Result")
-
-
-def remembering_the_last(function: Callable[[*Arguments], Result]) -> Callable[[*Arguments], Result]:
-    """For a pure function that a worker calls with equal arguments, run after run. They need no hash."""
-    last: list[tuple[tuple[*Arguments], Result]] = []
-
-    def remembering(*arguments: *Arguments) -> Result:
-        if not last or last[0][0] != arguments:
-            last[:] = [(arguments, function(*arguments))]
-        return last[0][1]
-
-    return remembering
 
 
 class Prepared(Struct, frozen=True):

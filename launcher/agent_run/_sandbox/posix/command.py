@@ -62,6 +62,7 @@ def wait_at_gate(
     gate.send(f"ready {int(stays_behind)}")
     close_all_but(gate.fileno(), *([] if terminal is None else [terminal]))
     as_new = _inherited_state() if sandbox["is_persistent"] else None
+    nowhere = os.open(os.devnull, os.O_RDWR) if sandbox["is_persistent"] else -1
     while (received := gate.receive_value())[0] is not None:
         spec, streams = received
         _take_streams(sandbox, streams[:3], terminal)
@@ -71,8 +72,10 @@ def wait_at_gate(
             _carry_out(spec, gate, os.execve)
             return
         has_terminal = terminal is not None
-        spawn = _spawner(gate if spec.get("reports_start") else None, has_terminal=has_terminal)
-        if not _serve(spec, gate, spawn if stays_behind else os.execve, as_new, is_last=has_terminal):
+        spawn = _spawner(gate if spec.get("reports_start") else None, nowhere, has_terminal=has_terminal)
+        status = _carry_out(spec, gate, spawn if stays_behind else os.execve)
+        _let_go_of_streams(nowhere)
+        if not _report(status, gate, as_new, is_last=has_terminal):
             return
 
 
@@ -105,13 +108,16 @@ def _install(descriptor: int, number: int) -> None:
     os.close(descriptor)
 
 
-def _serve(spec: wire.CommandSpec, gate: Channel, start: Start, as_new: object, *, is_last: bool) -> bool:
-    """Returns whether this process, and its cgroup, are as good as new."""
-    status = _carry_out(spec, gate, start)
-    nowhere = os.open(os.devnull, os.O_RDWR)
+def _let_go_of_streams(nowhere: int) -> None:
     for number in (0, 1, 2):
-        os.dup2(nowhere, number)
-    os.close(nowhere)
+        try:
+            os.dup2(nowhere, number)
+        except OSError:  # the command has lowered our limit on descriptors
+            return
+
+
+def _report(status: int, gate: Channel, as_new: object, *, is_last: bool) -> bool:
+    """Returns whether this process, and its cgroup, are as good as new."""
     is_alone = not _has_children() and not _signal.sigpending() - {signal.SIGCHLD}
     is_as_new = is_alone and not is_last and _inherited_state() == as_new
     gate.send(f"done {status} {int(is_as_new)}")
@@ -174,7 +180,7 @@ def _exists(path: str) -> bool:
         return False
 
 
-def _spawner(told: Channel | None, *, has_terminal: bool) -> Start:
+def _spawner(told: Channel | None, nowhere: int, *, has_terminal: bool) -> Start:
     """Spawning is much cheaper than forking a Python for each command. `told` hears when it is running."""
 
     def spawn_and_wait(program: str, words: list[str], environment: dict[str, str]) -> int:
@@ -183,8 +189,8 @@ def _spawner(told: Channel | None, *, has_terminal: bool) -> Start:
             leader = os.posix_spawn(program, words, environment, setsigmask=())
         else:
             leader = os.posix_spawn(program, words, environment, setpgroup=0, setsigmask=())
+        _let_go_of_streams(nowhere)  # or a write to a command that has closed its input would wait for ever
         if told:
-            os.dup2(1, 0)  # or a write to a command that has closed its input would wait for ever
             told.send("started")
         while (exited := os.waitpid(-1, 0))[0] != leader:
             pass

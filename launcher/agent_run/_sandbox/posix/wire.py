@@ -177,9 +177,9 @@ def channel_pair() -> tuple[Channel, int]:
     return Channel(ours.detach()), theirs.detach()
 
 
-def new_socket() -> int:
+def new_socket() -> _socket.socket:
     """To listen on, or to connect for a Channel."""
     socket = _socket.socket(_socket.AF_UNIX, _transport.KIND)
     _transport.prepare(socket)
     socket.setblocking(True)
-    return socket.detach()
+    return socket

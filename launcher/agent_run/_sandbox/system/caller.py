@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 
-from agent_run._sandbox.posix.wire import closing
+from agent_run._sandbox.posix.wire import closing, new_socket
 from agent_run.errors import Unenforceable
 
 if sys.platform == "darwin":
@@ -18,6 +18,7 @@ introduction, watch_caller = _own.introduction, _own.watch_caller
 machine_id, placement, umask = _own.machine_id, _own.placement, _own.umask
 reached_through, die_with_parent = _own.reached_through, _own.die_with_parent
 variable_of_ancestors = _own.variable_of_ancestors
+_LONGEST_ADDRESS = 103  # on macOS. Linux takes 4 more
 
 
 def check_host() -> None:
@@ -35,3 +36,17 @@ def short_path(path: str) -> Iterator[str]:
     directory, name = os.path.split(path)
     with closing([os.open(directory, DIRECTORY_HANDLE)]) as (descriptor,), reached_through(descriptor) as way:
         yield f"{way}/{name}"
+
+
+def connect(path: str) -> int:
+    """Returns the descriptor for a Channel to whoever listens there."""
+    connection = new_socket()
+    try:
+        if len(os.fsencode(path)) <= _LONGEST_ADDRESS:
+            connection.connect(path)
+        else:
+            with short_path(path) as address:
+                connection.connect(address)
+        return connection.detach()
+    finally:
+        connection.close()

@@ -40,7 +40,7 @@ def _entry(log: Log, record: Record, stored_policy: str | None) -> Entry:
     run_id, about = identity.id, description(identity)
     if log.type == "launch-refused":
         return Entry(closing_key(run_id), refusal(log.code, log.reason, **fields, **about), run_id)
-    key, view = new_id() + new_id(), None
+    key, view = new_id(12), None
     if log.type == "ended":
         key, view = closing_key(run_id, identity.life), view_of(record)
         fields = fields | {"usage": msgspec.structs.asdict(record.status.usage), "spent": record.spent}

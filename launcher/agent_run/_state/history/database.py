@@ -134,7 +134,7 @@ class Database:
     def insert(self, entry: Entry) -> None:
         event, view = entry.event, entry.view
         closing = closing_key(entry.run_id, entry.life) if entry.run_id else None
-        if self.has_entry(entry.key) or (closing and self.has_entry(closing)):
+        if self.execute("SELECT 1 FROM events WHERE key = ? OR key = ?", entry.key, closing):
             return
         values = (entry.key, event["time"], event["type"], event["run"], _encode(event))
         self.execute("INSERT INTO events (key, time, type, run, body) VALUES (?, ?, ?, ?, ?)", *values)

@@ -87,8 +87,8 @@ def closing_key(run_id: str, life: str = "") -> str:
     return f"{run_id}:end{life}"
 
 
-def new_id() -> str:
-    return os.urandom(6).hex()
+def new_id(size: int = 6) -> str:
+    return os.urandom(size).hex()
 
 
 def timestamp(seconds: float | None = None) -> str:

@@ -15,6 +15,7 @@ from msgspec import Struct
 from agent_run._policy.lifecycle.model import Cause, Drain, Lifecycle, Stop, Usage
 from agent_run._policy.lifecycle.state_machine import WAITING
 from agent_run._policy.policy import HeldToken
+from agent_run._policy.remembering import remembering_the_last
 from agent_run._sandbox.system.processes import ProcessId, Tree
 from agent_run._state import slots
 from agent_run._state.history.events import RunView, timestamp
@@ -171,6 +172,7 @@ def identity_in(data: bytes) -> Identity:
         raise slots.Damaged from None
 
 
+@remembering_the_last  # a sandbox reads its record before each command
 def _parse(data: bytes) -> Record:
     values = {name: _slot(data, name) for name in _SLOT_TYPES}
     if values["status"] is None:

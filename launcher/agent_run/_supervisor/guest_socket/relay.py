@@ -4,6 +4,7 @@ The sandbox's supervisor trusts its own socket. So the run never holds that: eac
 anew, and so is each descriptor. Nothing here waits for either side.
 """
 
+import contextlib
 import fcntl
 import os
 import socket
@@ -25,7 +26,7 @@ _STREAMS, _OUTPUTS = 3, 2
 
 def connect(path: str) -> wire.Channel | None:
     """None if the sandbox has ended."""
-    with socket.socket(fileno=wire.new_socket()) as connection:
+    with contextlib.closing(wire.new_socket()) as connection:
         connection.setblocking(False)
         try:
             with caller.short_path(path) as address:

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import resource
-import socket
 import time
 from typing import TYPE_CHECKING
 
@@ -12,6 +11,7 @@ from agent_run._policy.policy import Policy
 from agent_run._policy.syscalls import Denial
 from agent_run._policy.values import parse_duration
 from agent_run._sandbox.posix import wire
+from agent_run._sandbox.posix.polling import is_readable
 from agent_run._sandbox.posix.starting import open_descriptors
 from agent_run._sandbox.system.caller import short_path, watch_caller
 from agent_run._supervisor.gate import MAX_EXPLAINED
@@ -45,7 +45,7 @@ class SandboxFrontend(RunForCaller):
     def __init__(self, caller: Caller, policy: Policy, idle_timeout: float | None) -> None:
         super().__init__(caller, policy, ())
         self._idle_timeout = idle_timeout
-        self._listener = socket.socket(fileno=wire.new_socket())
+        self._listener = wire.new_socket()
         self._connections: set[wire.Channel] = set()
         self._abandoned: set[wire.Channel] = set()  # whose commands are being killed
         self._commands: dict[int, Command] = {}  # by their processes' numbers
@@ -74,11 +74,13 @@ class SandboxFrontend(RunForCaller):
 
     def _accept(self) -> None:
         try:
-            channel = wire.Channel(self._listener.accept()[0].detach())
+            channel = wire.Channel(self._listener._accept()[0])  # type: ignore[attr-defined]
         except (BlockingIOError, ConnectionAbortedError):
             return
         self._connections.add(channel)
         self.run.reactor.watch(channel.fileno(), lambda _: self._read_message(channel))
+        if is_readable(channel.fileno()):  # it mostly is, and this saves a turn of the loop
+            self._read_message(channel)
 
     def _hang_up(self, channel: wire.Channel) -> None:
         self.run.reactor.forget(channel.fileno())
