@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import fcntl
 import os
@@ -15,6 +16,8 @@ from support.installation import NOBODY, can_run, install  # noqa: E402
 from support.private_machine import PrivateMachine  # noqa: E402
 
 _BASE = "AGENT_RUN_TEST_BASE"
+# In full, these would make a plain run take seven minutes.
+_SAMPLED, _TESTS_OF_EACH_FILE = ("tests/kernel", "tests/remote"), 3
 
 
 def pytest_addoption(parser):
@@ -40,8 +43,36 @@ def pytest_collection_modifyitems(config, items):
         return item.get_closest_marker("thorough") or is_second_account or (variant and variant.is_extra)
 
     if not config.getoption("--thorough"):
-        config.hook.pytest_deselected(items=list(filter(is_extra, items)))
-        items[:] = [item for item in items if not is_extra(item)]
+        usual = [item for item in items if not is_extra(item)]
+        kept = set(_sample(usual) if _is_sampling(config) else usual)
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = [item for item in items if item in kept]
+
+
+def _is_sampling(config):
+    """Whoever names a path or a test gets all of it."""
+    is_narrowed = config.args_source != pytest.Config.ArgsSource.TESTPATHS or config.getoption("-k")
+    has_sampled = set(_SAMPLED).intersection(config.getini("testpaths"))
+    return bool(has_sampled) and not (is_narrowed or config.getoption("--thorough"))
+
+
+def _sample(items):
+    taken = collections.defaultdict(set)  # the functions, by file
+    for item in items:
+        functions = taken[item.path]
+        if not item.nodeid.startswith(_SAMPLED):
+            yield item
+        elif item.originalname not in functions and len(functions) < _TESTS_OF_EACH_FILE:
+            functions.add(item.originalname)
+            yield item
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if _is_sampling(config):
+        terminalreporter.write_line(
+            f"Of {' and '.join(_SAMPLED)}, only the first {_TESTS_OF_EACH_FILE} tests of each file were run. "
+            "For more, name a path or add --thorough."
+        )
 
 
 @pytest.hookimpl(wrapper=True)
