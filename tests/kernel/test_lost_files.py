@@ -432,3 +432,24 @@ def test_a_change_of_mode_does_not_pass_a_damaged_run_off_as_a_launch(me):
     assert done.returncode == 1 and "is NOT gone" in done.stderr  # nothing names the supervisor any more
     wrapper.wait(30)
     assert processes_with(me.marker) == []
+
+
+@pytest.mark.parametrize("verb", usually([("off",), ("kill", "--all"), ("stop", "--all")], ("off",)), ids=str)
+@pytest.mark.parametrize("slot", usually(["status", "pause"], "status"))
+@pytest.mark.parametrize("backup", ["damaged", "none"])
+def test_a_stop_ends_and_names_a_run_whose_backup_is_no_help(me, backup, slot, verb):
+    """A supervisor mends the status slot when it next writes it, which is before its run is gone."""
+    me.prefix = ["prlimit", "--nofile=200"] if backup == "none" else []
+    wrapper, run = me.start(*CODING, "--grace=0.2", *noting(BEATS), me.marker)
+    wrapper.send_signal(signal.SIGSTOP)
+    try:
+        for path in [me.state_file("live/*.run"), Path(f"/proc/{wrapper.pid}/fd/211")][
+            : 1 + (backup != "none")
+        ]:
+            bad_bytes_in(slot)(path, None)
+        done = me.ctl(*verb)
+        survivors = [pid for pid in processes_with(me.marker) if pid != wrapper.pid]
+    finally:
+        wrapper.send_signal(signal.SIGCONT)
+    assert (done.returncode, survivors) == (0, []) and run["id"] in done.stdout + done.stderr
+    assert wrapper.wait(30) in (123, 125)

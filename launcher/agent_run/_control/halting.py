@@ -7,6 +7,7 @@ from agent_run._control.lookup import Selection
 from agent_run._state.actions import pausing, stopping
 from agent_run._state.actions.finishing import finish_ended_runs, wait_until_finished
 from agent_run._state.history.events import event
+from agent_run._state.live.record import Record
 from agent_run._state.store import Store
 from agent_run.errors import Error
 
@@ -25,11 +26,16 @@ def end(
     with contextlib.suppress(Error):  # if it was deleted, the endings need a new one
         store.create()
     report = reports.StopReport(already_ended=found.ended, unmatched=found.unmatched)
-    if countdown:
-        stopping.stop_runs(store, found.live, cause, grace, countdown, report)
-    else:
-        stopping.kill_runs(store, found.live, cause, report)
-    stopping.end_unreadable(found.unreadable, report)
+
+    def end(records: list[Record]) -> None:
+        if countdown:
+            stopping.stop_runs(store, records, cause, grace, countdown, report)
+        else:
+            stopping.kill_runs(store, records, cause, report)
+
+    end(found.live)
+    if mended := {record.identity.id for record in stopping.end_unreadable(found.unreadable, report)}:
+        end([record for record in lookup.select(selection, store).live if record.identity.id in mended])
     report.problems += wait_until_finished(store, report.stopped)
     # Looked for only now, since a run may have exited, and left an outbox, just as the stop came.
     pending, count = lookup.ended_but_pending(selection, store), len(report.stopped)

@@ -25,14 +25,19 @@ def enforce_off(store: Store, wanted: Flip, standing: Flip | None, problems: lis
     flip = report.flip or wanted
     records = _covered(flip, store.runs.scan_thoroughly(listed_only=True)[0])
     is_crowd = len(records) > _MOST_RUNS_TO_WAIT_FOR
-    needs_supervisors = any(record.status.tree.is_out_of_sight for record in records)
-    with switch.taking_priority() if is_crowd and not needs_supervisors else contextlib.nullcontext():
+    with contextlib.ExitStack() as priority:
+        if is_crowd and not _needs_supervisors(records):
+            priority.enter_context(switch.taking_priority())
         apply(store, records, flip, report)
         # The slower search, for runs that have lost their files, comes once the others are dead.
         found, unreadable = store.runs.scan_thoroughly()
         done = {record.identity.id for record in (*records, *report.stopped)}
-        apply(store, [one for one in _covered(flip, found) if one.identity.id not in done], flip, report)
-        end_unreadable(unreadable if flip.state == "off" else [], report)
+        late = [one for one in _covered(flip, found) if one.identity.id not in done]
+        if any(run.is_supervised() for run in unreadable) or _needs_supervisors(late):
+            priority.close()  # or they would wait for us, and we for them
+        apply(store, late, flip, report)
+        mended = end_unreadable(unreadable if flip.state == "off" else [], report)
+        apply(store, [one for one in _covered(flip, mended) if one.identity.id not in done], flip, report)
         if problems:
             report.flip = _try_again(switch, wanted, problems)
         report.problems += problems
@@ -46,6 +51,10 @@ def enforce_off(store: Store, wanted: Flip, standing: Flip | None, problems: lis
         report.problems += wait_until_finished(store, report.stopped, wait=not is_crowd)
     add_unknown_effects(store, report)
     return report
+
+
+def _needs_supervisors(records: list[Record]) -> bool:
+    return any(record.status.tree.is_out_of_sight for record in records)
 
 
 def turn_on(store: Store, wanted: Flip) -> bool:

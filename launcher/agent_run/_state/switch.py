@@ -204,15 +204,6 @@ class SwitchFile:
                 slots.try_lock(descriptor, 0, byte=_PRIORITY_BYTE)
             yield
 
-    def yield_to_off(self) -> None:
-        """It looks ever less often, since the looks of a thousand supervisors would compete too."""
-        start = time.monotonic()
-        with contextlib.suppress(OSError), slots.opened(self.path, os.O_RDONLY) as descriptor:
-            while slots.is_locked(descriptor, _PRIORITY_BYTE):
-                if (waited := time.monotonic() - start) >= _YIELD_SECONDS:
-                    return
-                time.sleep(0.1 + waited / 4)
-
     def sync(self) -> None:
         """Make the last flip survive a power cut. Slow, so it comes after the killing."""
         for path in (self.path, os.path.dirname(self.path)):
@@ -236,6 +227,15 @@ class Switch(SwitchFile):
         standing = (flip for flip in self.flips() if flip.scope.is_roots or flip.toggle_id not in despite)
         matching = [flip for flip in standing if flip.scope.covers(agents, tenant)]
         return min(matching, key=lambda flip: flip.state != "off", default=None)
+
+    def yield_to_off(self, agents: tuple[str, ...], tenant: str | None) -> None:
+        """For a run that it covers. It looks ever less often, since a thousand looks would compete too."""
+        start = time.monotonic()
+        with contextlib.suppress(OSError), slots.opened(self.path, os.O_RDONLY) as descriptor:
+            while slots.is_locked(descriptor, _PRIORITY_BYTE) and self.blocking(agents, tenant):
+                if (waited := time.monotonic() - start) >= _YIELD_SECONDS:
+                    return
+                time.sleep(0.1 + waited / 4)
 
 
 def _is_an_accounts(directory: str) -> bool:

@@ -326,8 +326,8 @@ class Supervisor:
         run, attempt = self._run, self._attempt
         assert attempt is not None
         self._attempt = self._frontend.attempt = None
-        run.store.switch.yield_to_off()
         self._end_subagents()
+        run.store.switch.yield_to_off(run.identity.agents, run.identity.tenant)
         if self._health:
             self._health.close()
         gone, usage = attempt.finish()

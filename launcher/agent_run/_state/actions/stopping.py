@@ -187,20 +187,26 @@ def dismiss(store: Store, run_ids: Collection[str], cause: Cause, report: KillRe
     kill_runs(store, [record for record in sending if record.identity.id not in dealt_with], cause, report)
 
 
-def end_unreadable(runs: Sequence[LiveRun], report: KillReport) -> None:
-    """For runs with no record and no backup. Each one's supervisor, once woken, finds that and ends it."""
+def end_unreadable(runs: Sequence[LiveRun], report: KillReport) -> list[Record]:
+    """For runs with no record and no backup. Each one's supervisor, once woken, finds that and ends it.
+
+    Returns the records that can be read again. Those runs may be alive, and are for the caller to stop.
+    """
     runs = [run for run in runs if run.is_supervised() and not run.is_registering()]
     damaged = [run for run in runs if run.exists()]  # the others may be an older release's, registering
     for run in runs:
         if run in damaged and (supervisor := run.supervisor()):
             processes.send_signal(supervisor, signal.SIGCONT)
         run.wake()
-    deadline = time.monotonic() + KILL_TIMEOUT_SECONDS
+    deadline, mended = time.monotonic() + KILL_TIMEOUT_SECONDS, list[Record]()
     for run in runs:
         if not wait_until(functools.partial(_is_over_or_readable, run), deadline):
             report.left.append(Survivors(run.id, ["unknown, as its record is damaged; kill its supervisor"]))
+        elif record := run.read():
+            mended.append(record)
         elif run in damaged and not run.exists():
             report.problems.append(f"the record of run {run.id} was damaged; its supervisor has ended it")
+    return mended
 
 
 def _is_over_or_readable(run: LiveRun) -> bool:

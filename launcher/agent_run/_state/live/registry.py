@@ -43,7 +43,8 @@ class LiveRuns:
         """The records, oldest first, and the runs that have none that can be read."""
         found = [(run, run.read()) for run in self.all()]
         records = sorted((record for _, record in found if record), key=lambda one: one.identity.started)
-        return records, [run for run, record in found if record is None and run.id not in self._recovered]
+        unread = (run for run, record in found if record is None)
+        return records, [run for run in unread if run.id not in self._recovered or run.exists()]
 
     def records(self) -> list[Record]:
         return self.scan()[0]
