@@ -39,6 +39,14 @@ def _kilobytes(path, field):
     return int(Path(path).read_text().split(f"{field}:")[1].split()[0])
 
 
+def _free_memory():
+    """In a container, /proc/meminfo describes the host."""
+    files = map(Path, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+    limits = (path.read_text().strip() for path in files if path.exists())
+    available = 1024 * _kilobytes("/proc/meminfo", "MemAvailable")
+    return min([available, *(int(limit) for limit in limits if limit != "max")])
+
+
 def _memory_of_run(supervisor):
     children = Path(f"/proc/{supervisor}/task/{supervisor}/children").read_text().split()
     return 1024 * sum(_kilobytes(f"/proc/{pid}/smaps_rollup", "Pss") for pid in (supervisor, *children))
@@ -56,7 +64,7 @@ def live_runs(account):
         wrapper.stdout = None
         return wrapper
 
-    room, count = 0.8 * 1024 * _kilobytes("/proc/meminfo", "MemAvailable"), 100
+    room, count = 0.8 * _free_memory(), 100
     for _ in range(2):
         began = time.perf_counter()
         with ThreadPoolExecutor(os.cpu_count()) as pool:
