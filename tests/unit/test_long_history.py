@@ -7,6 +7,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
+from agent_run._cli.ctl import acting, runs
 from agent_run._control import cleanup
 from agent_run._state.history import output_log
 from agent_run._state.history.database import Database
@@ -105,3 +106,14 @@ def test_ended_runs_come_oldest_first_across_pages(store):
         add_runs(store, [f"r{second}"], started=f"2002-01-01T00:00:00.{second:06}Z")
     found = [view.id for view in store.history.open().ended_runs()]
     assert found[2:] == [f"r{second}" for second in range(1200)]
+
+
+@pytest.mark.parametrize("spent", [{}, {"turns": 3}])
+def test_ps_has_a_column_for_spending_only_if_some_page_has_any(store, monkeypatch, capfd, spent):
+    add_runs(store, range(600))
+    add_runs(store, ["last"], started="2002-01-01T00:00:00.000000Z", spent=spent)
+    monkeypatch.setattr(acting, "look", lambda: store)
+    runs.ps.callback(everything=True, all_accounts=False, as_json=False)
+    head, *rows = capfd.readouterr().out.splitlines()
+    assert len(rows) == 603 and rows[-1].startswith("last")
+    assert ("SPENT" in head) == ("3 turns" in rows[-1]) == bool(spent)
