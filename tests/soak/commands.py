@@ -36,6 +36,7 @@ _NOT_PRELOADED = re.compile(
     r"macos|seatbelt|darwin|fleet|doctor|drill|learn|pric|tracing|accounts|broker|restarts|systemd|terminal|"
     r"tokens?$"
 )
+HOOK = "/bin/true"  # for --on-stop. No agent runs it by this path
 _ROLES_BY_MODULE = spares.ROLES_BY_MODULE | {
     "agent_run._control.late_standby": "standby",
     "agent_run._sandbox.spawner": "spawner",
@@ -230,6 +231,8 @@ class Commands:
             return (
                 name.removeprefix(spares.NAME_PREFIX) if name.startswith(spares.NAME_PREFIX) else "supervisor"
             )
+        if line == HOOK or line.endswith(f" on-stop {HOOK}"):
+            return "hook"
         role = next((role for module, role in _ROLES_BY_MODULE.items() if module in line), None)
         if role == "spawner":
             return _ROLES_BY_NAME.get(name, role)

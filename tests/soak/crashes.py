@@ -7,7 +7,7 @@ from random import Random
 from typing import NamedTuple
 
 from soak import Failure, Lane, proc
-from soak.commands import Command, Commands, commands_of
+from soak.commands import HOOK, Command, Commands, commands_of
 from soak.points import Point, at_random_point
 from soak.state_faults import State, readers_of, small_disk
 
@@ -28,7 +28,7 @@ except agent_run.Error as error:
     print(error, file=sys.stderr)"""
 _EXTRAS = {
     "plain": (),
-    "standby": ("--on-stop=/bin/true",),
+    "standby": (f"--on-stop={HOOK}",),
     "proxy": ("--grant=network:example.invalid",),
     "snapshot": ("--snapshot", "--log"),
     "capped": ("--tenant=capped", "--budget=turns=50", "--home=kept"),
@@ -162,7 +162,8 @@ class _Attempt:
         return "while it ran" if "up" in notes else "while it restarted" if notes else "while it started"
 
     def _run_until_done_or_hit(self, verb: str, point: Point | None) -> Command:
-        command = self._commands.start("agent-ctl", verb, *_VERBS[verb], is_cold=self._is_cold, point=point)
+        words = ("agent-ctl", verb, *_VERBS.get(verb, ()))
+        command = self._commands.start(*words, is_cold=self._is_cold, point=point)
         self._under_way, self._has_hit_the_command = command, False
         self._commands.wait_for(
             lambda: command.status is not None or self._has_hit_the_command, f"the end of agent-ctl {verb}"
@@ -192,7 +193,7 @@ class _Attempt:
     def _check_gone(self, command: Command, powers: list[proc.Process]) -> None:
         # Two looks, since one can miss an orphan that is just moving to its new parent.
         alive = self._commands.processes() | self._commands.processes()
-        if left := [role for process, role in alive.items() if role == "agent" or process in powers]:
+        if left := [(role, one.command()) for one, role in alive.items() if role == "agent" or one in powers]:
             raise Failure(f"still alive when off returned: {left}. {command}")
 
     def _check_nothing_comes_back(self) -> None:
@@ -200,7 +201,7 @@ class _Attempt:
         # A stop outlasts `on`. But a launch that `off` could not yet know of may go ahead after it.
         is_off_unfinished = self._stopped and commands.processes().get(self._stopped) == "agent-ctl"
         if self._notes_at_off and not is_off_unfinished and self._random.random() < 0.5:
-            commands.call("agent-ctl", "on")
+            self._run_until_done_or_hit("on", None)  # the point may still come
         self._state.free()
 
         def has_settled() -> bool:
