@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import stat
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from agent_run._policy import paths
 from agent_run._sandbox.posix.spelling import as_listed
@@ -70,36 +69,38 @@ def create(root: str, mounts: Sequence[Mount]) -> None:
 
 
 def remove(root: str) -> None:
-    """For once the run is gone. Directories move to the top before they are emptied, so any depth will do."""
+    """For once the run is gone. Directories move to the top before they are emptied, so any depth will do.
+
+    Another process may be removing it too, or have been killed while it did.
+    """
     with contextlib.suppress(OSError):
         with closing([os.open(root, _DIRECTORY)]) as (top,):
-            pending, spare_names = os.listdir(top), map(str, itertools.count())
-            while pending:
-                name = pending.pop()
-                with contextlib.suppress(OSError):
-                    if stat.S_ISDIR(os.lstat(name, dir_fd=top).st_mode):
-                        pending += _remove_directory(top, name, spare_names)
-                    else:
-                        os.unlink(name, dir_fd=top)
+            tried = set[str]()
+            while untried := (listed := set(os.listdir(top))) - tried:
+                tried = listed
+                for name in untried:
+                    with contextlib.suppress(OSError):
+                        if stat.S_ISDIR(os.lstat(name, dir_fd=top).st_mode):
+                            _remove_directory(top, name)
+                        else:
+                            os.unlink(name, dir_fd=top)
         os.rmdir(root)
 
 
-def _remove_directory(top: int, name: str, spare_names: Iterator[str]) -> list[str]:
-    """Returns the names that its own directories now have."""
+def _remove_directory(top: int, name: str) -> None:
+    """Its own directories move to the top."""
     _open_up(name, top)
-    moved = []
     with closing([os.open(name, _DIRECTORY, dir_fd=top)]) as (directory,):
         with os.scandir(directory) as entries:
             found = [(entry.name, entry.is_dir(follow_symlinks=False)) for entry in entries]
         for child, is_directory in found:
-            if is_directory:
-                _open_up(child, directory)
-                moved.append(next(spare_names))
-                os.rename(child, moved[-1], src_dir_fd=directory, dst_dir_fd=top)
-            else:
-                os.unlink(child, dir_fd=directory)
+            with contextlib.suppress(OSError):
+                if is_directory:
+                    _open_up(child, directory)
+                    os.rename(child, os.urandom(8).hex(), src_dir_fd=directory, dst_dir_fd=top)
+                else:
+                    os.unlink(child, dir_fd=directory)
     os.rmdir(name, dir_fd=top)
-    return moved
 
 
 def _open_up(name: str, parent: int) -> None:
