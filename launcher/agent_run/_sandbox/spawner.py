@@ -9,6 +9,7 @@ from __future__ import annotations
 import _socket
 import gc
 import os
+import signal
 from collections.abc import Callable
 
 from agent_run._sandbox.linux import libc, privileges
@@ -39,6 +40,9 @@ def main() -> None:
     """Serves the supervisor on standard input, until it goes."""
     close_all_but()
     reset_inherited_signals()
+    # Word of a pause would kill an init that has no handlers yet. The supervisor holds its command anyway.
+    for number in (signal.SIGSTOP, signal.SIGCONT):
+        signal.signal(wire.BROADCASTS[number], signal.SIG_IGN)
     os.chdir("/")
     supervisor = Channel(os.dup(0))
     os.dup2(1, 0)
