@@ -196,12 +196,13 @@ def test_the_first_ever_off_works_on_a_full_disk(small_disk):
 def test_a_launch_with_a_few_blocks_left_runs_or_says_why_not(small_disk, options):
     succeeded(small_disk.run(*options, "true"))
     statuses = set()
-    for blocks in range(40):
+    for blocks in (*range(40), 512):  # the last is the whole disk
         fill(small_disk)
         small_disk.shell(f"truncate -s -{4096 * blocks} {small_disk.state}/filler")
         done = small_disk.run(*options, "true")
         assert "AGENT_RUN_DEBUG" not in done.stderr and "Traceback" not in done.stderr, blocks
-        assert done.returncode == 0 or "No space" in done.stderr, (blocks, done.stderr)
+        says_why = "No space" in done.stderr or "has no room for a snapshot" in done.stderr
+        assert done.returncode == 0 or says_why, (blocks, done.stderr)
         assert small_disk.shell(f"ls {small_disk.state}/v1/*/live") == "", blocks
         statuses.add(done.returncode)
         small_disk.shell(f"rm {small_disk.state}/filler")
