@@ -443,10 +443,9 @@ def test_a_stop_ends_and_names_a_run_whose_backup_is_no_help(me, backup, slot, v
     wrapper, run = me.start(*CODING, "--grace=0.2", *noting(BEATS), me.marker)
     wrapper.send_signal(signal.SIGSTOP)
     try:
-        for path in [me.state_file("live/*.run"), Path(f"/proc/{wrapper.pid}/fd/211")][
-            : 1 + (backup != "none")
-        ]:
-            bad_bytes_in(slot)(path, None)
+        bad_bytes_in(slot)(me.state_file("live/*.run"), None)
+        if backup == "damaged":
+            bad_bytes_in(slot)(Path(f"/proc/{wrapper.pid}/fd/211"), None)
         done = me.ctl(*verb)
         survivors = [pid for pid in processes_with(me.marker) if pid != wrapper.pid]
     finally:

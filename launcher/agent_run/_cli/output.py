@@ -42,14 +42,17 @@ def long_list(values: Iterable[object]) -> None:
 
 def table(rows: Iterable[Sequence[object]], indent: str = "", *, optional: str = "") -> None:
     """The column that has `optional` at its head is left out if it has nothing else."""
-    packed, widths, filled = list[str](), list[int](), set[int]()
+    packed, widths = list[str](), list[int]()
+    left_out: int | None = None
     for row in rows:
+        if optional and not packed:
+            left_out = row.index(optional)
+        elif left_out is not None and row[left_out] is not None:
+            left_out = None
         cells = [printable("-" if cell is None else str(cell)) for cell in row]
         widths = [max(pair) for pair in zip(map(len, cells), widths or [0] * len(cells), strict=True)]
-        filled.update(index for index, cell in enumerate(row) if cell not in (None, optional or None))
         packed.append("\t".join(cells))  # far smaller than a list, and no printable cell has a tab
-    heads = packed[0].split("\t") if packed else []
-    shown = [not optional or head != optional or index in filled for index, head in enumerate(heads)]
+    shown = [index != left_out for index in range(len(widths))]
     for piece in _in_pieces(packed):
         padded = (itertools.compress(map(str.ljust, row.split("\t"), widths), shown) for row in piece)
         lines(indent + "  ".join(row).rstrip() for row in padded)

@@ -27,15 +27,15 @@ def end(
         store.create()
     report = reports.StopReport(already_ended=found.ended, unmatched=found.unmatched)
 
-    def end(records: list[Record]) -> None:
+    def halt(records: list[Record]) -> None:
         if countdown:
             stopping.stop_runs(store, records, cause, grace, countdown, report)
         else:
             stopping.kill_runs(store, records, cause, report)
 
-    end(found.live)
+    halt(found.live)
     if mended := {record.identity.id for record in stopping.end_unreadable(found.unreadable, report)}:
-        end([record for record in lookup.select(selection, store).live if record.identity.id in mended])
+        halt([record for record in lookup.select(selection, store).live if record.identity.id in mended])
     report.problems += wait_until_finished(store, report.stopped)
     # Looked for only now, since a run may have exited, and left an outbox, just as the stop came.
     pending, count = lookup.ended_but_pending(selection, store), len(report.stopped)
